@@ -1,1 +1,49 @@
-//! Frames, cursors and credits.
+//! Frames, cursors and credits for [Ringway](https://docs.rs/ringway)'s message rings.
+//!
+//! This crate is the protocol alone: it does no I/O, reads no clock and holds no `unsafe`. It works
+//! on offsets into a [`Memory`] that it is lent, so the same code runs over shared pages, over a
+//! registered mirror, and under a model checker. Applications use `ringway`, not this crate.
+//!
+//! | Item | Its job |
+//! |---|---|
+//! | [`Header`] | The word in front of every payload |
+//! | [`Writer`], [`Reader`] | Cursors over one contiguous window of frames |
+//! | [`Space`] | Which part of a ring the writer may use next |
+//! | [`Budget`], [`Notice`], [`Debts`] | Credits, as they ride in an RDMA immediate |
+//! | [`Bell`] | Sleep and wake between two processes |
+//! | [`Sleepers`] | Sleep and wake between two halves that share one completion queue |
+#![no_std]
+#![forbid(unsafe_code)]
+
+mod bell;
+mod credit;
+mod frame;
+mod reader;
+mod sleepers;
+mod space;
+mod writer;
+
+use core::sync::atomic::Ordering;
+
+pub use bell::{Bell, Sleep, Wish};
+pub use credit::{Budget, Credit, Debts, Flags, Notice};
+pub use frame::{FRAME_ALIGN, HEADER_LEN, Header, Kind, frame_size};
+pub use reader::{Look, Reader};
+pub use sleepers::{Completions, Half, News, Sleepers};
+pub use space::{Overdraft, Space};
+pub use writer::Writer;
+
+/// Atomic 8-byte words at byte offsets. Another party may write them at any time.
+pub trait Memory {
+    /// Loads the word at `offset`.
+    fn load(&self, offset: usize, order: Ordering) -> u64;
+    /// Stores the word at `offset`.
+    fn store(&self, offset: usize, value: u64, order: Ordering);
+    /// Replaces the word at `offset`, and returns what it held.
+    fn swap(&self, offset: usize, value: u64, order: Ordering) -> u64;
+    /// A sequentially consistent fence.
+    #[inline]
+    fn fence(&self) {
+        core::sync::atomic::fence(Ordering::SeqCst);
+    }
+}

@@ -1,0 +1,76 @@
+//! The writer's account of a ring. Invariant: a window never covers bytes that have not been freed.
+//!
+//! A *position* counts bytes since the ring was made, skipped ones included. An *offset* is a
+//! position modulo the ring's size.
+
+use crate::{FRAME_ALIGN, Writer};
+
+/// The other side gave back more than it was given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Overdraft;
+
+/// Hands a [`Writer`] its windows.
+#[derive(Debug)]
+pub struct Space {
+    size: usize,
+    /// Bytes kept free after every window.
+    guard: usize,
+    /// The position of offset 0 in this lap.
+    lap: u64,
+    freed: u64,
+}
+
+impl Space {
+    /// A ring whose reader polls it, so the writer must always own the next header.
+    pub fn polled(size: usize) -> Self {
+        Self { guard: FRAME_ALIGN, ..Self::carried(size) }
+    }
+
+    /// A ring whose bytes are carried to a reader that is told how many came.
+    pub fn carried(size: usize) -> Self {
+        Self { size, guard: 0, lap: 0, freed: 0 }
+    }
+
+    /// The position after the last committed frame.
+    #[inline]
+    pub fn position(&self, writer: &Writer) -> u64 {
+        self.lap + writer.offset() as u64
+    }
+
+    /// Records that all bytes before `position` may be written again.
+    ///
+    /// # Errors
+    /// If the position goes back, or past what was written, or is no frame boundary.
+    #[inline]
+    pub fn free_to(&mut self, writer: &Writer, position: u64) -> Result<(), Overdraft> {
+        let known = (self.freed..=self.position(writer)).contains(&position);
+        if !known || position % FRAME_ALIGN as u64 != 0 {
+            return Err(Overdraft);
+        }
+        self.freed = position;
+        Ok(())
+    }
+
+    /// Widens the window as far as it can go in this lap. Returns whether `size` bytes then fit.
+    #[inline]
+    pub fn widen(&self, writer: &mut Writer, size: usize) -> bool {
+        let end = (self.freed + self.size as u64 - self.lap).min(self.size as u64) as usize;
+        writer.set_end(end.saturating_sub(self.guard).max(writer.offset()));
+        writer.fits(size)
+    }
+
+    /// Whether a frame of `size` bytes is too long for the rest of this lap, and has room at the
+    /// start of the next.
+    #[inline]
+    pub fn should_wrap(&self, writer: &Writer, size: usize) -> bool {
+        writer.offset() + size + self.guard > self.size
+            && self.freed >= self.lap + (size + self.guard) as u64
+    }
+
+    /// Skips the rest of this lap. The writer must have nothing unpublished.
+    pub fn wrap(&mut self, writer: &mut Writer) {
+        writer.rewind();
+        self.lap += self.size as u64;
+        self.widen(writer, 0);
+    }
+}

@@ -1,0 +1,230 @@
+//! Seeded property tests. A failure names its seed.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
+
+use fastrand::Rng;
+use ringway_ring::{
+    Budget, Credit, Debts, Flags, Header, Kind, Look, Memory, Notice, Overdraft, Reader, Space,
+    Writer, frame_size,
+};
+
+const SIZE: usize = 4096;
+
+struct Words(Vec<Cell<u64>>);
+
+impl Memory for Words {
+    fn load(&self, offset: usize, _: Ordering) -> u64 {
+        self.0[offset / 8].get()
+    }
+    fn store(&self, offset: usize, value: u64, _: Ordering) {
+        self.0[offset / 8].set(value);
+    }
+    fn swap(&self, offset: usize, value: u64, _: Ordering) -> u64 {
+        self.0[offset / 8].replace(value)
+    }
+}
+
+/// Payload that looks like a valid header, so that a stale word would be taken for a frame.
+fn filler(serial: u32) -> u64 {
+    Header::new(Kind::Data, serial % 64).word()
+}
+
+#[test]
+fn a_polled_ring_delivers_every_frame_once_and_never_jams() {
+    for seed in 0..200 {
+        let mut rng = Rng::with_seed(seed);
+        let memory = Words(vec![Cell::new(0); SIZE / 8]);
+        let (mut writer, mut space) = (Writer::default(), Space::polled(SIZE));
+        let (mut reader, mut lap) = (Reader::default(), 0);
+        let mut sent = VecDeque::new();
+        for serial in 0..2000 {
+            let len = if rng.bool() { rng.usize(..64) } else { rng.usize(..=SIZE / 4) };
+            let size = frame_size(len);
+            if space.should_wrap(&writer, size) {
+                writer.terminate(&memory, Kind::Pad);
+                space.wrap(&mut writer);
+            }
+            let room = space.widen(&mut writer, size);
+            if room {
+                for word in 0..len / 8 {
+                    memory.0[writer.payload_offset() / 8 + word].set(filler(serial));
+                }
+                writer.commit(&memory, Header::new(Kind::Data, len as u32));
+                sent.push_back((serial, len));
+            }
+            assert!(room || !sent.is_empty(), "seed {seed}: a drained ring has no room");
+            if !room || rng.bool() {
+                writer.publish(&memory);
+            }
+            for _ in 0..if room { rng.usize(..3) } else { usize::MAX } {
+                match reader.look(&memory) {
+                    Look::Frame(Kind::Data, header) => {
+                        let (serial, len) = sent.pop_front().expect("a frame that was not sent");
+                        let place = reader.advance(header);
+                        assert_eq!(place.len(), len, "seed {seed}");
+                        let words = &memory.0[place.start / 8..place.end / 8];
+                        assert!(words.iter().all(|w| w.get() == filler(serial)), "seed {seed}");
+                    }
+                    Look::Frame(Kind::Pad, _) => {
+                        lap += SIZE as u64;
+                        reader.open(0..0, 0);
+                    }
+                    Look::Pause => {
+                        space.free_to(&writer, lap + reader.offset() as u64).unwrap();
+                        reader.open(reader.offset()..SIZE, SIZE / 4);
+                    }
+                    Look::Blank => break,
+                    other => panic!("seed {seed}: {other:?}"),
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn garbage_never_yields_a_range_outside_the_window() {
+    let mut frames = 0;
+    for seed in 0..2000 {
+        let mut rng = Rng::with_seed(seed);
+        let mut word = || match rng.u8(..8) {
+            0 => rng.u64(..),
+            1 => 1 << 32 | u64::from(rng.u32(..)),
+            _ => rng.u64(1..3) << 32 | rng.u64(..600),
+        };
+        let memory = Words((0..SIZE / 8).map(|_| Cell::new(word())).collect());
+        let end = rng.usize(..=SIZE);
+        let mut reader = Reader::default();
+        reader.open(0..end, SIZE);
+        while let Some(place) = reader.take_data(&memory).or_else(|| match reader.look(&memory) {
+            Look::Frame(_, header) => Some(reader.advance(header)),
+            _ => None,
+        }) {
+            assert!(place.end <= end && place.start % 16 == 8, "seed {seed}");
+            frames += 1;
+        }
+    }
+    assert!(frames > 2000);
+}
+
+#[test]
+fn a_cursor_that_goes_back_or_runs_ahead_is_refused() {
+    let memory = Words(vec![Cell::new(0); SIZE / 8]);
+    let (mut writer, mut space) = (Writer::default(), Space::polled(SIZE));
+    assert!(space.widen(&mut writer, 80));
+    writer.commit(&memory, Header::new(Kind::Data, 64));
+    assert_eq!(space.free_to(&writer, 96), Err(Overdraft));
+    assert_eq!(space.free_to(&writer, 7), Err(Overdraft));
+    assert_eq!(space.free_to(&writer, 80), Ok(()));
+    assert_eq!(space.free_to(&writer, 64), Err(Overdraft));
+}
+
+/// One end of a link with posted receives, in virtual time.
+struct End {
+    posted: u32,
+    /// Posts that have landed here: the notice, ring bytes, and whether it is a descriptor.
+    landed: VecDeque<(Notice, u64, bool)>,
+    unread: VecDeque<(u64, bool)>,
+    debts: Debts,
+    receives: u32,
+    bytes: u64,
+    descriptors: u32,
+}
+
+impl End {
+    fn post(&mut self, peer: &mut End, flags: Flags, bytes: u64, descriptor: bool) {
+        peer.posted = peer.posted.checked_sub(1).expect("receiver not ready");
+        peer.landed.push_back((Notice::new(self.debts.repay(), flags), bytes, descriptor));
+    }
+
+    fn step(&mut self, peer: &mut End, rng: &mut Rng, weights: [u8; 2]) -> bool {
+        let (bytes, descriptor) = (16 << rng.u8(..7), rng.u8(..4) == 0);
+        let roll = rng.u8(..);
+        if roll < weights[0] {
+            if self.receives == 0 || self.bytes < bytes || (descriptor && self.descriptors == 0) {
+                return false;
+            }
+            self.receives -= 1;
+            self.bytes -= bytes;
+            self.descriptors -= u32::from(descriptor);
+            self.post(peer, Flags::NONE, bytes, descriptor);
+            return true;
+        } else if roll < weights[1] {
+            if let Some((bytes, descriptor)) = self.unread.pop_front() {
+                self.debts.bytes += bytes;
+                self.debts.descriptors += u32::from(descriptor);
+            }
+        } else if let Some((notice, bytes, descriptor)) = self.landed.pop_front() {
+            let credit = notice.credit().unwrap_or_default();
+            self.receives += credit.receives;
+            self.bytes += credit.ring_bytes(SIZE);
+            self.descriptors += credit.descriptors;
+            self.posted += 1;
+            if !notice.flags().any(Flags::CONTROL) {
+                self.debts.receives += 1;
+                self.unread.push_back((bytes, descriptor));
+            }
+        }
+        if self.debts.are_due() {
+            self.post(peer, Flags::CONTROL, 0, false);
+        }
+        false
+    }
+}
+
+#[test]
+fn a_post_always_finds_a_receive_and_traffic_never_stops() {
+    for seed in 0..200 {
+        let mut rng = Rng::with_seed(seed);
+        let budget = Budget::new(rng.u32(..100));
+        let [mut a, mut b] = [(); 2].map(|()| End {
+            // The three posts that are made once may come at any time.
+            posted: budget.receives() + budget.reserve() - 3,
+            landed: VecDeque::new(),
+            unread: VecDeque::new(),
+            debts: Debts::new(SIZE, budget),
+            receives: budget.receives(),
+            bytes: SIZE as u64,
+            descriptors: budget.descriptors(),
+        });
+        for _ in 0..100 {
+            let mut weights = [rng.u8(..), rng.u8(..)];
+            weights.sort_unstable();
+            for _ in 0..rng.usize(..300) {
+                a.step(&mut b, &mut rng, weights);
+            }
+            std::mem::swap(&mut a, &mut b);
+        }
+        let mut sent = [0; 2];
+        for _ in 0..3000 {
+            sent[0] += u32::from(a.step(&mut b, &mut rng, [60, 150]));
+            sent[1] += u32::from(b.step(&mut a, &mut rng, [60, 150]));
+        }
+        assert!(sent.iter().all(|&n| n > 100), "seed {seed}: {sent:?}");
+    }
+}
+
+#[test]
+fn headers_and_notices_keep_their_released_bits() {
+    assert_eq!(Header::new(Kind::Data, 0x1234).word(), 0x0000_0001_0000_1234);
+    assert_eq!(Header::new(Kind::Descriptor, 24).urgent(true).word(), 0x0000_0102_0000_0018);
+    let ends = [Kind::Pad, Kind::Finish, Kind::Stop].map(|kind| Header::new(kind, 0).word() >> 32);
+    assert_eq!(ends, [3, 4, 5]);
+    assert_eq!([0, 8, 9, 64].map(frame_size), [16, 16, 32, 80]);
+
+    let credit = Credit { ring: 64, receives: 512, descriptors: 32 };
+    assert_eq!(Notice::new(credit, Flags::NONE).bits(), 0x0041_0040);
+    assert_eq!(Notice::from_bits(0x0041_0040).unwrap().credit(), Some(credit));
+    let flags = [
+        Flags::CONTROL,
+        Flags::WRAP,
+        Flags::URGENT,
+        Flags::FINISH,
+        Flags::STOP,
+        Flags::REPORT_STALLS,
+    ];
+    let bits = flags.map(|flag| Notice::new(Credit::default(), flag).bits().ilog2());
+    assert_eq!(bits, [23, 24, 25, 26, 27, 28]);
+    assert_eq!(Notice::from_bits(1 << 29), None);
+}

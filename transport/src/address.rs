@@ -1,0 +1,219 @@
+//! Addresses as text: `shm://name`, `shm:///path`, `tcp://host:port` and `rdma://host:port`.
+#![forbid(unsafe_code)]
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::str::FromStr;
+
+use crate::error::{Error, Result};
+
+/// A Unix socket's address holds 107 bytes, and names get a prefix.
+const MAX_NAME: usize = 96;
+const MAX_PATH: usize = 107;
+
+/// What carries a connection's messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Backend {
+    /// Shared memory, on one host.
+    Shm,
+    /// TCP, anywhere.
+    Tcp,
+    /// RDMA verbs, over InfiniBand or RoCE.
+    Rdma,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Shm => "shm",
+            Self::Tcp => "tcp",
+            Self::Rdma => "rdma",
+        })
+    }
+}
+
+/// A checked address. Every call that takes an address takes this or plain text.
+///
+/// | Text | Meaning |
+/// |---|---|
+/// | `shm://name` | Shared memory, between processes of one user in one network namespace |
+/// | `shm://` | The same; a listener picks a unique name |
+/// | `shm:///run/app.sock` | Shared memory, through a socket file whose permissions decide who may connect |
+/// | `tcp://host:7471`, `tcp://[::1]:0` | TCP; a listener on port 0 picks a free one |
+/// | `rdma://192.0.2.1:7471`, `rdma://[fe80::1%eth0]:7471` | RDMA, on the device that has or reaches the address |
+///
+/// ```
+/// let address: ringway::Address = "tcp://[::1]:7471".parse()?;
+/// assert_eq!(address.backend(), ringway::Backend::Tcp);
+/// assert_eq!(address.port(), Some(7471));
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Address {
+    text: Box<str>,
+    backend: Backend,
+}
+
+impl Address {
+    pub(crate) fn from_socket(backend: Backend, socket: SocketAddr) -> Self {
+        Self { text: format!("{backend}://{socket}").into(), backend }
+    }
+
+    /// The back end that the address names.
+    pub fn backend(&self) -> Backend {
+        self.backend
+    }
+
+    /// The host name or IP address, without brackets. `None` for shared memory.
+    pub fn host(&self) -> Option<&str> {
+        self.endpoint().map(|(host, _)| host)
+    }
+
+    /// The port. `None` for shared memory.
+    pub fn port(&self) -> Option<u16> {
+        self.endpoint().map(|(_, port)| port)
+    }
+
+    /// The address as text.
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    /// All that follows the scheme.
+    pub(crate) fn rest(&self) -> &str {
+        self.text.split_once("://").map_or("", |(_, rest)| rest)
+    }
+
+    /// The socket address, if no lookup is needed to know it.
+    pub(crate) fn literal(&self) -> Option<SocketAddr> {
+        self.rest().parse().ok()
+    }
+
+    fn endpoint(&self) -> Option<(&str, u16)> {
+        (self.backend != Backend::Shm).then(|| split_endpoint(self.rest()).ok())?
+    }
+}
+
+fn split_endpoint(rest: &str) -> Result<(&str, u16), &'static str> {
+    let (host, port) = if let Some(bracketed) = rest.strip_prefix('[') {
+        let (host, port) = bracketed.split_once("]:").ok_or("write IPv6 as [address]:port")?;
+        let (ip, zone) = host.split_once('%').unwrap_or((host, "0"));
+        if ip.parse::<Ipv6Addr>().is_err() || !is_name(zone) {
+            return Err("the brackets must hold an IPv6 address");
+        }
+        (host, port)
+    } else {
+        let (host, port) = rest.rsplit_once(':').ok_or("the port is missing, as in host:7471")?;
+        if host.contains(':') {
+            return Err("write IPv6 as [address]:port");
+        }
+        let numeric = host.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+        if !is_name(host) || (numeric && host.parse::<IpAddr>().is_err()) {
+            return Err("the host must be a name or an IP address");
+        }
+        (host, port)
+    };
+    let digits = port.bytes().all(|byte| byte.is_ascii_digit());
+    let port = port.parse().ok().filter(|_| digits).ok_or("the port must be 0 to 65535")?;
+    Ok((host, port))
+}
+
+fn is_name(text: &str) -> bool {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
+    (1..=253).contains(&text.len()) && text.bytes().all(allowed)
+}
+
+fn check(text: &str) -> Result<Backend, &'static str> {
+    let unknown = "it must start with shm://, tcp:// or rdma://";
+    let (scheme, rest) = text.split_once("://").ok_or(unknown)?;
+    match scheme {
+        "tcp" => split_endpoint(rest).map(|_| Backend::Tcp),
+        "rdma" => split_endpoint(rest).map(|_| Backend::Rdma),
+        "shm" if rest.chars().any(char::is_control) => Err("it holds a control character"),
+        "shm" if rest.starts_with('/') && rest.len() > MAX_PATH => {
+            Err("a socket's path may have 107 bytes at most")
+        }
+        "shm" if rest.starts_with('/') => Ok(Backend::Shm),
+        "shm" if rest.len() > MAX_NAME => Err("a name may have 96 bytes at most"),
+        "shm" if rest.contains(|c: char| c == '/' || c.is_whitespace()) => {
+            Err("a name holds no slash or space; write a path as shm:///absolute/path")
+        }
+        "shm" => Ok(Backend::Shm),
+        _ => Err(unknown),
+    }
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match check(text) {
+            Ok(backend) => Ok(Self { text: text.into(), backend }),
+            Err(why) => Err(Error::invalid(format_args!("{text:?} is not an address: {why}"))),
+        }
+    }
+}
+
+impl AsRef<str> for Address {
+    fn as_ref(&self) -> &str {
+        &self.text
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.text)
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.text, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn well_formed_addresses_give_their_host_and_port() {
+        for (text, host, port) in [
+            ("tcp://localhost:0", "localhost", 0),
+            ("rdma://192.0.2.1:7471", "192.0.2.1", 7471),
+            ("tcp://[::1]:65535", "::1", 65535),
+            ("rdma://[fe80::1%eth0]:1", "fe80::1%eth0", 1),
+        ] {
+            let address: Address = text.parse().unwrap();
+            assert_eq!((address.host(), address.port()), (Some(host), Some(port)));
+            assert_eq!(address.to_string(), text);
+        }
+        for text in ["shm://", "shm://a:1", "shm:///run/a b.sock"] {
+            assert_eq!(text.parse::<Address>().unwrap().port(), None);
+        }
+    }
+
+    #[test]
+    fn malformed_addresses_name_their_fault() {
+        for (text, fault) in [
+            ("localhost:1", "must start with"),
+            ("udp://host:1", "must start with"),
+            ("tcp://host", "port is missing"),
+            ("tcp://host:65536", "0 to 65535"),
+            ("tcp://host:+1", "0 to 65535"),
+            ("tcp://:1", "name or an IP"),
+            ("tcp://1.2.3.999:1", "name or an IP"),
+            ("rdma://::1:7", "[address]:port"),
+            ("rdma://[::1]", "[address]:port"),
+            ("rdma://[host]:1", "IPv6 address"),
+            ("shm://a/b", "no slash"),
+            ("shm://a\0", "control"),
+            (&format!("shm://{}", "n".repeat(97)), "96 bytes"),
+            (&format!("shm:///{}", "n".repeat(107)), "107 bytes"),
+        ] {
+            let error = text.parse::<Address>().unwrap_err().to_string();
+            assert!(error.contains(fault), "{text}: {error}");
+        }
+    }
+}

@@ -1,0 +1,288 @@
+//! The one error type. Its text names the peer, the limit and the remedy.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+/// A result whose error is Ringway's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for a program to act on. [`Error`]'s text has the details.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An address, a setting or an argument is not valid.
+    InvalidInput,
+    /// This machine lacks what the address needs: a library, a device, a port or a RoCE version.
+    Unavailable,
+    /// Someone else holds the address or the resource.
+    InUse,
+    /// This user may not do that, or the peer is another user.
+    PermissionDenied,
+    /// The host name does not resolve, or no path leads to the peer.
+    Unreachable,
+    /// Nobody listens at the address, or the listener could not take the connection.
+    Refused,
+    /// The listener's application said no. See [`Error::rejection`].
+    Rejected,
+    /// The peer is not Ringway, or speaks another version.
+    Incompatible,
+    /// A `try_` call would have had to wait for room. Nothing was sent.
+    Full,
+    /// The time ran out. Nothing was sent or consumed.
+    TimedOut,
+    /// The message, the header or the user data is over its limit. The connection goes on working.
+    TooLarge,
+    /// The pool is at its limit, and no buffer in flight will come back.
+    PoolExhausted,
+    /// The buffer is not from this connection's pool.
+    ForeignBuffer,
+    /// The locked-memory limit (`ulimit -l`) is reached.
+    LockedMemory,
+    /// The process or the device is out of descriptors, memory or queues.
+    ResourceLimit,
+    /// The peer has closed or dropped its receiver, so it takes no more messages.
+    Closed,
+    /// The peer crashed or aborted, or the link to it is dead.
+    PeerLost,
+    /// This end aborted the connection.
+    Aborted,
+    /// The peer broke the protocol.
+    Protocol,
+    /// The RDMA device was removed.
+    DeviceRemoved,
+    /// The connection was closed before the peer had all that was sent.
+    Undelivered,
+    /// The handle was made before a `fork`, and belongs to the parent.
+    Forked,
+    /// Any other failure of the system.
+    Other,
+}
+
+/// Any failure of Ringway. Match on [`kind`](Self::kind), and show the text to people.
+///
+/// It is cheap to clone, and converts to [`io::Error`] and back without loss.
+#[derive(Clone)]
+pub struct Error {
+    kind: ErrorKind,
+    /// Absent for the kinds that a polling loop meets, which must not allocate.
+    detail: Option<Arc<Detail>>,
+}
+
+#[derive(Clone, Default)]
+struct Detail {
+    text: String,
+    os_error: Option<i32>,
+    rejection: Option<Vec<u8>>,
+}
+
+impl Error {
+    pub(crate) const FULL: Self = Self { kind: ErrorKind::Full, detail: None };
+    pub(crate) const TIMED_OUT: Self = Self { kind: ErrorKind::TimedOut, detail: None };
+
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
+        Self::with(kind, Detail { text: text.to_string(), ..Detail::default() })
+    }
+
+    fn with(kind: ErrorKind, detail: Detail) -> Self {
+        Self { kind, detail: Some(Arc::new(detail)) }
+    }
+
+    /// A failed system call or verb. `action` completes "cannot ...".
+    #[cold]
+    pub(crate) fn os(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
+        let cause = cause.into();
+        let (kind, remedy) = match cause.raw_os_error().unwrap_or(0) {
+            libc::EMFILE | libc::ETOOMANYREFS => (ErrorKind::ResourceLimit, descriptor_remedy()),
+            libc::ENFILE => (ErrorKind::ResourceLimit, "; raise the sysctl fs.file-max".into()),
+            libc::ENOMEM | libc::ENOBUFS | libc::ENOSPC => (ErrorKind::ResourceLimit, "".into()),
+            libc::EACCES | libc::EPERM => (ErrorKind::PermissionDenied, "".into()),
+            libc::EADDRINUSE => (ErrorKind::InUse, "".into()),
+            libc::EADDRNOTAVAIL | libc::ENODEV | libc::EAFNOSUPPORT => {
+                (ErrorKind::Unavailable, "".into())
+            }
+            libc::ECONNREFUSED => (ErrorKind::Refused, "; nobody listens there".into()),
+            libc::ENETUNREACH | libc::EHOSTUNREACH => (ErrorKind::Unreachable, "".into()),
+            libc::ETIMEDOUT => (ErrorKind::TimedOut, "".into()),
+            _ => (ErrorKind::Other, String::new()),
+        };
+        let text = format!("cannot {action}: {cause}{remedy}");
+        Self::with(kind, Detail { text, os_error: cause.raw_os_error(), rejection: None })
+    }
+
+    pub(crate) fn invalid(text: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::InvalidInput, text)
+    }
+
+    /// The peer broke the protocol. `what` completes "the peer sent ...".
+    pub(crate) fn protocol(what: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Protocol, format_args!("protocol error: the peer sent {what}"))
+    }
+
+    pub(crate) fn rejected(reason: &[u8]) -> Self {
+        let text = match reason {
+            [] => "the listener rejected the connection".into(),
+            _ => format!("the listener rejected the connection: {}", reason.escape_ascii()),
+        };
+        let rejection = Some(reason.to_vec());
+        Self::with(ErrorKind::Rejected, Detail { text, os_error: None, rejection })
+    }
+
+    /// The same error, with whom it concerns in front.
+    pub(crate) fn about(self, subject: impl fmt::Display) -> Self {
+        let text = format!("{subject}: {self}");
+        self.retold(self.kind, text)
+    }
+
+    /// The same cause under another kind, with advice after it.
+    pub(crate) fn explained(self, kind: ErrorKind, advice: impl fmt::Display) -> Self {
+        self.retold(kind, format!("{self}; {advice}"))
+    }
+
+    fn retold(&self, kind: ErrorKind, text: String) -> Self {
+        Self::with(kind, Detail { text, ..self.detail.as_deref().cloned().unwrap_or_default() })
+    }
+
+    /// What went wrong.
+    #[inline]
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The listener's reason, byte for byte, if the kind is [`ErrorKind::Rejected`].
+    pub fn rejection(&self) -> Option<&[u8]> {
+        self.detail.as_ref()?.rejection.as_deref()
+    }
+
+    /// The `errno` behind the error, if there is one.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.detail.as_ref()?.os_error
+    }
+}
+
+fn descriptor_remedy() -> String {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    let limit = limit.map_or("unlimited".into(), |limit| limit.to_string());
+    format!("; the limit on open descriptors is {limit}, raise it with `ulimit -n`")
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match (&self.detail, self.kind) {
+            (Some(detail), _) => &detail.text,
+            (None, ErrorKind::Full) => "there is no room until the peer has read more",
+            (None, _) => "the time ran out",
+        })
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use io::ErrorKind as Io;
+        let kind = match error.kind {
+            ErrorKind::InvalidInput | ErrorKind::TooLarge | ErrorKind::ForeignBuffer => {
+                Io::InvalidInput
+            }
+            ErrorKind::Unavailable => Io::AddrNotAvailable,
+            ErrorKind::InUse => Io::AddrInUse,
+            ErrorKind::PermissionDenied => Io::PermissionDenied,
+            ErrorKind::Unreachable => Io::HostUnreachable,
+            ErrorKind::Refused | ErrorKind::Rejected => Io::ConnectionRefused,
+            ErrorKind::Incompatible | ErrorKind::Protocol => Io::InvalidData,
+            ErrorKind::Full => Io::WouldBlock,
+            ErrorKind::TimedOut | ErrorKind::Undelivered => Io::TimedOut,
+            ErrorKind::PoolExhausted | ErrorKind::LockedMemory | ErrorKind::ResourceLimit => {
+                Io::OutOfMemory
+            }
+            ErrorKind::Closed => Io::BrokenPipe,
+            ErrorKind::PeerLost => Io::ConnectionReset,
+            ErrorKind::Aborted => Io::ConnectionAborted,
+            ErrorKind::DeviceRemoved => Io::NetworkDown,
+            ErrorKind::Forked | ErrorKind::Other => Io::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        error.downcast().unwrap_or_else(|error: io::Error| {
+            let (text, os_error) = (error.to_string(), error.raw_os_error());
+            Self::with(ErrorKind::Other, Detail { text, os_error, rejection: None })
+        })
+    }
+}
+
+/// An [`Error`] with the value that was refused, which is the caller's again. `?` turns it into the
+/// bare error.
+pub struct Refused<T> {
+    error: Error,
+    value: T,
+}
+
+impl<T> Refused<T> {
+    pub(crate) fn new(error: Error, value: T) -> Self {
+        Self { error, value }
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.error.kind()
+    }
+
+    /// Why the value was refused.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The value, untouched.
+    pub fn into_inner(self) -> T {
+        self.value
+    }
+}
+
+impl<T> fmt::Display for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<T> fmt::Debug for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<T> std::error::Error for Refused<T> {}
+
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.error
+    }
+}
+
+impl<T> From<Refused<T>> for io::Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.error.into()
+    }
+}
+
+/// Names the action that a failed system call belongs to.
+pub(crate) trait Context<T> {
+    /// `action` completes "cannot ...".
+    fn cannot(self, action: impl fmt::Display) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn cannot(self, action: impl fmt::Display) -> Result<T> {
+        self.map_err(|cause| Error::os(action, cause))
+    }
+}
