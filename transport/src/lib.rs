@@ -3,6 +3,8 @@
 
 mod address;
 mod error;
+pub mod fabric;
+mod os;
 
 pub use address::{Address, Backend};
 pub use error::{Error, ErrorKind, Refused, Result};

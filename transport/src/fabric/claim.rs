@@ -1,0 +1,242 @@
+//! Claims IsSM on an InfiniBand port, for programs that are subnet managers.
+//!
+//! The kernel sets the bit while the port's issm file is open, and lets one process open it at a
+//! time. This is the only module that opens it.
+
+use std::fs;
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{Errno, retry_on_intr};
+
+use super::system::{DEVICES, System};
+use crate::error::{Error, ErrorKind, Result};
+
+const MAD_NODES: &str = "sys/class/infiniband_mad";
+
+/// Holds IsSM on one InfiniBand port, which tells the subnet that a manager runs there.
+///
+/// Only a subnet manager should claim it: other managers will try to talk to the port. To look,
+/// use [`Port::subnet_manager`](super::Port::subnet_manager).
+///
+/// The claim is exclusive on the host, and ends when the guard is dropped or the process dies. A
+/// child that forks without `exec` shares it until that child ends.
+#[derive(Debug)]
+#[must_use = "dropping the guard clears IsSM"]
+pub struct IsSmGuard {
+    _file: OwnedFd,
+    device: String,
+    port: u8,
+}
+
+impl IsSmGuard {
+    /// Claims IsSM, and blocks while somebody else holds it. With no port named it takes the
+    /// first InfiniBand port that is free, or else waits for the first.
+    ///
+    /// # Errors
+    ///
+    /// As [`try_claim`](Self::try_claim), but never `InUse`.
+    pub fn claim(device: &str, port: Option<u8>) -> Result<Self> {
+        Self::claim_in(&System::real(), device, port, true)
+    }
+
+    /// Claims IsSM without blocking. With no port named it takes the first InfiniBand port that
+    /// is free.
+    ///
+    /// # Errors
+    ///
+    /// - [`InUse`](ErrorKind::InUse): somebody holds it. The text names the process, if this user
+    ///   may see it.
+    /// - [`Unavailable`](ErrorKind::Unavailable): there is no such device or port, the port is
+    ///   RoCE's, or the module `ib_umad` is not loaded.
+    /// - [`PermissionDenied`](ErrorKind::PermissionDenied): by default only root may claim it.
+    pub fn try_claim(device: &str, port: Option<u8>) -> Result<Self> {
+        Self::claim_in(&System::real(), device, port, false)
+    }
+
+    /// The device's name.
+    pub fn device(&self) -> &str {
+        &self.device
+    }
+
+    /// The port that was claimed.
+    pub fn port(&self) -> u8 {
+        self.port
+    }
+
+    fn claim_in(system: &System, device: &str, port: Option<u8>, wait: bool) -> Result<Self> {
+        let ports = infiniband_ports(system, device, port)?;
+        let mut result = Self::open(system, device, ports[0], OFlags::NONBLOCK);
+        for &other in &ports[1..] {
+            result =
+                result.or_else(|e| Self::open(system, device, other, OFlags::NONBLOCK).or(Err(e)));
+        }
+        match result {
+            Err(error) if wait && error.kind() == ErrorKind::InUse => {
+                tracing::info!(%error, "waiting for IsSM");
+                Self::open(system, device, ports[0], OFlags::empty())
+            }
+            result => result,
+        }
+    }
+
+    fn open(system: &System, device: &str, port: u8, flags: OFlags) -> Result<Self> {
+        let action = format!("claim IsSM on {device} port {port}");
+        let refusal = |kind, why: &str| Error::new(kind, format_args!("cannot {action}: {why}"));
+        let Some(node) = issm_node(system, device, port) else {
+            let why = "it has no issm file; run `sudo modprobe ib_umad` (a virtual function has none even then)";
+            return Err(refusal(ErrorKind::Unavailable, why));
+        };
+        let path = system.path(format!("dev/infiniband/{node}"));
+        let flags = flags | OFlags::RDWR | OFlags::CLOEXEC;
+        match retry_on_intr(|| rustix::fs::open(&path, flags, Mode::empty())) {
+            Ok(_file) => Ok(Self { _file, device: device.to_owned(), port }),
+            Err(Errno::AGAIN) => {
+                let unseen =
+                    || format!("another process (`sudo fuser -v {}` names it)", path.display());
+                let holder = holder(system, &node).unwrap_or_else(unseen);
+                Err(refusal(ErrorKind::InUse, &format!("{holder} holds it")))
+            }
+            Err(errno @ (Errno::ACCESS | Errno::PERM)) => Err(Error::os(action, errno).explained(
+                ErrorKind::PermissionDenied,
+                format_args!("run as root, or get access to {}", path.display()),
+            )),
+            Err(errno @ Errno::NOENT) => Err(Error::os(action, errno).explained(
+                ErrorKind::Unavailable,
+                format_args!("start a container with `--device={}`", path.display()),
+            )),
+            Err(errno) => Err(Error::os(action, errno)),
+        }
+    }
+}
+
+/// The ports to try: at least one.
+fn infiniband_ports(system: &System, device: &str, port: Option<u8>) -> Result<Vec<u8>> {
+    let refuse = |why: String| {
+        Err(Error::new(ErrorKind::Unavailable, format_args!("cannot claim IsSM: {why}")))
+    };
+    let devices = system.list(DEVICES);
+    if !devices.iter().any(|name| name == device) {
+        return refuse(format!("there is no RDMA device {device:?}; this machine has {devices:?}"));
+    }
+    let mut ports: Vec<u8> = system.numbers(format!("{DEVICES}/{device}/ports"));
+    if let Some(port) = port {
+        if !ports.contains(&port) {
+            return refuse(format!("{device} has no port {port}, only {ports:?}"));
+        }
+        ports = vec![port];
+    }
+    // Older kernels make an issm file for Ethernet ports too, so its presence proves nothing.
+    ports.retain(|&port| {
+        system.port_file(device, port, "link_layer").as_deref() != Some("Ethernet")
+    });
+    if ports.is_empty() {
+        let port = port.map(|port| format!(" port {port}")).unwrap_or_default();
+        return refuse(format!("{device}{port} is on Ethernet, and RoCE has no subnet manager"));
+    }
+    Ok(ports)
+}
+
+/// The number in `issmN` counts across the host, so only the files inside tell whose it is.
+fn issm_node(system: &System, device: &str, port: u8) -> Option<String> {
+    system.list(MAD_NODES).into_iter().find(|node| {
+        node.starts_with("issm")
+            && system.read(format!("{MAD_NODES}/{node}/ibdev")).as_deref() == Some(device)
+            && system.parse(format!("{MAD_NODES}/{node}/port")) == Some(port)
+    })
+}
+
+/// The process that has the node open, among those whose descriptors this user may list.
+fn holder(system: &System, node: &str) -> Option<String> {
+    let tail = format!("infiniband/{node}");
+    let holds = |pid: &u32| {
+        let fds = fs::read_dir(system.path(format!("proc/{pid}/fd"))).into_iter().flatten();
+        fds.flatten().any(|fd| fs::read_link(fd.path()).is_ok_and(|path| path.ends_with(&tail)))
+    };
+    let pid = system.numbers("proc").into_iter().find(holds)?;
+    let name = system.read(format!("proc/{pid}/comm")).unwrap_or_default();
+    Some(format!("process {pid} ({})", name.escape_debug()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+    use std::sync::mpsc;
+    use std::thread;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::fabric::system::stand_in::Tree;
+
+    /// A card with an Ethernet port and two InfiniBand ports, and the real /proc.
+    fn card() -> Tree {
+        let tree = Tree::new();
+        for (port, link_layer, node) in
+            [(1, "Ethernet", 5), (2, "InfiniBand", 4), (3, "InfiniBand", 3)]
+        {
+            tree.write(format!("{DEVICES}/card/ports/{port}/link_layer"), link_layer);
+            tree.write(format!("{MAD_NODES}/issm{node}/ibdev"), "card");
+            tree.write(format!("{MAD_NODES}/issm{node}/port"), port);
+            tree.write(format!("dev/infiniband/issm{node}"), "");
+        }
+        tree.write(format!("{MAD_NODES}/issm0/ibdev"), "other");
+        tree.write(format!("{MAD_NODES}/issm0/port"), 2);
+        std::os::unix::fs::symlink("/proc", tree.path("proc")).unwrap();
+        tree
+    }
+
+    /// A write lease makes a plain file act as issm does: until its last close, another open
+    /// blocks, or fails with EAGAIN.
+    #[allow(unsafe_code)]
+    fn exclusive(guard: IsSmGuard) -> IsSmGuard {
+        let fd = guard._file.as_raw_fd();
+        // SAFETY: both take an integer. With no owner, a contested lease sends no SIGIO.
+        let codes = unsafe {
+            [libc::fcntl(fd, libc::F_SETLEASE, libc::F_WRLCK), libc::fcntl(fd, libc::F_SETOWN, 0)]
+        };
+        assert_eq!(codes, [0, 0], "the temporary folder must support leases");
+        guard
+    }
+
+    #[test]
+    fn a_claim_is_exclusive_names_its_holder_and_ends_on_drop() {
+        let tree = card();
+        let claim = |port| IsSmGuard::claim_in(&tree, "card", port, false);
+        let first = exclusive(claim(None).unwrap());
+        let second = exclusive(claim(None).unwrap());
+        assert_eq!((first.port(), second.port()), (2, 3));
+        let refusal = claim(Some(3)).unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::InUse);
+        assert!(
+            refusal.to_string().contains(&format!("process {} (", std::process::id())),
+            "{refusal}"
+        );
+
+        thread::scope(|scope| {
+            let (done, waiter) = mpsc::channel();
+            let tree = &tree;
+            scope.spawn(move || done.send(IsSmGuard::claim_in(tree, "card", Some(2), true)));
+            assert!(waiter.recv_timeout(Duration::from_millis(100)).is_err(), "it did not wait");
+            drop(first);
+            assert_eq!(waiter.recv_timeout(Duration::from_secs(30)).unwrap().unwrap().port(), 2);
+        });
+    }
+
+    #[test]
+    fn a_port_that_cannot_be_claimed_says_why() {
+        let tree = card();
+        fs::remove_dir_all(tree.path(format!("{MAD_NODES}/issm4"))).unwrap();
+        fs::remove_file(tree.path("dev/infiniband/issm3")).unwrap();
+        for (device, port, words) in [
+            ("card", 1, "RoCE has no subnet manager"),
+            ("card", 2, "modprobe ib_umad"),
+            ("card", 3, "--device="),
+            ("card", 0, "no port 0"),
+            ("../card", 2, "no RDMA device"),
+        ] {
+            let error = IsSmGuard::claim_in(&tree, device, Some(port), true).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Unavailable);
+            assert!(error.to_string().contains(words), "{error}");
+        }
+    }
+}

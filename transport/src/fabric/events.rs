@@ -1,0 +1,316 @@
+//! The stream of port and device events.
+//!
+//! An open context blocks the removal of a Soft-RoCE device. So a thread reads the devices,
+//! and closes a removed one whether or not the application is reading the stream.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use ringway_verbs_sys::*;
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netlink};
+
+use crate::error::{Context as _, Error, Result};
+use crate::os::device::{Context, DeviceList};
+
+/// How often the device list is read again. The kernel announces devices at once, but not into
+/// every container, and before udev has made their nodes usable.
+const RESCAN: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+
+/// Far more than a reader who keeps up will see; it bounds the memory of one who does not.
+const BACKLOG: usize = 1024;
+
+/// What happened to a port or a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum EventKind {
+    /// The port became active.
+    PortUp,
+    /// The port is no longer active.
+    PortDown,
+    /// The port's GID table changed; on RoCE, an IP address came or went.
+    GidChanged,
+    /// The subnet manager gave the port another LID.
+    LidChanged,
+    /// The port's partition table changed.
+    PartitionChanged,
+    /// Another subnet manager took over, or the same one restarted.
+    SubnetManagerChanged,
+    /// The device appeared.
+    DeviceAdded,
+    /// The device reported a fatal error. On hot removal, `DeviceRemoved` follows.
+    DeviceFailed,
+    /// The device is gone.
+    DeviceRemoved,
+}
+
+/// One change. It says where to look again: [`devices`](super::devices) has the new state.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Event {
+    kind: EventKind,
+    device: String,
+    port: Option<u8>,
+}
+
+impl Event {
+    /// What happened.
+    pub fn kind(&self) -> EventKind {
+        self.kind
+    }
+
+    /// The device's name.
+    pub fn device(&self) -> &str {
+        &self.device
+    }
+
+    /// The port's number. `None` for an event of the whole device.
+    pub fn port(&self) -> Option<u8> {
+        self.port
+    }
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.device)?;
+        if let Some(port) = self.port {
+            write!(f, " port {port}")?;
+        }
+        f.write_str(match self.kind {
+            EventKind::PortUp => " is up",
+            EventKind::PortDown => " is down",
+            EventKind::GidChanged => " has other GIDs",
+            EventKind::LidChanged => " has another LID",
+            EventKind::PartitionChanged => " has other partitions",
+            EventKind::SubnetManagerChanged => " has a new subnet manager",
+            EventKind::DeviceAdded => " was added",
+            EventKind::DeviceFailed => " has failed",
+            EventKind::DeviceRemoved => " was removed",
+        })
+    }
+}
+
+/// The events of every device that this process can open, later ones included.
+///
+/// Each stream gets every event, and takes none away from connections. It runs a thread, which
+/// wakes once a second. With over 1,024 events unread, a new one replaces the oldest that equals
+/// it, so the last change of each kind is never lost. The descriptor is readable exactly while an
+/// event waits; do not read it.
+///
+/// ```no_run
+/// let events = ringway::fabric::Events::new()?;
+/// loop {
+///     println!("{}", events.recv());
+/// }
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Events {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+    process: u32,
+}
+
+#[derive(Debug)]
+struct Shared {
+    queue: Mutex<VecDeque<Event>>,
+    filled: Condvar,
+    /// Changed only under the lock, so it is readable exactly while the queue is not empty.
+    ready: OwnedFd,
+    stop: OwnedFd,
+}
+
+impl Events {
+    /// Starts to watch. Take the first snapshot after this, so that no change falls in between.
+    ///
+    /// # Errors
+    ///
+    /// The RDMA libraries are missing, or the process is out of descriptors or threads. Having no
+    /// device is no error: one may be added.
+    pub fn new() -> Result<Self> {
+        let flag = || {
+            eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+                .cannot("watch the RDMA devices")
+        };
+        let (queue, filled) = Default::default();
+        let shared = Arc::new(Shared { queue, filled, ready: flag()?, stop: flag()? });
+        let mut watcher =
+            Watcher { shared: shared.clone(), hotplug: hotplug().ok(), open: Vec::new() };
+        watcher.open_new(&DeviceList::new()?);
+        let thread = thread::Builder::new().name("ringway-fabric".into()).spawn(|| watcher.run());
+        let thread = Some(thread.cannot("start a thread to watch the RDMA devices")?);
+        Ok(Self { shared, thread, process: std::process::id() })
+    }
+
+    /// Blocks until the next event.
+    pub fn recv(&self) -> Event {
+        let mut queue = self.shared.lock();
+        loop {
+            if let Some(event) = self.shared.pop(&mut queue) {
+                return event;
+            }
+            queue = self.shared.filled.wait(queue).unwrap_or_else(PoisonError::into_inner);
+        }
+    }
+
+    /// The next event, if one waits. It never blocks.
+    pub fn try_recv(&self) -> Option<Event> {
+        self.shared.pop(&mut self.shared.lock())
+    }
+
+    /// Blocks until the next event, for `timeout` at most.
+    ///
+    /// # Errors
+    ///
+    /// [`TimedOut`](crate::ErrorKind::TimedOut).
+    pub fn recv_timeout(&self, timeout: Duration) -> Result<Event> {
+        let waited =
+            self.shared.filled.wait_timeout_while(self.shared.lock(), timeout, |q| q.is_empty());
+        let (mut queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        self.shared.pop(&mut queue).ok_or(Error::TIMED_OUT)
+    }
+}
+
+impl AsFd for Events {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.shared.ready.as_fd()
+    }
+}
+
+impl Drop for Events {
+    fn drop(&mut self) {
+        let thread = self.thread.take();
+        if self.process != std::process::id() {
+            // After a fork the thread is the parent's, and must go on.
+            return std::mem::forget(thread);
+        }
+        raise(&self.shared.stop);
+        thread.map(JoinHandle::join);
+    }
+}
+
+fn raise(flag: &OwnedFd) {
+    // It fails only when the counter is full, and then the flag is up.
+    let _ = rustix::io::write(flag, &1u64.to_ne_bytes());
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, VecDeque<Event>> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn push(&self, kind: EventKind, device: String, port: Option<u8>) {
+        let event = Event { kind, device, port };
+        tracing::info!("{event}");
+        let mut queue = self.lock();
+        if queue.len() >= BACKLOG
+            && let Some(oldest) = queue.iter().position(|queued| *queued == event)
+        {
+            queue.remove(oldest);
+        }
+        queue.push_back(event);
+        raise(&self.ready);
+        self.filled.notify_one();
+    }
+
+    fn pop(&self, queue: &mut VecDeque<Event>) -> Option<Event> {
+        let event = queue.pop_front()?;
+        if queue.is_empty() {
+            let _ = rustix::io::read(&self.ready, &mut [0; 8]);
+        }
+        Some(event)
+    }
+}
+
+/// A socket on which the kernel announces devices of all kinds.
+fn hotplug() -> rustix::io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let protocol = Some(netlink::KOBJECT_UEVENT);
+    let socket = net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, protocol)?;
+    // Group 1 is the kernel's own, as opposed to udev's.
+    net::bind(&socket, &netlink::SocketAddrNetlink::new(0, 1))?;
+    Ok(socket)
+}
+
+struct Watcher {
+    shared: Arc<Shared>,
+    hotplug: Option<OwnedFd>,
+    open: Vec<Watched>,
+}
+
+struct Watched {
+    context: Context,
+    /// Its descriptor gave an error, and would wake `poll` for ever.
+    dead: bool,
+}
+
+impl Watcher {
+    fn run(mut self) {
+        while self.wait() {
+            if let Some(socket) = &self.hotplug {
+                // The text does not matter: the list is the truth.
+                while rustix::io::read(socket, &mut [0; 64]).is_ok() {}
+            }
+            for device in self.open.iter_mut().filter(|device| !device.dead) {
+                device.dead = forward(&device.context, &self.shared).is_err();
+            }
+            let Ok(list) = DeviceList::new() else { continue };
+            let gone = |old: &mut Watched| !list.iter().any(|listed| listed.is(&old.context));
+            for device in self.open.extract_if(.., gone) {
+                let name = device.context.name();
+                drop(device);
+                self.shared.push(EventKind::DeviceRemoved, name, None);
+            }
+            for name in self.open_new(&list) {
+                self.shared.push(EventKind::DeviceAdded, name, None);
+            }
+        }
+    }
+
+    /// Sleeps until there may be news. False once the stream is dropped.
+    fn wait(&self) -> bool {
+        let devices = self.open.iter().filter(|d| !d.dead).map(|d| d.context.event_fd());
+        let ours = [Some(&self.shared.stop), self.hotplug.as_ref()].into_iter().flatten();
+        let all = ours.map(AsFd::as_fd).chain(devices);
+        let mut fds: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        // A signal only causes an early look.
+        let _ = poll(&mut fds, Some(&RESCAN));
+        fds[0].revents().is_empty()
+    }
+
+    /// Opens the devices that are not watched yet, and names them. One that fails is tried again.
+    fn open_new(&mut self, list: &DeviceList) -> Vec<String> {
+        let mut added = Vec::new();
+        for listed in list.iter() {
+            if !self.open.iter().any(|device| listed.is(&device.context))
+                && let Ok(context) = listed.open()
+                && rustix::io::ioctl_fionbio(context.event_fd(), true).is_ok()
+            {
+                added.push(context.name());
+                self.open.push(Watched { context, dead: false });
+            }
+        }
+        added
+    }
+}
+
+/// Queues all the events that a device has.
+fn forward(context: &Context, shared: &Shared) -> Result<()> {
+    while let Some((code, port)) = context.next_event()? {
+        let kind = match code {
+            IBV_EVENT_PORT_ACTIVE => EventKind::PortUp,
+            IBV_EVENT_PORT_ERR => EventKind::PortDown,
+            IBV_EVENT_GID_CHANGE => EventKind::GidChanged,
+            IBV_EVENT_LID_CHANGE => EventKind::LidChanged,
+            IBV_EVENT_PKEY_CHANGE => EventKind::PartitionChanged,
+            IBV_EVENT_SM_CHANGE | IBV_EVENT_CLIENT_REREGISTER => EventKind::SubnetManagerChanged,
+            IBV_EVENT_DEVICE_FATAL => EventKind::DeviceFailed,
+            _ => continue,
+        };
+        shared.push(kind, context.name(), (kind != EventKind::DeviceFailed).then_some(port));
+    }
+    Ok(())
+}

@@ -1,0 +1,266 @@
+//! Predicts the device, port and GID that rdma_cm picks for an address, or says why it has none.
+//!
+//! As in the kernel, the IP route gives the source address, and the source address gives the rest.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+
+use super::device::Device;
+use super::gid::Gid;
+use super::port::{LinkLayer, Port};
+use super::problem::{Problem, ProblemKind};
+use super::survey::{Survey, survey};
+use crate::error::Error;
+use crate::os::device::interface_addresses;
+
+/// Where a connection to some address would leave this machine. See [`Survey::route`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Route<'a> {
+    /// The source address.
+    pub source: IpAddr,
+    /// The interface that has it.
+    pub interface: &'a str,
+    /// The device behind the interface.
+    pub device: &'a Device,
+    /// The port, which is active.
+    pub port: &'a Port,
+    /// The source GID.
+    pub gid: &'a Gid,
+}
+
+impl Survey {
+    /// Where a connection to `address`, or a listener on it, would use the fabric. For a wildcard
+    /// address it is the first route that works. No packet is sent, so the far end is not checked.
+    ///
+    /// # Errors
+    ///
+    /// The problem that rules the address out.
+    pub fn route(&self, address: SocketAddr) -> Result<Route<'_>, Problem> {
+        self.route_among(address, &interface_addresses())
+    }
+
+    fn route_among(
+        &self,
+        address: SocketAddr,
+        local: &[(String, IpAddr)],
+    ) -> Result<Route<'_>, Problem> {
+        if let Some(problem) = self.blocker() {
+            return Err(problem.clone());
+        }
+        let ip = address.ip().to_canonical();
+        if ip.is_unspecified() {
+            let mut routes = self.routes().filter(|route| ip.is_ipv6() || route.source.is_ipv4());
+            let working = routes.find(|route| Problem::of_port(route.device, route.port).is_none());
+            return working
+                .ok_or_else(|| self.no_route("no active RDMA port has an IP address", None));
+        }
+        if ip.is_loopback() {
+            let cause = format!("{ip} is a loopback address, which no RDMA device has");
+            let remedy = format!("use shm:// within one host. {}", self.choices());
+            return Err(Problem::new(ProblemKind::NoRoute, cause, remedy));
+        }
+        let interface_of = |ip| local.iter().find(|(_, own)| *own == ip).map(|(name, _)| &**name);
+        let source = match interface_of(ip) {
+            Some(_) => ip,
+            None => source_for(address).map_err(|cause| {
+                self.no_route(
+                    &format!("no RDMA device has {ip}, and no route leads there ({cause})"),
+                    None,
+                )
+            })?,
+        };
+        let Some(route) = self.routes().find(|route| route.source == source) else {
+            let interface = interface_of(source);
+            let on = interface.map(|name| format!(" on {name}")).unwrap_or_default();
+            let cause = match source == ip {
+                true => format!("no RDMA device has the address {ip}{on}"),
+                false => format!(
+                    "no RDMA device has {ip}, nor {source}{on}, where the route to it starts"
+                ),
+            };
+            return Err(self.no_route(&cause, interface));
+        };
+        Problem::of_port(route.device, route.port).map_or(Ok(route), Err)
+    }
+
+    /// A problem that rules out every address.
+    fn blocker(&self) -> Option<&Problem> {
+        self.problems.iter().find(|problem| problem.device().is_none() || self.devices.is_empty())
+    }
+
+    /// One route for each address of each port.
+    fn routes(&self) -> impl Iterator<Item = Route<'_>> {
+        self.ports().flat_map(|(device, port)| {
+            port.addresses().filter_map(move |(interface, source)| {
+                let version = port.default_roce_version();
+                let fits = |gid: &&Gid| gid.version.is_none() || gid.address() == source;
+                let gid =
+                    port.gids().iter().filter(fits).min_by_key(|gid| gid.version != version)?;
+                Some(Route { source, interface, device, port, gid })
+            })
+        })
+    }
+
+    fn ports(&self) -> impl Iterator<Item = (&Device, &Port)> {
+        self.devices.iter().flat_map(|device| device.ports().iter().map(move |port| (device, port)))
+    }
+
+    /// An address that no port has. `interface` has it, or starts the route to it.
+    fn no_route(&self, cause: &str, interface: Option<&str>) -> Problem {
+        let broken = |(device, port)| Problem::of_port(device, port);
+        let behind = |(_, port): &(&Device, &Port)| {
+            interface.is_some() && port.gids().iter().any(|gid| gid.interface() == interface)
+        };
+        // A port that is down loses its addresses and routes, so it is the deeper cause.
+        let all_broken = self.ports().all(|port| broken(port).is_some());
+        if let Some(problem) = self.ports().filter(|p| all_broken || behind(p)).find_map(broken) {
+            return problem;
+        }
+        let mut remedy = self.choices();
+        for problem in &self.problems {
+            remedy += &format!(". Note that {problem}");
+        }
+        if let (Some(interface), true) = (interface, self.problems.is_empty()) {
+            remedy += &format!(
+                ". For Soft-RoCE there, run `sudo rdma link add rxe_{interface} type rxe netdev {interface}`"
+            );
+        }
+        Problem::new(ProblemKind::NoRoute, cause, remedy)
+    }
+
+    /// The addresses that RDMA devices do have, or how to give them one.
+    fn choices(&self) -> String {
+        let mut known: Vec<_> = self
+            .ports()
+            .flat_map(|(device, port)| port.gids().iter().map(move |gid| (device, gid)))
+            .filter(|(_, gid)| gid.version.is_some())
+            .map(|(device, gid)| (gid.address(), device.name()))
+            .chain(self.routes().map(|route| (route.source, route.device.name())))
+            .filter(|(ip, _)| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()))
+            .collect();
+        known.sort_unstable();
+        known.dedup();
+        if !known.is_empty() {
+            let list: Vec<_> =
+                known.iter().map(|(ip, device)| format!("{ip} ({device})")).collect();
+            return format!(
+                "RDMA devices here have {}; `ringway devices` shows more",
+                list.join(", ")
+            );
+        }
+        if self.ports().any(|(_, port)| port.link_layer() == LinkLayer::InfiniBand) {
+            return "InfiniBand needs an address on an IPoIB interface: run `sudo modprobe ib_ipoib && \
+                    sudo ip address add ADDRESS/PREFIX dev ib0 && sudo ip link set ib0 up`".into();
+        }
+        let interface = self.ports().flat_map(|(_, port)| port.gids()).find_map(Gid::interface);
+        format!(
+            "The RDMA interface needs an address: run `sudo ip address add ADDRESS/PREFIX dev {}`, or \
+             start a container with `--network=host`",
+            interface.unwrap_or("INTERFACE")
+        )
+    }
+}
+
+/// Asks the routing table: connecting a UDP socket sends nothing.
+fn source_for(mut address: SocketAddr) -> std::io::Result<IpAddr> {
+    // RoCE v2's own port, in case a routing rule looks at it.
+    address.set_port(4791);
+    let socket = match address {
+        SocketAddr::V4(_) => UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)),
+        SocketAddr::V6(_) => UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)),
+    }?;
+    socket.connect(address)?;
+    Ok(socket.local_addr()?.ip().to_canonical())
+}
+
+/// Why rdma_cm found no device, for `ip` (local or remote) if there is one.
+#[cold]
+pub(crate) fn explain_no_device(ip: Option<IpAddr>) -> Error {
+    let survey = survey();
+    let problem = match (ip.filter(|ip| !ip.is_unspecified()), survey.blocker()) {
+        (_, Some(problem)) => problem.clone(),
+        (Some(ip), _) => survey.route(SocketAddr::new(ip, 0)).err().unwrap_or_else(|| {
+            survey.no_route(&format!("no RDMA device has the address {ip}"), None)
+        }),
+        (None, _) => survey.problems.first().cloned().unwrap_or_else(|| {
+            let remedy = "`ringway doctor` checks the set-up";
+            Problem::new(ProblemKind::DeviceUnusable, "rdma_cm found no usable device", remedy)
+        }),
+    };
+    problem.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use ringway_verbs_sys::*;
+
+    use super::*;
+    use crate::fabric::RoceVersion::{self, V1, V2};
+
+    const OURS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
+
+    /// One port on eth0, with a link-local and an IPv4 GID of each version.
+    fn machine(versions: &[RoceVersion]) -> Survey {
+        let values = ["fe80::1", "::ffff:192.0.2.1"].into_iter();
+        let entries =
+            values.flat_map(|value| versions.iter().map(move |&version| (value, version)));
+        let gids = (0..).zip(entries).map(|(index, (value, version))| Gid {
+            index,
+            value: value.parse().unwrap(),
+            version: Some(version),
+            interface: Some("eth0".into()),
+        });
+        let (state, link_layer) = (IBV_PORT_ACTIVE, IBV_LINK_LAYER_ETHERNET);
+        let mut device = Device::default();
+        device.name = "card".into();
+        device.ports.push(Port {
+            number: 1,
+            attr: ibv_port_attr { state, link_layer, ..Default::default() },
+            rate: None,
+            gids: gids.collect(),
+            addresses: vec![("eth0".into(), OURS)],
+            chosen_version: None,
+        });
+        Survey { devices: vec![device], problems: Vec::new() }
+    }
+
+    fn gid_for(survey: &Survey, ip: &str) -> Result<u32, Problem> {
+        let local = [("eth0".into(), OURS), ("wifi".into(), [198, 51, 100, 1].into())];
+        let address = SocketAddr::new(ip.parse().unwrap(), 7471);
+        survey.route_among(address, &local).map(|route| route.gid.index())
+    }
+
+    #[test]
+    fn the_gid_has_the_address_and_the_ports_default_version() {
+        assert_eq!(gid_for(&machine(&[V1]), "192.0.2.1"), Ok(1));
+        let mut both = machine(&[V1, V2]);
+        assert_eq!(gid_for(&both, "192.0.2.1"), Ok(3));
+        assert_eq!(gid_for(&both, "0.0.0.0"), Ok(3));
+        both.devices[0].ports[0].chosen_version = Some(V1);
+        assert_eq!(gid_for(&both, "192.0.2.1"), Ok(2));
+    }
+
+    #[test]
+    fn an_address_without_a_device_is_told_those_that_have_one() {
+        for (ip, words) in [("198.51.100.1", "netdev wifi"), ("127.0.0.1", "loopback")] {
+            let text = gid_for(&machine(&[V2]), ip).unwrap_err().to_string();
+            assert!(text.contains(words) && text.contains("192.0.2.1 (card)"), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_port_that_is_not_active_is_the_cause_for_its_addresses() {
+        for (state, link_layer, kind) in [
+            (IBV_PORT_DOWN, IBV_LINK_LAYER_ETHERNET, ProblemKind::PortDown),
+            (IBV_PORT_DOWN, IBV_LINK_LAYER_INFINIBAND, ProblemKind::PortDown),
+            (IBV_PORT_INIT, IBV_LINK_LAYER_INFINIBAND, ProblemKind::NoSubnetManager),
+        ] {
+            let mut survey = machine(&[V2]);
+            survey.devices[0].ports[0].attr =
+                ibv_port_attr { state, link_layer, ..Default::default() };
+            for ip in ["192.0.2.1", "::"] {
+                assert_eq!(gid_for(&survey, ip).unwrap_err().kind(), kind);
+            }
+        }
+    }
+}

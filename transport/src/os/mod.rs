@@ -1,0 +1,3 @@
+//! Owned handles for what the system lends.
+
+pub(crate) mod device;
