@@ -1,0 +1,95 @@
+//! Checks the limits of this process, which are those of any other started from the same shell.
+
+use std::fs;
+
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::report::{Level, Report};
+use crate::text::bytes;
+
+/// The most that one end of a default `rdma://` connection locks.
+const LOCKED_PER_CONNECTION: u64 = 384 << 10;
+/// The kernel's default limit, which Ringway's defaults are made for.
+const USUAL_MEMLOCK: u64 = 8 << 20;
+/// Too few for a listener and one connection beside the standard streams.
+const TOO_FEW_DESCRIPTORS: u64 = 16;
+/// The usual soft limit.
+const USUAL_DESCRIPTORS: u64 = 1024;
+
+pub(super) fn locked_memory(report: &mut Report) {
+    let limit = getrlimit(Resource::Memlock);
+    let Some(current) = limit.current.filter(|_| !may_lock_anything()) else {
+        return report.ok("memlock", "locked memory is not limited for this process");
+    };
+    let fix = match limit.maximum {
+        None => "run `ulimit -l unlimited`".into(),
+        Some(hard) if hard > current && hard >= USUAL_MEMLOCK => {
+            format!("run `ulimit -l {}`", hard >> 10)
+        }
+        Some(_) => {
+            "run `echo \"$USER - memlock unlimited\" | sudo tee /etc/security/limits.d/rdma.conf` \
+                    and log in again; a service needs `LimitMEMLOCK=infinity`, and a container \
+                    `--ulimit memlock=-1`"
+                .to_string()
+        }
+    };
+    let (shown, connections) = (bytes(current), current / LOCKED_PER_CONNECTION);
+    if connections == 0 {
+        let needed = bytes(LOCKED_PER_CONNECTION);
+        let text =
+            format!("the limit on locked memory is {shown}, and a connection needs up to {needed}");
+        return report.flaw(Level::Failure, "memlock", text, fix);
+    }
+    let text = format!(
+        "the limit on locked memory is {shown}: room for about {connections} connections, and a \
+         bound on the largest message to send"
+    );
+    let level = if current < USUAL_MEMLOCK { Level::Warning } else { Level::Note };
+    report.flaw(level, "memlock", text, fix);
+}
+
+/// CAP_IPC_LOCK lifts the limit, but only in the first user namespace, which maps every id.
+fn may_lock_anything() -> bool {
+    let whole = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
+        && fs::read_to_string("/proc/self/uid_map").map_or(true, whole)
+}
+
+pub(super) fn descriptors(report: &mut Report) {
+    let limit = getrlimit(Resource::Nofile);
+    let current = limit.current.unwrap_or(u64::MAX);
+    let text =
+        format!("the limit on open descriptors is {current}, and each connection takes a few");
+    let level = match current {
+        ..TOO_FEW_DESCRIPTORS => Level::Failure,
+        TOO_FEW_DESCRIPTORS..USUAL_DESCRIPTORS => Level::Warning,
+        USUAL_DESCRIPTORS => Level::Note,
+        _ => return report.ok("descriptors", format_args!("up to {current} may be open")),
+    };
+    let fix = match limit.maximum.filter(|&hard| hard > USUAL_DESCRIPTORS) {
+        Some(hard) => format!("run `ulimit -n {hard}`"),
+        None => {
+            "run `sudo prlimit --pid $$ --nofile=65536`; a service needs `LimitNOFILE=65536`".into()
+        }
+    };
+    report.flaw(level, "descriptors", text, fix);
+}
+
+pub(super) fn huge_pages(report: &mut Report) {
+    const SETTING: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
+    let setting = fs::read_to_string(SETTING).unwrap_or_default();
+    let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let free = meminfo.lines().find_map(|line| line.strip_prefix("HugePages_Free:"));
+    let free: u64 = free.and_then(|count| count.trim().parse().ok()).unwrap_or(0);
+    // The file lists all modes, with the one in force between brackets.
+    let mode = setting.split(['[', ']']).nth(1).unwrap_or("never");
+    let text = format!("transparent huge pages: {mode}; {free} reserved ones are free");
+    if mode != "never" || free > 0 {
+        return report.ok("huge pages", text);
+    }
+    let fix = format!(
+        "for big buffers, run `echo madvise | sudo tee {SETTING}` or `sudo sysctl vm.nr_hugepages=64`"
+    );
+    report.flaw(Level::Note, "huge pages", text, fix);
+}

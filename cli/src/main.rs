@@ -1,0 +1,58 @@
+//! The `ringway` command. Each subcommand is a module with an `Args` and a `run`.
+//!
+//! Results go to standard output, and everything else to standard error.
+
+mod devices;
+mod doctor;
+mod exit;
+mod generate;
+mod logging;
+mod text;
+
+use std::process::ExitCode;
+
+use clap::{ArgAction, Parser, Subcommand};
+
+/// Zero-copy messaging over RDMA, shared memory and TCP: see the fabric, check it, measure it
+#[derive(Debug, Parser)]
+#[command(name = "ringway", version, after_long_help = exit::HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+
+    /// Log set-up and failures to standard error; repeat for more. RUST_LOG does the same
+    #[arg(short, long, global = true, action = ArgAction::Count, display_order = 900)]
+    verbose: u8,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// List the RDMA devices, with their ports and addresses
+    Devices(devices::Args),
+    /// Check this machine's set-up, and say how to fix what is wrong
+    Doctor(doctor::Args),
+    /// Print a completion script for a shell
+    Completions(generate::Completions),
+    /// Print the man page, or write all of them to a folder
+    Man(generate::Man),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    exit::finish(logging::start(cli.verbose).and_then(|()| match cli.command {
+        Command::Devices(args) => devices::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Completions(args) => generate::completions(&args),
+        Command::Man(args) => generate::man(&args),
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_definitions_are_consistent() {
+        super::Cli::command().debug_assert();
+    }
+}
