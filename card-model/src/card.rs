@@ -1,0 +1,103 @@
+//! A test's handle on one card.
+
+use std::net::IpAddr;
+
+use crate::state::world;
+use crate::{CompletionQueue, Counters, Port, QueuePair, Region};
+
+/// One card of a [`Fabric`](crate::Fabric). It stands for a host of its own.
+///
+/// Ports count from 1, and naming one that the card lacks panics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Card(pub(crate) usize);
+
+impl Card {
+    /// The device's name, such as `mlx5_3`.
+    pub fn name(self) -> String {
+        world().cards[self.0].name.clone()
+    }
+
+    /// The IPv4 address of port 1.
+    pub fn ipv4(self) -> IpAddr {
+        self.addresses(1)[0]
+    }
+
+    /// The IPv6 address of port 1.
+    pub fn ipv6(self) -> IpAddr {
+        self.addresses(1)[1]
+    }
+
+    /// The IPv4 and the IPv6 address of a port. No real interface has them.
+    pub fn addresses(self, port: u8) -> [IpAddr; 2] {
+        world().cards[self.0].addresses[usize::from(port) - 1]
+    }
+
+    /// Acts as `RLIMIT_MEMLOCK` for this card's regions and queues. There is none at first.
+    pub fn limit_locked_memory(self, bytes: usize) {
+        world().cards[self.0].lock_limit = bytes;
+    }
+
+    /// The bytes locked now, in whole pages: regions, with overlaps counted twice, and queues.
+    pub fn pinned_bytes(self) -> usize {
+        world().cards[self.0].pinned
+    }
+
+    /// Drops every packet to and from this card, or stops doing so. No event tells of it: a request
+    /// fails once its retries are used up, unless the link is back by then.
+    pub fn silence(self, silent: bool) {
+        let mut world = world();
+        world.cards[self.0].silent = silent;
+        let fabric = world.cards[self.0].fabric;
+        world.nudge_fabric(fabric);
+    }
+
+    /// Pulls the card. Its ids get `DEVICE_REMOVAL`, their peers a disconnect, and its contexts
+    /// `IBV_EVENT_DEVICE_FATAL`; nothing is flushed.
+    ///
+    /// As in librdmacm, the shared context is closed once `rdma_get_devices` has noticed, and no
+    /// id or list holds it. Touching any of its objects after that is a violation.
+    pub fn remove(self) {
+        world().remove_card(self.0);
+    }
+
+    /// Puts a removed card back, with its old name and addresses but new contexts.
+    pub fn add_again(self) {
+        world().plug_in(self.0);
+    }
+
+    /// Changes a port, and raises the events that follow: up, down, and LID, subnet manager or GID
+    /// change.
+    pub fn change_port(self, port: u8, change: impl FnOnce(&mut Port)) {
+        let mut settings = world().cards[self.0].port(port).clone();
+        change(&mut settings);
+        world().change_port(self.0, port, settings);
+    }
+
+    /// Raises an `IBV_EVENT_*` for a port on each open context, and changes nothing.
+    pub fn raise(self, port: u8, event: u32) {
+        world().raise_on_card(self.0, port, event);
+    }
+
+    /// What the card has done so far.
+    pub fn counters(self) -> Counters {
+        world().cards[self.0].counters
+    }
+
+    /// The live completion queues, oldest first.
+    pub fn completion_queues(self) -> Vec<CompletionQueue> {
+        let world = world();
+        world.on_card(&world.cqs, self.0).into_iter().map(|cq| world.cqs[cq].settings).collect()
+    }
+
+    /// The live memory regions, oldest first.
+    pub fn regions(self) -> Vec<Region> {
+        let world = world();
+        world.on_card(&world.mrs, self.0).into_iter().map(|mr| world.mrs[mr].region).collect()
+    }
+
+    /// The live queue pairs, oldest first.
+    pub fn queue_pairs(self) -> Vec<QueuePair> {
+        let world = world();
+        world.on_card(&world.qps, self.0).into_iter().map(|qp| world.qps[qp].settings).collect()
+    }
+}
