@@ -1,0 +1,199 @@
+//! Slots, receives and reads: the budgets that a sender must keep to.
+
+use std::ptr::null_mut;
+
+use super::*;
+
+#[test]
+fn send_slots_are_freed_only_by_a_polled_completion() {
+    let fabric = manual(0);
+    let (client, _server) = connected(&fabric);
+    for id in 0..8 {
+        assert_eq!(client.probe(id, if id == 2 { IBV_SEND_SIGNALED } else { 0 }), 0);
+    }
+    fabric.settle();
+    assert_eq!(client.probe(8, 0), libc::ENOMEM);
+    client.expect(2, IBV_WC_SUCCESS);
+    assert_eq!([0; 4].map(|_| client.probe(9, 0)), [0, 0, 0, libc::ENOMEM]);
+    assert_eq!(broken(&fabric), [Rule::SendQueueOverflow; 2]);
+}
+
+#[test]
+fn receive_slots_are_freed_only_by_a_polled_completion() {
+    let fabric = manual(0);
+    let (client, server) = connected(&fabric);
+    (0..8).for_each(|id| server.receive(id, &[]));
+    client.post(1, IBV_WR_SEND, &[], NOWHERE);
+    fabric.settle();
+    assert_eq!(server.try_receive(8, &[]), libc::ENOMEM);
+    server.expect(0, IBV_WC_SUCCESS);
+    server.receive(8, &[]);
+    assert_eq!(broken(&fabric), [Rule::ReceiveQueueOverflow]);
+}
+
+#[test]
+fn a_chain_is_one_call_and_is_posted_up_to_the_request_that_fails() {
+    let fabric = manual(0);
+    let (client, _server) = connected(&fabric);
+    let mut chain = [ibv_send_wr::default(); 10];
+    chain[7].send_flags = IBV_SEND_SIGNALED;
+    let first = chain.as_mut_ptr();
+    (0..9).for_each(|i| c!((*first.add(i)).next = first.add(i + 1)));
+    let mut bad = null_mut();
+    assert_eq!(c!(ibv_post_send(client.qp, first, &mut bad)), libc::ENOMEM);
+    assert_eq!(bad, first.wrapping_add(8));
+    fabric.settle();
+    let counters = fabric.card(1).counters();
+    assert_eq!(
+        (counters.post_send_calls, counters.send_requests, counters.send_completions),
+        (1, 8, 1)
+    );
+    assert_eq!(broken(&fabric), [Rule::SendQueueOverflow]);
+}
+
+#[test]
+fn a_receive_posted_after_the_send_is_too_late_even_if_it_is_in_time() {
+    let fabric = manual(0);
+    let (client, server) = connected(&fabric);
+    server.receive(1, &[]);
+    client.post(1, IBV_WR_SEND, &[], NOWHERE);
+    assert_eq!(broken(&fabric), []);
+    client.post(2, IBV_WR_SEND, &[], NOWHERE);
+    server.receive(2, &[]);
+    fabric.settle();
+    assert_eq!(broken(&fabric), [Rule::ReceiverNotReady]);
+    server.expect(1, IBV_WC_SUCCESS);
+    server.expect(2, IBV_WC_SUCCESS);
+}
+
+#[test]
+fn a_receive_that_is_too_small_fails_both_ends() {
+    let fabric = manual(0);
+    let (client, server) = connected(&fabric);
+    server.receive(1, &[server.local(0, 7)]);
+    client.post(2, IBV_WR_SEND, &[client.local(0, 8)], NOWHERE);
+    fabric.settle();
+    server.expect(1, IBV_WC_LOC_LEN_ERR);
+    client.expect(2, IBV_WC_REM_INV_REQ_ERR);
+    assert_eq!(broken(&fabric), [Rule::ReceiveTooSmall]);
+}
+
+#[test]
+fn more_reads_than_granted_are_fatal_but_more_than_the_own_depth_only_wait() {
+    let fabric = manual(0);
+    let greedy = Settings { initiator_depth: 4, ..USUAL };
+    let (client, server) = pair(fabric.card(0).ipv4(), USUAL, greedy);
+    let read_three = |from: &End, by: &End| {
+        (0..3).for_each(|id| by.post(id, IBV_WR_RDMA_READ, &[by.local(0, 8)], from.remote(8)));
+        fabric.settle();
+        [0; 3].map(|_| by.completion().status)
+    };
+    assert_eq!(read_three(&server, &client), [IBV_WC_SUCCESS; 3]);
+    assert_eq!(broken(&fabric), []);
+    assert_eq!(
+        read_three(&client, &server),
+        [IBV_WC_SUCCESS, IBV_WC_SUCCESS, IBV_WC_REM_INV_REQ_ERR]
+    );
+    assert_eq!(broken(&fabric), [Rule::TooManyReads]);
+}
+
+#[test]
+fn requests_must_fit_what_the_qp_was_created_for() {
+    let fabric = manual(0);
+    let (client, server) = connected(&fabric);
+    let (byte, to) = (client.local(0, 1), server.remote(0));
+    let inline = (IBV_WR_RDMA_WRITE, IBV_SEND_INLINE);
+    assert_eq!(client.try_post(1, inline, &[client.local(0, 64)], to), 0);
+    assert_eq!(client.try_post(1, inline, &[client.local(0, 65)], to), libc::EINVAL);
+    assert_eq!(client.try_post(1, (IBV_WR_RDMA_READ, IBV_SEND_INLINE), &[byte], to), libc::EINVAL);
+    assert_eq!(client.try_post(1, (IBV_WR_RDMA_WRITE, 0), &[byte; 3], to), libc::EINVAL);
+    assert_eq!(client.try_receive(1, &[byte; 3]), libc::EINVAL);
+    assert_eq!(broken(&fabric), [Rule::BadRequest; 4]);
+    let compare_and_swap = IBV_WR_RDMA_READ + 1;
+    assert_eq!(client.try_post(1, (compare_and_swap, 0), &[byte], to), libc::EINVAL);
+    assert_eq!(broken(&fabric), [Rule::Unsupported]);
+}
+
+#[test]
+fn the_limits_of_a_profile_are_enforced() {
+    let mut small = Profile::e810();
+    (small.max_qp_wr, small.max_cqe, small.max_qp, small.max_reads) = (8, 16, 1, 2);
+    let fabric = Fabric::new(small, 0);
+    let attempt = |settings| approach(fabric.card(0).ipv4(), settings);
+    for beyond in [
+        Settings { inline: 102, ..USUAL },
+        Settings { queue: 9, ..USUAL },
+        Settings { cq: 17, ..USUAL },
+        Settings { vector: 4, ..USUAL },
+    ] {
+        assert_eq!(attempt(beyond).err(), Some(libc::EINVAL));
+    }
+    let (_listener, end) = attempt(Settings { inline: 101, initiator_depth: 3, ..USUAL }).unwrap();
+    assert_eq!(end.connect(&[]), Err(libc::EINVAL));
+    assert_eq!(attempt(USUAL).err(), Some(libc::ENOMEM));
+}
+
+#[test]
+fn an_e810_flushes_a_late_post_only_once_user_space_knows_of_the_error() {
+    let fabric = Fabric::new(Profile::e810(), 0);
+    let (client, _server) = connected(&fabric);
+    client.post(1, IBV_WR_SEND, &[], NOWHERE);
+    client.expect(1, IBV_WC_RNR_RETRY_EXC_ERR);
+    assert_eq!(client.probe(2, IBV_SEND_SIGNALED), 0);
+    fabric.settle();
+    assert!(client.poll().is_none());
+    let mut attr = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() };
+    assert_eq!(verb!(ibv_modify_qp(client.qp, &mut attr, IBV_QP_STATE)), 0);
+    client.expect(2, IBV_WC_WR_FLUSH_ERR);
+    assert_eq!(broken(&fabric), [Rule::ReceiverNotReady]);
+}
+
+#[test]
+fn two_threads_that_sleep_between_messages_lose_none() {
+    struct Movable(End);
+    // SAFETY: verbs objects may be used from any thread.
+    unsafe impl Send for Movable {}
+
+    const ROUNDS: u32 = 2000;
+    let next = |end: &End| loop {
+        if let Some(wc) = end.poll().or_else(|| {
+            end.arm(false);
+            end.poll()
+        }) {
+            return wc;
+        }
+        end.sleep();
+    };
+    let play = move |end: Movable, first: u32| {
+        let end = end.0;
+        let send = |n: u32| {
+            end.fill(0, &n.to_le_bytes());
+            let how = (IBV_WR_SEND, IBV_SEND_INLINE | IBV_SEND_SIGNALED);
+            assert_eq!(end.try_post(0, how, &[end.local(0, 4)], NOWHERE), 0);
+        };
+        let (mut unfinished, mut heard) = (0, 0);
+        for n in 0..ROUNDS {
+            while unfinished == 8 || heard < n + first {
+                let wc = next(&end);
+                assert_eq!(wc.status, IBV_WC_SUCCESS);
+                if wc.wr_id == 0 {
+                    unfinished -= 1;
+                } else {
+                    assert_eq!(end.bytes(8, 4), heard.to_le_bytes());
+                    end.receive(1, &[end.local(8, 4)]);
+                    heard += 1;
+                }
+            }
+            send(n);
+            unfinished += 1;
+        }
+        Movable(end)
+    };
+    let fabric = Fabric::new(Profile::connectx_roce(), 1);
+    let (client, server) = connected(&fabric);
+    [&client, &server].iter().for_each(|end| end.receive(1, &[end.local(8, 4)]));
+    let server = Movable(server);
+    let other = std::thread::spawn(move || play(server, 1));
+    drop((play(Movable(client), 0), other.join().unwrap()));
+    assert_eq!(fabric.card(0).counters().receive_completions, u64::from(ROUNDS));
+}
