@@ -26,9 +26,9 @@
 //! hear every fabric, so give them port 0.
 //!
 //! A thread belongs to the fabric that it last made or [entered](Fabric::enter). Calls that name
-//! no card count against that fabric, and `ibv_get_device_list` shows only its cards. Any other
-//! thread sees all cards, and so does `rdma_get_devices` everywhere. An event channel made just
-//! after a connect request was fetched counts against the fabric of that request.
+//! no card count against that fabric, and its device lists show only that fabric's cards. Any
+//! other thread sees all cards. An event channel made just after a connect request was fetched
+//! counts against the fabric of that request.
 //!
 //! | To | Use |
 //! |---|---|

@@ -156,6 +156,13 @@ impl World {
             .filter(|(_, card)| card.shared_context.is_some() && !self.fabrics[card.fabric].retired)
     }
 
+    /// The cards that the calling thread's lists show.
+    fn visible_cards(&self) -> impl Iterator<Item = &CardState> {
+        let own = self.own_fabric();
+        let cards = self.present_cards().map(|(_, card)| card);
+        cards.filter(move |card| own.is_none_or(|fabric| fabric == card.fabric))
+    }
+
     pub(super) fn place_of(&self, address: IpAddr) -> Option<Place> {
         self.present_cards().find_map(|(card, state)| {
             let index =
@@ -203,9 +210,8 @@ impl World {
 
     pub(crate) fn list_devices(&mut self) -> Outcome<(Key, usize)> {
         self.count_on_thread("ibv_get_device_list")?;
-        let own = self.own_fabric();
-        let cards = self.present_cards().filter(|(_, card)| own.is_none_or(|f| f == card.fabric));
-        let devices = cards.filter_map(|(_, card)| card.devices.last()).map(Shared::key).collect();
+        let devices =
+            self.visible_cards().filter_map(|card| card.devices.last()).map(Shared::key).collect();
         Ok(self.new_list(devices))
     }
 
@@ -213,12 +219,13 @@ impl World {
     pub(crate) fn list_contexts(&mut self) -> Outcome<(Key, usize)> {
         self.count_on_thread("rdma_get_devices")?;
         let contexts: Vec<_> =
-            self.present_cards().filter_map(|(_, card)| card.shared_context).collect();
+            self.visible_cards().filter_map(|card| card.shared_context).collect();
         if contexts.is_empty() {
             return Err(libc::ENODEV);
         }
+        let own = self.own_fabric();
         for context in self.contexts.0.values_mut().filter(|c| c.shared && c.removed) {
-            context.missed = true;
+            context.missed |= own.is_none_or(|fabric| fabric == self.cards[context.card].fabric);
             context.close_if_abandoned();
         }
         contexts.iter().for_each(|&context| self.contexts[context].holders += 1);

@@ -1,6 +1,6 @@
 //! Addresses, the handshake, silent links and failed calls.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use super::*;
@@ -124,6 +124,24 @@ fn wildcard_and_loopback_listeners_hear_every_card() {
             assert_ne!(server.context(), client.id.context());
         }
     }
+}
+
+#[test]
+fn a_request_beyond_the_backlog_is_dropped_and_sent_again() {
+    let fabric = manual(0);
+    fabric.set_cm_timeout(Duration::from_secs(8));
+    let ip = fabric.card(0).ipv4();
+    let (listener, address) =
+        (Id::new().unwrap(), socket2::SockAddr::from(SocketAddr::new(ip, 7471)));
+    assert_eq!(verb!(rdma_bind_addr(listener.raw, address.as_ptr() as _)), 0);
+    assert_eq!(verb!(rdma_listen(listener.raw, 1)), 0);
+    let clients = [b"a", b"b"].map(|name| {
+        let client = End::new(Id::towards((ip, 7471).into(), &[]).unwrap(), USUAL).unwrap();
+        client.connect(name).unwrap();
+        (fabric.live().ids, client)
+    });
+    assert_eq!([clients[0].0, clients[1].0], [3, 4]);
+    assert_eq!([0; 2].map(|_| listener.incoming().unwrap().1.data[0]), *b"ab");
 }
 
 #[test]
