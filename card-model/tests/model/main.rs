@@ -7,6 +7,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod allocations;
 mod completions;
 mod connections;
 mod devices;
