@@ -254,10 +254,12 @@ impl Watcher {
                 // The text does not matter: the list is the truth.
                 while rustix::io::read(socket, &mut [0; 64]).is_ok() {}
             }
+            // Listed first, so that a device's last events come before its removal.
+            let list = DeviceList::new();
             for device in self.open.iter_mut().filter(|device| !device.dead) {
                 device.dead = forward(&device.context, &self.shared).is_err();
             }
-            let Ok(list) = DeviceList::new() else { continue };
+            let Ok(list) = list else { continue };
             let gone = |old: &mut Watched| !list.iter().any(|listed| listed.is(&old.context));
             for device in self.open.extract_if(.., gone) {
                 let name = device.context.name();

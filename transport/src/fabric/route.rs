@@ -36,6 +36,15 @@ impl Survey {
     ///
     /// The problem that rules the address out.
     pub fn route(&self, address: SocketAddr) -> Result<Route<'_>, Problem> {
+        if let (SocketAddr::V6(v6), None) = (address, self.blocker())
+            && v6.ip().is_unicast_link_local()
+            && v6.scope_id() == 0
+        {
+            let cause = format!("{} is link-local, and names no interface", v6.ip());
+            let remedy =
+                format!("write it as [{}%INTERFACE]; `ringway devices` lists them", v6.ip());
+            return Err(Problem::new(ProblemKind::NoRoute, cause, remedy));
+        }
         self.route_among(address, &interface_addresses())
     }
 
@@ -56,7 +65,7 @@ impl Survey {
         }
         if ip.is_loopback() {
             let cause = format!("{ip} is a loopback address, which no RDMA device has");
-            let remedy = format!("use shm:// within one host. {}", self.choices());
+            let remedy = format!("use shm:// within one host, or {}", self.choices());
             return Err(Problem::new(ProblemKind::NoRoute, cause, remedy));
         }
         let interface_of = |ip| local.iter().find(|(_, own)| *own == ip).map(|(name, _)| &**name);
@@ -107,6 +116,11 @@ impl Survey {
 
     /// An address that no port has. `interface` has it, or starts the route to it.
     fn no_route(&self, cause: &str, interface: Option<&str>) -> Problem {
+        if let Some((_, problem)) =
+            self.stranded.iter().find(|(name, _)| Some(&**name) == interface)
+        {
+            return problem.clone();
+        }
         let broken = |(device, port)| Problem::of_port(device, port);
         let behind = |(_, port): &(&Device, &Port)| {
             interface.is_some() && port.gids().iter().any(|gid| gid.interface() == interface)
@@ -118,11 +132,11 @@ impl Survey {
         }
         let mut remedy = self.choices();
         for problem in &self.problems {
-            remedy += &format!(". Note that {problem}");
+            remedy += &format!("; also, {problem}");
         }
         if let (Some(interface), true) = (interface, self.problems.is_empty()) {
             remedy += &format!(
-                ". For Soft-RoCE there, run `sudo rdma link add rxe_{interface} type rxe netdev {interface}`"
+                "; for Soft-RoCE on {interface}, run `sudo rdma link add rxe_{interface} type rxe netdev {interface}`"
             );
         }
         Problem::new(ProblemKind::NoRoute, cause, remedy)
@@ -144,17 +158,18 @@ impl Survey {
             let list: Vec<_> =
                 known.iter().map(|(ip, device)| format!("{ip} ({device})")).collect();
             return format!(
-                "RDMA devices here have {}; `ringway devices` shows more",
+                "choose an address on the RDMA network, where this host has {} (see `ringway devices`)",
                 list.join(", ")
             );
         }
         if self.ports().any(|(_, port)| port.link_layer() == LinkLayer::InfiniBand) {
-            return "InfiniBand needs an address on an IPoIB interface: run `sudo modprobe ib_ipoib && \
-                    sudo ip address add ADDRESS/PREFIX dev ib0 && sudo ip link set ib0 up`".into();
+            return "give an IPoIB interface an address with `sudo modprobe ib_ipoib && \
+                    sudo ip address add ADDRESS/PREFIX dev ib0 && sudo ip link set ib0 up`"
+                .into();
         }
         let interface = self.ports().flat_map(|(_, port)| port.gids()).find_map(Gid::interface);
         format!(
-            "The RDMA interface needs an address: run `sudo ip address add ADDRESS/PREFIX dev {}`, or \
+            "give the RDMA interface an address with `sudo ip address add ADDRESS/PREFIX dev {}`, or \
              start a container with `--network=host`",
             interface.unwrap_or("INTERFACE")
         )
@@ -179,9 +194,11 @@ pub(crate) fn explain_no_device(ip: Option<IpAddr>) -> Error {
     let survey = survey();
     let problem = match (ip.filter(|ip| !ip.is_unspecified()), survey.blocker()) {
         (_, Some(problem)) => problem.clone(),
-        (Some(ip), _) => survey.route(SocketAddr::new(ip, 0)).err().unwrap_or_else(|| {
-            survey.no_route(&format!("no RDMA device has the address {ip}"), None)
-        }),
+        (Some(ip), _) => {
+            survey.route_among(SocketAddr::new(ip, 0), &interface_addresses()).err().unwrap_or_else(
+                || survey.no_route(&format!("no RDMA device has the address {ip}"), None),
+            )
+        }
         (None, _) => survey.problems.first().cloned().unwrap_or_else(|| {
             let remedy = "`ringway doctor` checks the set-up";
             Problem::new(ProblemKind::DeviceUnusable, "rdma_cm found no usable device", remedy)
@@ -221,7 +238,7 @@ mod tests {
             addresses: vec![("eth0".into(), OURS)],
             chosen_version: None,
         });
-        Survey { devices: vec![device], problems: Vec::new() }
+        Survey { devices: vec![device], ..Survey::default() }
     }
 
     fn gid_for(survey: &Survey, ip: &str) -> Result<u32, Problem> {

@@ -23,6 +23,8 @@ const SOFT_ROCE: &str = "load the card's driver; with no card, get Soft-RoCE wit
 pub struct Survey {
     pub(super) devices: Vec<Device>,
     pub(super) problems: Vec<Problem>,
+    /// Each interface of a device that shows no GIDs, with the reason.
+    pub(super) stranded: Vec<(String, Problem)>,
 }
 
 /// Looks at the libraries, the kernel, the device nodes, the devices and their ports.
@@ -61,8 +63,11 @@ pub fn survey() -> Survey {
 /// [`PermissionDenied`](crate::ErrorKind::PermissionDenied), with the remedy, if the machine has
 /// devices and this process can use none.
 pub fn devices() -> Result<Vec<Device>> {
-    let Survey { devices, problems } = survey();
-    let hides = |p: &Problem| p.device().is_some() || p.kind() == ProblemKind::NoLibrary;
+    let Survey { devices, problems, .. } = survey();
+    let hides = |p: &Problem| {
+        p.device().is_some()
+            || matches!(p.kind(), ProblemKind::NoLibrary | ProblemKind::DeviceUnusable)
+    };
     match problems.into_iter().find(hides) {
         Some(problem) if devices.is_empty() => Err(problem.into()),
         _ => Ok(devices),
@@ -91,7 +96,7 @@ impl Survey {
         devices: Vec<Device>,
         failures: &[(String, Error)],
     ) -> Self {
-        let mut survey = Self { devices, problems: Vec::new() };
+        let mut survey = Self { devices, ..Self::default() };
         let has_library = library.is_none();
         survey.problems.extend(library);
         let mut names = system.list(DEVICES);
@@ -126,8 +131,23 @@ impl Survey {
                 .problems
                 .extend(device.ports().iter().filter_map(|p| Problem::of_port(device, p)));
         }
+        for problem in &survey.problems {
+            let blank = |name: &&str| survey.device(name).is_none_or(Device::is_iwarp);
+            let interfaces = problem.device().filter(blank).map(|name| interfaces(system, name));
+            let stranded: Vec<_> =
+                interfaces.into_iter().flatten().map(|name| (name, problem.clone())).collect();
+            survey.stranded.extend(stranded);
+        }
         survey
     }
+}
+
+/// A device's interfaces, without opening it: those of its PCI function, and its first GIDs'.
+fn interfaces(system: &System, device: &str) -> Vec<String> {
+    let mut names = system.list(format!("{DEVICES}/{device}/device/net"));
+    let ports = system.numbers(format!("{DEVICES}/{device}/ports")).into_iter();
+    names.extend(ports.filter_map(|port| system.port_file(device, port, "gid_attrs/ndevs/0")));
+    names
 }
 
 fn library_problem(error: &Error) -> Problem {
