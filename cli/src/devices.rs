@@ -254,3 +254,26 @@ fn port_json(port: &Port) -> Value {
         "addresses": Value::from_iter(addresses),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use ringway_card_model::{Fabric, Profile};
+    use ringway_verbs_sys::{IBV_PORT_INIT, IBV_PORT_SM};
+
+    use super::*;
+
+    #[test]
+    fn an_infiniband_port_shows_its_lid_and_its_subnet_manager() {
+        let model = Fabric::with_cards([Profile::connectx_infiniband()], 6);
+        let row = || {
+            let device = &fabric::devices().unwrap()[0];
+            let [_, _, state, _, networks, .., lid, manager] = port_row(device, &device.ports()[0]);
+            [state, networks, lid, manager]
+        };
+        assert_eq!(row(), ["active", "InfiniBand", "2", "LID 1"]);
+        model
+            .card(0)
+            .change_port(1, |port| (port.state, port.capabilities) = (IBV_PORT_INIT, IBV_PORT_SM));
+        assert_eq!(row(), ["initializing", "InfiniBand", "2", "unreachable, IsSM set here"]);
+    }
+}

@@ -167,6 +167,25 @@ fn huge_pages_that_are_off_get_a_note() {
 
 #[test]
 #[ignore = "needs an RDMA device: run scripts/test"]
+fn what_only_a_card_has_is_read_from_stand_in_files() {
+    let card = "for tree in /sys/class/infiniband /sys/kernel/config /proc/irq; do mount -t tmpfs none $tree; done
+        pci=/sys/class/infiniband/rxe0/device port=/sys/kernel/config/rdma_cm/rxe0/ports/1
+        mkdir -p $pci $port; echo 1 >$pci/numa_node; echo 'IB/RoCE v1' >$port/default_roce_mode
+        for n in 0 1; do
+            mkdir -p $pci/msi_irqs/7$n /proc/irq/7$n/mlx5_comp$n@pci; echo 0 >/proc/irq/7$n/smp_affinity_list
+        done";
+    let report = doctor_after(card, "", ADDRESS);
+    assert_says(&finding(&report, "warn", "interrupts")["text"], "1 (IRQ 71) to 0");
+
+    let script = format!("{card}; exec \"$0\" devices --json rxe0");
+    let listed =
+        json(&Command::new("unshare").args(["-m", "sh", "-ec", &script, BINARY]).output().unwrap());
+    assert_eq!(listed["devices"][0]["numa_node"], 1);
+    assert_eq!(listed["devices"][0]["ports"][0]["default_roce_version"], "RoCE v1");
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
 fn addresses_that_no_device_can_serve_fail() {
     for (address, check, words) in [
         ("rdma://127.0.0.1:1", "route", "loopback"),

@@ -176,7 +176,23 @@ fn judge_interrupts(
 
 #[cfg(test)]
 mod tests {
+    use ringway_card_model::{Fabric, Profile};
+
     use super::*;
+
+    #[test]
+    fn infiniband_is_told_to_start_a_subnet_manager_and_then_to_set_up_ipoib() {
+        let model = Fabric::with_cards([Profile::connectx_infiniband()], 6);
+        let failure = |state| {
+            model.card(0).change_port(1, |port| port.state = state);
+            let mut report = Report::default();
+            check(&mut report, Some(&"rdma://0.0.0.0:7471".parse().unwrap()));
+            let findings = report.to_json()["findings"].as_array().unwrap().clone();
+            findings.iter().find(|finding| finding["level"] == "fail").unwrap()["fix"].to_string()
+        };
+        assert!(failure(ringway_verbs_sys::IBV_PORT_INIT).contains("opensm"));
+        assert!(failure(ringway_verbs_sys::IBV_PORT_ACTIVE).contains("modprobe ib_ipoib"));
+    }
 
     #[test]
     fn interrupts_that_pile_up_on_one_core_get_a_warning() {
