@@ -1,10 +1,32 @@
-//! Zero-copy message passing over RDMA, shared memory and TCP.
-#![allow(dead_code)]
+//! Zero-copy message passing over RDMA, shared memory and TCP, behind one safe API.
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
+compile_error!("Ringway runs on 64-bit little-endian Linux only, such as x86-64 and aarch64");
 
 mod address;
+mod api;
+mod config;
+mod conn;
 mod error;
 pub mod fabric;
+mod link;
 mod os;
+mod patience;
+mod pool;
+mod service;
+mod stats;
+mod wire;
 
 pub use address::{Address, Backend};
+pub use api::{
+    Batch, Connecting, Connection, Listener, Message, MessageRef, MessageWriter, Pollable, Preview,
+    ReceiveHalf, Receiver, Request, SendHalf, Sender, Slot,
+};
+pub use config::{Config, Wait};
+pub use conn::{Interest, Ticket, TryRecv};
 pub use error::{Error, ErrorKind, Refused, Result};
+pub use link::{Info, RdmaInfo};
+pub use pool::{Buf, Pool, SharedBuf};
+pub use stats::{PoolStats, Stats};
+pub use wire::descriptor::MAX_HEADER;
+pub use wire::handshake::{MAX_REPLY_DATA, MAX_REQUEST_DATA, RdmaMode};

@@ -1,0 +1,110 @@
+//! Many messages for one doorbell.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::Slot;
+use crate::conn::Tx;
+use crate::error::Result;
+use crate::patience::Patience;
+
+/// Queues messages, and rings the doorbell once: on [`flush`](Self::flush), on drop, and before it
+/// would block or refuse. That is one post on RDMA, one write on TCP, and one fence on shared memory.
+///
+/// A message too long for the ring goes out at once, behind those that are queued.
+///
+/// ```
+/// let (mut a, mut b) = ringway::Connection::pair("shm://")?;
+/// let mut batch = a.batch();
+/// for n in 0..100u32 {
+///     batch.send(&n.to_le_bytes())?;
+/// }
+/// batch.flush()?;
+/// assert_eq!(b.drain(|message| assert_eq!(message.len(), 4))?, Some(100));
+/// # Ok::<(), ringway::Error>(())
+/// ```
+pub struct Batch<'a> {
+    tx: &'a mut Tx,
+}
+
+impl<'a> Batch<'a> {
+    #[inline]
+    pub(crate) fn new(tx: &'a mut Tx) -> Self {
+        Self { tx }
+    }
+
+    /// Queues a message, with one copy. It blocks while there is no room.
+    ///
+    /// # Errors
+    /// As for [`Sender::send`](crate::Sender::send).
+    #[inline]
+    pub fn send(&mut self, message: &[u8]) -> Result<()> {
+        self.tx.queue(message, Patience::Forever)
+    }
+
+    /// Like [`send`](Self::send), but never blocks.
+    ///
+    /// # Errors
+    /// As for [`Sender::try_send`](crate::Sender::try_send).
+    #[inline]
+    pub fn try_send(&mut self, message: &[u8]) -> Result<()> {
+        self.tx.queue(message, Patience::None)
+    }
+
+    /// Like [`send`](Self::send), but blocks for at most `timeout`.
+    ///
+    /// # Errors
+    /// As for [`Sender::send_timeout`](crate::Sender::send_timeout).
+    pub fn send_timeout(&mut self, message: &[u8], timeout: Duration) -> Result<()> {
+        self.tx.queue(message, Patience::For(timeout))
+    }
+
+    /// Lends room to build a message in, with no copy. Its `send` queues it.
+    ///
+    /// # Errors
+    /// As for [`Sender::reserve`](crate::Sender::reserve).
+    #[inline]
+    pub fn reserve(&mut self, len: usize) -> Result<Slot<'_>> {
+        Slot::new(self.tx, len, false, Patience::Forever)
+    }
+
+    /// Like [`reserve`](Self::reserve), but never blocks.
+    ///
+    /// # Errors
+    /// As for [`Sender::try_reserve`](crate::Sender::try_reserve).
+    #[inline]
+    pub fn try_reserve(&mut self, len: usize) -> Result<Slot<'_>> {
+        Slot::new(self.tx, len, false, Patience::None)
+    }
+
+    /// Like [`reserve`](Self::reserve), but blocks for at most `timeout`.
+    ///
+    /// # Errors
+    /// As for [`Sender::reserve_timeout`](crate::Sender::reserve_timeout).
+    pub fn reserve_timeout(&mut self, len: usize, timeout: Duration) -> Result<Slot<'_>> {
+        Slot::new(self.tx, len, false, Patience::For(timeout))
+    }
+
+    /// Sends what is queued. It never blocks, and the batch can go on.
+    ///
+    /// # Errors
+    /// If the connection has ended. Dropping the batch leaves that error to the next call.
+    #[inline]
+    pub fn flush(&mut self) -> Result<()> {
+        self.tx.flush()
+    }
+}
+
+impl Drop for Batch<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // The error stays with the connection.
+        let _ = self.flush();
+    }
+}
+
+impl fmt::Debug for Batch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batch").finish_non_exhaustive()
+    }
+}

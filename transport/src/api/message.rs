@@ -1,0 +1,147 @@
+//! Messages as the application sees them: owned, borrowed, and previewed.
+
+use std::fmt;
+use std::ops::Deref;
+
+use crate::conn::{Body, Rx, Taken, TryRecv};
+use crate::error::Result;
+use crate::patience::Patience;
+use crate::pool::Buf;
+
+/// A received message, to keep for any time and on any thread. It outlives its connection.
+///
+/// It dereferences to the payload, which is aligned to 16 bytes, or to 64 if it travelled in a pool
+/// buffer.
+pub struct Message(Body);
+
+impl Message {
+    #[inline]
+    pub(crate) fn take(rx: &mut Rx, patience: Patience) -> Result<TryRecv<Self>> {
+        Ok(rx.take(patience)?.map(|taken| Self(rx.own(taken))))
+    }
+
+    /// The header that was sent beside a shared payload, aligned to 16 bytes. Else it is empty.
+    pub fn header(&self) -> &[u8] {
+        self.0.header()
+    }
+
+    /// The buffer that the payload landed in, to reuse or to send on with no copy.
+    ///
+    /// # Errors
+    /// Gives the message back if it is not in a buffer of our pool: a ring message, or on shared
+    /// memory one in the sender's pages. After [`land_in`](crate::Receiver::land_in) it always is.
+    #[expect(clippy::result_large_err, reason = "the message itself comes back")]
+    pub fn into_buf(self) -> Result<Buf, Self> {
+        if let Body::Landed(_, buf) = self.0 { Ok(buf) } else { Err(self) }
+    }
+}
+
+impl Deref for Message {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        self.0.payload()
+    }
+}
+
+/// Copies nothing.
+#[cfg(feature = "bytes")]
+impl From<Message> for bytes::Bytes {
+    fn from(message: Message) -> Self {
+        Self::from_owner(message)
+    }
+}
+
+/// A received message, lent where it landed. It dereferences to the payload, aligned as a
+/// [`Message`]'s is. Its room goes back to the sender after it is dropped.
+pub struct MessageRef<'a> {
+    rx: &'a mut Rx,
+    /// `None` once it has been made owned.
+    taken: Option<Taken>,
+}
+
+impl<'a> MessageRef<'a> {
+    #[inline]
+    pub(crate) fn take(rx: &'a mut Rx, patience: Patience) -> Result<TryRecv<Self>> {
+        Ok(rx.take(patience)?.map(|taken| Self::new(rx, taken)))
+    }
+
+    #[inline]
+    pub(crate) fn new(rx: &'a mut Rx, taken: Taken) -> Self {
+        Self { rx, taken: Some(taken) }
+    }
+
+    #[inline]
+    fn body(&self) -> &Body {
+        self.rx.held.as_ref().expect("held until this is dropped")
+    }
+
+    /// The header that was sent beside a shared payload, aligned to 16 bytes. Else it is empty.
+    #[inline]
+    pub fn header(&self) -> &[u8] {
+        if matches!(self.taken, Some(Taken::Ring(_))) { &[] } else { self.body().header() }
+    }
+
+    /// Keeps the message, copying what [`recv`](crate::Receiver::recv) would have.
+    pub fn into_owned(mut self) -> Message {
+        Message(self.rx.own(self.taken.take().expect("taken once")))
+    }
+}
+
+impl Deref for MessageRef<'_> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match &self.taken {
+            Some(Taken::Ring(place)) => self.rx.lend(place.clone()),
+            _ => self.body().payload(),
+        }
+    }
+}
+
+impl Drop for MessageRef<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if matches!(self.taken, Some(Taken::Held)) {
+            self.rx.let_go();
+        }
+    }
+}
+
+macro_rules! like_bytes {
+    ($($name:literal: $message:ty),*) => {$(
+        impl AsRef<[u8]> for $message {
+            #[inline]
+            fn as_ref(&self) -> &[u8] {
+                self
+            }
+        }
+
+        impl fmt::Debug for $message {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                let start = self[..self.len().min(32)].escape_ascii();
+                write!(f, "{}({} bytes, \"{start}\")", $name, self.len())
+            }
+        }
+    )*};
+}
+
+like_bytes!("Message": Message, "MessageRef": MessageRef<'_>);
+
+/// The next message, before it is received; see [`peek`](crate::Receiver::peek).
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Preview<'a> {
+    /// The header that was sent beside a shared payload. Else it is empty.
+    pub header: &'a [u8],
+    /// The payload's length.
+    pub len: usize,
+}
+
+impl<'a> Preview<'a> {
+    pub(crate) fn take(rx: &'a mut Rx, patience: Patience) -> Result<TryRecv<Self>> {
+        Ok(rx.peek(patience)?.map(|(header, len)| Self { header, len }))
+    }
+}

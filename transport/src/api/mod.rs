@@ -1,0 +1,25 @@
+//! The public types. They hold no logic of their own beyond choosing a patience.
+
+// In this order: the second uses a macro of the first.
+#[macro_use]
+mod sender;
+#[macro_use]
+mod receiver;
+
+mod batch;
+mod connecting;
+mod connection;
+mod listener;
+mod message;
+mod pollable;
+mod slot;
+
+pub use batch::Batch;
+pub use connecting::Connecting;
+pub use connection::Connection;
+pub use listener::{Listener, Request};
+pub use message::{Message, MessageRef, Preview};
+pub use pollable::Pollable;
+pub use receiver::{ReceiveHalf, Receiver};
+pub use sender::{SendHalf, Sender};
+pub use slot::{MessageWriter, Slot};

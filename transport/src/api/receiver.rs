@@ -1,0 +1,198 @@
+//! The receiving calls, and the two types that have nothing else.
+
+use std::fmt;
+
+use crate::conn::Rx;
+use crate::stats::Stats;
+
+/// The calls that every type with an `rx` field has.
+macro_rules! receiving_calls {
+    () => {
+        /// Blocks for the next message, and gives it to keep. `None` means that the peer has finished
+        /// and everything has been received.
+        ///
+        /// A ring message is copied, up to 128 bytes with no allocation. A pool message is handed over
+        /// as it is, unless so many are kept already that the sender would starve.
+        ///
+        /// # Errors
+        /// [`PeerLost`](crate::ErrorKind::PeerLost), or another end of the connection, after the
+        /// messages that came before it. The error then repeats.
+        #[inline]
+        pub fn recv(&mut self) -> crate::Result<Option<crate::Message>> {
+            crate::Message::take(&mut self.rx, crate::patience::Patience::Forever)?.waited()
+        }
+
+        /// Like [`recv`](Self::recv), but never blocks.
+        ///
+        /// # Errors
+        /// As for `recv`.
+        #[inline]
+        pub fn try_recv(&mut self) -> crate::Result<crate::TryRecv<crate::Message>> {
+            crate::Message::take(&mut self.rx, crate::patience::Patience::None)
+        }
+
+        /// Like [`recv`](Self::recv), but blocks for at most `timeout`.
+        ///
+        /// # Errors
+        /// As for `recv`, and [`TimedOut`](crate::ErrorKind::TimedOut), which consumes nothing.
+        pub fn recv_timeout(&mut self, timeout: std::time::Duration) -> crate::Result<Option<crate::Message>> {
+            crate::Message::take(&mut self.rx, crate::patience::Patience::For(timeout))?.waited()
+        }
+
+        /// Blocks for the next message, and lends it where it landed, with no copy. This trusts the
+        /// peer to leave it alone; see [`Config::untrusted`](crate::Config::untrusted).
+        ///
+        /// # Errors
+        /// As for [`recv`](Self::recv).
+        #[inline]
+        pub fn recv_ref(&mut self) -> crate::Result<Option<crate::MessageRef<'_>>> {
+            crate::MessageRef::take(&mut self.rx, crate::patience::Patience::Forever)?.waited()
+        }
+
+        /// Like [`recv_ref`](Self::recv_ref), but never blocks.
+        ///
+        /// # Errors
+        /// As for [`recv`](Self::recv).
+        #[inline]
+        pub fn try_recv_ref(&mut self) -> crate::Result<crate::TryRecv<crate::MessageRef<'_>>> {
+            crate::MessageRef::take(&mut self.rx, crate::patience::Patience::None)
+        }
+
+        /// Like [`recv_ref`](Self::recv_ref), but blocks for at most `timeout`.
+        ///
+        /// # Errors
+        /// As for [`recv_timeout`](Self::recv_timeout).
+        pub fn recv_ref_timeout(&mut self, timeout: std::time::Duration) -> crate::Result<Option<crate::MessageRef<'_>>> {
+            crate::MessageRef::take(&mut self.rx, crate::patience::Patience::For(timeout))?.waited()
+        }
+
+        /// Blocks for a message, then lends `each` the payload of every one that has come, up to about
+        /// a ring's worth, with no copy. It returns how many, or `None` as [`recv`](Self::recv) does.
+        /// This is the fastest way to receive many. It does not show headers.
+        ///
+        /// # Errors
+        /// As for `recv`. A call that has handed over a message leaves any error to the next call.
+        #[inline]
+        pub fn drain(&mut self, each: impl FnMut(&[u8])) -> crate::Result<Option<usize>> {
+            self.rx.drain(crate::patience::Patience::Forever, each)?.waited()
+        }
+
+        /// Like [`drain`](Self::drain), but never blocks.
+        ///
+        /// # Errors
+        /// As for `drain`.
+        #[inline]
+        pub fn try_drain(&mut self, each: impl FnMut(&[u8])) -> crate::Result<crate::TryRecv<usize>> {
+            self.rx.drain(crate::patience::Patience::None, each)
+        }
+
+        /// Like [`drain`](Self::drain), but blocks for at most `timeout`.
+        ///
+        /// # Errors
+        /// As for [`recv_timeout`](Self::recv_timeout).
+        pub fn drain_timeout(&mut self, timeout: std::time::Duration, each: impl FnMut(&[u8])) -> crate::Result<Option<usize>> {
+            self.rx.drain(crate::patience::Patience::For(timeout), each)?.waited()
+        }
+
+        /// Blocks for the next message's header and length. It consumes nothing, and does not yet
+        /// fetch a big payload, so [`land_in`](Self::land_in) can choose where that goes.
+        ///
+        /// # Errors
+        /// As for [`recv`](Self::recv).
+        pub fn peek(&mut self) -> crate::Result<Option<crate::Preview<'_>>> {
+            crate::Preview::take(&mut self.rx, crate::patience::Patience::Forever)?.waited()
+        }
+
+        /// Like [`peek`](Self::peek), but never blocks.
+        ///
+        /// # Errors
+        /// As for [`recv`](Self::recv).
+        pub fn try_peek(&mut self) -> crate::Result<crate::TryRecv<crate::Preview<'_>>> {
+            crate::Preview::take(&mut self.rx, crate::patience::Patience::None)
+        }
+
+        /// Like [`peek`](Self::peek), but blocks for at most `timeout`.
+        ///
+        /// # Errors
+        /// As for [`recv_timeout`](Self::recv_timeout).
+        pub fn peek_timeout(&mut self, timeout: std::time::Duration) -> crate::Result<Option<crate::Preview<'_>>> {
+            crate::Preview::take(&mut self.rx, crate::patience::Patience::For(timeout))?.waited()
+        }
+
+        /// Has the message that [`peek`](Self::peek) showed land in `buf`. It never blocks: the next
+        /// receive gives the message, and [`Message::into_buf`](crate::Message::into_buf) the buffer.
+        /// A pool message lands there directly on RDMA and TCP; all else costs one counted copy.
+        ///
+        /// # Errors
+        /// [`TooLarge`](crate::ErrorKind::TooLarge) if the message is over the buffer's capacity,
+        /// [`ForeignBuffer`](crate::ErrorKind::ForeignBuffer), or
+        /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if no message waits or it has been given
+        /// a buffer already. The buffer comes back in the error, and the message stays.
+        pub fn land_in(&mut self, buf: crate::Buf) -> crate::Result<(), crate::Refused<crate::Buf>> {
+            self.rx.land_in(buf)
+        }
+
+        /// Sleeps through ordinary messages, until an urgent one is among those that wait, the sender
+        /// has no room left, or the connection ends. It consumes nothing. On TCP a pool message wakes
+        /// it too, since nothing can be seen behind one.
+        pub fn wait_urgent(&mut self) {
+            self.rx.wait_urgent(crate::patience::Patience::Forever);
+        }
+
+        /// Like [`wait_urgent`](Self::wait_urgent), but blocks for at most `timeout`, which may be
+        /// zero. It returns false if the time ran out.
+        pub fn wait_urgent_timeout(&mut self, timeout: std::time::Duration) -> bool {
+            self.rx.wait_urgent(crate::patience::Patience::For(timeout))
+        }
+    };
+}
+
+/// The receiving half of a [`Connection`](crate::Connection), from
+/// [`into_split`](crate::Connection::into_split). Dropping it discards what is unread, and the peer's
+/// sends soon fail with [`Closed`](crate::ErrorKind::Closed).
+pub struct Receiver {
+    pub(crate) rx: Rx,
+}
+
+impl Receiver {
+    receiving_calls!();
+    common_calls!(rx);
+
+    /// This half's counters.
+    pub fn stats(&self) -> Stats {
+        self.rx.add_stats(Stats::default())
+    }
+
+    /// Ends both directions at once; see [`Connection::abort`](crate::Connection::abort).
+    pub fn abort(self) {
+        self.rx.end.abort();
+    }
+}
+
+/// The receiving half of a [`Connection`](crate::Connection), lent by
+/// [`split`](crate::Connection::split). Dropping it does nothing.
+pub struct ReceiveHalf<'a> {
+    pub(super) rx: &'a mut Rx,
+}
+
+impl ReceiveHalf<'_> {
+    receiving_calls!();
+    common_calls!(rx);
+
+    /// This half's counters.
+    pub fn stats(&self) -> Stats {
+        self.rx.add_stats(Stats::default())
+    }
+}
+
+impl fmt::Debug for Receiver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Receiver").field(&self.info().peer_addr).finish()
+    }
+}
+
+impl fmt::Debug for ReceiveHalf<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ReceiveHalf").field(&self.info().peer_addr).finish()
+    }
+}

@@ -1,0 +1,292 @@
+//! Settings, and the terms that follow from them.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringway_ring::Budget;
+
+use crate::address::Backend;
+use crate::error::{Error, ErrorKind, Result};
+use crate::fabric::RoceVersion;
+use crate::pool::{DEFAULT_LIMIT, Pool};
+use crate::wire::handshake::{
+    ALLOWANCES, BUFFER_SIZES, MAX_REQUEST_DATA, RING_SIZES, RdmaMode, Terms,
+};
+
+/// How a blocking call waits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Wait {
+    /// Spins for as long as that has lately paid off, about 100 µs at most, and then sleeps.
+    #[default]
+    Adaptive,
+    /// Never sleeps: the lowest latency after a pause, for a whole core.
+    Spin,
+    /// Sleeps at once: the least CPU, for a wake-up on every message.
+    Sleep,
+}
+
+/// Which completion vector an RDMA connection uses.
+#[derive(Clone, Debug)]
+pub(crate) enum Vector {
+    /// Dealt out in turn.
+    Any,
+    Fixed(u32),
+    /// The one that suits `cores[index]`.
+    ForCore { cores: Arc<[usize]>, index: usize },
+}
+
+/// Settings for a connection, or for all that a listener accepts. They are checked when they are
+/// used, and a bad one gives [`InvalidInput`](ErrorKind::InvalidInput).
+///
+/// Where two ends set different sizes, both use the smaller; [`Info`](crate::Info) tells the result.
+///
+/// ```
+/// use ringway::{Config, Connection, Wait};
+///
+/// let config = Config::default().ring_size(1 << 20).wait(Wait::Sleep);
+/// let (a, _b) = Connection::pair_with("shm://", &config)?;
+/// assert_eq!(a.info().ring_size, 1 << 20);
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Config {
+    ring_size: usize,
+    receive_buffer_size: usize,
+    max_message_size: usize,
+    max_in_flight: usize,
+    pool: Option<Pool>,
+    pool_limit: usize,
+    rdma_mode: RdmaMode,
+    pub(crate) wait: Wait,
+    pub(crate) untrusted: bool,
+    pub(crate) user_data: Vec<u8>,
+    pub(crate) backlog: usize,
+    pub(crate) connect_timeout: Duration,
+    pub(crate) liveness: Duration,
+    pub(crate) linger: Duration,
+    pub(crate) source: Option<IpAddr>,
+    pub(crate) device: Option<String>,
+    pub(crate) traffic_class: Option<u8>,
+    pub(crate) roce_version: Option<RoceVersion>,
+    pub(crate) vector: Vector,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            ring_size: 128 << 10,
+            receive_buffer_size: 4 << 10,
+            max_message_size: 1 << 30,
+            max_in_flight: 16 << 20,
+            pool: None,
+            pool_limit: DEFAULT_LIMIT,
+            rdma_mode: RdmaMode::default(),
+            wait: Wait::default(),
+            untrusted: false,
+            user_data: Vec::new(),
+            backlog: 1024,
+            connect_timeout: Duration::from_secs(10),
+            liveness: Duration::from_secs(10),
+            linger: Duration::from_secs(10),
+            source: None,
+            device: None,
+            traffic_class: None,
+            roce_version: None,
+            vector: Vector::Any,
+        }
+    }
+}
+
+impl Config {
+    /// The bytes in each direction's ring: a power of two from 4 KiB to 1 GiB, 128 KiB by default.
+    /// Messages of up to a quarter of it travel in the ring, and longer ones in pool buffers.
+    pub fn ring_size(self, bytes: usize) -> Self {
+        Self { ring_size: bytes, ..self }
+    }
+
+    /// The longest message in either direction: 1 GiB by default, and under 4 GiB.
+    pub fn max_message_size(self, bytes: usize) -> Self {
+        Self { max_message_size: bytes, ..self }
+    }
+
+    /// The pool bytes that may be on their way to the peer at once: a power of two from 4 KiB,
+    /// 16 MiB by default. One longer message may always go alone.
+    pub fn max_in_flight(self, bytes: usize) -> Self {
+        Self { max_in_flight: bytes, ..self }
+    }
+
+    /// Uses `pool` in place of a private one, so that its buffers can go to many peers without a
+    /// copy. Those peers must trust each other.
+    pub fn pool(self, pool: &Pool) -> Self {
+        Self { pool: Some(pool.clone()), ..self }
+    }
+
+    /// The limit of each connection's private pool: 4 GiB by default.
+    pub fn pool_limit(self, bytes: usize) -> Self {
+        Self { pool_limit: bytes, ..self }
+    }
+
+    /// How blocking calls wait.
+    pub fn wait(self, wait: Wait) -> Self {
+        Self { wait, ..self }
+    }
+
+    /// Drops the assumption that the peer leaves a message alone once it has sent it. Bytes that the
+    /// peer could still write are then copied before they are lent: all messages on shared memory,
+    /// and ring messages in RDMA's write-ring mode.
+    pub fn untrusted(self, untrusted: bool) -> Self {
+        Self { untrusted, ..self }
+    }
+
+    /// Bytes for the listener to see before it accepts: [`MAX_REQUEST_DATA`] at most.
+    pub fn user_data(self, data: impl AsRef<[u8]>) -> Self {
+        Self { user_data: data.as_ref().to_vec(), ..self }
+    }
+
+    /// How many requests a listener keeps waiting, and how many unfinished handshakes: 1,024 each by
+    /// default. A further request is refused; a further handshake displaces the oldest.
+    pub fn backlog(self, requests: usize) -> Self {
+        Self { backlog: requests, ..self }
+    }
+
+    /// How long connecting may take, and how long a listener waits for a client's part of the
+    /// handshake: 10 s by default.
+    pub fn connect_timeout(self, timeout: Duration) -> Self {
+        Self { connect_timeout: timeout, ..self }
+    }
+
+    /// The time within which a dead host or link is noticed: 10 s by default, from 2 s to an hour.
+    /// A dead process is noticed at once, and a slow or stopped one is not dead.
+    pub fn liveness(self, time: Duration) -> Self {
+        Self { liveness: time, ..self }
+    }
+
+    /// How long `close`, or the process's exit, waits for a peer that makes no progress: 10 s by
+    /// default.
+    pub fn linger(self, time: Duration) -> Self {
+        Self { linger: time, ..self }
+    }
+
+    /// The local address to connect from, on RDMA and TCP. On RDMA it selects device, port and GID.
+    pub fn source(self, address: IpAddr) -> Self {
+        Self { source: Some(address), ..self }
+    }
+
+    /// The traffic-class byte of outgoing packets (the DSCP shifted left by 2), on RoCE and TCP. On
+    /// InfiniBand it is the QoS class.
+    pub fn traffic_class(self, class: u8) -> Self {
+        Self { traffic_class: Some(class), ..self }
+    }
+
+    /// RDMA: how small messages move.
+    pub fn rdma_mode(self, mode: RdmaMode) -> Self {
+        Self { rdma_mode: mode, ..self }
+    }
+
+    /// RDMA in send/receive mode: the size of each posted receive, a power of two from 512 bytes to
+    /// 1 MiB, 4 KiB by default, and cut to an eighth of the ring. A message that does not fit in one,
+    /// with its 8-byte header, travels in a pool buffer.
+    pub fn receive_buffer_size(self, bytes: usize) -> Self {
+        Self { receive_buffer_size: bytes, ..self }
+    }
+
+    /// RDMA: the device to use, such as `mlx5_0`. By default it follows from the address.
+    pub fn device(self, name: impl Into<String>) -> Self {
+        Self { device: Some(name.into()), ..self }
+    }
+
+    /// RDMA: fails with [`Unavailable`](ErrorKind::Unavailable), before any data moves, unless the
+    /// connection uses this RoCE version. The system chooses the version; the error says how.
+    pub fn require_roce_version(self, version: RoceVersion) -> Self {
+        Self { roce_version: Some(version), ..self }
+    }
+
+    /// RDMA: the completion vector, and so the interrupt, that wakes this connection. By default
+    /// vectors are dealt out in turn.
+    pub fn completion_vector(self, vector: u32) -> Self {
+        Self { vector: Vector::Fixed(vector), ..self }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        check_size("ring_size", self.ring_size, RING_SIZES)?;
+        check_size("receive_buffer_size", self.receive_buffer_size, BUFFER_SIZES)?;
+        check_size("max_in_flight", self.max_in_flight, ALLOWANCES)?;
+        check_range("max_message_size", self.max_message_size, 0..=u32::MAX as usize)?;
+        check_range("backlog", self.backlog, 1..=1 << 20)?;
+        // TCP's keep-alive counts in whole seconds, and needs one to idle and one to probe.
+        check_range("liveness", self.liveness, Duration::from_secs(2)..=Duration::from_secs(3600))?;
+        if self.connect_timeout.is_zero() {
+            return Err(Error::invalid("Config::connect_timeout must not be zero"));
+        }
+        self.pool.as_ref().map_or(Ok(()), |pool| pool.birth().check())?;
+        check_user_data("a request", &self.user_data, MAX_REQUEST_DATA)
+    }
+
+    /// What this end offers.
+    pub(crate) fn terms(&self, backend: Backend, peer_mode: RdmaMode) -> Terms {
+        let asked = backend == Backend::Rdma && self.rdma_mode != RdmaMode::WriteRing;
+        let mode = if asked { self.rdma_mode } else { peer_mode };
+        let buffer_size = self.receive_buffer_size.min(self.ring_size / 8);
+        let receives = match mode {
+            // They cost no memory; this keeps a card's own queues well under the ring's size.
+            RdmaMode::WriteRing => (self.ring_size / 1024).max(16),
+            // Enough that credits add under a tenth to the posts.
+            RdmaMode::SendReceive => self.ring_size / buffer_size * 3 / 2,
+        };
+        // What a shared-memory peer keeps is bounded by this, and must leave the pool some room.
+        let limit = self.pool.as_ref().map_or(self.pool_limit, Pool::limit);
+        let allowance = self.max_in_flight.min(1 << (limit / 2).max(*ALLOWANCES.start()).ilog2());
+        Terms {
+            mode,
+            ring_size: self.ring_size,
+            buffer_size,
+            allowance,
+            receives: Budget::new(receives as u32).receives() as u16,
+            max_message: self.max_message_size,
+        }
+    }
+
+    /// The pool for a new connection.
+    pub(crate) fn pool_for(&self, backend: Backend) -> Pool {
+        self.pool.clone().unwrap_or_else(|| Pool::build(self.pool_limit, backend == Backend::Shm))
+    }
+}
+
+fn check_range<T: PartialOrd + std::fmt::Debug>(
+    name: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<()> {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    let (least, most) = range.into_inner();
+    Err(Error::invalid(format_args!("Config::{name} is {value:?}; it must be {least:?} to {most:?}")))
+}
+
+fn check_size(name: &str, value: usize, range: RangeInclusive<usize>) -> Result<()> {
+    check_range(name, value, range)?;
+    if value.is_power_of_two() {
+        return Ok(());
+    }
+    let next = value.next_power_of_two();
+    Err(Error::invalid(format_args!(
+        "Config::{name} is {value}; it must be a power of two, such as {next}"
+    )))
+}
+
+pub(crate) fn check_user_data(place: &str, data: &[u8], limit: usize) -> Result<()> {
+    if data.len() <= limit {
+        return Ok(());
+    }
+    let text = format_args!(
+        "{} bytes of user data are too many for {place}, which holds {limit}; send the rest as a \
+         message",
+        data.len()
+    );
+    Err(Error::new(ErrorKind::TooLarge, text))
+}

@@ -1,0 +1,178 @@
+//! Seeing a connection out, on the background thread.
+//!
+//! Invariant: once the sender has finished, delivery goes on for as long as both processes live.
+//! Only a waiting `close`, or the process's exit, puts the linger time on it.
+
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
+
+use ringway_ring::Half;
+
+use super::End;
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::lock;
+use crate::os::poll::{WaitSet, earlier};
+use crate::service::{ExitHold, Next, Task, is_exiting};
+
+/// No descriptor tells of an acknowledgement, so delivery is looked at after a quarter of the time
+/// that it has taken so far, within these bounds.
+const FIRST_LOOK: Duration = Duration::from_micros(100);
+const LOOK_WHILE_AWAITED: Duration = Duration::from_millis(50);
+const LOOK_OTHERWISE: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Ending {
+    state: Mutex<State>,
+    settled: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// Which halves are closed, by `Half`.
+    closed: [bool; 2],
+    /// Set while someone waits for the outcome, with their own deadline if they have one.
+    awaited: Option<Option<Instant>>,
+    /// Whether what has been closed so far was delivered.
+    outcome: Option<Result<()>>,
+    waker: Option<Waker>,
+    hold: Option<ExitHold>,
+}
+
+impl End {
+    /// A half has said its last to the back end.
+    pub(super) fn close_half(&self, half: Half) {
+        let mut state = lock(&self.ending.state);
+        state.closed[half as usize] = true;
+        if state.closed[Half::Send as usize] {
+            state.outcome = None;
+            state.hold.get_or_insert_with(|| ExitHold::new(&self.common.job));
+        }
+        self.common.job.kick();
+    }
+
+    /// Puts the linger time on delivery, after the sender has finished. `timeout` bounds it further.
+    pub(crate) fn begin_close(&self, timeout: Option<Duration>) -> Result<()> {
+        self.common.birth.check()?;
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        lock(&self.ending.state).awaited = Some(deadline);
+        self.common.job.kick();
+        Ok(())
+    }
+
+    /// The outcome, after `begin_close`.
+    pub(crate) fn poll_close(&self, waker: &Waker) -> Poll<Result<()>> {
+        let mut state = lock(&self.ending.state);
+        state.waker = Some(waker.clone());
+        state.outcome.clone().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    pub(crate) fn close(&self, timeout: Option<Duration>) -> Result<()> {
+        self.begin_close(timeout)?;
+        let mut state = lock(&self.ending.state);
+        loop {
+            if let Some(outcome) = &state.outcome {
+                return outcome.clone();
+            }
+            state = self.ending.settled.wait(state).unwrap_or_else(PoisonError::into_inner);
+        }
+    }
+}
+
+/// A connection's background task.
+pub(super) struct Keeper {
+    end: Arc<End>,
+    /// The back end's progress, and when it last changed.
+    progress: Option<(u64, Instant)>,
+    /// When the linger time began to count.
+    lingering: Option<Instant>,
+    hung_up: bool,
+}
+
+impl Keeper {
+    pub(super) fn new(end: Arc<End>) -> Self {
+        Self { end, progress: None, lingering: None, hung_up: false }
+    }
+
+    /// The outcome, or when to look again.
+    fn look_at_delivery(&mut self, awaited: Option<Option<Instant>>) -> Result<Result<()>, Instant> {
+        let (common, now) = (&self.end.common, Instant::now());
+        let undelivered = common.fault().is_none().then(|| self.end.driver.undelivered()).flatten();
+        let Some(progress) = undelivered else { return Ok(self.outcome()) };
+        self.progress = self.progress.filter(|(known, _)| *known == progress);
+        let (_, since) = *self.progress.get_or_insert((progress, now));
+        if awaited.is_none() && !is_exiting() {
+            return Err(now + ((now - since) / 4).clamp(FIRST_LOOK, LOOK_OTHERWISE));
+        }
+        let still = now - since.max(*self.lingering.get_or_insert(now));
+        if still < self.end.linger && awaited.flatten().is_none_or(|deadline| now < deadline) {
+            return Err(now + (still / 4).clamp(FIRST_LOOK, LOOK_WHILE_AWAITED));
+        }
+        let text = format_args!(
+            "closed with messages undelivered: the peer took nothing for {still:.1?} \
+             (Config::linger is {:?})",
+            self.end.linger
+        );
+        common.fail(Error::new(ErrorKind::Undelivered, text));
+        Ok(self.outcome())
+    }
+
+    /// A peer that has closed in order wants nothing more, so nothing is owed to it.
+    fn outcome(&self) -> Result<()> {
+        let common = &self.end.common;
+        let excused = |fault: &Error| {
+            common.peer_stopped() && matches!(fault.kind(), ErrorKind::PeerLost | ErrorKind::Undelivered)
+        };
+        common.fault().filter(|fault| !excused(fault)).cloned().map_or(Ok(()), Err)
+    }
+
+    /// Publishes an outcome, unless another half has closed since it was found.
+    fn settle(&mut self, closed: [bool; 2], outcome: Result<()>) {
+        let mut state = lock(&self.end.ending.state);
+        if state.closed == closed {
+            (state.outcome, state.awaited, state.hold) = (Some(outcome), None, None);
+            (self.progress, self.lingering) = (None, None);
+            let waker = state.waker.take();
+            drop(state);
+            self.end.ending.settled.notify_all();
+            waker.into_iter().for_each(Waker::wake);
+        }
+    }
+}
+
+impl Task for Keeper {
+    fn run(&mut self, waits: &mut WaitSet) -> Next {
+        let end = self.end.clone();
+        let (closed, awaited, settled) = {
+            let state = lock(&end.ending.state);
+            (state.closed, state.awaited, state.outcome.is_some())
+        };
+        let mut over = closed == [true; 2] && settled;
+        let (mut deadline, mut outcome) = (None, None);
+        if !over && end.common.fault().is_none() {
+            deadline = end.driver.attend(waits);
+        }
+        if closed[Half::Send as usize] && !settled {
+            match self.look_at_delivery(awaited) {
+                Ok(found) => (outcome, over) = (Some(found), closed == [true; 2]),
+                Err(again) => deadline = earlier(deadline, Some(again)),
+            }
+        }
+        if over || end.common.fault().is_some() {
+            *waits = WaitSet::default();
+            // A fault that came after the look above has kicked us, so no deadline is needed for it.
+            deadline = None;
+            if !self.hung_up {
+                match end.driver.hang_up(waits) {
+                    Next::Wait(again) => deadline = again,
+                    Next::Done => self.hung_up = true,
+                }
+            }
+        }
+        // Last, so that the device's resources are free by the time `close` returns.
+        if let Some(outcome) = outcome {
+            self.settle(closed, outcome);
+        }
+        if over && self.hung_up { Next::Done } else { Next::Wait(deadline) }
+    }
+}

@@ -1,0 +1,47 @@
+//! One end of a connection, as both halves see it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::close::{Ending, Keeper};
+use crate::error::{Error, ErrorKind};
+use crate::link::{Common, Driver, Info};
+use crate::pool::Borrower;
+
+pub(crate) struct End {
+    pub(crate) common: Arc<Common>,
+    pub(crate) info: Info,
+    pub(super) driver: Arc<dyn Driver>,
+    pub(super) linger: Duration,
+    pub(super) ending: Ending,
+}
+
+impl End {
+    pub(super) fn start(
+        common: Arc<Common>,
+        info: Info,
+        driver: Arc<dyn Driver>,
+        linger: Duration,
+    ) -> Arc<Self> {
+        let end = Arc::new(Self { common, info, driver, linger, ending: Ending::default() });
+        end.common.pool.add_borrower(Arc::<Self>::downgrade(&end));
+        end.common.job.start(Keeper::new(end.clone()));
+        end
+    }
+
+    pub(crate) fn abort(&self) {
+        if self.common.birth.is_here() {
+            self.common.fail(Error::new(ErrorKind::Aborted, "this end aborted the connection"));
+        }
+    }
+}
+
+impl Borrower for End {
+    fn reclaim(&self) -> bool {
+        let has_loans = || self.common.loans().count() > 0;
+        has_loans() && {
+            self.driver.reclaim();
+            has_loans()
+        }
+    }
+}

@@ -1,0 +1,480 @@
+//! The receiving half. Invariant: a message is consumed only by the step that hands it to the caller;
+//! all progress before that is kept here, so a receive that times out or is cancelled loses nothing.
+//!
+//! Ring space goes back to the sender only inside a later call, when the borrow of the last message
+//! has ended.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use ringway_ring::{FRAME_ALIGN, Half, Header, Kind, Look, Reader, Wish};
+
+use super::body::{Aligned, HeaderBytes};
+use super::lend::foreign;
+use super::wait::Blocking;
+use super::watch::{Watch, Watched};
+use super::{Body, End, Interest, Waiter};
+use crate::error::{Error, ErrorKind, Refused, Result};
+use crate::link::{AnyInlet, Fetched, Refill, Sleeper};
+use crate::os::pages::Pages;
+use crate::patience::Patience;
+use crate::pool::Buf;
+use crate::stats::Stats;
+use crate::wire::descriptor::{Descriptor, MAX_HEADER};
+
+/// Frames that carry no message come a few in a row at most. Far more than that end the connection, so a
+/// peer cannot hold a thread with them.
+const REFILLS_PER_LOOK: usize = 1 << 20;
+
+/// What a `try_` call on the receiving side found. These three are all that there can be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum TryRecv<T> {
+    /// A message.
+    Message(T),
+    /// Nothing yet.
+    Empty,
+    /// The sender has finished, and everything has been received.
+    Closed,
+}
+
+impl<T> TryRecv<T> {
+    /// The message, if there is one.
+    #[inline]
+    pub fn message(self) -> Option<T> {
+        if let Self::Message(message) = self { Some(message) } else { None }
+    }
+
+    /// Applies `f` to the message, if there is one.
+    #[inline]
+    pub fn map<U>(self, f: impl FnOnce(T) -> U) -> TryRecv<U> {
+        match self {
+            Self::Message(message) => TryRecv::Message(f(message)),
+            Self::Empty => TryRecv::Empty,
+            Self::Closed => TryRecv::Closed,
+        }
+    }
+
+    /// The result of a call that has waited.
+    #[inline]
+    pub(crate) fn waited(self) -> Result<Option<T>> {
+        if matches!(self, Self::Empty) { Err(Error::TIMED_OUT) } else { Ok(self.message()) }
+    }
+}
+
+/// Where a message that has been consumed is.
+pub(crate) enum Taken {
+    Ring(Range<usize>),
+    /// In `Rx::held`.
+    Held,
+}
+
+/// The next message, not yet consumed.
+#[derive(Clone, Copy)]
+enum Front {
+    Ring(Header),
+    /// The first of `Rx::arrivals`.
+    Big,
+}
+
+/// A descriptor that has left the ring.
+struct Arrival {
+    descriptor: Descriptor,
+    header: HeaderBytes,
+    started: bool,
+    fetched: Option<Fetched>,
+}
+
+pub(crate) struct Rx {
+    reader: Reader,
+    ring: Pages,
+    /// Whether the next ring message can simply be lent.
+    direct: bool,
+    stats: Stats,
+    pub(crate) held: Option<Body>,
+    inlet: AnyInlet,
+    pub(crate) end: Arc<End>,
+    arrivals: VecDeque<Arrival>,
+    /// Where the application wants the next message.
+    destination: Option<Buf>,
+    /// It has said so for this message, though the back end may have taken the buffer since.
+    has_landing: bool,
+    /// The application chooses where payloads land, so none is fetched ahead.
+    chooses: bool,
+    /// The peer could change ring bytes while they are lent.
+    distrusts_ring: bool,
+    /// How the stream ended.
+    ended: Option<Result<()>>,
+    stopped: bool,
+    waiter: Waiter,
+    watch: Watch,
+}
+
+impl Rx {
+    pub(super) fn new(end: Arc<End>, inlet: AnyInlet, ring: Pages, distrusts_ring: bool, waiter: Waiter) -> Self {
+        Self {
+            reader: Reader::default(),
+            ring,
+            direct: !distrusts_ring,
+            stats: Stats::default(),
+            held: None,
+            inlet,
+            end,
+            arrivals: VecDeque::new(),
+            destination: None,
+            has_landing: false,
+            chooses: false,
+            distrusts_ring,
+            ended: None,
+            stopped: false,
+            waiter,
+            watch: Watch::default(),
+        }
+    }
+
+    /// Consumes the next message.
+    #[inline]
+    pub(crate) fn take(&mut self, patience: Patience) -> Result<TryRecv<Taken>> {
+        match self.take_direct() {
+            Some(place) => Ok(TryRecv::Message(Taken::Ring(place))),
+            None => self.await_with(patience, Self::try_take),
+        }
+    }
+
+    #[inline]
+    fn take_direct(&mut self) -> Option<Range<usize>> {
+        if !self.direct {
+            return None;
+        }
+        let place = self.reader.take_data(&self.ring)?;
+        self.count(place.end - place.start);
+        Some(place)
+    }
+
+    #[inline]
+    fn count(&mut self, len: usize) {
+        self.stats.messages_received += 1;
+        self.stats.bytes_received += len as u64;
+    }
+
+    #[inline]
+    pub(crate) fn lend(&self, place: Range<usize>) -> &[u8] {
+        self.ring.lend(place)
+    }
+
+    /// Drops the message that was lent from outside the ring.
+    #[inline(never)]
+    pub(crate) fn let_go(&mut self) {
+        self.held = None;
+    }
+
+    /// Makes a consumed message independent of the ring and, if need be, of the sender's pool.
+    #[inline]
+    pub(crate) fn own(&mut self, taken: Taken) -> Body {
+        if let Taken::Ring(place) = taken {
+            self.stats.copies += 1;
+            return Body::copy_of(self.ring.lend(place));
+        }
+        let body = self.held.take().expect("just taken");
+        let Some(buf) = body.refuge(&self.end.common.pool) else { return body };
+        self.stats.copies += 1;
+        body.moved_to(buf)
+    }
+
+    /// Hands over what has come, up to about one ring's worth, and returns the count.
+    #[inline]
+    pub(crate) fn drain(&mut self, patience: Patience, mut each: impl FnMut(&[u8])) -> Result<TryRecv<usize>> {
+        let weight = |stats: &Stats| stats.bytes_received + stats.messages_received * FRAME_ALIGN as u64;
+        let (before, enough) = (self.stats.messages_received, weight(&self.stats) + self.ring.len() as u64);
+        let mut taken = match self.take(patience)? {
+            TryRecv::Message(taken) => taken,
+            other => return Ok(other.map(|_| 0)),
+        };
+        loop {
+            match taken {
+                Taken::Ring(place) => each(self.ring.lend(place)),
+                Taken::Held => each(self.held.take().expect("just taken").payload()),
+            }
+            while let Some(place) = self.take_direct() {
+                each(self.ring.lend(place));
+            }
+            // An error or the end stays, and the next call reports it.
+            match (weight(&self.stats) < enough).then(|| self.try_take()) {
+                Some(Ok(TryRecv::Message(next))) => taken = next,
+                _ => return Ok(TryRecv::Message((self.stats.messages_received - before) as usize)),
+            }
+        }
+    }
+
+    /// The next message's header and length. It consumes nothing.
+    pub(crate) fn peek(&mut self, patience: Patience) -> Result<TryRecv<(&[u8], usize)>> {
+        self.chooses = true;
+        Ok(self.await_with(patience, Self::front)?.map(|front| match front {
+            Front::Ring(_) => (&[][..], self.len_of(front)),
+            Front::Big => (self.arrivals[0].header.bytes(), self.len_of(front)),
+        }))
+    }
+
+    fn len_of(&self, front: Front) -> usize {
+        match front {
+            Front::Ring(header) => header.payload_len(),
+            Front::Big => self.arrivals[0].descriptor.len,
+        }
+    }
+
+    pub(crate) fn land_in(&mut self, mut buf: Buf) -> Result<(), Refused<Buf>> {
+        let error = match self.front().map(|front| front.message().map(|front| self.len_of(front))) {
+            Err(error) => error,
+            Ok(None) => Error::invalid("no message waits; call `peek` before `land_in`"),
+            Ok(_) if self.has_landing => Error::invalid("this message has been given a buffer already"),
+            Ok(_) if *buf.pool() != self.end.common.pool => foreign(),
+            Ok(Some(len)) if len > buf.capacity() => {
+                let text = format_args!("a buffer of {} bytes is too small for a message of {len}", buf.capacity());
+                Error::new(ErrorKind::TooLarge, text)
+            }
+            Ok(Some(len)) => {
+                buf.set_len(len);
+                (self.destination, self.has_landing, self.direct) = (Some(buf), true, false);
+                return Ok(());
+            }
+        };
+        Err(Refused::new(error, buf))
+    }
+
+    pub(crate) fn wait_urgent(&mut self, mut patience: Patience) -> bool {
+        let look = |rx: &mut Self| Ok(rx.is_pressing().then_some(()));
+        self.is_pressing() || matches!(self.wait(&mut patience, Wish::Urgent, look), Ok(Some(())))
+    }
+
+    #[inline(never)]
+    fn await_with<T>(
+        &mut self,
+        mut patience: Patience,
+        attempt: impl Fn(&mut Self) -> Result<TryRecv<T>>,
+    ) -> Result<TryRecv<T>> {
+        let look = |rx: &mut Self| Ok(Some(attempt(rx)?).filter(|got| !matches!(got, TryRecv::Empty)));
+        let found = match look(self)? {
+            None => self.wait(&mut patience, Wish::Anything, look)?,
+            found => found,
+        };
+        Ok(found.unwrap_or_else(|| {
+            self.rearm(Interest::READABLE);
+            TryRecv::Empty
+        }))
+    }
+
+    #[inline]
+    fn try_take(&mut self) -> Result<TryRecv<Taken>> {
+        match self.front()? {
+            TryRecv::Message(Front::Ring(header)) if self.direct => {
+                self.count(header.payload_len());
+                Ok(TryRecv::Message(Taken::Ring(self.reader.advance(header))))
+            }
+            TryRecv::Message(front) => self.take_held(front),
+            other => Ok(other.map(|_| Taken::Held)),
+        }
+    }
+
+    #[inline(never)]
+    fn take_held(&mut self, front: Front) -> Result<TryRecv<Taken>> {
+        // A message whose borrow was forgotten.
+        self.held = None;
+        let (mut body, copied) = match front {
+            Front::Ring(header) => (self.copy_frame(header), true),
+            Front::Big if !self.fetch()? => return Ok(TryRecv::Empty),
+            Front::Big => {
+                let Arrival { header, fetched, .. } = self.arrivals.pop_front().expect("at the front");
+                let fetched = fetched.expect("just fetched");
+                let copied = matches!(fetched, Fetched::Landed(_, true));
+                (Body::new(header, fetched), copied)
+            }
+        };
+        self.stats.copies += u64::from(copied);
+        // Still here if the payload was on its way elsewhere before the application chose.
+        if let Some(buf) = self.destination.take().filter(|buf| buf.len() == body.payload().len()) {
+            self.stats.copies += 1;
+            body = body.moved_to(buf);
+        }
+        self.count(body.payload().len());
+        (self.held, self.has_landing) = (Some(body), false);
+        self.direct = !self.distrusts_ring && self.arrivals.is_empty() && self.ended.is_none();
+        Ok(TryRecv::Message(Taken::Held))
+    }
+
+    fn copy_frame(&mut self, header: Header) -> Body {
+        let place = self.reader.advance(header);
+        let copy = |to: &mut [u8]| self.ring.copy_out(place.start, to);
+        match self.destination.take_if(|buf| buf.len() == place.len()) {
+            Some(mut buf) => {
+                copy(&mut buf);
+                Body::Landed(Aligned::filled(0, |_| {}), buf)
+            }
+            None => Body::Copied(Aligned::filled(place.len(), copy)),
+        }
+    }
+
+    /// Moves the first arrival's payload along. Returns whether it is here.
+    fn fetch(&mut self) -> Result<bool> {
+        let first = &mut self.arrivals[0];
+        if first.fetched.is_none() {
+            first.started = true;
+            match self.inlet.fetch(&mut self.reader, &first.descriptor, &mut self.destination) {
+                Ok(fetched) => first.fetched = fetched,
+                Err(error) => return Err(self.fail(error)),
+            }
+        }
+        // What is wrong further on is met again in its turn, after the messages before it.
+        while !self.chooses && self.inlet.wants_prefetch() && self.prefetch() {}
+        Ok(self.arrivals[0].fetched.is_some())
+    }
+
+    fn prefetch(&mut self) -> bool {
+        let found = self.reader.look(&self.ring);
+        let Look::Frame(Kind::Descriptor, header) = found else {
+            return found == Look::Pause && matches!(self.inlet.refill(&mut self.reader, found), Ok(Refill::Again));
+        };
+        let before = self.reader.clone();
+        match self.read_descriptor(header) {
+            Ok(arrival) if self.inlet.prefetch(&arrival.descriptor).is_ok() => {
+                self.arrivals.push_back(Arrival { started: true, ..arrival });
+                true
+            }
+            _ => {
+                self.reader = before;
+                false
+            }
+        }
+    }
+
+    fn read_descriptor(&mut self, header: Header) -> Result<Arrival> {
+        let place = self.reader.advance(header);
+        let header_len = place.len().checked_sub(Descriptor::LEN).filter(|&len| len <= MAX_HEADER);
+        let header_len = header_len.ok_or_else(|| Error::protocol("a malformed descriptor"))?;
+        let mut record = [0; Descriptor::LEN];
+        self.ring.copy_out(place.start, &mut record);
+        Ok(Arrival {
+            descriptor: Descriptor::decode(&record, self.end.common.terms.max_message)?,
+            header: Aligned::filled(header_len, |to| self.ring.copy_out(place.end - header_len, to)),
+            started: false,
+            fetched: None,
+        })
+    }
+
+    /// Finds the next message.
+    #[inline]
+    fn front(&mut self) -> Result<TryRecv<Front>> {
+        self.end.common.birth.check()?;
+        if let Some(ended) = &self.ended {
+            return ended.clone().map(|()| TryRecv::Closed);
+        }
+        if !self.arrivals.is_empty() {
+            return Ok(TryRecv::Message(Front::Big));
+        }
+        for _ in 0..REFILLS_PER_LOOK {
+            let refill = match self.reader.look(&self.ring) {
+                Look::Frame(Kind::Data, header) => return Ok(TryRecv::Message(Front::Ring(header))),
+                Look::Frame(Kind::Descriptor, header) => return self.arrive(header),
+                found => self.inlet.refill(&mut self.reader, found),
+            };
+            match refill {
+                Ok(Refill::Again) => {}
+                Ok(Refill::Empty) => return Ok(TryRecv::Empty),
+                Ok(Refill::Finished) => {
+                    (self.ended, self.direct) = (Some(Ok(())), false);
+                    return Ok(TryRecv::Closed);
+                }
+                Err(error) => return Err(self.fail(error)),
+            }
+        }
+        Err(self.fail(Error::protocol("frames without end that carry no message")))
+    }
+
+    #[inline(never)]
+    fn arrive(&mut self, header: Header) -> Result<TryRecv<Front>> {
+        let arrival = self.read_descriptor(header).map_err(|error| self.fail(error))?;
+        self.arrivals.push_back(arrival);
+        self.direct = false;
+        Ok(TryRecv::Message(Front::Big))
+    }
+
+    #[cold]
+    fn fail(&mut self, error: Error) -> Error {
+        let common = &self.end.common;
+        let first = common.fail(error.clone());
+        // Garbage from a peer that has since hung up is still garbage.
+        let error = if first.kind() == error.kind() { first } else { error.about(&common.peer) };
+        (self.ended, self.direct) = (Some(Err(error.clone())), false);
+        error
+    }
+
+    /// Whether a receive would find something. A payload that nobody has asked for yet counts, so
+    /// that the application can choose where it lands.
+    #[inline]
+    pub(super) fn is_readable(&mut self) -> bool {
+        match self.front() {
+            Ok(TryRecv::Empty) => false,
+            Ok(TryRecv::Message(Front::Big)) if self.arrivals[0].started => self.fetch().unwrap_or(true),
+            _ => true,
+        }
+    }
+
+    pub(super) fn is_pressing(&mut self) -> bool {
+        let settled = !self.end.common.birth.is_here() || self.ended.is_some();
+        settled
+            || !self.arrivals.is_empty()
+            || self.inlet.is_pressing(&mut self.reader).unwrap_or(true)
+            || self.end.common.fault().is_some()
+    }
+
+    pub(crate) fn stop(&mut self) {
+        if self.end.common.birth.is_here() && !std::mem::replace(&mut self.stopped, true) {
+            self.ended.get_or_insert(Ok(()));
+            (self.direct, self.held, self.destination) = (false, None, None);
+            self.arrivals.clear();
+            // After a failure the peer must not take our end for an orderly one.
+            if self.end.common.fault().is_none() {
+                self.inlet.stop();
+            }
+            self.end.close_half(Half::Receive);
+        }
+    }
+
+    pub(crate) fn add_stats(&self, mut stats: Stats) -> Stats {
+        stats.messages_received = self.stats.messages_received;
+        stats.bytes_received = self.stats.bytes_received;
+        stats.copies += self.stats.copies;
+        stats.sleeps += self.waiter.sleeps;
+        stats
+    }
+}
+
+impl Drop for Rx {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl Blocking for Rx {
+    #[inline]
+    fn waiter(&mut self) -> &mut Waiter {
+        &mut self.waiter
+    }
+
+    fn sleeper(&mut self) -> &mut dyn Sleeper {
+        &mut *self.inlet
+    }
+
+    fn lose_arming(&mut self) {
+        self.nudge();
+    }
+}
+
+impl Watched for Rx {
+    const HALF: Half = Half::Receive;
+
+    #[inline]
+    fn watch(&mut self) -> &mut Watch {
+        &mut self.watch
+    }
+}

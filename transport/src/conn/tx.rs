@@ -1,0 +1,326 @@
+//! The sending half. Invariant: nothing is committed until all that can refuse a message has passed,
+//! so a send that fails delivers nothing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringway_ring::{FRAME_ALIGN, Half, Header, Kind, Wish, Writer, frame_size};
+
+use super::wait::Blocking;
+use super::watch::{Watch, Watched};
+use super::{End, Interest, Staged, Waiter};
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::{AnyOutlet, Common, Sleeper};
+use crate::os::pages::Pages;
+use crate::patience::Patience;
+use crate::stats::Stats;
+use crate::wire::descriptor::Descriptor;
+
+/// What a send is waiting for.
+#[derive(Clone, Copy)]
+pub(crate) enum Need {
+    /// Ring space for a frame of this size.
+    Frame(usize),
+    /// Ring space for a descriptor, and allowance for its payload.
+    Loan { frame: usize, len: usize },
+    /// One more buffer to come back than this many.
+    Return(u64),
+}
+
+impl Need {
+    const LEAST: Self = Self::Frame(FRAME_ALIGN);
+
+    pub(crate) fn loan(header_len: usize, len: usize) -> Self {
+        Self::Loan { frame: frame_size(Descriptor::LEN + header_len), len }
+    }
+}
+
+pub(crate) struct Tx {
+    pub(super) writer: Writer,
+    pub(super) ring: Pages,
+    /// The longest message that travels in the ring.
+    pub(crate) ring_limit: usize,
+    pub(super) common: Arc<Common>,
+    pub(super) outlet: AnyOutlet,
+    /// Its `copies` holds the difference from one copy per message, which the hot path need not count.
+    pub(super) stats: Stats,
+    pub(crate) end: Arc<End>,
+    /// The buffer of a slot that is too long for the ring.
+    pub(crate) staged: Option<Staged>,
+    /// What the last refused send lacked.
+    wanted: Need,
+    pub(super) returns_reported: u64,
+    finished: bool,
+    waiter: Waiter,
+    watch: Watch,
+}
+
+impl Tx {
+    pub(super) fn new(end: Arc<End>, outlet: AnyOutlet, ring: Pages, waiter: Waiter) -> Self {
+        Self {
+            writer: Writer::default(),
+            ring,
+            ring_limit: end.info.max_ring_message_size,
+            common: end.common.clone(),
+            outlet,
+            stats: Stats::default(),
+            end,
+            staged: None,
+            wanted: Need::LEAST,
+            returns_reported: 0,
+            finished: false,
+            waiter,
+            watch: Watch::default(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn send(&mut self, bytes: &[u8], urgent: bool, patience: Patience) -> Result<()> {
+        if !self.reserve(bytes.len(), patience)? {
+            return self.send_copy(bytes, urgent, patience);
+        }
+        self.append(bytes, urgent);
+        self.outlet.flush(&mut self.writer, urgent)
+    }
+
+    /// Like `send`, but a ring message waits for `flush`.
+    #[inline]
+    pub(crate) fn queue(&mut self, bytes: &[u8], patience: Patience) -> Result<()> {
+        if !self.reserve(bytes.len(), patience)? {
+            return self.send_copy(bytes, false, patience);
+        }
+        self.append(bytes, false);
+        Ok(())
+    }
+
+    /// Makes room in the ring for a message, or returns false if it is too long to travel there.
+    #[inline]
+    pub(crate) fn reserve(&mut self, len: usize, patience: Patience) -> Result<bool> {
+        if len > self.ring_limit {
+            return Ok(false);
+        }
+        let size = frame_size(len);
+        if !(self.writer.fits(size) && self.is_open()) {
+            self.admit(Need::Frame(size), &mut { patience })?;
+        }
+        Ok(true)
+    }
+
+    #[inline]
+    fn is_open(&self) -> bool {
+        self.common.is_open() && !self.outlet.sees_stop()
+    }
+
+    #[inline]
+    fn append(&mut self, bytes: &[u8], urgent: bool) {
+        self.payload_mut(bytes.len()).copy_from_slice(bytes);
+        self.commit_frame(bytes.len(), urgent);
+    }
+
+    /// Whether a reserved message can grow to `len` bytes where it is.
+    #[inline]
+    pub(crate) fn fits(&self, len: usize) -> bool {
+        len <= self.ring_limit && self.writer.fits(frame_size(len))
+    }
+
+    /// The place of the message that was reserved.
+    #[inline]
+    pub(crate) fn payload(&self, len: usize) -> &[u8] {
+        let start = self.writer.payload_offset();
+        self.ring.lend(start..start + len)
+    }
+
+    #[inline]
+    pub(crate) fn payload_mut(&mut self, len: usize) -> &mut [u8] {
+        let start = self.writer.payload_offset();
+        self.ring.lend_mut(start..start + len)
+    }
+
+    /// Sends or queues the message that the caller has built in place.
+    #[inline]
+    pub(crate) fn commit(&mut self, len: usize, urgent: bool, flush: bool) -> Result<()> {
+        // Any time may have passed since it was reserved.
+        if !self.common.is_open() {
+            return Err(self.common.send_error());
+        }
+        self.commit_frame(len, urgent);
+        self.count_copies(-1);
+        if flush { self.outlet.flush(&mut self.writer, urgent) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn commit_frame(&mut self, len: usize, urgent: bool) {
+        self.writer.commit(&self.ring, Header::new(Kind::Data, len as u32).urgent(urgent));
+        self.stats.messages_sent += 1;
+        self.stats.bytes_sent += len as u64;
+    }
+
+    #[inline]
+    pub(crate) fn count_copies(&mut self, more: i64) {
+        self.stats.copies = self.stats.copies.wrapping_add_signed(more);
+    }
+
+    #[inline]
+    pub(crate) fn flush(&mut self) -> Result<()> {
+        if self.writer.pending() == 0 {
+            return Ok(());
+        }
+        if !self.common.is_open() {
+            return Err(self.common.send_error());
+        }
+        self.outlet.flush(&mut self.writer, false)
+    }
+
+    /// Waits until `need` is met.
+    #[inline(never)]
+    pub(crate) fn admit(&mut self, need: Need, patience: &mut Patience) -> Result<()> {
+        if self.has_room(need)? {
+            return Ok(());
+        }
+        self.stats.stalls += 1;
+        self.flush()?;
+        self.outlet.get().report_stall(&mut self.writer);
+        let look = |tx: &mut Self| Ok(tx.look_for_room(need)?.then_some(()));
+        if self.wait(patience, Wish::Anything, look)?.is_some() {
+            return Ok(());
+        }
+        self.wanted = need;
+        self.rearm(Interest::WRITABLE);
+        Err(if *patience == Patience::None { Error::FULL } else { Error::TIMED_OUT })
+    }
+
+    /// What a message of `len` bytes needs.
+    pub(crate) fn need_for(&self, len: usize) -> Result<Need> {
+        self.check_len(len)?;
+        Ok(if len <= self.ring_limit { Need::Frame(frame_size(len)) } else { Need::loan(0, len) })
+    }
+
+    pub(crate) fn check_len(&self, len: usize) -> Result<()> {
+        let limit = self.common.terms.max_message;
+        if len <= limit {
+            return Ok(());
+        }
+        let text = format_args!(
+            "a message of {len} bytes is over this connection's maximum of {limit}, the smaller of \
+             the two ends' Config::max_message_size; raise both, or split the message"
+        );
+        Err(Error::new(ErrorKind::TooLarge, text).about(&self.common.peer))
+    }
+
+    fn look_for_room(&mut self, need: Need) -> Result<bool> {
+        let room = self.has_room(need)?;
+        if !room {
+            // The receiver may have asked for such reports only since the last look.
+            self.outlet.get().report_stall(&mut self.writer);
+        }
+        Ok(room)
+    }
+
+    #[inline]
+    fn has_room(&mut self, need: Need) -> Result<bool> {
+        if !self.is_open() {
+            return Err(self.closed());
+        }
+        let size = match need {
+            Need::Frame(size) => size,
+            Need::Loan { frame, len } if self.may_lend(len) => frame,
+            Need::Loan { .. } => return self.no_room(),
+            Need::Return(seen) => return if self.returned() > seen { Ok(true) } else { self.no_room() },
+        };
+        if self.writer.fits(size) || self.outlet.get().make_room(&mut self.writer, size)? {
+            return Ok(true);
+        }
+        self.no_room()
+    }
+
+    /// The look for room may itself have reaped the news of the end, and nobody will repeat it.
+    fn no_room(&mut self) -> Result<bool> {
+        if self.is_open() { Ok(false) } else { Err(self.closed()) }
+    }
+
+    #[cold]
+    fn closed(&self) -> Error {
+        if self.common.birth.is_here() {
+            // Has the back end record a stop that only its flag shows so far.
+            self.end.driver.reclaim();
+        }
+        self.common.send_error()
+    }
+
+    pub(super) fn is_writable(&mut self) -> bool {
+        let writable = self.look_for_room(self.wanted).unwrap_or(true);
+        if writable {
+            self.wanted = Need::LEAST;
+        }
+        writable
+    }
+
+    pub(crate) fn finish(&mut self) -> Result<()> {
+        self.common.birth.check()?;
+        if !std::mem::replace(&mut self.finished, true) {
+            // A failure is recorded in `common`, and after one the peer must not see a finish.
+            let _ = self.flush();
+            if self.common.fault().is_none() && self.writer.pending() == 0 {
+                self.outlet.get().finish(&mut self.writer);
+            }
+            self.common.shut();
+            self.end.close_half(Half::Send);
+        }
+        match self.common.fault().map(|_| self.common.send_error()) {
+            Some(error) if error.kind() != ErrorKind::Closed => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn close(&mut self, timeout: Option<Duration>) -> Result<()> {
+        // The outcome repeats any failure.
+        let _ = self.finish();
+        self.end.close(timeout)
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        let mut stats = self.stats;
+        stats.copies = stats.copies.wrapping_add(stats.messages_sent);
+        stats.sleeps = self.waiter.sleeps;
+        if self.common.birth.is_here() {
+            self.end.driver.reclaim();
+            self.end.driver.count(&mut stats);
+            stats.backlog_bytes = self.outlet.get_ref().backlog(&self.writer);
+            let loans = self.common.loans();
+            stats.backlog_bytes += loans.bytes() as u64;
+            stats.buffers_in_flight = loans.count() as u64;
+        }
+        stats
+    }
+}
+
+impl Drop for Tx {
+    fn drop(&mut self) {
+        // Nobody is left to tell.
+        let _ = self.finish();
+    }
+}
+
+impl Blocking for Tx {
+    #[inline]
+    fn waiter(&mut self) -> &mut Waiter {
+        &mut self.waiter
+    }
+
+    fn sleeper(&mut self) -> &mut dyn Sleeper {
+        self.outlet.get()
+    }
+
+    fn lose_arming(&mut self) {
+        self.nudge();
+    }
+}
+
+impl Watched for Tx {
+    const HALF: Half = Half::Send;
+
+    #[inline]
+    fn watch(&mut self) -> &mut Watch {
+        &mut self.watch
+    }
+}

@@ -1,0 +1,172 @@
+//! Connecting without blocking. Each back end writes its handshake as a straight `async fn` that
+//! pauses on descriptors; whoever owns the [`Dial`] drives it. Dropping it frees everything.
+
+use std::future::{Future, poll_fn};
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+
+use super::{Link, rdma, shm, tcp};
+use crate::address::{Address, Backend};
+use crate::config::Config;
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::lock;
+use crate::os::poll::{READABLE, SharedFd, Signal, WaitSet, earlier};
+use crate::os::process::{Birth, spawn_quiet};
+
+#[derive(Default)]
+struct Waiting {
+    waits: WaitSet,
+    until: Option<Instant>,
+    /// Completes "timed out while ...".
+    stage: String,
+}
+
+/// How a handshake gives up its turn. It may be resumed early, so it checks again.
+#[derive(Clone, Default)]
+pub(super) struct Pause(Arc<Mutex<Waiting>>);
+
+impl Pause {
+    pub(super) fn stage(&self, stage: impl Into<String>) {
+        lock(&self.0).stage = stage.into();
+    }
+
+    pub(super) async fn on(&self, fd: SharedFd, events: PollFlags) {
+        lock(&self.0).waits.add(fd, events);
+        Self::give_way().await;
+    }
+
+    pub(super) async fn nap(&self, time: Duration) {
+        lock(&self.0).until = Some(Instant::now() + time);
+        Self::give_way().await;
+    }
+
+    async fn give_way() {
+        let mut resumed = false;
+        poll_fn(|_| if std::mem::replace(&mut resumed, true) { Poll::Ready(()) } else { Poll::Pending })
+            .await;
+    }
+}
+
+pub(crate) struct Dial {
+    handshake: Pin<Box<dyn Future<Output = Result<Link>> + Send>>,
+    pause: Pause,
+    address: Address,
+    timeout: Duration,
+    deadline: Option<Instant>,
+    birth: Birth,
+}
+
+impl Dial {
+    pub(crate) fn new(address: Address, config: Config) -> Self {
+        let (pause, timeout) = (Pause::default(), config.connect_timeout);
+        let handshake = Box::pin(connect(address.clone(), config, pause.clone()));
+        let deadline = Instant::now().checked_add(timeout);
+        Self { handshake, pause, address, timeout, deadline, birth: Birth::here() }
+    }
+
+    /// Goes as far as it can. It must not be called again once it has given a link or an error.
+    pub(crate) fn step(&mut self) -> Result<Option<Link>> {
+        self.birth.check()?;
+        {
+            let mut waiting = lock(&self.pause.0);
+            (waiting.waits, waiting.until) = (WaitSet::default(), None);
+        }
+        let error = match self.handshake.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(Ok(link)) => return Ok(Some(link)),
+            Poll::Ready(Err(error)) => error,
+            Poll::Pending if self.deadline.is_none_or(|at| Instant::now() < at) => return Ok(None),
+            Poll::Pending => {
+                let (timeout, stage) = (self.timeout, &lock(&self.pause.0).stage);
+                let text = format_args!("Config::connect_timeout ({timeout:?}) ran out {stage}");
+                Error::new(ErrorKind::TimedOut, text)
+            }
+        };
+        tracing::info!(address = %self.address, %error, "cannot connect");
+        Err(error.about(&self.address))
+    }
+
+    /// Adds what the last step waits for, and returns when to step again at the latest.
+    pub(crate) fn watch(&self, waits: &mut WaitSet) -> Option<Instant> {
+        let waiting = lock(&self.pause.0);
+        waits.extend(&waiting.waits);
+        earlier(waiting.until, self.deadline)
+    }
+}
+
+async fn connect(address: Address, config: Config, pause: Pause) -> Result<Link> {
+    if address.backend() == Backend::Shm {
+        return shm::connect(&address, &config, &pause).await;
+    }
+    if address.port() == Some(0) {
+        return Err(Error::invalid("port 0 is for listeners; connect to Listener::local_addr"));
+    }
+    let mut first_error = None;
+    for to in resolve(&address, &pause).await? {
+        if config.source.is_some_and(|source| source.is_ipv4() != to.is_ipv4()) {
+            continue;
+        }
+        let result = match address.backend() {
+            Backend::Rdma => rdma::connect(to, &config, &pause).await,
+            _ => tcp::connect(to, &config, &pause).await,
+        };
+        match result.as_ref().map_err(Error::kind) {
+            Err(ErrorKind::Refused | ErrorKind::Unreachable | ErrorKind::Unavailable) => {
+                first_error = first_error.or(result.err());
+            }
+            _ => return result,
+        }
+    }
+    let mismatch = || Error::invalid("Config::source is of another IP version than the address");
+    Err(first_error.unwrap_or_else(mismatch))
+}
+
+/// The system's resolver blocks and cannot be cancelled, so it gets a thread of its own.
+async fn resolve(address: &Address, pause: &Pause) -> Result<Vec<SocketAddr>> {
+    if let Some(literal) = address.literal() {
+        return Ok(vec![literal]);
+    }
+    pause.stage("while resolving the host name");
+    let (answer, done) = (Arc::new(OnceLock::new()), Signal::new()?);
+    let theirs = (address.clone(), answer.clone(), done.clone());
+    spawn_quiet("ringway-resolve", move || {
+        let (address, answer, done) = theirs;
+        answer.get_or_init(|| look_up(&address));
+        done.raise();
+    })?;
+    loop {
+        match answer.get() {
+            Some(answer) => return answer.clone(),
+            None => pause.on(done.clone(), READABLE).await,
+        }
+    }
+}
+
+fn look_up(address: &Address) -> Result<Vec<SocketAddr>> {
+    let (host, port) = address.host().zip(address.port()).expect("not shared memory");
+    let cause = match (host, port).to_socket_addrs().map(Vec::from_iter) {
+        Ok(found) if !found.is_empty() => return Ok(found),
+        Ok(_) => "it has no address".into(),
+        Err(cause) => cause.to_string(),
+    };
+    Err(Error::new(ErrorKind::Unreachable, format_args!("cannot resolve {host}: {cause}")))
+}
+
+/// Calls `bind` with each of the host's addresses until one works.
+pub(super) fn first_that_binds(
+    address: &Address,
+    mut bind: impl FnMut(SocketAddr) -> Result<SocketAddr>,
+) -> Result<Address> {
+    let mut found = look_up(address)?.into_iter();
+    let first = bind(found.next().expect("never empty"));
+    let bound = first.or_else(|error| match error.kind() {
+        // The name's other address would hide the conflict, and split the clients.
+        ErrorKind::InUse => Err(error),
+        _ => found.find_map(|at| bind(at).ok()).ok_or(error),
+    })?;
+    Ok(Address::from_socket(address.backend(), bound))
+}

@@ -1,0 +1,257 @@
+//! The handshake over a stream socket, for shared memory and TCP alike.
+//!
+//! Invariant: nothing here blocks, and unfinished handshakes are bounded in number and in time, so a
+//! client that stalls delays nobody else.
+
+use std::collections::BTreeMap;
+use std::io::IoSlice;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::net::{self, Shutdown};
+
+use super::dial::Pause;
+use super::{Knock, Lobby};
+use crate::config::Config;
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::os::poll::{Epoll, READABLE, WaitSet, earlier};
+use crate::os::socket;
+use crate::service::{Job, Next, Task};
+use crate::wire::handshake::Greeting;
+
+/// Clients taken in one turn, so that a flood of them leaves time for other tasks.
+const ACCEPTS_PER_TURN: usize = 64;
+/// How long to leave the socket alone when accepting fails and the client cannot even be refused.
+const REST: Duration = Duration::from_millis(50);
+
+/// A greeting that is being read, and the descriptors that came with it.
+#[derive(Default)]
+pub(super) struct Hello {
+    bytes: Vec<u8>,
+    pub(super) fds: Vec<OwnedFd>,
+}
+
+impl Hello {
+    /// Reads no byte beyond the greeting.
+    fn read(&mut self, from: impl AsFd) -> Result<Option<Greeting>> {
+        loop {
+            let (have, len) = (self.bytes.len(), Greeting::expected_len(&self.bytes)?);
+            if have == len {
+                return Greeting::decode(&self.bytes).map(Some);
+            }
+            self.bytes.resize(len, 0);
+            let got = socket::receive_with(&from, &mut self.bytes[have..], &mut self.fds);
+            self.bytes.truncate(have + got.unwrap_or(0));
+            match got {
+                _ if self.fds.len() > socket::MAX_FDS => {
+                    return Err(Error::protocol("too many descriptors"));
+                }
+                Ok(0) | Err(Errno::CONNRESET) => {
+                    let text = "the peer hung up during the handshake; it may not be Ringway";
+                    return Err(Error::new(ErrorKind::Refused, text));
+                }
+                Ok(_) => {}
+                Err(Errno::AGAIN) => return Ok(None),
+                Err(cause) => return Err(Error::os("read the peer's greeting", cause)),
+            }
+        }
+    }
+
+    /// The client's part: sends `request`, and waits for a yes.
+    pub(super) async fn exchange(
+        socket: &Arc<OwnedFd>,
+        request: &Greeting,
+        fds: &[BorrowedFd<'_>],
+        pause: &Pause,
+    ) -> Result<(Greeting, Self)> {
+        match greet(socket, request, fds) {
+            // A listener that has hung up may have said why.
+            Err(error) if error.kind() != ErrorKind::PeerLost => return Err(error),
+            _ => pause.stage(
+                "while waiting for an answer: the listener is not calling accept, or is not Ringway",
+            ),
+        }
+        let mut hello = Self::default();
+        loop {
+            match hello.read(socket)? {
+                Some(answer) => return Ok((answer.into_acceptance(request.terms)?, hello)),
+                None => pause.on(socket.clone(), READABLE).await,
+            }
+        }
+    }
+}
+
+/// Sends a greeting. A new socket's buffer always has room for one.
+pub(super) fn greet(to: impl AsFd, greeting: &Greeting, fds: &[BorrowedFd<'_>]) -> Result<()> {
+    let bytes = greeting.encode();
+    match socket::send_with(to, &[IoSlice::new(&bytes)], fds) {
+        Ok(sent) if sent == bytes.len() => Ok(()),
+        Ok(_) | Err(Errno::PIPE | Errno::CONNRESET) => Err(gave_up()),
+        Err(cause) => Err(Error::os("send the greeting", cause)),
+    }
+}
+
+pub(super) fn gave_up() -> Error {
+    Error::new(ErrorKind::PeerLost, "the peer hung up during the handshake")
+}
+
+/// Says no, if the client still listens.
+pub(super) fn turn_away(client: impl AsFd, answer: &Greeting) {
+    let _ = greet(&client, answer, &[]);
+    let _ = net::shutdown(client, Shutdown::Write);
+}
+
+/// A back end's judgement of a client whose request is whole.
+pub(super) type Screen =
+    Box<dyn Fn(&Arc<OwnedFd>, Greeting, Vec<OwnedFd>) -> Result<Knock> + Send>;
+
+struct Pending {
+    socket: Arc<OwnedFd>,
+    hello: Hello,
+    watched: WaitSet,
+    deadline: Option<Instant>,
+}
+
+/// The task that accepts sockets and reads their greetings.
+pub(super) struct Doorman {
+    listener: Arc<OwnedFd>,
+    screen: Screen,
+    lobby: Arc<Lobby>,
+    /// By age, oldest first.
+    pending: BTreeMap<u64, Pending>,
+    epoll: Arc<Epoll>,
+    arrivals: u64,
+    /// Given up for a moment when descriptors run out, so that the client can be told.
+    spare: Option<OwnedFd>,
+    capacity: usize,
+    timeout: Duration,
+}
+
+impl Doorman {
+    pub(super) fn start(
+        listener: OwnedFd,
+        screen: Screen,
+        config: &Config,
+        lobby: &Arc<Lobby>,
+        job: &Job,
+    ) -> Result<()> {
+        net::listen(&listener, i32::MAX).cannot("listen")?;
+        job.start(Self {
+            spare: Some(fcntl_dupfd_cloexec(&*lobby.signal, 0).cannot("reserve a descriptor")?),
+            listener: Arc::new(listener),
+            screen,
+            lobby: lobby.clone(),
+            pending: BTreeMap::new(),
+            epoll: Arc::new(Epoll::new()?),
+            arrivals: 0,
+            capacity: config.backlog,
+            timeout: config.connect_timeout,
+        });
+        Ok(())
+    }
+
+    /// Returns false if the listening socket must be left alone for a while.
+    fn accept(&mut self) -> bool {
+        for _ in 0..ACCEPTS_PER_TURN {
+            match net::accept_with(&self.listener, socket::FLAGS) {
+                Ok(socket) => self.welcome(socket),
+                Err(Errno::AGAIN) => break,
+                Err(cause @ (Errno::MFILE | Errno::NFILE)) => {
+                    self.spare = None;
+                    let accepted = net::accept_with(&self.listener, socket::FLAGS);
+                    let failure = accepted.map(|client| {
+                        turn_away(client, &self.lobby.refuse(Error::os("accept a connection", cause)));
+                    });
+                    self.spare = fcntl_dupfd_cloexec(&*self.lobby.signal, 0).ok();
+                    if let Err(cause) = failure {
+                        return cause == Errno::AGAIN;
+                    }
+                }
+                Err(Errno::CONNABORTED) => {}
+                Err(_) => return false,
+            }
+        }
+        true
+    }
+
+    fn welcome(&mut self, socket: OwnedFd) {
+        self.arrivals += 1;
+        let deadline = Instant::now().checked_add(self.timeout);
+        let (hello, watched) = Default::default();
+        self.listen_to(self.arrivals, Pending { socket: Arc::new(socket), hello, watched, deadline });
+        if self.pending.len() > self.capacity {
+            self.drop_oldest("too many handshakes were unfinished (Config::backlog)");
+        }
+    }
+
+    fn listen_to(&mut self, id: u64, mut client: Pending) {
+        let outcome = match client.hello.read(&client.socket).transpose() {
+            Some(greeting) => greeting.and_then(Greeting::into_request).and_then(|request| {
+                (self.screen)(&client.socket, request, std::mem::take(&mut client.hello.fds))
+            }),
+            None => {
+                let mut waits = WaitSet::default();
+                waits.add(client.socket.clone(), READABLE);
+                match self.epoll.update(id, &mut client.watched, &waits) {
+                    Ok(()) => return drop(self.pending.insert(id, client)),
+                    Err(error) => Err(error),
+                }
+            }
+        };
+        self.settle(id, client, outcome);
+    }
+
+    fn settle(&mut self, id: u64, mut client: Pending, outcome: Result<Knock>) {
+        // Watching nothing cannot fail.
+        let _ = self.epoll.update(id, &mut client.watched, &WaitSet::default());
+        match outcome {
+            Ok(knock) => self.lobby.push(Ok(knock)),
+            Err(error) => turn_away(&client.socket, &self.lobby.refuse(error)),
+        }
+    }
+
+    fn drop_oldest(&mut self, why: &str) {
+        if let Some((id, client)) = self.pending.pop_first() {
+            self.settle(id, client, Err(Error::new(ErrorKind::TimedOut, why)));
+        }
+    }
+
+    fn next_deadline(&self) -> Option<Instant> {
+        self.pending.first_key_value()?.1.deadline
+    }
+}
+
+impl Task for Doorman {
+    fn run(&mut self, waits: &mut WaitSet) -> Next {
+        let mut readable = Vec::new();
+        self.epoll.wait(Some(Duration::ZERO), |id| readable.push(id));
+        for id in readable {
+            if let Some(client) = self.pending.remove(&id) {
+                self.listen_to(id, client);
+            }
+        }
+        while self.next_deadline().is_some_and(|deadline| deadline <= Instant::now()) {
+            self.drop_oldest("the greeting did not come in time");
+        }
+        if self.spare.is_none() {
+            self.spare = fcntl_dupfd_cloexec(&*self.lobby.signal, 0).ok();
+        }
+        let rest = if self.accept() {
+            waits.add(self.listener.clone(), READABLE);
+            None
+        } else {
+            Some(Instant::now() + REST)
+        };
+        waits.add(self.epoll.clone(), READABLE);
+        Next::Wait(earlier(rest, self.next_deadline()))
+    }
+}
+
+impl Drop for Doorman {
+    fn drop(&mut self) {
+        // A forked child may still hold the socket open.
+        let _ = net::shutdown(&self.listener, Shutdown::Both);
+    }
+}

@@ -1,0 +1,73 @@
+//! What was chosen for a connection.
+
+use crate::address::{Address, Backend};
+use crate::fabric::{Gid, RoceVersion};
+use crate::wire::handshake::{RdmaMode, Terms};
+
+/// What the two ends agreed on, and the path that they use.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Info {
+    /// What carries the messages.
+    pub backend: Backend,
+    /// This end's address. On shared memory both ends have the listener's.
+    pub local_addr: Address,
+    /// The other end's address. On RDMA a client states its own, so it proves no identity.
+    pub peer_addr: Address,
+    /// The user data that the peer sent: a client's request, or a listener's reply.
+    pub peer_data: Vec<u8>,
+    /// The bytes in each direction's ring.
+    pub ring_size: usize,
+    /// The longest message that travels in the ring. Longer ones travel in pool buffers.
+    pub max_ring_message_size: usize,
+    /// The longest message.
+    pub max_message_size: usize,
+    /// The pool bytes that may be on their way at once.
+    pub max_in_flight: usize,
+    /// The RDMA path, on that back end.
+    pub rdma: Option<RdmaInfo>,
+}
+
+/// The path of an RDMA connection, as the device reports it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RdmaInfo {
+    /// How small messages move.
+    pub mode: RdmaMode,
+    /// The device's name.
+    pub device: String,
+    /// The port, counted from 1.
+    pub port: u8,
+    /// The source GID, unless the table changed while connecting.
+    pub gid: Option<Gid>,
+    /// The RoCE version. `None` on InfiniBand.
+    pub roce_version: Option<RoceVersion>,
+    /// The completion vector whose interrupt wakes this end.
+    pub completion_vector: u32,
+    /// The path MTU in bytes.
+    pub mtu: usize,
+    /// The traffic class of outgoing packets.
+    pub traffic_class: u8,
+    /// The most bytes that are sent inline.
+    pub max_inline: usize,
+}
+
+impl Info {
+    pub(super) fn new(local: Address, peer: Address, terms: Terms, peer_data: Vec<u8>) -> Self {
+        let fits = match terms.mode {
+            RdmaMode::WriteRing => terms.ring_size / 4,
+            RdmaMode::SendReceive => terms.buffer_size - ringway_ring::HEADER_LEN,
+        };
+        Self {
+            backend: local.backend(),
+            local_addr: local,
+            peer_addr: peer,
+            peer_data,
+            ring_size: terms.ring_size,
+            max_ring_message_size: fits.min(terms.max_message),
+            max_message_size: terms.max_message,
+            max_in_flight: terms.allowance,
+            rdma: None,
+        }
+    }
+}

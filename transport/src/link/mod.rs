@@ -1,0 +1,208 @@
+//! The three back ends, behind one narrow interface.
+//!
+//! Frames are written and read by `conn`, through cursors that a back end never has to look inside.
+//! A back end only moves the *windows* of those cursors, carries what is flushed, and wakes
+//! sleepers. Each has an [`Outlet`] for the sending half, an [`Inlet`] for the receiving half, and a
+//! [`Driver`] that any thread may call.
+
+mod common;
+mod dial;
+mod doorman;
+mod info;
+mod loans;
+mod lobby;
+mod rdma;
+mod shm;
+mod tcp;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+pub(crate) use common::Common;
+pub(crate) use dial::Dial;
+pub use info::{Info, RdmaInfo};
+pub(crate) use lobby::{Knock, Lobby};
+use ringway_ring::{Look, Reader, Sleep, Wish, Writer};
+pub(crate) use shm::Lease;
+
+use crate::address::{Address, Backend};
+use crate::config::Config;
+use crate::error::Result;
+use crate::os::pages::Pages;
+use crate::os::poll::WaitSet;
+use crate::pool::{Buf, Payload, Pin};
+use crate::service::{Job, Next};
+use crate::stats::Stats;
+use crate::wire::descriptor::{Descriptor, Place};
+
+/// One end of a connection, fresh from the handshake.
+pub(crate) struct Link {
+    pub(crate) common: Arc<Common>,
+    pub(crate) info: Info,
+    pub(crate) driver: Arc<dyn Driver>,
+    pub(crate) outlet: AnyOutlet,
+    /// Where outgoing frames are built.
+    pub(crate) outgoing: Pages,
+    pub(crate) inlet: AnyInlet,
+    /// Where incoming frames land.
+    pub(crate) incoming: Pages,
+    /// Whether the peer can write `incoming` at will.
+    pub(crate) exposed: bool,
+}
+
+/// How a half goes to sleep. After `arm` the caller looks for work once more.
+pub(crate) trait Sleeper {
+    fn arm(&mut self, sleep: Sleep, wish: Wish);
+    fn disarm(&mut self);
+    /// Adds the descriptors that end the sleep.
+    fn watch(&self, waits: &mut WaitSet);
+    /// Sleeps after `arm(Sleep::Blocked, wish)`. It may return early for no reason.
+    fn block(&mut self, _wish: Wish, deadline: Option<Instant>) {
+        let mut waits = WaitSet::default();
+        self.watch(&mut waits);
+        waits.wait(deadline);
+    }
+}
+
+/// A back end's sending half. No call blocks, and an error means that the connection has failed
+/// unless the call says otherwise.
+pub(crate) trait Outlet: Sleeper {
+    /// Moves the writer's window so that a frame of `size` bytes fits, if it can. It may flush.
+    fn make_room(&mut self, writer: &mut Writer, size: usize) -> Result<bool>;
+    /// Has the committed frames reach the peer with no further call.
+    fn flush(&mut self, writer: &mut Writer, urgent: bool) -> Result<()>;
+    /// A send was refused, so a receiver that waits for urgent messages must wake.
+    fn report_stall(&mut self, _writer: &mut Writer) {}
+    /// How many loans may be out at once.
+    fn max_loans(&self) -> usize {
+        Descriptor::SLOTS
+    }
+    /// Whether the peer can be given the payload where it lies.
+    fn can_lend(&self, _payload: &Payload) -> bool {
+        true
+    }
+    /// Makes a buffer reachable by the device. An error leaves the connection working.
+    fn pin(&mut self, _buf: &Buf) -> Result<Option<Pin>> {
+        Ok(None)
+    }
+    /// Says where a payload lies. A descriptor for it must be the next frame. An error leaves the
+    /// connection working.
+    fn place(&mut self, payload: &Payload, pin: Option<&Pin>, slot: u8) -> Result<Place>;
+    /// Ends the stream. Everything has been flushed.
+    fn finish(&mut self, writer: &mut Writer);
+    /// Ring bytes that were written and not given back.
+    fn backlog(&self, writer: &Writer) -> u64;
+}
+
+/// What a back end can say when the reader has no whole message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Refill {
+    /// The window has moved: look again.
+    Again,
+    Empty,
+    Finished,
+}
+
+/// A big message's payload.
+pub(crate) enum Fetched {
+    /// In a buffer of ours, with whether the library copied it there.
+    Landed(Buf, bool),
+    /// In the peer's pages.
+    Lent(Lease),
+}
+
+/// A back end's receiving half. No call blocks. An error ends the connection.
+pub(crate) trait Inlet: Sleeper {
+    /// Deals with what the reader found in place of a message. All that was lent is back by now.
+    fn refill(&mut self, reader: &mut Reader, found: Look) -> Result<Refill>;
+    /// Gets the payload of the oldest descriptor, over as many calls as that takes. It may take
+    /// `into` to land in.
+    fn fetch(
+        &mut self,
+        reader: &mut Reader,
+        descriptor: &Descriptor,
+        into: &mut Option<Buf>,
+    ) -> Result<Option<Fetched>>;
+    /// Whether to `prefetch` one more descriptor, if it is the next frame.
+    fn wants_prefetch(&self) -> bool {
+        false
+    }
+    fn prefetch(&mut self, _descriptor: &Descriptor) -> Result<()> {
+        Ok(())
+    }
+    /// Whether an urgent message or the end of the stream waits, or the sender has stalled.
+    fn is_pressing(&mut self, reader: &mut Reader) -> Result<bool>;
+    /// Tells the peer that nothing more will be read.
+    fn stop(&mut self);
+}
+
+/// The part of a back end that works while the application is elsewhere.
+pub(crate) trait Driver: Send + Sync {
+    /// Ends the loans that the peer is done with.
+    fn reclaim(&self);
+    /// Background work on a sound connection. Returns when to be called again at the latest.
+    fn attend(&self, waits: &mut WaitSet) -> Option<Instant>;
+    /// `None` once the peer can read everything without us; else a number that changes with progress.
+    fn undelivered(&self) -> Option<u64>;
+    /// Hangs up, wakes every waiter and frees what it can, over as many calls as that takes.
+    fn hang_up(&self, waits: &mut WaitSet) -> Next;
+    /// Fills in the back end's share of the sending half's counters.
+    fn count(&self, stats: &mut Stats);
+}
+
+/// An enum, so that the calls on the hot path can be inlined.
+pub(crate) enum AnyOutlet {
+    Shm(shm::ShmOutlet),
+    Tcp(tcp::TcpOutlet),
+    Rdma(rdma::RdmaOutlet),
+}
+
+impl AnyOutlet {
+    #[inline]
+    pub(crate) fn get(&mut self) -> &mut dyn Outlet {
+        match self {
+            Self::Shm(outlet) => outlet,
+            Self::Tcp(outlet) => outlet,
+            Self::Rdma(outlet) => outlet,
+        }
+    }
+
+    pub(crate) fn get_ref(&self) -> &dyn Outlet {
+        match self {
+            Self::Shm(outlet) => outlet,
+            Self::Tcp(outlet) => outlet,
+            Self::Rdma(outlet) => outlet,
+        }
+    }
+
+    /// Whether the peer's receiver is known to have gone, by a flag that costs nothing to read.
+    #[inline]
+    pub(crate) fn sees_stop(&self) -> bool {
+        matches!(self, Self::Shm(outlet) if outlet.sees_stop())
+    }
+
+    #[inline]
+    pub(crate) fn flush(&mut self, writer: &mut Writer, urgent: bool) -> Result<()> {
+        match self {
+            Self::Shm(outlet) => outlet.flush(writer, urgent),
+            Self::Tcp(outlet) => outlet.flush(writer, urgent),
+            Self::Rdma(outlet) => outlet.flush(writer, urgent),
+        }
+    }
+}
+
+pub(crate) type AnyInlet = Box<dyn Inlet + Send + Sync>;
+
+/// Starts a background task that brings requests to `lobby`. Returns the address that it has.
+pub(crate) fn listen(
+    address: &Address,
+    config: &Config,
+    lobby: &Arc<Lobby>,
+    job: &Job,
+) -> Result<Address> {
+    match address.backend() {
+        Backend::Shm => shm::listen(address, config, lobby, job),
+        Backend::Tcp => dial::first_that_binds(address, |at| tcp::listen(at, config, lobby, job)),
+        Backend::Rdma => dial::first_that_binds(address, |at| rdma::listen(at, config, lobby, job)),
+    }
+}

@@ -1,0 +1,130 @@
+//! The client's way through rdma_cm: address, route, request, answer.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use ringway_verbs_sys as sys;
+
+use super::endpoint::Endpoint;
+use super::{device_removed, path, verb_failed};
+use crate::address::Backend;
+use crate::config::Config;
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::fabric;
+use crate::link::Link;
+use crate::link::dial::Pause;
+use crate::os::cm::{Event, Id, IdOption};
+use crate::os::poll::READABLE;
+use crate::wire::handshake::{Greeting, RdmaMode, Verdict};
+
+/// The status of a rejection when nobody listens on the port.
+const NO_LISTENER: i32 = 8;
+
+const LIKELY_CAUSES: &str = "check that the peer's address is on an RDMA device, that UDP port 4791 \
+    is not filtered, that both use the same RoCE version and MTU, or on InfiniBand that a subnet \
+    manager runs; `ringway doctor` tests this side";
+
+pub(in crate::link) async fn connect(mut to: SocketAddr, config: &Config, pause: &Pause) -> Result<Link> {
+    path::refuse_loopback(to)?;
+    let own_address = |device| path::own_address(device, to.ip());
+    let from = match (config.source, config.device.as_deref()) {
+        (None, device @ Some(_)) => own_address(device)?,
+        (source, _) => source,
+    };
+    // What a wildcard listener gives as its address means this host.
+    if to.ip().is_unspecified() {
+        to.set_ip(from.or(own_address(None)?).ok_or_else(|| fabric::explain_no_device(None))?);
+    }
+    let from = from.map(|from| {
+        // With the destination's zone, which a link-local source needs too.
+        let mut address = to;
+        address.set_ip(from);
+        address.set_port(0);
+        address
+    });
+    for mode in [RdmaMode::WriteRing, RdmaMode::SendReceive] {
+        if let Some(link) = attempt(from, to, mode, config, pause).await? {
+            return Ok(link);
+        }
+    }
+    Err(Error::protocol("a refusal of both modes"))
+}
+
+/// Gives `None` if the listener insists on the other mode.
+async fn attempt(from: Option<SocketAddr>, to: SocketAddr, mode: RdmaMode, config: &Config, pause: &Pause) -> Result<Option<Link>> {
+    let about = from.unwrap_or(to).ip();
+    let id = Arc::new(path::new_id(about)?);
+    if let Some(class) = config.traffic_class {
+        id.set(IdOption::TrafficClass(class)).cannot("set the traffic class")?;
+    }
+    let ms = config.connect_timeout.as_millis().clamp(1, i32::MAX as u128) as i32;
+    pause.stage(format!("while finding a path to the host; {LIKELY_CAUSES}"));
+    id.resolve_addr(from, to, ms).map_err(|cause| path::explain("resolve the address", about, cause))?;
+    expect(&id, sys::RDMA_CM_EVENT_ADDR_RESOLVED, about, pause).await?;
+    id.resolve_route(ms).map_err(|cause| path::explain("resolve the route", about, cause))?;
+    expect(&id, sys::RDMA_CM_EVENT_ROUTE_RESOLVED, about, pause).await?;
+
+    let mut request = Greeting::new(Verdict::Request, config.terms(Backend::Rdma, mode), &config.user_data);
+    let endpoint = Endpoint::new(&id, request.terms, config)?;
+    endpoint.introduce(&mut request);
+    id.connect(&request.encode(), endpoint.reads).map_err(|cause| verb_failed("send the request", cause))?;
+    let local = id.addresses()[0].map_or("this host".into(), |local| local.ip().to_string());
+    let silence = format!("no answer from {} to {local}", to.ip());
+    pause.stage(format!("with {silence}; the listener may not be calling accept; else {LIKELY_CAUSES}"));
+
+    let event = next_event(&id, pause).await?;
+    let refused = |text| Err(Error::new(ErrorKind::Refused, text));
+    match event.kind {
+        sys::RDMA_CM_EVENT_REJECTED if event.status == NO_LISTENER => refused("cannot connect: nobody listens there".into()),
+        sys::RDMA_CM_EVENT_REJECTED if event.data.iter().all(|&byte| byte == 0) => refused(format!(
+            "the listener went away or is not Ringway (rejected with status {})",
+            event.status
+        )),
+        sys::RDMA_CM_EVENT_ESTABLISHED | sys::RDMA_CM_EVENT_REJECTED => {
+            let answer = Greeting::decode(&event.data)?;
+            let rejected = event.kind == sys::RDMA_CM_EVENT_REJECTED;
+            match answer.verdict {
+                Verdict::WrongMode if rejected => return Ok(None),
+                Verdict::Accept if rejected => return Err(Error::protocol("a yes in a rejection")),
+                _ => {}
+            }
+            let answer = answer.into_acceptance(request.terms)?;
+            if answer.terms.mode != request.terms.mode {
+                return Err(Error::protocol("a yes in another mode"));
+            }
+            endpoint.into_link(answer.terms, &answer, true, config).map(Some)
+        }
+        _ => {
+            let text = format_args!("{silence} ({}); {LIKELY_CAUSES}", cause_of(&event));
+            Err(Error::new(ErrorKind::Unreachable, text))
+        }
+    }
+}
+
+fn cause_of(event: &Event) -> io::Error {
+    io::Error::from_raw_os_error(event.status.saturating_abs())
+}
+
+async fn next_event(id: &Id, pause: &Pause) -> Result<Event> {
+    loop {
+        match id.next_event().map_err(|cause| verb_failed("read a connection event", cause))? {
+            Some(event) if event.kind == sys::RDMA_CM_EVENT_DEVICE_REMOVAL => return Err(device_removed()),
+            Some(event) if event.kind == sys::RDMA_CM_EVENT_ADDR_CHANGE => {}
+            Some(event) => return Ok(event),
+            None => pause.on(id.channel().clone(), READABLE).await,
+        }
+    }
+}
+
+async fn expect(id: &Id, kind: u32, about: std::net::IpAddr, pause: &Pause) -> Result<()> {
+    let event = next_event(id, pause).await?;
+    if event.kind == kind {
+        return Ok(());
+    }
+    let error = path::explain("find a path to the host", about, cause_of(&event));
+    Err(match error.kind() {
+        ErrorKind::Unavailable | ErrorKind::PermissionDenied => error,
+        _ => error.explained(ErrorKind::Unreachable, LIKELY_CAUSES),
+    })
+}

@@ -1,0 +1,126 @@
+//! The listener's way through rdma_cm. A request arrives whole, so no client can stall in it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use ringway_verbs_sys as sys;
+
+use super::endpoint::Endpoint;
+use super::{device_removed, path, verb_failed};
+use crate::address::{Address, Backend};
+use crate::config::Config;
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::link::doorman::gave_up;
+use crate::link::lobby::Door;
+use crate::link::{Knock, Link, Lobby};
+use crate::os::cm::{Event, Id, IdOption, Reads};
+use crate::os::poll::{READABLE, WaitSet};
+use crate::service::{Job, Next, Task};
+use crate::wire::handshake::{Greeting, Verdict};
+
+/// Requests taken in one turn, so that a flood of them leaves time for other tasks.
+const REQUESTS_PER_TURN: usize = 64;
+
+pub(in crate::link) fn listen(at: SocketAddr, config: &Config, lobby: &Arc<Lobby>, job: &Job) -> Result<SocketAddr> {
+    path::refuse_loopback(at)?;
+    let id = path::new_id(at.ip())?;
+    if let Some(class) = config.traffic_class {
+        id.set(IdOption::TrafficClass(class)).cannot("set the traffic class")?;
+    }
+    id.bind(at).map_err(|cause| match cause.raw_os_error() {
+        // The port is a privileged one.
+        Some(libc::EACCES) => Error::os("bind", cause),
+        _ => path::explain("bind", at.ip(), cause),
+    })?;
+    if id.device().is_some() {
+        path::choose_vector(&path::check_device(&id, config)?, config)?;
+    } else if let Some(device) = &config.device {
+        path::own_address(Some(device), at.ip())?;
+    }
+    id.listen().cannot("listen")?;
+    let mut bound = at;
+    bound.set_port(id.addresses()[0].map_or(at.port(), |local| local.port()));
+    job.start(Porter { id, lobby: lobby.clone(), config: config.clone() });
+    Ok(bound)
+}
+
+/// The task that turns connect requests into knocks.
+struct Porter {
+    id: Id,
+    lobby: Arc<Lobby>,
+    config: Config,
+}
+
+impl Porter {
+    fn receive(&self, mut id: Id, event: &Event) {
+        match self.screen(&mut id, event) {
+            Ok((request, _)) if self.insists_on_other_mode(&request) => {
+                id.reject(&Greeting::denial(Verdict::WrongMode, &[]).encode());
+            }
+            Ok((request, peer)) => {
+                let door = RdmaDoor { id: Arc::new(id), reads: event.reads };
+                self.lobby.push(Ok(Knock::new(request, peer, door)));
+            }
+            Err(error) => id.reject(&self.lobby.refuse(error).encode()),
+        }
+    }
+
+    fn screen(&self, id: &mut Id, event: &Event) -> Result<(Greeting, Address)> {
+        let request = Greeting::decode(&event.data)?.into_request()?;
+        path::check_device(id, &self.config)?;
+        let peer = id.addresses()[1].ok_or_else(|| Error::protocol("an address that is not IP"))?;
+        id.move_to_own_channel().cannot("accept a connection")?;
+        Ok((request, Address::from_socket(Backend::Rdma, peer)))
+    }
+
+    fn insists_on_other_mode(&self, request: &Greeting) -> bool {
+        self.config.terms(Backend::Rdma, request.terms.mode).mode != request.terms.mode
+    }
+}
+
+impl Task for Porter {
+    fn run(&mut self, waits: &mut WaitSet) -> Next {
+        for _ in 0..REQUESTS_PER_TURN {
+            let error = match self.id.next_event() {
+                Ok(None) => break,
+                Ok(Some(event)) if event.kind == sys::RDMA_CM_EVENT_DEVICE_REMOVAL => device_removed(),
+                Ok(Some(mut event)) => {
+                    event.request.take().into_iter().for_each(|id| self.receive(id, &event));
+                    continue;
+                }
+                Err(cause) => verb_failed("read a connection event", cause),
+            };
+            self.lobby.close(error);
+            return Next::Done;
+        }
+        waits.add(self.id.channel().clone(), READABLE);
+        Next::Wait(None)
+    }
+}
+
+struct RdmaDoor {
+    id: Arc<Id>,
+    /// What the client allows, as seen from here.
+    reads: Reads,
+}
+
+impl Door for RdmaDoor {
+    fn admit(&mut self, request: &Greeting, mut answer: Greeting, config: &Config) -> Result<Link> {
+        let endpoint = Endpoint::new(&self.id, answer.terms, config)?;
+        endpoint.introduce(&mut answer);
+        let reads = Reads {
+            incoming: endpoint.reads.incoming.min(self.reads.incoming),
+            outgoing: endpoint.reads.outgoing.min(self.reads.outgoing),
+        };
+        self.id.accept(&answer.encode(), reads).map_err(|cause| match verb_failed("accept", cause) {
+            // The kernel has only EINVAL for a client that has given up.
+            error if error.kind() == ErrorKind::Other => gave_up(),
+            error => error,
+        })?;
+        endpoint.into_link(answer.terms, request, false, config)
+    }
+
+    fn deny(&mut self, answer: &Greeting) {
+        self.id.reject(&answer.encode());
+    }
+}

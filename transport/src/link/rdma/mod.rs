@@ -1,0 +1,183 @@
+//! RDMA verbs over one reliable connection.
+//!
+//! Frames are built in a registered mirror, and each flush is one post: an RDMA write into the same
+//! place of the peer's ring, or a send into one of its posted buffers. The immediate carries credits.
+//! The receiver reads only what completions have announced, and pulls big payloads by RDMA read.
+//!
+//! The halves share two short locks, never held across user code or sleep. In lock order: the
+//! reaper's, around the completion queue; the poster's, around the send queue and the credits.
+//!
+//! Invariant: memory that the device may touch is freed only after its completion, or once the
+//! queue pair is gone.
+
+mod connect;
+mod endpoint;
+mod inlet;
+mod landing;
+mod listen;
+mod outlet;
+mod path;
+mod poster;
+mod pull;
+mod reaper;
+
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+pub(super) use connect::connect;
+pub(super) use listen::listen;
+pub(crate) use outlet::RdmaOutlet;
+use poster::Poster;
+use reaper::Reaper;
+use ringway_ring::{Half, Sleep, Wish};
+use ringway_verbs_sys as sys;
+
+use super::{Common, Driver};
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::cm::{Id, release_removed_devices};
+use crate::os::lock;
+use crate::os::poll::{Alias, READABLE, Signal, WaitSet, earlier};
+use crate::pool::{Chunk, Pin};
+use crate::service::{Next, next_beat};
+use crate::stats::Stats;
+
+/// How soon the background thread tries again to post what found the send queue full.
+const RETRY: Duration = Duration::from_millis(1);
+
+type Registrar = Box<dyn Fn(&Chunk) -> Result<Pin> + Send + Sync>;
+
+struct Rdma {
+    common: Arc<Common>,
+    reaper: Mutex<Reaper>,
+    poster: Mutex<Poster>,
+    /// By `Half`: raised when someone else has reaped that half's news.
+    signals: [Arc<Signal>; 2],
+    /// The completion channel. A removed device is freed only when that is closed.
+    channel: Arc<Alias>,
+    registrar: Registrar,
+    watch: Mutex<Watch>,
+    locked_bytes: usize,
+}
+
+/// The background task's own state.
+struct Watch {
+    id: Option<Arc<Id>>,
+    /// On the accepting side, until the client has answered: by when it must.
+    unconfirmed: Option<Option<Instant>>,
+    next_probe: Option<Instant>,
+}
+
+fn device_removed() -> Error {
+    Error::new(ErrorKind::DeviceRemoved, "the RDMA device was removed")
+}
+
+/// A verb that fails on a working connection.
+#[cold]
+fn verb_failed(action: &str, cause: io::Error) -> Error {
+    match cause.raw_os_error() {
+        Some(libc::EIO | libc::ENODEV) => device_removed(),
+        _ => Error::os(action, cause),
+    }
+}
+
+impl Rdma {
+    /// Reaps on behalf of a caller that is neither half.
+    fn reap(&self) {
+        lock(&self.reaper).reap(self, None);
+    }
+
+    fn arm(&self, half: Half, _: Sleep, wish: Wish) {
+        lock(&self.reaper).arm(self, half, wish);
+    }
+
+    fn disarm(&self, half: Half) {
+        lock(&self.reaper).sleepers.disarm(half);
+    }
+
+    fn watch(&self, half: Half, waits: &mut WaitSet) {
+        waits.add(self.channel.clone(), READABLE);
+        waits.add(self.signals[half as usize].clone(), READABLE);
+    }
+
+    /// Reads the connection manager's events. Returns the error that they end the connection with.
+    fn serve_events(&self, id: &Id, watch: &mut Watch) -> Option<Error> {
+        let lost = |how| Error::new(ErrorKind::PeerLost, format_args!("the peer is lost: {how}"));
+        let mut end = None;
+        loop {
+            match id.next_event().map(|event| event.map(|event| event.kind)) {
+                Ok(None) => break,
+                Ok(Some(sys::RDMA_CM_EVENT_ESTABLISHED)) => {
+                    watch.unconfirmed = None;
+                    lock(&self.poster).confirm(&self.common);
+                }
+                Ok(Some(sys::RDMA_CM_EVENT_DEVICE_REMOVAL)) => return Some(device_removed()),
+                Ok(Some(sys::RDMA_CM_EVENT_DISCONNECTED | sys::RDMA_CM_EVENT_REJECTED)) => {
+                    end = Some(lost("its process ended, or it aborted the connection"));
+                }
+                // After a neighbour's change this comes on sound connections too; the probe decides.
+                Ok(Some(sys::RDMA_CM_EVENT_UNREACHABLE | sys::RDMA_CM_EVENT_CONNECT_ERROR)) => {
+                    watch.unconfirmed = watch.unconfirmed.map(|_| Some(Instant::now()));
+                }
+                Ok(Some(_)) => {}
+                Err(cause) => return Some(verb_failed("read a connection event", cause)),
+            }
+        }
+        if watch.unconfirmed.flatten().is_some_and(|deadline| deadline <= Instant::now()) {
+            watch.unconfirmed = None;
+            self.reap();
+            if !lock(&self.poster).is_confirmed() {
+                end = Some(lost("it never finished the handshake"));
+            }
+        }
+        end
+    }
+}
+
+impl Driver for Rdma {
+    fn reclaim(&self) {
+        self.reap();
+    }
+
+    fn attend(&self, waits: &mut WaitSet) -> Option<Instant> {
+        let mut watch = lock(&self.watch);
+        let id = watch.id.clone()?;
+        let end = self.serve_events(&id, &mut watch);
+        // Before the verdict, since the peer's last words may tell that it closed in order.
+        self.reap();
+        if let Some(error) = end {
+            self.common.fail(error);
+        }
+        let mut poster = lock(&self.poster);
+        if watch.next_probe.is_some_and(|due| due <= Instant::now()) {
+            poster.probe(&self.common);
+            watch.next_probe = next_beat(self.common.liveness / 4);
+        }
+        waits.add(id.channel().clone(), READABLE);
+        let retry = poster.is_behind().then(|| Instant::now() + RETRY);
+        earlier(earlier(retry, watch.next_probe), watch.unconfirmed.flatten())
+    }
+
+    fn undelivered(&self) -> Option<u64> {
+        let stopping = lock(&self.reaper).is_stopping();
+        let poster = lock(&self.poster);
+        let owes = stopping || poster.has_unacknowledged() || self.common.loans().count() > 0;
+        owes.then(|| poster.progress())
+    }
+
+    fn hang_up(&self, _: &mut WaitSet) -> Next {
+        if let Some(id) = lock(&self.watch).id.take() {
+            id.disconnect();
+            lock(&self.reaper).tear_down(self);
+        }
+        if self.common.fault().is_some_and(|fault| fault.kind() == ErrorKind::DeviceRemoved) {
+            release_removed_devices();
+        }
+        Next::Done
+    }
+
+    fn count(&self, stats: &mut Stats) {
+        lock(&self.poster).count(stats);
+        stats.ring_bytes = self.locked_bytes as u64;
+    }
+}

@@ -1,0 +1,157 @@
+//! The sending half. Invariant: the writer's window is open only while the post that will carry it is
+//! sure to go out, so a message that has been accepted never waits for a later call.
+
+use std::sync::Arc;
+
+use ringway_ring::{Flags, Half, Sleep, Space, Wish, Writer};
+
+use super::Rdma;
+use super::poster::Poster;
+use crate::error::Result;
+use crate::link::{Outlet, Sleeper};
+use crate::os::lock;
+use crate::os::pages::Pages;
+use crate::os::poll::WaitSet;
+use crate::pool::{Buf, Payload, Pin};
+use crate::wire::descriptor::Place;
+use crate::wire::handshake::RdmaMode;
+
+/// A post starts with at least this much room before the mirror's end, so that a batch of small
+/// messages is not split by the wrap.
+const UNBROKEN_RUN: usize = 4096;
+
+pub(crate) struct RdmaOutlet {
+    rdma: Arc<Rdma>,
+    mirror: Pages,
+    window: Window,
+    max_loans: usize,
+    /// Data has been posted since a stall was last reported.
+    unreported: bool,
+}
+
+struct Window {
+    space: Space,
+    /// The most bytes in one post.
+    longest: usize,
+    unbroken: usize,
+    /// `WRAP`, if the next post starts a lap.
+    wrapped: Flags,
+}
+
+impl Window {
+    #[inline]
+    fn open(&mut self, poster: &Poster, writer: &mut Writer, size: usize) -> bool {
+        let starts_post = writer.pending() == 0;
+        if starts_post && !poster.may_post_data() {
+            writer.limit(0);
+            return false;
+        }
+        self.space.free_to(writer, poster.freed()).expect("checked when it was credited");
+        let wraps = |size| self.space.should_wrap(writer, size);
+        if starts_post && (wraps(size) || wraps(self.unbroken.max(size))) {
+            self.space.wrap(writer);
+            self.wrapped = Flags::WRAP;
+        }
+        self.space.widen(writer, size);
+        writer.limit(self.longest);
+        writer.fits(size)
+    }
+}
+
+impl RdmaOutlet {
+    pub(super) fn new(rdma: Arc<Rdma>, mirror: Pages) -> Self {
+        let terms = rdma.common.terms;
+        let window = Window {
+            space: Space::carried(mirror.len()),
+            longest: if terms.mode == RdmaMode::WriteRing { mirror.len() } else { terms.buffer_size },
+            unbroken: UNBROKEN_RUN.min(mirror.len() / 8),
+            wrapped: Flags::NONE,
+        };
+        let max_loans = lock(&rdma.poster).max_loans();
+        Self { rdma, mirror, window, max_loans, unreported: false }
+    }
+
+    fn open(&mut self, writer: &mut Writer, size: usize) -> bool {
+        self.window.open(&lock(&self.rdma.poster), writer, size)
+    }
+}
+
+impl Outlet for RdmaOutlet {
+    fn make_room(&mut self, writer: &mut Writer, size: usize) -> Result<bool> {
+        if self.open(writer, size) {
+            return Ok(true);
+        }
+        lock(&self.rdma.reaper).reap(&self.rdma, Some(Half::Send));
+        if self.open(writer, size) {
+            return Ok(true);
+        }
+        if writer.pending() == 0 {
+            return Ok(false);
+        }
+        self.flush(writer, false)?;
+        Ok(self.open(writer, size))
+    }
+
+    fn flush(&mut self, writer: &mut Writer, urgent: bool) -> Result<()> {
+        let bytes = writer.seal(&self.mirror);
+        let mut flags = std::mem::take(&mut self.window.wrapped);
+        if urgent {
+            flags = flags | Flags::URGENT;
+        }
+        self.unreported = true;
+        let mut poster = lock(&self.rdma.poster);
+        let posted = poster.post_data(&self.rdma.common, bytes, self.window.space.position(writer), flags);
+        if !(poster.may_post_data() && writer.fits(self.window.unbroken)) || self.window.longest < self.mirror.len() {
+            self.window.open(&poster, writer, 0);
+        }
+        posted
+    }
+
+    fn report_stall(&mut self, writer: &mut Writer) {
+        if self.unreported {
+            let mut poster = lock(&self.rdma.poster);
+            if poster.peer_wants_stalls && poster.post_empty(&self.rdma.common, Flags::URGENT, 0) {
+                self.unreported = false;
+                self.window.open(&poster, writer, 0);
+            }
+        }
+    }
+
+    fn max_loans(&self) -> usize {
+        self.max_loans
+    }
+
+    fn pin(&mut self, buf: &Buf) -> Result<Option<Pin>> {
+        let pinned = (!buf.is_empty()).then(|| (self.rdma.registrar)(buf.chunk())).transpose();
+        let common = &self.rdma.common;
+        pinned.map_err(|error| if common.is_open() { error } else { common.send_error() })
+    }
+
+    fn place(&mut self, payload: &Payload, pin: Option<&Pin>, _: u8) -> Result<Place> {
+        let key = pin.map_or(0, |pin| pin.keys().remote.0);
+        Ok(Place { address: payload.address(), key, new_chunk: false })
+    }
+
+    fn finish(&mut self, _: &mut Writer) {
+        self.disarm();
+        lock(&self.rdma.poster).say(&self.rdma.common, Flags::FINISH);
+    }
+
+    fn backlog(&self, writer: &Writer) -> u64 {
+        self.window.space.position(writer) - lock(&self.rdma.poster).freed()
+    }
+}
+
+impl Sleeper for RdmaOutlet {
+    fn arm(&mut self, sleep: Sleep, wish: Wish) {
+        self.rdma.arm(Half::Send, sleep, wish);
+    }
+
+    fn disarm(&mut self) {
+        self.rdma.disarm(Half::Send);
+    }
+
+    fn watch(&self, waits: &mut WaitSet) {
+        self.rdma.watch(Half::Send, waits);
+    }
+}

@@ -1,0 +1,155 @@
+//! The device, port, GID and vector of a connection: chosen, checked and reported.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use crate::config::{Config, Vector};
+use crate::error::{Error, ErrorKind, Result};
+use crate::fabric::{self, PortState, RoceVersion};
+use crate::link::RdmaInfo;
+use crate::os::cm::{self, Id, release_removed_devices};
+use crate::os::device::Context;
+use crate::os::lock;
+use crate::os::poll::WaitSet;
+use crate::os::process::PerProcess;
+use crate::os::queue::Queue;
+use crate::service::{Job, Next, Task, next_beat};
+use crate::wire::handshake::RdmaMode;
+
+/// How often to look for removed devices that librdmacm holds open although we have no id on them.
+/// Nothing announces those, and their removal blocks until we look.
+const RESCAN: Duration = Duration::from_secs(2);
+
+struct Rescan;
+
+impl Task for Rescan {
+    fn run(&mut self, _: &mut WaitSet) -> Next {
+        release_removed_devices();
+        Next::Wait(next_beat(RESCAN))
+    }
+}
+
+pub(super) fn new_id(about: IpAddr) -> Result<Id> {
+    static RESCANNING: PerProcess<bool> = PerProcess::new();
+    let id = Id::new(cm::load()?).map_err(|cause| explain("create an rdma_cm id", about, cause))?;
+    let mut rescanning = lock(RESCANNING.get());
+    if !*rescanning {
+        Job::new()?.start(Rescan);
+        *rescanning = true;
+    }
+    Ok(id)
+}
+
+/// rdma_cm has one number for many causes, so the fabric is asked which it is.
+pub(super) fn explain(action: &str, about: IpAddr, cause: io::Error) -> Error {
+    match cause.raw_os_error() {
+        Some(libc::ENODEV | libc::ENOENT | libc::EACCES | libc::EADDRNOTAVAIL) => {
+            fabric::explain_no_device(Some(about).filter(|about| !about.is_unspecified()))
+        }
+        _ => Error::os(action, cause),
+    }
+}
+
+pub(super) fn refuse_loopback(address: SocketAddr) -> Result<()> {
+    if !address.ip().to_canonical().is_loopback() {
+        return Ok(());
+    }
+    let text = "RDMA does not run over loopback, and a listener there would be open to every host; \
+        use the address of an RDMA interface (see `ringway devices`), or shm:// on one host";
+    Err(Error::new(ErrorKind::InvalidInput, text))
+}
+
+/// An address of `device`, or of any device, in the family of `like`. InfiniBand GIDs are no IP
+/// addresses, so there the routing table decides.
+pub(super) fn own_address(device: Option<&str>, like: IpAddr) -> Result<Option<IpAddr>> {
+    let mut devices = fabric::devices()?;
+    let names: Vec<_> = devices.iter().map(|device| device.name().to_owned()).collect();
+    if let Some(name) = device {
+        devices.retain(|device| device.name() == name);
+        if devices.is_empty() {
+            let text = format_args!("there is no RDMA device {name:?}; this machine has {names:?}");
+            return Err(Error::new(ErrorKind::Unavailable, text));
+        }
+    }
+    let scope = |address: IpAddr| match address {
+        IpAddr::V4(_) => None,
+        IpAddr::V6(address) => Some(address.is_unicast_link_local()),
+    };
+    let ports = devices.iter().flat_map(|device| device.ports());
+    let gids = ports.filter(|port| port.state() == PortState::Active).flat_map(|port| port.gids());
+    let addresses = gids.filter(|gid| gid.network().roce_version().is_some()).map(|gid| gid.address());
+    // The one that shares the longest prefix is likeliest to be on the peer's network.
+    let bits = |address: IpAddr| match address {
+        IpAddr::V4(address) => address.to_bits().into(),
+        IpAddr::V6(address) => address.to_bits(),
+    };
+    Ok(addresses.filter(|&address| scope(address) == scope(like)).min_by_key(|&address| bits(address) ^ bits(like)))
+}
+
+/// The device that `id` has been given, if it will do.
+pub(super) fn check_device(id: &Id, config: &Config) -> Result<Context> {
+    let unavailable = |text: String| Err(Error::new(ErrorKind::Unavailable, text));
+    let Some((device, _)) = id.device() else { return Err(fabric::explain_no_device(None)) };
+    match (device.name(), &config.device) {
+        (name, _) if device.is_iwarp() => unavailable(format!("{name} is an iWARP device, which is not supported; use tcp://")),
+        (name, Some(wanted)) if name != *wanted => unavailable(format!(
+            "the address leads to {name}, and Config::device asks for {wanted}; use an address of \
+             that device, or set Config::source to one"
+        )),
+        _ => Ok(device),
+    }
+}
+
+pub(super) fn choose_vector(device: &Context, config: &Config) -> Result<u32> {
+    static DEALT: AtomicU32 = AtomicU32::new(0);
+    let count = device.completion_vectors().max(1);
+    match &config.vector {
+        Vector::Any => Ok(DEALT.fetch_add(1, Ordering::Relaxed) % count),
+        Vector::ForCore { cores, index } => Ok(fabric::vector_for_core(&device.name(), count, cores, *index)),
+        &Vector::Fixed(vector) if vector < count => Ok(vector),
+        Vector::Fixed(vector) => Err(Error::invalid(format_args!(
+            "Config::completion_vector is {vector}, and {} has vectors 0 to {}",
+            device.name(),
+            count - 1
+        ))),
+    }
+}
+
+/// What a connected queue pair really uses, if that meets the requirements.
+pub(super) fn describe(id: &Id, queue: &Queue, mode: RdmaMode, vector: u32, config: &Config) -> Result<RdmaInfo> {
+    let (device, port) = id.device().expect("a connected id has a device");
+    let path = queue.path()?;
+    let gid = fabric::gid_at(&device, port, path.ah_attr.grh.sgid_index.into())?;
+    let info = RdmaInfo {
+        mode,
+        device: device.name(),
+        port,
+        roce_version: gid.as_ref().and_then(|gid| gid.network().roce_version()),
+        gid,
+        completion_vector: vector,
+        mtu: 128 << path.path_mtu.min(5),
+        traffic_class: path.ah_attr.grh.traffic_class,
+        max_inline: queue.max_inline(),
+    };
+    match config.roce_version {
+        Some(wanted) if info.roce_version != Some(wanted) => Err(wrong_version(&info, wanted)),
+        _ => Ok(info),
+    }
+}
+
+fn wrong_version(info: &RdmaInfo, wanted: RoceVersion) -> Error {
+    let RdmaInfo { device, port, .. } = info;
+    let mode = if wanted == RoceVersion::V1 { "IB/RoCE v1" } else { "RoCE v2" };
+    let text = match info.roce_version {
+        None => format!("{wanted} is required, and port {port} of {device} is InfiniBand"),
+        Some(used) => format!(
+            "{wanted} is required, and the connection on port {port} of {device} uses {used}; the \
+             connecting host chooses for a whole port: if its port has that version (see `ringway \
+             devices`), run there `mkdir -p /sys/kernel/config/rdma_cm/{device} && echo '{mode}' > \
+             /sys/kernel/config/rdma_cm/{device}/ports/{port}/default_roce_mode`"
+        ),
+    };
+    Error::new(ErrorKind::Unavailable, text)
+}

@@ -1,0 +1,78 @@
+//! One direction's shared words and socket, and how its two ends wake each other.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use ringway_ring::{Bell, Half, Memory, Sleep, Wish};
+use rustix::event::PollFlags;
+
+use crate::os::pages::Pages;
+use crate::os::poll::{is_ready, remaining};
+use crate::os::socket;
+
+// Offsets of the words. Those that change often lie 128 bytes apart, since processors fetch cache
+// lines in pairs.
+const RECEIVER_BELL: Bell = Bell::at(0);
+/// Non-zero once the receiver has gone. Beside its bell, which the sender reads anyway.
+pub(super) const STOPPED: usize = 8;
+const SENDER_BELL: Bell = Bell::at(128);
+/// The ring position up to which the receiver is done.
+pub(super) const CURSOR: usize = 256;
+/// How many descriptors the receiver has taken.
+pub(super) const RECEIVED: usize = 384;
+/// One bit for each loan that the receiver is done with. The sender clears them.
+pub(super) const RELEASED: usize = 392;
+/// The ring position up to which messages are pressing.
+pub(super) const PRESSING: usize = 512;
+/// The bytes that one lane's words take.
+pub(super) const WORDS_LEN: usize = 1024;
+
+#[derive(Clone)]
+pub(super) struct Lane {
+    pub(super) words: Pages,
+    pub(super) socket: Arc<OwnedFd>,
+}
+
+pub(super) const fn bell(half: Half) -> Bell {
+    match half {
+        Half::Send => SENDER_BELL,
+        Half::Receive => RECEIVER_BELL,
+    }
+}
+
+impl Lane {
+    /// Wakes the peer's half if it sleeps, and returns whether it did.
+    #[inline]
+    pub(super) fn ring(&self, half: Half, urgent: bool) -> bool {
+        bell(half).ring(&self.words, urgent).map(|sleep| self.wake(half, sleep)).is_some()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wake(&self, half: Half, sleep: Sleep) {
+        match sleep {
+            Sleep::Blocked => self.words.wake(bell(half).offset()),
+            // If this fails the socket is full, and so readable, or the peer is gone.
+            Sleep::Polling => _ = socket::send(&self.socket, &[0]),
+        }
+    }
+
+    /// Wakes our own half from a blocking call, whatever the peer has done to its bell.
+    pub(super) fn rouse(&self, half: Half) {
+        // Pairs with the fence in `Bell::arm`: the sleeper sees the fault, or loses its flag here.
+        self.words.fence();
+        bell(half).disarm(&self.words);
+        self.words.wake(bell(half).offset());
+    }
+
+    pub(super) fn block(&self, half: Half, wish: Wish, deadline: Option<Instant>) {
+        let armed = Bell::word(Sleep::Blocked, wish);
+        self.words.wait(bell(half).offset(), armed, remaining(deadline));
+    }
+
+    /// Whether the peer has closed its end of the socket for good.
+    pub(super) fn is_closed(&self) -> bool {
+        is_ready(&self.socket, PollFlags::empty())
+    }
+}

@@ -1,0 +1,176 @@
+//! The sending half: frames are built in the shared ring, and big payloads stay where they are.
+
+use std::io::IoSlice;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use ringway_ring::{Half, Kind, Memory, Sleep, Space, Wish, Writer};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
+
+use super::lane::{self, Lane, bell};
+use super::{CHUNK_TABLE, Shm};
+use crate::error::{Error, Result};
+use crate::link::{Outlet, Sleeper};
+use crate::os::pages::Pages;
+use crate::os::poll::{HUNG_UP, READABLE, WaitSet};
+use crate::os::socket;
+use crate::pool::{BLOCK_ALIGN, Chunk, Payload, Pin};
+use crate::wire::descriptor::Place;
+
+/// A chunk that the peer has mapped, at the same index in its own table.
+struct Known {
+    chunk: Weak<Chunk>,
+    last_use: u64,
+}
+
+pub(crate) struct ShmOutlet {
+    ring: Pages,
+    lane: Lane,
+    space: Space,
+    shm: Arc<Shm>,
+    known: Vec<Known>,
+    uses: u64,
+    /// What we last stored in the lane's `PRESSING` word.
+    pressing: u64,
+}
+
+impl ShmOutlet {
+    pub(super) fn new(shm: Arc<Shm>, ring: Pages) -> Self {
+        let (lane, space) = (shm.outgoing.clone(), Space::polled(ring.len()));
+        Self { ring, lane, space, shm, known: Vec::new(), uses: 0, pressing: 0 }
+    }
+
+    #[inline]
+    pub(crate) fn sees_stop(&self) -> bool {
+        self.lane.words.load(lane::STOPPED, Ordering::Relaxed) != 0
+    }
+
+    #[inline]
+    fn ring_bell(&self, urgent: bool) {
+        if self.lane.ring(Half::Receive, urgent) {
+            self.shm.doorbells.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    #[cold]
+    fn press(&mut self, position: u64) {
+        self.pressing = position;
+        // Pairs with the acquire load in `is_pressing`, after which the frames must be visible.
+        self.lane.words.store(lane::PRESSING, position, Ordering::Release);
+        self.ring_bell(true);
+    }
+
+    /// Passes a chunk's file to the peer, and returns the index that it gets.
+    #[cold]
+    fn introduce(&mut self, chunk: &Arc<Chunk>) -> Result<usize> {
+        let file = chunk.file().expect("checked by `can_lend`");
+        match socket::send_with(&self.lane.socket, &[IoSlice::new(&[0])], &[file]) {
+            Ok(_) => {}
+            Err(Errno::PIPE | Errno::CONNRESET | Errno::AGAIN) => {
+                // An honest peer empties the socket long before it is full.
+                self.shm.lose_peer();
+                return Err(self.shm.common.send_error());
+            }
+            Err(cause) => return Err(Error::os("pass pool memory to the peer", cause)),
+        }
+        let entry = Known { chunk: Arc::downgrade(chunk), last_use: 0 };
+        // A freed chunk goes first, so that the peer unmaps it.
+        let worth = |known: &Known| (known.chunk.strong_count() > 0, known.last_use);
+        match self.known.iter().enumerate().min_by_key(|(_, known)| worth(known)) {
+            Some((index, known)) if !worth(known).0 || self.known.len() == CHUNK_TABLE => {
+                self.known[index] = entry;
+                Ok(index)
+            }
+            _ => {
+                self.known.push(entry);
+                Ok(self.known.len() - 1)
+            }
+        }
+    }
+}
+
+impl Outlet for ShmOutlet {
+    fn make_room(&mut self, writer: &mut Writer, size: usize) -> Result<bool> {
+        // Pairs with the release store in `ShmInlet::give_back`.
+        let cursor = self.lane.words.load(lane::CURSOR, Ordering::Acquire);
+        if self.space.free_to(writer, cursor).is_err() {
+            return Err(self.shm.common.fail(Error::protocol("a cursor outside the ring")));
+        }
+        if self.space.should_wrap(writer, size) {
+            writer.terminate(&self.ring, Kind::Pad);
+            self.space.wrap(writer);
+            self.ring_bell(false);
+        }
+        Ok(self.space.widen(writer, size))
+    }
+
+    #[inline]
+    fn flush(&mut self, writer: &mut Writer, urgent: bool) -> Result<()> {
+        writer.publish(&self.ring);
+        if urgent {
+            self.press(self.space.position(writer));
+        } else {
+            self.ring_bell(false);
+        }
+        Ok(())
+    }
+
+    fn report_stall(&mut self, writer: &mut Writer) {
+        let position = self.space.position(writer);
+        if position != self.pressing {
+            self.press(position);
+        }
+    }
+
+    fn can_lend(&self, payload: &Payload) -> bool {
+        payload.buf().chunk().file().is_some() && payload.address() % BLOCK_ALIGN as u64 == 0
+    }
+
+    fn place(&mut self, payload: &Payload, _: Option<&Pin>, _: u8) -> Result<Place> {
+        let chunk = payload.buf().chunk();
+        let known = self.known.iter().position(|known| known.chunk.as_ptr() == Arc::as_ptr(chunk));
+        let index = known.map_or_else(|| self.introduce(chunk), Ok)?;
+        self.uses += 1;
+        self.known[index].last_use = self.uses;
+        let address = payload.address() - chunk.pages().address();
+        Ok(Place { address, key: index as u32, new_chunk: known.is_none() })
+    }
+
+    fn finish(&mut self, writer: &mut Writer) {
+        writer.terminate(&self.ring, Kind::Finish);
+        self.press(u64::MAX);
+    }
+
+    fn backlog(&self, writer: &Writer) -> u64 {
+        let cursor = self.lane.words.load(lane::CURSOR, Ordering::Relaxed);
+        self.space.position(writer).saturating_sub(cursor)
+    }
+}
+
+impl Sleeper for ShmOutlet {
+    fn arm(&mut self, sleep: Sleep, wish: Wish) {
+        if sleep == Sleep::Polling {
+            match recv(&self.lane.socket, &mut [0; 64], RecvFlags::DONTWAIT) {
+                Ok((1.., _)) | Err(Errno::AGAIN) => {}
+                _ => self.shm.lose_peer(),
+            }
+        }
+        bell(Half::Send).arm(&self.lane.words, sleep, wish);
+    }
+
+    fn disarm(&mut self) {
+        bell(Half::Send).disarm(&self.lane.words);
+    }
+
+    fn watch(&self, waits: &mut WaitSet) {
+        waits.add(self.lane.socket.clone(), READABLE);
+        // This is the socket that a failure on our own side shuts.
+        waits.add(self.shm.incoming.socket.clone(), HUNG_UP);
+    }
+
+    fn block(&mut self, wish: Wish, deadline: Option<Instant>) {
+        self.lane.block(Half::Send, wish, deadline);
+    }
+}

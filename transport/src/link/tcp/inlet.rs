@@ -1,0 +1,176 @@
+//! The receiving half: many frames per read, and big payloads read straight into their buffers.
+
+use std::io::IoSliceMut;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use ringway_ring::{FRAME_ALIGN, Kind, Look, Reader, Sleep, Wish, frame_size};
+
+use super::outlet::Piece;
+use super::{Tcp, padding};
+use crate::error::{Error, Result};
+use crate::link::{Fetched, Inlet, Refill, Sleeper};
+use crate::os::lock;
+use crate::os::pages::Pages;
+use crate::os::poll::{READABLE, WaitSet};
+use crate::pool::Buf;
+use crate::wire::descriptor::Descriptor;
+
+/// All that is read after a big message, at first. Another is likely, and its payload should not
+/// land among the frames.
+const CAUTIOUS_READ: usize = frame_size(Descriptor::LEN);
+
+/// A payload that is being read.
+struct Landing {
+    buf: Buf,
+    /// Counts the padding too.
+    got: usize,
+    copied: bool,
+}
+
+pub(super) struct TcpInlet {
+    tcp: Arc<Tcp>,
+    buffer: Pages,
+    filled: usize,
+    landing: Option<Landing>,
+    cautious: bool,
+}
+
+impl TcpInlet {
+    pub(super) fn new(tcp: Arc<Tcp>, buffer: Pages) -> Self {
+        Self { tcp, buffer, filled: 0, landing: None, cautious: false }
+    }
+
+    fn open(&self, reader: &mut Reader, at: usize) {
+        reader.open(at..self.filled, self.buffer.len());
+    }
+
+    /// Adds to the buffer. Returns whether anything came.
+    fn read(&mut self, reader: &mut Reader) -> Result<bool> {
+        let (mut at, size) = (reader.offset(), self.buffer.len());
+        // After this the longest frame, a quarter of the buffer, always has room.
+        if at == self.filled || (at > 0 && self.filled > size / 2) {
+            self.buffer.lend_mut(0..self.filled).copy_within(at.., 0);
+            (at, self.filled) = (0, self.filled - at);
+        }
+        let end = if self.cautious && self.filled == 0 { CAUTIOUS_READ } else { size };
+        let got = self.tcp.read(&mut [IoSliceMut::new(self.buffer.lend_mut(self.filled..end))]);
+        self.filled += got.unwrap_or(0);
+        self.cautious &= self.filled == 0;
+        self.open(reader, at);
+        got.map(|got| got > 0).ok_or_else(|| self.fault())
+    }
+
+    fn fault(&self) -> Error {
+        self.tcp.common.fault().expect("a failed read records why").clone()
+    }
+
+    /// Starts on a payload with the part of it that was read along with the frames.
+    fn begin(&mut self, reader: &mut Reader, mut buf: Buf) -> Landing {
+        let (at, len) = (reader.offset(), buf.len());
+        let got = (self.filled - at).min(len + padding(len));
+        buf[..got.min(len)].copy_from_slice(self.buffer.lend(at..at + got.min(len)));
+        if at + got == self.filled {
+            self.filled = 0;
+        }
+        self.open(reader, self.filled.min(at + got));
+        Landing { buf, got, copied: got > 0 }
+    }
+}
+
+impl Inlet for TcpInlet {
+    fn refill(&mut self, reader: &mut Reader, found: Look) -> Result<Refill> {
+        match found {
+            Look::Cut(header) if header.payload_len() > self.buffer.len() / 4 => {
+                Err(Error::protocol("a frame that is too long"))
+            }
+            Look::Pause | Look::Cut(_) => {
+                Ok(if self.read(reader)? { Refill::Again } else { Refill::Empty })
+            }
+            Look::Frame(Kind::Finish, _) => Ok(Refill::Finished),
+            // A second one comes only after the finish.
+            Look::Frame(Kind::Stop, header) if header.payload_len() == 8 => {
+                reader.advance(header);
+                self.tcp.common.note_peer_stopped();
+                Ok(Refill::Again)
+            }
+            _ => Err(Error::protocol("a malformed frame")),
+        }
+    }
+
+    fn fetch(
+        &mut self,
+        reader: &mut Reader,
+        descriptor: &Descriptor,
+        into: &mut Option<Buf>,
+    ) -> Result<Option<Fetched>> {
+        let len = descriptor.len;
+        let mut landing = match self.landing.take() {
+            Some(landing) => landing,
+            None => {
+                let buf = into.take().map_or_else(|| self.tcp.common.pool.landing(len), Ok)?;
+                self.begin(reader, buf)
+            }
+        };
+        while let left @ 1.. = len + padding(len) - landing.got {
+            let payload = &mut landing.buf[landing.got.min(len)..];
+            let zeros = &mut [0; FRAME_ALIGN][..left - payload.len()];
+            let next = self.buffer.lend_mut(0..CAUTIOUS_READ);
+            match self.tcp.read(&mut [payload, zeros, next].map(IoSliceMut::new)) {
+                None => return Err(self.fault()),
+                Some(0) => {
+                    self.landing = Some(landing);
+                    return Ok(None);
+                }
+                Some(got) => {
+                    landing.got += got.min(left);
+                    self.filled = got.saturating_sub(left);
+                    self.open(reader, 0);
+                }
+            }
+        }
+        self.cautious = len > self.buffer.len() / 4;
+        Ok(Some(Fetched::Landed(landing.buf, landing.copied)))
+    }
+
+    /// The kernel cannot tell frames apart, so this end wakes for all and looks through them.
+    fn is_pressing(&mut self, reader: &mut Reader) -> Result<bool> {
+        loop {
+            let mut scout = reader.clone();
+            loop {
+                match scout.look(&self.buffer) {
+                    Look::Frame(Kind::Data | Kind::Stop, header) if !header.is_urgent() => {
+                        scout.advance(header);
+                    }
+                    Look::Pause | Look::Cut(_) => break,
+                    // A big payload counts as a full buffer, since nothing can be seen behind it.
+                    _ => return Ok(true),
+                }
+            }
+            if self.filled - reader.offset() == self.buffer.len() {
+                return Ok(true);
+            }
+            if !self.read(reader)? {
+                return Ok(false);
+            }
+        }
+    }
+
+    fn stop(&mut self) {
+        let mut outbox = lock(&self.tcp.outbox);
+        // Pairs with the acquire load in `attend`, which does the reading from now on.
+        self.tcp.stopped.store(true, Ordering::Release);
+        // A failure is recorded in `common`.
+        let _ = outbox.send(&self.tcp, [Piece::Signoff(self.tcp.our_stop)]);
+    }
+}
+
+impl Sleeper for TcpInlet {
+    fn arm(&mut self, _: Sleep, _: Wish) {}
+
+    fn disarm(&mut self) {}
+
+    fn watch(&self, waits: &mut WaitSet) {
+        waits.add(self.tcp.socket.clone(), READABLE);
+    }
+}

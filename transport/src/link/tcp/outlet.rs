@@ -1,0 +1,233 @@
+//! The sending half. Invariant: whatever the kernel has not taken stays queued in order, and the
+//! background thread is watching the socket for as long as anything is.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use ringway_ring::{FRAME_ALIGN, Kind, Sleep, Space, Wish, Writer};
+use rustix::io::Errno;
+use smallvec::SmallVec;
+
+use super::{Signoff, Tcp, padding, signoff};
+use crate::error::Result;
+use crate::link::loans::Loans;
+use crate::link::{Outlet, Sleeper};
+use crate::os::pages::Pages;
+use crate::os::poll::{HUNG_UP, WRITABLE, WaitSet};
+use crate::os::{lock, socket};
+use crate::pool::{Payload, Pin};
+use crate::wire::descriptor::Place;
+
+/// Pieces in one write. A socket's buffer is full before more would help.
+const PIECES_PER_WRITE: usize = 32;
+
+pub(super) enum Piece {
+    /// Bytes of the ring, and the position after them.
+    Frames(Range<usize>, u64),
+    /// The loan in this slot.
+    Payload(u8),
+    Padding(usize),
+    Signoff(Signoff),
+}
+
+impl Piece {
+    fn bytes<'a>(&'a self, ring: &'a Pages, loans: &'a Loans) -> &'a [u8] {
+        match self {
+            Self::Frames(range, _) => ring.lend(range.clone()),
+            Self::Payload(slot) => loans.bytes_of(*slot),
+            Self::Padding(len) => &[0; FRAME_ALIGN][..*len],
+            Self::Signoff(frame) => frame,
+        }
+    }
+}
+
+pub(super) struct Outbox {
+    ring: Pages,
+    queue: VecDeque<Piece>,
+    /// The bytes of the first piece that the kernel has.
+    started: usize,
+    /// The ring position before which the kernel has everything.
+    freed: u64,
+    /// The background thread watches the socket, or has been asked to.
+    watched: bool,
+    pub(super) written: u64,
+    pub(super) writes: u64,
+}
+
+impl Outbox {
+    pub(super) fn new(ring: Pages) -> Self {
+        let queue = VecDeque::new();
+        Self { ring, queue, started: 0, freed: 0, watched: false, written: 0, writes: 0 }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    /// Queues pieces, and writes unless the socket is known to be full.
+    pub(super) fn send(&mut self, tcp: &Tcp, pieces: impl IntoIterator<Item = Piece>) -> Result<()> {
+        let full = !self.is_empty();
+        for piece in pieces {
+            match (self.queue.back_mut(), piece) {
+                (Some(Piece::Frames(last, end)), Piece::Frames(next, at)) if last.end == next.start => {
+                    (last.end, *end) = (next.end, at);
+                }
+                (_, piece) => self.queue.push_back(piece),
+            }
+        }
+        if !full {
+            self.write(tcp)?;
+        }
+        if !self.is_empty() && !std::mem::replace(&mut self.watched, true) {
+            tcp.common.job.kick();
+        }
+        Ok(())
+    }
+
+    /// Returns whether the background thread must go on watching.
+    pub(super) fn write_in_background(&mut self, tcp: &Tcp) -> bool {
+        self.watched = self.write(tcp).is_ok() && !self.is_empty();
+        self.watched
+    }
+
+    /// Writes until the socket is full or the queue is empty.
+    pub(super) fn write(&mut self, tcp: &Tcp) -> Result<()> {
+        while !self.is_empty() {
+            let mut loans = tcp.common.loans();
+            let pieces = self.queue.iter().take(PIECES_PER_WRITE);
+            let mut parts: SmallVec<[_; PIECES_PER_WRITE]> =
+                pieces.map(|piece| IoSlice::new(piece.bytes(&self.ring, &loans))).collect();
+            parts[0].advance(self.started);
+            let offered: usize = parts.iter().map(|part| part.len()).sum();
+            let sent = match &parts[..] {
+                [only] => socket::send(&tcp.socket, only),
+                parts => socket::send_with(&tcp.socket, parts, &[]),
+            };
+            drop(parts);
+            match sent {
+                Ok(sent) => {
+                    self.advance(sent, &mut loans);
+                    if sent < offered {
+                        break;
+                    }
+                }
+                Err(Errno::AGAIN) => break,
+                Err(cause) => return Err(tcp.lose_peer(Some(cause))),
+            }
+        }
+        Ok(())
+    }
+
+    fn advance(&mut self, sent: usize, loans: &mut Loans) {
+        self.writes += 1;
+        self.written += sent as u64;
+        self.started += sent;
+        while let Some(piece) = self.queue.front() {
+            let Some(over) = self.started.checked_sub(piece.bytes(&self.ring, loans).len()) else {
+                return;
+            };
+            match *piece {
+                Piece::Frames(_, position) => self.freed = position,
+                Piece::Payload(slot) => _ = loans.end(1 << slot),
+                Piece::Padding(_) | Piece::Signoff(_) => {}
+            }
+            self.started = over;
+            self.queue.pop_front();
+        }
+    }
+
+    pub(super) fn abandon(&mut self, tcp: &Tcp) {
+        self.queue.clear();
+        self.started = 0;
+        tcp.common.loans().end_from(0);
+    }
+}
+
+pub(crate) struct TcpOutlet {
+    tcp: Arc<Tcp>,
+    ring: Pages,
+    space: Space,
+    /// The slot and length of the payload whose descriptor is being written.
+    placed: Option<(u8, usize)>,
+    /// Whether anything was queued when we last armed. If not, a writable socket is no news.
+    waits_to_write: bool,
+}
+
+impl TcpOutlet {
+    pub(super) fn new(tcp: Arc<Tcp>, ring: Pages) -> Self {
+        Self { tcp, space: Space::carried(ring.len()), ring, placed: None, waits_to_write: false }
+    }
+
+    fn widen(&mut self, writer: &mut Writer, size: usize) -> bool {
+        self.space.free_to(writer, lock(&self.tcp.outbox).freed).expect("a position of our own");
+        self.space.widen(writer, size)
+    }
+}
+
+impl Outlet for TcpOutlet {
+    fn make_room(&mut self, writer: &mut Writer, size: usize) -> Result<bool> {
+        if self.widen(writer, size) {
+            return Ok(true);
+        }
+        self.flush(writer, false)?;
+        lock(&self.tcp.outbox).write(&self.tcp)?;
+        if !self.widen(writer, size) && self.space.should_wrap(writer, size) {
+            self.space.wrap(writer);
+        }
+        Ok(writer.fits(size))
+    }
+
+    fn flush(&mut self, writer: &mut Writer, _: bool) -> Result<()> {
+        let run = writer.seal(&self.ring);
+        if run.is_empty() {
+            return Ok(());
+        }
+        let frames = Piece::Frames(run, self.space.position(writer));
+        let mut outbox = lock(&self.tcp.outbox);
+        match self.placed.take() {
+            None => outbox.send(&self.tcp, [frames]),
+            Some((slot, len)) => {
+                outbox.send(&self.tcp, [frames, Piece::Payload(slot), Piece::Padding(padding(len))])
+            }
+        }
+    }
+
+    fn place(&mut self, payload: &Payload, _: Option<&Pin>, slot: u8) -> Result<Place> {
+        self.placed = Some((slot, payload.bytes().len()));
+        Ok(Place::default())
+    }
+
+    fn finish(&mut self, _: &mut Writer) {
+        let mut outbox = lock(&self.tcp.outbox);
+        // Set under this lock, so the stream ends with a stop frame whichever half goes last.
+        let stop = self.tcp.stopped.load(Ordering::Relaxed).then_some(self.tcp.our_stop);
+        let frames = [signoff(Kind::Finish, None)].into_iter().chain(stop);
+        // A failure is recorded in `common`.
+        let _ = outbox.send(&self.tcp, frames.map(Piece::Signoff));
+    }
+
+    fn backlog(&self, writer: &Writer) -> u64 {
+        let outbox = lock(&self.tcp.outbox);
+        let queued = outbox.queue.iter().map(|piece| match piece {
+            Piece::Frames(range, _) => range.len(),
+            _ => 0,
+        });
+        (writer.pending() + queued.sum::<usize>() + socket::unacknowledged(&self.tcp.socket)) as u64
+    }
+}
+
+impl Sleeper for TcpOutlet {
+    fn arm(&mut self, _: Sleep, _: Wish) {
+        self.waits_to_write = !lock(&self.tcp.outbox).is_empty();
+    }
+
+    fn disarm(&mut self) {}
+
+    fn watch(&self, waits: &mut WaitSet) {
+        let events = if self.waits_to_write { WRITABLE | HUNG_UP } else { HUNG_UP };
+        waits.add(self.tcp.socket.clone(), events);
+    }
+}

@@ -1,0 +1,150 @@
+//! A bounds-checked view of a [`Region`], which it keeps alive.
+//!
+//! No offset, however wrong, reaches outside the view, and no slice ever covers a whole ring. Who
+//! may touch which bytes *when* is decided by the ring's cursors and the pool's free lists: callers
+//! lend only a range that these have given to them alone. Bytes that an untrusted peer can write are
+//! never lent; they go through [`Pages::copy_out`].
+
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::time::Duration;
+
+use ringway_ring::{HEADER_LEN, Memory};
+use rustix::thread::futex;
+
+use super::region::Region;
+
+/// Where a ring starts in its region: the first payload then begins a cache line.
+const RING_START: usize = 64 - HEADER_LEN;
+
+#[derive(Clone)]
+pub(crate) struct Pages {
+    start: NonNull<u8>,
+    len: usize,
+    region: Arc<Region>,
+}
+
+// SAFETY: the region is `Send` and `Sync`, and the module's rule keeps accesses apart.
+unsafe impl Send for Pages {}
+// SAFETY: as above.
+unsafe impl Sync for Pages {}
+
+impl Pages {
+    pub(crate) fn new(region: Region) -> Self {
+        Self { start: region.start(), len: region.len(), region: Arc::new(region) }
+    }
+
+    /// The length of a region that holds a ring of `size` bytes.
+    pub(crate) const fn ring_region(size: usize) -> usize {
+        RING_START + size
+    }
+
+    /// The ring of `size` bytes in this region.
+    pub(crate) fn ring(&self, size: usize) -> Self {
+        self.part(RING_START..RING_START + size)
+    }
+
+    #[inline]
+    pub(crate) fn part(&self, range: Range<usize>) -> Self {
+        Self { start: self.at(&range), len: range.len(), region: self.region.clone() }
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The address of the first byte, as a device knows it.
+    #[inline]
+    pub(crate) fn address(&self) -> u64 {
+        self.start.as_ptr().expose_provenance() as u64
+    }
+
+    #[inline]
+    fn at(&self, range: &Range<usize>) -> NonNull<u8> {
+        if range.start > range.end || range.end > self.len {
+            out_of_bounds();
+        }
+        // SAFETY: checked to be inside the view, which is inside the region.
+        unsafe { self.start.add(range.start) }
+    }
+
+    #[inline]
+    pub(crate) fn lend(&self, range: Range<usize>) -> &[u8] {
+        // SAFETY: the bytes are in bounds and initialised, and by the module's rule nobody writes
+        // them while they are lent.
+        unsafe { std::slice::from_raw_parts(self.at(&range).as_ptr(), range.end - range.start) }
+    }
+
+    #[inline]
+    pub(crate) fn lend_mut(&mut self, range: Range<usize>) -> &mut [u8] {
+        debug_assert!(self.region.is_writable());
+        // SAFETY: as in `lend`, and nobody else reads them either.
+        unsafe { std::slice::from_raw_parts_mut(self.at(&range).as_ptr(), range.end - range.start) }
+    }
+
+    /// Copies bytes that a peer may be changing, without forming a reference to them.
+    #[inline]
+    pub(crate) fn copy_out(&self, offset: usize, to: &mut [u8]) {
+        let from = self.at(&(offset..offset + to.len()));
+        // SAFETY: the source is in bounds, and cannot overlap an exclusive borrow. A racing write
+        // by another process or a device changes which bytes we get, and any bytes are valid.
+        unsafe { from.as_ptr().copy_to_nonoverlapping(to.as_mut_ptr(), to.len()) };
+        // Keeps the compiler from reading the source again in place of the copy.
+        std::sync::atomic::compiler_fence(Ordering::SeqCst);
+    }
+
+    /// The word at `offset`. Views that are used for words start and end on word boundaries.
+    #[inline]
+    pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
+        debug_assert!((self.address() as usize | self.len | offset) % 8 == 0);
+        if offset >= self.len {
+            out_of_bounds();
+        }
+        // SAFETY: in bounds and aligned, and accessed only as an atomic while it serves as a word.
+        // Loads of this width are plain loads, so they work on read-only mappings too.
+        unsafe { AtomicU64::from_ptr(self.start.add(offset).as_ptr().cast()) }
+    }
+
+    fn futex(&self, offset: usize) -> &AtomicU32 {
+        // SAFETY: the low half of a word on these little-endian targets. Only the kernel reads it
+        // at this width.
+        unsafe { AtomicU32::from_ptr(self.word(offset).as_ptr().cast()) }
+    }
+
+    /// Sleeps while the word at `offset` holds `value`. It may return early for no reason.
+    pub(crate) fn wait(&self, offset: usize, value: u32, timeout: Option<Duration>) {
+        let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
+        let _ = futex::wait(self.futex(offset), futex::Flags::empty(), value, timeout.as_ref());
+    }
+
+    /// Wakes whoever waits on the word at `offset`, in any process.
+    pub(crate) fn wake(&self, offset: usize) {
+        let _ = futex::wake(self.futex(offset), futex::Flags::empty(), i32::MAX as u32);
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn out_of_bounds() -> ! {
+    panic!("an offset outside its memory")
+}
+
+impl Memory for Pages {
+    #[inline]
+    fn load(&self, offset: usize, order: Ordering) -> u64 {
+        u64::from_le(self.word(offset).load(order))
+    }
+
+    #[inline]
+    fn store(&self, offset: usize, value: u64, order: Ordering) {
+        self.word(offset).store(value.to_le(), order);
+    }
+
+    #[inline]
+    fn swap(&self, offset: usize, value: u64, order: Ordering) -> u64 {
+        u64::from_le(self.word(offset).swap(value.to_le(), order))
+    }
+}

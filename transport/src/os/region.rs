@@ -1,0 +1,139 @@
+//! Mapped memory. Invariant: every byte of a region can be touched for as long as it lives, whatever
+//! a peer does, because shared files are sealed against shrinking before they are mapped.
+
+use std::any::Any;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::{NonNull, null_mut};
+
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::error::{Context, Error, Result};
+
+/// The usual huge page of x86-64 and of aarch64 with 4 KiB pages.
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+
+/// Who may write a shared region.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Writers {
+    Owner,
+    Both,
+}
+
+pub(crate) struct Region {
+    start: NonNull<u8>,
+    len: usize,
+    writable: bool,
+    /// Whoever keeps the memory alive, if it is not a mapping of ours.
+    owner: Option<Box<dyn Any + Send + Sync>>,
+}
+
+// SAFETY: a region is an address range that belongs to no thread. It gives no access by itself.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+impl Region {
+    /// Zeroed memory of this process alone.
+    pub(crate) fn private(len: usize) -> Result<Self> {
+        let map = |flags| {
+            let access = ProtFlags::READ | ProtFlags::WRITE;
+            // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
+            unsafe { mm::mmap_anonymous(null_mut(), len, access, MapFlags::PRIVATE | flags) }
+        };
+        let huge = if len % HUGE_PAGE == 0 { map(MapFlags::HUGETLB) } else { Err(Errno::INVAL) };
+        let start = huge.or_else(|_| map(MapFlags::empty()));
+        Ok(Self::mapped(start.cannot(format_args!("map {len} bytes"))?.cast(), len, true))
+    }
+
+    /// Zeroed memory, allocated now, and the sealed file through which a peer can map it.
+    pub(crate) fn shared(len: usize, writers: Writers) -> Result<(Self, OwnedFd)> {
+        let make = |flags| -> Result<_, Errno> {
+            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | flags;
+            let file = fs::memfd_create("ringway", flags)?;
+            fs::ftruncate(&file, len as u64)?;
+            // In steps: a signal undoes the step that it interrupts.
+            for at in (0..len).step_by(HUGE_PAGE) {
+                let (at, step) = (at as u64, HUGE_PAGE.min(len - at) as u64);
+                retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), at, step))?;
+            }
+            let region = Self::map(file.as_fd(), len, true)?;
+            fs::fcntl_add_seals(&file, seals(writers))?;
+            Ok((region, file))
+        };
+        let huge = if len % HUGE_PAGE == 0 { make(MemfdFlags::HUGETLB) } else { Err(Errno::INVAL) };
+        huge.or_else(|_| make(MemfdFlags::empty()))
+            .cannot(format_args!("allocate {len} bytes of shared memory"))
+    }
+
+    /// Maps a peer's file whole, if it is sealed and its length is acceptable.
+    pub(crate) fn of_peer(
+        file: BorrowedFd<'_>,
+        lens: std::ops::RangeInclusive<usize>,
+        writers: Writers,
+    ) -> Result<Self> {
+        let sealed = fs::fcntl_get_seals(file).unwrap_or(SealFlags::empty());
+        if !sealed.contains(seals(writers)) {
+            return Err(Error::protocol("a descriptor that is not sealed shared memory"));
+        }
+        let len = fs::fstat(file).cannot("examine the peer's memory")?.st_size as usize;
+        if !lens.contains(&len) {
+            return Err(Error::protocol(format_args!("shared memory of {len} bytes")));
+        }
+        Self::map(file, len, writers == Writers::Both).map_err(|cause| match cause {
+            Errno::NOMEM | Errno::NFILE => Error::os(format_args!("map {len} bytes"), cause),
+            _ => Error::protocol(format_args!("memory that cannot be mapped ({cause})")),
+        })
+    }
+
+    /// Takes in memory that the application owns.
+    ///
+    /// # Safety
+    /// `memory` must be initialised, writable and touched by nobody else until `owner` is dropped.
+    pub(crate) unsafe fn adopt(memory: NonNull<[u8]>, owner: Box<dyn Any + Send + Sync>) -> Self {
+        Self { start: memory.cast(), len: memory.len(), writable: true, owner: Some(owner) }
+    }
+
+    fn map(file: BorrowedFd<'_>, len: usize, writable: bool) -> Result<Self, Errno> {
+        let access = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+        // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
+        let start = unsafe { mm::mmap(null_mut(), len, access, MapFlags::SHARED, file, 0) }?;
+        Ok(Self::mapped(start.cast(), len, writable))
+    }
+
+    fn mapped(start: *mut u8, len: usize, writable: bool) -> Self {
+        if len >= HUGE_PAGE {
+            // SAFETY: this advice changes no contents. A system without huge pages refuses it.
+            let _ = unsafe { mm::madvise(start.cast(), len, Advice::LinuxHugepage) };
+        }
+        Self { start: NonNull::new(start).expect("mmap gave null"), len, writable, owner: None }
+    }
+
+    pub(super) fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    pub(super) fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+}
+
+fn seals(writers: Writers) -> SealFlags {
+    let size = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
+    // This seal spares the mappings that exist, so the owner goes on writing.
+    if writers == Writers::Owner { size | SealFlags::FUTURE_WRITE } else { size }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if self.owner.is_none() {
+            // SAFETY: the mapping is ours, and every view of it holds this region alive.
+            let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! The background thread: one per process, started on first need, which runs the tasks that it is
+//! handed. It is never on the path of a message that the application is there to move itself.
+
+mod exit;
+
+use std::collections::{BTreeSet, HashMap};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+pub(crate) use exit::{ExitHold, is_exiting};
+
+use crate::error::Result;
+use crate::os::lock;
+use crate::os::poll::{Epoll, Signal, WaitSet, earlier, remaining};
+use crate::os::process::{Birth, PerProcess, spawn_quiet};
+
+/// How often a task runs whose descriptors the kernel refuses to watch.
+const UNWATCHED_PERIOD: Duration = Duration::from_millis(50);
+/// The token of the thread's own signal. Tasks count from 1.
+const KICKED: u64 = 0;
+
+/// Work that never blocks. It may be run at any time, so it looks for itself what there is to do.
+pub(crate) trait Task: Send + 'static {
+    /// Does what can be done now, and puts the descriptors that it waits for into `waits`.
+    fn run(&mut self, waits: &mut WaitSet) -> Next;
+}
+
+pub(crate) enum Next {
+    /// Run again on an event, on a kick, or at this time.
+    Wait(Option<Instant>),
+    Done,
+}
+
+struct Service {
+    epoll: Epoll,
+    signal: Arc<Signal>,
+    tasks: Mutex<HashMap<u64, Arc<Mutex<Option<Running>>>>>,
+    kicked: Mutex<Vec<u64>>,
+    last_id: AtomicU64,
+    birth: Birth,
+}
+
+struct Running {
+    task: Box<dyn Task>,
+    watched: WaitSet,
+}
+
+/// A place for one task. Dropping it leaves the task running.
+#[derive(Clone)]
+pub(crate) struct Job {
+    service: Arc<Service>,
+    id: u64,
+}
+
+impl Job {
+    /// Starts the thread if this is the first need. Nothing can fail after this.
+    pub(crate) fn new() -> Result<Self> {
+        static SERVICE: PerProcess<Option<Arc<Service>>> = PerProcess::new();
+        let mut known = lock(SERVICE.get());
+        let service = match &*known {
+            Some(service) => service.clone(),
+            None => known.insert(Service::start()?).clone(),
+        };
+        let id = service.last_id.fetch_add(1, Ordering::Relaxed) + 1;
+        Ok(Self { service, id })
+    }
+
+    pub(crate) fn start(&self, task: impl Task) {
+        let running = Running { task: Box::new(task), watched: WaitSet::default() };
+        lock(&self.service.tasks).insert(self.id, Arc::new(Mutex::new(Some(running))));
+        self.kick();
+    }
+
+    /// Has the task run soon.
+    pub(crate) fn kick(&self) {
+        let mut kicked = lock(&self.service.kicked);
+        kicked.push(self.id);
+        if kicked.len() == 1 {
+            drop(kicked);
+            self.service.signal.raise();
+        }
+    }
+
+    /// Drops the task, and what it holds, before returning. Not for a task to call on itself.
+    pub(crate) fn cancel(&self) {
+        if self.service.birth.is_here() {
+            self.service.remove(self.id);
+        }
+    }
+}
+
+impl Service {
+    fn start() -> Result<Arc<Self>> {
+        let service = Arc::new(Self {
+            epoll: Epoll::new()?,
+            signal: Signal::new()?,
+            tasks: Mutex::default(),
+            kicked: Mutex::default(),
+            last_id: AtomicU64::new(KICKED),
+            birth: Birth::here(),
+        });
+        service.epoll.add(&*service.signal, KICKED)?;
+        let theirs = service.clone();
+        spawn_quiet("ringway", move || theirs.serve())?;
+        Ok(service)
+    }
+
+    fn serve(&self) {
+        let mut timers = Timers::default();
+        let mut due = Vec::new();
+        loop {
+            self.epoll.wait(remaining(timers.first()), |token| due.push(token));
+            if due.contains(&KICKED) {
+                // Cleared first, so a kick after the list is taken raises it again.
+                self.signal.clear();
+                due.append(&mut lock(&self.kicked));
+            }
+            due.extend(timers.due());
+            due.sort_unstable();
+            due.dedup();
+            for id in due.drain(..) {
+                let next = self.run(id);
+                if matches!(next, Next::Done) {
+                    self.remove(id);
+                }
+                timers.set(id, if let Next::Wait(deadline) = next { deadline } else { None });
+            }
+        }
+    }
+
+    fn run(&self, id: u64) -> Next {
+        let Some(slot) = lock(&self.tasks).get(&id).cloned() else { return Next::Wait(None) };
+        let Some(running) = &mut *lock(&slot) else { return Next::Done };
+        let mut waits = WaitSet::default();
+        // One task's bug must not stop the others.
+        let next = catch_unwind(AssertUnwindSafe(|| running.task.run(&mut waits)));
+        let Ok(Next::Wait(deadline)) = next else { return Next::Done };
+        match self.epoll.update(id, &mut running.watched, &waits) {
+            Ok(()) => Next::Wait(deadline),
+            Err(_) => Next::Wait(earlier(deadline, Some(Instant::now() + UNWATCHED_PERIOD))),
+        }
+    }
+
+    fn remove(&self, id: u64) {
+        let Some(slot) = lock(&self.tasks).remove(&id) else { return };
+        if let Some(mut running) = lock(&slot).take() {
+            // Watching nothing cannot fail.
+            let _ = self.epoll.update(id, &mut running.watched, &WaitSet::default());
+            // A task may hold the application's values, whose drop may panic.
+            let _ = catch_unwind(AssertUnwindSafe(|| drop(running)));
+        }
+    }
+}
+
+/// At most one deadline for each task.
+#[derive(Default)]
+struct Timers {
+    by_time: BTreeSet<(Instant, u64)>,
+    by_task: HashMap<u64, Instant>,
+}
+
+impl Timers {
+    fn first(&self) -> Option<Instant> {
+        self.by_time.first().map(|(deadline, _)| *deadline)
+    }
+
+    fn due(&self) -> impl Iterator<Item = u64> {
+        self.by_time.range(..=(Instant::now(), u64::MAX)).map(|(_, id)| *id)
+    }
+
+    fn set(&mut self, id: u64, deadline: Option<Instant>) {
+        if let Some(old) = self.by_task.remove(&id) {
+            self.by_time.remove(&(old, id));
+        }
+        if let Some(deadline) = deadline {
+            self.by_task.insert(id, deadline);
+            self.by_time.insert((deadline, id));
+        }
+    }
+}
+
+/// The next multiple of `period` on a clock that all tasks share, so that a thousand idle
+/// connections wake the thread once and not a thousand times.
+pub(crate) fn next_beat(period: Duration) -> Option<Instant> {
+    static EPOCH: std::sync::OnceLock<Instant> = std::sync::OnceLock::new();
+    let (epoch, now) = (*EPOCH.get_or_init(Instant::now), Instant::now());
+    let into = (now - epoch).as_nanos() % period.as_nanos();
+    now.checked_add(period - Duration::from_nanos(into as u64))
+}

@@ -1,0 +1,250 @@
+//! The greeting that each end sends once: 32 bytes, then the user's.
+//!
+//! The client's greeting is an offer. The listener answers with the smaller of each size, so nothing
+//! that a peer asks for can exceed the local configuration.
+
+use super::field;
+use crate::error::{Error, ErrorKind, Result};
+
+/// The most user data in a connection request, in bytes: what RDMA's 56 leave free.
+pub const MAX_REQUEST_DATA: usize = 24;
+/// The most user data in a reply or a rejection, in bytes: what RDMA's 148 leave free.
+pub const MAX_REPLY_DATA: usize = 116;
+
+pub(crate) const RING_SIZES: std::ops::RangeInclusive<usize> = 4 << 10..=1 << 30;
+/// The least still holds a descriptor with the longest header.
+pub(crate) const BUFFER_SIZES: std::ops::RangeInclusive<usize> = 512..=1 << 20;
+pub(crate) const ALLOWANCES: std::ops::RangeInclusive<usize> = 4 << 10..=1 << 40;
+
+const MAGIC: [u8; 4] = *b"RWAY";
+const VERSION: u8 = 1;
+
+/// How an RDMA connection moves small messages. If either end asks for
+/// [`SendReceive`](Self::SendReceive), both use it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RdmaMode {
+    /// Messages are packed into the peer's ring by RDMA writes. This is the faster mode.
+    #[default]
+    WriteRing,
+    /// Messages land in posted receive buffers, and no memory is open to remote writes.
+    SendReceive,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Request = 0,
+    Accept = 1,
+    /// By the application. The user data is its reason.
+    Reject = 2,
+    /// By the library. The user data is text.
+    Refuse = 3,
+    /// The client should ask again, in send/receive mode.
+    WrongMode = 4,
+}
+
+/// The sizes that two ends agree on. Those sent as logarithms are powers of two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Terms {
+    pub(crate) mode: RdmaMode,
+    pub(crate) ring_size: usize,
+    pub(crate) buffer_size: usize,
+    pub(crate) allowance: usize,
+    pub(crate) receives: u16,
+    pub(crate) max_message: usize,
+}
+
+impl Terms {
+    const LEAST: Self = Self {
+        mode: RdmaMode::WriteRing,
+        ring_size: *RING_SIZES.start(),
+        buffer_size: *BUFFER_SIZES.start(),
+        allowance: *ALLOWANCES.start(),
+        receives: ringway_ring::Budget::MIN_RECEIVES as u16,
+        max_message: 0,
+    };
+
+    /// What both can meet.
+    pub(crate) fn meet(self, other: Self) -> Self {
+        Self {
+            mode: if self.mode == RdmaMode::WriteRing { other.mode } else { self.mode },
+            ring_size: self.ring_size.min(other.ring_size),
+            buffer_size: self.buffer_size.min(other.buffer_size),
+            allowance: self.allowance.min(other.allowance),
+            receives: self.receives.min(other.receives),
+            max_message: self.max_message.min(other.max_message),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Greeting {
+    pub(crate) verdict: Verdict,
+    pub(crate) terms: Terms,
+    /// RDMA: where the sender's ring is. TCP: the number that marks its stop frames.
+    pub(crate) address: u64,
+    pub(crate) key: u32,
+    pub(crate) data: Vec<u8>,
+}
+
+impl Greeting {
+    pub(crate) const LEN: usize = 32;
+
+    pub(crate) fn new(verdict: Verdict, terms: Terms, data: &[u8]) -> Self {
+        Self { verdict, terms, address: 0, key: 0, data: data.to_vec() }
+    }
+
+    /// A no of any kind. Data beyond the limit is cut off.
+    pub(crate) fn denial(verdict: Verdict, data: &[u8]) -> Self {
+        Self::new(verdict, Terms::LEAST, &data[..data.len().min(MAX_REPLY_DATA)])
+    }
+
+    /// Tells a client why the library could not take its connection.
+    pub(crate) fn refusal(error: &Error) -> Self {
+        Self::denial(Verdict::Refuse, error.to_string().as_bytes())
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let terms = &self.terms;
+        let mode = u8::from(terms.mode == RdmaMode::SendReceive);
+        let logs = [terms.ring_size, terms.buffer_size, terms.allowance].map(|n| n.ilog2() as u8);
+        [
+            &MAGIC[..],
+            &[VERSION, self.verdict as u8, mode, self.data.len() as u8],
+            &self.address.to_le_bytes(),
+            &self.key.to_le_bytes(),
+            &logs,
+            &[0],
+            &terms.receives.to_le_bytes(),
+            &[0; 2],
+            &(terms.max_message as u32).to_le_bytes(),
+            &self.data,
+        ]
+        .concat()
+    }
+
+    /// The length of the greeting that starts with `start`, as far as that tells. A stranger is
+    /// known by its first wrong byte.
+    pub(crate) fn expected_len(start: &[u8]) -> Result<usize> {
+        let incompatible = |text: &dyn std::fmt::Display| Error::new(ErrorKind::Incompatible, text);
+        if !start.iter().zip(MAGIC).all(|(&byte, magic)| byte == magic) {
+            let seen = start[..start.len().min(16)].escape_ascii();
+            return Err(incompatible(&format_args!("the peer is not Ringway; it sent \"{seen}\"")));
+        }
+        match start.get(4) {
+            None | Some(&VERSION) => Ok(Self::LEN + start.get(7).map_or(0, |&len| len.into())),
+            Some(theirs) => Err(incompatible(&format_args!(
+                "the peer speaks version {theirs} of Ringway's protocol and this end version \
+                 {VERSION}; upgrade the older one"
+            ))),
+        }
+    }
+
+    /// Parses a greeting. Padding after it, and its spare bytes, are ignored.
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
+        let len = Self::expected_len(bytes)?;
+        Self::parse(bytes, len).ok_or_else(|| Error::protocol("a malformed greeting"))
+    }
+
+    fn parse(bytes: &[u8], len: usize) -> Option<Self> {
+        use Verdict::{Accept, Refuse, Reject, Request, WrongMode};
+        let data = bytes.get(Self::LEN..len)?;
+        let verdict = *[Request, Accept, Reject, Refuse, WrongMode].get(usize::from(bytes[5]))?;
+        let size = |offset: usize, sizes: std::ops::RangeInclusive<usize>| {
+            1usize.checked_shl(bytes[offset].into()).filter(|size| sizes.contains(size))
+        };
+        let terms = Terms {
+            mode: *[RdmaMode::WriteRing, RdmaMode::SendReceive].get(usize::from(bytes[6]))?,
+            ring_size: size(20, RING_SIZES)?,
+            buffer_size: size(21, BUFFER_SIZES)?,
+            allowance: size(22, ALLOWANCES)?,
+            receives: u16::from_le_bytes(field(bytes, 24)),
+            max_message: u32::from_le_bytes(field(bytes, 28)) as usize,
+        };
+        let limit = if verdict == Request { MAX_REQUEST_DATA } else { MAX_REPLY_DATA };
+        let address = u64::from_le_bytes(field(bytes, 8));
+        let sound = data.len() <= limit
+            && terms.buffer_size <= terms.ring_size / 8
+            && terms.receives >= Terms::LEAST.receives;
+        let key = u32::from_le_bytes(field(bytes, 16));
+        sound.then(|| Self { verdict, terms, address, key, data: data.to_vec() })
+    }
+
+    /// Passes a client's greeting.
+    pub(crate) fn into_request(self) -> Result<Self> {
+        match self.verdict {
+            Verdict::Request => Ok(self),
+            _ => Err(Error::protocol("an answer in place of a request")),
+        }
+    }
+
+    /// Passes a listener's yes to `offer`, and turns any no into its error.
+    pub(crate) fn into_acceptance(self, offer: Terms) -> Result<Self> {
+        match self.verdict {
+            Verdict::Accept if self.terms.meet(offer) == self.terms => Ok(self),
+            Verdict::Reject => Err(Error::rejected(&self.data)),
+            Verdict::Refuse => Err(Error::new(
+                ErrorKind::Refused,
+                format_args!("the listener could not take it: {}", self.data.escape_ascii()),
+            )),
+            _ => Err(Error::protocol("an answer that does not match the request")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GOLDEN: &[u8] = b"RWAY\x01\x00\x01\x03\x38\x30\x20\x10\x00\x7f\x00\x00\
+        \x04\x03\x02\x01\x11\x0c\x18\x00\x30\x00\x00\x00\x00\x00\x00\x40hi\0";
+
+    fn sample() -> Greeting {
+        let terms = Terms {
+            mode: RdmaMode::SendReceive,
+            ring_size: 128 << 10,
+            buffer_size: 4096,
+            allowance: 16 << 20,
+            receives: 48,
+            max_message: 1 << 30,
+        };
+        let plain = Greeting::new(Verdict::Request, terms, b"hi\0");
+        Greeting { address: 0x7f00_1020_3038, key: 0x0102_0304, ..plain }
+    }
+
+    #[test]
+    fn a_greeting_keeps_its_released_bytes_and_ignores_padding_and_spares() {
+        assert_eq!(sample().encode(), GOLDEN);
+        let mut padded = [GOLDEN, &[0; 21]].concat();
+        (padded[23], padded[26], padded[27]) = (1, 2, 3);
+        assert_eq!(Greeting::decode(&padded).unwrap(), sample());
+    }
+
+    #[test]
+    fn another_version_is_named_beside_ours() {
+        let error = Greeting::decode(b"RWAY\x07").unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Incompatible);
+        assert!(error.to_string().contains("version 7") && error.to_string().contains("version 1"));
+    }
+
+    #[test]
+    fn a_greeting_that_is_cut_or_out_of_range_is_an_error() {
+        for len in 0..GOLDEN.len() {
+            assert_eq!(Greeting::decode(&GOLDEN[..len]).unwrap_err().kind(), ErrorKind::Protocol);
+        }
+        for (offset, byte) in [(5, 5), (6, 2), (7, 25), (20, 31), (20, 200), (21, 15), (24, 0)] {
+            let mut bytes = [GOLDEN, &[0; 40]].concat();
+            bytes[offset] = byte;
+            assert_eq!(Greeting::decode(&bytes).unwrap_err().kind(), ErrorKind::Protocol);
+        }
+    }
+
+    #[test]
+    fn a_listener_cannot_raise_what_the_client_offered() {
+        let offer = sample().terms;
+        let answer = |terms| Greeting::new(Verdict::Accept, terms, b"").into_acceptance(offer);
+        assert!(answer(Terms { ring_size: 64 << 10, ..offer }).is_ok());
+        assert!(answer(Terms { ring_size: 256 << 10, ..offer }).is_err());
+        assert!(answer(Terms { mode: RdmaMode::WriteRing, ..offer }).is_err());
+    }
+}
