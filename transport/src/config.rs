@@ -35,7 +35,10 @@ pub(crate) enum Vector {
     Any,
     Fixed(u32),
     /// The one that suits `cores[index]`.
-    ForCore { cores: Arc<[usize]>, index: usize },
+    ForCore {
+        cores: Arc<[usize]>,
+        index: usize,
+    },
 }
 
 /// Settings for a connection, or for all that a listener accepts. They are checked when they are
@@ -265,7 +268,9 @@ fn check_range<T: PartialOrd + std::fmt::Debug>(
         return Ok(());
     }
     let (least, most) = range.into_inner();
-    Err(Error::invalid(format_args!("Config::{name} is {value:?}; it must be {least:?} to {most:?}")))
+    Err(Error::invalid(format_args!(
+        "Config::{name} is {value:?}; it must be {least:?} to {most:?}"
+    )))
 }
 
 fn check_size(name: &str, value: usize, range: RangeInclusive<usize>) -> Result<()> {

@@ -138,7 +138,9 @@ impl Connecting {
         let pending = self.step(&mut waits);
         if let Some((beacon, alarm)) = &self.watch {
             waits.add(alarm.clone(), READABLE);
-            let shown = alarm.set(pending.flatten()).and_then(|()| beacon.show(Half::Receive, waits, pending.is_none()));
+            let shown = alarm
+                .set(pending.flatten())
+                .and_then(|()| beacon.show(Half::Receive, waits, pending.is_none()));
             if let (Err(error), Some(_)) = (shown, pending) {
                 self.fail(error);
             }

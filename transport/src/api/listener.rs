@@ -65,7 +65,8 @@ impl Listener {
         let asked: Address = address.as_ref().parse()?;
         config.check()?;
         let (lobby, job) = (Lobby::new(config.backlog)?, Job::new()?);
-        let address = link::listen(&asked, config, &lobby, &job).map_err(|error| error.about(&asked))?;
+        let address =
+            link::listen(&asked, config, &lobby, &job).map_err(|error| error.about(&asked))?;
         tracing::debug!(%address, "listening");
         Ok(Self { lobby, address, config: config.clone(), job, birth: Birth::here() })
     }
@@ -129,7 +130,8 @@ impl Listener {
         while let Some(request) = self.request_within(&mut patience)? {
             match request.accept() {
                 // The client's own doing is no reason to end the application's loop.
-                Err(error) if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Protocol) => {}
+                Err(error) if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Protocol) => {
+                }
                 accepted => return accepted.map(Some),
             }
         }

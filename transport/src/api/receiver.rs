@@ -35,7 +35,10 @@ macro_rules! receiving_calls {
         ///
         /// # Errors
         /// As for `recv`, and [`TimedOut`](crate::ErrorKind::TimedOut), which consumes nothing.
-        pub fn recv_timeout(&mut self, timeout: std::time::Duration) -> crate::Result<Option<crate::Message>> {
+        pub fn recv_timeout(
+            &mut self,
+            timeout: std::time::Duration,
+        ) -> crate::Result<Option<crate::Message>> {
             crate::Message::take(&mut self.rx, crate::patience::Patience::For(timeout))?.waited()
         }
 
@@ -62,7 +65,10 @@ macro_rules! receiving_calls {
         ///
         /// # Errors
         /// As for [`recv_timeout`](Self::recv_timeout).
-        pub fn recv_ref_timeout(&mut self, timeout: std::time::Duration) -> crate::Result<Option<crate::MessageRef<'_>>> {
+        pub fn recv_ref_timeout(
+            &mut self,
+            timeout: std::time::Duration,
+        ) -> crate::Result<Option<crate::MessageRef<'_>>> {
             crate::MessageRef::take(&mut self.rx, crate::patience::Patience::For(timeout))?.waited()
         }
 
@@ -82,7 +88,10 @@ macro_rules! receiving_calls {
         /// # Errors
         /// As for `drain`.
         #[inline]
-        pub fn try_drain(&mut self, each: impl FnMut(&[u8])) -> crate::Result<crate::TryRecv<usize>> {
+        pub fn try_drain(
+            &mut self,
+            each: impl FnMut(&[u8]),
+        ) -> crate::Result<crate::TryRecv<usize>> {
             self.rx.drain(crate::patience::Patience::None, each)
         }
 
@@ -90,7 +99,11 @@ macro_rules! receiving_calls {
         ///
         /// # Errors
         /// As for [`recv_timeout`](Self::recv_timeout).
-        pub fn drain_timeout(&mut self, timeout: std::time::Duration, each: impl FnMut(&[u8])) -> crate::Result<Option<usize>> {
+        pub fn drain_timeout(
+            &mut self,
+            timeout: std::time::Duration,
+            each: impl FnMut(&[u8]),
+        ) -> crate::Result<Option<usize>> {
             self.rx.drain(crate::patience::Patience::For(timeout), each)?.waited()
         }
 
@@ -115,7 +128,10 @@ macro_rules! receiving_calls {
         ///
         /// # Errors
         /// As for [`recv_timeout`](Self::recv_timeout).
-        pub fn peek_timeout(&mut self, timeout: std::time::Duration) -> crate::Result<Option<crate::Preview<'_>>> {
+        pub fn peek_timeout(
+            &mut self,
+            timeout: std::time::Duration,
+        ) -> crate::Result<Option<crate::Preview<'_>>> {
             crate::Preview::take(&mut self.rx, crate::patience::Patience::For(timeout))?.waited()
         }
 
@@ -128,7 +144,10 @@ macro_rules! receiving_calls {
         /// [`ForeignBuffer`](crate::ErrorKind::ForeignBuffer), or
         /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if no message waits or it has been given
         /// a buffer already. The buffer comes back in the error, and the message stays.
-        pub fn land_in(&mut self, buf: crate::Buf) -> crate::Result<(), crate::Refused<crate::Buf>> {
+        pub fn land_in(
+            &mut self,
+            buf: crate::Buf,
+        ) -> crate::Result<(), crate::Refused<crate::Buf>> {
             self.rx.land_in(buf)
         }
 

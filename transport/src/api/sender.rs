@@ -37,7 +37,11 @@ macro_rules! sending_calls {
         ///
         /// # Errors
         /// As for `send`, and [`TimedOut`](crate::ErrorKind::TimedOut).
-        pub fn send_timeout(&mut self, message: &[u8], timeout: std::time::Duration) -> crate::Result<()> {
+        pub fn send_timeout(
+            &mut self,
+            message: &[u8],
+            timeout: std::time::Duration,
+        ) -> crate::Result<()> {
             self.tx.send(message, false, crate::patience::Patience::For(timeout))
         }
 
@@ -62,7 +66,11 @@ macro_rules! sending_calls {
         ///
         /// # Errors
         /// As for [`send_timeout`](Self::send_timeout).
-        pub fn send_urgent_timeout(&mut self, message: &[u8], timeout: std::time::Duration) -> crate::Result<()> {
+        pub fn send_urgent_timeout(
+            &mut self,
+            message: &[u8],
+            timeout: std::time::Duration,
+        ) -> crate::Result<()> {
             self.tx.send(message, true, crate::patience::Patience::For(timeout))
         }
 
@@ -89,7 +97,11 @@ macro_rules! sending_calls {
         ///
         /// # Errors
         /// As for [`send_timeout`](Self::send_timeout).
-        pub fn reserve_timeout(&mut self, len: usize, timeout: std::time::Duration) -> crate::Result<crate::Slot<'_>> {
+        pub fn reserve_timeout(
+            &mut self,
+            len: usize,
+            timeout: std::time::Duration,
+        ) -> crate::Result<crate::Slot<'_>> {
             crate::Slot::new(&mut self.tx, len, true, crate::patience::Patience::For(timeout))
         }
 
@@ -99,7 +111,10 @@ macro_rules! sending_calls {
         /// # Errors
         /// As for [`send`](Self::send), and [`ForeignBuffer`](crate::ErrorKind::ForeignBuffer). The
         /// buffer comes back in the error.
-        pub fn send_buf(&mut self, buf: crate::Buf) -> crate::Result<(), crate::Refused<crate::Buf>> {
+        pub fn send_buf(
+            &mut self,
+            buf: crate::Buf,
+        ) -> crate::Result<(), crate::Refused<crate::Buf>> {
             self.tx.send_buf(buf, crate::patience::Patience::Forever)
         }
 
@@ -107,7 +122,10 @@ macro_rules! sending_calls {
         ///
         /// # Errors
         /// As for `send_buf`, and [`Full`](crate::ErrorKind::Full).
-        pub fn try_send_buf(&mut self, buf: crate::Buf) -> crate::Result<(), crate::Refused<crate::Buf>> {
+        pub fn try_send_buf(
+            &mut self,
+            buf: crate::Buf,
+        ) -> crate::Result<(), crate::Refused<crate::Buf>> {
             self.tx.send_buf(buf, crate::patience::Patience::None)
         }
 
@@ -115,7 +133,11 @@ macro_rules! sending_calls {
         ///
         /// # Errors
         /// As for `send_buf`, and [`TimedOut`](crate::ErrorKind::TimedOut).
-        pub fn send_buf_timeout(&mut self, buf: crate::Buf, timeout: std::time::Duration) -> crate::Result<(), crate::Refused<crate::Buf>> {
+        pub fn send_buf_timeout(
+            &mut self,
+            buf: crate::Buf,
+            timeout: std::time::Duration,
+        ) -> crate::Result<(), crate::Refused<crate::Buf>> {
             self.tx.send_buf(buf, crate::patience::Patience::For(timeout))
         }
 
@@ -125,7 +147,11 @@ macro_rules! sending_calls {
         ///
         /// # Errors
         /// As for [`send_buf`](Self::send_buf).
-        pub fn send_shared(&mut self, header: &[u8], payload: &crate::SharedBuf) -> crate::Result<crate::Ticket> {
+        pub fn send_shared(
+            &mut self,
+            header: &[u8],
+            payload: &crate::SharedBuf,
+        ) -> crate::Result<crate::Ticket> {
             self.tx.send_shared(header, payload, crate::patience::Patience::Forever)
         }
 
@@ -133,7 +159,11 @@ macro_rules! sending_calls {
         ///
         /// # Errors
         /// As for [`try_send_buf`](Self::try_send_buf).
-        pub fn try_send_shared(&mut self, header: &[u8], payload: &crate::SharedBuf) -> crate::Result<crate::Ticket> {
+        pub fn try_send_shared(
+            &mut self,
+            header: &[u8],
+            payload: &crate::SharedBuf,
+        ) -> crate::Result<crate::Ticket> {
             self.tx.send_shared(header, payload, crate::patience::Patience::None)
         }
 
@@ -141,7 +171,12 @@ macro_rules! sending_calls {
         ///
         /// # Errors
         /// As for [`send_buf_timeout`](Self::send_buf_timeout).
-        pub fn send_shared_timeout(&mut self, header: &[u8], payload: &crate::SharedBuf, timeout: std::time::Duration) -> crate::Result<crate::Ticket> {
+        pub fn send_shared_timeout(
+            &mut self,
+            header: &[u8],
+            payload: &crate::SharedBuf,
+            timeout: std::time::Duration,
+        ) -> crate::Result<crate::Ticket> {
             self.tx.send_shared(header, payload, crate::patience::Patience::For(timeout))
         }
 

@@ -32,7 +32,12 @@ pub struct Slot<'a> {
 
 impl<'a> Slot<'a> {
     #[inline]
-    pub(crate) fn new(tx: &'a mut Tx, len: usize, flushes: bool, patience: Patience) -> Result<Self> {
+    pub(crate) fn new(
+        tx: &'a mut Tx,
+        len: usize,
+        flushes: bool,
+        patience: Patience,
+    ) -> Result<Self> {
         let pooled = !tx.reserve(len, patience)?;
         if pooled {
             tx.stage_slot(len, patience)?;
@@ -82,7 +87,11 @@ impl Deref for Slot<'_> {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        if self.pooled { &staged_bytes(self.tx.staged.as_ref())[..self.len] } else { self.tx.payload(self.len) }
+        if self.pooled {
+            &staged_bytes(self.tx.staged.as_ref())[..self.len]
+        } else {
+            self.tx.payload(self.len)
+        }
     }
 }
 
@@ -156,7 +165,9 @@ impl<'a> MessageWriter<'a> {
             None if self.len == 0 => self.tx.send(&[], false, Patience::Forever),
             None => self.tx.commit(self.len, false, true),
             // It met the ring's end, and is short after all.
-            Some(buf) if self.len <= self.tx.ring_limit => self.tx.send(&buf[..self.len], false, Patience::Forever),
+            Some(buf) if self.len <= self.tx.ring_limit => {
+                self.tx.send(&buf[..self.len], false, Patience::Forever)
+            }
             Some(mut buf) => {
                 buf.truncate(self.len);
                 Ok(self.tx.send_buf(buf, Patience::Forever)?)
@@ -177,7 +188,8 @@ impl<'a> MessageWriter<'a> {
             let common = &self.tx.end.common;
             let ample = len.max(2 * self.len).min(common.terms.max_message);
             let mut larger = common.pool.try_alloc(ample).or_else(|_| common.pool.alloc(len))?;
-            let written = self.buf.as_ref().map_or_else(|| self.tx.payload(self.len), |buf| &buf[..self.len]);
+            let written =
+                self.buf.as_ref().map_or_else(|| self.tx.payload(self.len), |buf| &buf[..self.len]);
             larger[..self.len].copy_from_slice(written);
             self.tx.count_copies((self.len > 0).into());
             self.buf = Some(larger);

@@ -95,7 +95,10 @@ impl Keeper {
     }
 
     /// The outcome, or when to look again.
-    fn look_at_delivery(&mut self, awaited: Option<Option<Instant>>) -> Result<Result<()>, Instant> {
+    fn look_at_delivery(
+        &mut self,
+        awaited: Option<Option<Instant>>,
+    ) -> Result<Result<()>, Instant> {
         let (common, now) = (&self.end.common, Instant::now());
         let undelivered = common.fault().is_none().then(|| self.end.driver.undelivered()).flatten();
         let Some(progress) = undelivered else { return Ok(self.outcome()) };
@@ -121,7 +124,8 @@ impl Keeper {
     fn outcome(&self) -> Result<()> {
         let common = &self.end.common;
         let excused = |fault: &Error| {
-            common.peer_stopped() && matches!(fault.kind(), ErrorKind::PeerLost | ErrorKind::Undelivered)
+            common.peer_stopped()
+                && matches!(fault.kind(), ErrorKind::PeerLost | ErrorKind::Undelivered)
         };
         common.fault().filter(|fault| !excused(fault)).cloned().map_or(Ok(()), Err)
     }

@@ -25,7 +25,12 @@ pub(crate) struct Staged {
 impl Tx {
     /// Sends a message that is too long for the ring.
     #[inline(never)]
-    pub(super) fn send_copy(&mut self, bytes: &[u8], urgent: bool, patience: Patience) -> Result<()> {
+    pub(super) fn send_copy(
+        &mut self,
+        bytes: &[u8],
+        urgent: bool,
+        patience: Patience,
+    ) -> Result<()> {
         let mut staged = self.stage(0, bytes.len(), patience)?;
         staged.buf.copy_from_slice(bytes);
         self.send_staged(&[], staged, urgent)?;
@@ -77,7 +82,12 @@ impl Tx {
         }
     }
 
-    pub(crate) fn send_shared(&mut self, header: &[u8], payload: &SharedBuf, patience: Patience) -> Result<Ticket> {
+    pub(crate) fn send_shared(
+        &mut self,
+        header: &[u8],
+        payload: &SharedBuf,
+        patience: Patience,
+    ) -> Result<Ticket> {
         self.lend(header, &mut Some(Payload::Shared(payload.clone())), patience)
     }
 
@@ -99,9 +109,8 @@ impl Tx {
             staged.buf.copy_from_slice(offered.bytes());
             return self.send_staged(header, staged, false).inspect(|_| self.count_copies(1));
         }
-        let pin = self.obtain(header.len(), len, &mut patience, |tx, _| {
-            tx.outlet.get().pin(offered.buf())
-        })?;
+        let pin = self
+            .obtain(header.len(), len, &mut patience, |tx, _| tx.outlet.get().pin(offered.buf()))?;
         self.hand_over(header, payload, pin, false)
     }
 
@@ -159,7 +168,8 @@ impl Tx {
         let (record, rest) = self.payload_mut(frame_len).split_at_mut(Descriptor::LEN);
         record.copy_from_slice(&Descriptor { len, place, slot }.encode());
         rest.copy_from_slice(header);
-        self.writer.commit(&self.ring, Header::new(Kind::Descriptor, frame_len as u32).urgent(urgent));
+        self.writer
+            .commit(&self.ring, Header::new(Kind::Descriptor, frame_len as u32).urgent(urgent));
         self.stats.messages_sent += 1;
         self.stats.bytes_sent += len as u64;
         self.count_copies(-1);

@@ -112,7 +112,13 @@ pub(crate) struct Rx {
 }
 
 impl Rx {
-    pub(super) fn new(end: Arc<End>, inlet: AnyInlet, ring: Pages, distrusts_ring: bool, waiter: Waiter) -> Self {
+    pub(super) fn new(
+        end: Arc<End>,
+        inlet: AnyInlet,
+        ring: Pages,
+        distrusts_ring: bool,
+        waiter: Waiter,
+    ) -> Self {
         Self {
             reader: Reader::default(),
             ring,
@@ -184,9 +190,15 @@ impl Rx {
 
     /// Hands over what has come, up to about one ring's worth, and returns the count.
     #[inline]
-    pub(crate) fn drain(&mut self, patience: Patience, mut each: impl FnMut(&[u8])) -> Result<TryRecv<usize>> {
-        let weight = |stats: &Stats| stats.bytes_received + stats.messages_received * FRAME_ALIGN as u64;
-        let (before, enough) = (self.stats.messages_received, weight(&self.stats) + self.ring.len() as u64);
+    pub(crate) fn drain(
+        &mut self,
+        patience: Patience,
+        mut each: impl FnMut(&[u8]),
+    ) -> Result<TryRecv<usize>> {
+        let weight =
+            |stats: &Stats| stats.bytes_received + stats.messages_received * FRAME_ALIGN as u64;
+        let (before, enough) =
+            (self.stats.messages_received, weight(&self.stats) + self.ring.len() as u64);
         let mut taken = match self.take(patience)? {
             TryRecv::Message(taken) => taken,
             other => return Ok(other.map(|_| 0)),
@@ -224,13 +236,19 @@ impl Rx {
     }
 
     pub(crate) fn land_in(&mut self, mut buf: Buf) -> Result<(), Refused<Buf>> {
-        let error = match self.front().map(|front| front.message().map(|front| self.len_of(front))) {
+        let error = match self.front().map(|front| front.message().map(|front| self.len_of(front)))
+        {
             Err(error) => error,
             Ok(None) => Error::invalid("no message waits; call `peek` before `land_in`"),
-            Ok(_) if self.has_landing => Error::invalid("this message has been given a buffer already"),
+            Ok(_) if self.has_landing => {
+                Error::invalid("this message has been given a buffer already")
+            }
             Ok(_) if *buf.pool() != self.end.common.pool => foreign(),
             Ok(Some(len)) if len > buf.capacity() => {
-                let text = format_args!("a buffer of {} bytes is too small for a message of {len}", buf.capacity());
+                let text = format_args!(
+                    "a buffer of {} bytes is too small for a message of {len}",
+                    buf.capacity()
+                );
                 Error::new(ErrorKind::TooLarge, text)
             }
             Ok(Some(len)) => {
@@ -253,7 +271,8 @@ impl Rx {
         mut patience: Patience,
         attempt: impl Fn(&mut Self) -> Result<TryRecv<T>>,
     ) -> Result<TryRecv<T>> {
-        let look = |rx: &mut Self| Ok(Some(attempt(rx)?).filter(|got| !matches!(got, TryRecv::Empty)));
+        let look =
+            |rx: &mut Self| Ok(Some(attempt(rx)?).filter(|got| !matches!(got, TryRecv::Empty)));
         let found = match look(self)? {
             None => self.wait(&mut patience, Wish::Anything, look)?,
             found => found,
@@ -284,7 +303,8 @@ impl Rx {
             Front::Ring(header) => (self.copy_frame(header), true),
             Front::Big if !self.fetch()? => return Ok(TryRecv::Empty),
             Front::Big => {
-                let Arrival { header, fetched, .. } = self.arrivals.pop_front().expect("at the front");
+                let Arrival { header, fetched, .. } =
+                    self.arrivals.pop_front().expect("at the front");
                 let fetched = fetched.expect("just fetched");
                 let copied = matches!(fetched, Fetched::Landed(_, true));
                 (Body::new(header, fetched), copied)
@@ -332,7 +352,8 @@ impl Rx {
     fn prefetch(&mut self) -> bool {
         let found = self.reader.look(&self.ring);
         let Look::Frame(Kind::Descriptor, header) = found else {
-            return found == Look::Pause && matches!(self.inlet.refill(&mut self.reader, found), Ok(Refill::Again));
+            return found == Look::Pause
+                && matches!(self.inlet.refill(&mut self.reader, found), Ok(Refill::Again));
         };
         let before = self.reader.clone();
         match self.read_descriptor(header) {
@@ -355,7 +376,9 @@ impl Rx {
         self.ring.copy_out(place.start, &mut record);
         Ok(Arrival {
             descriptor: Descriptor::decode(&record, self.end.common.terms.max_message)?,
-            header: Aligned::filled(header_len, |to| self.ring.copy_out(place.end - header_len, to)),
+            header: Aligned::filled(header_len, |to| {
+                self.ring.copy_out(place.end - header_len, to)
+            }),
             started: false,
             fetched: None,
         })
@@ -373,7 +396,9 @@ impl Rx {
         }
         for _ in 0..REFILLS_PER_LOOK {
             let refill = match self.reader.look(&self.ring) {
-                Look::Frame(Kind::Data, header) => return Ok(TryRecv::Message(Front::Ring(header))),
+                Look::Frame(Kind::Data, header) => {
+                    return Ok(TryRecv::Message(Front::Ring(header)));
+                }
                 Look::Frame(Kind::Descriptor, header) => return self.arrive(header),
                 found => self.inlet.refill(&mut self.reader, found),
             };
@@ -414,7 +439,9 @@ impl Rx {
     pub(super) fn is_readable(&mut self) -> bool {
         match self.front() {
             Ok(TryRecv::Empty) => false,
-            Ok(TryRecv::Message(Front::Big)) if self.arrivals[0].started => self.fetch().unwrap_or(true),
+            Ok(TryRecv::Message(Front::Big)) if self.arrivals[0].started => {
+                self.fetch().unwrap_or(true)
+            }
             _ => true,
         }
     }

@@ -225,7 +225,9 @@ impl Tx {
             Need::Frame(size) => size,
             Need::Loan { frame, len } if self.may_lend(len) => frame,
             Need::Loan { .. } => return self.no_room(),
-            Need::Return(seen) => return if self.returned() > seen { Ok(true) } else { self.no_room() },
+            Need::Return(seen) => {
+                return if self.returned() > seen { Ok(true) } else { self.no_room() };
+            }
         };
         if self.writer.fits(size) || self.outlet.get().make_room(&mut self.writer, size)? {
             return Ok(true);

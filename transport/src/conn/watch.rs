@@ -143,7 +143,8 @@ impl Source for Rx {
 
     fn park(&mut self, interest: Interest, waits: &mut WaitSet) -> Interest {
         if !(interest & Interest::RECEIVING).is_empty() && self.end.common.birth.is_here() {
-            let wish = if interest.contains(Interest::READABLE) { Wish::Anything } else { Wish::Urgent };
+            let wish =
+                if interest.contains(Interest::READABLE) { Wish::Anything } else { Wish::Urgent };
             self.sleeper().arm(Sleep::Polling, wish);
             self.sleeper().watch(waits);
         }
@@ -253,7 +254,8 @@ pub(crate) trait Watched: Source {
     fn rearm(&mut self, refused: Interest) {
         if self.watch().beacon.is_some() {
             let last = self.watch().interest;
-            let urgent_only = last & Interest::RECEIVING == Interest::URGENT && Self::HALF == Half::Receive;
+            let urgent_only =
+                last & Interest::RECEIVING == Interest::URGENT && Self::HALF == Half::Receive;
             // After an error the beacon is readable, and the user's own `arm` reports it.
             let _ = self.arm(if urgent_only { last } else { last | refused });
         }

@@ -35,7 +35,12 @@ pub(crate) struct Common {
 }
 
 impl Common {
-    pub(super) fn new(peer: Address, terms: Terms, pool: Pool, config: &Config) -> Result<Arc<Self>> {
+    pub(super) fn new(
+        peer: Address,
+        terms: Terms,
+        pool: Pool,
+        config: &Config,
+    ) -> Result<Arc<Self>> {
         let birth = Birth::here();
         Ok(Arc::new(Self {
             open: AtomicU32::new(Birth::current()),

@@ -47,8 +47,10 @@ impl Pause {
 
     async fn give_way() {
         let mut resumed = false;
-        poll_fn(|_| if std::mem::replace(&mut resumed, true) { Poll::Ready(()) } else { Poll::Pending })
-            .await;
+        poll_fn(|_| {
+            if std::mem::replace(&mut resumed, true) { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
     }
 }
 

@@ -104,8 +104,7 @@ pub(super) fn turn_away(client: impl AsFd, answer: &Greeting) {
 }
 
 /// A back end's judgement of a client whose request is whole.
-pub(super) type Screen =
-    Box<dyn Fn(&Arc<OwnedFd>, Greeting, Vec<OwnedFd>) -> Result<Knock> + Send>;
+pub(super) type Screen = Box<dyn Fn(&Arc<OwnedFd>, Greeting, Vec<OwnedFd>) -> Result<Knock> + Send>;
 
 struct Pending {
     socket: Arc<OwnedFd>,
@@ -162,7 +161,10 @@ impl Doorman {
                     self.spare = None;
                     let accepted = net::accept_with(&self.listener, socket::FLAGS);
                     let failure = accepted.map(|client| {
-                        turn_away(client, &self.lobby.refuse(Error::os("accept a connection", cause)));
+                        turn_away(
+                            client,
+                            &self.lobby.refuse(Error::os("accept a connection", cause)),
+                        );
                     });
                     self.spare = fcntl_dupfd_cloexec(&*self.lobby.signal, 0).ok();
                     if let Err(cause) = failure {
@@ -180,7 +182,10 @@ impl Doorman {
         self.arrivals += 1;
         let deadline = Instant::now().checked_add(self.timeout);
         let (hello, watched) = Default::default();
-        self.listen_to(self.arrivals, Pending { socket: Arc::new(socket), hello, watched, deadline });
+        self.listen_to(
+            self.arrivals,
+            Pending { socket: Arc::new(socket), hello, watched, deadline },
+        );
         if self.pending.len() > self.capacity {
             self.drop_oldest("too many handshakes were unfinished (Config::backlog)");
         }

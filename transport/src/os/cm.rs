@@ -105,7 +105,9 @@ impl Id {
     pub(crate) fn new(api: &'static sys::Api) -> io::Result<Self> {
         let (channel, mut id) = (Channel::new(api)?, null_mut());
         // SAFETY: the channel is alive, and `id` is written on success.
-        checked(unsafe { (api.rdma_create_id)(channel.0.raw(), &raw mut id, null_mut(), sys::RDMA_PS_TCP) })?;
+        checked(unsafe {
+            (api.rdma_create_id)(channel.0.raw(), &raw mut id, null_mut(), sys::RDMA_PS_TCP)
+        })?;
         Ok(Self { handle: Handle::new(api, id)?, channel })
     }
 
@@ -172,11 +174,18 @@ impl Id {
         checked(unsafe { (self.handle.api.rdma_listen)(self.handle.raw(), 0) })
     }
 
-    pub(crate) fn resolve_addr(&self, from: Option<SocketAddr>, to: SocketAddr, ms: i32) -> io::Result<()> {
+    pub(crate) fn resolve_addr(
+        &self,
+        from: Option<SocketAddr>,
+        to: SocketAddr,
+        ms: i32,
+    ) -> io::Result<()> {
         let (from, to) = (from.map(SocketAddrAny::from), SocketAddrAny::from(to));
         let from = from.as_ref().map_or(null_mut(), sockaddr);
         // SAFETY: the id is alive, and the addresses are only read.
-        checked(unsafe { (self.handle.api.rdma_resolve_addr)(self.handle.raw(), from, sockaddr(&to), ms) })
+        checked(unsafe {
+            (self.handle.api.rdma_resolve_addr)(self.handle.raw(), from, sockaddr(&to), ms)
+        })
     }
 
     pub(crate) fn resolve_route(&self, ms: i32) -> io::Result<()> {
@@ -186,18 +195,24 @@ impl Id {
 
     pub(crate) fn connect(&self, data: &[u8], reads: Reads) -> io::Result<()> {
         // SAFETY: the id is alive, and the data is copied during the call.
-        checked(unsafe { (self.handle.api.rdma_connect)(self.handle.raw(), &mut parameters(data, reads)) })
+        checked(unsafe {
+            (self.handle.api.rdma_connect)(self.handle.raw(), &mut parameters(data, reads))
+        })
     }
 
     pub(crate) fn accept(&self, data: &[u8], reads: Reads) -> io::Result<()> {
         // SAFETY: as in `connect`.
-        checked(unsafe { (self.handle.api.rdma_accept)(self.handle.raw(), &mut parameters(data, reads)) })
+        checked(unsafe {
+            (self.handle.api.rdma_accept)(self.handle.raw(), &mut parameters(data, reads))
+        })
     }
 
     /// If this fails, dropping the id rejects without data.
     pub(crate) fn reject(&self, data: &[u8]) {
         // SAFETY: as in `connect`.
-        unsafe { (self.handle.api.rdma_reject)(self.handle.raw(), data.as_ptr().cast(), data.len() as u8) };
+        unsafe {
+            (self.handle.api.rdma_reject)(self.handle.raw(), data.as_ptr().cast(), data.len() as u8)
+        };
     }
 
     /// Puts the queue pair in error and tells the peer, without waiting for its answer. If this

@@ -46,7 +46,8 @@ impl<'a> Span<'a> {
     #[inline]
     pub(crate) fn new(pages: &'a Pages, range: Range<usize>, key: LocalKey) -> Self {
         assert!(range.start <= range.end && range.end <= pages.len());
-        let (addr, length) = (pages.address() + range.start as u64, (range.end - range.start) as u32);
+        let (addr, length) =
+            (pages.address() + range.start as u64, (range.end - range.start) as u32);
         Self { bytes: sys::ibv_sge { addr, length, lkey: key.0 }, _pages: pages }
     }
 }
@@ -112,19 +113,31 @@ impl Queue {
         // SAFETY: the context is open.
         let channel = Handle::new(api, unsafe { (api.ibv_create_comp_channel)(context) });
         let channel = Channel(channel.cannot("create a completion channel")?);
-        rustix::fs::fcntl_setfl(&channel, rustix::fs::OFlags::NONBLOCK).cannot("set a descriptor's flags")?;
+        rustix::fs::fcntl_setfl(&channel, rustix::fs::OFlags::NONBLOCK)
+            .cannot("set a descriptor's flags")?;
         // Every request can complete, since a flush reports the unsignalled ones too.
         let entries = sends + receives;
         let bytes = entries as usize * ENTRY_BYTES;
         // SAFETY: the context and the channel are alive.
-        let cq = unsafe { (api.ibv_create_cq)(context, entries as i32, null_mut(), channel.0.raw(), vector as i32) };
+        let cq = unsafe {
+            (api.ibv_create_cq)(context, entries as i32, null_mut(), channel.0.raw(), vector as i32)
+        };
         let cq = Handle::new(api, cq).map(CompletionQueue);
-        let cq = cq.map_err(|cause| locking_error("create a completion queue with ibv_create_cq", bytes, cause))?;
+        let cq = cq.map_err(|cause| {
+            locking_error("create a completion queue with ibv_create_cq", bytes, cause)
+        })?;
 
         let create = |max_inline_data| {
-            let cap = sys::ibv_qp_cap { max_send_wr: sends, max_recv_wr: receives, max_send_sge: 1, max_recv_sge: 1, max_inline_data };
+            let cap = sys::ibv_qp_cap {
+                max_send_wr: sends,
+                max_recv_wr: receives,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data,
+            };
             let (send_cq, recv_cq, qp_type) = (cq.0.raw(), cq.0.raw(), sys::IBV_QPT_RC);
-            let mut attr = sys::ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type, ..Default::default() };
+            let mut attr =
+                sys::ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type, ..Default::default() };
             // SAFETY: the id, the domain and the queue are alive. On success the id has the pair.
             unsafe {
                 checked((api.rdma_create_qp)(id.handle.raw(), domain.0.raw(), &raw mut attr))?;
@@ -133,8 +146,9 @@ impl Queue {
         };
         let too_much = |made: &io::Result<_>| matches!(made, Err(cause) if cause.raw_os_error() == Some(libc::EINVAL));
         let made = INLINE_SIZES.into_iter().map(create).find(|made| !too_much(made));
-        let (qp, max_inline) = (made.unwrap_or_else(|| Err(io::Error::from_raw_os_error(libc::EINVAL))))
-            .map_err(|cause| locking_error("create a queue pair with rdma_create_qp", bytes, cause))?;
+        let (qp, max_inline) = (made
+            .unwrap_or_else(|| Err(io::Error::from_raw_os_error(libc::EINVAL))))
+        .map_err(|cause| locking_error("create a queue pair with rdma_create_qp", bytes, cause))?;
         Ok(Self { qp, max_inline, cq, channel, _domain: domain.clone(), id: id.clone() })
     }
 
@@ -145,7 +159,8 @@ impl Queue {
     #[inline]
     pub(crate) fn post(&self, work: &Work<'_>) -> io::Result<()> {
         let mut bytes = work.local.bytes;
-        let inline = bytes.length as usize <= self.max_inline && work.opcode != sys::IBV_WR_RDMA_READ;
+        let inline =
+            bytes.length as usize <= self.max_inline && work.opcode != sys::IBV_WR_RDMA_READ;
         let mut request = sys::ibv_send_wr {
             wr_id: work.id,
             sg_list: &raw mut bytes,
@@ -156,15 +171,21 @@ impl Queue {
             imm_data: work.immediate.to_be(),
             ..Default::default()
         };
-        request.wr.rdma = sys::ibv_send_wr_rdma { remote_addr: work.remote.0, rkey: work.remote.1.0 };
+        request.wr.rdma =
+            sys::ibv_send_wr_rdma { remote_addr: work.remote.0, rkey: work.remote.1.0 };
         // SAFETY: the pair is alive, and the span is mapped while an inline post reads it.
         errno(unsafe { sys::ibv_post_send(self.qp.raw(), &raw mut request, &mut null_mut()) })
     }
 
     /// Posts one receive for each id, into the span that `place` gives it.
-    pub(crate) fn post_receives<'a>(&self, ids: &[u32], place: impl Fn(u32) -> Span<'a>) -> io::Result<()> {
+    pub(crate) fn post_receives<'a>(
+        &self,
+        ids: &[u32],
+        place: impl Fn(u32) -> Span<'a>,
+    ) -> io::Result<()> {
         for ids in ids.chunks(RECEIVE_CHAIN) {
-            let mut chain = MaybeUninit::<[(sys::ibv_recv_wr, sys::ibv_sge); RECEIVE_CHAIN]>::uninit();
+            let mut chain =
+                MaybeUninit::<[(sys::ibv_recv_wr, sys::ibv_sge); RECEIVE_CHAIN]>::uninit();
             let chain = chain.as_mut_ptr().cast::<(sys::ibv_recv_wr, sys::ibv_sge)>();
             let mut next = null_mut();
             for (index, &id) in ids.iter().enumerate().rev() {
@@ -172,7 +193,12 @@ impl Queue {
                 // SAFETY: the index is inside the array, which outlives the post.
                 unsafe {
                     let (link, num_sge) = (chain.add(index), (bytes.length > 0).into());
-                    let request = sys::ibv_recv_wr { wr_id: id.into(), next, sg_list: &raw mut (*link).1, num_sge };
+                    let request = sys::ibv_recv_wr {
+                        wr_id: id.into(),
+                        next,
+                        sg_list: &raw mut (*link).1,
+                        num_sge,
+                    };
                     link.write((request, bytes));
                     next = &raw mut (*link).0;
                 }
@@ -187,7 +213,8 @@ impl Queue {
     #[inline]
     pub(crate) fn poll(&self, room: &mut [Completion]) -> io::Result<usize> {
         // SAFETY: the queue is alive, and at most `room.len()` entries are written.
-        let count = unsafe { sys::ibv_poll_cq(self.cq.0.raw(), room.len() as i32, room.as_mut_ptr()) };
+        let count =
+            unsafe { sys::ibv_poll_cq(self.cq.0.raw(), room.len() as i32, room.as_mut_ptr()) };
         usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(libc::EOVERFLOW))
     }
 
@@ -196,7 +223,9 @@ impl Queue {
         let (api, mut cq, mut context) = (self.qp.api, null_mut(), null_mut());
         loop {
             // SAFETY: the channel is alive, and its only queue is ours.
-            match checked(unsafe { (api.ibv_get_cq_event)(self.channel.0.raw(), &raw mut cq, &raw mut context) }) {
+            match checked(unsafe {
+                (api.ibv_get_cq_event)(self.channel.0.raw(), &raw mut cq, &raw mut context)
+            }) {
                 // SAFETY: one event was fetched from this queue.
                 Ok(()) => unsafe { (api.ibv_ack_cq_events)(cq, 1) },
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(()),
@@ -215,7 +244,9 @@ impl Queue {
         let (mut attr, mut init) = Default::default();
         let mask = sys::IBV_QP_AV | sys::IBV_QP_PATH_MTU;
         // SAFETY: the pair is alive, and both structs are written.
-        let result = unsafe { (self.qp.api.ibv_query_qp)(self.qp.raw(), &raw mut attr, mask, &raw mut init) };
+        let result = unsafe {
+            (self.qp.api.ibv_query_qp)(self.qp.raw(), &raw mut attr, mask, &raw mut init)
+        };
         errno(result).map(|()| attr).map_err(|cause| Error::os("query the queue pair", cause))
     }
 

@@ -84,8 +84,8 @@ pub(crate) fn unacknowledged(socket: impl AsFd) -> usize {
 /// whose window is shut still answers, however rarely it is asked.
 pub(crate) fn silence(socket: impl AsFd) -> Option<Duration> {
     let info: libc::tcp_info = option(socket, libc::IPPROTO_TCP, libc::TCP_INFO).ok()?;
-    let [silent, asked] =
-        [info.tcpi_last_ack_recv, info.tcpi_last_data_sent].map(|ms| Duration::from_millis(ms.into()));
+    let [silent, asked] = [info.tcpi_last_ack_recv, info.tcpi_last_data_sent]
+        .map(|ms| Duration::from_millis(ms.into()));
     let answer_time = 2 * Duration::from_micros(info.tcpi_rtt.into()) + Duration::from_millis(50);
     (info.tcpi_retransmits > 0 && silent > asked && asked > answer_time).then_some(silent)
 }

@@ -137,8 +137,9 @@ impl Registration {
         let api = domain.0.api;
         // SAFETY: the domain is alive, and the pages are kept until they are deregistered.
         let raw = unsafe { (api.ibv_reg_mr)(domain.0.raw(), start, pages.len(), access) };
-        let handle = Handle::new(api, raw)
-            .map_err(|cause| locking_error("register memory with ibv_reg_mr", pages.len(), cause))?;
+        let handle = Handle::new(api, raw).map_err(|cause| {
+            locking_error("register memory with ibv_reg_mr", pages.len(), cause)
+        })?;
         Ok(Self { handle, pages: pages.clone(), _domain: domain.clone() })
     }
 

@@ -222,7 +222,8 @@ impl Pool {
             return Ok(Some(block));
         }
         let short = class.size() > self.0.limit - shelves.reserved;
-        let idle = if short && class.size() <= self.0.limit { shelves.remove_idle() } else { vec![] };
+        let idle =
+            if short && class.size() <= self.0.limit { shelves.remove_idle() } else { vec![] };
         let count = shelves.next_count(class, self.0.limit - shelves.reserved);
         let spare = if count == 0 { shelves.take_any(class) } else { None };
         let bytes = count * class.size();

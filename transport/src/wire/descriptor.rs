@@ -64,7 +64,8 @@ impl Descriptor {
 mod tests {
     use super::*;
 
-    const GOLDEN: [u8; 24] = *b"\0\0\x10\0\0\0\0\0\x40\x30\x20\x10\0\x7f\0\0\x04\x03\x02\x01\x3f\x01\0\0";
+    const GOLDEN: [u8; 24] =
+        *b"\0\0\x10\0\0\0\0\0\x40\x30\x20\x10\0\x7f\0\0\x04\x03\x02\x01\x3f\x01\0\0";
 
     #[test]
     fn a_descriptor_keeps_its_released_bytes() {

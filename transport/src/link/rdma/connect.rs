@@ -25,7 +25,11 @@ const LIKELY_CAUSES: &str = "check that the peer's address is on an RDMA device,
     is not filtered, that both use the same RoCE version and MTU, or on InfiniBand that a subnet \
     manager runs; `ringway doctor` tests this side";
 
-pub(in crate::link) async fn connect(mut to: SocketAddr, config: &Config, pause: &Pause) -> Result<Link> {
+pub(in crate::link) async fn connect(
+    mut to: SocketAddr,
+    config: &Config,
+    pause: &Pause,
+) -> Result<Link> {
     path::refuse_loopback(to)?;
     let own_address = |device| path::own_address(device, to.ip());
     let from = match (config.source, config.device.as_deref()) {
@@ -52,7 +56,13 @@ pub(in crate::link) async fn connect(mut to: SocketAddr, config: &Config, pause:
 }
 
 /// Gives `None` if the listener insists on the other mode.
-async fn attempt(from: Option<SocketAddr>, to: SocketAddr, mode: RdmaMode, config: &Config, pause: &Pause) -> Result<Option<Link>> {
+async fn attempt(
+    from: Option<SocketAddr>,
+    to: SocketAddr,
+    mode: RdmaMode,
+    config: &Config,
+    pause: &Pause,
+) -> Result<Option<Link>> {
     let about = from.unwrap_or(to).ip();
     let id = Arc::new(path::new_id(about)?);
     if let Some(class) = config.traffic_class {
@@ -60,27 +70,36 @@ async fn attempt(from: Option<SocketAddr>, to: SocketAddr, mode: RdmaMode, confi
     }
     let ms = config.connect_timeout.as_millis().clamp(1, i32::MAX as u128) as i32;
     pause.stage(format!("while finding a path to the host; {LIKELY_CAUSES}"));
-    id.resolve_addr(from, to, ms).map_err(|cause| path::explain("resolve the address", about, cause))?;
+    id.resolve_addr(from, to, ms)
+        .map_err(|cause| path::explain("resolve the address", about, cause))?;
     expect(&id, sys::RDMA_CM_EVENT_ADDR_RESOLVED, about, pause).await?;
     id.resolve_route(ms).map_err(|cause| path::explain("resolve the route", about, cause))?;
     expect(&id, sys::RDMA_CM_EVENT_ROUTE_RESOLVED, about, pause).await?;
 
-    let mut request = Greeting::new(Verdict::Request, config.terms(Backend::Rdma, mode), &config.user_data);
+    let mut request =
+        Greeting::new(Verdict::Request, config.terms(Backend::Rdma, mode), &config.user_data);
     let endpoint = Endpoint::new(&id, request.terms, config)?;
     endpoint.introduce(&mut request);
-    id.connect(&request.encode(), endpoint.reads).map_err(|cause| verb_failed("send the request", cause))?;
+    id.connect(&request.encode(), endpoint.reads)
+        .map_err(|cause| verb_failed("send the request", cause))?;
     let local = id.addresses()[0].map_or("this host".into(), |local| local.ip().to_string());
     let silence = format!("no answer from {} to {local}", to.ip());
-    pause.stage(format!("with {silence}; the listener may not be calling accept; else {LIKELY_CAUSES}"));
+    pause.stage(format!(
+        "with {silence}; the listener may not be calling accept; else {LIKELY_CAUSES}"
+    ));
 
     let event = next_event(&id, pause).await?;
     let refused = |text| Err(Error::new(ErrorKind::Refused, text));
     match event.kind {
-        sys::RDMA_CM_EVENT_REJECTED if event.status == NO_LISTENER => refused("cannot connect: nobody listens there".into()),
-        sys::RDMA_CM_EVENT_REJECTED if event.data.iter().all(|&byte| byte == 0) => refused(format!(
-            "the listener went away or is not Ringway (rejected with status {})",
-            event.status
-        )),
+        sys::RDMA_CM_EVENT_REJECTED if event.status == NO_LISTENER => {
+            refused("cannot connect: nobody listens there".into())
+        }
+        sys::RDMA_CM_EVENT_REJECTED if event.data.iter().all(|&byte| byte == 0) => {
+            refused(format!(
+                "the listener went away or is not Ringway (rejected with status {})",
+                event.status
+            ))
+        }
         sys::RDMA_CM_EVENT_ESTABLISHED | sys::RDMA_CM_EVENT_REJECTED => {
             let answer = Greeting::decode(&event.data)?;
             let rejected = event.kind == sys::RDMA_CM_EVENT_REJECTED;
@@ -109,7 +128,9 @@ fn cause_of(event: &Event) -> io::Error {
 async fn next_event(id: &Id, pause: &Pause) -> Result<Event> {
     loop {
         match id.next_event().map_err(|cause| verb_failed("read a connection event", cause))? {
-            Some(event) if event.kind == sys::RDMA_CM_EVENT_DEVICE_REMOVAL => return Err(device_removed()),
+            Some(event) if event.kind == sys::RDMA_CM_EVENT_DEVICE_REMOVAL => {
+                return Err(device_removed());
+            }
             Some(event) if event.kind == sys::RDMA_CM_EVENT_ADDR_CHANGE => {}
             Some(event) => return Ok(event),
             None => pause.on(id.channel().clone(), READABLE).await,

@@ -86,7 +86,9 @@ impl Endpoint {
         let mut choices = (Budget::MIN_RECEIVES as u16..=terms.receives).rev();
         terms.receives = choices.find(fits).ok_or_else(|| {
             let (name, wr, cqe) = (device.name(), limits.max_qp_wr, limits.max_cqe);
-            let text = format_args!("the queues of {name} are too short: max_qp_wr is {wr} and max_cqe {cqe}");
+            let text = format_args!(
+                "the queues of {name} are too short: max_qp_wr is {wr} and max_cqe {cqe}"
+            );
             Error::new(ErrorKind::ResourceLimit, text)
         })?;
         let [incoming, outgoing] = [limits.max_qp_rd_atom, limits.max_qp_init_rd_atom]
@@ -98,26 +100,42 @@ impl Endpoint {
         let (membership, domain) = Membership::join(&pool, &device)?;
         let register = |len, access| {
             let pages = Pages::new(Region::private(Pages::ring_region(len))?);
-            let registration = Membership::with_room(|| Registration::new(&domain, &pages, access))?;
+            let registration =
+                Membership::with_room(|| Registration::new(&domain, &pages, access))?;
             Ok::<_, Error>((pages.ring(len), registration))
         };
         let (send_depth, receive_depth) = depths(terms.receives);
         let (size, landing_len, access) = match terms.mode {
             RdmaMode::WriteRing => (0, terms.ring_size, Access::PeerWrites),
-            RdmaMode::SendReceive => (terms.buffer_size, terms.buffer_size * receive_depth as usize, Access::Local),
+            RdmaMode::SendReceive => {
+                (terms.buffer_size, terms.buffer_size * receive_depth as usize, Access::Local)
+            }
         };
         let (memory, incoming) = register(landing_len, access)?;
         let bounce_len = (terms.ring_size / 8).clamp(4 << 10, 1 << 20);
         let (outgoing_pages, outgoing) = register(mirror_size(terms) + bounce_len, Access::Local)?;
         let vector = path::choose_vector(&device, config)?;
-        let queue = Membership::with_room(|| Queue::new(id, &device, &domain, (send_depth, receive_depth), vector))?;
+        let queue = Membership::with_room(|| {
+            Queue::new(id, &device, &domain, (send_depth, receive_depth), vector)
+        })?;
         let receives = Receives { memory, key: incoming.keys().local, size };
         receives.post(&queue, &Vec::from_iter(0..receive_depth)).cannot("post receives")?;
         let (signals, channel) = ([Signal::new()?, Signal::new()?], Alias::of(&queue)?);
 
         let (id, capacity) = (id.clone(), (send_depth + receive_depth) as usize);
-        let resources = Resources { queue, outgoing, incoming, membership, id, send_depth, capacity };
-        Ok(Self { resources, terms, reads, outgoing: outgoing_pages, receives, signals, channel, pool, vector })
+        let resources =
+            Resources { queue, outgoing, incoming, membership, id, send_depth, capacity };
+        Ok(Self {
+            resources,
+            terms,
+            reads,
+            outgoing: outgoing_pages,
+            receives,
+            signals,
+            channel,
+            pool,
+            vector,
+        })
     }
 
     /// Adds what the peer must know of this end.
@@ -130,7 +148,13 @@ impl Endpoint {
     }
 
     /// Finishes a connection whose queue pair is ready to send. `confirmed` says that the peer's is.
-    pub(super) fn into_link(self, terms: Terms, theirs: &Greeting, confirmed: bool, config: &Config) -> Result<Link> {
+    pub(super) fn into_link(
+        self,
+        terms: Terms,
+        theirs: &Greeting,
+        confirmed: bool,
+        config: &Config,
+    ) -> Result<Link> {
         let Self { resources, outgoing, receives, signals, channel, pool, .. } = self;
         let id = resources.id.clone();
         let [local, peer] = id.addresses().map(|address| {
@@ -144,19 +168,34 @@ impl Endpoint {
         let page = rustix::param::page_size();
         let locked = |pages: &Pages| Pages::ring_region(pages.len()).next_multiple_of(page);
         let mirror = outgoing.part(0..mirror_size(terms));
-        let pulls = Pulls::new(outgoing.part(mirror_size(self.terms)..outgoing.len()), resources.outgoing_key());
+        let pulls = Pulls::new(
+            outgoing.part(mirror_size(self.terms)..outgoing.len()),
+            resources.outgoing_key(),
+        );
         let (incoming, resources) = (receives.memory.clone(), Arc::new(resources));
         let remote = (theirs.address, RemoteKey(theirs.key));
         let rdma = Arc::new(Rdma {
             common: common.clone(),
             registrar: Box::new(resources.membership.registrar()),
-            poster: Mutex::new(Poster::new(resources.clone(), mirror.clone(), terms, remote, confirmed)),
-            reaper: Mutex::new(Reaper::new(resources, Landing::new(receives, terms), pulls, terms.mode)),
+            poster: Mutex::new(Poster::new(
+                resources.clone(),
+                mirror.clone(),
+                terms,
+                remote,
+                confirmed,
+            )),
+            reaper: Mutex::new(Reaper::new(
+                resources,
+                Landing::new(receives, terms),
+                pulls,
+                terms.mode,
+            )),
             signals,
             channel,
             watch: Mutex::new(Watch {
                 id: Some(id),
-                unconfirmed: (!confirmed).then(|| Instant::now().checked_add(config.connect_timeout)),
+                unconfirmed: (!confirmed)
+                    .then(|| Instant::now().checked_add(config.connect_timeout)),
                 next_probe: next_beat(config.liveness / 4),
             }),
             locked_bytes: locked(&outgoing) + locked(&incoming),

@@ -79,7 +79,12 @@ impl Inlet for RdmaInlet {
         }
     }
 
-    fn fetch(&mut self, _: &mut Reader, descriptor: &Descriptor, into: &mut Option<Buf>) -> Result<Option<Fetched>> {
+    fn fetch(
+        &mut self,
+        _: &mut Reader,
+        descriptor: &Descriptor,
+        into: &mut Option<Buf>,
+    ) -> Result<Option<Fetched>> {
         if self.pulling == 0 {
             self.start(descriptor, into.take())?;
         }
@@ -107,7 +112,8 @@ impl Inlet for RdmaInlet {
         }
         let mut reaper = lock(&self.rdma.reaper);
         reaper.reap(&self.rdma, Some(Half::Receive));
-        let (state, read) = (&reaper.inbox.state, self.read + (reader.offset() - self.opened_at) as u64);
+        let (state, read) =
+            (&reaper.inbox.state, self.read + (reader.offset() - self.opened_at) as u64);
         Ok(state.finished || state.landing.pressing > read)
     }
 

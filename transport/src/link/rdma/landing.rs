@@ -68,7 +68,8 @@ pub(super) struct Landing {
 impl Landing {
     pub(super) fn new(receives: Receives, terms: Terms) -> Self {
         let budget = Budget::new(terms.receives.into());
-        let (all, writes) = ((budget.receives() + budget.reserve()) as usize, terms.mode == RdmaMode::WriteRing);
+        let (all, writes) =
+            ((budget.receives() + budget.reserve()) as usize, terms.mode == RdmaMode::WriteRing);
         Self {
             receives,
             ring_size: if writes { terms.ring_size } else { 0 },
@@ -115,7 +116,9 @@ impl Landing {
         }
         match self.segments.back_mut() {
             Some(last) if !wrap => last.bytes.end = self.next,
-            _ => self.segments.push_back(Segment { bytes: start..self.next, extra: skipped as u32 }),
+            _ => {
+                self.segments.push_back(Segment { bytes: start..self.next, extra: skipped as u32 })
+            }
         }
         Ok(())
     }

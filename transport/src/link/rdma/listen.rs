@@ -21,7 +21,12 @@ use crate::wire::handshake::{Greeting, Verdict};
 /// Requests taken in one turn, so that a flood of them leaves time for other tasks.
 const REQUESTS_PER_TURN: usize = 64;
 
-pub(in crate::link) fn listen(at: SocketAddr, config: &Config, lobby: &Arc<Lobby>, job: &Job) -> Result<SocketAddr> {
+pub(in crate::link) fn listen(
+    at: SocketAddr,
+    config: &Config,
+    lobby: &Arc<Lobby>,
+    job: &Job,
+) -> Result<SocketAddr> {
     path::refuse_loopback(at)?;
     let id = path::new_id(at.ip())?;
     if let Some(class) = config.traffic_class {
@@ -83,7 +88,9 @@ impl Task for Porter {
         for _ in 0..REQUESTS_PER_TURN {
             let error = match self.id.next_event() {
                 Ok(None) => break,
-                Ok(Some(event)) if event.kind == sys::RDMA_CM_EVENT_DEVICE_REMOVAL => device_removed(),
+                Ok(Some(event)) if event.kind == sys::RDMA_CM_EVENT_DEVICE_REMOVAL => {
+                    device_removed()
+                }
                 Ok(Some(mut event)) => {
                     event.request.take().into_iter().for_each(|id| self.receive(id, &event));
                     continue;
@@ -112,10 +119,12 @@ impl Door for RdmaDoor {
             incoming: endpoint.reads.incoming.min(self.reads.incoming),
             outgoing: endpoint.reads.outgoing.min(self.reads.outgoing),
         };
-        self.id.accept(&answer.encode(), reads).map_err(|cause| match verb_failed("accept", cause) {
-            // The kernel has only EINVAL for a client that has given up.
-            error if error.kind() == ErrorKind::Other => gave_up(),
-            error => error,
+        self.id.accept(&answer.encode(), reads).map_err(|cause| {
+            match verb_failed("accept", cause) {
+                // The kernel has only EINVAL for a client that has given up.
+                error if error.kind() == ErrorKind::Other => gave_up(),
+                error => error,
+            }
         })?;
         endpoint.into_link(answer.terms, request, false, config)
     }

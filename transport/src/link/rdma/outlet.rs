@@ -63,7 +63,11 @@ impl RdmaOutlet {
         let terms = rdma.common.terms;
         let window = Window {
             space: Space::carried(mirror.len()),
-            longest: if terms.mode == RdmaMode::WriteRing { mirror.len() } else { terms.buffer_size },
+            longest: if terms.mode == RdmaMode::WriteRing {
+                mirror.len()
+            } else {
+                terms.buffer_size
+            },
             unbroken: UNBROKEN_RUN.min(mirror.len() / 8),
             wrapped: Flags::NONE,
         };
@@ -100,8 +104,11 @@ impl Outlet for RdmaOutlet {
         }
         self.unreported = true;
         let mut poster = lock(&self.rdma.poster);
-        let posted = poster.post_data(&self.rdma.common, bytes, self.window.space.position(writer), flags);
-        if !(poster.may_post_data() && writer.fits(self.window.unbroken)) || self.window.longest < self.mirror.len() {
+        let posted =
+            poster.post_data(&self.rdma.common, bytes, self.window.space.position(writer), flags);
+        if !(poster.may_post_data() && writer.fits(self.window.unbroken))
+            || self.window.longest < self.mirror.len()
+        {
             self.window.open(&poster, writer, 0);
         }
         posted

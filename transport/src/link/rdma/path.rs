@@ -79,13 +79,16 @@ pub(super) fn own_address(device: Option<&str>, like: IpAddr) -> Result<Option<I
     };
     let ports = devices.iter().flat_map(|device| device.ports());
     let gids = ports.filter(|port| port.state() == PortState::Active).flat_map(|port| port.gids());
-    let addresses = gids.filter(|gid| gid.network().roce_version().is_some()).map(|gid| gid.address());
+    let addresses =
+        gids.filter(|gid| gid.network().roce_version().is_some()).map(|gid| gid.address());
     // The one that shares the longest prefix is likeliest to be on the peer's network.
     let bits = |address: IpAddr| match address {
         IpAddr::V4(address) => address.to_bits().into(),
         IpAddr::V6(address) => address.to_bits(),
     };
-    Ok(addresses.filter(|&address| scope(address) == scope(like)).min_by_key(|&address| bits(address) ^ bits(like)))
+    Ok(addresses
+        .filter(|&address| scope(address) == scope(like))
+        .min_by_key(|&address| bits(address) ^ bits(like)))
 }
 
 /// The device that `id` has been given, if it will do.
@@ -93,7 +96,9 @@ pub(super) fn check_device(id: &Id, config: &Config) -> Result<Context> {
     let unavailable = |text: String| Err(Error::new(ErrorKind::Unavailable, text));
     let Some((device, _)) = id.device() else { return Err(fabric::explain_no_device(None)) };
     match (device.name(), &config.device) {
-        (name, _) if device.is_iwarp() => unavailable(format!("{name} is an iWARP device, which is not supported; use tcp://")),
+        (name, _) if device.is_iwarp() => {
+            unavailable(format!("{name} is an iWARP device, which is not supported; use tcp://"))
+        }
         (name, Some(wanted)) if name != *wanted => unavailable(format!(
             "the address leads to {name}, and Config::device asks for {wanted}; use an address of \
              that device, or set Config::source to one"
@@ -107,7 +112,9 @@ pub(super) fn choose_vector(device: &Context, config: &Config) -> Result<u32> {
     let count = device.completion_vectors().max(1);
     match &config.vector {
         Vector::Any => Ok(DEALT.fetch_add(1, Ordering::Relaxed) % count),
-        Vector::ForCore { cores, index } => Ok(fabric::vector_for_core(&device.name(), count, cores, *index)),
+        Vector::ForCore { cores, index } => {
+            Ok(fabric::vector_for_core(&device.name(), count, cores, *index))
+        }
         &Vector::Fixed(vector) if vector < count => Ok(vector),
         Vector::Fixed(vector) => Err(Error::invalid(format_args!(
             "Config::completion_vector is {vector}, and {} has vectors 0 to {}",
@@ -118,7 +125,13 @@ pub(super) fn choose_vector(device: &Context, config: &Config) -> Result<u32> {
 }
 
 /// What a connected queue pair really uses, if that meets the requirements.
-pub(super) fn describe(id: &Id, queue: &Queue, mode: RdmaMode, vector: u32, config: &Config) -> Result<RdmaInfo> {
+pub(super) fn describe(
+    id: &Id,
+    queue: &Queue,
+    mode: RdmaMode,
+    vector: u32,
+    config: &Config,
+) -> Result<RdmaInfo> {
     let (device, port) = id.device().expect("a connected id has a device");
     let path = queue.path()?;
     let gid = fabric::gid_at(&device, port, path.ah_attr.grh.sgid_index.into())?;

@@ -79,7 +79,13 @@ pub(super) struct Poster {
 }
 
 impl Poster {
-    pub(super) fn new(resources: Arc<Resources>, mirror: Pages, terms: Terms, remote: (u64, RemoteKey), confirmed: bool) -> Self {
+    pub(super) fn new(
+        resources: Arc<Resources>,
+        mirror: Pages,
+        terms: Terms,
+        remote: (u64, RemoteKey),
+        confirmed: bool,
+    ) -> Self {
         let budget = Budget::new(terms.receives.into());
         let writes = terms.mode == RdmaMode::WriteRing;
         Self {
@@ -87,7 +93,11 @@ impl Poster {
             depth: resources.send_depth,
             resources: Some(resources),
             mirror,
-            opcode: if writes { sys::IBV_WR_RDMA_WRITE_WITH_IMM } else { sys::IBV_WR_SEND_WITH_IMM },
+            opcode: if writes {
+                sys::IBV_WR_RDMA_WRITE_WITH_IMM
+            } else {
+                sys::IBV_WR_SEND_WITH_IMM
+            },
             remote,
             budget,
             held: (!confirmed).then(Vec::new),
@@ -135,7 +145,13 @@ impl Poster {
 
     /// Posts mirror bytes that end at `position`.
     #[inline]
-    pub(super) fn post_data(&mut self, common: &Common, bytes: Range<usize>, position: u64, flags: Flags) -> Result<()> {
+    pub(super) fn post_data(
+        &mut self,
+        common: &Common,
+        bytes: Range<usize>,
+        position: u64,
+        flags: Flags,
+    ) -> Result<()> {
         self.receives -= 1;
         self.sent = position;
         // Mirror space comes back only with a completion.
@@ -145,7 +161,9 @@ impl Poster {
 
     /// Posts no bytes on a data credit, if `spare` more would be left. Returns whether it did.
     pub(super) fn post_empty(&mut self, common: &Common, flags: Flags, spare: u32) -> bool {
-        self.receives > spare && self.may_post_other() && self.post_data(common, 0..0, self.sent, flags).is_ok()
+        self.receives > spare
+            && self.may_post_other()
+            && self.post_data(common, 0..0, self.sent, flags).is_ok()
     }
 
     /// Tells the peer `flags`, and repays what is due. What finds no slot goes out later.
@@ -181,10 +199,22 @@ impl Poster {
     }
 
     #[inline]
-    fn post(&mut self, common: &Common, bytes: Range<usize>, flags: Flags, signal: bool, solicit: bool) -> Result<()> {
+    fn post(
+        &mut self,
+        common: &Common,
+        bytes: Range<usize>,
+        flags: Flags,
+        signal: bool,
+        solicit: bool,
+    ) -> Result<()> {
         let (id, signalled) = self.number(signal);
         let notice = Notice::new(self.debts.repay(), flags);
-        let post = Post { id, flags: signalled | if solicit { sys::IBV_SEND_SOLICITED } else { 0 }, notice, bytes };
+        let post = Post {
+            id,
+            flags: signalled | if solicit { sys::IBV_SEND_SOLICITED } else { 0 },
+            notice,
+            bytes,
+        };
         match &mut self.held {
             None => self.submit(common, &post),
             Some(held) => {
@@ -204,26 +234,35 @@ impl Poster {
             return (SEND_ID, 0);
         }
         (self.unsignalled, self.signalled) = (0, self.sent);
-        (SEND_ID | u64::from(self.posts & NUMBER_MASK) << 32 | u64::from(self.sent as u32), sys::IBV_SEND_SIGNALED)
+        (
+            SEND_ID | u64::from(self.posts & NUMBER_MASK) << 32 | u64::from(self.sent as u32),
+            sys::IBV_SEND_SIGNALED,
+        )
     }
 
     #[inline]
     fn submit(&self, common: &Common, post: &Post) -> Result<()> {
-        self.ring_doorbell(common, &Work {
-            id: post.id,
-            opcode: self.opcode,
-            flags: post.flags,
-            immediate: post.notice.bits(),
-            local: Span::new(&self.mirror, post.bytes.clone(), self.key),
-            remote: (self.remote.0.wrapping_add(post.bytes.start as u64), self.remote.1),
-        })
+        self.ring_doorbell(
+            common,
+            &Work {
+                id: post.id,
+                opcode: self.opcode,
+                flags: post.flags,
+                immediate: post.notice.bits(),
+                local: Span::new(&self.mirror, post.bytes.clone(), self.key),
+                remote: (self.remote.0.wrapping_add(post.bytes.start as u64), self.remote.1),
+            },
+        )
     }
 
     #[inline]
     fn ring_doorbell(&self, common: &Common, work: &Work<'_>) -> Result<()> {
         // After a fault an earlier post may be missing, and the peer must not see a later one.
         match self.resources.as_ref().filter(|_| common.fault().is_none()) {
-            Some(resources) => resources.queue.post(work).map_err(|cause| common.fail(verb_failed("post a send", cause))),
+            Some(resources) => resources
+                .queue
+                .post(work)
+                .map_err(|cause| common.fail(verb_failed("post a send", cause))),
             None => Err(common.send_error()),
         }
     }
@@ -231,7 +270,14 @@ impl Poster {
     /// The caller has checked `may_post_other`. A failure is recorded in `common`.
     pub(super) fn read(&mut self, common: &Common, local: Span<'_>, remote: (u64, RemoteKey)) {
         let (id, flags) = self.number(true);
-        let work = Work { id: id | READ_ID, opcode: sys::IBV_WR_RDMA_READ, flags, immediate: 0, local, remote };
+        let work = Work {
+            id: id | READ_ID,
+            opcode: sys::IBV_WR_RDMA_READ,
+            flags,
+            immediate: 0,
+            local,
+            remote,
+        };
         let _ = self.ring_doorbell(common, &work);
     }
 
@@ -241,7 +287,10 @@ impl Poster {
         if self.is_confirmed() && self.may_post_other() {
             let (id, flags) = self.number(true);
             let (local, remote) = (Span::new(&self.mirror, 0..0, self.key), self.remote);
-            let _ = self.ring_doorbell(common, &Work { id, opcode: sys::IBV_WR_RDMA_WRITE, flags, immediate: 0, local, remote });
+            let _ = self.ring_doorbell(
+                common,
+                &Work { id, opcode: sys::IBV_WR_RDMA_WRITE, flags, immediate: 0, local, remote },
+            );
         }
     }
 
@@ -252,7 +301,8 @@ impl Poster {
     /// The client is known to be ready.
     pub(super) fn confirm(&mut self, common: &Common) {
         // A failure is recorded in `common`.
-        let _ = self.held.take().into_iter().flatten().try_for_each(|post| self.submit(common, &post));
+        let _ =
+            self.held.take().into_iter().flatten().try_for_each(|post| self.submit(common, &post));
     }
 
     /// A signalled post has completed, and so have all before it.
@@ -260,14 +310,16 @@ impl Poster {
         let later = self.posts.wrapping_sub((id >> 32) as u32) & NUMBER_MASK;
         self.finished_posts = self.posts.wrapping_sub(later);
         self.completed = self.sent - u64::from((self.sent as u32).wrapping_sub(id as u32));
-        self.last_flagged = self.last_flagged.filter(|&flagged| self.posts.wrapping_sub(flagged) < later);
+        self.last_flagged =
+            self.last_flagged.filter(|&flagged| self.posts.wrapping_sub(flagged) < later);
     }
 
     pub(super) fn credit(&mut self, common: &Common, credit: Credit) -> Result<()> {
         let credited = self.credited.saturating_add(credit.ring_bytes(common.terms.ring_size));
         let sound = self.receives + credit.receives <= self.budget.receives()
             && (credited <= self.sent || self.credited == u64::MAX)
-            && (0..credit.descriptors).all(|_| common.loans().end_oldest() || common.peer_stopped());
+            && (0..credit.descriptors)
+                .all(|_| common.loans().end_oldest() || common.peer_stopped());
         if !sound {
             return Err(Error::protocol("credit for more than it was sent"));
         }

@@ -57,7 +57,16 @@ pub(super) struct Pulls {
 impl Pulls {
     pub(super) fn new(bounce: Pages, bounce_key: LocalKey) -> Self {
         let (queue, reads) = Default::default();
-        Self { queue, whole: 0, reads, bounce, bounce_key, bounce_busy: false, reported: None, abandoned: false }
+        Self {
+            queue,
+            whole: 0,
+            reads,
+            bounce,
+            bounce_key,
+            bounce_busy: false,
+            reported: None,
+            abandoned: false,
+        }
     }
 
     pub(super) fn push(&mut self, pull: Pull) {
@@ -66,7 +75,8 @@ impl Pulls {
 
     /// Whether one more may be fetched ahead.
     pub(super) fn has_room(&self) -> bool {
-        self.queue.len() < READ_DEPTH.into() && self.queue.iter().map(|pull| pull.buf.len()).sum::<usize>() < READ_BYTES
+        self.queue.len() < READ_DEPTH.into()
+            && self.queue.iter().map(|pull| pull.buf.len()).sum::<usize>() < READ_BYTES
     }
 
     pub(super) fn is_reading(&self) -> bool {
@@ -93,7 +103,9 @@ impl Pulls {
     /// whether any became whole.
     pub(super) fn advance(&mut self, common: &Common, poster: &mut Poster) -> bool {
         let before = self.whole;
-        while let Some(pull) = self.queue.get_mut(self.whole).filter(|pull| pull.got == pull.buf.len()) {
+        while let Some(pull) =
+            self.queue.get_mut(self.whole).filter(|pull| pull.got == pull.buf.len())
+        {
             (pull.pin, self.reported) = (None, None);
             self.whole += 1;
             poster.debts.descriptors += 1;
@@ -101,19 +113,26 @@ impl Pulls {
         if self.queue.get(self.whole).is_some_and(|pull| pull.got > 0) {
             let now = Instant::now();
             // It leaves the two credits that the sending half may be counting on.
-            if now - *self.reported.get_or_insert(now) > HEARTBEAT && poster.post_empty(common, Flags::NONE, 2) {
+            if now - *self.reported.get_or_insert(now) > HEARTBEAT
+                && poster.post_empty(common, Flags::NONE, 2)
+            {
                 self.reported = Some(now);
             }
         }
         // The release goes first, so that it does not queue behind long reads.
         poster.say(common, Flags::NONE);
         while !self.abandoned && self.reads.len() < READ_DEPTH.into() && poster.may_post_other() {
-            let Some(pull) = self.queue.iter_mut().find(|pull| pull.asked < pull.buf.len()) else { break };
+            let Some(pull) = self.queue.iter_mut().find(|pull| pull.asked < pull.buf.len()) else {
+                break;
+            };
             let left = pull.buf.len() - pull.asked;
             let (len, local) = match &pull.pin {
                 Some(pin) => {
                     let len = left.min(READ_BYTES);
-                    (len, Span::new(pull.buf.pages(), pull.asked..pull.asked + len, pin.keys().local))
+                    (
+                        len,
+                        Span::new(pull.buf.pages(), pull.asked..pull.asked + len, pin.keys().local),
+                    )
                 }
                 None if std::mem::replace(&mut self.bounce_busy, true) => break,
                 None => {

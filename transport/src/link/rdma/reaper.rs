@@ -68,11 +68,17 @@ struct Tally {
 }
 
 impl Reaper {
-    pub(super) fn new(resources: Arc<Resources>, landing: Landing, pulls: Pulls, mode: RdmaMode) -> Self {
+    pub(super) fn new(
+        resources: Arc<Resources>,
+        landing: Landing,
+        pulls: Pulls,
+        mode: RdmaMode,
+    ) -> Self {
         let writes = mode == RdmaMode::WriteRing;
         let opcode = if writes { sys::IBV_WC_RECV_RDMA_WITH_IMM } else { sys::IBV_WC_RECV };
         let (receiver, tally) = (Receiver::Reading, Tally::default());
-        let state = State { landing, pulls, finished: false, receiver, opcode, broken: false, tally };
+        let state =
+            State { landing, pulls, finished: false, receiver, opcode, broken: false, tally };
         let inbox = Inbox { resources: Some(resources), completions: Default::default(), state };
         Self { sleepers: Sleepers::default(), inbox }
     }
@@ -142,10 +148,13 @@ impl State {
 
     #[inline]
     fn receive(&mut self, completion: &Completion, news: &mut News) -> Result<()> {
-        let sound = completion.opcode == self.opcode && completion.wc_flags & sys::IBV_WC_WITH_IMM != 0;
-        let notice = Notice::from_bits(u32::from_be(completion.imm_data)).filter(|_| sound && !self.broken);
+        let sound =
+            completion.opcode == self.opcode && completion.wc_flags & sys::IBV_WC_WITH_IMM != 0;
+        let notice =
+            Notice::from_bits(u32::from_be(completion.imm_data)).filter(|_| sound && !self.broken);
         let notice = notice.ok_or_else(|| Error::protocol("a malformed notice"))?;
-        let (index, len, flags) = (completion.wr_id as u32, completion.byte_len as usize, notice.flags());
+        let (index, len, flags) =
+            (completion.wr_id as u32, completion.byte_len as usize, notice.flags());
         if let Some(credit) = notice.credit() {
             self.tally.any = true;
             self.tally.credit.ring += credit.ring;
@@ -161,7 +170,13 @@ impl State {
     }
 
     #[inline(never)]
-    fn receive_special(&mut self, index: u32, len: usize, flags: Flags, news: &mut News) -> Result<()> {
+    fn receive_special(
+        &mut self,
+        index: u32,
+        len: usize,
+        flags: Flags,
+        news: &mut News,
+    ) -> Result<()> {
         let control = flags.any(Flags::CONTROL);
         if len > 0 && (control || self.finished) {
             return Err(Error::protocol("data where none may be"));
@@ -187,7 +202,8 @@ impl State {
     #[inline(never)]
     fn settle(&mut self, rdma: &Rdma, queue: &Queue, news: &mut News) {
         let (common, heard_from_peer) = (&*rdma.common, self.tally.heard_from_peer);
-        let mut tally = std::mem::replace(&mut self.tally, Tally { heard_from_peer, ..Tally::default() });
+        let mut tally =
+            std::mem::replace(&mut self.tally, Tally { heard_from_peer, ..Tally::default() });
         let owed = self.landing.give_back(queue).unwrap_or_else(|cause| {
             tally.error.get_or_insert(verb_failed("post a receive", cause));
             (0, 0)
@@ -230,16 +246,21 @@ impl State {
 #[cold]
 fn failure(status: u32, queue: &Queue) -> Error {
     let said = queue.describe(status);
-    let lost = |how| Error::new(ErrorKind::PeerLost, format_args!("the peer is lost: {how} ({said})"));
+    let lost =
+        |how| Error::new(ErrorKind::PeerLost, format_args!("the peer is lost: {how} ({said})"));
     match status {
         sys::IBV_WC_RETRY_EXC_ERR => lost("its host or the link to it is dead"),
         sys::IBV_WC_WR_FLUSH_ERR => lost("the queue pair has failed"),
         sys::IBV_WC_FATAL_ERR => device_removed(),
-        sys::IBV_WC_REM_ACCESS_ERR => Error::protocol(format_args!("a key or an address that is not valid ({said})")),
+        sys::IBV_WC_REM_ACCESS_ERR => {
+            Error::protocol(format_args!("a key or an address that is not valid ({said})"))
+        }
         sys::IBV_WC_LOC_PROT_ERR | sys::IBV_WC_GENERAL_ERR => {
             Error::new(ErrorKind::Other, format_args!("the device reports: {said}"))
         }
-        _ => Error::protocol(format_args!("or expected something that the device refuses ({said})")),
+        _ => {
+            Error::protocol(format_args!("or expected something that the device refuses ({said})"))
+        }
     }
 }
 
@@ -247,7 +268,8 @@ struct Reaping<'a>(&'a Rdma, &'a mut Inbox);
 
 impl Reaping<'_> {
     fn call(&self, action: &str, verb: impl FnOnce(&Queue) -> std::io::Result<()>) {
-        if let Some(Err(cause)) = self.1.resources.as_ref().map(|resources| verb(&resources.queue)) {
+        if let Some(Err(cause)) = self.1.resources.as_ref().map(|resources| verb(&resources.queue))
+        {
             self.0.common.fail(verb_failed(action, cause));
         }
     }

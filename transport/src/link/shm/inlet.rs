@@ -108,17 +108,20 @@ impl ShmInlet {
     /// Takes bell strokes and at most one chunk from the socket. Returns whether there may be more.
     fn read_socket(&mut self) -> bool {
         let (mut strokes, files) = ([0; 64], self.files.len());
-        let error = match socket::receive_with(&self.held.lane.socket, &mut strokes, &mut self.files) {
-            _ if self.files.len() > Descriptor::SLOTS => Error::protocol("too many descriptors"),
-            Ok(0) | Err(Errno::CONNRESET) => {
-                self.shm.lose_peer();
-                return false;
-            }
-            Ok(len) => return len == strokes.len() || self.files.len() > files,
-            Err(Errno::AGAIN) => return false,
-            Err(Errno::PROTO) => Error::protocol("too many descriptors"),
-            Err(cause) => Error::os("receive the peer's pool memory", cause),
-        };
+        let error =
+            match socket::receive_with(&self.held.lane.socket, &mut strokes, &mut self.files) {
+                _ if self.files.len() > Descriptor::SLOTS => {
+                    Error::protocol("too many descriptors")
+                }
+                Ok(0) | Err(Errno::CONNRESET) => {
+                    self.shm.lose_peer();
+                    return false;
+                }
+                Ok(len) => return len == strokes.len() || self.files.len() > files,
+                Err(Errno::AGAIN) => return false,
+                Err(Errno::PROTO) => Error::protocol("too many descriptors"),
+                Err(cause) => Error::os("receive the peer's pool memory", cause),
+            };
         self.broken = Some(self.shm.common.fail(error));
         false
     }
@@ -133,7 +136,8 @@ impl ShmInlet {
         }
         // After a chunk is lost, those behind it would be taken for the wrong ones.
         self.broken.clone().map_or(Ok(()), Err)?;
-        let file = self.files.pop_front().filter(|_| index <= self.chunks.len() && index < CHUNK_TABLE);
+        let file =
+            self.files.pop_front().filter(|_| index <= self.chunks.len() && index < CHUNK_TABLE);
         let file = file.ok_or_else(|| Error::protocol("a descriptor without its memory"))?;
         let chunk = Pages::new(Region::of_peer(file.as_fd(), 1..=1 << 40, Writers::Owner)?);
         match self.chunks.get_mut(index) {
@@ -182,7 +186,8 @@ impl Inlet for ShmInlet {
             return Err(Error::protocol("a descriptor outside its memory"));
         };
         let copy = into.is_some() || self.shm.common.untrusted;
-        let lease = Lease { pages: chunk.part(range), slot: descriptor.slot, held: self.held.clone() };
+        let lease =
+            Lease { pages: chunk.part(range), slot: descriptor.slot, held: self.held.clone() };
         self.held.total.fetch_add(lease.weight(), Ordering::Relaxed);
         let fetched = if copy {
             let mut buf = match into.take() {

@@ -129,7 +129,12 @@ impl Door for ShmDoor {
         let pair = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, socket::FLAGS, None);
         let (near, far) = pair.cannot("create a socket")?;
         let [incoming, outgoing] = lanes(words, [self.socket.clone(), Arc::new(near)]);
-        let info = Info::new(self.address.clone(), self.address.clone(), answer.terms, request.data.clone());
+        let info = Info::new(
+            self.address.clone(),
+            self.address.clone(),
+            answer.terms,
+            request.data.clone(),
+        );
         let link = assemble(info, answer.terms, config, (outgoing, ours), (incoming, theirs))?;
         greet(&self.socket, &answer, &[ring_file.as_fd(), words_file.as_fd(), far.as_fd()])?;
         Ok(link)
@@ -140,9 +145,15 @@ impl Door for ShmDoor {
     }
 }
 
-pub(in crate::link) async fn connect(address: &Address, config: &Config, pause: &Pause) -> Result<Link> {
+pub(in crate::link) async fn connect(
+    address: &Address,
+    config: &Config,
+    pause: &Pause,
+) -> Result<Link> {
     if address.rest().is_empty() {
-        return Err(Error::invalid("a bare shm:// is for listeners; connect to Listener::local_addr"));
+        return Err(Error::invalid(
+            "a bare shm:// is for listeners; connect to Listener::local_addr",
+        ));
     }
     let (socket, to) = (Arc::new(socket::stream(AddressFamily::UNIX)?), socket_address(address)?);
     pause.stage("while the listener's queue was full");
@@ -197,7 +208,8 @@ fn assemble(
 ) -> Result<Link> {
     let common = Common::new(info.peer_addr.clone(), terms, config.pool_for(Backend::Shm), config)?;
     let [ours, theirs] = [ours, theirs].map(|ring| Pages::new(ring).ring(terms.ring_size));
-    let shm = Arc::new(Shm { common: common.clone(), outgoing, incoming, doorbells: AtomicU64::new(0) });
+    let shm =
+        Arc::new(Shm { common: common.clone(), outgoing, incoming, doorbells: AtomicU64::new(0) });
     Ok(Link {
         common,
         info,

@@ -68,11 +68,17 @@ impl Outbox {
     }
 
     /// Queues pieces, and writes unless the socket is known to be full.
-    pub(super) fn send(&mut self, tcp: &Tcp, pieces: impl IntoIterator<Item = Piece>) -> Result<()> {
+    pub(super) fn send(
+        &mut self,
+        tcp: &Tcp,
+        pieces: impl IntoIterator<Item = Piece>,
+    ) -> Result<()> {
         let full = !self.is_empty();
         for piece in pieces {
             match (self.queue.back_mut(), piece) {
-                (Some(Piece::Frames(last, end)), Piece::Frames(next, at)) if last.end == next.start => {
+                (Some(Piece::Frames(last, end)), Piece::Frames(next, at))
+                    if last.end == next.start =>
+                {
                     (last.end, *end) = (next.end, at);
                 }
                 (_, piece) => self.queue.push_back(piece),

@@ -69,7 +69,8 @@ impl Door for TcpDoor {
         }
         answer.address = unique();
         tune(&self.socket, local_addr(&self.socket)?, config)?;
-        let link = assemble(&self.socket, self.peer.clone(), answer.terms, &answer, request, config)?;
+        let link =
+            assemble(&self.socket, self.peer.clone(), answer.terms, &answer, request, config)?;
         greet(&self.socket, &answer, &[])?;
         Ok(link)
     }
@@ -79,7 +80,11 @@ impl Door for TcpDoor {
     }
 }
 
-pub(in crate::link) async fn connect(to: SocketAddr, config: &Config, pause: &Pause) -> Result<Link> {
+pub(in crate::link) async fn connect(
+    to: SocketAddr,
+    config: &Config,
+    pause: &Pause,
+) -> Result<Link> {
     let socket = Arc::new(socket_for(to)?);
     tune(&socket, to, config)?;
     if let Some(source) = config.source {
