@@ -45,7 +45,8 @@ pub(super) fn new_id(about: IpAddr) -> Result<Id> {
 /// rdma_cm has one number for many causes, so the fabric is asked which it is.
 pub(super) fn explain(action: &str, about: IpAddr, cause: io::Error) -> Error {
     match cause.raw_os_error() {
-        Some(libc::ENODEV | libc::ENOENT | libc::EACCES | libc::EADDRNOTAVAIL) => {
+        // An event for a device that librdmacm cannot open has status -1, which reads as EPERM.
+        Some(libc::ENODEV | libc::ENOENT | libc::EACCES | libc::EPERM | libc::EADDRNOTAVAIL) => {
             fabric::explain_no_device(Some(about).filter(|about| !about.is_unspecified()))
         }
         _ => Error::os(action, cause),
