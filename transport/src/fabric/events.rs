@@ -199,7 +199,7 @@ fn raise(flag: &OwnedFd) {
 
 impl Shared {
     fn lock(&self) -> MutexGuard<'_, VecDeque<Event>> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::os::lock(&self.queue)
     }
 
     fn push(&self, kind: EventKind, device: String, port: Option<u8>) {

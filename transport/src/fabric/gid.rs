@@ -126,7 +126,7 @@ impl fmt::Display for Gid {
 }
 
 /// A port's GIDs, holes skipped. It asks the kernel once for each slot, of which there may be 1,024.
-pub(crate) fn gids(context: &Context, port: u8) -> Result<Vec<Gid>> {
+pub(super) fn gids(context: &Context, port: u8) -> Result<Vec<Gid>> {
     let slots = context.port(port)?.gid_tbl_len.max(0) as u32;
     (0..slots).filter_map(|index| gid_at(context, port, index).transpose()).collect()
 }

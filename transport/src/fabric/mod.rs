@@ -42,5 +42,4 @@ pub use route::Route;
 pub use survey::{Survey, devices, survey};
 pub use vectors::CompletionVector;
 
-#[allow(unused_imports)]
-pub(crate) use {gid::gid_at, gid::gids, route::explain_no_device, vectors::vector_for_core};
+pub(crate) use {gid::gid_at, route::explain_no_device, vectors::vector_for_core};
