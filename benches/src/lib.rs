@@ -1,0 +1,53 @@
+//! What the benchmarks share: the work done on each message, pinning, and statistics.
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+/// Any error ends a benchmark.
+pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// Writes every byte once. The length is a multiple of 8.
+#[inline]
+pub fn fill(message: &mut [u8], serial: u64) {
+    for word in message.as_chunks_mut().0 {
+        *word = serial.to_le_bytes();
+    }
+}
+
+/// Reads every byte once, and panics unless it is what [`fill`] wrote.
+#[inline]
+pub fn check(message: &[u8], len: usize, serial: u64) {
+    let words = message.as_chunks().0.iter();
+    let wrong = words.fold(0, |wrong, word| wrong | (u64::from_le_bytes(*word) ^ serial));
+    assert!(wrong == 0 && message.len() == len, "a message is wrong");
+}
+
+/// The first two cores that this thread may use, or the one twice.
+pub fn two_cores() -> Result<[usize; 2]> {
+    let allowed = sched_getaffinity(None)?;
+    let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
+    let first = cores.next().ok_or("no core")?;
+    Ok([first, cores.next().unwrap_or(first)])
+}
+
+/// Keeps the calling thread on one core.
+pub fn pin(core: usize) -> Result {
+    let mut set = CpuSet::new();
+    set.set(core);
+    Ok(sched_setaffinity(None, &set)?)
+}
+
+/// The value below which this share of `samples` lies. It is NaN if there are none.
+pub fn quantile(samples: &[f64], share: f64) -> f64 {
+    let mut sorted = samples.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    let rank = (sorted.len().saturating_sub(1) as f64 * share).round() as usize;
+    sorted.get(rank).copied().unwrap_or(f64::NAN)
+}
+
+/// A size in the largest unit that divides it, such as `64 B` or `16 MiB`.
+pub fn size_name(bytes: usize) -> String {
+    let units = [(20, "MiB"), (10, "KiB"), (0, "B")];
+    let (shift, unit) =
+        units.into_iter().find(|(shift, _)| bytes.trailing_zeros() >= *shift).unwrap_or((0, "B"));
+    format!("{} {unit}", bytes >> shift)
+}
