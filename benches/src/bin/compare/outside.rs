@@ -1,0 +1,106 @@
+//! Peers that are programs of their own: UCX's `ucx_perftest`, and perftest. Neither writes nor reads
+//! its payload, which favours them. Both print half a round trip, which is doubled here.
+
+use std::net::TcpListener;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use ringway_benches::Result;
+
+use crate::channels::Boxed;
+use crate::work::{Contestant, Work};
+
+/// The longest that one run may take, in seconds.
+const TIME_LIMIT: &str = "60";
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Program {
+    /// With these transports, and this family of tests: `tag` or `ucp_am`.
+    Ucx { transports: &'static str, family: &'static str, host: String },
+    /// One of perftest's programs, through rdma_cm.
+    Perftest { name: &'static str, host: String },
+}
+
+struct Runner {
+    program: Program,
+    cores: [usize; 2],
+}
+
+impl Program {
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Ucx { .. } => "ucx_perftest",
+            Self::Perftest { name, .. } => name,
+        }
+    }
+
+    pub(crate) fn find(&self, cores: [usize; 2]) -> Option<Boxed> {
+        let paths = std::env::var_os("PATH")?;
+        let found = std::env::split_paths(&paths).any(|folder| folder.join(self.name()).is_file());
+        found.then(|| Box::new(Runner { program: self.clone(), cores }) as Boxed)
+    }
+}
+
+impl Runner {
+    fn command(&self, core: usize, port: u16, work: Work, len: usize, count: u64) -> Command {
+        let mut command = Command::new("timeout");
+        command.args([TIME_LIMIT, "taskset", "-c", &core.to_string(), self.program.name()]);
+        command.args(["-p", &port.to_string(), "-s", &len.to_string(), "-n", &count.to_string()]);
+        match &self.program {
+            Program::Ucx { transports, family, .. } => {
+                let test = format!("{family}_{}", if work == Work::Stream { "bw" } else { "lat" });
+                command.args(["-t", &test, "-w", &(count / 4).max(4).to_string(), "-f", "-v"]);
+                command.env("UCX_TLS", transports).env("UCX_WARN_UNUSED_ENV_VARS", "n");
+                if *transports == "tcp" {
+                    command.env("UCX_NET_DEVICES", "lo");
+                }
+            }
+            Program::Perftest { .. } => _ = command.args(["-R", "-F"]),
+        }
+        command.stdin(Stdio::null()).stderr(Stdio::null());
+        command
+    }
+
+    /// The nanoseconds per message, from the last line of figures.
+    fn parse(&self, output: &str, work: Work) -> Option<f64> {
+        let figures = |line: &str| -> Option<Vec<f64>> {
+            let words = line.split([',', ' ', '\t']).filter(|word| !word.is_empty());
+            words
+                .map(|word| word.parse().ok())
+                .collect::<Option<Vec<_>>>()
+                .filter(|all| all.len() >= 5)
+        };
+        let figures = output.lines().rev().find_map(figures)?;
+        Some(match (&self.program, work) {
+            (Program::Ucx { .. }, Work::RoundTrip) => 2e3 * figures[3],
+            (Program::Ucx { .. }, Work::Stream) => 1e9 / figures.last()?,
+            (Program::Perftest { .. }, Work::RoundTrip) => 2e3 * figures.get(5)?,
+            // From MiB/s, which has more digits than the message rate.
+            (Program::Perftest { .. }, Work::Stream) => {
+                1e9 * figures[0] / (figures[3] * f64::from(1 << 20))
+            }
+        })
+    }
+}
+
+impl Contestant for Runner {
+    fn lead(&mut self, work: Work, len: usize, count: u64) -> Result<f64> {
+        let (Program::Ucx { host, .. } | Program::Perftest { host, .. }) = &self.program;
+        let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+        let count = count.max(16);
+        let mut server =
+            self.command(self.cores[1], port, work, len, count).stdout(Stdio::null()).spawn()?;
+        // The client fails at once until the server listens.
+        let mut time = None;
+        for attempt in 0..8 {
+            std::thread::sleep(Duration::from_millis(30 << attempt));
+            let output = self.command(self.cores[0], port, work, len, count).arg(host).output()?;
+            time = self.parse(&String::from_utf8_lossy(&output.stdout), work);
+            if time.is_some() || server.try_wait()?.is_some() {
+                break;
+            }
+        }
+        server.wait()?;
+        Ok(time.unwrap_or(f64::NAN))
+    }
+}
