@@ -52,6 +52,12 @@ impl Failure {
     }
 }
 
+impl Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.text.as_deref().unwrap_or_default())
+    }
+}
+
 impl From<ringway::Error> for Failure {
     fn from(error: ringway::Error) -> Self {
         use ErrorKind::*;

@@ -2,11 +2,15 @@
 //!
 //! Results go to standard output, and everything else to standard error.
 
+mod bench;
 mod devices;
 mod doctor;
 mod exit;
 mod generate;
 mod logging;
+mod ping;
+mod pipe;
+mod service;
 mod text;
 
 use std::process::ExitCode;
@@ -27,6 +31,12 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Measure round-trip time, message rate and bandwidth
+    Bench(Box<bench::Args>),
+    /// Check that a `bench --listen` peer answers, and how soon
+    Ping(ping::Args),
+    /// Carry standard input to a listener's standard output
+    Pipe(pipe::Args),
     /// List the RDMA devices, with their ports and addresses
     Devices(devices::Args),
     /// Check this machine's set-up, and say how to fix what is wrong
@@ -40,6 +50,9 @@ enum Command {
 fn main() -> ExitCode {
     let cli = Cli::parse();
     exit::finish(logging::start(cli.verbose).and_then(|()| match cli.command {
+        Command::Bench(args) => bench::run(&args),
+        Command::Ping(args) => ping::run(&args),
+        Command::Pipe(args) => pipe::run(&args),
         Command::Devices(args) => devices::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Completions(args) => generate::completions(&args),

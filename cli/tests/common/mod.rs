@@ -1,6 +1,8 @@
 //! Runs the `ringway` command and the system's tools, for the tests of the command.
 #![allow(dead_code, reason = "each test binary uses a part")]
 
+pub(crate) mod link;
+
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::sync::atomic::{AtomicU32, Ordering};

@@ -1,0 +1,200 @@
+//! The client's measurements. Each is bounded by time, so a slow link only gives fewer samples.
+//!
+//! Between two clock reads there is nothing but the message: samples go into memory that is already
+//! mapped, and reach the histogram when the round is over.
+
+use std::time::{Duration, Instant};
+
+use hdrhistogram::Histogram;
+use ringway::Connection;
+
+use super::many::Watch;
+use super::payload::{Writer, is_intact};
+use super::progress::Progress;
+use super::protocol::{Order, Tally, Task, left, reply_to, wrong_reply};
+use crate::exit::Result;
+
+/// One round of round trips. The progress bar is drawn between two.
+const ROUND: Duration = Duration::from_millis(50);
+/// Room for a round of 200 ns trips. A round that fills it ends early.
+const SAMPLES: usize = 1 << 18;
+/// A sleep can overrun by this much, so pacing spins through the last of each pause.
+const SLEEP_SLACK: Duration = Duration::from_micros(500);
+
+pub(crate) struct Client {
+    pub(crate) conns: Vec<Connection>,
+    /// With more than one connection.
+    pub(crate) watch: Option<Watch>,
+    pub(crate) progress: Progress,
+}
+
+/// One row of a table.
+pub(crate) struct Row {
+    pub(crate) order: Order,
+    /// Round trips, or messages of a stream.
+    pub(crate) count: u64,
+    pub(crate) elapsed: Duration,
+    /// Both ends together.
+    pub(crate) tally: Tally,
+    /// Nanoseconds. Empty for a stream.
+    pub(crate) times: Histogram<u64>,
+    /// Paced round trips that were due, but not started when the time was up.
+    pub(crate) unsent: u64,
+}
+
+impl Row {
+    pub(crate) fn new(order: Order) -> Self {
+        let times = Histogram::new(3).expect("3 digits are in range");
+        Self { order, count: 0, elapsed: Duration::ZERO, tally: Tally::default(), times, unsent: 0 }
+    }
+
+    pub(crate) fn record(&mut self, time: Duration, count: u64) {
+        self.times.record_n(time.as_nanos() as u64, count).expect("the histogram grows");
+    }
+}
+
+/// One round trip, with the reply checked.
+#[inline(always)]
+pub(crate) fn trip(conn: &mut Connection, writer: &mut Writer, number: u64) -> Result {
+    writer.send(conn, number)?;
+    let reply = conn.recv_ref()?.ok_or_else(left)?;
+    if is_intact(&reply, writer.len, reply_to(number)) { Ok(()) } else { Err(wrong_reply(number)) }
+}
+
+impl Client {
+    /// Frames a round. `body` returns how many messages it has sent, which the peer must confirm.
+    pub(crate) fn round(
+        &mut self,
+        order: Order,
+        body: impl FnOnce(&mut Self) -> Result<u64>,
+    ) -> Result<Tally> {
+        order.send(&mut self.conns[0])?;
+        let before = Tally::of(&self.conns);
+        let sent = body(self)?;
+        let mut tally = before.since(&self.conns);
+        for conn in &mut self.conns {
+            conn.send(&[])?;
+        }
+        tally += Tally::confirm(&mut self.conns[0], sent)?;
+        if order.task == Task::Echo {
+            tally.received += sent;
+        }
+        Ok(tally)
+    }
+
+    /// Round trips back to back: one at a time on each connection.
+    pub(crate) fn round_trips(&mut self, order: Order, duration: Duration) -> Result<Row> {
+        let (mut row, mut writer) = (Row::new(order), Writer::new(order.len, order.path));
+        // Not zeros, which the kernel would map only when they are first written.
+        let mut samples = vec![Duration::MAX; SAMPLES];
+        let mut warm = false;
+        while row.elapsed < duration {
+            let time = if warm { duration - row.elapsed } else { duration / 8 }.min(ROUND);
+            let mut elapsed = Duration::ZERO;
+            samples.clear();
+            let tally = self.round(order, |client| {
+                let Self { conns, watch, .. } = client;
+                elapsed = match watch {
+                    Some(watch) => watch.time_trips(conns, &mut writer, time, &mut samples)?,
+                    None => time_trips(&mut conns[0], &mut writer, time, &mut samples)?,
+                };
+                Ok((samples.len() + conns.len()) as u64)
+            })?;
+            if std::mem::replace(&mut warm, true) {
+                samples.iter().for_each(|&time| row.record(time, 1));
+                row.count += samples.len() as u64;
+                row.elapsed += elapsed;
+                row.tally += tally;
+            }
+            self.progress.show(row.elapsed);
+        }
+        Ok(row)
+    }
+
+    /// Round trips on a schedule, on each connection in turn. Each is timed from when it was due, so
+    /// a stall counts against every message that it holds up.
+    pub(crate) fn paced(&mut self, order: Order, duration: Duration, rate: u32) -> Result<Row> {
+        let (mut row, mut writer) = (Row::new(order), Writer::new(order.len, order.path));
+        let due = |n: u64| Duration::from_secs(n / u64::from(rate)) + fraction(n, rate);
+        let planned = (duration.as_nanos() * u128::from(rate)).div_ceil(1_000_000_000) as u64;
+        row.tally = self.round(order, |client| {
+            let width = client.conns.len() as u64;
+            client.conns.iter_mut().try_for_each(|conn| trip(conn, &mut writer, 0))?;
+            let (start, mut now) = (Instant::now(), Duration::ZERO);
+            while row.count < planned && now < duration {
+                let due = due(row.count);
+                while now < due {
+                    if due - now > 2 * SLEEP_SLACK {
+                        client.progress.show(now);
+                        std::thread::sleep((due - SLEEP_SLACK).saturating_sub(start.elapsed()));
+                    }
+                    now = start.elapsed();
+                }
+                let conn = &mut client.conns[(row.count % width) as usize];
+                trip(conn, &mut writer, 1 + row.count / width)?;
+                now = start.elapsed();
+                row.record(now - due, 1);
+                row.count += 1;
+            }
+            row.elapsed = now.max(duration);
+            Ok(row.count + width)
+        })?;
+        // Those that never went count with their wait so far, in at most a thousand groups.
+        row.unsent = planned - row.count;
+        let group = row.unsent.div_ceil(1000).max(1);
+        for n in (row.count..planned).step_by(group as usize) {
+            row.record(row.elapsed - due(n), group.min(planned - n));
+        }
+        Ok(row)
+    }
+
+    /// Messages one way, on each connection in turn. The time runs until the peer has checked all.
+    pub(crate) fn stream(&mut self, order: Order, duration: Duration) -> Result<Row> {
+        let (mut row, mut writer) = (Row::new(order), Writer::new(order.len, order.path));
+        // Enough that the clock costs nothing, and few enough to stop soon on a slow link.
+        let burst = ((512 << 10) / order.len).clamp(1, 256) as u64;
+        // The first round grows the pools.
+        for time in [duration / 8, duration] {
+            let start = Instant::now();
+            row.tally = self.round(order, |client| {
+                let (width, mut bursts) = (client.conns.len() as u64, 0);
+                loop {
+                    let conn = &mut client.conns[(bursts % width) as usize];
+                    writer.send_many(conn, bursts / width * burst, burst)?;
+                    bursts += 1;
+                    match start.elapsed() {
+                        now if now >= time => return Ok(bursts * burst),
+                        now => client.progress.show(now),
+                    }
+                }
+            })?;
+            (row.count, row.elapsed) = (row.tally.received, start.elapsed());
+        }
+        Ok(row)
+    }
+}
+
+/// The part of `n / rate` seconds after the point.
+fn fraction(n: u64, rate: u32) -> Duration {
+    Duration::from_secs(n % u64::from(rate)) / rate
+}
+
+/// One clock read ends a sample and starts the next. The first trip, which wakes the peer after
+/// the pause between rounds, is not timed.
+fn time_trips(
+    conn: &mut Connection,
+    writer: &mut Writer,
+    time: Duration,
+    samples: &mut Vec<Duration>,
+) -> Result<Duration> {
+    trip(conn, writer, 0)?;
+    let start = Instant::now();
+    let (mut last, end) = (start, start + time);
+    while last < end && samples.len() < samples.capacity() {
+        trip(conn, writer, samples.len() as u64 + 1)?;
+        let now = Instant::now();
+        samples.push(now - last);
+        last = now;
+    }
+    Ok(last - start)
+}

@@ -1,0 +1,131 @@
+//! What the messages hold, and the ways to send one.
+//!
+//! Every byte follows from the message's number and its own place, so one pass finds a message that
+//! is lost, repeated, stale, shifted or damaged. Writing and checking both vectorise.
+
+use clap::ValueEnum;
+use ringway::Connection;
+
+/// 2^64 over the golden ratio: odd, and its multiples differ in every byte.
+const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+/// The step from word to word: another odd number with no zero byte.
+const STEP: u64 = 0x0123_4567_89ab_cdef;
+/// Messages for each doorbell on the batch path: enough that the doorbell no longer counts.
+pub(crate) const BATCH: u64 = 32;
+
+#[inline]
+pub(crate) fn fill(message: &mut [u8], number: u64) {
+    let mut value = number.wrapping_add(1).wrapping_mul(SPREAD);
+    let (words, tail) = message.as_chunks_mut();
+    for word in words {
+        *word = value.to_le_bytes();
+        value = value.wrapping_add(STEP);
+    }
+    if !tail.is_empty() {
+        tail.copy_from_slice(&value.to_le_bytes()[..tail.len()]);
+    }
+}
+
+/// Whether `message` is what [`fill`] makes of `len` bytes.
+#[inline]
+pub(crate) fn is_intact(message: &[u8], len: usize, number: u64) -> bool {
+    let mut value = number.wrapping_add(1).wrapping_mul(SPREAD);
+    let (words, tail) = message.as_chunks();
+    let mut wrong = 0;
+    for word in words {
+        wrong |= u64::from_le_bytes(*word) ^ value;
+        value = value.wrapping_add(STEP);
+    }
+    wrong == 0
+        && message.len() == len
+        && (tail.is_empty() || *tail == value.to_le_bytes()[..tail.len()])
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Path {
+    /// Build each message in place, with no copy
+    Reserve,
+    /// Build it elsewhere, and have the library copy it
+    Send,
+    /// Build in place, and ring one doorbell for 32 messages
+    Batch,
+    /// Build it in a pool buffer, and send that
+    Pooled,
+}
+
+/// Makes and sends messages of one length by one path.
+pub(crate) struct Writer {
+    pub(crate) len: usize,
+    pub(crate) path: Path,
+    /// Where [`Path::Send`] builds its messages.
+    scratch: Vec<u8>,
+}
+
+impl Writer {
+    pub(crate) fn new(len: usize, path: Path) -> Self {
+        Self { len, path, scratch: vec![0; if path == Path::Send { len } else { 0 }] }
+    }
+
+    #[inline(always)]
+    pub(crate) fn send(&mut self, conn: &mut Connection, number: u64) -> ringway::Result<()> {
+        match self.path {
+            Path::Reserve | Path::Batch => {
+                let mut slot = conn.reserve(self.len)?;
+                fill(&mut slot, number);
+                slot.send()
+            }
+            Path::Send => {
+                fill(&mut self.scratch, number);
+                conn.send(&self.scratch)
+            }
+            Path::Pooled => {
+                let mut buf = conn.pool().alloc(self.len)?;
+                fill(&mut buf, number);
+                Ok(conn.send_buf(buf)?)
+            }
+        }
+    }
+
+    /// Sends `count` messages, numbered from `first`.
+    pub(crate) fn send_many(
+        &mut self,
+        conn: &mut Connection,
+        first: u64,
+        count: u64,
+    ) -> ringway::Result<()> {
+        if self.path != Path::Batch {
+            return (first..first + count).try_for_each(|number| self.send(conn, number));
+        }
+        let mut batch = conn.batch();
+        for n in 0..count {
+            let mut slot = batch.reserve(self.len)?;
+            fill(&mut slot, first + n);
+            slot.send()?;
+            if n % BATCH == BATCH - 1 {
+                batch.flush()?;
+            }
+        }
+        batch.flush()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_wrong_byte_number_or_length_is_found() {
+        for len in [1, 7, 8, 9, 64, 100] {
+            let mut message = vec![0; len];
+            assert!(!is_intact(&message, len, 0));
+            fill(&mut message, 5);
+            assert!(is_intact(&message, len, 5));
+            assert!(!is_intact(&message, len, 6) && !is_intact(&message[..len - 1], len, 5));
+            for at in 0..len {
+                message[at] ^= 1;
+                assert!(!is_intact(&message, len, 5), "byte {at} of {len}");
+                message[at] ^= 1;
+            }
+        }
+    }
+}

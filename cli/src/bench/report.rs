@@ -1,0 +1,261 @@
+//! The results, as tables and as JSON.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use ringway::{Backend, Info, RdmaInfo, RdmaMode};
+use serde_json::{Value, json};
+
+use super::compare::{self, Comparison};
+use super::measure::Row;
+use super::options::{Args, Mode, name};
+use crate::text::{bytes, escape, table};
+
+pub(crate) struct Report<'a> {
+    pub(crate) args: &'a Args,
+    pub(crate) info: Info,
+    pub(crate) round_trips: Vec<Row>,
+    pub(crate) streams: Vec<Row>,
+    pub(crate) floor: Option<Comparison>,
+    /// This end's, for each connection.
+    pub(crate) ring_bytes: u64,
+    /// This end's, for all connections together.
+    pub(crate) pool_bytes: u64,
+}
+
+impl Row {
+    pub(crate) fn per_second(&self) -> f64 {
+        self.count as f64 / self.elapsed.as_secs_f64()
+    }
+
+    pub(crate) fn bytes_per_second(&self) -> f64 {
+        self.per_second() * self.order.len as f64
+    }
+
+    pub(crate) fn percentile(&self, percent: f64) -> u64 {
+        self.times.value_at_percentile(percent)
+    }
+
+    /// Copies and doorbells of both ends, for each message that either sent.
+    fn costs(&self) -> [f64; 2] {
+        [self.tally.copies, self.tally.doorbells].map(|n| n as f64 / self.tally.received as f64)
+    }
+
+    fn json(&self) -> Value {
+        let [copies, doorbells] = self.costs();
+        let mut row = json!({
+            "size": self.order.len,
+            "path": name(self.order.path),
+            "count": self.count,
+            "seconds": self.elapsed.as_secs_f64(),
+            "per_second": self.per_second(),
+            "copies_per_message": copies,
+            "doorbells_per_message": doorbells,
+        });
+        if self.times.is_empty() {
+            row["bytes_per_second"] = self.bytes_per_second().into();
+        } else {
+            row["unsent"] = self.unsent.into();
+            row["ns"] = json!({
+                "min": self.times.min(),
+                "mean": self.times.mean(),
+                "p50": self.percentile(50.0),
+                "p90": self.percentile(90.0),
+                "p99": self.percentile(99.0),
+                "p99.9": self.percentile(99.9),
+                "p99.99": self.percentile(99.99),
+                "max": self.times.max(),
+            });
+        }
+        row
+    }
+}
+
+impl Report<'_> {
+    pub(crate) fn settings(&self) -> String {
+        let Args { connections, wait, cores, .. } = self.args;
+        let plural = if *connections == 1 { "" } else { "s" };
+        let mut text = format!("{connections} connection{plural}, {} wait", name(*wait));
+        match cores[..] {
+            [own] => text += &format!(", core {own}"),
+            [own, peer] => text += &format!(", cores {own} and {peer}"),
+            _ => {}
+        }
+        if cfg!(debug_assertions) {
+            text += ", debug build (slow: use --release)";
+        }
+        text
+    }
+
+    pub(crate) fn round_trip_title(&self) -> String {
+        match self.args.rate {
+            Some(rate) => format!("Round trip at {rate} a second, from when each was due"),
+            None => "Round trip".into(),
+        }
+    }
+
+    pub(crate) fn write(&self, out: &mut impl Write) -> io::Result<()> {
+        writeln!(out, "Link    {}", describe(&self.info))?;
+        if is_soft_roce(&self.info) {
+            writeln!(out, "        {SOFT_ROCE}")?;
+        }
+        writeln!(out, "Run     {}", self.settings())?;
+        let locked = if self.info.backend == Backend::Rdma { "locked" } else { "not locked" };
+        let (rings, pool) = (bytes(self.ring_bytes), bytes(self.pool_bytes));
+        writeln!(out, "Memory  {rings} of rings a connection and {pool} of pool here, {locked}")?;
+        self.write_round_trips(out)?;
+        if !self.streams.is_empty() {
+            writeln!(out, "\nOne-way stream")?;
+            let rows = self.streams.iter().map(|row| {
+                let [size, path, copies, doorbells] = common_cells(row);
+                let rate = scaled(row.per_second(), "msg/s");
+                [size, path, rate, scaled(row.bytes_per_second(), "B/s"), copies, doorbells]
+            });
+            table(out, ["SIZE", "PATH", "RATE", "BANDWIDTH", "COPIES", "DOORBELLS"], rows)?;
+        }
+        writeln!(out, "\nCopies and doorbells are per message. Every byte was written and checked.")
+    }
+
+    fn write_round_trips(&self, out: &mut impl Write) -> io::Result<()> {
+        if self.round_trips.is_empty() {
+            return Ok(());
+        }
+        writeln!(out, "\n{}", self.round_trip_title())?;
+        let rows = self.round_trips.iter().map(|row| {
+            let [size, path, copies, doorbells] = common_cells(row);
+            let [p50, p99, p999, max] =
+                [50.0, 99.0, 99.9, 100.0].map(|percent| nanos(row.percentile(percent) as f64));
+            [size, path, p50, p99, p999, max, row.count.to_string(), copies, doorbells]
+        });
+        let header = ["SIZE", "PATH", "P50", "P99", "P99.9", "MAX", "TRIPS", "COPIES", "DOORBELLS"];
+        table(out, header, rows)?;
+        for row in self.round_trips.iter().filter(|row| row.unsent > 0) {
+            let (size, unsent) = (bytes(row.order.len as u64), row.unsent);
+            writeln!(out, "{size} fell behind: {unsent} were never sent, and count as waiting")?;
+        }
+        let Some(floor) = &self.floor else { return Ok(()) };
+        writeln!(
+            out,
+            "At {} B: {:.2} times a bare slot ring ({} against {}; medians of {} rounds each)",
+            compare::LEN,
+            floor.ratio,
+            nanos(floor.ringway_ns),
+            nanos(floor.floor_ns),
+            floor.rounds,
+        )
+    }
+
+    pub(crate) fn json(&self) -> Value {
+        let rows = |rows: &[Row]| rows.iter().map(Row::json).collect::<Value>();
+        json!({
+            "link": link_json(&self.info),
+            "connections": self.args.connections,
+            "wait": name(self.args.wait),
+            "cores": self.args.cores,
+            "rate": self.args.rate,
+            "debug_build": cfg!(debug_assertions),
+            "memory": {
+                "ring_bytes": self.ring_bytes,
+                "pool_bytes": self.pool_bytes,
+                "locked": self.info.backend == Backend::Rdma,
+            },
+            "round_trip": rows(&self.round_trips),
+            "stream": rows(&self.streams),
+            "floor": self.floor.as_ref().map(|floor| json!({
+                "size": compare::LEN,
+                "ringway_ns": floor.ringway_ns,
+                "floor_ns": floor.floor_ns,
+                "ratio": floor.ratio,
+                "rounds": floor.rounds,
+            })),
+        })
+    }
+}
+
+fn common_cells(row: &Row) -> [String; 4] {
+    let [copies, doorbells] = row.costs().map(|cost| format!("{cost:.2}"));
+    [bytes(row.order.len as u64), name(row.order.path), copies, doorbells]
+}
+
+pub(crate) const SOFT_ROCE: &str =
+    "This device is Soft-RoCE, which is software: these are not a network card's figures.";
+
+/// Only the kernel's software drivers have a `parent` file, and the other one is iWARP.
+pub(crate) fn is_soft_roce(info: &Info) -> bool {
+    let folder = Path::new("/sys/class/infiniband");
+    info.rdma.as_ref().is_some_and(|rdma| folder.join(&rdma.device).join("parent").exists())
+}
+
+fn mode(rdma: &RdmaInfo) -> String {
+    name(if rdma.mode == RdmaMode::SendReceive { Mode::SendReceive } else { Mode::WriteRing })
+}
+
+fn network(rdma: &RdmaInfo) -> String {
+    rdma.roce_version.map_or("InfiniBand".into(), |version| version.to_string())
+}
+
+/// The back end and the path, safe to print.
+pub(crate) fn describe(info: &Info) -> String {
+    escape(match (&info.rdma, info.backend) {
+        (Some(rdma), _) => {
+            let RdmaInfo { device, port, mtu, .. } = rdma;
+            let (peer, network, mode) = (&info.peer_addr, network(rdma), mode(rdma));
+            format!("{peer} by {device} port {port}, {network}, MTU {mtu}, {mode} mode")
+        }
+        (None, Backend::Shm) => format!("shared memory, {}", info.peer_addr),
+        (None, _) => format!("{} from {}", info.peer_addr, info.local_addr),
+    })
+}
+
+pub(crate) fn link_json(info: &Info) -> Value {
+    json!({
+        "backend": info.backend.to_string(),
+        "local": info.local_addr.as_str(),
+        "peer": info.peer_addr.as_str(),
+        "ring_size": info.ring_size,
+        "rdma": info.rdma.as_ref().map(|rdma| json!({
+            "device": rdma.device,
+            "port": rdma.port,
+            "network": network(rdma),
+            "mtu": rdma.mtu,
+            "mode": mode(rdma),
+            "soft_roce": is_soft_roce(info),
+        })),
+    })
+}
+
+/// Three digits, and the step of a thousand that they are in.
+fn three_digits(mut value: f64) -> (String, usize) {
+    let mut step = 0;
+    while value >= 999.5 && step < 3 {
+        (value, step) = (value / 1000.0, step + 1);
+    }
+    let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
+    (format!("{value:.decimals$}"), step)
+}
+
+pub(crate) fn nanos(ns: f64) -> String {
+    let (digits, step) = three_digits(ns);
+    format!("{digits} {}", ["ns", "µs", "ms", "s"][step])
+}
+
+/// In powers of 1,000, as rates are given.
+pub(crate) fn scaled(value: f64, unit: &str) -> String {
+    let (digits, step) = three_digits(value);
+    let gap = if step > 0 && unit.starts_with('m') { " " } else { "" };
+    format!("{digits} {}{gap}{unit}", ["", "k", "M", "G"][step])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_have_three_digits_and_the_right_unit() {
+        assert_eq!(
+            [182.0, 999.7, 45_678.0, 2e9].map(nanos),
+            ["182 ns", "1.00 µs", "45.7 µs", "2.00 s"]
+        );
+        assert_eq!([scaled(1.234e10, "B/s"), scaled(5e7, "msg/s")], ["12.3 GB/s", "50.0 M msg/s"]);
+    }
+}
