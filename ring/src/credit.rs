@@ -38,10 +38,11 @@ impl Budget {
         (self.receives / 6).clamp(2, 32)
     }
 
-    /// Receives to post beyond [`receives`](Self::receives): four quarters of the ring, four of the
-    /// receives, one per descriptor, and one each for finish, stop and report-stalls.
-    pub fn reserve(self) -> u32 {
-        4 + 4 + self.descriptors() + 3
+    /// Receives to post beyond [`receives`](Self::receives): eight for the eighths of the ring if
+    /// there is one, four for the quarters of the receives, one per descriptor, and one each for
+    /// finish, stop and report-stalls.
+    pub fn reserve(self, has_ring: bool) -> u32 {
+        8 * u32::from(has_ring) + 4 + self.descriptors() + 3
     }
 }
 
@@ -172,7 +173,7 @@ impl Debts {
     /// Whether they are worth a control post of their own.
     #[inline]
     pub fn are_due(&self) -> bool {
-        self.bytes >> self.unit_shift >= RING_UNITS as u64 / 4
+        self.bytes >> self.unit_shift >= RING_UNITS as u64 / 8
             || self.receives >= self.receive_quarter
             || self.descriptors > 0
     }

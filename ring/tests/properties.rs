@@ -180,7 +180,7 @@ fn a_post_always_finds_a_receive_and_traffic_never_stops() {
         let budget = Budget::new(rng.u32(..100));
         let [mut a, mut b] = [(); 2].map(|()| End {
             // The three posts that are made once may come at any time.
-            posted: budget.receives() + budget.reserve() - 3,
+            posted: budget.receives() + budget.reserve(true) - 3,
             landed: VecDeque::new(),
             unread: VecDeque::new(),
             debts: Debts::new(SIZE, budget),

@@ -23,8 +23,8 @@ pub struct Stats {
     pub stalls: u64,
     /// Times that a blocking call went to sleep.
     pub sleeps: u64,
-    /// Ring and pool bytes that were sent and have not come back. The peer returns ring space a
-    /// quarter at a time, so this can be that much too high.
+    /// Ring and pool bytes that were sent and have not come back. The peer returns ring space in
+    /// steps, so this can be up to half of the ring too high.
     pub backlog_bytes: u64,
     /// Pool buffers that were sent and have not come back.
     pub buffers_in_flight: u64,

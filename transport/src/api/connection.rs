@@ -14,7 +14,8 @@ use crate::stats::Stats;
 /// with an error.
 ///
 /// Dropping it never blocks. The peer reads all that was sent and then `None`; the background thread
-/// goes on delivering, and a normal exit waits for it, up to the linger time.
+/// goes on delivering, and a normal exit waits for it, up to the linger time. A drop during a panic
+/// [aborts](Self::abort), so that the peer does not take a stream that was cut short for a whole one.
 ///
 /// ```
 /// use ringway::{Connection, Listener};

@@ -16,6 +16,10 @@ use crate::patience::Patience;
 use crate::service::Job;
 use crate::wire::handshake::{Greeting, MAX_REPLY_DATA, Verdict};
 
+/// A client that gave up, sent garbage, or came by a path that the settings rule out.
+const CLIENT_FAULTS: [ErrorKind; 3] =
+    [ErrorKind::PeerLost, ErrorKind::Protocol, ErrorKind::Unavailable];
+
 /// Takes connections at one address. Handshakes run in the background, so a client that stalls delays
 /// nobody, and one that is not Ringway is turned away unseen. Several threads may accept at once.
 ///
@@ -130,8 +134,7 @@ impl Listener {
         while let Some(request) = self.request_within(&mut patience)? {
             match request.accept() {
                 // The client's own doing is no reason to end the application's loop.
-                Err(error) if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Protocol) => {
-                }
+                Err(error) if CLIENT_FAULTS.contains(&error.kind()) => {}
                 accepted => return accepted.map(Some),
             }
         }

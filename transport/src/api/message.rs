@@ -11,7 +11,7 @@ use crate::pool::Buf;
 /// A received message, to keep for any time and on any thread. It outlives its connection.
 ///
 /// It dereferences to the payload, which is aligned to 16 bytes, or to 64 if it travelled in a pool
-/// buffer.
+/// buffer. Memory that the application has [registered](crate::Pool::register) keeps its own alignment.
 pub struct Message(Body);
 
 impl Message {

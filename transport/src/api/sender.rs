@@ -224,7 +224,8 @@ macro_rules! common_calls {
 }
 
 /// The sending half of a [`Connection`](crate::Connection), from
-/// [`into_split`](crate::Connection::into_split). Dropping it [finishes](Self::finish) it.
+/// [`into_split`](crate::Connection::into_split). Dropping it [finishes](Self::finish) it, or during a
+/// panic [aborts](Self::abort) it.
 pub struct Sender {
     pub(crate) tx: Tx,
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::close::{Ending, Keeper};
 use crate::error::{Error, ErrorKind};
 use crate::link::{Common, Driver, Info};
-use crate::pool::Borrower;
+use crate::pool::{Borrower, Lent};
 
 pub(crate) struct End {
     pub(crate) common: Arc<Common>,
@@ -37,11 +37,11 @@ impl End {
 }
 
 impl Borrower for End {
-    fn reclaim(&self) -> bool {
-        let has_loans = || self.common.loans().count() > 0;
-        has_loans() && {
-            self.driver.reclaim();
-            has_loans()
+    fn reclaim(&self) -> Lent {
+        if self.common.loans().count() == 0 {
+            return Lent::Nothing;
         }
+        self.driver.reclaim();
+        self.common.loans().lent()
     }
 }

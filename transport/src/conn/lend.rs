@@ -8,7 +8,7 @@ use ringway_ring::{Header, Kind};
 use super::{Need, Tx};
 use crate::error::{Error, ErrorKind, Refused, Result};
 use crate::patience::Patience;
-use crate::pool::{Borrower, Buf, Payload, Pin, SharedBuf, may_free_locked_memory};
+use crate::pool::{Borrower, Buf, Lent, Payload, Pin, SharedBuf, may_free_locked_memory};
 use crate::wire::descriptor::{Descriptor, MAX_HEADER};
 
 /// Names one send of a [`SharedBuf`](crate::SharedBuf) on one connection, to ask later whether the
@@ -60,15 +60,17 @@ impl Tx {
     fn stage(&mut self, header_len: usize, len: usize, mut patience: Patience) -> Result<Staged> {
         self.check_len(len)?;
         self.obtain(header_len, len, &mut patience, |tx, patience| {
-            let buf = tx.common.pool.alloc_within(len, patience)?;
+            let pool = &tx.common.pool;
+            let buf = pool.alloc_within(len, patience).or_else(|error| {
+                let kept = error.kind() == ErrorKind::PoolExhausted
+                    && tx.common.loans().lent() == Lent::Received;
+                if kept && len <= pool.limit() { pool.beyond_limit(len) } else { Err(error) }
+            })?;
             Ok(Staged { pin: tx.outlet.get().pin(&buf)?, buf })
         })
     }
 
     fn send_staged(&mut self, header: &[u8], staged: Staged, urgent: bool) -> Result<Ticket> {
-        if !self.common.is_open() {
-            return Err(self.common.send_error());
-        }
         self.hand_over(header, &mut Some(Payload::Own(staged.buf)), staged.pin, urgent)
     }
 
@@ -123,12 +125,14 @@ impl Tx {
         patience: &mut Patience,
         mut get: impl FnMut(&mut Self, Patience) -> Result<T>,
     ) -> Result<T> {
+        // A batch rings its doorbell before it would block, and the pool can block too.
+        self.flush()?;
         let mut since = None;
         loop {
             self.admit(Need::loan(header_len, len), patience)?;
-            let (returned, out) = {
+            let (progress, out) = {
                 let loans = self.common.loans();
-                (loans.returned(), loans.count() > 0)
+                (loans.progress(), loans.count() > 0)
             };
             // Our own buffers announce their return. Only other connections' need the pool's naps.
             let error = match get(self, if out { Patience::None } else { *patience }) {
@@ -142,7 +146,7 @@ impl Tx {
             };
             let since = *since.get_or_insert_with(Instant::now);
             if may_pass && out {
-                self.admit(Need::Return(returned), patience)?;
+                self.admit(Need::Progress(progress), patience)?;
             } else if !may_pass || since.elapsed() > self.end.linger || !patience.nap(since) {
                 return Err(error.about(&self.common.peer));
             }
@@ -159,6 +163,10 @@ impl Tx {
         let offered = payload.as_ref().expect("something to lend");
         let len = offered.bytes().len();
         let mut loans = self.common.loans();
+        // Under the lock: after a failure the loans are ended once, and a later one would stay.
+        if !self.common.is_open() {
+            return Err(self.common.send_error());
+        }
         let slot = loans.vacancy();
         let place = self.outlet.get().place(offered, pin.as_ref(), slot)?;
         let number = loans.insert(slot, payload.take().expect("checked above"), pin);
@@ -185,23 +193,25 @@ impl Tx {
         }
     }
 
-    pub(super) fn returned(&self) -> u64 {
+    pub(super) fn loan_progress(&self) -> u64 {
         self.end.reclaim();
-        self.common.loans().returned()
+        self.common.loans().progress()
     }
 
     pub(super) fn has_new_returns(&mut self) -> bool {
         if !self.common.birth.is_here() {
             return true;
         }
-        let returned = self.returned();
+        self.end.reclaim();
+        let returned = self.common.loans().returned();
         std::mem::replace(&mut self.returns_reported, returned) != returned
             || self.common.fault().is_some()
     }
 
     pub(crate) fn is_complete(&self, ticket: Ticket) -> bool {
         let is_out = || self.common.loans().is_out(ticket.0);
-        self.common.birth.is_here() && !(is_out() && self.end.reclaim() && is_out())
+        self.common.birth.is_here()
+            && !(is_out() && self.end.reclaim() != Lent::Nothing && is_out())
     }
 }
 

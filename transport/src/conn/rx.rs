@@ -18,6 +18,7 @@ use super::{Body, End, Interest, Waiter};
 use crate::error::{Error, ErrorKind, Refused, Result};
 use crate::link::{AnyInlet, Fetched, Refill, Sleeper};
 use crate::os::pages::Pages;
+use crate::os::process::Birth;
 use crate::patience::Patience;
 use crate::pool::Buf;
 use crate::stats::Stats;
@@ -89,8 +90,8 @@ struct Arrival {
 pub(crate) struct Rx {
     reader: Reader,
     ring: Pages,
-    /// Whether the next ring message can simply be lent.
-    direct: bool,
+    /// Set while the next ring message can simply be lent, to the process in which that is so.
+    direct: Birth,
     stats: Stats,
     pub(crate) held: Option<Body>,
     inlet: AnyInlet,
@@ -122,7 +123,7 @@ impl Rx {
         Self {
             reader: Reader::default(),
             ring,
-            direct: !distrusts_ring,
+            direct: end.common.birth.only_if(!distrusts_ring),
             stats: Stats::default(),
             held: None,
             inlet,
@@ -150,7 +151,7 @@ impl Rx {
 
     #[inline]
     fn take_direct(&mut self) -> Option<Range<usize>> {
-        if !self.direct {
+        if !self.direct.is_here() {
             return None;
         }
         let place = self.reader.take_data(&self.ring)?;
@@ -253,7 +254,8 @@ impl Rx {
             }
             Ok(Some(len)) => {
                 buf.set_len(len);
-                (self.destination, self.has_landing, self.direct) = (Some(buf), true, false);
+                (self.destination, self.has_landing, self.direct) =
+                    (Some(buf), true, Birth::NOWHERE);
                 return Ok(());
             }
         };
@@ -286,7 +288,7 @@ impl Rx {
     #[inline]
     fn try_take(&mut self) -> Result<TryRecv<Taken>> {
         match self.front()? {
-            TryRecv::Message(Front::Ring(header)) if self.direct => {
+            TryRecv::Message(Front::Ring(header)) if self.direct.is_here() => {
                 self.count(header.payload_len());
                 Ok(TryRecv::Message(Taken::Ring(self.reader.advance(header))))
             }
@@ -318,7 +320,8 @@ impl Rx {
         }
         self.count(body.payload().len());
         (self.held, self.has_landing) = (Some(body), false);
-        self.direct = !self.distrusts_ring && self.arrivals.is_empty() && self.ended.is_none();
+        let plain = !self.distrusts_ring && self.arrivals.is_empty() && self.ended.is_none();
+        self.direct = self.end.common.birth.only_if(plain);
         Ok(TryRecv::Message(Taken::Held))
     }
 
@@ -336,16 +339,27 @@ impl Rx {
 
     /// Moves the first arrival's payload along. Returns whether it is here.
     fn fetch(&mut self) -> Result<bool> {
+        let mut here = self.fetch_first()?;
+        if !self.chooses && self.inlet.wants_prefetch() {
+            // What is wrong further on is met again in its turn, after the messages before it.
+            while self.prefetch() && self.inlet.wants_prefetch() {}
+            // Looking ahead may have reaped the first one's completion, which then wakes nobody.
+            here = self.fetch_first()?;
+        }
+        Ok(here)
+    }
+
+    fn fetch_first(&mut self) -> Result<bool> {
         let first = &mut self.arrivals[0];
         if first.fetched.is_none() {
             first.started = true;
+            // The peer can rewrite a frame between `land_in` and now.
+            self.destination.take_if(|buf| buf.len() != first.descriptor.len);
             match self.inlet.fetch(&mut self.reader, &first.descriptor, &mut self.destination) {
                 Ok(fetched) => first.fetched = fetched,
                 Err(error) => return Err(self.fail(error)),
             }
         }
-        // What is wrong further on is met again in its turn, after the messages before it.
-        while !self.chooses && self.inlet.wants_prefetch() && self.prefetch() {}
         Ok(self.arrivals[0].fetched.is_some())
     }
 
@@ -406,7 +420,7 @@ impl Rx {
                 Ok(Refill::Again) => {}
                 Ok(Refill::Empty) => return Ok(TryRecv::Empty),
                 Ok(Refill::Finished) => {
-                    (self.ended, self.direct) = (Some(Ok(())), false);
+                    (self.ended, self.direct) = (Some(Ok(())), Birth::NOWHERE);
                     return Ok(TryRecv::Closed);
                 }
                 Err(error) => return Err(self.fail(error)),
@@ -419,7 +433,7 @@ impl Rx {
     fn arrive(&mut self, header: Header) -> Result<TryRecv<Front>> {
         let arrival = self.read_descriptor(header).map_err(|error| self.fail(error))?;
         self.arrivals.push_back(arrival);
-        self.direct = false;
+        self.direct = Birth::NOWHERE;
         Ok(TryRecv::Message(Front::Big))
     }
 
@@ -429,7 +443,7 @@ impl Rx {
         let first = common.fail(error.clone());
         // Garbage from a peer that has since hung up is still garbage.
         let error = if first.kind() == error.kind() { first } else { error.about(&common.peer) };
-        (self.ended, self.direct) = (Some(Err(error.clone())), false);
+        (self.ended, self.direct) = (Some(Err(error.clone())), Birth::NOWHERE);
         error
     }
 
@@ -457,7 +471,7 @@ impl Rx {
     pub(crate) fn stop(&mut self) {
         if self.end.common.birth.is_here() && !std::mem::replace(&mut self.stopped, true) {
             self.ended.get_or_insert(Ok(()));
-            (self.direct, self.held, self.destination) = (false, None, None);
+            (self.direct, self.held, self.destination) = (Birth::NOWHERE, None, None);
             self.arrivals.clear();
             // After a failure the peer must not take our end for an orderly one.
             if self.end.common.fault().is_none() {

@@ -23,8 +23,8 @@ pub(crate) enum Need {
     Frame(usize),
     /// Ring space for a descriptor, and allowance for its payload.
     Loan { frame: usize, len: usize },
-    /// One more buffer to come back than this many.
-    Return(u64),
+    /// The loans' progress to pass this.
+    Progress(u64),
 }
 
 impl Need {
@@ -225,8 +225,8 @@ impl Tx {
             Need::Frame(size) => size,
             Need::Loan { frame, len } if self.may_lend(len) => frame,
             Need::Loan { .. } => return self.no_room(),
-            Need::Return(seen) => {
-                return if self.returned() > seen { Ok(true) } else { self.no_room() };
+            Need::Progress(seen) => {
+                return if self.loan_progress() > seen { Ok(true) } else { self.no_room() };
             }
         };
         if self.writer.fits(size) || self.outlet.get().make_room(&mut self.writer, size)? {
@@ -298,6 +298,10 @@ impl Tx {
 
 impl Drop for Tx {
     fn drop(&mut self) {
+        if std::thread::panicking() && !self.finished {
+            // A stream that a panic has cut short must not look whole.
+            self.end.abort();
+        }
         // Nobody is left to tell.
         let _ = self.finish();
     }

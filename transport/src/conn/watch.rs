@@ -137,8 +137,9 @@ impl Source for Tx {
 impl Source for Rx {
     #[inline]
     fn ready(&mut self, interest: Interest) -> Interest {
-        interest.test(Interest::READABLE, || self.is_readable())
-            | interest.test(Interest::URGENT, || self.is_pressing())
+        // In this order: either look may reap, and urgent news makes it readable too.
+        interest.test(Interest::URGENT, || self.is_pressing())
+            | interest.test(Interest::READABLE, || self.is_readable())
     }
 
     fn park(&mut self, interest: Interest, waits: &mut WaitSet) -> Interest {

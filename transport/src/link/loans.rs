@@ -1,7 +1,7 @@
 //! The pool buffers that one end has sent and not got back. Invariant: a buffer stays here, owned
 //! and registered, for as long as the peer or a device may read it.
 
-use crate::pool::{Payload, Pin};
+use crate::pool::{Lent, Payload, Pin};
 
 struct Loan {
     /// Dropped before the payload, which may free the chunk.
@@ -36,6 +36,19 @@ impl Loans {
         self.made - self.count() as u64
     }
 
+    /// A number that grows when a loan is received or comes back.
+    pub(crate) fn progress(&self) -> u64 {
+        self.returned() + self.received
+    }
+
+    pub(crate) fn lent(&self) -> Lent {
+        match self.iter().map(|(_, loan)| loan.number).max() {
+            None => Lent::Nothing,
+            Some(last) if last < self.received => Lent::Received,
+            Some(_) => Lent::OnItsWay,
+        }
+    }
+
     pub(crate) fn is_out(&self, number: u64) -> bool {
         self.iter().any(|(_, loan)| loan.number == number)
     }
@@ -50,7 +63,7 @@ impl Loans {
     /// and an honest peer keeps less than the allowance, plus one message of any size.
     fn may_go_alone(&self, allowance: usize) -> bool {
         let largest = self.iter().map(|(_, loan)| loan.payload.bytes().len()).max().unwrap_or(0);
-        self.iter().all(|(_, loan)| loan.number < self.received) && self.bytes - largest < allowance
+        self.lent() != Lent::OnItsWay && self.bytes - largest < allowance
     }
 
     /// The slot that the next loan gets, if no loan ends before.

@@ -104,7 +104,6 @@ impl Pages {
             out_of_bounds();
         }
         // SAFETY: in bounds and aligned, and accessed only as an atomic while it serves as a word.
-        // Loads of this width are plain loads, so they work on read-only mappings too.
         unsafe { AtomicU64::from_ptr(self.start.add(offset).as_ptr().cast()) }
     }
 
@@ -135,7 +134,12 @@ fn out_of_bounds() -> ! {
 impl Memory for Pages {
     #[inline]
     fn load(&self, offset: usize, order: Ordering) -> u64 {
-        u64::from_le(self.word(offset).load(order))
+        // A peer's ring is mapped read-only, where only a relaxed load is allowed.
+        let word = self.word(offset).load(Ordering::Relaxed);
+        if order != Ordering::Relaxed {
+            std::sync::atomic::fence(order);
+        }
+        u64::from_le(word)
     }
 
     #[inline]

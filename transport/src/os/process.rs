@@ -15,6 +15,13 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 pub(crate) struct Birth(u32);
 
 impl Birth {
+    /// No process at all.
+    pub(crate) const NOWHERE: Self = Self(u32::MAX);
+
+    pub(crate) fn only_if(self, condition: bool) -> Self {
+        if condition { self } else { Self::NOWHERE }
+    }
+
     pub(crate) fn here() -> Self {
         extern "C" fn in_child() {
             FORKS.fetch_add(1, Ordering::Relaxed);

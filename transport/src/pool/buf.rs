@@ -6,7 +6,7 @@ use std::ops::{Bound, Deref, DerefMut, Range, RangeBounds};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Block, Chunk, Pool};
+use super::{Block, Chunk, Lent, Pool};
 use crate::error::{Error, ErrorKind, Refused};
 use crate::os::lock;
 use crate::os::pages::Pages;
@@ -183,7 +183,8 @@ impl SharedBuf {
             if let Err(error) = self.pool().birth().check() {
                 break error;
             }
-            let in_flight = Arc::strong_count(&self.buf) > 1 && self.pool().reclaim();
+            let in_flight =
+                Arc::strong_count(&self.buf) > 1 && self.pool().reclaim() != Lent::Nothing;
             match Arc::try_unwrap(self.buf) {
                 Ok(buf) => return Ok(buf),
                 Err(buf) => self.buf = buf,

@@ -28,10 +28,23 @@ use crate::stats::PoolStats;
 /// Room for the largest default message being filled, one in flight and one held by the peer.
 pub(crate) const DEFAULT_LIMIT: usize = 4 << 30;
 
+/// How long `alloc` waits for buffers that a shared-memory peer has received. Beyond that the peer is
+/// keeping them, and may itself be waiting for the next message.
+const KEPT_AFTER: Duration = Duration::from_secs(1);
+
+/// How far away the furthest buffer on loan is.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Lent {
+    Nothing,
+    /// The peer's application has it.
+    Received,
+    OnItsWay,
+}
+
 /// A connection, as its pool sees it.
 pub(crate) trait Borrower: Send + Sync {
-    /// Takes back the buffers that the peer is done with. Returns whether any are still in flight.
-    fn reclaim(&self) -> bool;
+    /// Takes back the buffers that the peer is done with, and tells of the rest.
+    fn reclaim(&self) -> Lent;
 }
 
 /// Buffers that can be sent without a copy. Clones name the same pool.
@@ -95,7 +108,8 @@ impl Pool {
 
     /// A buffer of `len` bytes, aligned to 64. It holds zeros, or whatever it held before.
     ///
-    /// At the pool's limit this blocks while buffers are in flight, since they will come back.
+    /// At the pool's limit this blocks while buffers are in flight, since they will come back. One
+    /// that a shared-memory peer has kept for a second no longer counts as in flight.
     ///
     /// # Errors
     /// [`PoolExhausted`](ErrorKind::PoolExhausted) at the limit with nothing in flight;
@@ -194,19 +208,29 @@ impl Pool {
         self.try_alloc(len).or_else(|_| Ok(self.whole(Chunk::allocate(len.max(1), false)?, len)))
     }
 
+    /// A buffer outside the limit that a shared-memory peer can map. What that peer keeps must not
+    /// stop its sender, and the allowance bounds how many of these there can be.
+    pub(crate) fn beyond_limit(&self, len: usize) -> Result<Buf> {
+        Ok(self.whole(Chunk::allocate(len.max(1), true)?, len))
+    }
+
     fn whole(&self, chunk: Arc<Chunk>, len: usize) -> Buf {
         Buf::new(self.clone(), Block { pages: chunk.pages().clone(), chunk, class: None }, len)
     }
 
     #[inline(never)]
     fn find(&self, class: Class, len: usize, mut patience: Patience) -> Result<Block> {
-        let mut since = None;
+        let (mut since, mut all_received) = (None, None);
         loop {
             // Before growing: what comes back is warm, and keeps memory flat.
-            let in_flight = self.reclaim();
+            let lent = self.reclaim();
             if let Some(block) = self.take_or_grow(class)? {
                 return Ok(block);
             }
+            all_received =
+                (lent == Lent::Received).then(|| all_received.unwrap_or_else(Instant::now));
+            let in_flight =
+                lent != Lent::Nothing && all_received.is_none_or(|at| at.elapsed() < KEPT_AFTER);
             if !in_flight || class.size() > self.0.limit || patience == Patience::None {
                 return Err(self.exhausted(len));
             }
@@ -251,15 +275,15 @@ impl Pool {
         Error::new(ErrorKind::PoolExhausted, text)
     }
 
-    /// Asks every connection for its buffers. Returns whether any are still in flight.
-    fn reclaim(&self) -> bool {
-        let (mut in_flight, mut index) = (false, 0);
+    /// Asks every connection for its buffers, and tells of the rest.
+    fn reclaim(&self) -> Lent {
+        let (mut lent, mut index) = (Lent::Nothing, 0);
         loop {
             // The list is unlocked during the call, which drops buffers and maybe a connection.
             let Some(borrower) = lock(&self.0.borrowers).get(index).map(Weak::upgrade) else {
-                return in_flight;
+                return lent;
             };
-            in_flight |= borrower.is_some_and(|borrower| borrower.reclaim());
+            lent = lent.max(borrower.map_or(Lent::Nothing, |borrower| borrower.reclaim()));
             index += 1;
         }
     }

@@ -63,9 +63,9 @@ fn mirror_size(terms: Terms) -> usize {
 }
 
 /// The send queue's depth and the receive queue's.
-fn depths(receives: u16) -> (u32, u32) {
+fn depths(receives: u16, mode: RdmaMode) -> (u32, u32) {
     let budget = Budget::new(receives.into());
-    let receives = budget.receives() + budget.reserve();
+    let receives = budget.receives() + budget.reserve(mode == RdmaMode::WriteRing);
     (receives + EXTRA_SLOTS, receives)
 }
 
@@ -80,7 +80,7 @@ impl Endpoint {
         let device = path::check_device(id, config)?;
         let limits = device.attributes()?;
         let fits = |&receives: &u16| {
-            let (sends, receives) = depths(receives);
+            let (sends, receives) = depths(receives, terms.mode);
             sends as i32 <= limits.max_qp_wr && (sends + receives) as i32 <= limits.max_cqe
         };
         let mut choices = (Budget::MIN_RECEIVES as u16..=terms.receives).rev();
@@ -104,7 +104,7 @@ impl Endpoint {
                 Membership::with_room(|| Registration::new(&domain, &pages, access))?;
             Ok::<_, Error>((pages.ring(len), registration))
         };
-        let (send_depth, receive_depth) = depths(terms.receives);
+        let (send_depth, receive_depth) = depths(terms.receives, terms.mode);
         let (size, landing_len, access) = match terms.mode {
             RdmaMode::WriteRing => (0, terms.ring_size, Access::PeerWrites),
             RdmaMode::SendReceive => {

@@ -20,7 +20,7 @@ pub(super) struct RdmaInlet {
     opened_at: usize,
     /// Frame bytes read before that.
     read: u64,
-    /// The bytes after which the reader pauses to give space back.
+    /// The bytes after which the reader pauses to give space back; see `is_worth_returning`.
     stride: usize,
     /// Pulls that were started and not taken.
     pulling: usize,
@@ -29,7 +29,7 @@ pub(super) struct RdmaInlet {
 
 impl RdmaInlet {
     pub(super) fn new(rdma: Arc<Rdma>) -> Self {
-        let stride = rdma.common.terms.ring_size / 4;
+        let stride = rdma.common.terms.ring_size / 16;
         Self { rdma, opened_at: 0, read: 0, stride, pulling: 0, asked_for_stalls: false }
     }
 

@@ -68,8 +68,10 @@ pub(super) struct Landing {
 impl Landing {
     pub(super) fn new(receives: Receives, terms: Terms) -> Self {
         let budget = Budget::new(terms.receives.into());
-        let (all, writes) =
-            ((budget.receives() + budget.reserve()) as usize, terms.mode == RdmaMode::WriteRing);
+        let (all, writes) = (
+            (budget.receives() + budget.reserve(true)) as usize,
+            terms.mode == RdmaMode::WriteRing,
+        );
         Self {
             receives,
             ring_size: if writes { terms.ring_size } else { 0 },
@@ -157,11 +159,12 @@ impl Landing {
         }
     }
 
-    /// Whether enough has gathered to be worth the poster's lock. A sixteenth of the ring, on top of
-    /// the quarter that debts may reach, still leaves the writer room for the longest frame.
+    /// Whether enough has gathered to be worth the poster's lock. A reader that stays away withholds
+    /// this 64th of the ring, its stride of a 16th, debts of an eighth and its last frame: under half,
+    /// which leaves the writer room for the longest frame and the skip before it.
     #[inline]
     pub(super) fn is_worth_returning(&self) -> bool {
-        self.earned >= self.batch || self.left > self.ring_size / 16
+        self.earned >= self.batch || self.left > self.ring_size / 64
     }
 
     /// Posts the idle receives. Returns the receives and ring bytes that are now owed to the peer.

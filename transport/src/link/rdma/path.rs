@@ -62,8 +62,7 @@ pub(super) fn refuse_loopback(address: SocketAddr) -> Result<()> {
     Err(Error::new(ErrorKind::InvalidInput, text))
 }
 
-/// An address of `device`, or of any device, in the family of `like`. InfiniBand GIDs are no IP
-/// addresses, so there the routing table decides.
+/// An address of `device`, or of any device, in the family of `like`.
 pub(super) fn own_address(device: Option<&str>, like: IpAddr) -> Result<Option<IpAddr>> {
     let mut devices = fabric::devices()?;
     let names: Vec<_> = devices.iter().map(|device| device.name().to_owned()).collect();
@@ -79,9 +78,8 @@ pub(super) fn own_address(device: Option<&str>, like: IpAddr) -> Result<Option<I
         IpAddr::V6(address) => Some(address.is_unicast_link_local()),
     };
     let ports = devices.iter().flat_map(|device| device.ports());
-    let gids = ports.filter(|port| port.state() == PortState::Active).flat_map(|port| port.gids());
-    let addresses =
-        gids.filter(|gid| gid.network().roce_version().is_some()).map(|gid| gid.address());
+    let active = ports.filter(|port| port.state() == PortState::Active);
+    let addresses = active.flat_map(|port| port.addresses()).map(|(_, address)| address);
     // The one that shares the longest prefix is likeliest to be on the peer's network.
     let bits = |address: IpAddr| match address {
         IpAddr::V4(address) => address.to_bits().into(),

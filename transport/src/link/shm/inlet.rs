@@ -21,6 +21,9 @@ use crate::os::socket;
 use crate::pool::{BLOCK_ALIGN, Buf};
 use crate::wire::descriptor::Descriptor;
 
+/// The most of one peer's pool that is mapped at once. Sparse files cost a peer nothing, and this
+/// keeps it to a 512th of our address space.
+const MAX_MAPPED: usize = 256 << 30;
 /// `Held::total` has the bytes above this many bits, and the count below.
 const COUNT_BITS: u32 = 16;
 
@@ -101,7 +104,9 @@ impl ShmInlet {
         // Pairs with the acquire load in `ShmOutlet::make_room`.
         self.lane().words.store(lane::CURSOR, self.lap + offset as u64, Ordering::Release);
         self.lane().ring(Half::Send, true);
-        reader.open(offset..self.ring.len(), self.ring.len() / 4);
+        // A reader that stays away withholds this much and its last frame. With the longest frame and
+        // the skip before it, a quarter of the ring each, that must leave the writer room.
+        reader.open(offset..self.ring.len(), self.ring.len() / 8);
         Refill::Again
     }
 
@@ -139,7 +144,9 @@ impl ShmInlet {
         let file =
             self.files.pop_front().filter(|_| index <= self.chunks.len() && index < CHUNK_TABLE);
         let file = file.ok_or_else(|| Error::protocol("a descriptor without its memory"))?;
-        let chunk = Pages::new(Region::of_peer(file.as_fd(), 1..=1 << 40, Writers::Owner)?);
+        let others = self.chunks.iter().enumerate().filter(|(other, _)| *other != index);
+        let room = MAX_MAPPED - others.map(|(_, chunk)| chunk.len()).sum::<usize>();
+        let chunk = Pages::new(Region::of_peer(file.as_fd(), 1..=room, Writers::Owner)?);
         match self.chunks.get_mut(index) {
             Some(old) => *old = chunk,
             None => self.chunks.push(chunk),
