@@ -33,7 +33,7 @@ impl Reader {
     /// Moves to `window`, less any odd bytes at its end, and pauses after `stride` bytes of it.
     #[inline]
     pub fn open(&mut self, window: Range<usize>, stride: usize) {
-        debug_assert!(window.start % FRAME_ALIGN == 0 && window.start <= window.end);
+        debug_assert!(window.start.is_multiple_of(FRAME_ALIGN) && window.start <= window.end);
         self.at = window.start;
         self.end = window.end & !(FRAME_ALIGN - 1);
         self.pause = self.end.min(self.at + stride);

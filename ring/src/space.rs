@@ -44,7 +44,7 @@ impl Space {
     #[inline]
     pub fn free_to(&mut self, writer: &Writer, position: u64) -> Result<(), Overdraft> {
         let known = (self.freed..=self.position(writer)).contains(&position);
-        if !known || position % FRAME_ALIGN as u64 != 0 {
+        if !known || !position.is_multiple_of(FRAME_ALIGN as u64) {
             return Err(Overdraft);
         }
         self.freed = position;

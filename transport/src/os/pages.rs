@@ -99,7 +99,7 @@ impl Pages {
     /// The word at `offset`. Views that are used for words start and end on word boundaries.
     #[inline]
     pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
-        debug_assert!((self.address() as usize | self.len | offset) % 8 == 0);
+        debug_assert!((self.address() as usize | self.len | offset).is_multiple_of(8));
         if offset >= self.len {
             out_of_bounds();
         }

@@ -101,7 +101,7 @@ impl Landing {
     pub(super) fn land(&mut self, index: u32, len: usize, wrap: bool) -> Result<()> {
         self.arrived += len as u64;
         if self.ring_size == 0 {
-            if len % FRAME_ALIGN != 0 || len > self.receives.size {
+            if !len.is_multiple_of(FRAME_ALIGN) || len > self.receives.size {
                 return Err(Error::protocol("a partial frame"));
             }
             let start = self.receives.place(index).start;
@@ -112,7 +112,7 @@ impl Landing {
         let (skipped, start) = if wrap { (self.ring_size - self.next, 0) } else { (0, self.next) };
         self.next = start + len;
         self.occupied += skipped + len;
-        if len % FRAME_ALIGN != 0 || self.next > self.ring_size || self.occupied > self.ring_size {
+        if !len.is_multiple_of(FRAME_ALIGN) || self.next > self.ring_size || self.occupied > self.ring_size {
             self.next = start;
             return Err(Error::protocol("more than the ring has room for"));
         }

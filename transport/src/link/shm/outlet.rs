@@ -125,7 +125,7 @@ impl Outlet for ShmOutlet {
     }
 
     fn can_lend(&self, payload: &Payload) -> bool {
-        payload.buf().chunk().file().is_some() && payload.address() % BLOCK_ALIGN as u64 == 0
+        payload.buf().chunk().file().is_some() && payload.address().is_multiple_of(BLOCK_ALIGN as u64)
     }
 
     fn place(&mut self, payload: &Payload, _: Option<&Pin>, _: u8) -> Result<Place> {
