@@ -37,7 +37,7 @@ impl<'a> Batch<'a> {
     ///
     /// # Errors
     /// As for [`Sender::send`](crate::Sender::send).
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, message: &[u8]) -> Result<()> {
         self.tx.queue(message, Patience::Forever)
     }
@@ -46,7 +46,7 @@ impl<'a> Batch<'a> {
     ///
     /// # Errors
     /// As for [`Sender::try_send`](crate::Sender::try_send).
-    #[inline]
+    #[inline(always)]
     pub fn try_send(&mut self, message: &[u8]) -> Result<()> {
         self.tx.queue(message, Patience::None)
     }
@@ -63,7 +63,7 @@ impl<'a> Batch<'a> {
     ///
     /// # Errors
     /// As for [`Sender::reserve`](crate::Sender::reserve).
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Result<Slot<'_>> {
         Slot::new(self.tx, len, false, Patience::Forever)
     }
@@ -72,7 +72,7 @@ impl<'a> Batch<'a> {
     ///
     /// # Errors
     /// As for [`Sender::try_reserve`](crate::Sender::try_reserve).
-    #[inline]
+    #[inline(always)]
     pub fn try_reserve(&mut self, len: usize) -> Result<Slot<'_>> {
         Slot::new(self.tx, len, false, Patience::None)
     }

@@ -15,7 +15,7 @@ use crate::pool::Buf;
 pub struct Message(Body);
 
 impl Message {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(rx: &mut Rx, patience: Patience) -> Result<TryRecv<Self>> {
         Ok(rx.take(patience)?.map(|taken| Self(rx.own(taken))))
     }
@@ -39,7 +39,7 @@ impl Message {
 impl Deref for Message {
     type Target = [u8];
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &[u8] {
         self.0.payload()
     }
@@ -62,12 +62,12 @@ pub struct MessageRef<'a> {
 }
 
 impl<'a> MessageRef<'a> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(rx: &'a mut Rx, patience: Patience) -> Result<TryRecv<Self>> {
         Ok(rx.take(patience)?.map(|taken| Self::new(rx, taken)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(rx: &'a mut Rx, taken: Taken) -> Self {
         Self { rx, taken: Some(taken) }
     }
@@ -92,7 +92,7 @@ impl<'a> MessageRef<'a> {
 impl Deref for MessageRef<'_> {
     type Target = [u8];
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &[u8] {
         match &self.taken {
             Some(Taken::Ring(place)) => self.rx.lend(place.clone()),
@@ -102,7 +102,7 @@ impl Deref for MessageRef<'_> {
 }
 
 impl Drop for MessageRef<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if matches!(self.taken, Some(Taken::Held)) {
             self.rx.let_go();

@@ -47,7 +47,7 @@ macro_rules! receiving_calls {
         ///
         /// # Errors
         /// As for [`recv`](Self::recv).
-        #[inline]
+        #[inline(always)]
         pub fn recv_ref(&mut self) -> crate::Result<Option<crate::MessageRef<'_>>> {
             crate::MessageRef::take(&mut self.rx, crate::patience::Patience::Forever)?.waited()
         }
@@ -56,7 +56,7 @@ macro_rules! receiving_calls {
         ///
         /// # Errors
         /// As for [`recv`](Self::recv).
-        #[inline]
+        #[inline(always)]
         pub fn try_recv_ref(&mut self) -> crate::Result<crate::TryRecv<crate::MessageRef<'_>>> {
             crate::MessageRef::take(&mut self.rx, crate::patience::Patience::None)
         }

@@ -79,7 +79,7 @@ macro_rules! sending_calls {
         ///
         /// # Errors
         /// As for [`send`](Self::send).
-        #[inline]
+        #[inline(always)]
         pub fn reserve(&mut self, len: usize) -> crate::Result<crate::Slot<'_>> {
             crate::Slot::new(&mut self.tx, len, true, crate::patience::Patience::Forever)
         }
@@ -88,7 +88,7 @@ macro_rules! sending_calls {
         ///
         /// # Errors
         /// As for [`try_send`](Self::try_send).
-        #[inline]
+        #[inline(always)]
         pub fn try_reserve(&mut self, len: usize) -> crate::Result<crate::Slot<'_>> {
             crate::Slot::new(&mut self.tx, len, true, crate::patience::Patience::None)
         }

@@ -31,7 +31,7 @@ pub struct Slot<'a> {
 }
 
 impl<'a> Slot<'a> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(
         tx: &'a mut Tx,
         len: usize,
@@ -55,7 +55,7 @@ impl<'a> Slot<'a> {
     ///
     /// # Errors
     /// If the connection has ended since.
-    #[inline]
+    #[inline(always)]
     pub fn send(self) -> Result<()> {
         self.finish(false)
     }
@@ -69,7 +69,7 @@ impl<'a> Slot<'a> {
         self.finish(true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(self, urgent: bool) -> Result<()> {
         if self.pooled {
             return self.tx.send_slot(self.len, urgent);
@@ -85,7 +85,7 @@ fn staged_bytes(staged: Option<&Staged>) -> &[u8] {
 impl Deref for Slot<'_> {
     type Target = [u8];
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &[u8] {
         if self.pooled {
             &staged_bytes(self.tx.staged.as_ref())[..self.len]
@@ -96,7 +96,7 @@ impl Deref for Slot<'_> {
 }
 
 impl DerefMut for Slot<'_> {
-    #[inline]
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut [u8] {
         if !self.pooled {
             return self.tx.payload_mut(self.len);
@@ -106,7 +106,7 @@ impl DerefMut for Slot<'_> {
 }
 
 impl Drop for Slot<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.pooled {
             self.tx.unstage();

@@ -15,6 +15,7 @@ use super::lend::foreign;
 use super::wait::Blocking;
 use super::watch::{Watch, Watched};
 use super::{Body, End, Interest, Waiter};
+use crate::address::Backend;
 use crate::error::{Error, ErrorKind, Refused, Result};
 use crate::link::{AnyInlet, Fetched, Refill, Sleeper};
 use crate::os::pages::Pages;
@@ -27,6 +28,11 @@ use crate::wire::descriptor::{Descriptor, MAX_HEADER};
 /// Frames that carry no message come a few in a row at most. Far more than that end the connection, so a
 /// peer cannot hold a thread with them.
 const REFILLS_PER_LOOK: usize = 1 << 20;
+
+/// The most pauses, of some 25 ns each, for which a reader leaves a streaming writer alone.
+const STAND_BACK: u64 = 64;
+/// Pauses before the general wait takes over: several round trips between distant cores.
+const HEADER_LOOKS: u32 = 96;
 
 /// What a `try_` call on the receiving side found. These three are all that there can be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +54,7 @@ impl<T> TryRecv<T> {
     }
 
     /// Applies `f` to the message, if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn map<U>(self, f: impl FnOnce(T) -> U) -> TryRecv<U> {
         match self {
             Self::Message(message) => TryRecv::Message(f(message)),
@@ -58,7 +64,7 @@ impl<T> TryRecv<T> {
     }
 
     /// The result of a call that has waited.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn waited(self) -> Result<Option<T>> {
         if matches!(self, Self::Empty) { Err(Error::TIMED_OUT) } else { Ok(self.message()) }
     }
@@ -92,7 +98,10 @@ pub(crate) struct Rx {
     ring: Pages,
     /// Set while the next ring message can simply be lent, to the process in which that is so.
     direct: Birth,
+    /// Whether frames appear in the ring by themselves, as on shared memory.
+    polled: bool,
     stats: Stats,
+    received_at_wait: u64,
     pub(crate) held: Option<Body>,
     inlet: AnyInlet,
     pub(crate) end: Arc<End>,
@@ -124,7 +133,9 @@ impl Rx {
             reader: Reader::default(),
             ring,
             direct: end.common.birth.only_if(!distrusts_ring),
+            polled: end.info.backend == Backend::Shm,
             stats: Stats::default(),
+            received_at_wait: 0,
             held: None,
             inlet,
             end,
@@ -141,15 +152,41 @@ impl Rx {
     }
 
     /// Consumes the next message.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&mut self, patience: Patience) -> Result<TryRecv<Taken>> {
-        match self.take_direct() {
-            Some(place) => Ok(TryRecv::Message(Taken::Ring(place))),
-            None => self.await_with(patience, Self::try_take),
+        if let Some(place) = self.take_direct() {
+            return Ok(TryRecv::Message(Taken::Ring(place)));
         }
+        if patience != Patience::None
+            && self.watch_header()
+            && let Some(place) = self.take_direct()
+        {
+            return Ok(TryRecv::Message(Taken::Ring(place)));
+        }
+        self.await_with(patience, Self::try_take)
     }
 
-    #[inline]
+    /// The first microseconds of a wait on a polled ring, with nothing in the loop but the load.
+    /// Returns whether a frame has come.
+    #[inline(never)]
+    fn watch_header(&mut self) -> bool {
+        if !self.polled || !self.waiter.spins() || !self.reader.is_blank(&self.ring) {
+            return false;
+        }
+        let burst = self.stats.messages_received - self.received_at_wait;
+        self.received_at_wait = self.stats.messages_received;
+        if burst > 1 && !self.end.common.has_sent_since_asked() {
+            // We have caught up with a one-way stream. Polling now would take each cache line away
+            // from the writer while it is being filled, which cuts the rate to a third.
+            (0..STAND_BACK.min(8 * burst)).for_each(|_| std::hint::spin_loop());
+        }
+        (0..HEADER_LOOKS).any(|_| {
+            std::hint::spin_loop();
+            !self.reader.is_blank(&self.ring)
+        })
+    }
+
+    #[inline(always)]
     fn take_direct(&mut self) -> Option<Range<usize>> {
         if !self.direct.is_here() {
             return None;
@@ -159,13 +196,13 @@ impl Rx {
         Some(place)
     }
 
-    #[inline]
+    #[inline(always)]
     fn count(&mut self, len: usize) {
         self.stats.messages_received += 1;
         self.stats.bytes_received += len as u64;
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lend(&self, place: Range<usize>) -> &[u8] {
         self.ring.lend(place)
     }
@@ -190,7 +227,7 @@ impl Rx {
     }
 
     /// Hands over what has come, up to about one ring's worth, and returns the count.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn drain(
         &mut self,
         patience: Patience,

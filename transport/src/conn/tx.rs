@@ -74,7 +74,7 @@ impl Tx {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send(&mut self, bytes: &[u8], urgent: bool, patience: Patience) -> Result<()> {
         if !self.reserve(bytes.len(), patience)? {
             return self.send_copy(bytes, urgent, patience);
@@ -84,7 +84,7 @@ impl Tx {
     }
 
     /// Like `send`, but a ring message waits for `flush`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn queue(&mut self, bytes: &[u8], patience: Patience) -> Result<()> {
         if !self.reserve(bytes.len(), patience)? {
             return self.send_copy(bytes, false, patience);
@@ -94,7 +94,7 @@ impl Tx {
     }
 
     /// Makes room in the ring for a message, or returns false if it is too long to travel there.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reserve(&mut self, len: usize, patience: Patience) -> Result<bool> {
         if len > self.ring_limit {
             return Ok(false);
@@ -106,12 +106,12 @@ impl Tx {
         Ok(true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_open(&self) -> bool {
         self.common.is_open() && !self.outlet.sees_stop()
     }
 
-    #[inline]
+    #[inline(always)]
     fn append(&mut self, bytes: &[u8], urgent: bool) {
         self.payload_mut(bytes.len()).copy_from_slice(bytes);
         self.commit_frame(bytes.len(), urgent);
@@ -124,20 +124,20 @@ impl Tx {
     }
 
     /// The place of the message that was reserved.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn payload(&self, len: usize) -> &[u8] {
         let start = self.writer.payload_offset();
         self.ring.lend(start..start + len)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn payload_mut(&mut self, len: usize) -> &mut [u8] {
         let start = self.writer.payload_offset();
         self.ring.lend_mut(start..start + len)
     }
 
     /// Sends or queues the message that the caller has built in place.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn commit(&mut self, len: usize, urgent: bool, flush: bool) -> Result<()> {
         // Any time may have passed since it was reserved.
         if !self.common.is_open() {
@@ -148,7 +148,7 @@ impl Tx {
         if flush { self.outlet.flush(&mut self.writer, urgent) } else { Ok(()) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn commit_frame(&mut self, len: usize, urgent: bool) {
         self.writer.commit(&self.ring, Header::new(Kind::Data, len as u32).urgent(urgent));
         self.stats.messages_sent += 1;

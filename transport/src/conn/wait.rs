@@ -78,11 +78,17 @@ impl Waiter {
         Self { strategy, scale, budget, stride, crowded: false, waits_without_yield: 0, sleeps: 0 }
     }
 
+    /// Whether a wait should begin by spinning.
+    #[inline]
+    pub(crate) fn spins(&self) -> bool {
+        !self.crowded && self.strategy != Wait::Sleep
+    }
+
     /// Passes the time between two looks. Returns false when it is time to sleep or to give up.
     #[inline]
     pub(crate) fn pause(&mut self, spin: &mut Spin, patience: &mut Patience) -> bool {
         spin.looks += 1;
-        if spin.looks < self.stride && !self.crowded && self.strategy != Wait::Sleep {
+        if spin.looks < self.stride && self.spins() {
             std::hint::spin_loop();
             return true;
         }

@@ -23,6 +23,8 @@ pub(crate) struct Common {
     fault: OnceLock<Error>,
     /// The peer's receiver went away in order.
     peer_stopped: AtomicBool,
+    /// Tells the receiving half a conversation from a one-way stream. It is only a hint.
+    has_sent: AtomicBool,
     loans: Mutex<Loans>,
     pub(crate) birth: Birth,
     pub(crate) peer: Address,
@@ -46,6 +48,7 @@ impl Common {
             open: AtomicU32::new(Birth::current()),
             fault: OnceLock::new(),
             peer_stopped: AtomicBool::new(false),
+            has_sent: AtomicBool::new(false),
             loans: Mutex::default(),
             birth,
             peer,
@@ -61,6 +64,20 @@ impl Common {
     pub(crate) fn is_open(&self) -> bool {
         // Pairs with the release store in `shut`.
         self.open.load(Ordering::Acquire) == Birth::current()
+    }
+
+    #[inline]
+    pub(super) fn note_sent(&self) {
+        self.has_sent.store(true, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn has_sent_since_asked(&self) -> bool {
+        let sent = self.has_sent.load(Ordering::Relaxed);
+        if sent {
+            self.has_sent.store(false, Ordering::Relaxed);
+        }
+        sent
     }
 
     /// Makes sends fail. The reason is recorded first.

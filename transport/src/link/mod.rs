@@ -181,7 +181,7 @@ impl AnyOutlet {
         matches!(self, Self::Shm(outlet) if outlet.sees_stop())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn flush(&mut self, writer: &mut Writer, urgent: bool) -> Result<()> {
         match self {
             Self::Shm(outlet) => outlet.flush(writer, urgent),

@@ -96,6 +96,22 @@ impl Pages {
         std::sync::atomic::compiler_fence(Ordering::SeqCst);
     }
 
+    /// Asks for the cache line at `offset`, to write it soon.
+    #[inline]
+    pub(crate) fn prepare_to_write(&self, offset: usize) {
+        let _line = self.start.as_ptr().wrapping_add(offset);
+        // SAFETY: a prefetch never faults and changes no memory. Processors that lack it ignore it.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) _line, options(readonly, nostack, preserves_flags));
+        }
+        // SAFETY: as above.
+        #[cfg(target_arch = "aarch64")]
+        unsafe {
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _line, options(readonly, nostack, preserves_flags));
+        }
+    }
+
     /// The word at `offset`. Views that are used for words start and end on word boundaries.
     #[inline]
     pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {

@@ -42,7 +42,8 @@ impl Region {
             // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
             unsafe { mm::mmap_anonymous(null_mut(), len, access, MapFlags::PRIVATE | flags) }
         };
-        let huge = if len.is_multiple_of(HUGE_PAGE) { map(MapFlags::HUGETLB) } else { Err(Errno::INVAL) };
+        let huge =
+            if len.is_multiple_of(HUGE_PAGE) { map(MapFlags::HUGETLB) } else { Err(Errno::INVAL) };
         let start = huge.or_else(|_| map(MapFlags::empty()));
         Ok(Self::mapped(start.cannot(format_args!("map {len} bytes"))?.cast(), len, true))
     }
@@ -62,7 +63,11 @@ impl Region {
             fs::fcntl_add_seals(&file, seals(writers))?;
             Ok((region, file))
         };
-        let huge = if len.is_multiple_of(HUGE_PAGE) { make(MemfdFlags::HUGETLB) } else { Err(Errno::INVAL) };
+        let huge = if len.is_multiple_of(HUGE_PAGE) {
+            make(MemfdFlags::HUGETLB)
+        } else {
+            Err(Errno::INVAL)
+        };
         huge.or_else(|_| make(MemfdFlags::empty()))
             .cannot(format_args!("allocate {len} bytes of shared memory"))
     }

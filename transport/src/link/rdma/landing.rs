@@ -112,7 +112,10 @@ impl Landing {
         let (skipped, start) = if wrap { (self.ring_size - self.next, 0) } else { (0, self.next) };
         self.next = start + len;
         self.occupied += skipped + len;
-        if !len.is_multiple_of(FRAME_ALIGN) || self.next > self.ring_size || self.occupied > self.ring_size {
+        if !len.is_multiple_of(FRAME_ALIGN)
+            || self.next > self.ring_size
+            || self.occupied > self.ring_size
+        {
             self.next = start;
             return Err(Error::protocol("more than the ring has room for"));
         }
