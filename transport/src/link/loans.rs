@@ -20,6 +20,8 @@ pub(crate) struct Loans {
     made: u64,
     /// How many the peer has received and may be keeping. Only shared memory has such loans.
     pub(super) received: u64,
+    /// Shared memory: the peer's word of releases, as it was last seen.
+    pub(super) flips: u64,
 }
 
 impl Loans {

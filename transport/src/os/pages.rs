@@ -19,6 +19,27 @@ use super::region::Region;
 /// Where a ring starts in its region: the first payload then begins a cache line.
 const RING_START: usize = 64 - HEADER_LEN;
 
+/// The instruction for x86-64 or for aarch64. Elsewhere it does nothing.
+macro_rules! prefetch {
+    ($x86:literal, $arm:literal, $line:expr) => {
+        let _line = $line;
+        #[cfg(target_arch = "x86_64")]
+        prefetch!($x86, _line);
+        #[cfg(target_arch = "aarch64")]
+        prefetch!($arm, _line);
+    };
+    ($instruction:literal, $line:ident) => {
+        // SAFETY: a prefetch never faults and changes no memory.
+        unsafe {
+            std::arch::asm!(
+                concat!($instruction, " [{}]"),
+                in(reg) $line,
+                options(readonly, nostack, preserves_flags),
+            );
+        }
+    };
+}
+
 #[derive(Clone)]
 pub(crate) struct Pages {
     start: NonNull<u8>,
@@ -99,17 +120,13 @@ impl Pages {
     /// Asks for the cache line at `offset`, to write it soon.
     #[inline]
     pub(crate) fn prepare_to_write(&self, offset: usize) {
-        let _line = self.start.as_ptr().wrapping_add(offset);
-        // SAFETY: a prefetch never faults and changes no memory. Processors that lack it ignore it.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) _line, options(readonly, nostack, preserves_flags));
-        }
-        // SAFETY: as above.
-        #[cfg(target_arch = "aarch64")]
-        unsafe {
-            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _line, options(readonly, nostack, preserves_flags));
-        }
+        prefetch!("prefetchw", "prfm pstl1keep,", self.start.as_ptr().wrapping_add(offset));
+    }
+
+    /// Asks for the cache line at `offset`, to read it soon.
+    #[inline]
+    pub(crate) fn prepare_to_read(&self, offset: usize) {
+        prefetch!("prefetcht0", "prfm pldl1keep,", self.start.as_ptr().wrapping_add(offset));
     }
 
     /// The word at `offset`. Views that are used for words start and end on word boundaries.

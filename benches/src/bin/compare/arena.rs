@@ -142,12 +142,14 @@ impl Arena {
 
     /// Warms an entry up, and finds how many messages fill a turn.
     fn calibrate(&mut self, place: usize, contest: &Match, turn: Duration) -> Result<u64> {
-        let (entry, mut count) = (&contest.entries[place], 4);
+        let (entry, mut count) = (&contest.entries[place], 8);
+        // The first messages pay for their memory.
+        self.run(place, contest.work, entry.len, 2 * count, None)?;
         loop {
             let time = self.run(place, contest.work, entry.len, count, None)?;
             let enough = (turn.as_nanos() as f64 / time) as u64;
             if enough <= 4 * count {
-                return Ok(enough.max(8));
+                return Ok(enough.max(16));
             }
             count = enough.min(16 * count);
         }

@@ -224,7 +224,9 @@ impl<S: Read + Write> Channel for Socket<S> {
     }
 }
 
-/// rtrb's `push` and `pop` of 64-byte items, in a ring as large as Ringway's.
+/// rtrb's `push` and `pop` of 64-byte items, in a ring as large as Ringway's. The two ends lie side
+/// by side, and must not share a cache line.
+#[repr(align(128))]
 struct Rtrb(rtrb::Producer<[u8; 64]>, rtrb::Consumer<[u8; 64]>);
 
 impl Channel for Rtrb {

@@ -1,13 +1,11 @@
 //! iceoryx2's publish-subscribe, one service for each direction: loaned in place, polled, and set to
 //! hold the sender back, so that it loses nothing either.
 
-use std::mem::MaybeUninit;
-
 use iceoryx2::port::publisher::Publisher;
 use iceoryx2::port::subscriber::Subscriber;
 use iceoryx2::port::update_connections::UpdateConnections;
 use iceoryx2::prelude::*;
-use ringway_benches::{Result, check};
+use ringway_benches::{Result, check, fill};
 
 use crate::channels::Boxed;
 use crate::work::Channel;
@@ -46,7 +44,8 @@ impl Channel for End {
     #[inline]
     fn send(&mut self, len: usize, serial: u64) -> Result {
         let mut sample = self.publisher.loan_slice_uninit(len / 8)?;
-        sample.payload_mut().fill(MaybeUninit::new(serial.to_le()));
+        // SAFETY: the loan has `len` bytes, and shared memory is zeroed when it is made.
+        fill(unsafe { std::slice::from_raw_parts_mut(sample.payload_mut().as_mut_ptr().cast(), len) }, serial);
         // SAFETY: every word has just been written.
         unsafe { sample.assume_init() }.send()?;
         Ok(())

@@ -65,8 +65,8 @@ impl Drop for Lease {
         let Held { lane, total, birth, .. } = &*self.held;
         if birth.is_here() {
             total.fetch_sub(self.weight(), Ordering::Relaxed);
-            // Pairs with the acquire swap in `Shm::reclaim`.
-            lane.words.word(lane::RELEASED).fetch_or(1 << self.slot, Ordering::Release);
+            // Pairs with the acquire load in `Shm::reclaim`.
+            lane.words.word(lane::RELEASED).fetch_xor(1 << self.slot, Ordering::Release);
             lane.ring(Half::Send, true);
         }
     }
@@ -183,6 +183,9 @@ impl Inlet for ShmInlet {
         descriptor: &Descriptor,
         into: &mut Option<Buf>,
     ) -> Result<Option<Fetched>> {
+        // Both lines are needed soon if this is a conversation, and their misses can overlap.
+        self.lane().words.prepare_to_write(lane::RECEIVED);
+        self.shm.outgoing.words.prepare_to_read(lane::RELEASED);
         let (index, start) = (descriptor.place.key as usize, descriptor.place.address as usize);
         if descriptor.place.new_chunk {
             self.map_chunk(index)?;

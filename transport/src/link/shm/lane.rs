@@ -21,7 +21,8 @@ const SENDER_BELL: Bell = Bell::at(128);
 pub(super) const CURSOR: usize = 256;
 /// How many descriptors the receiver has taken.
 pub(super) const RECEIVED: usize = 384;
-/// One bit for each loan that the receiver is done with. The sender clears them.
+/// One bit for each loan, which the receiver flips when it is done with it. So the sender only reads
+/// this cache line.
 pub(super) const RELEASED: usize = 392;
 /// The ring position up to which messages are pressing.
 pub(super) const PRESSING: usize = 512;

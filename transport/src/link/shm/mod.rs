@@ -68,10 +68,10 @@ impl Driver for Shm {
             return;
         }
         loans.received = words.load(lane::RECEIVED, Ordering::Relaxed);
-        // Looking first spares the cache line. The swap pairs with the release in `Lease::drop`.
-        if words.load(lane::RELEASED, Ordering::Relaxed) != 0
-            && !loans.end(words.swap(lane::RELEASED, 0, Ordering::Acquire))
-        {
+        // Pairs with the release in `Lease::drop`.
+        let flips = words.load(lane::RELEASED, Ordering::Acquire);
+        let released = flips ^ std::mem::replace(&mut loans.flips, flips);
+        if !loans.end(released) {
             self.common.fail(Error::protocol("back a buffer that it was not lent"));
         }
         if stopped {

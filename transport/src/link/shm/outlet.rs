@@ -22,6 +22,9 @@ use crate::wire::descriptor::Place;
 /// The fence after each send waits for its cache lines, so they are asked for a dozen small messages
 /// early. Measured: a stream runs 1.4 times as fast, and a round trip is unchanged.
 const PREFETCH_AHEAD: usize = 1024;
+/// Over longer runs the processor's own prefetching takes over.
+const PREFETCH_MOST: usize = 4096;
+const CACHE_LINE: usize = 64;
 
 /// A chunk that the peer has mapped, at the same index in its own table.
 struct Known {
@@ -112,6 +115,7 @@ impl Outlet for ShmOutlet {
 
     #[inline(always)]
     fn flush(&mut self, writer: &mut Writer, urgent: bool) -> Result<()> {
+        let published = writer.pending().min(PREFETCH_MOST);
         writer.publish(&self.ring);
         if urgent {
             self.press(self.space.position(writer));
@@ -119,9 +123,14 @@ impl Outlet for ShmOutlet {
             self.ring_bell(false);
         }
         self.shm.common.note_sent();
-        if writer.fits(PREFETCH_AHEAD + 64) {
-            self.ring.prepare_to_write(writer.offset() + PREFETCH_AHEAD - 64);
-            self.ring.prepare_to_write(writer.offset() + PREFETCH_AHEAD);
+        // As much again as was just published.
+        let far = PREFETCH_AHEAD.max(published + CACHE_LINE);
+        if writer.fits(far + CACHE_LINE) {
+            let mut ahead = far - published;
+            while ahead < far {
+                self.ring.prepare_to_write(writer.offset() + ahead);
+                ahead += CACHE_LINE;
+            }
         }
         Ok(())
     }
