@@ -4,9 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 use super::Slot;
-use crate::conn::Tx;
+use crate::conn::{Ticket, Tx};
 use crate::error::Result;
 use crate::patience::Patience;
+use crate::pool::{Pool, SharedBuf};
 
 /// Queues messages, and rings the doorbell once: on [`flush`](Self::flush), on drop, and before it
 /// would block or refuse. That is one post on RDMA, one write on TCP, and one fence on shared memory.
@@ -83,6 +84,41 @@ impl<'a> Batch<'a> {
     /// As for [`Sender::reserve_timeout`](crate::Sender::reserve_timeout).
     pub fn reserve_timeout(&mut self, len: usize, timeout: Duration) -> Result<Slot<'_>> {
         Slot::new(self.tx, len, false, Patience::For(timeout))
+    }
+
+    /// Sends `payload` with no copy, and `header` beside it. It goes out at once, behind the messages
+    /// that are queued. It blocks while too much is in flight.
+    ///
+    /// # Errors
+    /// As for [`Sender::send_shared`](crate::Sender::send_shared).
+    pub fn send_shared(&mut self, header: &[u8], payload: &SharedBuf) -> Result<Ticket> {
+        self.tx.send_shared(header, payload, Patience::Forever)
+    }
+
+    /// Like [`send_shared`](Self::send_shared), but never blocks.
+    ///
+    /// # Errors
+    /// As for [`Sender::try_send_shared`](crate::Sender::try_send_shared).
+    pub fn try_send_shared(&mut self, header: &[u8], payload: &SharedBuf) -> Result<Ticket> {
+        self.tx.send_shared(header, payload, Patience::None)
+    }
+
+    /// Like [`send_shared`](Self::send_shared), but blocks for at most `timeout`.
+    ///
+    /// # Errors
+    /// As for [`Sender::send_shared_timeout`](crate::Sender::send_shared_timeout).
+    pub fn send_shared_timeout(
+        &mut self,
+        header: &[u8],
+        payload: &SharedBuf,
+        timeout: Duration,
+    ) -> Result<Ticket> {
+        self.tx.send_shared(header, payload, Patience::For(timeout))
+    }
+
+    /// The connection's pool.
+    pub fn pool(&self) -> &Pool {
+        &self.tx.end.common.pool
     }
 
     /// Sends what is queued. It never blocks, and the batch can go on.
