@@ -12,6 +12,8 @@ mod connection;
 mod listener;
 mod message;
 mod pollable;
+mod poller;
+pub mod reactor;
 mod slot;
 
 pub use batch::Batch;
@@ -20,6 +22,8 @@ pub use connection::Connection;
 pub use listener::{Listener, Request};
 pub use message::{Message, MessageRef, Preview};
 pub use pollable::Pollable;
+pub(crate) use poller::Roster;
+pub use poller::{Key, Poller, Ready, Waker};
 pub use receiver::{ReceiveHalf, Receiver};
 pub use sender::{SendHalf, Sender};
 pub use slot::{MessageWriter, Slot};

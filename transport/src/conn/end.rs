@@ -12,7 +12,7 @@ pub(crate) struct End {
     pub(crate) common: Arc<Common>,
     pub(crate) info: Info,
     pub(super) driver: Arc<dyn Driver>,
-    pub(super) linger: Duration,
+    pub(crate) linger: Duration,
     pub(super) ending: Ending,
 }
 

@@ -8,7 +8,7 @@ use ringway_ring::{Header, Kind};
 use super::{Need, Tx};
 use crate::error::{Error, ErrorKind, Refused, Result};
 use crate::patience::Patience;
-use crate::pool::{Borrower, Buf, Lent, Payload, Pin, SharedBuf, may_free_locked_memory};
+use crate::pool::{Borrower, Buf, Lent, Payload, Pin, Pool, SharedBuf, may_free_locked_memory};
 use crate::wire::descriptor::{Descriptor, MAX_HEADER};
 
 /// Names one send of a [`SharedBuf`](crate::SharedBuf) on one connection, to ask later whether the
@@ -103,9 +103,8 @@ impl Tx {
         let offered = payload.as_ref().expect("something to lend");
         let len = offered.bytes().len();
         self.check_len(len)?;
-        if header.len() > MAX_HEADER || *offered.buf().pool() != self.common.pool {
-            return Err(unfit(header.len()).about(&self.common.peer));
-        }
+        check_loan(header.len(), offered.buf().pool(), &self.common.pool)
+            .map_err(|error| error.about(&self.common.peer))?;
         if !self.outlet.get_ref().can_lend(offered) {
             let mut staged = self.stage(header.len(), len, patience)?;
             staged.buf.copy_from_slice(offered.bytes());
@@ -213,6 +212,11 @@ impl Tx {
         self.common.birth.is_here()
             && !(is_out() && self.end.reclaim() != Lent::Nothing && is_out())
     }
+}
+
+#[inline]
+pub(crate) fn check_loan(header_len: usize, pool: &Pool, ours: &Pool) -> Result<()> {
+    if header_len > MAX_HEADER || pool != ours { Err(unfit(header_len)) } else { Ok(()) }
 }
 
 #[cold]

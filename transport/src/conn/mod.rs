@@ -15,12 +15,12 @@ mod watch;
 
 pub(crate) use body::Body;
 pub(crate) use end::End;
-pub(crate) use lend::Staged;
 pub use lend::Ticket;
+pub(crate) use lend::{Staged, check_loan};
 pub use rx::TryRecv;
 pub(crate) use rx::{Rx, Taken};
-pub(crate) use tx::{Need, Tx};
-pub(crate) use wait::Waiter;
+pub(crate) use tx::{Need, Tx, check_len};
+pub(crate) use wait::{Spin, Waiter};
 pub use watch::Interest;
 pub(crate) use watch::{Beacon, Source, Watched};
 

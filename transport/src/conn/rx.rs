@@ -187,7 +187,7 @@ impl Rx {
     }
 
     #[inline(always)]
-    fn take_direct(&mut self) -> Option<Range<usize>> {
+    pub(crate) fn take_direct(&mut self) -> Option<Range<usize>> {
         if !self.direct.is_here() {
             return None;
         }

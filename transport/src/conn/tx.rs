@@ -9,6 +9,7 @@ use ringway_ring::{FRAME_ALIGN, Half, Header, Kind, Wish, Writer, frame_size};
 use super::wait::Blocking;
 use super::watch::{Watch, Watched};
 use super::{End, Interest, Staged, Waiter};
+use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{AnyOutlet, Common, Sleeper};
 use crate::os::pages::Pages;
@@ -196,15 +197,7 @@ impl Tx {
     }
 
     pub(crate) fn check_len(&self, len: usize) -> Result<()> {
-        let limit = self.common.terms.max_message;
-        if len <= limit {
-            return Ok(());
-        }
-        let text = format_args!(
-            "a message of {len} bytes is over this connection's maximum of {limit}, the smaller of \
-             the two ends' Config::max_message_size; raise both, or split the message"
-        );
-        Err(Error::new(ErrorKind::TooLarge, text).about(&self.common.peer))
+        check_len(len, self.common.terms.max_message, &self.common.peer)
     }
 
     fn look_for_room(&mut self, need: Need) -> Result<bool> {
@@ -294,6 +287,17 @@ impl Tx {
         }
         stats
     }
+}
+
+pub(crate) fn check_len(len: usize, limit: usize, peer: &Address) -> Result<()> {
+    if len <= limit {
+        return Ok(());
+    }
+    let text = format_args!(
+        "a message of {len} bytes is over this connection's maximum of {limit}, the smaller of \
+             the two ends' Config::max_message_size; raise both, or split the message"
+    );
+    Err(Error::new(ErrorKind::TooLarge, text).about(peer))
 }
 
 impl Drop for Tx {

@@ -65,6 +65,14 @@ pub(crate) struct Spin {
     spent: bool,
 }
 
+impl Spin {
+    /// Counts looks that were made with no pause between them.
+    #[inline]
+    pub(crate) fn count(&mut self, looks: u32) {
+        self.looks += looks;
+    }
+}
+
 impl Waiter {
     pub(crate) fn new(strategy: Wait, backend: Backend) -> Self {
         // A look costs a load, a poll of the queue, or a system call.

@@ -98,7 +98,11 @@ impl WaitSet {
         }
     }
 
-    fn events_of(&self, fd: &SharedFd) -> Option<PollFlags> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &(SharedFd, PollFlags)> {
+        self.0.iter()
+    }
+
+    pub(crate) fn events_of(&self, fd: &SharedFd) -> Option<PollFlags> {
         self.0.iter().find(|(known, _)| Arc::ptr_eq(known, fd)).map(|(_, events)| *events)
     }
 

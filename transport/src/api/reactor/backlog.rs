@@ -1,0 +1,112 @@
+//! Messages that were accepted and have not found room yet. Invariant: each leaves in order, or is
+//! counted as lost.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::handle::{Mailbox, Outgoing};
+use crate::conn::Tx;
+use crate::error::{Error, ErrorKind, Result};
+use crate::patience::Patience;
+
+/// No descriptor tells when other connections free memory, so it is asked for this often.
+const MEMORY_RETRY: Duration = Duration::from_millis(5);
+
+#[derive(Default)]
+pub(super) struct Backlog {
+    queue: VecDeque<Outgoing>,
+    /// So many at the front came from handles. The rest are the handler's own.
+    mailed: usize,
+    /// Handles may have queued more.
+    pub(super) has_mail: bool,
+    lost: usize,
+    /// Since when the first message has been refused.
+    stuck: Option<Instant>,
+    /// When to try again, if it is memory that the first message lacks.
+    pub(super) retry: Option<Instant>,
+}
+
+impl Backlog {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    /// How many the handler itself has put here.
+    #[inline]
+    pub(super) fn own(&self) -> usize {
+        self.queue.len() - self.mailed
+    }
+
+    pub(super) fn stuck_since(&self) -> Option<Instant> {
+        self.stuck
+    }
+
+    pub(super) fn push(&mut self, message: &[u8]) {
+        self.queue.push_back(Outgoing::Bytes(message.to_vec()));
+    }
+
+    /// Takes in what handles have queued, unless older messages still wait.
+    pub(super) fn collect(&mut self, mailbox: &Mailbox) {
+        if self.queue.is_empty() && std::mem::take(&mut self.has_mail) {
+            self.mailed = mailbox.take_messages(&mut self.queue);
+        }
+    }
+
+    /// Sends what there is room for. An error is a message that can never go.
+    pub(super) fn send(&mut self, tx: &mut Tx, mailbox: &Mailbox) -> Result<()> {
+        let before = self.queue.len();
+        let refusal = loop {
+            let sent = match self.queue.front() {
+                None => break None,
+                Some(Outgoing::Bytes(bytes)) => tx.queue(bytes, Patience::None),
+                Some(Outgoing::Shared(header, payload)) => {
+                    tx.send_shared(header, payload, Patience::None).map(drop)
+                }
+            };
+            match sent {
+                Ok(()) => self.queue.pop_front(),
+                Err(error) => break Some(error),
+            };
+        };
+        let released = self.mailed.min(before - self.queue.len());
+        if released > 0 {
+            self.mailed -= released;
+            mailbox.release(released);
+        }
+        (self.stuck, self.retry) = (self.stuck.filter(|_| self.queue.len() == before), None);
+        let Some(error) = refusal else { return Ok(()) };
+        let since = *self.stuck.get_or_insert_with(Instant::now);
+        match error.kind() {
+            ErrorKind::Full => {}
+            // The peer's own messages can still be read.
+            _ if !tx.end.common.is_open() => self.give_up(mailbox, &error),
+            kind if is_shortage(kind) && since.elapsed() < tx.end.linger => {
+                self.retry = Some(Instant::now() + MEMORY_RETRY);
+            }
+            _ => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// Shuts the mailbox, and counts all that waits as lost.
+    pub(super) fn give_up(&mut self, mailbox: &Mailbox, reason: &Error) {
+        mailbox.shut(|| reason.clone());
+        mailbox.take_messages(&mut self.queue);
+        *self = Self { lost: self.lost + self.queue.len(), ..Self::default() };
+    }
+
+    /// The connection's outcome, with any loss added to it.
+    pub(super) fn account(&self, outcome: Result<()>) -> Result<()> {
+        let text = format!("{} queued messages were never sent", self.lost);
+        match outcome {
+            outcome if self.lost == 0 => outcome,
+            Ok(()) => Err(Error::new(ErrorKind::Undelivered, format!("the peer closed; {text}"))),
+            Err(error) => Err(error.clone().explained(error.kind(), text)),
+        }
+    }
+}
+
+fn is_shortage(kind: ErrorKind) -> bool {
+    matches!(kind, ErrorKind::PoolExhausted | ErrorKind::LockedMemory)
+}

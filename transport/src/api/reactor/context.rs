@@ -1,0 +1,190 @@
+//! What a handler can do from inside a callback. Nothing here blocks.
+
+use std::fmt;
+use std::time::Instant;
+
+use super::handle::closed_here;
+use super::line::{Ending, Line};
+use super::{Control, Handle};
+use crate::api::Slot;
+use crate::conn::{Ticket, Tx};
+use crate::error::{Error, ErrorKind, Refused, Result};
+use crate::link::Info;
+use crate::patience::Patience;
+use crate::pool::{Buf, Pool, SharedBuf};
+
+/// The connection that an [`Event`](super::Event) is about. No call blocks.
+///
+/// Messages that are sent during one turn on the connection share one doorbell, which rings when the
+/// turn ends.
+pub struct Context<'a, S> {
+    /// `None` before the connection is established, and once it has finished sending.
+    pub(super) tx: Option<&'a mut Tx>,
+    pub(super) line: &'a mut Line,
+    pub(super) control: &'a Control<S>,
+    pub(super) core: usize,
+}
+
+impl<S> Context<'_, S> {
+    /// Sends a copy of `message`. If there is no room it waits in a bounded queue, and no further
+    /// [`Message`](super::Event::Message) is shown until it has gone. So a handler that only answers
+    /// needs no other back-pressure.
+    ///
+    /// If both ends can fill their rings unasked, one of them must go on reading: use
+    /// [`try_send`](Self::try_send) there.
+    ///
+    /// # Errors
+    /// As for `try_send`, but [`Full`](ErrorKind::Full) only at the
+    /// [queue's limit](super::Builder::queue_limit).
+    #[inline]
+    pub fn send(&mut self, message: &[u8]) -> Result<()> {
+        match usable(&mut self.tx, self.line).and_then(|tx| tx.queue(message, Patience::None)) {
+            Err(error) if error.kind() == ErrorKind::Full => self.line.overflow(message),
+            sent => sent,
+        }
+    }
+
+    /// Sends a message with one copy, or not at all.
+    ///
+    /// # Errors
+    /// [`Full`](ErrorKind::Full), after which [`Writable`](super::Event::Writable) comes; or as for
+    /// [`Sender::send`](crate::Sender::send).
+    #[inline]
+    pub fn try_send(&mut self, message: &[u8]) -> Result<()> {
+        self.attempt(|tx| tx.queue(message, Patience::None))
+    }
+
+    /// Like [`try_send`](Self::try_send), and marks the message [urgent](crate::Sender::send_urgent).
+    ///
+    /// # Errors
+    /// As for `try_send`.
+    pub fn try_send_urgent(&mut self, message: &[u8]) -> Result<()> {
+        self.attempt(|tx| tx.send(message, true, Patience::None))
+    }
+
+    /// Lends `len` bytes to build a message in, with no copy.
+    ///
+    /// # Errors
+    /// As for [`try_send`](Self::try_send).
+    #[inline]
+    pub fn try_reserve(&mut self, len: usize) -> Result<Slot<'_>> {
+        self.attempt(|tx| Slot::new(tx, len, false, Patience::None))
+    }
+
+    /// Sends a buffer of the connection's pool with no copy. It goes back to the pool afterwards.
+    ///
+    /// # Errors
+    /// As for [`try_send`](Self::try_send). The buffer comes back in the error.
+    pub fn try_send_buf(&mut self, buf: Buf) -> Result<(), Refused<Buf>> {
+        let sent = match usable(&mut self.tx, self.line) {
+            Ok(tx) => tx.send_buf(buf, Patience::None),
+            Err(error) => Err(Refused::new(error, buf)),
+        };
+        sent.inspect_err(|refused| self.line.note(refused.error()))
+    }
+
+    /// Sends as [`Sender::send_shared`](crate::Sender::send_shared) does. The payload comes back in
+    /// [`SendCompleted`](super::Event::SendCompleted).
+    ///
+    /// # Errors
+    /// As for [`try_send`](Self::try_send).
+    pub fn try_send_shared(&mut self, header: &[u8], payload: &SharedBuf) -> Result<Ticket> {
+        let ticket = self.attempt(|tx| tx.send_shared(header, payload, Patience::None))?;
+        self.line.change().loans.push((ticket, payload.clone()));
+        Ok(ticket)
+    }
+
+    /// Rings the doorbell now, ahead of long work. A failure shows in the next send, and in `Closed`.
+    pub fn flush(&mut self) {
+        let _ = self.tx.as_mut().map(|tx| tx.flush());
+    }
+
+    /// Shows no more messages until [`resume_reading`](Self::resume_reading), which slows the peer
+    /// down. The end of the peer's stream, orderly or not, waits behind them.
+    pub fn pause_reading(&mut self) {
+        self.line.change().paused = true;
+    }
+
+    /// Undoes [`pause_reading`](Self::pause_reading).
+    pub fn resume_reading(&mut self) {
+        self.line.change().paused = false;
+    }
+
+    /// Has [`Timer`](super::Event::Timer) come once at `when`, in place of any earlier setting.
+    pub fn set_timer(&mut self, when: Option<Instant>) {
+        self.line.change().timer = when;
+    }
+
+    /// Keeps the connection open for sending after [`Finished`](super::Event::Finished), until either
+    /// end closes it.
+    pub fn keep_open(&mut self) {
+        self.line.kept_open = true;
+    }
+
+    /// Discards input, sends what is queued, and closes in order, as
+    /// [`Connection::close`](crate::Connection::close) does. `Closed` tells how that went.
+    pub fn close(&mut self) {
+        self.line.close();
+    }
+
+    /// Ends the connection at once; see [`Connection::abort`](crate::Connection::abort).
+    pub fn abort(&mut self) {
+        self.line.abort();
+    }
+
+    /// The connection's handle. Clone it for other threads, or for other connections' callbacks.
+    pub fn handle(&self) -> &Handle {
+        &self.line.handle
+    }
+
+    /// What the two ends agreed on. It is there from `Established` on.
+    pub fn info(&self) -> Option<&Info> {
+        self.line.handle.info()
+    }
+
+    /// The connection's pool, from `Established` on. Allocate with [`Pool::try_alloc`] here.
+    pub fn pool(&self) -> Option<&Pool> {
+        self.line.handle.pool()
+    }
+
+    /// The core that this callback runs on.
+    pub fn core(&self) -> usize {
+        self.core
+    }
+
+    /// The reactor, to connect or listen with.
+    pub fn reactor(&self) -> &Control<S> {
+        self.control
+    }
+
+    #[inline]
+    fn attempt<'s, T>(&'s mut self, send: impl FnOnce(&'s mut Tx) -> Result<T>) -> Result<T> {
+        usable(&mut self.tx, self.line).and_then(send).inspect_err(|error| self.line.note(error))
+    }
+}
+
+/// The sending half, if a message may go into it now.
+#[inline]
+fn usable<'t>(tx: &'t mut Option<&mut Tx>, line: &Line) -> Result<&'t mut Tx> {
+    let established = tx.is_some();
+    match tx {
+        Some(tx) if line.ending.is_none() && line.backlog.is_empty() => Ok(tx),
+        _ => Err(refusal(established, line)),
+    }
+}
+
+#[cold]
+fn refusal(established: bool, line: &Line) -> Error {
+    match &line.ending {
+        Some(Ending::Failed(error)) => error.clone(),
+        Some(Ending::Orderly) => closed_here(),
+        None if established => Error::FULL,
+        None => Error::invalid("the connection is not established; wait, or send with its Handle"),
+    }
+}
+
+impl<S> fmt::Debug for Context<'_, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context").field("handle", self.handle()).field("core", &self.core).finish()
+    }
+}

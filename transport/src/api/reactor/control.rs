@@ -1,0 +1,243 @@
+//! Giving work to the cores. Invariant: a core that has ended takes no order, so whoever gives one
+//! either gets it back or knows that it will be carried out.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use super::handle::Mailbox;
+use super::peer::{Peer, Stage};
+use super::{Handle, stopped};
+use crate::address::Address;
+use crate::api::{Connecting, Connection, Key, Listener, Waker};
+use crate::config::{Config, Vector};
+use crate::error::{Error, Result};
+use crate::os::lock;
+
+/// Which core a new connection goes to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Placement {
+    /// One of those with the fewest connections, in turn.
+    #[default]
+    Spread,
+    /// This one, which must be among the reactor's.
+    Core(usize),
+}
+
+/// A listener, and what its connections start with.
+pub(super) struct Door<S> {
+    pub(super) listener: Listener,
+    pub(super) placement: Placement,
+    pub(super) state: Box<dyn FnMut() -> S + Send>,
+}
+
+pub(super) enum Order<S> {
+    Serve(Box<Peer<S>>),
+    Listen(Box<Door<S>>),
+    Unlisten(Address),
+    /// With the end of the grace period.
+    Stop(Option<Instant>),
+}
+
+/// Tells a core which connections have mail.
+pub(super) struct Doorbell {
+    pub(super) keys: Mutex<Vec<Key>>,
+    waker: Waker,
+}
+
+impl Doorbell {
+    pub(super) fn ring(&self, key: Key) {
+        lock(&self.keys).push(key);
+        self.waker.wake();
+    }
+}
+
+/// One core, as other threads see it.
+pub(super) struct Desk<S> {
+    /// `None` once the core has ended.
+    pub(super) orders: Mutex<Option<Vec<Order<S>>>>,
+    pub(super) doorbell: Arc<Doorbell>,
+    /// Its connections. Only a hint for placing, so every access is relaxed.
+    pub(super) load: AtomicUsize,
+}
+
+impl<S> Desk<S> {
+    pub(super) fn give(&self, order: Order<S>) -> Result<(), Order<S>> {
+        let mut orders = lock(&self.orders);
+        let Some(orders) = &mut *orders else { return Err(order) };
+        self.load.fetch_add(matches!(order, Order::Serve(_)).into(), Ordering::Relaxed);
+        orders.push(order);
+        self.doorbell.waker.wake();
+        Ok(())
+    }
+}
+
+struct Shared<S> {
+    cores: Arc<[usize]>,
+    desks: Vec<Desk<S>>,
+    queue_limit: usize,
+    // These three publish nothing else, so they are relaxed.
+    next_id: AtomicU64,
+    next_core: AtomicUsize,
+    stopping: AtomicBool,
+}
+
+/// Starts connections on a [`Reactor`](super::Reactor), from any thread or callback. A clone does not
+/// keep the reactor running.
+///
+/// Once the reactor is shutting down, these calls fail with [`Closed`](crate::ErrorKind::Closed).
+pub struct Control<S>(Arc<Shared<S>>);
+
+impl<S> Control<S> {
+    pub(super) fn new(cores: &[usize], wakers: Vec<Waker>, queue_limit: usize) -> Self {
+        let desk = |waker| Desk {
+            orders: Mutex::new(Some(Vec::new())),
+            doorbell: Arc::new(Doorbell { keys: Mutex::default(), waker }),
+            load: AtomicUsize::new(0),
+        };
+        let (cores, desks) = (cores.into(), wakers.into_iter().map(desk).collect());
+        let (next_id, next_core, stopping) = Default::default();
+        Self(Arc::new(Shared { cores, desks, queue_limit, next_id, next_core, stopping }))
+    }
+
+    /// The cores that the reactor runs on.
+    pub fn cores(&self) -> &[usize] {
+        &self.0.cores
+    }
+
+    /// Listens at `address`, and returns it with the port or name that was picked. `state` makes each
+    /// connection's state before its first event. This blocks only to resolve a host name.
+    ///
+    /// # Errors
+    /// As for [`Listener::bind`].
+    pub fn listen(
+        &self,
+        address: impl AsRef<str>,
+        state: impl FnMut() -> S + Send + 'static,
+    ) -> Result<Address> {
+        self.listen_with(address, &Config::default(), Placement::Spread, state)
+    }
+
+    /// Like [`listen`](Self::listen), with settings and a placement for its connections.
+    ///
+    /// # Errors
+    /// As for `listen`, and for a bad setting or a core that is not the reactor's.
+    pub fn listen_with(
+        &self,
+        address: impl AsRef<str>,
+        config: &Config,
+        placement: Placement,
+        state: impl FnMut() -> S + Send + 'static,
+    ) -> Result<Address> {
+        let index = if placement == Placement::Spread { 0 } else { self.place(placement)? };
+        let listener = Listener::bind_with(address, config)?;
+        let address = listener.local_addr();
+        let door = Door { listener, placement, state: Box::new(state) };
+        self.give(index, Order::Listen(Box::new(door))).map(|()| address)
+    }
+
+    /// Stops listening at an address that `listen` returned, soon after this call, which never
+    /// blocks. Its connections go on.
+    pub fn unlisten(&self, address: &Address) {
+        self.0.desks.iter().for_each(|desk| _ = desk.give(Order::Unlisten(address.clone())));
+    }
+
+    /// Begins to connect, and never blocks. The handler gets `state` with `Established`, or with
+    /// `Closed` and the reason.
+    ///
+    /// # Errors
+    /// As for [`Connecting::start`]. Then there is no event.
+    pub fn connect(&self, address: impl AsRef<str>, state: S) -> Result<Handle> {
+        self.connect_with(address, &Config::default(), Placement::Spread, state)
+    }
+
+    /// Like [`connect`](Self::connect), with settings and a placement.
+    ///
+    /// # Errors
+    /// As for `connect`, and for a bad setting or a core that is not the reactor's.
+    pub fn connect_with(
+        &self,
+        address: impl AsRef<str>,
+        config: &Config,
+        placement: Placement,
+        state: S,
+    ) -> Result<Handle> {
+        let (index, mut config) = (self.place(placement)?, config.clone());
+        self.choose_vector(&mut config, index);
+        let connecting = Connecting::start_with(address, &config)?;
+        self.serve(index, Stage::Dialling(Box::new(connecting)), state)
+    }
+
+    /// Takes over a connection that was made elsewhere, and keeps its completion vector. Its first
+    /// event is `Established`.
+    ///
+    /// # Errors
+    /// For a core that is not the reactor's. The connection is then dropped.
+    pub fn adopt(&self, connection: Connection, placement: Placement, state: S) -> Result<Handle> {
+        self.serve(self.place(placement)?, Stage::Made(Box::new(connection)), state)
+    }
+
+    fn serve(&self, index: usize, stage: Stage, state: S) -> Result<Handle> {
+        let peer = self.peer(stage, state);
+        let handle = peer.line.handle.clone();
+        self.give(index, Order::Serve(peer)).map(|()| handle)
+    }
+
+    fn give(&self, index: usize, order: Order<S>) -> Result<()> {
+        if self.0.stopping.load(Ordering::Relaxed) {
+            return Err(stopped());
+        }
+        self.desk(index).give(order).map_err(|_| stopped())
+    }
+
+    pub(super) fn peer(&self, stage: Stage, state: S) -> Box<Peer<S>> {
+        let id = self.0.next_id.fetch_add(1, Ordering::Relaxed);
+        Box::new(Peer::new(stage, Handle(Mailbox::new(id, self.0.queue_limit)), state))
+    }
+
+    pub(super) fn desk(&self, index: usize) -> &Desk<S> {
+        &self.0.desks[index]
+    }
+
+    pub(super) fn stop(&self, deadline: Option<Instant>) {
+        self.0.stopping.store(true, Ordering::Relaxed);
+        self.0.desks.iter().for_each(|desk| _ = desk.give(Order::Stop(deadline)));
+    }
+
+    pub(super) fn place(&self, placement: Placement) -> Result<usize> {
+        if let Placement::Core(core) = placement {
+            return self.index_of(core);
+        }
+        let (first, count) = (self.0.next_core.fetch_add(1, Ordering::Relaxed), self.0.desks.len());
+        let in_turn = (0..count).map(|step| (first + step) % count);
+        Ok(in_turn.min_by_key(|&index| self.desk(index).load.load(Ordering::Relaxed)).unwrap_or(0))
+    }
+
+    pub(super) fn index_of(&self, core: usize) -> Result<usize> {
+        let cores = self.cores();
+        cores.iter().position(|&ours| ours == core).ok_or_else(|| {
+            Error::invalid(format_args!("core {core} is not one of this reactor's: {cores:?}"))
+        })
+    }
+
+    /// Leaves a vector that the user has chosen alone.
+    pub(super) fn choose_vector(&self, config: &mut Config, index: usize) {
+        if matches!(config.vector, Vector::Any) {
+            config.vector = Vector::ForCore { cores: self.0.cores.clone(), index };
+        }
+    }
+}
+
+impl<S> Clone for Control<S> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<S> fmt::Debug for Control<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Control").field("cores", &self.cores()).finish()
+    }
+}

@@ -1,0 +1,102 @@
+//! What a handler is told.
+
+use crate::address::Address;
+use crate::api::{MessageRef, Request};
+use crate::config::{Config, check_user_data};
+use crate::conn::Ticket;
+use crate::error::Result;
+use crate::pool::SharedBuf;
+use crate::wire::handshake::MAX_REPLY_DATA;
+
+/// What has happened to one connection. A handler may ignore any of these.
+///
+/// An accepted connection begins with `Request`, and then goes on as one that connected does. Every
+/// connection ends with exactly one `Closed`, even if it was never established.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// A client asks to connect. It is accepted after the callback, unless that rejects it.
+    Request(&'a mut Admission),
+    /// Messages can flow.
+    Established,
+    /// A message, lent where it landed. [`MessageRef::into_owned`] keeps it.
+    Message(MessageRef<'a>),
+    /// A send was refused as [`Full`](crate::ErrorKind::Full), and is worth trying again.
+    Writable,
+    /// The peer is done with a payload from [`try_send_shared`](super::Context::try_send_shared).
+    /// One that the peer still holds at `Closed` is not reported, and goes back to its pool later.
+    SendCompleted {
+        /// What the send returned.
+        ticket: Ticket,
+        /// The payload. With no other clone left, [`SharedBuf::try_reclaim`] makes it writable.
+        payload: SharedBuf,
+    },
+    /// The time given to [`set_timer`](super::Context::set_timer) has come.
+    Timer,
+    /// [`Handle::notify`](super::Handle::notify) was called.
+    Notified,
+    /// The peer has finished sending, and all its messages have been shown. The connection now closes
+    /// in order, unless the handler calls [`keep_open`](super::Context::keep_open).
+    Finished,
+    /// The reactor is shutting down. The connection works until it is closed, or until the grace
+    /// period ends.
+    Stopping,
+    /// The RDMA device is gone. `Closed` follows.
+    DeviceRemoved,
+    /// The last event, after which the state is dropped. `Ok` means an orderly close, with all that
+    /// was sent or queued delivered, unless the peer closed first and left it unread.
+    ///
+    /// A listener's failure, such as running out of descriptors, comes as this event alone.
+    Closed(Result<()>),
+}
+
+/// A client's request, and the answer that it will get when the callback returns.
+#[derive(Debug)]
+pub struct Admission {
+    pub(super) request: Request,
+    /// The reply, or the reason for rejecting.
+    pub(super) answer: Result<Vec<u8>, Vec<u8>>,
+    pub(super) core: Option<usize>,
+}
+
+impl Admission {
+    pub(super) fn new(request: Request) -> Self {
+        Self { request, answer: Ok(Vec::new()), core: None }
+    }
+
+    /// Exactly the bytes that the client set with [`Config::user_data`].
+    pub fn user_data(&self) -> &[u8] {
+        self.request.user_data()
+    }
+
+    /// The client's address; see [`Info::peer_addr`](crate::Info::peer_addr).
+    pub fn peer_addr(&self) -> &Address {
+        self.request.peer_addr()
+    }
+
+    /// Accepts with bytes that the client finds in [`Info::peer_data`](crate::Info::peer_data).
+    ///
+    /// # Errors
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) over [`MAX_REPLY_DATA`]; the answer stays as it was.
+    pub fn accept_with(&mut self, reply: &[u8]) -> Result<()> {
+        check_user_data("a reply", reply, MAX_REPLY_DATA)?;
+        self.answer = Ok(reply.to_vec());
+        Ok(())
+    }
+
+    /// Says no, with a reason that is cut to [`MAX_REPLY_DATA`] bytes.
+    pub fn reject(&mut self, reason: &[u8]) {
+        self.answer = Err(reason[..reason.len().min(MAX_REPLY_DATA)].to_vec());
+    }
+
+    /// Gives this connection other settings than the listener's.
+    pub fn config(&mut self, config: &Config) {
+        self.request.config = config.clone();
+    }
+
+    /// Moves the connection and its state to `core` before it is accepted. A core that is not the
+    /// reactor's refuses the client, and `Closed` says so.
+    pub fn place_on(&mut self, core: usize) {
+        self.core = Some(core);
+    }
+}

@@ -1,0 +1,127 @@
+//! What the reactor knows of one connection, apart from the connection itself and the user's state.
+
+use std::time::{Duration, Instant};
+
+use super::Handle;
+use super::backlog::Backlog;
+use super::handle::closed_here;
+use crate::conn::{Interest, Ticket};
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::poll::earlier;
+use crate::pool::SharedBuf;
+
+pub(super) enum Ending {
+    Orderly,
+    Failed(Error),
+}
+
+pub(super) struct Line {
+    pub(super) handle: Handle,
+    pub(super) backlog: Backlog,
+    /// Payloads whose return the handler is to hear of.
+    pub(super) loans: Vec<(Ticket, SharedBuf)>,
+    pub(super) timer: Option<Instant>,
+    pub(super) ending: Option<Ending>,
+    pub(super) paused: bool,
+    /// The handler is owed a `Writable`.
+    pub(super) refused: bool,
+    pub(super) kept_open: bool,
+    pub(super) peer_finished: bool,
+    /// Something here has changed, so the turn needs more than a flush to end it.
+    pub(super) changed: bool,
+}
+
+impl Line {
+    pub(super) fn new(handle: Handle) -> Self {
+        Self {
+            handle,
+            backlog: Backlog::default(),
+            loans: Vec::new(),
+            timer: None,
+            ending: None,
+            paused: false,
+            refused: false,
+            kept_open: false,
+            peer_finished: false,
+            changed: true,
+        }
+    }
+
+    #[inline]
+    pub(super) fn change(&mut self) -> &mut Self {
+        self.changed = true;
+        self
+    }
+
+    #[cold]
+    pub(super) fn note(&mut self, refusal: &Error) {
+        self.change().refused |= refusal.kind() == ErrorKind::Full;
+    }
+
+    /// Keeps a message of the handler's that found no room.
+    #[cold]
+    pub(super) fn overflow(&mut self, message: &[u8]) -> Result<()> {
+        self.handle.0.check_len(message.len())?;
+        if self.backlog.own() >= self.handle.0.limit {
+            self.note(&Error::FULL);
+            return Err(Error::FULL);
+        }
+        self.change().backlog.push(message);
+        Ok(())
+    }
+
+    pub(super) fn close(&mut self) {
+        self.handle.0.shut(closed_here);
+        // Handles may have queued more since the core last heard from them.
+        self.backlog.has_mail = true;
+        self.change().ending.get_or_insert(Ending::Orderly);
+    }
+
+    pub(super) fn abort(&mut self) {
+        self.fail(Error::new(ErrorKind::Aborted, "this end aborted the connection"));
+    }
+
+    #[cold]
+    pub(super) fn fail(&mut self, error: Error) {
+        if !self.has_failed() {
+            self.backlog.give_up(&self.handle.0, &error);
+            self.change().ending = Some(Ending::Failed(error));
+        }
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        matches!(self.ending, Some(Ending::Failed(_)))
+    }
+
+    #[inline]
+    pub(super) fn reads(&self) -> bool {
+        !self.paused && !self.peer_finished && self.ending.is_none() && self.backlog.own() == 0
+    }
+
+    /// What an open connection waits for. A `broken` one would report completions without end.
+    pub(super) fn interest(&self, broken: bool) -> Interest {
+        let waits = self.refused || !self.backlog.is_empty() || self.backlog.has_mail;
+        // After the peer's finish, only the sending half hears of its end.
+        let listens = self.peer_finished || !self.loans.is_empty();
+        let when = |wanted: bool, interest| if wanted { interest } else { Interest::NONE };
+        when(self.reads(), Interest::READABLE)
+            | when(waits && self.backlog.retry.is_none(), Interest::WRITABLE)
+            | when(listens && !broken, Interest::COMPLETED)
+    }
+
+    /// When a close stops waiting for the peer to make room.
+    pub(super) fn patience_ends(&self, linger: Duration) -> Option<Instant> {
+        self.ending.as_ref().and(self.backlog.stuck_since())?.checked_add(linger)
+    }
+
+    /// When to look at an open connection even if nothing happens.
+    pub(super) fn alarm(&self, linger: Duration) -> Option<Instant> {
+        earlier(earlier(self.timer, self.backlog.retry), self.patience_ends(linger))
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        self.handle.0.shut(closed_here);
+    }
+}

@@ -1,0 +1,356 @@
+//! One connection's life on its core, from request to `Closed`. Every callback is made from here.
+//!
+//! Invariant: a callback only notes its wishes in the `Line`. They are carried out after it returns,
+//! so nothing that the loop is using can go away under it.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
+
+use super::line::{Ending, Line};
+use super::{Admission, Context, Control, Event, Handle, Handler};
+use crate::address::Backend;
+use crate::api::{Connecting, Connection, MessageRef};
+use crate::conn::{Interest, Source, Taken, TryRecv, Tx};
+use crate::error::{Error, ErrorKind, Result};
+use crate::patience::Patience;
+
+/// The most messages of one connection in one turn: enough that the doorbell costs little, and few
+/// enough that the others wait for microseconds.
+const MESSAGES_PER_TURN: usize = 128;
+/// How long the last acknowledgements may take after the grace period: a retransmission's time.
+const LAST_WORD: Duration = Duration::from_millis(500);
+
+pub(super) enum Stage {
+    /// The handler has not seen the request yet.
+    Asking(Box<Admission>),
+    Admitted(Box<Admission>),
+    Dialling(Box<Connecting>),
+    /// The handler has not seen the connection yet.
+    Made(Box<Connection>),
+    Open(Box<Connection>),
+    /// The background thread is seeing it out.
+    Closing(Box<Connection>),
+    Over,
+}
+
+/// What the core must do with a peer after its turn.
+pub(super) enum Fate {
+    /// Watch it for this, and look again at that time at the latest.
+    Stays(Interest, Option<Instant>),
+    /// Hand it to the core with this index.
+    Moves(usize),
+    Ends(Result<()>),
+}
+
+/// The handler, and the core that it runs on.
+pub(super) struct Host<S, H> {
+    pub(super) handler: H,
+    pub(super) control: Control<S>,
+    pub(super) index: usize,
+    pub(super) core: usize,
+    pub(super) stopping: bool,
+}
+
+pub(super) struct Peer<S> {
+    pub(super) stage: Stage,
+    pub(super) line: Line,
+    state: S,
+    /// Its entry among the core's alarms.
+    pub(super) alarm: Option<Instant>,
+    told_of_stop: bool,
+}
+
+impl<S, H: Handler<S>> Host<S, H> {
+    #[inline]
+    fn call(&mut self, tx: Option<&mut Tx>, line: &mut Line, state: &mut S, event: Event<'_>) {
+        let mut context = Context { tx, line, control: &self.control, core: self.core };
+        let call = AssertUnwindSafe(|| (self.handler)(&mut context, state, event));
+        if let Err(panic) = catch_unwind(call) {
+            line.fail(panicked(&*panic));
+        }
+    }
+}
+
+#[cold]
+fn panicked(panic: &(dyn Any + Send)) -> Error {
+    let text = panic.downcast_ref::<&str>().copied();
+    let text = text.or(panic.downcast_ref::<String>().map(String::as_str)).unwrap_or("no message");
+    Error::new(ErrorKind::Aborted, format_args!("the handler panicked: {text}"))
+}
+
+impl<S> Peer<S> {
+    pub(super) fn new(stage: Stage, handle: Handle, state: S) -> Self {
+        Self { stage, line: Line::new(handle), state, alarm: None, told_of_stop: false }
+    }
+
+    /// Shows the handler what has come. Returns whether `advance` has anything to do.
+    #[inline]
+    pub(super) fn serve(&mut self, host: &mut Host<S, impl Handler<S>>, ready: Interest) -> bool {
+        let Self { stage: Stage::Open(connection), line, state, .. } = self else { return true };
+        let Connection { tx, rx } = &mut **connection;
+        let most = if ready.contains(Interest::READABLE) { MESSAGES_PER_TURN } else { 0 };
+        for turn in 0..most {
+            if !line.reads() {
+                break;
+            }
+            let taken = match rx.take_direct() {
+                Some(place) => Taken::Ring(place),
+                // The replies should not wait for a second look, except where each post needs one.
+                None if turn > 0 && rx.end.info.backend != Backend::Rdma => break,
+                None => match rx.take(Patience::None) {
+                    Ok(TryRecv::Message(taken)) => taken,
+                    Ok(TryRecv::Empty) => break,
+                    Ok(TryRecv::Closed) => {
+                        line.change().peer_finished = true;
+                        host.call(Some(tx), line, state, Event::Finished);
+                        break;
+                    }
+                    Err(error) => {
+                        line.fail(error);
+                        break;
+                    }
+                },
+            };
+            host.call(Some(tx), line, state, Event::Message(MessageRef::new(rx, taken)));
+        }
+        // A failure stays with the connection, and the receiving half reports it in its turn.
+        let _ = tx.flush();
+        line.changed || ready != Interest::READABLE
+    }
+
+    fn tell(&mut self, host: &mut Host<S, impl Handler<S>>, event: Event<'_>) {
+        let tx = match &mut self.stage {
+            Stage::Open(connection) => Some(&mut connection.tx),
+            _ => None,
+        };
+        host.call(tx, &mut self.line, &mut self.state, event);
+    }
+
+    /// Takes note of what handles have asked for.
+    pub(super) fn read_mail(&mut self, host: &mut Host<S, impl Handler<S>>) {
+        if !matches!(self.stage, Stage::Open(_) | Stage::Closing(_)) {
+            // A notification waits for `Established`; an abort need not.
+            if self.line.handle.0.is_aborted() {
+                self.line.abort();
+            }
+            return;
+        }
+        let wishes = self.line.handle.0.take_wishes();
+        self.line.backlog.has_mail = true;
+        if wishes.abort {
+            self.line.abort();
+        }
+        if wishes.notify && self.line.ending.is_none() {
+            self.tell(host, Event::Notified);
+        }
+        if wishes.close {
+            self.line.close();
+        }
+    }
+
+    pub(super) fn ring_timer(&mut self, host: &mut Host<S, impl Handler<S>>, now: Instant) {
+        if self.line.timer.take_if(|when| *when <= now).is_some() && self.line.ending.is_none() {
+            self.tell(host, Event::Timer);
+        }
+    }
+
+    /// The grace period is over.
+    pub(super) fn evict(&mut self, host: &mut Host<S, impl Handler<S>>) {
+        if let Stage::Open(_) = self.stage {
+            self.line.close();
+            self.work(host, Interest::NONE);
+        }
+        match &self.stage {
+            Stage::Closing(connection) => _ = connection.tx.end.begin_close(Some(LAST_WORD)),
+            Stage::Open(_) => {
+                let text = "the reactor's grace period ended before the peer had made room";
+                self.line.fail(Error::new(ErrorKind::Undelivered, text));
+            }
+            _ => self.line.fail(super::stopped()),
+        }
+    }
+
+    /// Does all that can be done now, apart from receiving.
+    #[inline(never)]
+    pub(super) fn advance(&mut self, host: &mut Host<S, impl Handler<S>>, ready: Interest) -> Fate {
+        if let Some(fate) = self.set_up(host) {
+            return fate;
+        }
+        self.work(host, ready);
+        self.line.changed = false;
+        let outcome = match &self.stage {
+            Stage::Open(connection) => {
+                let end = &connection.tx.end;
+                let interest = self.line.interest(end.common.fault().is_some());
+                return Fate::Stays(interest, self.line.alarm(end.linger));
+            }
+            Stage::Closing(connection) => {
+                if self.line.has_failed() {
+                    connection.tx.end.abort();
+                }
+                match connection.tx.end.poll_close(&Waker::from(self.line.handle.0.clone())) {
+                    Poll::Ready(outcome) => outcome,
+                    Poll::Pending => return Fate::Stays(Interest::NONE, None),
+                }
+            }
+            _ => Ok(()),
+        };
+        self.report_completions(host);
+        self.stage = Stage::Over;
+        let outcome = match &self.line.ending {
+            Some(Ending::Failed(error)) => Err(error.clone()),
+            _ => outcome,
+        };
+        let outcome = self.line.backlog.account(outcome);
+        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::DeviceRemoved) {
+            self.tell(host, Event::DeviceRemoved);
+        }
+        self.tell(host, Event::Closed(outcome.clone()));
+        Fate::Ends(outcome)
+    }
+
+    /// Goes through the stages before `Open`. Gives a fate if one of them has to wait.
+    fn set_up(&mut self, host: &mut Host<S, impl Handler<S>>) -> Option<Fate> {
+        while !matches!(self.stage, Stage::Open(_) | Stage::Closing(_) | Stage::Over) {
+            let made = match std::mem::replace(&mut self.stage, Stage::Over) {
+                Stage::Made(connection) => Ok(*connection),
+                _ if self.line.has_failed() => break,
+                Stage::Asking(_) | Stage::Admitted(_) if host.stopping => Err(super::stopped()),
+                Stage::Asking(mut admission) => {
+                    self.tell(host, Event::Request(&mut admission));
+                    if self.line.ending.is_some() && admission.answer.is_ok() {
+                        admission.reject(b"");
+                    }
+                    self.stage = Stage::Admitted(admission);
+                    continue;
+                }
+                Stage::Admitted(mut admission) => {
+                    match admission.core.take().map(|core| host.control.index_of(core)) {
+                        Some(Ok(index)) if index != host.index => {
+                            self.stage = Stage::Admitted(admission);
+                            return Some(Fate::Moves(index));
+                        }
+                        Some(Err(error)) => Err(error),
+                        _ => answer(*admission, host),
+                    }
+                }
+                Stage::Dialling(mut connecting) => match connecting.try_finish().transpose() {
+                    Some(made) => made,
+                    None => {
+                        self.stage = Stage::Dialling(connecting);
+                        return Some(Fate::Stays(Interest::READABLE, None));
+                    }
+                },
+                Stage::Open(_) | Stage::Closing(_) | Stage::Over => unreachable!("set up already"),
+            };
+            match made {
+                Ok(mut connection) => {
+                    connection.forget_descriptor();
+                    self.line.handle.0.establish(&connection.tx);
+                    self.stage = Stage::Open(Box::new(connection));
+                    self.tell(host, Event::Established);
+                    self.read_mail(host);
+                }
+                Err(error) => self.line.fail(error),
+            }
+        }
+        None
+    }
+
+    /// Sends what waits on an open connection, and begins to close it if that is due.
+    fn work(&mut self, host: &mut Host<S, impl Handler<S>>, ready: Interest) {
+        if !matches!(self.stage, Stage::Open(_)) {
+            return;
+        }
+        if host.stopping && self.line.ending.is_none() && !self.told_of_stop {
+            self.told_of_stop = true;
+            self.tell(host, Event::Stopping);
+        }
+        if ready.contains(Interest::COMPLETED) {
+            self.report_completions(host);
+        }
+        self.send_backlog();
+        // Ahead of new mail, so that handles cannot starve the handler.
+        let turn = ready.contains(Interest::WRITABLE) && self.line.backlog.is_empty();
+        if turn && std::mem::take(&mut self.line.refused) && self.line.ending.is_none() {
+            self.tell(host, Event::Writable);
+        }
+        let Stage::Open(connection) = &self.stage else { return };
+        let broken = connection.tx.end.common.fault().is_some();
+        if self.line.peer_finished && self.line.ending.is_none() && (broken || !self.line.kept_open)
+        {
+            self.line.close();
+        }
+        self.line.backlog.collect(&self.line.handle.0);
+        self.send_backlog();
+        if self.line.ending.is_some() {
+            self.wind_down();
+        }
+    }
+
+    fn send_backlog(&mut self) {
+        let Self { stage: Stage::Open(connection), line, .. } = self else { return };
+        if let Err(error) = line.backlog.send(&mut connection.tx, &line.handle.0) {
+            line.fail(error);
+        }
+        // As in `serve`.
+        let _ = connection.tx.flush();
+    }
+
+    fn wind_down(&mut self) {
+        let Self { stage: Stage::Open(connection), line, .. } = self else { return };
+        let Connection { tx, rx } = &mut **connection;
+        if line.patience_ends(tx.end.linger).is_some_and(|end| end <= Instant::now()) {
+            let text =
+                format_args!("the peer made no room for {:?} (Config::linger)", tx.end.linger);
+            line.fail(Error::new(ErrorKind::Undelivered, text).about(&tx.end.common.peer));
+        }
+        if line.has_failed() {
+            tx.end.abort();
+        }
+        // At once, or a peer that is blocked sending would never make room.
+        rx.stop();
+        if line.has_failed() || (line.backlog.is_empty() && !line.backlog.has_mail) {
+            // The outcome repeats any failure.
+            let _ = (tx.finish(), tx.end.begin_close(None));
+            if let Stage::Open(connection) = std::mem::replace(&mut self.stage, Stage::Over) {
+                self.stage = Stage::Closing(connection);
+            }
+        }
+    }
+
+    fn report_completions(&mut self, host: &mut Host<S, impl Handler<S>>) {
+        // Not those that these callbacks send, or the turn might never end.
+        let mut place = 0;
+        for _ in 0..self.line.loans.len() {
+            let (Stage::Open(connection) | Stage::Closing(connection)) = &self.stage else {
+                return;
+            };
+            if connection.is_complete(self.line.loans[place].0) {
+                let (ticket, payload) = self.line.loans.remove(place);
+                self.tell(host, Event::SendCompleted { ticket, payload });
+            } else {
+                place += 1;
+            }
+        }
+    }
+
+    /// The source that the core waits on, in the stages that have one.
+    pub(super) fn source(&mut self) -> Option<&mut dyn Source> {
+        match &mut self.stage {
+            Stage::Open(connection) => Some(&mut **connection),
+            Stage::Dialling(connecting) => Some(&mut **connecting),
+            _ => None,
+        }
+    }
+}
+
+fn answer<S, H>(mut admission: Admission, host: &Host<S, H>) -> Result<Connection> {
+    host.control.choose_vector(&mut admission.request.config, host.index);
+    match admission.answer {
+        Ok(reply) => admission.request.accept_with(&reply),
+        Err(reason) => admission.request.reject(&reason).and(Err(Error::rejected(&reason))),
+    }
+}
