@@ -18,11 +18,13 @@ mod stats;
 mod wire;
 
 pub use address::{Address, Backend};
+#[cfg(feature = "tokio")]
+pub use api::tokio;
 pub use api::{
     Batch, Connecting, Connection, Listener, Message, MessageRef, MessageWriter, Pollable, Preview,
     ReceiveHalf, Receiver, Request, SendHalf, Sender, Slot,
 };
-pub use api::{Key, Poller, Ready, Waker, reactor};
+pub use api::{ByteReader, ByteStream, ByteWriter, Key, Poller, Ready, Waker, reactor};
 pub use config::{Config, Wait};
 pub use conn::{Interest, Ticket, TryRecv};
 pub use error::{Error, ErrorKind, Refused, Result};

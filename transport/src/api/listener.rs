@@ -207,6 +207,11 @@ impl Request {
         Self { config: config.clone(), ..self }
     }
 
+    /// Replaces what the connection will show as its peer's data.
+    pub(super) fn set_user_data(&mut self, data: &[u8]) {
+        self.knock.request.data = data.to_vec();
+    }
+
     /// Says yes.
     ///
     /// # Errors

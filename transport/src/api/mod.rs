@@ -14,7 +14,11 @@ mod message;
 mod pollable;
 mod poller;
 pub mod reactor;
+mod rendezvous;
 mod slot;
+mod stream;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 
 pub use batch::Batch;
 pub use connecting::Connecting;
@@ -27,3 +31,4 @@ pub use poller::{Key, Poller, Ready, Waker};
 pub use receiver::{ReceiveHalf, Receiver};
 pub use sender::{SendHalf, Sender};
 pub use slot::{MessageWriter, Slot};
+pub use stream::{ByteReader, ByteStream, ByteWriter};

@@ -38,11 +38,19 @@ impl<'a> Slot<'a> {
         flushes: bool,
         patience: Patience,
     ) -> Result<Self> {
-        let pooled = !tx.reserve(len, patience)?;
-        if pooled {
-            tx.stage_slot(len, patience)?;
-        }
-        Ok(Self { tx, len, pooled, flushes })
+        Self::make_room(tx, len, patience)?;
+        Ok(Self::in_room(tx, len, flushes))
+    }
+
+    #[inline(always)]
+    pub(super) fn make_room(tx: &mut Tx, len: usize, patience: Patience) -> Result<()> {
+        if tx.reserve(len, patience)? { Ok(()) } else { tx.stage_slot(len, patience) }
+    }
+
+    /// To be called straight after `make_room`.
+    #[inline(always)]
+    pub(super) fn in_room(tx: &'a mut Tx, len: usize, flushes: bool) -> Self {
+        Self { pooled: len > tx.ring_limit, tx, len, flushes }
     }
 
     /// Shortens the message to `len` bytes. It does nothing if the message is no longer than that.

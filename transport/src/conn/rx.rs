@@ -117,7 +117,7 @@ pub(crate) struct Rx {
     /// How the stream ended.
     ended: Option<Result<()>>,
     stopped: bool,
-    waiter: Waiter,
+    pub(crate) waiter: Waiter,
     watch: Watch,
 }
 

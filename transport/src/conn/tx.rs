@@ -52,7 +52,7 @@ pub(crate) struct Tx {
     wanted: Need,
     pub(super) returns_reported: u64,
     finished: bool,
-    waiter: Waiter,
+    pub(crate) waiter: Waiter,
     watch: Watch,
 }
 
@@ -190,10 +190,13 @@ impl Tx {
         Err(if *patience == Patience::None { Error::FULL } else { Error::TIMED_OUT })
     }
 
-    /// What a message of `len` bytes needs.
+    /// What is enough for `len` bytes, whichever way they are sent.
+    #[cfg(feature = "tokio")]
     pub(crate) fn need_for(&self, len: usize) -> Result<Need> {
         self.check_len(len)?;
-        Ok(if len <= self.ring_limit { Need::Frame(frame_size(len)) } else { Need::loan(0, len) })
+        let in_ring = if len <= self.ring_limit { len } else { 0 };
+        let descriptor = Descriptor::LEN + crate::wire::descriptor::MAX_HEADER;
+        Ok(Need::Loan { frame: frame_size(in_ring.max(descriptor)), len })
     }
 
     pub(crate) fn check_len(&self, len: usize) -> Result<()> {

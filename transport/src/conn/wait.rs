@@ -92,6 +92,11 @@ impl Waiter {
         !self.crowded && self.strategy != Wait::Sleep
     }
 
+    #[cfg(feature = "tokio")]
+    pub(crate) fn strategy(&self) -> Wait {
+        self.strategy
+    }
+
     /// Passes the time between two looks. Returns false when it is time to sleep or to give up.
     #[inline]
     pub(crate) fn pause(&mut self, spin: &mut Spin, patience: &mut Patience) -> bool {

@@ -1,0 +1,308 @@
+//! A connection as a stream of bytes.
+//!
+//! Writes are cut into ring messages, so a stream needs no pool memory. Invariant: a message that is
+//! partly read stays where it landed, and nothing more is received until all of it has been.
+
+use std::io::{self, BufRead, IoSlice, Read, Write};
+use std::ops::Range;
+use std::time::Duration;
+
+use super::{Connection, Receiver, Sender};
+use crate::conn::{Rx, Taken, TryRecv, Tx};
+use crate::error::{Error, Result};
+use crate::link::Info;
+use crate::patience::Patience;
+
+/// What is left of the last message.
+#[derive(Debug, Default)]
+pub(super) struct Unread {
+    /// In the ring, or else in the payload that the receiving half holds.
+    place: Range<usize>,
+    held: bool,
+}
+
+impl Unread {
+    pub(super) fn new(rx: &mut Rx, taken: Taken) -> Self {
+        let mut unread = match taken {
+            Taken::Ring(place) => Self { place, held: false },
+            Taken::Held => Self { place: 0..held(rx).len(), held: true },
+        };
+        unread.consume(rx, 0);
+        unread
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.place.is_empty()
+    }
+
+    pub(super) fn bytes<'a>(&self, rx: &'a Rx) -> &'a [u8] {
+        if self.held { &held(rx)[self.place.clone()] } else { rx.lend(self.place.clone()) }
+    }
+
+    pub(super) fn consume(&mut self, rx: &mut Rx, len: usize) {
+        self.place.start += len.min(self.place.len());
+        if self.is_empty() {
+            if self.held {
+                rx.let_go();
+            }
+            *self = Self::default();
+        }
+    }
+
+    /// Hands `put` up to `room` bytes: these, and those of messages that are in sight behind them.
+    pub(super) fn drain(&mut self, rx: &mut Rx, room: usize, mut put: impl FnMut(&[u8])) -> usize {
+        let mut done = 0;
+        while done < room && !self.is_empty() {
+            let len = self.place.len().min(room - done);
+            put(&self.bytes(rx)[..len]);
+            self.consume(rx, len);
+            done += len;
+            if self.is_empty()
+                && let Some(place) = rx.take_direct()
+            {
+                self.place = place;
+            }
+        }
+        done
+    }
+}
+
+fn held(rx: &Rx) -> &[u8] {
+    rx.held.as_ref().expect("held until it is read").payload()
+}
+
+/// Sends as much of `parts` as there is room for, with one doorbell. It waits only for the first byte.
+pub(super) fn write(tx: &mut Tx, parts: &[IoSlice<'_>], patience: Patience) -> Result<usize> {
+    // A fast reader must not keep one call going for ever.
+    let total = parts.iter().map(|part| part.len()).sum::<usize>().min(tx.end.info.ring_size);
+    let (mut parts, mut part, mut done) = (parts.iter(), &[][..], 0);
+    while done < total {
+        let len = (total - done).min(tx.ring_limit).max(1);
+        tx.check_len(len)?;
+        let room = tx.reserve(len, if done == 0 { patience } else { Patience::None });
+        let sent = room.and_then(|_| {
+            let mut to = tx.payload_mut(len);
+            while !to.is_empty() {
+                if part.is_empty() {
+                    part = parts.next().expect("counted above");
+                }
+                part = &part[to.write(part).expect("a slice takes what fits")..];
+            }
+            tx.commit(len, false, false)
+        });
+        match sent {
+            Ok(()) => tx.count_copies(1),
+            Err(error) if done == 0 => return Err(error),
+            Err(_) => break,
+        }
+        done += len;
+    }
+    tx.flush().map(|()| done)
+}
+
+fn patience(timeout: Option<Duration>) -> Patience {
+    timeout.map_or(Patience::Forever, Patience::For)
+}
+
+/// The reading half of a [`ByteStream`].
+#[derive(Debug)]
+pub struct ByteReader {
+    half: Receiver,
+    unread: Unread,
+    timeout: Option<Duration>,
+}
+
+impl ByteReader {
+    /// Reads the payloads of `half`'s messages as one stream.
+    pub fn new(half: Receiver) -> Self {
+        Self { half, unread: Unread::default(), timeout: None }
+    }
+
+    /// Makes a read that has waited this long fail with [`io::ErrorKind::TimedOut`], and lose nothing.
+    pub fn set_read_timeout(&mut self, timeout: Option<Duration>) {
+        self.timeout = timeout;
+    }
+}
+
+impl BufRead for ByteReader {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        let (rx, mut patience) = (&mut self.half.rx, patience(self.timeout));
+        while self.unread.is_empty() {
+            // Fixed now, so that empty messages do not renew it.
+            patience.deadline();
+            match rx.take(patience)? {
+                TryRecv::Message(taken) => self.unread = Unread::new(rx, taken),
+                TryRecv::Empty => return Err(Error::TIMED_OUT.into()),
+                TryRecv::Closed => break,
+            }
+        }
+        Ok(self.unread.bytes(rx))
+    }
+
+    fn consume(&mut self, len: usize) {
+        self.unread.consume(&mut self.half.rx, len);
+    }
+}
+
+impl Read for ByteReader {
+    fn read(&mut self, mut to: &mut [u8]) -> io::Result<usize> {
+        if !to.is_empty() {
+            self.fill_buf()?;
+        }
+        Ok(self.unread.drain(&mut self.half.rx, to.len(), |bytes| _ = to.write(bytes)))
+    }
+}
+
+/// The writing half of a [`ByteStream`]. Dropping it [finishes](Self::finish) it.
+#[derive(Debug)]
+pub struct ByteWriter {
+    half: Sender,
+    timeout: Option<Duration>,
+}
+
+impl ByteWriter {
+    /// Writes a stream as `half`'s messages.
+    pub fn new(half: Sender) -> Self {
+        Self { half, timeout: None }
+    }
+
+    /// Makes a write that has waited this long fail with [`io::ErrorKind::TimedOut`], and send nothing.
+    pub fn set_write_timeout(&mut self, timeout: Option<Duration>) {
+        self.timeout = timeout;
+    }
+
+    /// Half-closes: the peer reads all that was written, and then the end. It never blocks.
+    ///
+    /// # Errors
+    /// If the connection is known to have failed.
+    pub fn finish(&mut self) -> Result<()> {
+        self.half.finish()
+    }
+
+    /// Finishes and blocks, as [`Sender::close`] does.
+    ///
+    /// # Errors
+    /// As for `Sender::close`.
+    pub fn close(self) -> Result<()> {
+        self.half.close()
+    }
+}
+
+impl Write for ByteWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(bytes)])
+    }
+
+    fn write_vectored(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        Ok(write(&mut self.half.tx, parts, patience(self.timeout))?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A connection as [`Read`], [`BufRead`] and [`Write`], for code that expects a socket.
+///
+/// Each side copies once, and [`BufRead`] not at all. What a write has taken arrives with no flush.
+/// A read gives 0 only after the peer has finished in order: a crash or an abort is an error. The
+/// peer may use messages instead, whose bounds and headers are then lost.
+///
+/// ```
+/// use ringway::{ByteStream, Connection};
+/// use std::io::{Read, Write};
+///
+/// let (a, b) = Connection::pair("shm://")?;
+/// let (mut a, mut b) = (ByteStream::new(a), ByteStream::new(b));
+/// write!(a, "{} bytes", 7)?;
+/// a.finish()?;
+/// let mut text = String::new();
+/// b.read_to_string(&mut text)?;
+/// assert_eq!(text, "7 bytes");
+/// # Ok::<(), std::io::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct ByteStream {
+    writer: ByteWriter,
+    reader: ByteReader,
+}
+
+impl ByteStream {
+    /// Treats `connection` as a stream from now on.
+    pub fn new(connection: Connection) -> Self {
+        let (tx, rx) = connection.into_split();
+        Self { writer: ByteWriter::new(tx), reader: ByteReader::new(rx) }
+    }
+
+    /// Gives the two halves away, in the order of [`Connection::into_split`].
+    pub fn into_split(self) -> (ByteWriter, ByteReader) {
+        (self.writer, self.reader)
+    }
+
+    /// See [`ByteReader::set_read_timeout`].
+    pub fn set_read_timeout(&mut self, timeout: Option<Duration>) {
+        self.reader.set_read_timeout(timeout);
+    }
+
+    /// See [`ByteWriter::set_write_timeout`].
+    pub fn set_write_timeout(&mut self, timeout: Option<Duration>) {
+        self.writer.set_write_timeout(timeout);
+    }
+
+    /// Half-closes, as [`ByteWriter::finish`] does. Reading goes on.
+    ///
+    /// # Errors
+    /// If the connection is known to have failed.
+    pub fn finish(&mut self) -> Result<()> {
+        self.writer.finish()
+    }
+
+    /// Closes and blocks, as [`Connection::close`] does.
+    ///
+    /// # Errors
+    /// As for `Connection::close`.
+    pub fn close(self) -> Result<()> {
+        drop(self.reader);
+        self.writer.close()
+    }
+
+    /// Ends the connection at once; see [`Connection::abort`].
+    pub fn abort(self) {
+        self.writer.half.abort();
+    }
+
+    /// What the two ends agreed on, and the path that they use.
+    pub fn info(&self) -> &Info {
+        self.writer.half.info()
+    }
+}
+
+impl Read for ByteStream {
+    fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
+        self.reader.read(to)
+    }
+}
+
+impl BufRead for ByteStream {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        self.reader.fill_buf()
+    }
+
+    fn consume(&mut self, len: usize) {
+        self.reader.consume(len);
+    }
+}
+
+impl Write for ByteStream {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.writer.write(bytes)
+    }
+
+    fn write_vectored(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.writer.write_vectored(parts)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.writer.flush()
+    }
+}

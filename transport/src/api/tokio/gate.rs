@@ -1,0 +1,139 @@
+//! Waiting for one source as a task: spin briefly by waking oneself, then park in the runtime.
+//!
+//! Invariant: a task is left asleep only after the source was armed, found not ready, and the
+//! runtime has its waker for a descriptor that is not readable.
+
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::task::{Context, Poll, ready};
+
+use tokio::io::unix::AsyncFd;
+
+use crate::address::Backend;
+use crate::conn::{Interest, Source, Spin, Waiter};
+use crate::error::{Context as _, Result};
+use crate::os::poll::{Epoll, READABLE, WaitSet, is_ready};
+use crate::patience::Patience;
+
+/// Looks before other tasks get their turn: about a microsecond, which a turn of the runtime takes too.
+const LOOKS_PER_POLL: u32 = 32;
+
+pub(super) struct Raw<T>(pub(super) T);
+
+impl<T: AsFd> AsRawFd for Raw<T> {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_fd().as_raw_fd()
+    }
+}
+
+/// Has the current runtime watch `fd` for input.
+#[allow(deprecated, reason = "its successor needs a newer tokio, and `Raw` owns its descriptor")]
+pub(super) fn register<T: AsFd>(fd: T) -> Result<AsyncFd<Raw<T>>> {
+    AsyncFd::with_interest(Raw(fd), tokio::io::Interest::READABLE).cannot("watch a descriptor")
+}
+
+pub(super) struct Gate {
+    /// An epoll of its own, since a source's descriptors change, and two halves share them.
+    epoll: Option<AsyncFd<Raw<Epoll>>>,
+    watched: WaitSet,
+    waiter: Waiter,
+    /// The wait that is under way.
+    spin: Option<Spin>,
+    parked: bool,
+}
+
+impl Gate {
+    pub(super) fn new(wait: crate::Wait) -> Self {
+        let waiter = Waiter::new(wait, Backend::Shm);
+        Self { epoll: None, watched: WaitSet::default(), waiter, spin: None, parked: false }
+    }
+
+    /// Takes its descriptor now, so that a shortage cannot strike later.
+    pub(super) fn prepare(&mut self) -> Result<()> {
+        if self.epoll.is_none() {
+            self.epoll = Some(register(Epoll::new()?)?);
+        }
+        Ok(())
+    }
+
+    /// Repeats `attempt` until it gives something, and waits for `interest` in between. It yields
+    /// when the task has used up its share of the runtime.
+    #[inline]
+    pub(super) fn poll<S: Source, T>(
+        &mut self,
+        context: &mut Context<'_>,
+        source: &mut S,
+        interest: Interest,
+        mut attempt: impl FnMut(&mut S) -> Result<Option<T>>,
+    ) -> Poll<Result<T>> {
+        loop {
+            let share = ready!(tokio::task::coop::poll_proceed(context));
+            if let Some(outcome) = attempt(source).transpose() {
+                share.made_progress();
+                self.end_wait(source);
+                return Poll::Ready(outcome);
+            }
+            ready!(self.wait(context, source, interest))?;
+            share.made_progress();
+        }
+    }
+
+    #[inline]
+    fn end_wait(&mut self, source: &mut impl Source) {
+        if let Some(spin) = self.spin.take() {
+            self.waiter.learn(&spin);
+            if std::mem::take(&mut self.parked) {
+                source.unpark();
+            }
+        }
+    }
+
+    fn wait<S: Source>(
+        &mut self,
+        context: &mut Context<'_>,
+        source: &mut S,
+        interest: Interest,
+    ) -> Poll<Result<()>> {
+        let spin = self.spin.get_or_insert_default();
+        let spins = !self.parked && source.is_cheap() && {
+            // Any time may have passed since the last poll, so this has the clock read.
+            spin.count(u16::MAX.into());
+            self.waiter.pause(spin, &mut Patience::Forever)
+        };
+        if !spins {
+            return self.park(context, source, interest);
+        }
+        for _ in 0..LOOKS_PER_POLL {
+            if !source.ready(interest).is_empty() {
+                return Poll::Ready(Ok(()));
+            }
+            std::hint::spin_loop();
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    fn park(
+        &mut self,
+        context: &mut Context<'_>,
+        source: &mut dyn Source,
+        interest: Interest,
+    ) -> Poll<Result<()>> {
+        self.prepare()?;
+        let epoll = self.epoll.as_ref().expect("just prepared");
+        let mut waits = WaitSet::default();
+        self.parked = true;
+        if !source.park(interest, &mut waits).is_empty() {
+            return Poll::Ready(Ok(()));
+        }
+        epoll.get_ref().0.update(0, &mut self.watched, &waits)?;
+        loop {
+            let mut news = ready!(epoll.poll_read_ready(context)).cannot("wait in the runtime")?;
+            // The runtime reports edges only, so it may forget just what has been dealt with.
+            if is_ready(&epoll.get_ref().0, READABLE) {
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            news.clear_ready();
+        }
+    }
+}

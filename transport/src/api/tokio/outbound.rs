@@ -1,0 +1,219 @@
+//! The sending half as a task sees it. Invariant: a message goes out in the poll that reports it, so a
+//! send that is cancelled has sent nothing.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use tokio::task::JoinHandle;
+
+use super::gate::Gate;
+use super::{Blocked, wait_for_memory};
+use crate::conn::{Interest, Ticket, Tx, Watched};
+use crate::error::{Error, ErrorKind, Refused, Result};
+use crate::patience::Patience;
+use crate::pool::{Buf, may_free_locked_memory};
+
+/// No descriptor tells when other connections free locked memory, so it is asked for this often.
+const LOCKED_MEMORY_RETRY: Duration = Duration::from_millis(5);
+
+pub(super) struct Outbound {
+    pub(super) tx: Tx,
+    pub(super) gate: Gate,
+    /// What a `Sink` took and found no room for. Everything else waits behind it.
+    held: Option<Vec<u8>>,
+    /// A wait for memory, on a thread that may block.
+    shortage: Option<JoinHandle<Result<()>>>,
+    short_since: Option<Instant>,
+    closing: bool,
+}
+
+impl Outbound {
+    pub(super) fn new(mut tx: Tx) -> Self {
+        *tx.watch() = Default::default();
+        let gate = Gate::new(tx.waiter.strategy());
+        Self { tx, gate, held: None, shortage: None, short_since: None, closing: false }
+    }
+
+    /// The half, for a call that does not wait.
+    #[inline]
+    pub(super) fn now(&mut self) -> Result<&mut Tx> {
+        if let Some(held) = &self.held {
+            self.tx.send(held, false, Patience::None)?;
+            self.held = None;
+        }
+        Ok(&mut self.tx)
+    }
+
+    /// Repeats `send`, which is of `len` bytes, until there is room for it.
+    #[inline]
+    pub(super) fn poll<T>(
+        &mut self,
+        context: &mut Context<'_>,
+        len: usize,
+        send: impl FnMut(&mut Tx) -> Result<T>,
+    ) -> Poll<Result<T>> {
+        if self.held.is_some() {
+            ready!(self.poll_held(context))?;
+        }
+        self.poll_alone(context, len, send)
+    }
+
+    #[inline]
+    fn poll_alone<T>(
+        &mut self,
+        context: &mut Context<'_>,
+        len: usize,
+        mut send: impl FnMut(&mut Tx) -> Result<T>,
+    ) -> Poll<Result<T>> {
+        loop {
+            let sent =
+                self.gate.poll(context, &mut self.tx, Interest::WRITABLE, |tx| match send(tx) {
+                    Err(error) if error.kind() == ErrorKind::Full => Ok(None),
+                    sent => sent.map(Some),
+                });
+            match ready!(sent) {
+                Err(error) => ready!(self.poll_shortage(context, len, error))?,
+                sent => {
+                    (self.shortage, self.short_since) = (None, None);
+                    return Poll::Ready(sent);
+                }
+            }
+        }
+    }
+
+    /// Waits where the blocking calls would, for memory that other connections hold.
+    #[cold]
+    fn poll_shortage(
+        &mut self,
+        context: &mut Context<'_>,
+        len: usize,
+        error: Error,
+    ) -> Poll<Result<()>> {
+        let since = *self.short_since.get_or_insert_with(Instant::now);
+        let wait = match (&mut self.shortage, error.kind()) {
+            (Some(wait), ErrorKind::PoolExhausted | ErrorKind::LockedMemory) => wait,
+            (none, ErrorKind::PoolExhausted) => {
+                let pool = self.tx.end.common.pool.clone();
+                none.insert(tokio::task::spawn_blocking(move || {
+                    wait_for_memory(&pool, len).map(drop)
+                }))
+            }
+            (none, ErrorKind::LockedMemory)
+                if may_free_locked_memory(len) && since.elapsed() < self.tx.end.linger =>
+            {
+                none.insert(tokio::task::spawn_blocking(|| {
+                    std::thread::sleep(LOCKED_MEMORY_RETRY);
+                    Ok(())
+                }))
+            }
+            _ => {
+                (self.shortage, self.short_since) = (None, None);
+                return Poll::Ready(Err(error));
+            }
+        };
+        let waited = ready!(Pin::new(wait).poll(context)).outcome();
+        self.shortage = None;
+        Poll::Ready(waited)
+    }
+
+    /// Sends what a `Sink` holds. If that can never go, the connection must not close in order.
+    pub(super) fn poll_held(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
+        let Some(held) = self.held.take() else { return Poll::Ready(Ok(())) };
+        let sent = self.poll_alone(context, held.len(), |tx| tx.send(&held, false, Patience::None));
+        match &sent {
+            Poll::Pending => self.held = Some(held),
+            Poll::Ready(Err(_)) if self.tx.end.common.is_open() => self.tx.end.abort(),
+            Poll::Ready(_) => {}
+        }
+        sent
+    }
+
+    pub(super) fn start_send(&mut self, message: &[u8]) -> Result<()> {
+        use ErrorKind::{Full, LockedMemory, PoolExhausted};
+        match self.now()?.queue(message, Patience::None) {
+            Err(error) if matches!(error.kind(), Full | PoolExhausted | LockedMemory) => {
+                self.held = Some(message.to_vec());
+                Ok(())
+            }
+            queued => queued,
+        }
+    }
+
+    pub(super) fn poll_room(&mut self, context: &mut Context<'_>, len: usize) -> Poll<Result<()>> {
+        self.poll(context, len, |tx| tx.admit(tx.need_for(len)?, &mut Patience::None))
+    }
+
+    #[inline]
+    pub(super) async fn with<T>(
+        &mut self,
+        len: usize,
+        mut send: impl FnMut(&mut Tx) -> Result<T>,
+    ) -> Result<T> {
+        poll_fn(|context| self.poll(context, len, &mut send)).await
+    }
+
+    pub(super) async fn send_buf(
+        &mut self,
+        buf: Buf,
+        timeout: Option<Duration>,
+    ) -> Result<(), Refused<Buf>> {
+        let (len, mut unsent) = (buf.len(), Some(buf));
+        let sending = self.with(len, |tx| {
+            tx.send_buf(unsent.take().expect("put back below"), Patience::None).map_err(|refused| {
+                let error = refused.error().clone();
+                unsent = Some(refused.into_inner());
+                error
+            })
+        });
+        let sent = match timeout {
+            Some(timeout) => super::within(timeout, sending).await,
+            None => sending.await,
+        };
+        sent.map_err(|error| Refused::new(error, unsent.expect("kept unless it was sent")))
+    }
+
+    pub(super) async fn completed(&mut self, ticket: Ticket) -> Result<()> {
+        let look = |tx: &mut Tx| {
+            // Read first: the end of a connection lets go of most payloads.
+            let fault = tx.end.common.fault().cloned();
+            if tx.is_complete(ticket) { Ok(Some(())) } else { fault.map_or(Ok(None), Err) }
+        };
+        poll_fn(|context| self.gate.poll(context, &mut self.tx, Interest::COMPLETED, look)).await
+    }
+
+    pub(super) fn poll_close(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
+        if !self.closing {
+            ready!(self.poll_held(context))?;
+            // The outcome repeats any failure.
+            let _ = self.tx.finish();
+            self.tx.end.begin_close(None)?;
+            self.closing = true;
+        }
+        self.tx.end.poll_close(context.waker())
+    }
+
+    pub(super) async fn close(mut self, timeout: Option<Duration>) -> Result<()> {
+        let (start, limit) = (Instant::now(), timeout.unwrap_or(self.tx.end.linger));
+        if self.held.is_some() {
+            let text = "closed with a message undelivered: the peer made no room for it";
+            let sent =
+                tokio::time::timeout(limit, poll_fn(|context| self.poll_held(context))).await;
+            sent.map_err(|_| Error::new(ErrorKind::Undelivered, text))??;
+        }
+        // Again even if a `Sink` has closed it, since the other half may have stopped since.
+        let _ = self.tx.finish();
+        self.tx.end.begin_close(timeout.map(|timeout| timeout.saturating_sub(start.elapsed())))?;
+        poll_fn(|context| self.tx.end.poll_close(context.waker())).await
+    }
+}
+
+impl Drop for Outbound {
+    fn drop(&mut self) {
+        // The peer must not take a stream that lacks its last message for a whole one.
+        if self.now().is_err() && self.tx.end.common.is_open() {
+            self.tx.end.abort();
+        }
+    }
+}

@@ -1,0 +1,265 @@
+//! The async receiving calls. Invariant: a message is consumed in the poll that hands it over, so a
+//! receive that is cancelled has consumed nothing.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::gate::Gate;
+use crate::api::{Message, MessageRef, Preview};
+use crate::conn::{Interest, Rx, Source, Taken, TryRecv, Watched};
+use crate::error::Result;
+use crate::patience::Patience;
+use crate::stats::Stats;
+
+pub(super) struct Inbound {
+    pub(super) rx: Rx,
+    pub(super) gate: Gate,
+}
+
+impl Inbound {
+    pub(super) fn new(mut rx: Rx) -> Self {
+        *rx.watch() = Default::default();
+        Self { gate: Gate::new(rx.waiter.strategy()), rx }
+    }
+
+    /// Repeats `receive` until it finds a message or the end.
+    #[inline]
+    pub(super) fn poll<T>(
+        &mut self,
+        context: &mut Context<'_>,
+        mut receive: impl FnMut(&mut Rx) -> Result<TryRecv<T>>,
+    ) -> Poll<Result<Option<T>>> {
+        self.gate.poll(context, &mut self.rx, Interest::READABLE, |rx| {
+            Ok(Some(receive(rx)?)
+                .filter(|got| !matches!(got, TryRecv::Empty))
+                .map(TryRecv::message))
+        })
+    }
+
+    #[inline]
+    pub(super) fn poll_take(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Taken>>> {
+        self.poll(context, |rx| rx.take(Patience::None))
+    }
+
+    pub(super) fn poll_urgent(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
+        self.gate.poll(context, &mut self.rx, Interest::URGENT, |rx| {
+            Ok((!rx.ready(Interest::URGENT).is_empty()).then_some(()))
+        })
+    }
+}
+
+/// The calls that every type with an `inbound` field has.
+macro_rules! async_receiving_calls {
+    () => {
+        /// Waits for the next message, and gives it to keep, as the blocking
+        /// [`recv`](crate::Receiver::recv) does. `None` means that the peer has finished.
+        ///
+        /// Cancel safe: a receive that is cancelled has consumed nothing.
+        ///
+        /// # Errors
+        /// As for the blocking `recv`.
+        #[inline]
+        pub async fn recv(&mut self) -> crate::Result<Option<Message>> {
+            poll_fn(|context| self.poll_recv(context)).await
+        }
+
+        /// Like [`recv`](Self::recv), but never waits.
+        ///
+        /// # Errors
+        /// As for `recv`.
+        #[inline]
+        pub fn try_recv(&mut self) -> crate::Result<TryRecv<Message>> {
+            Message::take(&mut self.inbound.rx, Patience::None)
+        }
+
+        /// Like [`recv`](Self::recv), but waits for at most `timeout`. Cancel safe.
+        ///
+        /// # Errors
+        /// As for `recv`, and [`TimedOut`](crate::ErrorKind::TimedOut).
+        pub async fn recv_timeout(&mut self, timeout: Duration) -> crate::Result<Option<Message>> {
+            super::within(timeout, self.recv()).await
+        }
+
+        /// [`recv`](Self::recv), for a future of one's own. Only the last waker is woken.
+        #[inline]
+        pub fn poll_recv(
+            &mut self,
+            context: &mut Context<'_>,
+        ) -> Poll<crate::Result<Option<Message>>> {
+            self.inbound.poll(context, |rx| Message::take(rx, Patience::None))
+        }
+
+        /// Waits for the next message, and lends it where it landed, with no copy. Cancel safe.
+        ///
+        /// # Errors
+        /// As for [`recv`](Self::recv).
+        #[inline]
+        pub async fn recv_ref(&mut self) -> crate::Result<Option<MessageRef<'_>>> {
+            let taken = poll_fn(|context| self.inbound.poll_take(context)).await?;
+            Ok(taken.map(|taken| MessageRef::new(&mut self.inbound.rx, taken)))
+        }
+
+        /// Like [`recv_ref`](Self::recv_ref), but never waits.
+        ///
+        /// # Errors
+        /// As for [`recv`](Self::recv).
+        #[inline]
+        pub fn try_recv_ref(&mut self) -> crate::Result<TryRecv<MessageRef<'_>>> {
+            MessageRef::take(&mut self.inbound.rx, Patience::None)
+        }
+
+        /// Like [`recv_ref`](Self::recv_ref), but waits for at most `timeout`. Cancel safe.
+        ///
+        /// # Errors
+        /// As for [`recv_timeout`](Self::recv_timeout).
+        pub async fn recv_ref_timeout(
+            &mut self,
+            timeout: Duration,
+        ) -> crate::Result<Option<MessageRef<'_>>> {
+            super::within(timeout, self.recv_ref()).await
+        }
+
+        /// [`recv_ref`](Self::recv_ref), for a future of one's own. Only the last waker is woken.
+        #[inline]
+        pub fn poll_recv_ref(
+            &mut self,
+            context: &mut Context<'_>,
+        ) -> Poll<crate::Result<Option<MessageRef<'_>>>> {
+            let taken = std::task::ready!(self.inbound.poll_take(context))?;
+            Poll::Ready(Ok(taken.map(|taken| MessageRef::new(&mut self.inbound.rx, taken))))
+        }
+
+        /// Waits for a message, then lends `each` all that have come, as the blocking
+        /// [`drain`](crate::Receiver::drain) does. Cancel safe: it does not wait once it has begun.
+        ///
+        /// # Errors
+        /// As for [`recv`](Self::recv).
+        #[inline]
+        pub async fn drain(&mut self, mut each: impl FnMut(&[u8])) -> crate::Result<Option<usize>> {
+            poll_fn(|context| self.inbound.poll(context, |rx| rx.drain(Patience::None, &mut each)))
+                .await
+        }
+
+        /// Like [`drain`](Self::drain), but never waits.
+        ///
+        /// # Errors
+        /// As for [`recv`](Self::recv).
+        #[inline]
+        pub fn try_drain(&mut self, each: impl FnMut(&[u8])) -> crate::Result<TryRecv<usize>> {
+            self.inbound.rx.drain(Patience::None, each)
+        }
+
+        /// Waits for the next message's header and length, and consumes nothing. Cancel safe.
+        ///
+        /// # Errors
+        /// As for [`recv`](Self::recv).
+        pub async fn peek(&mut self) -> crate::Result<Option<Preview<'_>>> {
+            let look = |rx: &mut crate::conn::Rx| Ok(rx.peek(Patience::None)?.map(drop));
+            poll_fn(|context| self.inbound.poll(context, look)).await?;
+            self.try_peek()?.waited()
+        }
+
+        /// Like [`peek`](Self::peek), but never waits.
+        ///
+        /// # Errors
+        /// As for [`recv`](Self::recv).
+        pub fn try_peek(&mut self) -> crate::Result<TryRecv<Preview<'_>>> {
+            Preview::take(&mut self.inbound.rx, Patience::None)
+        }
+
+        /// Has the message that [`peek`](Self::peek) showed land in `buf`. It never waits.
+        ///
+        /// # Errors
+        /// As for the blocking [`land_in`](crate::Receiver::land_in).
+        pub fn land_in(
+            &mut self,
+            buf: crate::Buf,
+        ) -> crate::Result<(), crate::Refused<crate::Buf>> {
+            self.inbound.rx.land_in(buf)
+        }
+
+        /// Sleeps through ordinary messages, as the blocking
+        /// [`wait_urgent`](crate::Receiver::wait_urgent) does. Cancel safe: it consumes nothing.
+        ///
+        /// # Errors
+        /// Only if the runtime cannot watch the connection. The connection's own end is left to the
+        /// next receive.
+        pub async fn wait_urgent(&mut self) -> crate::Result<()> {
+            poll_fn(|context| self.inbound.poll_urgent(context)).await
+        }
+    };
+}
+
+macro_rules! stream {
+    ($($handle:ty),*) => {$(
+        /// It ends when the peer has finished. A failure is an item, which then repeats.
+        impl futures_core::Stream for $handle {
+            type Item = crate::Result<Message>;
+
+            fn poll_next(mut self: std::pin::Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+                self.poll_recv(context).map(crate::Result::transpose)
+            }
+        }
+    )*};
+}
+
+/// The receiving half of a [`Connection`](super::Connection). Dropping it discards what is unread.
+pub struct Receiver {
+    pub(super) inbound: Inbound,
+}
+
+impl Receiver {
+    async_receiving_calls!();
+
+    /// The pool that this connection's big messages land in.
+    pub fn pool(&self) -> &crate::Pool {
+        &self.inbound.rx.end.common.pool
+    }
+
+    /// What the two ends agreed on, and the path that they use.
+    pub fn info(&self) -> &crate::Info {
+        &self.inbound.rx.end.info
+    }
+
+    /// This half's counters.
+    pub fn stats(&self) -> Stats {
+        self.inbound.rx.add_stats(Stats::default())
+    }
+
+    /// Ends both directions at once; see [`Connection::abort`](crate::Connection::abort).
+    pub fn abort(self) {
+        self.inbound.rx.end.abort();
+    }
+}
+
+impl From<crate::Receiver> for Receiver {
+    fn from(receiver: crate::Receiver) -> Self {
+        Self { inbound: Inbound::new(receiver.rx) }
+    }
+}
+
+/// The receiving half of a [`Connection`](super::Connection), lent by
+/// [`split`](super::Connection::split). Dropping it does nothing.
+pub struct ReceiveHalf<'a> {
+    pub(super) inbound: &'a mut Inbound,
+}
+
+impl ReceiveHalf<'_> {
+    async_receiving_calls!();
+}
+
+stream!(Receiver, ReceiveHalf<'_>);
+
+impl fmt::Debug for Receiver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Receiver").field(&self.info().peer_addr).finish()
+    }
+}
+
+impl fmt::Debug for ReceiveHalf<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ReceiveHalf").field(&self.inbound.rx.end.info.peer_addr).finish()
+    }
+}
