@@ -111,9 +111,17 @@ struct RdmaDoor {
     reads: Reads,
 }
 
+impl RdmaDoor {
+    fn is_withdrawn(&self) -> bool {
+        matches!(self.id.next_event(), Ok(Some(event)) if event.kind == sys::RDMA_CM_EVENT_REJECTED)
+    }
+}
+
 impl Door for RdmaDoor {
     fn admit(&mut self, request: &Greeting, mut answer: Greeting, config: &Config) -> Result<Link> {
-        let endpoint = Endpoint::new(&self.id, answer.terms, config)?;
+        // A queue pair cannot be made for a request that has been withdrawn.
+        let endpoint = Endpoint::new(&self.id, answer.terms, config)
+            .map_err(|error| if self.is_withdrawn() { gave_up() } else { error })?;
         endpoint.introduce(&mut answer);
         let reads = Reads {
             incoming: endpoint.reads.incoming.min(self.reads.incoming),
