@@ -79,7 +79,11 @@ pub(super) fn own_address(device: Option<&str>, like: IpAddr) -> Result<Option<I
     };
     let ports = devices.iter().flat_map(|device| device.ports());
     let active = ports.filter(|port| port.state() == PortState::Active);
-    let addresses = active.flat_map(|port| port.addresses()).map(|(_, address)| address);
+    let addresses = active.flat_map(|port| {
+        // A RoCE GID is its address, even where no interface is seen to have it.
+        let roce = port.gids().iter().filter(|gid| gid.network().roce_version().is_some());
+        port.addresses().map(|(_, address)| address).chain(roce.map(|gid| gid.address()))
+    });
     // The one that shares the longest prefix is likeliest to be on the peer's network.
     let bits = |address: IpAddr| match address {
         IpAddr::V4(address) => address.to_bits().into(),
