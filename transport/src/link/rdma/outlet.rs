@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use ringway_ring::{Flags, Half, Sleep, Space, Wish, Writer};
 
-use super::Rdma;
 use super::poster::Poster;
+use super::{Rdma, device_removed};
 use crate::error::Result;
 use crate::link::{Outlet, Sleeper};
 use crate::os::lock;
@@ -82,7 +82,7 @@ impl RdmaOutlet {
 
 impl Outlet for RdmaOutlet {
     fn make_room(&mut self, writer: &mut Writer, size: usize) -> Result<bool> {
-        if self.open(writer, size) {
+        if self.open(writer, size) && (writer.pending() > 0 || writer.fits(self.window.unbroken)) {
             return Ok(true);
         }
         lock(&self.rdma.reaper).reap(&self.rdma, Some(Half::Send));
@@ -110,6 +110,10 @@ impl Outlet for RdmaOutlet {
             || self.window.longest < self.mirror.len()
         {
             self.window.open(&poster, writer, 0);
+            if !writer.fits(self.window.unbroken) {
+                // Has the next post reap first: the credit that allows the wrap may be waiting.
+                writer.limit(0);
+            }
         }
         posted
     }
@@ -131,7 +135,13 @@ impl Outlet for RdmaOutlet {
     fn pin(&mut self, buf: &Buf) -> Result<Option<Pin>> {
         let pinned = (!buf.is_empty()).then(|| (self.rdma.registrar)(buf.chunk())).transpose();
         let common = &self.rdma.common;
-        pinned.map_err(|error| if common.is_open() { error } else { common.send_error() })
+        pinned.map_err(|error| {
+            // The event that tells of the removal may not have been served yet.
+            if matches!(error.raw_os_error(), Some(libc::EIO | libc::ENODEV)) {
+                common.fail(device_removed());
+            }
+            if common.is_open() { error } else { common.send_error() }
+        })
     }
 
     fn place(&mut self, payload: &Payload, pin: Option<&Pin>, _: u8) -> Result<Place> {
