@@ -1,7 +1,7 @@
 //! One piece of a pool's memory. Invariant: no device can reach it by the time it is freed.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::domain::Domain;
@@ -18,6 +18,8 @@ pub(crate) struct Chunk {
     file: Option<OwnedFd>,
     /// The domains in which it has been registered.
     domains: Mutex<Vec<Arc<Domain>>>,
+    /// Whether the last try to register it failed. It is a hint, and orders nothing.
+    pub(super) unlockable: AtomicBool,
     birth: Birth,
 }
 
@@ -34,7 +36,14 @@ impl Chunk {
         static LAST_ID: AtomicU64 = AtomicU64::new(0);
         let id = LAST_ID.fetch_add(1, Ordering::Relaxed);
         let (pages, birth) = (Pages::new(region), Birth::here());
-        Arc::new(Self { id, pages, file, domains: Mutex::default(), birth })
+        Arc::new(Self {
+            id,
+            pages,
+            file,
+            domains: Mutex::default(),
+            unlockable: false.into(),
+            birth,
+        })
     }
 
     /// Unique in this process, and never used again.

@@ -108,7 +108,9 @@ fn pin(domain: &Arc<Domain>, pool: &Pool, chunk: &Chunk) -> Result<Pin> {
     if let Some((_, pin)) = open.chunks.get(&chunk.id()) {
         return Ok(pin.clone());
     }
-    let registration = Registration::new(&open.protection, chunk.pages(), Access::PeerReads)?;
+    let registration = Registration::new(&open.protection, chunk.pages(), Access::PeerReads);
+    chunk.unlockable.store(registration.is_err(), Ordering::Relaxed);
+    let registration = registration?;
     let pin = Pin(Arc::new(registration.keys()));
     open.chunks.insert(chunk.id(), (registration, pin.clone()));
     chunk.remember(domain);

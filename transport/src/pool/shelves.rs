@@ -2,6 +2,7 @@
 //! that is known about it lies outside its memory.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::chunk::Chunk;
 use crate::os::pages::Pages;
@@ -60,8 +61,11 @@ pub(super) struct Shelves {
 impl Shelves {
     #[inline]
     pub(super) fn take(&mut self, class: Class) -> Option<Block> {
-        let mut shelves = self.shelves.iter_mut().skip(class.0).take(1 + LARGER_CLASSES);
-        let block = shelves.find_map(|shelf| shelf.free.pop())?;
+        let shelves = self.shelves.iter_mut().skip(class.0).take(1 + LARGER_CLASSES);
+        let block = shelves.enumerate().find_map(|(steps, shelf)| {
+            // A larger block that is over the locked-memory limit would fail a message that is not.
+            shelf.free.pop_if(|block| steps == 0 || !block.chunk.unlockable.load(Ordering::Relaxed))
+        })?;
         self.used += block.pages.len();
         Some(block)
     }
