@@ -15,6 +15,7 @@
 //! scenarios!([sockets, device]: a_peer_is_heard); // a_peer_is_heard::shm, ::tcp, ...
 //! ```
 
+pub mod conformance;
 mod harness;
 
 pub use harness::*;

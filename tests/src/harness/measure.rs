@@ -2,6 +2,7 @@
 //! [`Target::alone`](crate::Target::alone) or in a peer's process.
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::fs;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -11,6 +12,15 @@ use rustix::time::{ClockId, clock_gettime};
 /// A mere count, which orders nothing.
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
 
+thread_local! {
+    static THREAD_ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
+fn count() {
+    ALLOCATIONS.fetch_add(1, Relaxed);
+    THREAD_ALLOCATIONS.set(THREAD_ALLOCATIONS.get() + 1);
+}
+
 struct Counting;
 
 #[global_allocator]
@@ -19,13 +29,13 @@ static ALLOCATOR: Counting = Counting;
 // SAFETY: every call goes to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add(1, Relaxed);
+        count();
         // SAFETY: the caller's promises are the same.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add(1, Relaxed);
+        count();
         // SAFETY: as in `alloc`.
         unsafe { System.alloc_zeroed(layout) }
     }
@@ -39,6 +49,11 @@ unsafe impl GlobalAlloc for Counting {
 /// How often Rust code has allocated or reallocated heap memory.
 pub fn allocations() -> u64 {
     ALLOCATIONS.load(Relaxed)
+}
+
+/// Like [`allocations`], for the calling thread alone.
+pub fn thread_allocations() -> u64 {
+    THREAD_ALLOCATIONS.get()
 }
 
 /// The CPU time used so far, in the kernel too.

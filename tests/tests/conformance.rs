@@ -1,0 +1,56 @@
+//! The contract on shared memory, TCP and a real RDMA device.
+
+#[macro_use]
+#[path = "common/everywhere.rs"]
+mod everywhere;
+
+use ringway_tests::conformance::{
+    closing::*, costs::*, messages::*, paths::*, pools::*, raw_peers::*, setup::*, sockets::*,
+};
+use ringway_tests::scenarios;
+
+everywhere!([sockets, device]);
+scenarios!([sockets, device]:
+    a_normal_exit_waits_for_delivery,
+    an_exit_waits_no_longer_than_the_linger_time,
+    an_exit_that_never_finished_its_sender_is_a_loss,
+    idle_and_blocked_connections_use_under_a_hundredth_of_a_core,
+    the_largest_message_reaches_a_receiver_that_is_not_root,
+);
+scenarios!([shm]:
+    busy_shared_memory_makes_no_system_call,
+    a_socket_file_serves_and_is_removed,
+);
+scenarios!([tcp, device]:
+    a_batch_of_32_is_one_doorbell,
+);
+scenarios!([device]:
+    a_single_send_costs_little_more_than_one_post,
+    ten_default_connections_fit_in_the_default_locked_memory,
+    the_locked_memory_limit_refuses_a_send_and_hands_the_buffer_back,
+    a_flood_never_finds_a_slow_reader_unready,
+    the_path_is_reported_as_the_device_list_shows_it,
+    the_source_address_or_the_device_can_be_fixed,
+    a_required_roce_version_is_met_or_nothing_moves,
+    rdma_connects_over_ipv6_and_by_host_name,
+    a_key_works_only_on_its_own_connection_and_for_its_own_purpose,
+    stalled_and_strange_rdma_clients_delay_nobody,
+    an_rdma_listener_that_is_not_ringway_is_named,
+);
+scenarios!([sockets, tcp6, device]:
+    mixed_sizes_come_back_from_an_echoing_peer,
+    the_ends_agree_on_the_smaller_sizes,
+    a_dropped_listener_frees_its_address_and_leaves_its_connections,
+);
+scenarios!([device_write]:
+    send_receive_mode_is_used_if_either_end_asks_for_it,
+);
+scenarios!([sockets]:
+    stalled_and_strange_clients_delay_nobody,
+    a_listener_that_is_not_ringway_is_named,
+);
+scenarios!([tcp]:
+    a_host_name_and_a_source_address_are_used,
+    rdma_never_falls_back_to_another_back_end,
+    messages_cross_between_two_network_namespaces,
+);
