@@ -34,19 +34,19 @@ pub(crate) fn run(client: &mut Client, floor: &mut Floor, time: Duration) -> Res
     while pairs.is_empty() || start.elapsed() < time {
         let mut ours = 0.0;
         client.round(order, |client| {
-            let (conn, sent);
-            conn = &mut client.conns[0];
+            let sent;
+            let conn = client.links.get(0);
             (sent, ours) = mean_ns(|number| trip(conn, &mut writer, number))?;
             Ok(sent)
         })?;
-        Order { task: Task::Floor, ..order }.send(&mut client.conns[0])?;
+        Order { task: Task::Floor, ..order }.send(client.links.get(0))?;
         let (sent, bare) = mean_ns(|number| {
             floor.send(|slot| fill(slot, number)).map_err(stalled)?;
             let intact = floor.recv(|slot| is_intact(slot, LEN, reply_to(number)));
             if intact.map_err(stalled)? { Ok(()) } else { Err(wrong_reply(number)) }
         })?;
         floor.send(|slot| fill(slot, END)).map_err(stalled)?;
-        Tally::confirm(&mut client.conns[0], sent)?;
+        Tally::confirm(client.links.get(0), sent)?;
         pairs.push((ours, bare));
         client.progress.show(start.elapsed());
     }

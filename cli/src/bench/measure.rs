@@ -1,14 +1,14 @@
 //! The client's measurements. Each is bounded by time, so a slow link only gives fewer samples.
 //!
-//! Between two clock reads there is nothing but the message: samples go into memory that is already
-//! mapped, and reach the histogram when the round is over.
+//! Timing stays out of a round trip's way: the clock is read while the message travels, samples go
+//! into memory that is already mapped, and they reach the histogram when the round is over.
 
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
 use ringway::Connection;
 
-use super::many::Watch;
+use super::links::Links;
 use super::payload::{Writer, is_intact};
 use super::progress::Progress;
 use super::protocol::{Order, Tally, Task, left, reply_to, wrong_reply};
@@ -22,9 +22,7 @@ const SAMPLES: usize = 1 << 18;
 const SLEEP_SLACK: Duration = Duration::from_micros(500);
 
 pub(crate) struct Client {
-    pub(crate) conns: Vec<Connection>,
-    /// With more than one connection.
-    pub(crate) watch: Option<Watch>,
+    pub(crate) links: Links,
     pub(crate) progress: Progress,
 }
 
@@ -57,8 +55,13 @@ impl Row {
 #[inline(always)]
 pub(crate) fn trip(conn: &mut Connection, writer: &mut Writer, number: u64) -> Result {
     writer.send(conn, number)?;
+    await_reply(conn, writer.len, number)
+}
+
+#[inline(always)]
+fn await_reply(conn: &mut Connection, len: usize, number: u64) -> Result {
     let reply = conn.recv_ref()?.ok_or_else(left)?;
-    if is_intact(&reply, writer.len, reply_to(number)) { Ok(()) } else { Err(wrong_reply(number)) }
+    if is_intact(&reply, len, reply_to(number)) { Ok(()) } else { Err(wrong_reply(number)) }
 }
 
 impl Client {
@@ -68,14 +71,14 @@ impl Client {
         order: Order,
         body: impl FnOnce(&mut Self) -> Result<u64>,
     ) -> Result<Tally> {
-        order.send(&mut self.conns[0])?;
-        let before = Tally::of(&self.conns);
+        order.send(self.links.get(0))?;
+        let before = self.links.counters();
         let sent = body(self)?;
-        let mut tally = before.since(&self.conns);
-        for conn in &mut self.conns {
-            conn.send(&[])?;
+        let mut tally = self.links.counters().since(before);
+        for n in 0..self.links.len() {
+            self.links.get(n).send(&[])?;
         }
-        tally += Tally::confirm(&mut self.conns[0], sent)?;
+        tally += Tally::confirm(self.links.get(0), sent)?;
         if order.task == Task::Echo {
             tally.received += sent;
         }
@@ -93,12 +96,14 @@ impl Client {
             let mut elapsed = Duration::ZERO;
             samples.clear();
             let tally = self.round(order, |client| {
-                let Self { conns, watch, .. } = client;
-                elapsed = match watch {
-                    Some(watch) => watch.time_trips(conns, &mut writer, time, &mut samples)?,
-                    None => time_trips(&mut conns[0], &mut writer, time, &mut samples)?,
+                let untimed;
+                (elapsed, untimed) = match &mut client.links {
+                    Links::One(conn) => (time_trips(conn, &mut writer, time, &mut samples)?, 2),
+                    Links::Many(many) => {
+                        (many.time_trips(&mut writer, time, &mut samples)?, client.links.len())
+                    }
                 };
-                Ok((samples.len() + conns.len()) as u64)
+                Ok((samples.len() + untimed) as u64)
             })?;
             if std::mem::replace(&mut warm, true) {
                 samples.iter().for_each(|&time| row.record(time, 1));
@@ -118,8 +123,8 @@ impl Client {
         let due = |n: u64| Duration::from_secs(n / u64::from(rate)) + fraction(n, rate);
         let planned = (duration.as_nanos() * u128::from(rate)).div_ceil(1_000_000_000) as u64;
         row.tally = self.round(order, |client| {
-            let width = client.conns.len() as u64;
-            client.conns.iter_mut().try_for_each(|conn| trip(conn, &mut writer, 0))?;
+            let width = client.links.len() as u64;
+            (0..width as usize).try_for_each(|n| trip(client.links.get(n), &mut writer, 0))?;
             let (start, mut now) = (Instant::now(), Duration::ZERO);
             while row.count < planned && now < duration {
                 let due = due(row.count);
@@ -130,7 +135,7 @@ impl Client {
                     }
                     now = start.elapsed();
                 }
-                let conn = &mut client.conns[(row.count % width) as usize];
+                let conn = client.links.get((row.count % width) as usize);
                 trip(conn, &mut writer, 1 + row.count / width)?;
                 now = start.elapsed();
                 row.record(now - due, 1);
@@ -157,9 +162,9 @@ impl Client {
         for time in [duration / 8, duration] {
             let start = Instant::now();
             row.tally = self.round(order, |client| {
-                let (width, mut bursts) = (client.conns.len() as u64, 0);
+                let (width, mut bursts) = (client.links.len() as u64, 0);
                 loop {
-                    let conn = &mut client.conns[(bursts % width) as usize];
+                    let conn = client.links.get((bursts % width) as usize);
                     writer.send_many(conn, bursts / width * burst, burst)?;
                     bursts += 1;
                     match start.elapsed() {
@@ -179,8 +184,11 @@ fn fraction(n: u64, rate: u32) -> Duration {
     Duration::from_secs(n % u64::from(rate)) / rate
 }
 
-/// One clock read ends a sample and starts the next. The first trip, which wakes the peer after
-/// the pause between rounds, is not timed.
+/// A sample runs from just after one send to just after the next, so it is one whole trip, and the
+/// clock is read while this end would only wait. Read between a reply and the next send, it would
+/// add its own time, and upset the timing of the cache lines by several times as much.
+///
+/// Two trips give no sample: the first, which wakes the peer after the pause, and the last.
 fn time_trips(
     conn: &mut Connection,
     writer: &mut Writer,
@@ -188,13 +196,17 @@ fn time_trips(
     samples: &mut Vec<Duration>,
 ) -> Result<Duration> {
     trip(conn, writer, 0)?;
+    writer.send(conn, 1)?;
     let start = Instant::now();
-    let (mut last, end) = (start, start + time);
+    let (mut last, end, mut number) = (start, start + time, 1);
     while last < end && samples.len() < samples.capacity() {
-        trip(conn, writer, samples.len() as u64 + 1)?;
+        await_reply(conn, writer.len, number)?;
+        number += 1;
+        writer.send(conn, number)?;
         let now = Instant::now();
         samples.push(now - last);
         last = now;
     }
+    await_reply(conn, writer.len, number)?;
     Ok(last - start)
 }

@@ -2,7 +2,7 @@
 
 mod compare;
 mod floor;
-mod many;
+mod links;
 mod measure;
 pub(crate) mod options;
 pub(crate) mod payload;
@@ -19,7 +19,7 @@ use std::io;
 use ringway::{Address, Backend, Connection};
 
 use self::floor::Floor;
-use self::many::Watch;
+use self::links::Links;
 use self::measure::Client;
 pub(crate) use self::options::Args;
 use self::options::Table;
@@ -83,15 +83,15 @@ fn can_compare(args: &Args, address: &Address) -> bool {
 
 fn measure_all<'a>(
     args: &'a Args,
-    mut conns: Vec<Connection>,
+    conns: Vec<Connection>,
     floor: Option<&mut Floor>,
 ) -> Result<Report<'a>> {
     let sizes = |wanted| if wanted { &args.sizes[..] } else { &[] };
     let trip_sizes = sizes(args.only != Some(Table::Stream));
     let stream_sizes = sizes(args.only != Some(Table::RoundTrip) && args.rate.is_none());
     let steps = trip_sizes.len() + stream_sizes.len() + usize::from(floor.is_some());
-    let watch = Watch::new(&mut conns, args.wait)?;
-    let mut client = Client { conns, watch, progress: Progress::new(steps, args.duration) };
+    let links = Links::new(conns, args.wait)?;
+    let mut client = Client { links, progress: Progress::new(steps, args.duration) };
 
     let mut round_trips = Vec::new();
     for &len in trip_sizes {
@@ -115,7 +115,7 @@ fn measure_all<'a>(
         streams.push(client.stream(order, args.duration)?);
     }
 
-    let Client { conns, .. } = client;
+    let conns = client.links.into_vec();
     let (info, ring_bytes) = (conns[0].info().clone(), conns[0].stats().ring_bytes);
     let pool_bytes = conns.iter().map(|conn| conn.pool().stats().reserved_bytes).sum();
     // The first goes last, since the peer lets go of all when it ends.

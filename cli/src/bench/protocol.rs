@@ -9,7 +9,7 @@ use clap::ValueEnum;
 use ringway::{Address, Config, Connection};
 
 use super::options::{MAX_CONNECTIONS, MAX_RING, MAX_SIZE, Wait};
-use super::payload::Path;
+use super::payload::{Path, is_intact};
 use crate::exit::{Failure, Result, Status};
 use crate::service;
 
@@ -95,19 +95,13 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
-    /// The library's counters so far.
-    pub(crate) fn of(conns: &[Connection]) -> Self {
-        let mut tally = Self::default();
-        for stats in conns.iter().map(Connection::stats) {
-            tally += Self { copies: stats.copies, doorbells: stats.doorbells, ..Self::default() };
+    /// What the library's counters have gained.
+    pub(crate) fn since(self, before: Self) -> Self {
+        Self {
+            copies: self.copies - before.copies,
+            doorbells: self.doorbells - before.doorbells,
+            ..self
         }
-        tally
-    }
-
-    /// The library's counters since `self` was taken.
-    pub(crate) fn since(self, conns: &[Connection]) -> Self {
-        let now = Self::of(conns);
-        Self { copies: now.copies - self.copies, doorbells: now.doorbells - self.doorbells, ..now }
     }
 
     pub(crate) fn send(self, conn: &mut Connection) -> Result {
@@ -135,6 +129,25 @@ impl AddAssign for Tally {
         self.damaged = self.damaged.saturating_add(other.damaged);
         self.copies = self.copies.saturating_add(other.copies);
         self.doorbells = self.doorbells.saturating_add(other.doorbells);
+    }
+}
+
+/// One connection's progress through a round.
+#[derive(Clone, Default)]
+pub(crate) struct Checker {
+    pub(crate) tally: Tally,
+    pub(crate) done: bool,
+}
+
+impl Checker {
+    #[inline]
+    pub(crate) fn see(&mut self, message: &[u8], len: usize) {
+        if message.is_empty() {
+            self.done = true;
+        } else {
+            self.tally.damaged += u64::from(!is_intact(message, len, self.tally.received));
+            self.tally.received += 1;
+        }
     }
 }
 

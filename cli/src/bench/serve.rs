@@ -11,10 +11,10 @@ use std::time::Duration;
 use ringway::{Address, Connection, Listener};
 
 use super::floor::Floor;
-use super::many::Watch;
+use super::links::Links;
 use super::options::Args;
-use super::payload::{Writer, is_intact};
-use super::protocol::{Hello, NAME, Order, Tally, Task, left, reply_to};
+use super::payload::Writer;
+use super::protocol::{Checker, Hello, NAME, Order, Tally, Task, left, reply_to};
 use super::{compare, process};
 use crate::exit::{Failure, Result, Status};
 use crate::service::{next_request, note, turn_away};
@@ -92,43 +92,26 @@ fn serve(
     }
     drop(rest);
     let mut floor = floor.map(|path| Floor::open(&path, compare::LEN)).transpose()?;
-    let mut watch = Watch::new(&mut conns, hello.wait)?;
+    let mut links = Links::new(conns, hello.wait)?;
     let mut total = Tally::default();
     loop {
-        let Some(order) = conns[0].recv_ref()?.map(|message| Order::parse(&message)) else { break };
+        let Some(order) = links.get(0).recv_ref()?.map(|message| Order::parse(&message)) else {
+            break;
+        };
         let order = order.ok_or_else(|| broke("the client sent something that is no order"))?;
-        let before = Tally::of(&conns);
-        let mut tally = match (order.task, &mut floor, &mut watch) {
+        let before = links.counters();
+        let mut tally = match (order.task, &mut floor, &mut links) {
             (Task::Floor, Some(floor), _) => compare::answer(floor)?,
             (Task::Floor, None, _) => return Err(broke("only an own peer has a bare slot ring")),
-            (_, _, Some(watch)) => watch.answer(&mut conns, order)?,
-            (Task::Echo, ..) => echo(&mut conns[0], order)?,
-            (Task::Sink, ..) => sink(&mut conns[0], order)?,
+            (_, _, Links::Many(many)) => many.answer(order)?,
+            (Task::Echo, _, Links::One(conn)) => echo(conn, order)?,
+            (Task::Sink, _, Links::One(conn)) => sink(conn, order)?,
         };
-        tally += before.since(&conns);
-        tally.send(&mut conns[0])?;
+        tally += links.counters().since(before);
+        tally.send(links.get(0))?;
         total += tally;
     }
     Ok(total.received)
-}
-
-/// One connection's progress through a round.
-#[derive(Clone, Default)]
-pub(crate) struct Checker {
-    pub(crate) tally: Tally,
-    pub(crate) done: bool,
-}
-
-impl Checker {
-    #[inline]
-    pub(crate) fn see(&mut self, message: &[u8], len: usize) {
-        if message.is_empty() {
-            self.done = true;
-        } else {
-            self.tally.damaged += u64::from(!is_intact(message, len, self.tally.received));
-            self.tally.received += 1;
-        }
-    }
 }
 
 fn echo(conn: &mut Connection, order: Order) -> Result<Tally> {
