@@ -15,6 +15,11 @@
 #![no_std]
 #![forbid(unsafe_code)]
 
+// It stands here because the crates that need Linux build on this one: they are never compiled, and
+// this is the only error.
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
+compile_error!("Ringway runs on 64-bit little-endian Linux only, such as x86-64 and aarch64");
+
 mod bell;
 mod credit;
 mod frame;

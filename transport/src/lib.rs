@@ -1,8 +1,5 @@
 //! Zero-copy message passing over RDMA, shared memory and TCP, behind one safe API.
 
-#[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
-compile_error!("Ringway runs on 64-bit little-endian Linux only, such as x86-64 and aarch64");
-
 mod address;
 mod api;
 mod config;
