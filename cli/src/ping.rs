@@ -76,7 +76,7 @@ fn exchange(conn: &mut Connection, args: &Args) -> Result {
         writer.send(conn, count)?;
         let reply = match conn.recv_ref_timeout(args.timeout) {
             Err(error) if error.kind() == ErrorKind::TimedOut => {
-                let text = format_args!("no reply from {} in {:?}", args.address, args.timeout);
+                let text = format!("no reply from {} in {:?}", args.address, args.timeout);
                 return Err(Failure::new(Status::NoConnection, text));
             }
             reply => reply?.ok_or_else(left)?,

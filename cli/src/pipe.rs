@@ -111,7 +111,7 @@ fn send_all(mut input: File, tx: &mut Sender) -> std::result::Result<u64, Stop> 
             }
             Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
             Err(cause) => {
-                let text = format_args!("cannot read standard input: {cause}");
+                let text = format!("cannot read standard input: {cause}");
                 return Err(Stop::Here(Failure::new(Status::Failed, text)));
             }
         }

@@ -288,7 +288,7 @@ pub(crate) fn check_user_data(place: &str, data: &[u8], limit: usize) -> Result<
     if data.len() <= limit {
         return Ok(());
     }
-    let text = format_args!(
+    let text = format!(
         "{} bytes of user data are too many for {place}, which holds {limit}; send the rest as a \
          message",
         data.len()

@@ -111,7 +111,7 @@ impl Keeper {
         if still < self.end.linger && awaited.flatten().is_none_or(|deadline| now < deadline) {
             return Err(now + (still / 4).clamp(FIRST_LOOK, LOOK_WHILE_AWAITED));
         }
-        let text = format_args!(
+        let text = format!(
             "closed with messages undelivered: the peer took nothing for {still:.1?} \
              (Config::linger is {:?})",
             self.end.linger

@@ -222,7 +222,7 @@ pub(crate) fn check_loan(header_len: usize, pool: &Pool, ours: &Pool) -> Result<
 #[cold]
 fn unfit(header_len: usize) -> Error {
     if header_len > MAX_HEADER {
-        let text = format_args!(
+        let text = format!(
             "a header of {header_len} bytes is over the limit of {MAX_HEADER}; send the rest as a \
              message of its own"
         );

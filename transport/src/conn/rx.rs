@@ -283,7 +283,7 @@ impl Rx {
             }
             Ok(_) if *buf.pool() != self.end.common.pool => foreign(),
             Ok(Some(len)) if len > buf.capacity() => {
-                let text = format_args!(
+                let text = format!(
                     "a buffer of {} bytes is too small for a message of {len}",
                     buf.capacity()
                 );

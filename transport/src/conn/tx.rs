@@ -296,7 +296,7 @@ pub(crate) fn check_len(len: usize, limit: usize, peer: &Address) -> Result<()> 
     if len <= limit {
         return Ok(());
     }
-    let text = format_args!(
+    let text = format!(
         "a message of {len} bytes is over this connection's maximum of {limit}, the smaller of \
              the two ends' Config::max_message_size; raise both, or split the message"
     );

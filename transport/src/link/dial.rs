@@ -84,7 +84,7 @@ impl Dial {
             Poll::Pending if self.deadline.is_none_or(|at| Instant::now() < at) => return Ok(None),
             Poll::Pending => {
                 let (timeout, stage) = (self.timeout, &lock(&self.pause.0).stage);
-                let text = format_args!("Config::connect_timeout ({timeout:?}) ran out {stage}");
+                let text = format!("Config::connect_timeout ({timeout:?}) ran out {stage}");
                 Error::new(ErrorKind::TimedOut, text)
             }
         };

@@ -268,7 +268,7 @@ impl Pool {
     #[cold]
     fn exhausted(&self, len: usize) -> Error {
         let (used, limit) = (lock(&self.0.shelves).used, self.0.limit);
-        let text = format_args!(
+        let text = format!(
             "the pool has no room for {len} bytes: {used} of its limit of {limit} are in use; drop \
              some buffers, or raise the limit with Pool::with_limit or Config::pool_limit"
         );

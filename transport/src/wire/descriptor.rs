@@ -48,7 +48,7 @@ impl Descriptor {
         let address = u64::from_le_bytes(field(record, 8));
         let [slot, flags, spare @ ..] = field::<4>(record, 20);
         if len > max_message as u64 {
-            let what = format_args!("a message of {len} bytes, over the agreed {max_message}");
+            let what = format!("a message of {len} bytes, over the agreed {max_message}");
             return Err(Error::protocol(what));
         }
         let overflows = address.checked_add(len).is_none();

@@ -303,8 +303,7 @@ impl<S> Peer<S> {
         let Self { stage: Stage::Open(connection), line, .. } = self else { return };
         let Connection { tx, rx } = &mut **connection;
         if line.patience_ends(tx.end.linger).is_some_and(|end| end <= Instant::now()) {
-            let text =
-                format_args!("the peer made no room for {:?} (Config::linger)", tx.end.linger);
+            let text = format!("the peer made no room for {:?} (Config::linger)", tx.end.linger);
             line.fail(Error::new(ErrorKind::Undelivered, text).about(&tx.end.common.peer));
         }
         if line.has_failed() {

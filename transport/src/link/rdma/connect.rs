@@ -115,7 +115,7 @@ async fn attempt(
             endpoint.into_link(answer.terms, &answer, true, config).map(Some)
         }
         _ => {
-            let text = format_args!("{silence} ({}); {LIKELY_CAUSES}", cause_of(&event));
+            let text = format!("{silence} ({}); {LIKELY_CAUSES}", cause_of(&event));
             Err(Error::new(ErrorKind::Unreachable, text))
         }
     }

@@ -86,9 +86,8 @@ impl Endpoint {
         let mut choices = (Budget::MIN_RECEIVES as u16..=terms.receives).rev();
         terms.receives = choices.find(fits).ok_or_else(|| {
             let (name, wr, cqe) = (device.name(), limits.max_qp_wr, limits.max_cqe);
-            let text = format_args!(
-                "the queues of {name} are too short: max_qp_wr is {wr} and max_cqe {cqe}"
-            );
+            let text =
+                format!("the queues of {name} are too short: max_qp_wr is {wr} and max_cqe {cqe}");
             Error::new(ErrorKind::ResourceLimit, text)
         })?;
         let [incoming, outgoing] = [limits.max_qp_rd_atom, limits.max_qp_init_rd_atom]

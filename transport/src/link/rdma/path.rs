@@ -69,7 +69,7 @@ pub(super) fn own_address(device: Option<&str>, like: IpAddr) -> Result<Option<I
     if let Some(name) = device {
         devices.retain(|device| device.name() == name);
         if devices.is_empty() {
-            let text = format_args!("there is no RDMA device {name:?}; this machine has {names:?}");
+            let text = format!("there is no RDMA device {name:?}; this machine has {names:?}");
             return Err(Error::new(ErrorKind::Unavailable, text));
         }
     }

@@ -51,7 +51,7 @@ fn check_user(address: &Address, socket: impl AsFd) -> Result<()> {
     if ours == theirs || is_path(address) {
         return Ok(());
     }
-    let text = format_args!(
+    let text = format!(
         "permission denied: the peer is user {theirs} and this is user {ours}; shm://name is for \
          one user, shm:///path for several"
     );
