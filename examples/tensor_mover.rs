@@ -1,8 +1,9 @@
 //! Moves a model's tensors from memory that the sender owns into memory that the receiver chooses.
 //!
 //! `cargo run --release --example tensor_mover [ADDRESS]`, such as `tcp://127.0.0.1:0` or
-//! `rdma://192.0.2.1:0`. RDMA and TCP use that memory directly. Shared memory cannot map another
-//! process's heap, so there each end copies once; buffers from `Pool::alloc` would avoid that.
+//! `rdma://192.0.2.1:0`. RDMA uses that memory directly. So does TCP, except for the start of a
+//! payload that it has read ahead. Shared memory cannot map another process's heap, so there each end
+//! copies once; buffers from `Pool::alloc` would spare the sender that.
 
 use std::collections::HashMap;
 use std::ptr::NonNull;

@@ -78,7 +78,7 @@ pub fn a_payload_lands_where_the_receiver_chooses(t: &Target) {
     let own = |b: &Connection, len| b.pool().alloc(len).unwrap();
     let buf = own(&b, 64);
     refused(&mut b, buf, ErrorKind::InvalidInput);
-    let lens = [300 * KIB, 100, 300 * KIB + 1];
+    let lens = [300 * KIB, 300 * KIB + 1, 100, 200 * KIB];
     for (n, len) in (0..).zip(lens) {
         match len {
             100 => a.send(&pattern(n, len)).unwrap(),
@@ -100,6 +100,8 @@ pub fn a_payload_lands_where_the_receiver_chooses(t: &Target) {
         assert_pattern(&buf, n, len);
         assert_eq!(buf.as_ptr(), place);
         assert_copied(t, b.stats().copies - before, t.is_shm() || len == 100);
+        // After one big payload, TCP expects another, and does not read ahead.
+        assert!(n != 1 || t.is_shm() || b.stats().copies == before);
         b.send_buf(buf).unwrap();
         expect(&mut a, n, len);
     }

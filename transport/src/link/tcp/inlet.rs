@@ -45,8 +45,9 @@ impl TcpInlet {
         reader.open(at..self.filled, self.buffer.len());
     }
 
-    /// Adds to the buffer. Returns whether anything came.
-    fn read(&mut self, reader: &mut Reader) -> Result<bool> {
+    /// Adds to the buffer. Returns whether anything came. `upto` is the size of the next frame, if
+    /// nothing behind it should be read.
+    fn read(&mut self, reader: &mut Reader, upto: Option<usize>) -> Result<bool> {
         let (mut at, size) = (reader.offset(), self.buffer.len());
         // After this the longest frame, a quarter of the buffer, always has room.
         if at == self.filled || (at > 0 && self.filled > size / 2) {
@@ -54,6 +55,7 @@ impl TcpInlet {
             (at, self.filled) = (0, self.filled - at);
         }
         let end = if self.cautious && self.filled == 0 { CAUTIOUS_READ } else { size };
+        let end = upto.map_or(end, |frame| at + frame);
         let got = self.tcp.read(&mut [IoSliceMut::new(self.buffer.lend_mut(self.filled..end))]);
         self.filled += got.unwrap_or(0);
         self.cautious &= self.filled == 0;
@@ -85,7 +87,12 @@ impl Inlet for TcpInlet {
                 Err(Error::protocol("a frame that is too long"))
             }
             Look::Pause | Look::Cut(_) => {
-                Ok(if self.read(reader)? { Refill::Again } else { Refill::Empty })
+                // A payload follows a descriptor, and belongs in its own buffer.
+                let upto = match found {
+                    Look::Cut(cut) if cut.kind() == Some(Kind::Descriptor) => Some(cut.size()),
+                    _ => None,
+                };
+                Ok(if self.read(reader, upto)? { Refill::Again } else { Refill::Empty })
             }
             Look::Frame(Kind::Finish, _) => Ok(Refill::Finished),
             // A second one comes only after the finish.
@@ -150,7 +157,7 @@ impl Inlet for TcpInlet {
             if self.filled - reader.offset() == self.buffer.len() {
                 return Ok(true);
             }
-            if !self.read(reader)? {
+            if !self.read(reader, None)? {
                 return Ok(false);
             }
         }
