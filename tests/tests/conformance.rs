@@ -5,7 +5,8 @@
 mod everywhere;
 
 use ringway_tests::conformance::{
-    closing::*, costs::*, messages::*, paths::*, pools::*, raw_peers::*, setup::*, sockets::*,
+    closing::*, costs::*, medley::*, messages::*, paths::*, pools::*, raw_peers::*, setup::*,
+    sockets::*,
 };
 use ringway_tests::scenarios;
 

@@ -5,7 +5,8 @@
 mod everywhere;
 
 use ringway_tests::conformance::{
-    closing::*, costs::*, failing_cards::*, messages::*, paths::*, pools::*, raw_peers::*, setup::*,
+    closing::*, costs::*, failing_cards::*, medley::*, messages::*, paths::*, pools::*,
+    raw_peers::*, setup::*,
 };
 use ringway_tests::scenarios;
 

@@ -4,6 +4,7 @@
 pub mod closing;
 pub mod costs;
 pub mod failing_cards;
+pub mod medley;
 pub mod messages;
 pub mod paths;
 pub mod pools;

@@ -19,6 +19,7 @@ macro_rules! everywhere {
             a_kept_message_is_not_overwritten_after_its_connection_fails,
             a_steady_stream_allocates_grows_and_registers_nothing,
             memory_stays_flat_over_mixed_sizes,
+            every_way_of_sending_meets_every_way_of_receiving,
             no_wake_up_is_lost_with_any_way_of_waiting,
             four_sleeping_halves_stream_through_the_smallest_ring,
             empty_messages_count,
