@@ -13,7 +13,12 @@ use ringway_card_model::{Fabric, Profile, Timing};
 const BURST: usize = 32;
 
 #[inline(never)]
-fn counted(a: &mut Connection, b: &mut Connection, batched: bool, count: usize) -> ringway::Result<()> {
+fn counted(
+    a: &mut Connection,
+    b: &mut Connection,
+    batched: bool,
+    count: usize,
+) -> ringway::Result<()> {
     let message = black_box([7; 64]);
     for _ in 0..count / BURST {
         if batched {

@@ -45,7 +45,12 @@ impl Channel for End {
     fn send(&mut self, len: usize, serial: u64) -> Result {
         let mut sample = self.publisher.loan_slice_uninit(len / 8)?;
         // SAFETY: the loan has `len` bytes, and shared memory is zeroed when it is made.
-        fill(unsafe { std::slice::from_raw_parts_mut(sample.payload_mut().as_mut_ptr().cast(), len) }, serial);
+        fill(
+            unsafe {
+                std::slice::from_raw_parts_mut(sample.payload_mut().as_mut_ptr().cast(), len)
+            },
+            serial,
+        );
         // SAFETY: every word has just been written.
         unsafe { sample.assume_init() }.send()?;
         Ok(())

@@ -1,0 +1,139 @@
+//! The echo servers, each in a process of its own.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+use std::{fs, thread};
+
+use ringway::reactor::{Event, Placement, Reactor};
+use ringway::{Config, Connection, Interest, Listener, Poller, TryRecv};
+use ringway_benches::{Result, pin};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::LEN;
+
+pub(crate) struct Server {
+    child: Child,
+    pub(crate) address: String,
+}
+
+impl Server {
+    pub(crate) fn start(kind: &str, address: &str, core: usize) -> Result<Self> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(["--serve", kind, address, &core.to_string()]);
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut lines = BufReader::new(child.stdout.take().ok_or("no pipe")?).lines();
+        Ok(Self { address: lines.next().ok_or("the server did not start")??, child })
+    }
+
+    pub(crate) fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub(crate) fn descriptors(&self) -> Result<f64> {
+        Ok(fs::read_dir(format!("/proc/{}/fd", self.pid()))?.count() as f64)
+    }
+
+    /// It counts both rings of a shared-memory connection, though the peer maps them too.
+    pub(crate) fn resident_kib(&self) -> Result<f64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid()))?;
+        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).ok_or("no VmRSS")?;
+        Ok(line.trim_end_matches("kB").trim().parse()?)
+    }
+
+    pub(crate) fn cpu_time(&self) -> Result<Duration> {
+        let mut nanos = 0;
+        for task in fs::read_dir(format!("/proc/{}/task", self.pid()))? {
+            let stats = fs::read_to_string(task?.path().join("schedstat"))?;
+            nanos += stats.split(' ').next().unwrap_or_default().parse::<u64>()?;
+        }
+        Ok(Duration::from_nanos(nanos))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = (self.child.kill(), self.child.wait());
+    }
+}
+
+pub(crate) fn serve(kind: &str, address: &str, core: usize) -> Result {
+    pin(core)?;
+    // It ends with its parent, however that ends.
+    thread::spawn(|| std::process::exit(std::io::stdin().lines().count() as i32));
+    match kind {
+        "direct" => direct(address),
+        "poller" => poller(address),
+        "reactor" => reactor(address),
+        "tokio" => crate::in_a_task(ringway_task(address.into())),
+        _ => crate::in_a_task(unix_task()),
+    }
+}
+
+fn listen(address: &str) -> Result<Listener> {
+    let listener = Listener::bind(address)?;
+    println!("{}", listener.local_addr());
+    Ok(listener)
+}
+
+fn direct(address: &str) -> Result {
+    let (mut tx, mut rx) = listen(address)?.accept()?.into_split();
+    while let Some(message) = rx.recv_ref()? {
+        tx.send(&message)?;
+    }
+    Ok(())
+}
+
+fn poller(address: &str) -> Result {
+    let (mut poller, mut found) = (Poller::new()?, Vec::new());
+    let door = poller.insert(listen(address)?, Interest::READABLE);
+    loop {
+        poller.wait(&mut found, None)?;
+        for key in found.iter().map(|found| found.key) {
+            if let Some(connection) = poller.get_mut::<Connection>(key) {
+                let (mut tx, mut rx) = connection.split();
+                match rx.try_recv_ref()? {
+                    TryRecv::Message(message) => tx.try_send(&message)?,
+                    TryRecv::Empty => {}
+                    TryRecv::Closed => return Ok(()),
+                }
+            } else if let Some(new) = poller.get::<Listener>(door).ok_or("no door")?.try_accept()? {
+                poller.insert(new, Interest::READABLE);
+            }
+        }
+    }
+}
+
+fn reactor(address: &str) -> Result {
+    let reactor = Reactor::start(|conn, (): &mut (), event| {
+        if let Event::Message(message) = event
+            && conn.send(&message).is_err()
+        {
+            conn.abort();
+        }
+    })?;
+    println!("{}", reactor.listen_with(address, &Config::default(), Placement::Spread, || ())?);
+    loop {
+        thread::park();
+    }
+}
+
+async fn ringway_task(address: String) -> Result {
+    let listener = ringway::tokio::Listener::try_from(listen(&address)?)?;
+    let (mut tx, mut rx) = listener.accept().await?.into_split();
+    while let Some(message) = rx.recv_ref().await? {
+        tx.send(&message).await?;
+    }
+    Ok(())
+}
+
+async fn unix_task() -> Result {
+    let name = format!("\0ringway-scale-{}", std::process::id());
+    let listener = tokio::net::UnixListener::bind(&name)?;
+    println!("{name}");
+    let (mut stream, mut message) = (listener.accept().await?.0, [0; LEN]);
+    while stream.read_exact(&mut message).await.is_ok() {
+        stream.write_all(&message).await?;
+    }
+    Ok(())
+}
