@@ -10,7 +10,7 @@ use crate::*;
 
 /// Short and long in turn, and few enough to go out unread.
 fn few(number: u64) -> usize {
-    if number % 2 == 0 { 50 } else { BIG }
+    if number.is_multiple_of(2) { 50 } else { BIG }
 }
 
 fn send_until_refused(mut send: impl FnMut() -> ringway::Result<()>) -> ErrorKind {

@@ -114,8 +114,8 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 pub fn not_run(why: &str) {
     assert!(env::var("CI").as_deref() != Ok("true"), "with CI=true every test must run: {why}");
     // Not `eprintln`, whose output is hidden when a test passes.
-    let test = thread::current();
-    writeln!(std::io::stderr(), "NOT RUN: {}: {why}", test.name().unwrap_or("a test")).unwrap();
+    let line = format!("NOT RUN: {}: {why}\n", thread::current().name().unwrap_or("a test"));
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// Checks that `result` is an error of `kind` whose text has all of `words`, and returns the error.
