@@ -1,0 +1,266 @@
+//! The client's side of the protocol, for the blocking client and the async one. It never waits: its
+//! owner does, and tells it what has happened.
+//!
+//! Invariant: calls are sent in the order in which they were started, at most once each.
+
+use std::time::{Duration, Instant};
+
+use ringway::{Batch, Connection, MessageRef};
+
+use super::options::{ClientOptions, Redial};
+use super::table::{CallId, Stage, Table};
+use crate::error::{Error, ErrorKind, Result};
+use crate::frame::{Frame, Refusal, message_len, send_in_place};
+use crate::incoming::{Inbox, PayloadRef};
+use crate::outgoing::{Body, Request};
+use crate::wire::{Header, Kind, Malformed};
+
+enum Link {
+    Open,
+    /// The server takes no more calls, though replies may still come.
+    Halted(Error),
+    Down(Error),
+}
+
+/// A reply, with the call that it is for. The call is still in the table.
+pub(crate) type Arrival<'a> = (CallId, Result<PayloadRef<'a>>);
+
+pub(crate) struct Calls {
+    pub(crate) table: Table,
+    inbox: Inbox,
+    link: Link,
+    window: usize,
+    timeout: Option<Duration>,
+    /// The connection's largest message.
+    limit: usize,
+    redial: Option<Redial>,
+    /// The connection is a reconnected one that has not taken a call yet.
+    untried: bool,
+    /// The server has announced its shutdown.
+    closing: bool,
+}
+
+fn shutting_down() -> Error {
+    Error::of_own_call(ErrorKind::ShuttingDown, "the server is shutting down; the call did not run")
+}
+
+impl Calls {
+    pub(crate) fn new(options: &ClientOptions, limit: usize) -> Self {
+        Self {
+            table: Table::default(),
+            inbox: Inbox::default(),
+            link: Link::Open,
+            window: options.window,
+            timeout: options.timeout,
+            limit,
+            redial: options.backoff.map(Redial::new),
+            untried: false,
+            closing: false,
+        }
+    }
+
+    /// Opens a call, and sends it if `out` is given and it need not wait. Any failure is its outcome.
+    #[inline]
+    pub(crate) fn start<B: Body>(
+        &mut self,
+        out: Option<&mut Batch<'_>>,
+        kind: Kind,
+        request: Request<B>,
+    ) -> CallId {
+        let deadline = request.deadline.unwrap_or_else(|| {
+            self.timeout.and_then(|timeout| Instant::now().checked_add(timeout))
+        });
+        let mut header =
+            Header { kind, code: request.method, detail: 0, id: self.table.next_id().0 };
+        let Request { body, attachment, .. } = request;
+        let Some(out) = out else { return self.enqueue(header, body, attachment, deadline) };
+        if attachment.is_none()
+            && !self.has_backlog()
+            && self.admits(kind)
+            && stamp(&mut header, deadline)
+            && let Ok(slot) = out.try_reserve(message_len(&body))
+        {
+            send_in_place(slot, header, body);
+            return match kind {
+                Kind::Call => self.table.add_sent(deadline),
+                _ => self.table.add_ended(Ok(None)),
+            };
+        }
+        let id = self.enqueue(header, body, attachment, deadline);
+        self.pump(out);
+        id
+    }
+
+    #[inline(never)]
+    fn enqueue(
+        &mut self,
+        header: Header,
+        body: impl Body,
+        attachment: Option<ringway::SharedBuf>,
+        deadline: Option<Instant>,
+    ) -> CallId {
+        let frame = match &self.link {
+            Link::Down(error) | Link::Halted(error) if self.redial.is_none() => Err(error.clone()),
+            _ => Frame::new(header, body, attachment, self.limit),
+        };
+        match frame {
+            Ok(frame) => self.table.add_waiting(frame, deadline),
+            Err(error) => self.table.add_ended(Err(error)),
+        }
+    }
+
+    #[inline]
+    fn admits(&self, kind: Kind) -> bool {
+        matches!(self.link, Link::Open) && (self.table.sent < self.window || kind == Kind::OneWay)
+    }
+
+    /// Whether a new call would be sent, or fail, without waiting for others.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn has_room(&self) -> bool {
+        self.table.waiting == 0 && self.table.sent < self.window
+    }
+
+    /// Whether calls or cancellations are yet to be sent.
+    #[inline]
+    pub(crate) fn has_backlog(&self) -> bool {
+        self.table.waiting > 0 || !self.table.cancelled.is_empty()
+    }
+
+    /// Sends what can go. Returns whether more could if the connection had room.
+    pub(crate) fn pump(&mut self, out: &mut Batch<'_>) -> bool {
+        // These first, since their places in the window have been given to other calls.
+        while let Some(id) = self.table.cancelled.front() {
+            match out.try_send(&Header::bare(Kind::Cancel, id.0).encode()).map_err(Refusal::from) {
+                Err(Refusal::Full) => return true,
+                _ => self.table.cancelled.pop_front(),
+            };
+        }
+        while let Some(header) = self.table.first_waiting().map(|(frame, _)| frame.header) {
+            if !self.admits(header.kind) {
+                break;
+            }
+            let id = CallId(header.id);
+            let (frame, deadline) = self.table.first_waiting().expect("just seen");
+            if !stamp(&mut frame.header, *deadline) {
+                self.table.give_up(id, Error::deadline());
+                continue;
+            }
+            match frame.send(out) {
+                Ok(()) if header.kind == Kind::Call => self.table.mark_sent(id),
+                Ok(()) => self.table.end(id, Ok(None)),
+                Err(Refusal::Full) => return true,
+                Err(Refusal::Unfit(error)) => self.table.give_up(id, error),
+                Err(Refusal::Ended(error)) => {
+                    self.link = Link::Halted(error);
+                    break;
+                }
+            }
+            self.untried = false;
+        }
+        false
+    }
+
+    /// Takes a message from the server. An error ends the connection.
+    #[inline]
+    pub(crate) fn receive<'a>(&mut self, message: MessageRef<'a>) -> Result<Option<Arrival<'a>>> {
+        let Some((header, payload)) = self.inbox.open(message)? else { return Ok(None) };
+        let id = CallId(header.id);
+        match header.kind {
+            Kind::Reply | Kind::Failure if self.table.stage(id) != Stage::Sent => Ok(None),
+            Kind::Reply => Ok(Some((id, Ok(payload)))),
+            Kind::Failure => Ok(Some((id, Err(Error::from_wire(header, &payload))))),
+            Kind::Closing => {
+                self.note_closing();
+                Ok(None)
+            }
+            _ => Err(Malformed("a message that only a client may send").into()),
+        }
+    }
+
+    #[cold]
+    fn note_closing(&mut self) {
+        (self.link, self.closing) = (Link::Halted(shutting_down()), true);
+        if self.redial.is_none() {
+            self.table.fail_all(Stage::Waiting, &shutting_down());
+        }
+    }
+
+    /// Keeps a reply until its call asks for it.
+    pub(crate) fn keep(&mut self, (id, reply): Arrival<'_>) {
+        self.table.end(id, reply.map(|payload| Some(payload.into_owned())));
+    }
+
+    /// Whether the connection is of no more use, though it has not ended: its owner should look for
+    /// last messages, and then [hang up](Self::hang_up).
+    #[inline]
+    pub(crate) fn is_spent(&self) -> bool {
+        matches!(self.link, Link::Halted(_)) && self.table.sent == 0
+    }
+
+    /// Ends the connection, in order or for `failure`, and with it the calls that depend on it.
+    #[cold]
+    pub(crate) fn hang_up(&mut self, conn: Option<Connection>, failure: Option<Error>) {
+        conn.filter(|_| failure.is_some()).into_iter().for_each(Connection::abort);
+        let error = match (failure, &self.link) {
+            (Some(failure), _) => failure,
+            // A server that shuts down in order has answered every call that it read.
+            (None, _) if self.closing => shutting_down(),
+            (None, Link::Halted(error)) => error.clone(),
+            (None, _) => Error::new(ErrorKind::Transport, "the server closed the connection"),
+        };
+        // With nothing in flight, the calls that wait have only found it dead.
+        let may_wait = self.table.sent == 0 || self.closing;
+        self.table.fail_all(Stage::Sent, &error);
+        if let Some((frame, _)) = self.table.first_waiting().filter(|(frame, _)| frame.begun) {
+            // Its attachment went with the connection.
+            let id = CallId(frame.header.id);
+            self.table.end(id, Err(error.clone()));
+        }
+        self.table.cancelled.clear();
+        (self.inbox, self.closing) = (Inbox::default(), false);
+        match &mut self.redial {
+            Some(_) if self.untried => return self.dial_failed(error),
+            Some(redial) => redial.reset(),
+            None => {}
+        }
+        if !may_wait || self.redial.is_none() {
+            self.table.fail_all(Stage::Waiting, &error);
+        }
+        self.link = Link::Down(error);
+    }
+
+    /// Ends every call, and lets no more start.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn stop(&mut self, error: Error) {
+        self.redial = None;
+        if !matches!(self.link, Link::Down(_)) || self.table.waiting > 0 {
+            self.hang_up(None, Some(error));
+        }
+    }
+
+    /// When to connect again, if a call waits for that.
+    pub(crate) fn next_dial(&self) -> Option<Instant> {
+        self.redial.as_ref().filter(|_| self.table.waiting > 0).map(|redial| redial.at)
+    }
+
+    pub(crate) fn dial_failed(&mut self, error: Error) {
+        if !self.redial.as_mut().is_some_and(|redial| redial.fail(Instant::now())) {
+            self.table.fail_all(Stage::Waiting, &error);
+        }
+        (self.link, self.untried) = (Link::Down(error), false);
+    }
+
+    pub(crate) fn connected(&mut self, limit: usize) {
+        (self.link, self.limit, self.untried) = (Link::Open, limit, self.table.waiting > 0);
+    }
+}
+
+/// Writes the time that is left into a header. Returns false if there is none.
+#[inline]
+fn stamp(header: &mut Header, deadline: Option<Instant>) -> bool {
+    deadline.is_none_or(|deadline| {
+        let left = deadline.saturating_duration_since(Instant::now());
+        header.set_timeout(left);
+        !left.is_zero()
+    })
+}

@@ -1,0 +1,164 @@
+//! The blocking client's connection, and all its waiting. Invariant: it never waits for room without
+//! also waiting for replies, since the server stops reading while its replies are not read.
+
+use std::time::{Duration, Instant};
+
+use ringway::{Config, Connecting, Connection, Interest, MessageRef, Pollable, Pool, TryRecv};
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::calls::{Arrival, Calls};
+use crate::error::Result;
+
+/// Deadlines are checked whenever no message waits, and at least once in this many turns, which take
+/// a few microseconds together.
+const TURNS_PER_CLOCK: u32 = 256;
+
+pub(super) struct Line {
+    pub(super) conn: Option<Connection>,
+    /// That of the latest connection.
+    pub(super) pool: Pool,
+    pub(super) address: String,
+    config: Config,
+    dialling: Option<Connecting>,
+    turns: u32,
+}
+
+impl Line {
+    pub(super) fn new(conn: Connection, config: Config, address: String) -> Self {
+        Self {
+            pool: conn.pool().clone(),
+            conn: Some(conn),
+            address,
+            config,
+            dialling: None,
+            turns: 0,
+        }
+    }
+
+    /// Sends what can go, and takes at most one message, for which it waits if `wait` is set and no
+    /// call has just ended. A reply goes to `deliver`. Returns whether a message was taken.
+    #[inline]
+    pub(super) fn turn(
+        &mut self,
+        calls: &mut Calls,
+        mut wait: bool,
+        deliver: impl FnOnce(&mut Calls, Arrival<'_>),
+    ) -> bool {
+        let Some(conn) = &mut self.conn else {
+            self.redial(calls, wait);
+            return false;
+        };
+        let mut wants_room = false;
+        if calls.has_backlog() {
+            let pending = calls.table.sent + calls.table.waiting;
+            wants_room = calls.pump(&mut conn.batch());
+            wait &= calls.table.sent + calls.table.waiting == pending;
+        }
+        wait &= !calls.is_spent();
+        let deadline = calls.table.next_deadline();
+        let waits_here = wait && !wants_room;
+        let end = match receive(conn, waits_here, deadline) {
+            Ok(TryRecv::Message(message)) => match calls.receive(message) {
+                Ok(arrival) => {
+                    if let Some(arrival) = arrival {
+                        deliver(calls, arrival);
+                    }
+                    self.turns = (self.turns + 1) % TURNS_PER_CLOCK;
+                    if self.turns == 0 && deadline.is_some() {
+                        calls.table.expire(Instant::now());
+                    }
+                    return true;
+                }
+                Err(error) => Some(Some(error)),
+            },
+            Ok(TryRecv::Empty) => calls.is_spent().then_some(None),
+            Ok(TryRecv::Closed) => Some(None),
+            Err(error) => Some(Some(error.into())),
+        };
+        match end {
+            Some(failure) => calls.hang_up(self.conn.take(), failure),
+            None => self.idle(calls, wait && wants_room, deadline),
+        }
+        false
+    }
+
+    #[inline(never)]
+    fn idle(&mut self, calls: &mut Calls, waits_for_room: bool, deadline: Option<Instant>) {
+        let conn = self.conn.as_mut().expect("checked by the turn");
+        if waits_for_room && let Err(error) = sleep_on(conn, deadline) {
+            return calls.hang_up(self.conn.take(), Some(error.into()));
+        }
+        if deadline.is_some() {
+            calls.table.expire(Instant::now());
+        }
+    }
+
+    /// Takes one step towards a new connection, if a call waits for one.
+    #[cold]
+    fn redial(&mut self, calls: &mut Calls, wait: bool) {
+        let Some(at) = calls.next_dial() else { return };
+        let deadline = calls.table.next_deadline();
+        if self.dialling.is_none() && Instant::now() < at {
+            let until = deadline.map_or(at, |deadline| deadline.min(at));
+            std::thread::sleep(if wait { left(until) } else { Duration::ZERO });
+        } else {
+            match self.dial(wait, deadline) {
+                Ok(None) => {}
+                Ok(Some(conn)) => {
+                    calls.connected(conn.info().max_message_size);
+                    (self.pool, self.conn) = (conn.pool().clone(), Some(conn));
+                }
+                Err(error) => calls.dial_failed(error),
+            }
+        }
+        calls.table.expire(Instant::now());
+    }
+
+    fn dial(&mut self, wait: bool, deadline: Option<Instant>) -> Result<Option<Connection>> {
+        let start = || Connecting::start_with(&self.address, &self.config);
+        let mut dialling = self.dialling.take().map_or_else(start, Ok)?;
+        let conn = dialling.try_finish()?;
+        if conn.is_none() {
+            if wait {
+                sleep_on(&mut dialling, deadline)?;
+            }
+            self.dialling = Some(dialling);
+        }
+        Ok(conn)
+    }
+}
+
+fn left(until: Instant) -> Duration {
+    until.saturating_duration_since(Instant::now())
+}
+
+#[inline]
+fn receive(
+    conn: &mut Connection,
+    wait: bool,
+    deadline: Option<Instant>,
+) -> ringway::Result<TryRecv<MessageRef<'_>>> {
+    let received = match (wait, deadline) {
+        (false, _) => return conn.try_recv_ref(),
+        (true, None) => conn.recv_ref(),
+        (true, Some(deadline)) => conn.recv_ref_timeout(left(deadline)),
+    };
+    match received {
+        Ok(message) => Ok(message.map_or(TryRecv::Closed, TryRecv::Message)),
+        Err(error) if error.kind() == ringway::ErrorKind::TimedOut => Ok(TryRecv::Empty),
+        Err(error) => Err(error),
+    }
+}
+
+/// Sleeps until `source` can be read or written, or a little less.
+fn sleep_on(source: &mut impl Pollable, deadline: Option<Instant>) -> ringway::Result<()> {
+    if source.arm(Interest::READABLE | Interest::WRITABLE)?.is_empty() {
+        let descriptor = source.descriptor()?;
+        let timeout = deadline.and_then(|deadline| left(deadline).try_into().ok());
+        match poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.as_ref()) {
+            Ok(_) | Err(rustix::io::Errno::INTR) => {}
+            Err(cause) => return Err(std::io::Error::from(cause).into()),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,117 @@
+//! Typed methods: bodies that serde and postcard make and read.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::outgoing::{Request, Response};
+
+/// A method's number, with the types of its argument `A` and its result `R`, for client and server to
+/// share. Bodies are in [postcard](https://docs.rs/postcard)'s format, which names no fields: both
+/// ends must have the same types, and a method whose types change needs a new number.
+///
+/// ```
+/// use ringway_rpc::Method;
+///
+/// const ADD: Method<(i32, i32), i32> = Method::new(1);
+/// ```
+pub struct Method<A, R> {
+    number: u16,
+    types: PhantomData<fn(A) -> R>,
+}
+
+impl<A, R> Method<A, R> {
+    /// The method with this number.
+    pub const fn new(number: u16) -> Self {
+        Self { number, types: PhantomData }
+    }
+
+    /// Its number.
+    pub const fn number(self) -> u16 {
+        self.number
+    }
+
+    /// Encodes a request, to give a deadline or an attachment, or to pipeline.
+    ///
+    /// # Errors
+    /// [`Codec`](ErrorKind::Codec).
+    pub fn request(self, argument: &A) -> Result<Request>
+    where
+        A: Serialize,
+    {
+        Ok(Request::new(self.number, self.encode("argument", argument)?))
+    }
+
+    /// Decodes the body of a request.
+    ///
+    /// # Errors
+    /// [`Codec`](ErrorKind::Codec), also if bytes are left over.
+    pub fn argument(self, body: &[u8]) -> Result<A>
+    where
+        A: DeserializeOwned,
+    {
+        decode(body).map_err(|cause| self.error("decode", "argument", cause))
+    }
+
+    /// Encodes a response.
+    ///
+    /// # Errors
+    /// [`Codec`](ErrorKind::Codec).
+    pub fn response(self, result: &R) -> Result<Response>
+    where
+        R: Serialize,
+    {
+        Ok(Response::new(self.encode("result", result)?))
+    }
+
+    /// Decodes the body of a reply.
+    ///
+    /// # Errors
+    /// [`Codec`](ErrorKind::Codec), also if bytes are left over.
+    pub fn result(self, body: &[u8]) -> Result<R>
+    where
+        R: DeserializeOwned,
+    {
+        decode(body).map_err(|cause| self.error("decode", "result", cause))
+    }
+
+    fn encode(self, what: &str, value: &impl Serialize) -> Result<Vec<u8>> {
+        // A cache line holds most bodies, which then never grow.
+        postcard::to_extend(value, Vec::with_capacity(64))
+            .map_err(|cause| self.error("encode", what, cause))
+    }
+
+    #[cold]
+    fn error(self, verb: &str, what: &str, cause: impl fmt::Display) -> Error {
+        let number = self.number;
+        Error::new(
+            ErrorKind::Codec,
+            format_args!("cannot {verb} the {what} of method {number}: {cause}"),
+        )
+    }
+}
+
+fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, String> {
+    match postcard::take_from_bytes(body) {
+        Ok((value, [])) => Ok(value),
+        Ok((_, rest)) => Err(format!("{} bytes are left over", rest.len())),
+        Err(cause) => Err(cause.to_string()),
+    }
+}
+
+impl<A, R> Clone for Method<A, R> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<A, R> Copy for Method<A, R> {}
+
+impl<A, R> fmt::Debug for Method<A, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Method").field(&self.number).finish()
+    }
+}

@@ -1,0 +1,125 @@
+//! What an application hands over to be sent: bodies, requests and responses.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use ringway::SharedBuf;
+
+/// Bytes that can write themselves into a message. Anything that is `AsRef<[u8]>` does, with one copy,
+/// and [`InPlace`] with none.
+pub trait Body {
+    /// How many bytes there are.
+    fn size(&self) -> usize;
+
+    /// Fills all of `to`, which has [`size`](Self::size) bytes and holds leftovers.
+    fn write(self, to: &mut [u8]);
+}
+
+impl<T: AsRef<[u8]>> Body for T {
+    #[inline]
+    fn size(&self) -> usize {
+        self.as_ref().len()
+    }
+
+    #[inline]
+    fn write(self, to: &mut [u8]) {
+        to.copy_from_slice(self.as_ref());
+    }
+}
+
+/// A body that a closure builds inside the connection's ring, aligned to 16 bytes, with no copy. If
+/// the message has to wait, or has an attachment, it is built on the heap and copied from there.
+pub struct InPlace<F> {
+    len: usize,
+    fill: F,
+}
+
+impl<F: FnOnce(&mut [u8])> InPlace<F> {
+    /// A body of `len` bytes, all of which `fill` must write.
+    #[inline]
+    pub fn new(len: usize, fill: F) -> Self {
+        Self { len, fill }
+    }
+}
+
+impl<F: FnOnce(&mut [u8])> Body for InPlace<F> {
+    #[inline]
+    fn size(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    fn write(self, to: &mut [u8]) {
+        (self.fill)(to);
+    }
+}
+
+impl<F> fmt::Debug for InPlace<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("InPlace").field("len", &self.len).finish()
+    }
+}
+
+/// What a client asks for: a method's number and a body, and perhaps a deadline and an attachment.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Request<B = Vec<u8>> {
+    pub(crate) method: u16,
+    pub(crate) body: B,
+    pub(crate) attachment: Option<SharedBuf>,
+    /// The inner `None` is a time too far off to count, which still overrides the client's default.
+    pub(crate) deadline: Option<Option<Instant>>,
+}
+
+impl<B: Body> Request<B> {
+    /// A request of raw bytes. [`Method::request`](crate::Method::request) makes a typed one.
+    #[inline]
+    pub fn new(method: u16, body: B) -> Self {
+        Self { method, body, attachment: None, deadline: None }
+    }
+
+    /// Sends a pool buffer beside the body. One from the client's own `pool()` goes with no copy, and
+    /// one from another pool with one.
+    pub fn attach(self, attachment: impl Into<SharedBuf>) -> Self {
+        Self { attachment: Some(attachment.into()), ..self }
+    }
+
+    /// Fails the call if it is not answered by then, and tells the server how long it has.
+    pub fn deadline(self, deadline: Instant) -> Self {
+        Self { deadline: Some(Some(deadline)), ..self }
+    }
+
+    /// A [deadline](Self::deadline) this long from now.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { deadline: Some(Instant::now().checked_add(timeout)), ..self }
+    }
+}
+
+/// What a server answers: a body, and perhaps an attachment. A bare body converts to one.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Response<B = Vec<u8>> {
+    pub(crate) body: B,
+    pub(crate) attachment: Option<SharedBuf>,
+}
+
+impl<B: Body> Response<B> {
+    /// A response of raw bytes. [`Method::response`](crate::Method::response) makes a typed one.
+    #[inline]
+    pub fn new(body: B) -> Self {
+        Self { body, attachment: None }
+    }
+
+    /// Sends a pool buffer beside the body. One from the connection's pool goes with no copy, and one
+    /// from another pool with one.
+    pub fn attach(self, attachment: impl Into<SharedBuf>) -> Self {
+        Self { attachment: Some(attachment.into()), ..self }
+    }
+}
+
+impl<B: Body> From<B> for Response<B> {
+    #[inline]
+    fn from(body: B) -> Self {
+        Self::new(body)
+    }
+}

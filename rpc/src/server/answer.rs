@@ -1,0 +1,172 @@
+//! Answering a call: in its turn, or later from any thread. Invariant: a call gets one answer, since
+//! each way to give it consumes the means, and letting go of the means gives a failure.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
+
+use super::call::CallRef;
+use super::caller::{Caller, Finished};
+use super::router::Router;
+use super::session::{Cancel, Fate};
+use crate::error::{Error, Result};
+use crate::frame::{Port, message_len, send_in_place};
+use crate::outgoing::{Body, Response};
+use crate::wire::{Header, Kind};
+
+/// Takes a finished call to the thread that serves its connection.
+pub(super) type Post = Arc<dyn Fn(Finished) + Send + Sync>;
+
+/// Set when a call is cancelled. It publishes nothing else, so it needs no ordering.
+#[derive(Clone, Default)]
+pub(super) struct Flag(Arc<AtomicBool>);
+
+impl Cancel for Flag {
+    fn cancel(self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+/// Runs a call's handler.
+#[inline]
+pub(super) fn dispatch(
+    router: &Router,
+    post: &Post,
+    call: CallRef<'_>,
+    to: Caller,
+    out: &mut impl Port,
+) -> Fate<Flag> {
+    let mut fate = None;
+    let answer = Answer { to, deadline: call.deadline, out, post, fate: &mut fate };
+    let outcome = catch_unwind(AssertUnwindSafe(|| router.0.find(call.method)?(call, answer)));
+    fate.unwrap_or_else(|| {
+        Fate::Finished(match outcome {
+            Ok(Ok(())) => to.unanswered(),
+            Ok(Err(error)) => to.fail(&error),
+            Err(_) => to.panicked(),
+        })
+    })
+}
+
+/// The means to answer one call. If the handler returns without using it, the caller gets the handler's
+/// error, or else [`Internal`](crate::ErrorKind::Internal). Answers to one-way calls are discarded.
+pub struct Answer<'a> {
+    to: Caller,
+    deadline: Option<Instant>,
+    out: &'a mut dyn Port,
+    post: &'a Post,
+    fate: &'a mut Option<Fate<Flag>>,
+}
+
+impl Answer<'_> {
+    /// Replies, and never blocks. The body is written straight into the connection; only if that has
+    /// no room, or there is an attachment, does it wait on the heap. Replies to calls that came together
+    /// go together, when the last of them has been handled.
+    ///
+    /// # Errors
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) for the body, which the caller gets too.
+    #[inline]
+    pub fn send<B: Body>(self, response: impl Into<Response<B>>) -> Result<()> {
+        let response = response.into();
+        if response.attachment.is_none()
+            && !self.to.one_way
+            && let Ok(slot) = self.out.try_reserve(message_len(&response.body))
+        {
+            send_in_place(slot, Header::bare(Kind::Reply, self.to.id), response.body);
+            *self.fate = Some(Fate::Sent);
+            return Ok(());
+        }
+        let (finished, result) = self.to.reply(response);
+        *self.fate = Some(Fate::Finished(finished));
+        result
+    }
+
+    /// Leaves the call to be answered later, from any thread.
+    #[must_use = "dropping a responder fails its call"]
+    pub fn defer(self) -> Responder {
+        let cancelled = Flag::default();
+        *self.fate = Some(Fate::Pending(cancelled.clone()));
+        Responder { to: self.to, deadline: self.deadline, cancelled, post: Some(self.post.clone()) }
+    }
+
+    /// Ends the caller's connection at once, which fails every call that it has pending.
+    pub fn abort_connection(self) {
+        *self.fate = Some(Fate::Abort);
+    }
+}
+
+impl fmt::Debug for Answer<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Answer").field(&self.to.id).finish()
+    }
+}
+
+/// The means to answer one call later, from any thread; from [`Answer::defer`]. No method blocks.
+/// Dropping it, as a panic does, fails the call with [`Internal`](crate::ErrorKind::Internal).
+///
+/// ```
+/// use ringway_rpc::{Client, Request, Router, Server};
+///
+/// let router = Router::new().raw(1, |call, answer| {
+///     let (call, responder) = (call.into_owned(), answer.defer());
+///     std::thread::spawn(move || responder.send(call.body().to_ascii_uppercase()));
+///     Ok(())
+/// });
+/// let server = Server::bind("shm://", router)?;
+/// let reply = Client::connect(server.local_addr())?.call(Request::new(1, "slow"))?;
+/// assert_eq!(&reply[..], b"SLOW");
+/// # Ok::<(), ringway_rpc::Error>(())
+/// ```
+pub struct Responder {
+    to: Caller,
+    deadline: Option<Instant>,
+    cancelled: Flag,
+    /// `None` once the call is answered.
+    post: Option<Post>,
+}
+
+impl Responder {
+    /// Whether the answer is no longer wanted: the client has cancelled or is gone, or the deadline has
+    /// passed. For a one-way call only the deadline counts.
+    pub fn is_cancelled(&self) -> bool {
+        self.cancelled.0.load(Relaxed) || self.deadline.is_some_and(|at| at <= Instant::now())
+    }
+
+    /// Replies. The body is copied twice, and an attachment not at all. The reply to a cancelled call
+    /// is discarded.
+    ///
+    /// # Errors
+    /// As for [`Answer::send`].
+    pub fn send<B: Body>(mut self, response: impl Into<Response<B>>) -> Result<()> {
+        let (finished, result) = self.to.reply(response.into());
+        self.finish(|_| finished);
+        result
+    }
+
+    /// Fails the call with `error`.
+    pub fn fail(mut self, error: &Error) {
+        self.finish(|to| to.fail(error));
+    }
+
+    fn finish(&mut self, finished: impl FnOnce(Caller) -> Finished) {
+        if let Some(post) = self.post.take() {
+            post(finished(self.to));
+        }
+    }
+}
+
+impl Drop for Responder {
+    fn drop(&mut self) {
+        // A worker that drops a call for being late must not have it reported as its own fault.
+        let late = self.post.is_some() && self.is_cancelled();
+        self.finish(|to| if late { to.fail(&Error::deadline()) } else { to.unanswered() });
+    }
+}
+
+impl fmt::Debug for Responder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Responder").field(&self.to.id).finish()
+    }
+}

@@ -1,0 +1,16 @@
+//! Serving calls. `session` holds the protocol, and the async server shares it.
+
+mod answer;
+pub(crate) mod call;
+pub(crate) mod caller;
+mod options;
+mod reactor;
+mod router;
+pub(crate) mod routes;
+pub(crate) mod session;
+
+pub use answer::{Answer, Responder};
+pub use call::{Call, CallRef};
+pub use options::ServerOptions;
+pub use reactor::Server;
+pub use router::Router;

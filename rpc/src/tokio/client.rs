@@ -1,0 +1,186 @@
+//! The async client, and the future of one call.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use ringway::{Connection, Pool};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::driver::{self, Shared};
+use crate::client::table::{Outcome, Stage};
+use crate::client::{CallId, ClientOptions};
+use crate::error::{Error, ErrorKind, Result};
+use crate::incoming::Payload;
+use crate::method::Method;
+use crate::outgoing::{Body, Request};
+use crate::wire::Kind;
+
+/// Makes calls on one connection from any number of tasks. Clones share the connection, which closes
+/// when the last clone and the last call's future are gone.
+///
+/// As a [`Service`](tower_service::Service) it is ready while its window has room. Readiness reserves
+/// nothing: a call that finds no room waits in the client.
+#[derive(Clone)]
+pub struct Client(Arc<Handle>);
+
+struct Handle {
+    shared: Shared,
+    address: String,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.shared.lock().stop("the client was dropped");
+    }
+}
+
+impl Client {
+    /// Connects with the default settings, and spawns the task that reads replies. Cancelling it leaves
+    /// nothing behind.
+    ///
+    /// # Errors
+    /// As for the blocking [`connect`](crate::Client::connect).
+    pub async fn connect(address: impl AsRef<str>) -> Result<Self> {
+        Self::connect_with(address, &ClientOptions::default()).await
+    }
+
+    /// Like [`connect`](Self::connect), with settings. It tries once, whatever their back-off.
+    ///
+    /// # Errors
+    /// As for `connect`, and for a bad setting.
+    pub async fn connect_with(address: impl AsRef<str>, options: &ClientOptions) -> Result<Self> {
+        let address = address.as_ref().to_owned();
+        Ok(Self(Arc::new(Handle { shared: driver::start(&address, options).await?, address })))
+    }
+
+    /// Starts a call at once, before its future is polled. Dropping the future cancels the call: at no
+    /// cost if it still waits here, and else by telling the server, which may have run it already.
+    pub fn call(&self, request: Request<impl Body>) -> ResponseFuture {
+        ResponseFuture(self.open(Kind::Call, request))
+    }
+
+    /// Calls a typed method. Cancelling it cancels the call.
+    ///
+    /// # Errors
+    /// See [`ErrorKind`].
+    pub async fn invoke<A: Serialize, R: DeserializeOwned>(
+        &self,
+        method: Method<A, R>,
+        argument: &A,
+    ) -> Result<R> {
+        method.result(&self.call(method.request(argument)?).await?)
+    }
+
+    /// Makes a call that gets no answer and takes no place in the window. It is done when the
+    /// connection has taken the call, behind any that wait. If cancelled, it is sent whole or not at all.
+    ///
+    /// # Errors
+    /// As for a call, but none that the server would report.
+    pub async fn notify(&self, request: Request<impl Body>) -> Result<()> {
+        let mut call = self.open(Kind::OneWay, request);
+        std::future::poll_fn(|cx| call.poll(cx)).await.map(drop)
+    }
+
+    fn open(&self, kind: Kind, request: Request<impl Body>) -> Open {
+        let state = &mut *self.0.shared.lock();
+        let id =
+            state.calls.start(state.conn.as_mut().map(Connection::batch).as_mut(), kind, request);
+        state.tell_task();
+        Open { client: self.clone(), id: Some(id) }
+    }
+
+    /// The pool to take attachments from. A reconnect brings a new one, unless
+    /// [`Config::pool`](ringway::Config::pool) is set. Its `try_alloc` never blocks the runtime.
+    pub fn pool(&self) -> Pool {
+        self.0.shared.lock().pool.clone()
+    }
+
+    /// Whether it has a connection, as far as it knows.
+    pub fn is_connected(&self) -> bool {
+        self.0.shared.lock().conn.is_some()
+    }
+
+    /// Fails the pending and future calls of every clone, and waits until the server can read all
+    /// one-way calls. If cancelled, the close goes on.
+    ///
+    /// # Errors
+    /// As for [`Connection::close`].
+    pub async fn close(&self) -> Result<()> {
+        let Some(conn) = self.0.shared.lock().stop("the client was closed") else { return Ok(()) };
+        let closed = tokio::task::spawn_blocking(|| conn.close()).await;
+        Ok(closed.map_err(|cause| Error::new(ErrorKind::Transport, cause))??)
+    }
+}
+
+impl<B: Body> tower_service::Service<Request<B>> for Client {
+    type Response = Payload;
+    type Error = Error;
+    type Future = ResponseFuture;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let mut state = self.0.shared.lock();
+        if state.calls.has_room() {
+            return Poll::Ready(Ok(()));
+        }
+        if !state.unready.iter().any(|waker| waker.will_wake(cx.waker())) {
+            state.unready.push(cx.waker().clone());
+        }
+        Poll::Pending
+    }
+
+    fn call(&mut self, request: Request<B>) -> ResponseFuture {
+        Self::call(self, request)
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Client").field(&self.0.address).finish()
+    }
+}
+
+/// A call that is cancelled unless its outcome is taken.
+#[derive(Debug)]
+struct Open {
+    client: Client,
+    id: Option<CallId>,
+}
+
+impl Open {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
+        let id = self.id.expect("a call's future was polled after it was ready");
+        let table = &mut self.client.0.shared.lock().calls.table;
+        if table.stage(id) != Stage::Ended {
+            table.watch(id, cx.waker());
+            return Poll::Pending;
+        }
+        self.id = None;
+        Poll::Ready(table.take(id))
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        if let Some(id) = self.id {
+            let mut state = self.client.0.shared.lock();
+            state.calls.table.cancel(id);
+            state.tell_task();
+        }
+    }
+}
+
+/// The reply to one call, kept as [`PayloadRef::into_owned`](crate::PayloadRef::into_owned) says.
+#[derive(Debug)]
+#[must_use = "dropping it cancels the call"]
+pub struct ResponseFuture(Open);
+
+impl Future for ResponseFuture {
+    type Output = Result<Payload>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Payload>> {
+        self.0.poll(cx).map_ok(|payload| payload.expect("only a one-way call has no reply"))
+    }
+}

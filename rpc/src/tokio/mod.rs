@@ -1,0 +1,30 @@
+//! An async client and server, as [`tower_service::Service`]s. They need a runtime with I/O and time
+//! enabled, and speak the same protocol as the blocking pair.
+//!
+//! ```
+//! use ringway_rpc::Method;
+//! use ringway_rpc::tokio::{Client, Router, Server};
+//!
+//! const GREET: Method<String, String> = Method::new(1);
+//!
+//! # tokio::runtime::Runtime::new().unwrap().block_on(async {
+//! let server = Server::bind("shm://").await?;
+//! let address = server.local_addr();
+//! let router = Router::new().typed(GREET, async |name| Ok(format!("Hello, {name}")));
+//! tokio::spawn(server.serve(router));
+//!
+//! let client = Client::connect(address).await?;
+//! assert_eq!(client.invoke(GREET, &"Ada".into()).await?, "Hello, Ada");
+//! # Ok::<(), ringway_rpc::Error>(()) }).unwrap();
+//! ```
+
+mod client;
+mod driver;
+mod router;
+mod server;
+mod tasks;
+mod wait;
+
+pub use client::{Client, ResponseFuture};
+pub use router::Router;
+pub use server::Server;

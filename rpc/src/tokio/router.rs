@@ -1,0 +1,91 @@
+//! Async handlers by method, as one service.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Error, Result};
+use crate::method::Method;
+use crate::outgoing::{Body, Response};
+use crate::server::Call;
+use crate::server::routes::Routes;
+
+type Answering = Pin<Box<dyn Future<Output = Result<Response>> + Send>>;
+type Handler = dyn Fn(Call) -> Answering + Send + Sync;
+
+/// A [`Service`](tower_service::Service) that hands each call to its method's handler. It is cheap to
+/// clone, and always ready. Bodies pass through the heap, so big values are better as attachments.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Router(Arc<Routes<Handler>>);
+
+impl Router {
+    /// A router with no methods.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a method of raw bytes.
+    ///
+    /// # Panics
+    /// If the number is taken.
+    #[track_caller]
+    pub fn raw<B: Body, F: Future<Output = Result<Response<B>>> + Send + 'static>(
+        mut self,
+        method: u16,
+        handler: impl Fn(Call) -> F + Send + Sync + 'static,
+    ) -> Self {
+        let boxed = move |call: Call| -> Answering {
+            let (limit, answering) = (call.max_message_size(), handler(call));
+            Box::pin(async move {
+                let Response { body, attachment } = answering.await?;
+                Ok(Response { body: crate::frame::to_vec(0, body, limit)?, attachment })
+            })
+        };
+        Arc::make_mut(&mut self.0).add(method, Arc::new(boxed));
+        self
+    }
+
+    /// Adds a typed method.
+    ///
+    /// # Panics
+    /// If the number is taken.
+    #[track_caller]
+    pub fn typed<A, R, F>(
+        mut self,
+        method: Method<A, R>,
+        handler: impl Fn(A) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        A: DeserializeOwned + 'static,
+        R: Serialize + 'static,
+        F: Future<Output = Result<R>> + Send + 'static,
+    {
+        let boxed = move |call: Call| -> Answering {
+            let answering = method.argument(call.body()).map(&handler);
+            Box::pin(async move { method.response(&answering?.await?) })
+        };
+        Arc::make_mut(&mut self.0).add(method.number(), Arc::new(boxed));
+        self
+    }
+}
+
+impl tower_service::Service<Call> for Router {
+    type Response = Response;
+    type Error = Error;
+    type Future = Answering;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, call: Call) -> Answering {
+        match self.0.find(call.method()) {
+            Ok(handler) => handler(call),
+            Err(error) => Box::pin(std::future::ready(Err(error))),
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The async server: accepting, and shutting down.
+
+use std::fmt;
+use std::future::{pending, poll_fn};
+use std::pin::pin;
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
+
+use ringway::{Address, Connection, Interest, Listener};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tower_service::Service;
+
+use super::tasks::{BoxError, serve};
+use super::wait::{Watch, again};
+use crate::error::{Error, ErrorKind, Result};
+use crate::outgoing::{Body, Response};
+use crate::server::{Call, ServerOptions};
+
+/// Serves a [`Service`], such as a [`Router`](super::Router), with a task for each call.
+///
+/// Each call gets a clone of the service, and waits for that to be ready. Its future is dropped when
+/// the client cancels or leaves, or at its deadline. An error that is not this crate's reaches the
+/// caller as an [application's](Error::application), with code 0. A panic fails that call alone.
+pub struct Server {
+    listener: Listener,
+    watch: Watch,
+    options: ServerOptions,
+}
+
+impl Server {
+    /// Listens at `address`. Clients wait until it serves. Cancelling it leaves nothing behind.
+    ///
+    /// # Errors
+    /// What [`Listener::bind`] gave, in [`Error::transport`].
+    pub async fn bind(address: impl AsRef<str>) -> Result<Self> {
+        Self::bind_with(address, &ServerOptions::default()).await
+    }
+
+    /// Like [`bind`](Self::bind), with settings.
+    ///
+    /// # Errors
+    /// As for `bind`, and for a bad setting.
+    pub async fn bind_with(address: impl AsRef<str>, options: &ServerOptions) -> Result<Self> {
+        options.check()?;
+        let (address, config) = (address.as_ref().to_owned(), options.config.clone());
+        // Resolving a host name blocks.
+        let bound =
+            tokio::task::spawn_blocking(move || Listener::bind_with(address, &config)).await;
+        let mut listener = bound.map_err(|cause| Error::new(ErrorKind::Transport, cause))??;
+        Ok(Self { watch: Watch::new(&mut listener)?, listener, options: options.clone() })
+    }
+
+    /// Where it listens, with the port or the name that was picked.
+    pub fn local_addr(&self) -> Address {
+        self.listener.local_addr()
+    }
+
+    /// Serves for ever. Cancelling it aborts every connection and every call.
+    ///
+    /// # Errors
+    /// [`Transport`](ErrorKind::Transport) if the listener's device is removed.
+    pub async fn serve<S, B>(self, service: S) -> Result<()>
+    where
+        S: Service<Call, Response = Response<B>, Error: Into<BoxError>, Future: Send>,
+        S: Clone + Send + 'static,
+        B: Body + 'static,
+    {
+        self.serve_with_shutdown(service, pending()).await
+    }
+
+    /// Serves until `signal` is ready, and then shuts down as the reactor's
+    /// [`shutdown`](crate::Server::shutdown) does. Cancelling it aborts every connection and every call.
+    ///
+    /// # Errors
+    /// As for [`serve`](Self::serve) and for that `shutdown`.
+    pub async fn serve_with_shutdown<S, B>(
+        mut self,
+        service: S,
+        signal: impl Future<Output = ()>,
+    ) -> Result<()>
+    where
+        S: Service<Call, Response = Response<B>, Error: Into<BoxError>, Future: Send>,
+        S: Clone + Send + 'static,
+        B: Body + 'static,
+    {
+        let (mut signal, mut connections) = (pin!(signal), JoinSet::new());
+        let (stop, stopping) = watch::channel(None);
+        let (grace, spawned) = (self.options.grace, &mut connections);
+        // It owns the listener, which is closed when it ends.
+        let accepting = poll_fn(move |cx| {
+            if signal.as_mut().poll(cx).is_ready() {
+                return Poll::Ready(Ok(()));
+            }
+            while let Poll::Ready(Some(_)) = spawned.poll_join_next(cx) {}
+            let conn = ready!(self.poll_accept(cx))?;
+            spawned.spawn(serve(conn, service.clone(), self.options.clone(), stopping.clone()));
+            again(cx)
+        });
+        let mut outcome = accepting.await;
+        stop.send_replace(Some(Instant::now().checked_add(grace)));
+        while let Some(ended) = connections.join_next().await {
+            outcome = outcome.and(ended.unwrap_or(Ok(())));
+        }
+        outcome
+    }
+
+    fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<Result<Connection>> {
+        ready!(self.watch.poll(cx, &mut self.listener, Interest::READABLE))?;
+        match self.listener.try_accept() {
+            Ok(Some(conn)) => return Poll::Ready(Ok(conn)),
+            Ok(None) => {}
+            Err(error) => {
+                use ringway::ErrorKind::{DeviceRemoved, Forked};
+                if matches!(error.kind(), DeviceRemoved | Forked) {
+                    return Poll::Ready(Err(error.into()));
+                }
+                tracing::warn!(%error, "cannot accept a client");
+            }
+        }
+        again(cx)
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Server").field(&self.local_addr()).finish()
+    }
+}

@@ -1,0 +1,236 @@
+//! One set of methods, served by the reactor or by tokio, so that a scenario can try both.
+
+use std::fmt::Debug;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Instant;
+
+use ringway::{Address, Config, Pool};
+use ringway_rpc::tokio as asynchronous;
+use ringway_rpc::{
+    Client, ClientOptions, Error, ErrorKind, InPlace, Method, Responder, Response, Result, Router,
+    Server, ServerOptions,
+};
+use ringway_tests::{Target, eventually, fill};
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::oneshot;
+
+/// Answers with the call's own body and attachment.
+pub(crate) const ECHO: u16 = 1;
+/// Echoes the body when the test says so.
+pub(crate) const HOLD: u16 = 2;
+pub(crate) const PANIC: u16 = 3;
+pub(crate) const REFUSE: u16 = 4;
+/// Takes a length, and answers with that much of the pattern of seed 1.
+pub(crate) const SIZED: u16 = 5;
+/// Takes how many such calls came before, and counts this one if that is right.
+pub(crate) const COUNT: u16 = 6;
+pub(crate) const DIVIDE: Method<(i64, i64), i64> = Method::new(7);
+/// The reactor only: returns without an answer.
+pub(crate) const SILENT: u16 = 8;
+/// The reactor only: ends the caller's connection.
+pub(crate) const HANG_UP: u16 = 9;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Flavor {
+    Reactor,
+    Tokio,
+}
+
+pub(crate) const FLAVORS: [Flavor; 2] = [Flavor::Reactor, Flavor::Tokio];
+
+enum Way {
+    Responder(Responder),
+    Task(oneshot::Sender<()>),
+}
+
+/// A call of `HOLD`.
+pub(crate) struct Held {
+    pub(crate) body: Vec<u8>,
+    pub(crate) deadline: Option<Instant>,
+    way: Way,
+}
+
+impl Held {
+    pub(crate) fn is_cancelled(&self) -> bool {
+        match &self.way {
+            Way::Responder(responder) => responder.is_cancelled(),
+            Way::Task(task) => task.is_closed(),
+        }
+    }
+
+    pub(crate) fn release(self) {
+        match self.way {
+            Way::Responder(responder) => responder.send(self.body).unwrap(),
+            Way::Task(task) => drop(task.send(())),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) held: Mutex<Vec<Held>>,
+    pub(crate) counted: AtomicU64,
+}
+
+impl State {
+    /// Waits for exactly `count` calls of `HOLD`, and takes them.
+    #[track_caller]
+    pub(crate) fn take(&self, count: usize) -> Vec<Held> {
+        eventually("the calls are held", || self.held.lock().unwrap().len() >= count);
+        let held = std::mem::take(&mut *self.held.lock().unwrap());
+        assert_eq!(held.len(), count);
+        held
+    }
+
+    fn hold(&self, body: &[u8], deadline: Option<Instant>, way: Way) {
+        self.held.lock().unwrap().push(Held { body: body.to_vec(), deadline, way });
+    }
+
+    fn count(&self, body: &[u8]) -> [u8; 0] {
+        let _ = self.counted.compare_exchange(number(body), number(body) + 1, SeqCst, SeqCst);
+        []
+    }
+}
+
+pub(crate) fn number(body: &[u8]) -> u64 {
+    u64::from_le_bytes(*body.first_chunk().unwrap())
+}
+
+fn echo<B: ringway_rpc::Body>(
+    body: B,
+    attached: Option<&[u8]>,
+    pool: &Pool,
+) -> Result<Response<B>> {
+    let Some(attached) = attached else { return Ok(Response::new(body)) };
+    let mut buf = pool.alloc(attached.len())?;
+    buf.copy_from_slice(attached);
+    Ok(Response::new(body).attach(buf))
+}
+
+fn sized(body: &[u8]) -> Response<InPlace<fn(&mut [u8])>> {
+    Response::new(InPlace::new(number(body) as usize, |to| fill(to, 1)))
+}
+
+fn divide((a, b): (i64, i64)) -> Result<i64> {
+    a.checked_div(b).ok_or_else(|| Error::application(22, "division by zero"))
+}
+
+/// Unlike `panic!`, it prints nothing.
+fn blow_up() -> ! {
+    std::panic::resume_unwind(Box::new("a secret"))
+}
+
+fn router(state: &Arc<State>) -> Router {
+    let (holds, counts) = (state.clone(), state.clone());
+    Router::new()
+        .raw(ECHO, |call, answer| answer.send(echo(call.body(), call.attachment(), call.pool())?))
+        .raw(HOLD, move |call, answer| {
+            holds.hold(call.body(), call.deadline(), Way::Responder(answer.defer()));
+            Ok(())
+        })
+        .raw(PANIC, |call, answer| match call.body() {
+            b"" => blow_up(),
+            _ => answer.send(InPlace::new(8, |_| blow_up())),
+        })
+        .raw(REFUSE, |_, _| Err(Error::application(403, "non è permesso")))
+        .raw(SIZED, |call, answer| answer.send(sized(call.body())))
+        .raw(COUNT, move |call, answer| answer.send(counts.count(call.body())))
+        .typed(DIVIDE, divide)
+        .raw(SILENT, |_, _| Ok(()))
+        .raw(HANG_UP, |_, answer| {
+            answer.abort_connection();
+            Ok(())
+        })
+}
+
+fn async_router(state: &Arc<State>) -> asynchronous::Router {
+    let (holds, counts) = (state.clone(), state.clone());
+    asynchronous::Router::new()
+        .raw(ECHO, async |call| echo(call.body().to_vec(), call.attachment(), call.pool()))
+        .raw(HOLD, move |call| {
+            let (task, released) = oneshot::channel();
+            holds.hold(call.body(), call.deadline(), Way::Task(task));
+            async move {
+                released.await.unwrap_or_else(|_| blow_up());
+                Ok(Response::new(call.into_payload()))
+            }
+        })
+        .raw(PANIC, async |call| match call.body() {
+            b"" => blow_up(),
+            _ => Ok(Response::new(InPlace::new(8, |_| blow_up()))),
+        })
+        .raw(REFUSE, async |_| Err::<Response, _>(Error::application(403, "non è permesso")))
+        .raw(SIZED, async |call| Ok(sized(call.body())))
+        .raw(COUNT, move |call| std::future::ready(Ok(Response::new(counts.count(call.body())))))
+        .typed(DIVIDE, async |pair| divide(pair))
+}
+
+pub(crate) fn runtime() -> Runtime {
+    Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+/// A running server, which shuts down when it is dropped.
+pub(crate) struct Service {
+    pub(crate) address: Address,
+    pub(crate) state: Arc<State>,
+    stop: Option<Box<dyn FnOnce() -> Result<()> + Send>>,
+}
+
+impl Service {
+    pub(crate) fn start(t: &Target, flavor: Flavor) -> Self {
+        Self::with_config(t, flavor, &t.config())
+    }
+
+    pub(crate) fn with_config(t: &Target, flavor: Flavor, config: &Config) -> Self {
+        Self::at(t, &t.address, flavor, ServerOptions::default().config(config))
+    }
+
+    pub(crate) fn at(t: &Target, address: &str, flavor: Flavor, options: ServerOptions) -> Self {
+        let state = Arc::default();
+        if flavor == Flavor::Reactor {
+            let server = Server::bind_with(address, router(&state), &options).unwrap();
+            let address = server.local_addr();
+            return Self { address, state, stop: Some(Box::new(|| server.shutdown())) };
+        }
+        let (runtime, router, t) = (runtime(), async_router(&state), t.clone());
+        let server = runtime.block_on(asynchronous::Server::bind_with(address, &options)).unwrap();
+        let (address, (stop, stopped)) = (server.local_addr(), oneshot::channel::<()>());
+        let thread = thread::spawn(move || {
+            t.enter();
+            runtime.block_on(server.serve_with_shutdown(router, async { drop(stopped.await) }))
+        });
+        let stop = move || {
+            drop(stop);
+            thread.join().unwrap()
+        };
+        Self { address, state, stop: Some(Box::new(stop)) }
+    }
+
+    pub(crate) fn client(&self, t: &Target) -> Client {
+        Client::connect_with(&self.address, &options(t)).unwrap()
+    }
+
+    pub(crate) fn shutdown(mut self) -> Result<()> {
+        self.stop.take().unwrap()()
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        self.state.held.lock().unwrap_or_else(|poisoned| poisoned.into_inner()).clear();
+        self.stop.take().map(|stop| stop());
+    }
+}
+
+pub(crate) fn options(t: &Target) -> ClientOptions {
+    ClientOptions::default().config(&t.config())
+}
+
+#[track_caller]
+pub(crate) fn fails(result: Result<impl Debug>, kind: ErrorKind) -> Error {
+    let error = result.unwrap_err();
+    assert_eq!(error.kind(), kind, "{error}");
+    error
+}
