@@ -3,13 +3,14 @@
 //! Timing stays out of a round trip's way: the clock is read while the message travels, samples go
 //! into memory that is already mapped, and they reach the histogram when the round is over.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
 use ringway::Connection;
 
 use super::links::Links;
-use super::payload::{Writer, is_intact};
+use super::payload::{BATCH, Writer, is_intact};
 use super::progress::Progress;
 use super::protocol::{Order, Tally, Task, left, reply_to, wrong_reply};
 use crate::exit::Result;
@@ -153,29 +154,47 @@ impl Client {
         Ok(row)
     }
 
-    /// Messages one way, on each connection in turn. The time runs until the peer has checked all.
+    /// Messages one way. The time runs until the peer has checked them all.
+    ///
+    /// A slow link takes megabytes at once and needs seconds to deliver them. So untimed rounds grow
+    /// until they show the rate, and no round sends much more than fits in the time that is left.
     pub(crate) fn stream(&mut self, order: Order, duration: Duration) -> Result<Row> {
         let (mut row, mut writer) = (Row::new(order), Writer::new(order.len, order.path));
-        // Enough that the clock costs nothing, and few enough to stop soon on a slow link.
-        let burst = ((512 << 10) / order.len).clamp(1, 256) as u64;
-        // The first round grows the pools.
-        for time in [duration / 8, duration] {
+        let (mut most, mut warm) = (1, false);
+        while row.elapsed < duration.mul_f64(0.9) {
             let start = Instant::now();
-            row.tally = self.round(order, |client| {
-                let (width, mut bursts) = (client.links.len() as u64, 0);
-                loop {
-                    let conn = client.links.get((bursts % width) as usize);
-                    writer.send_many(conn, bursts / width * burst, burst)?;
-                    bursts += 1;
-                    match start.elapsed() {
-                        now if now >= time => return Ok(bursts * burst),
-                        now => client.progress.show(now),
-                    }
-                }
-            })?;
-            (row.count, row.elapsed) = (row.tally.received, start.elapsed());
+            let tally =
+                self.round(order, |client| client.flood(&mut writer, most, row.elapsed..duration))?;
+            let elapsed = start.elapsed();
+            if warm {
+                row.count += tally.received;
+                row.elapsed += elapsed;
+                row.tally += tally;
+            }
+            warm |= elapsed >= (duration / 8).min(ROUND);
+            let left = duration.saturating_sub(row.elapsed);
+            let growth = if warm { 1.25 * left.div_duration_f64(elapsed) } else { 4.0 };
+            most = (tally.received as f64 * growth).ceil() as u64;
         }
         Ok(row)
+    }
+
+    /// Sends about `most` messages, on each connection in turn, or fewer if `time` runs out.
+    fn flood(&mut self, writer: &mut Writer, most: u64, time: Range<Duration>) -> Result<u64> {
+        // Of small messages at least a whole batch, and at most enough that the clock costs nothing.
+        let fitting = |bytes: usize, most| ((bytes / writer.len) as u64).clamp(1, most);
+        let burst = most.clamp(fitting(32 << 10, BATCH), fitting(512 << 10, 8 * BATCH));
+        let (start, width, mut bursts) = (Instant::now(), self.links.len() as u64, 0);
+        loop {
+            let conn = self.links.get((bursts % width) as usize);
+            writer.send_many(conn, bursts / width * burst, burst)?;
+            bursts += 1;
+            let now = time.start + start.elapsed();
+            if bursts * burst >= most || now >= time.end {
+                return Ok(bursts * burst);
+            }
+            self.progress.show(now);
+        }
     }
 }
 
