@@ -97,7 +97,7 @@ pub(crate) fn send_in_place(mut slot: Slot<'_>, header: Header, body: impl Body)
 pub(crate) fn to_vec(room: usize, body: impl Body, limit: usize) -> Result<Vec<u8>> {
     let len = body.size();
     if message_len(&body) > limit {
-        let text = format_args!(
+        let text = format!(
             "a body of {len} bytes and its header of {HEADER_LEN} are over this connection's maximum \
              of {limit}, the smaller of the two ends' Config::max_message_size"
         );

@@ -63,7 +63,7 @@ impl ServerOptions {
 
     pub(crate) fn grace_over(&self) -> Error {
         let grace = self.grace;
-        let text = format_args!("calls were still in flight after the grace time of {grace:?}");
+        let text = format!("calls were still in flight after the grace time of {grace:?}");
         Error::new(ErrorKind::DeadlineExceeded, text)
     }
 }

@@ -115,7 +115,7 @@ impl Meeting<'_> {
             None => "it does not name this side's address, or cannot reach it".into(),
         };
         let time = self.config.connect_timeout;
-        let text = format_args!("no rendezvous within {time:?} (Config::connect_timeout): {why}");
+        let text = format!("no rendezvous within {time:?} (Config::connect_timeout): {why}");
         Error::new(ErrorKind::TimedOut, text).about(self.remote)
     }
 }
