@@ -87,11 +87,13 @@ fn assert_version(t: &Target, used: Option<RoceVersion>) {
         let words = [if used.is_some() { "default_roce_mode" } else { "InfiniBand" }];
         for (client, server) in [(&strict, &t.config()), (&t.config(), &strict)] {
             let listener = t.listen_with(server);
+            let start = std::time::Instant::now();
             let (mut accepted, address) = (None, listener.local_addr());
             let connected = together(
                 || accepted = Some(listener.request().unwrap().accept()),
                 || Connection::connect_with(address, client),
             );
+            assert!(start.elapsed() < PATIENCE, "the kernel's own timeout had to end it");
             let accepted = accepted.unwrap();
             let (refused, other) = if std::ptr::eq(client, &strict) {
                 (connected, accepted)

@@ -63,7 +63,7 @@ impl Porter {
                 id.reject(&Greeting::denial(Verdict::WrongMode, &[]).encode());
             }
             Ok((request, peer)) => {
-                let door = RdmaDoor { id: Arc::new(id), reads: event.reads };
+                let door = RdmaDoor { id: Arc::new(id), reads: event.reads, accepted: false };
                 self.lobby.push(Ok(Knock::new(request, peer, door)));
             }
             Err(error) => id.reject(&self.lobby.refuse(error).encode()),
@@ -109,19 +109,20 @@ struct RdmaDoor {
     id: Arc<Id>,
     /// What the client allows, as seen from here.
     reads: Reads,
-}
-
-impl RdmaDoor {
-    fn is_withdrawn(&self) -> bool {
-        matches!(self.id.next_event(), Ok(Some(event)) if event.kind == sys::RDMA_CM_EVENT_REJECTED)
-    }
+    accepted: bool,
 }
 
 impl Door for RdmaDoor {
     fn admit(&mut self, request: &Greeting, mut answer: Greeting, config: &Config) -> Result<Link> {
-        // A queue pair cannot be made for a request that has been withdrawn.
-        let endpoint = Endpoint::new(&self.id, answer.terms, config)
-            .map_err(|error| if self.is_withdrawn() { gave_up() } else { error })?;
+        let endpoint = Endpoint::new(&self.id, answer.terms, config).map_err(|error| {
+            // No event tells of a request that was withdrawn; it just takes no queue pair.
+            match error.raw_os_error() {
+                Some(libc::EINVAL) => {
+                    error.explained(ErrorKind::PeerLost, "the client has given up")
+                }
+                _ => error,
+            }
+        })?;
         endpoint.introduce(&mut answer);
         let reads = Reads {
             incoming: endpoint.reads.incoming.min(self.reads.incoming),
@@ -134,10 +135,15 @@ impl Door for RdmaDoor {
                 error => error,
             }
         })?;
+        self.accepted = true;
         endpoint.into_link(answer.terms, request, false, config)
     }
 
     fn deny(&mut self, answer: &Greeting) {
-        self.id.reject(&answer.encode());
+        // After a yes, a rejection leaves the kernel repeating that yes, and destroying the id then
+        // blocks for over a minute. Destroying it tells the client too.
+        if !self.accepted {
+            self.id.reject(&answer.encode());
+        }
     }
 }
