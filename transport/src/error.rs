@@ -9,6 +9,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// What went wrong, for a program to act on. [`Error`]'s text has the details.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+// A whole word, or results that hold a length are taken apart byte by byte on the hot path.
+#[repr(u64)]
 pub enum ErrorKind {
     /// An address, a setting or an argument is not valid.
     InvalidInput,

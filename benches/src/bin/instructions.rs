@@ -27,9 +27,12 @@ fn counted(
             batch.flush()?;
             assert_eq!(b.drain(|message| _ = black_box(message.as_ptr()))?, Some(BURST));
         } else {
-            (0..BURST).try_for_each(|_| a.send(&message))?;
-            for _ in 0..BURST {
-                assert_eq!(b.recv_ref()?.map(|message| message.len()), Some(64));
+            // In halves, since send/receive mode may have credit for fewer than a whole burst.
+            for _ in 0..2 {
+                (0..BURST / 2).try_for_each(|_| a.send(&message))?;
+                for _ in 0..BURST / 2 {
+                    assert_eq!(b.recv_ref()?.map(|message| message.len()), Some(64));
+                }
             }
         }
     }

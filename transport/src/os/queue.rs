@@ -9,7 +9,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use ringway_verbs_sys as sys;
 
@@ -62,6 +62,32 @@ pub(crate) struct Work<'a> {
     pub(crate) remote: (u64, RemoteKey),
 }
 
+/// A chain of receives with no buffer, linked once for the whole process.
+#[derive(Clone, Copy)]
+struct EmptyReceives(*mut sys::ibv_recv_wr);
+
+// SAFETY: the chain is never written after it is linked, and never freed.
+unsafe impl Send for EmptyReceives {}
+// SAFETY: as above.
+unsafe impl Sync for EmptyReceives {}
+
+impl EmptyReceives {
+    fn get() -> Self {
+        static CHAIN: OnceLock<EmptyReceives> = OnceLock::new();
+        *CHAIN.get_or_init(|| {
+            let chain = vec![sys::ibv_recv_wr::default(); RECEIVE_CHAIN].leak().as_mut_ptr();
+            // SAFETY: both links are inside the array.
+            (1..RECEIVE_CHAIN)
+                .for_each(|next| unsafe { (*chain.add(next - 1)).next = chain.add(next) });
+            Self(chain)
+        })
+    }
+
+    fn tail(self, count: usize) -> *mut sys::ibv_recv_wr {
+        self.0.wrapping_add(RECEIVE_CHAIN - count)
+    }
+}
+
 struct Channel(Handle<sys::ibv_comp_channel>);
 
 impl AsFd for Channel {
@@ -95,6 +121,7 @@ impl Drop for CompletionQueue {
 pub(crate) struct Queue {
     qp: Handle<sys::ibv_qp>,
     max_inline: usize,
+    empty: EmptyReceives,
     cq: CompletionQueue,
     channel: Channel,
     _domain: Arc<ProtectionDomain>,
@@ -149,14 +176,22 @@ impl Queue {
         let (qp, max_inline) = (made
             .unwrap_or_else(|| Err(io::Error::from_raw_os_error(libc::EINVAL))))
         .map_err(|cause| locking_error("create a queue pair with rdma_create_qp", bytes, cause))?;
-        Ok(Self { qp, max_inline, cq, channel, _domain: domain.clone(), id: id.clone() })
+        Ok(Self {
+            qp,
+            max_inline,
+            empty: EmptyReceives::get(),
+            cq,
+            channel,
+            _domain: domain.clone(),
+            id: id.clone(),
+        })
     }
 
     pub(crate) fn max_inline(&self) -> usize {
         self.max_inline
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post(&self, work: &Work<'_>) -> io::Result<()> {
         let mut bytes = work.local.bytes;
         let inline =
@@ -177,6 +212,19 @@ impl Queue {
         errno(unsafe { sys::ibv_post_send(self.qp.raw(), &raw mut request, &mut null_mut()) })
     }
 
+    /// Posts receives that take an immediate and no bytes. Their id is 0.
+    pub(crate) fn post_empty_receives(&self, mut count: usize) -> io::Result<()> {
+        while count > 0 {
+            let now = count.min(RECEIVE_CHAIN);
+            // SAFETY: the pair is alive, and the chain's tail is valid and only read.
+            errno(unsafe {
+                sys::ibv_post_recv(self.qp.raw(), self.empty.tail(now), &mut null_mut())
+            })?;
+            count -= now;
+        }
+        Ok(())
+    }
+
     /// Posts one receive for each id, into the span that `place` gives it.
     pub(crate) fn post_receives<'a>(
         &self,
@@ -192,7 +240,7 @@ impl Queue {
                 let bytes = place(id).bytes;
                 // SAFETY: the index is inside the array, which outlives the post.
                 unsafe {
-                    let (link, num_sge) = (chain.add(index), (bytes.length > 0).into());
+                    let (link, num_sge) = (chain.add(index), 1);
                     let request = sys::ibv_recv_wr {
                         wr_id: id.into(),
                         next,

@@ -15,8 +15,8 @@ use crate::os::queue::{Queue, Span};
 use crate::os::verbs::LocalKey;
 use crate::wire::handshake::{RdmaMode, Terms};
 
-/// Receives are posted again in batches of this many, or a quarter of all if that is fewer.
-const REPOST_BATCH: u32 = 8;
+/// Receives are posted again in batches of this many, or an eighth of all if that is fewer.
+const REPOST_BATCH: u32 = 16;
 
 /// The memory that receives are posted with.
 #[derive(Clone)]
@@ -33,6 +33,9 @@ impl Receives {
     }
 
     pub(super) fn post(&self, queue: &Queue, indices: &[u32]) -> io::Result<()> {
+        if self.size == 0 {
+            return queue.post_empty_receives(indices.len());
+        }
         queue.post_receives(indices, |index| Span::new(&self.memory, self.place(index), self.key))
     }
 }
@@ -40,7 +43,7 @@ impl Receives {
 /// Frames that have arrived together.
 struct Segment {
     bytes: Range<usize>,
-    /// Write ring: the bytes skipped at the ring's end just before. Send/receive: the buffer.
+    /// Write ring: the bytes skipped between it and the ring's end. Send/receive: its buffer.
     extra: u32,
 }
 
@@ -49,11 +52,12 @@ pub(super) struct Landing {
     /// 0 in send/receive mode.
     ring_size: usize,
     segments: VecDeque<Segment>,
-    /// Send/receive: the buffer that the reader is in.
+    /// The `extra` of the segment that the reader is in.
     reading: Option<u32>,
-    /// Write ring: where the next write lands, and the bytes that the peer has no credit for.
-    next: usize,
-    occupied: usize,
+    /// Write ring: what has landed in this lap behind the segments. Writes are joined here.
+    latest: Range<usize>,
+    /// Write ring: the bytes that the peer has credit for.
+    room: usize,
     /// Ring bytes left by the reader and not yet owed to the peer.
     left: usize,
     /// Receives to post again, and how many of them earn the peer a credit.
@@ -67,23 +71,21 @@ pub(super) struct Landing {
 
 impl Landing {
     pub(super) fn new(receives: Receives, terms: Terms) -> Self {
-        let budget = Budget::new(terms.receives.into());
-        let (all, writes) = (
-            (budget.receives() + budget.reserve(true)) as usize,
-            terms.mode == RdmaMode::WriteRing,
-        );
+        let (budget, writes) =
+            (Budget::new(terms.receives.into()), terms.mode == RdmaMode::WriteRing);
+        let all = (budget.receives() + budget.reserve(writes)) as usize;
+        let ring_size = if writes { terms.ring_size } else { 0 };
         Self {
             receives,
-            ring_size: if writes { terms.ring_size } else { 0 },
-            // Writes that follow one another are joined, so only the wrap starts a segment.
-            segments: VecDeque::with_capacity(if writes { 4 } else { all }),
+            ring_size,
+            segments: VecDeque::with_capacity(if writes { 2 } else { all }),
             reading: None,
-            next: 0,
-            occupied: 0,
+            latest: 0..0,
+            room: ring_size,
             left: 0,
             idle: Vec::with_capacity(all),
             earned: 0,
-            batch: REPOST_BATCH.min(budget.receives() / 4),
+            batch: REPOST_BATCH.min(budget.receives() / 8),
             arrived: 0,
             pressing: 0,
         }
@@ -96,34 +98,33 @@ impl Landing {
         self.earned += u32::from(earns);
     }
 
+    /// The next write starts at the beginning of the ring.
+    pub(super) fn wrap(&mut self) -> Result<()> {
+        if self.ring_size > 0 {
+            let skipped = self.ring_size - self.latest.end;
+            self.room = self.room.checked_sub(skipped).ok_or_else(overrun)?;
+            let bytes = std::mem::take(&mut self.latest);
+            self.segments.push_back(Segment { bytes, extra: skipped as u32 });
+        }
+        Ok(())
+    }
+
     /// A receive has completed with `len` bytes of frames.
-    #[inline]
-    pub(super) fn land(&mut self, index: u32, len: usize, wrap: bool) -> Result<()> {
+    #[inline(always)]
+    pub(super) fn land(&mut self, index: u32, len: usize) -> Result<()> {
+        if !len.is_multiple_of(FRAME_ALIGN) {
+            return Err(Error::protocol("a partial frame"));
+        }
         self.arrived += len as u64;
-        if self.ring_size == 0 {
-            if !len.is_multiple_of(FRAME_ALIGN) || len > self.receives.size {
-                return Err(Error::protocol("a partial frame"));
-            }
+        if len <= self.room && self.latest.end + len <= self.ring_size {
+            self.room -= len;
+            self.latest.end += len;
+            self.recycle(index, true);
+        } else if len <= self.receives.size {
             let start = self.receives.place(index).start;
             self.segments.push_back(Segment { bytes: start..start + len, extra: index });
-            return Ok(());
-        }
-        self.recycle(index, true);
-        let (skipped, start) = if wrap { (self.ring_size - self.next, 0) } else { (0, self.next) };
-        self.next = start + len;
-        self.occupied += skipped + len;
-        if !len.is_multiple_of(FRAME_ALIGN)
-            || self.next > self.ring_size
-            || self.occupied > self.ring_size
-        {
-            self.next = start;
-            return Err(Error::protocol("more than the ring has room for"));
-        }
-        match self.segments.back_mut() {
-            Some(last) if !wrap => last.bytes.end = self.next,
-            _ => {
-                self.segments.push_back(Segment { bytes: start..self.next, extra: skipped as u32 })
-            }
+        } else {
+            return Err(overrun());
         }
         Ok(())
     }
@@ -135,23 +136,23 @@ impl Landing {
     /// The reader has left `len` bytes, and with `all` the segment that it was in.
     #[inline]
     pub(super) fn leave(&mut self, len: usize, all: bool) {
+        let extra = self.reading.take_if(|_| all);
         if self.ring_size != 0 {
-            self.left += len;
-        } else if let Some(index) = self.reading.take_if(|_| all) {
+            self.left += len + extra.unwrap_or(0) as usize;
+        } else if let Some(index) = extra {
             self.recycle(index, true);
         }
     }
 
-    /// The next segment, for a reader that has left the last.
+    /// The next bytes, for a reader that has left the last. There may be none in them.
     #[inline]
     pub(super) fn enter(&mut self) -> Option<Range<usize>> {
-        let Segment { bytes, extra } = self.segments.pop_front()?;
-        if self.ring_size == 0 {
+        if let Some(Segment { bytes, extra }) = self.segments.pop_front() {
             self.reading = Some(extra);
-        } else {
-            self.left += extra as usize;
+            return Some(bytes);
         }
-        Some(bytes)
+        let end = self.latest.end;
+        Some(std::mem::replace(&mut self.latest, end..end)).filter(|bytes| !bytes.is_empty())
     }
 
     /// Gives up all that is unread. The peer's posts must still find receives.
@@ -174,7 +175,12 @@ impl Landing {
     pub(super) fn give_back(&mut self, queue: &Queue) -> io::Result<(u32, usize)> {
         let posted = self.receives.post(queue, &self.idle);
         self.idle.clear();
-        self.occupied -= self.left;
+        self.room += self.left;
         posted.map(|()| (std::mem::take(&mut self.earned), std::mem::take(&mut self.left)))
     }
+}
+
+#[cold]
+fn overrun() -> Error {
+    Error::protocol("more than there is room for")
 }

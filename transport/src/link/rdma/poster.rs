@@ -40,6 +40,12 @@ struct Post {
     bytes: Range<usize>,
 }
 
+#[cold]
+fn hold(held: &mut Vec<Post>, post: Post) -> Result<()> {
+    held.push(post);
+    Ok(())
+}
+
 pub(super) struct Poster {
     pub(super) resources: Option<Arc<Resources>>,
     mirror: Pages,
@@ -144,7 +150,7 @@ impl Poster {
     }
 
     /// Posts mirror bytes that end at `position`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn post_data(
         &mut self,
         common: &Common,
@@ -160,6 +166,7 @@ impl Poster {
     }
 
     /// Posts no bytes on a data credit, if `spare` more would be left. Returns whether it did.
+    #[inline(never)]
     pub(super) fn post_empty(&mut self, common: &Common, flags: Flags, spare: u32) -> bool {
         self.receives > spare
             && self.may_post_other()
@@ -198,7 +205,7 @@ impl Poster {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn post(
         &mut self,
         common: &Common,
@@ -217,15 +224,12 @@ impl Poster {
         };
         match &mut self.held {
             None => self.submit(common, &post),
-            Some(held) => {
-                held.push(post);
-                Ok(())
-            }
+            Some(held) => hold(held, post),
         }
     }
 
     /// Takes a slot. Returns the post's id, and its flag if it is to be signalled.
-    #[inline]
+    #[inline(always)]
     fn number(&mut self, signal: bool) -> (u64, u32) {
         self.posts = self.posts.wrapping_add(1);
         self.doorbells += 1;
@@ -240,7 +244,7 @@ impl Poster {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     fn submit(&self, common: &Common, post: &Post) -> Result<()> {
         self.ring_doorbell(
             common,
@@ -255,7 +259,7 @@ impl Poster {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     fn ring_doorbell(&self, common: &Common, work: &Work<'_>) -> Result<()> {
         // After a fault an earlier post may be missing, and the peer must not see a later one.
         match self.resources.as_ref().filter(|_| common.fault().is_none()) {
@@ -299,6 +303,7 @@ impl Poster {
     }
 
     /// The client is known to be ready.
+    #[cold]
     pub(super) fn confirm(&mut self, common: &Common) {
         // A failure is recorded in `common`.
         let _ =

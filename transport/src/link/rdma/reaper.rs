@@ -166,7 +166,7 @@ impl State {
             return self.receive_special(index, len, flags, news);
         }
         news.receive = true;
-        self.landing.land(index, len, false)
+        self.landing.land(index, len)
     }
 
     #[inline(never)]
@@ -182,7 +182,10 @@ impl State {
             return Err(Error::protocol("data where none may be"));
         }
         if len > 0 && self.receiver == Receiver::Reading {
-            self.landing.land(index, len, flags.any(Flags::WRAP))?;
+            if flags.any(Flags::WRAP) {
+                self.landing.wrap()?;
+            }
+            self.landing.land(index, len)?;
         } else {
             self.landing.recycle(index, !control);
         }
@@ -231,7 +234,7 @@ impl State {
         if let Some(error) = tally.error {
             common.fail(error);
         }
-        if heard_from_peer {
+        if heard_from_peer && !poster.is_confirmed() {
             poster.confirm(common);
         }
         if self.receiver == Receiver::Stopping && self.pulls.abandon() {
