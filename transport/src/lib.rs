@@ -1,4 +1,56 @@
 //! Zero-copy message passing over RDMA, shared memory and TCP, behind one safe API.
+//!
+//! ```
+//! use ringway::Connection;
+//!
+//! // Between processes: `Listener::bind(address)?.accept()` and `Connection::connect(address)`.
+//! let (mut a, mut b) = Connection::pair("shm://")?;
+//!
+//! a.send(b"hello")?; // one copy
+//! let mut slot = a.reserve(5)?; // no copy: built in the ring
+//! slot.copy_from_slice(b"world");
+//! slot.send()?;
+//! let mut buf = a.pool().alloc(1 << 20)?; // no copy: big messages go by reference
+//! buf.fill(7);
+//! a.send_buf(buf)?;
+//! a.finish()?;
+//!
+//! let mut lengths = Vec::new();
+//! while let Some(message) = b.recv_ref()? {
+//!     lengths.push(message.len());
+//! }
+//! assert_eq!(lengths, [5, 5, 1 << 20]);
+//! # Ok::<(), ringway::Error>(())
+//! ```
+//!
+//! Messages arrive whole, once and in order, or the connection ends with an [`Error`]. A slow reader
+//! slows its own sender, and nothing is dropped. No back end ever stands in for another.
+//!
+//! # Trust
+//!
+//! Whatever a peer writes, the library neither panics nor reads out of bounds. But a message that is
+//! lent in place lies in memory that the peer can write, and **lending it assumes a peer that leaves it
+//! alone**. For any other peer, set [`Config::untrusted`]. A peer can also read its connection's
+//! [`Pool`].
+//!
+//! # Where to look
+//!
+//! | For | See |
+//! |---|---|
+//! | Connecting | [`Address`], [`Listener`], [`Connection`], [`Config`], [`Connecting`] |
+//! | Many small messages | [`Batch`], [`Connection::drain`] |
+//! | Building in place | [`Slot`], [`MessageWriter`] |
+//! | Big messages, and one for many peers | [`Pool`], [`Buf`], [`SharedBuf`], [`Connection::land_in`] |
+//! | Many connections | [`Poller`], [`reactor`], or [`Pollable`] for a loop of your own |
+//! | `Read` and `Write` | [`ByteStream`] |
+//! | What was chosen, and what happened | [`Info`], [`Stats`], [`fabric`] |
+//!
+//! Every call that can wait for a peer has a `try_` form that does not, and a `_timeout` form.
+//!
+//! # Features
+//!
+//! - `tokio`: the module `ringway::tokio`, with async twins of the blocking types.
+//! - `bytes`: `Bytes::from(message)`, with no copy.
 
 mod address;
 mod api;
