@@ -17,5 +17,6 @@
 
 pub mod conformance;
 mod harness;
+pub mod loops;
 
 pub use harness::*;

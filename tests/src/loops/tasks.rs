@@ -1,0 +1,197 @@
+//! The tokio types. Each scenario has one thread for all its tasks, so a call that blocked would hang it.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::Poll;
+
+use futures_util::{SinkExt, StreamExt, stream};
+use ringway::tokio::{Connection, Listener, alloc};
+use ringway::{Config, ErrorKind, Pool, Wait};
+use tokio::time::timeout;
+
+use super::support::{MOMENT, block_on, fill_up, small};
+use crate::{Target, assert_fails, assert_pattern, eventually, fill, pattern, seed};
+
+async fn pair(t: &Target, config: &Config) -> (Connection, Connection) {
+    Connection::pair_with(&t.address, config).await.unwrap()
+}
+
+/// Polls `future` at most `polls` times, and then drops it.
+async fn briefly<T>(mut polls: u32, future: impl Future<Output = T>) -> Option<T> {
+    let mut future = pin!(future);
+    while polls > 0 {
+        if let Poll::Ready(done) =
+            poll_fn(|context| Poll::Ready(future.as_mut().poll(context))).await
+        {
+            return Some(done);
+        }
+        polls -= 1;
+        tokio::task::yield_now().await;
+    }
+    None
+}
+
+pub fn tasks_connect_echo_and_close_on_one_thread(t: &Target) {
+    for wait in [Wait::Adaptive, Wait::Sleep] {
+        let (config, rounds) = (small(t).wait(wait), t.scale(300) as u64);
+        block_on(async {
+            let at = t.address.replace("tcp://127.0.0.1", "tcp://localhost");
+            let listener = Listener::bind_with(at, &config).await.unwrap();
+            assert_fails(listener.accept_timeout(MOMENT).await, ErrorKind::TimedOut, &[]);
+            let address = listener.local_addr();
+            let server = tokio::spawn(async move {
+                let (mut tx, mut rx) = listener.accept().await?.into_split();
+                while let Some(message) = rx.recv_ref().await? {
+                    let mut reply = tx.reserve(message.len()).await?;
+                    reply.copy_from_slice(&message);
+                    reply.send()?;
+                }
+                tx.close().await
+            });
+            let mut client = Connection::connect_with(address, &config).await.unwrap();
+            assert_fails(client.recv_timeout(MOMENT).await, ErrorKind::TimedOut, &[]);
+            for (number, len) in (0..rounds).zip([0, 1, 400, 1025, 70_000].into_iter().cycle()) {
+                client.send(&pattern(number, len)).await.unwrap();
+                assert_eq!(client.peek().await.unwrap().unwrap().len, len);
+                assert_pattern(&client.recv().await.unwrap().unwrap(), number, len);
+            }
+            client.close().await.unwrap();
+            server.await.unwrap().unwrap();
+        });
+    }
+}
+
+pub fn a_stream_forwarded_into_a_sink_loses_nothing(t: &Target) {
+    let (count, len) = (t.scale(3000) as u64, |number| if number % 9 == 0 { 3000 } else { 300 });
+    block_on(async {
+        let (a, b) = pair(t, &small(t)).await;
+        let ((mut tx, mut rx), (back, there)) = (a.into_split(), b.into_split());
+        let echo = tokio::spawn(there.forward(back));
+        let sending = tokio::spawn(async move {
+            tx.send_all(&mut stream::iter(0..count).map(|n| Ok(pattern(n, len(n))))).await
+        });
+        for number in 0..count {
+            assert_pattern(&rx.next().await.unwrap().unwrap(), number, len(number));
+        }
+        assert!(rx.next().await.is_none());
+        [sending.await, echo.await].into_iter().for_each(|task| task.unwrap().unwrap());
+    });
+}
+
+pub fn a_sink_that_is_dropped_with_an_item_does_not_end_in_order(t: &Target) {
+    block_on(async {
+        let (mut a, mut b) = pair(t, &small(t)).await;
+        while timeout(3 * MOMENT, a.feed([0; 400])).await.is_ok() {}
+        drop(a);
+        let end = b.by_ref().filter_map(async |got| got.err()).boxed().next().await;
+        assert_eq!(end.unwrap().kind(), ErrorKind::PeerLost);
+    });
+}
+
+pub fn a_task_waits_for_room_before_it_gives_up_a_buffer(t: &Target) {
+    block_on(async {
+        let (mut a, mut b) = pair(t, &small(t)).await;
+        let mut sent = fill_up(|message| a.try_send(message));
+        while timeout(3 * MOMENT, a.writable(400)).await.is_ok() {
+            a.try_send(&pattern(sent, 400)).unwrap();
+            sent += 1;
+        }
+        let reader = tokio::spawn(async move {
+            for number in 0..sent {
+                assert_pattern(&b.recv().await.unwrap().unwrap(), number, 400);
+            }
+            assert_eq!(b.recv().await.unwrap().unwrap().len(), 50_000);
+            b.wait_urgent().await.unwrap();
+        });
+        let payload = alloc(a.pool(), 50_000).await.unwrap().freeze();
+        a.writable(payload.len()).await.unwrap();
+        let ticket = a.try_send_shared(b"head", &payload).unwrap();
+        a.completed(ticket).await.unwrap();
+        payload.try_reclaim().unwrap();
+        a.send_urgent(b"").await.unwrap();
+        reader.await.unwrap();
+    });
+}
+
+pub fn waiting_for_pool_memory_leaves_the_runtime_free(t: &Target) {
+    const LEN: usize = 64 << 10;
+    let (pool, config) = (Pool::with_limit(LEN), small(t));
+    let [(mut a, b), (mut c, d)] = [(); 2].map(|()| {
+        let (sender, receiver) = t.pair_of(&config.clone().pool(&pool), &config);
+        (Connection::from(sender), Connection::from(receiver))
+    });
+    block_on(async {
+        a.send_buf(alloc(&pool, LEN).await.unwrap()).await.unwrap();
+        let readers = [b, d].map(|mut conn| {
+            tokio::spawn(async move {
+                tokio::time::sleep(MOMENT).await;
+                assert_eq!(conn.recv().await.unwrap().unwrap().len(), LEN);
+            })
+        });
+        c.send(&[7; LEN]).await.unwrap();
+        let held = alloc(&pool, LEN).await.unwrap();
+        assert_fails(alloc(&pool, LEN).await, ErrorKind::PoolExhausted, &["65536"]);
+        drop(held);
+        for reader in readers {
+            reader.await.unwrap();
+        }
+    });
+}
+
+pub fn a_flooded_task_lets_the_others_run(t: &Target) {
+    block_on(async {
+        let (mut a, mut b) = pair(t, &t.config()).await;
+        let mut batch = a.batch();
+        (0..1000).for_each(|_| batch.try_send(b"").unwrap());
+        drop(batch);
+        b.recv().await.unwrap();
+        let ran = Arc::new(AtomicBool::new(false));
+        let flag = ran.clone();
+        tokio::spawn(async move { flag.store(true, Relaxed) });
+        for _ in 1..1000 {
+            b.recv().await.unwrap();
+        }
+        assert!(ran.load(Relaxed));
+    });
+}
+
+pub fn futures_cancelled_at_random_lose_nothing_and_free_nothing_early(t: &Target) {
+    let (rounds, len) = (t.scale(100_000), |number| if number % 4 == 0 { 2000 } else { 300 });
+    let mut random = fastrand::Rng::with_seed(seed());
+    let pools = block_on(async {
+        let (mut a, mut b) = pair(t, &small(t).max_in_flight(8192)).await;
+        let (mut sent, mut got) = (0, 0);
+        for round in 0..rounds {
+            let polls = random.u32(..3);
+            // The two take turns at being ahead, so that both find it full and empty.
+            if random.u32(..10) < if round / 200 % 2 == 0 { 8 } else { 2 } {
+                let mut buf = alloc(a.pool(), len(sent)).await.unwrap();
+                fill(&mut buf, sent);
+                let outcome = match random.bool() {
+                    true => briefly(polls, a.send(&buf)).await,
+                    false => briefly(polls, async { Ok(a.send_buf(buf).await?) }).await,
+                };
+                sent += u64::from(outcome.map(Result::unwrap).is_some());
+            } else if let Some(message) = briefly(polls, b.recv()).await {
+                assert_pattern(&message.unwrap().unwrap(), got, len(got));
+                got += 1;
+            }
+            [a.pool(), b.pool()]
+                .into_iter()
+                .for_each(|pool| pool.try_alloc(2000).unwrap().fill(0xee));
+        }
+        let mut forgotten = Box::pin(b.wait_urgent());
+        briefly(1, forgotten.as_mut()).await;
+        std::mem::forget(forgotten);
+        a.finish().unwrap();
+        while let Some(message) = b.recv().await.unwrap() {
+            assert_pattern(&message, got, len(got));
+            got += 1;
+        }
+        assert!(got == sent && sent > 0, "{got} of {sent}");
+        [a.pool().clone(), b.pool().clone()]
+    });
+    eventually("the pools are full", || pools.iter().all(|pool| pool.stats().used_bytes == 0));
+}
