@@ -6,7 +6,7 @@ mod everywhere;
 
 use ringway_tests::conformance::{
     closing::*, costs::*, medley::*, messages::*, paths::*, pools::*, raw_peers::*, setup::*,
-    sockets::*,
+    sockets::*, starving::*,
 };
 use ringway_tests::scenarios;
 

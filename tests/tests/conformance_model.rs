@@ -6,7 +6,7 @@ mod everywhere;
 
 use ringway_tests::conformance::{
     closing::*, costs::*, failing_cards::*, medley::*, messages::*, paths::*, pools::*,
-    raw_peers::*, setup::*,
+    raw_peers::*, setup::*, starving::*,
 };
 use ringway_tests::scenarios;
 

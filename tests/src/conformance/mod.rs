@@ -11,6 +11,7 @@ pub mod pools;
 pub mod raw_peers;
 pub mod setup;
 pub mod sockets;
+pub mod starving;
 mod support;
 #[path = "../../../card-model/tests/common/mod.rs"]
 #[allow(unused_macros)]

@@ -1,5 +1,5 @@
 //! The sending half. Invariant: whatever the kernel has not taken stays queued in order, and the
-//! background thread is watching the socket for as long as anything is.
+//! background thread or the sleeping sender is watching the socket for as long as anything is.
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
@@ -53,6 +53,9 @@ pub(super) struct Outbox {
     freed: u64,
     /// The background thread watches the socket, or has been asked to.
     watched: bool,
+    /// The sender sleeps on the socket inside a call, and writes for itself. If the background thread
+    /// filled the socket first, the sender would sleep on although it had room.
+    attended: bool,
     pub(super) written: u64,
     pub(super) writes: u64,
 }
@@ -60,7 +63,16 @@ pub(super) struct Outbox {
 impl Outbox {
     pub(super) fn new(ring: Pages) -> Self {
         let queue = VecDeque::new();
-        Self { ring, queue, started: 0, freed: 0, watched: false, written: 0, writes: 0 }
+        Self {
+            ring,
+            queue,
+            started: 0,
+            freed: 0,
+            watched: false,
+            attended: false,
+            written: 0,
+            writes: 0,
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -87,15 +99,21 @@ impl Outbox {
         if !full {
             self.write(tcp)?;
         }
+        self.hand_on(tcp);
+        Ok(())
+    }
+
+    /// Leaves what is queued to the background thread.
+    fn hand_on(&mut self, tcp: &Tcp) {
+        self.attended = false;
         if !self.is_empty() && !std::mem::replace(&mut self.watched, true) {
             tcp.common.job.kick();
         }
-        Ok(())
     }
 
     /// Returns whether the background thread must go on watching.
     pub(super) fn write_in_background(&mut self, tcp: &Tcp) -> bool {
-        self.watched = self.write(tcp).is_ok() && !self.is_empty();
+        self.watched = !self.attended && self.write(tcp).is_ok() && !self.is_empty();
         self.watched
     }
 
@@ -226,11 +244,14 @@ impl Outlet for TcpOutlet {
 }
 
 impl Sleeper for TcpOutlet {
-    fn arm(&mut self, _: Sleep, _: Wish) {
-        self.waits_to_write = !lock(&self.tcp.outbox).is_empty();
+    fn arm(&mut self, sleep: Sleep, _: Wish) {
+        let mut outbox = lock(&self.tcp.outbox);
+        (self.waits_to_write, outbox.attended) = (!outbox.is_empty(), sleep == Sleep::Blocked);
     }
 
-    fn disarm(&mut self) {}
+    fn disarm(&mut self) {
+        lock(&self.tcp.outbox).hand_on(&self.tcp);
+    }
 
     fn watch(&self, waits: &mut WaitSet) {
         let events = if self.waits_to_write { WRITABLE | HUNG_UP } else { HUNG_UP };

@@ -1,0 +1,176 @@
+//! Messages that cannot simply be lent from the ring: big ones, distrusted ones, and those that the
+//! application wants in a buffer of its choice. Each ends up in `Rx::held`.
+
+use ringway_ring::{Header, Kind, Look};
+
+use super::{Front, Rx, Taken};
+use crate::conn::body::{Aligned, HeaderBytes};
+use crate::conn::lend::foreign;
+use crate::conn::{Body, TryRecv};
+use crate::error::{Error, ErrorKind, Refused, Result};
+use crate::link::{Fetched, Refill};
+use crate::os::process::Birth;
+use crate::patience::Patience;
+use crate::pool::Buf;
+use crate::wire::descriptor::{Descriptor, MAX_HEADER};
+
+/// A descriptor that has left the ring.
+pub(super) struct Arrival {
+    descriptor: Descriptor,
+    header: HeaderBytes,
+    pub(super) started: bool,
+    fetched: Option<Fetched>,
+}
+
+impl Rx {
+    /// The next message's header and length. It consumes nothing.
+    pub(crate) fn peek(&mut self, patience: Patience) -> Result<TryRecv<(&[u8], usize)>> {
+        self.chooses = true;
+        Ok(self.await_with(patience, Self::front)?.map(|front| match front {
+            Front::Ring(_) => (&[][..], self.len_of(front)),
+            Front::Big => (self.arrivals[0].header.bytes(), self.len_of(front)),
+        }))
+    }
+
+    fn len_of(&self, front: Front) -> usize {
+        match front {
+            Front::Ring(header) => header.payload_len(),
+            Front::Big => self.arrivals[0].descriptor.len,
+        }
+    }
+
+    pub(crate) fn land_in(&mut self, mut buf: Buf) -> Result<(), Refused<Buf>> {
+        let error = match self.front().map(|front| front.message().map(|front| self.len_of(front)))
+        {
+            Err(error) => error,
+            Ok(None) => Error::invalid("no message waits; call `peek` before `land_in`"),
+            Ok(_) if self.has_landing => {
+                Error::invalid("this message has been given a buffer already")
+            }
+            Ok(_) if *buf.pool() != self.end.common.pool => foreign(),
+            Ok(Some(len)) if len > buf.capacity() => {
+                let text = format!(
+                    "a buffer of {} bytes is too small for a message of {len}",
+                    buf.capacity()
+                );
+                Error::new(ErrorKind::TooLarge, text)
+            }
+            Ok(Some(len)) => {
+                buf.set_len(len);
+                (self.destination, self.has_landing, self.direct) =
+                    (Some(buf), true, Birth::NOWHERE);
+                return Ok(());
+            }
+        };
+        Err(Refused::new(error, buf))
+    }
+
+    #[inline(never)]
+    pub(super) fn take_held(&mut self, front: Front) -> Result<TryRecv<Taken>> {
+        // A message whose borrow was forgotten.
+        self.held = None;
+        let (mut body, copied) = match front {
+            Front::Ring(header) => (self.copy_frame(header), true),
+            Front::Big if !self.fetch()? => return Ok(TryRecv::Empty),
+            Front::Big => {
+                let Arrival { header, fetched, .. } =
+                    self.arrivals.pop_front().expect("at the front");
+                let fetched = fetched.expect("just fetched");
+                let copied = matches!(fetched, Fetched::Landed(_, true));
+                (Body::new(header, fetched), copied)
+            }
+        };
+        self.stats.copies += u64::from(copied);
+        // Still here if the payload was on its way elsewhere before the application chose.
+        if let Some(buf) = self.destination.take().filter(|buf| buf.len() == body.payload().len()) {
+            self.stats.copies += 1;
+            body = body.moved_to(buf);
+        }
+        self.count(body.payload().len());
+        (self.held, self.has_landing) = (Some(body), false);
+        let plain = !self.distrusts_ring && self.arrivals.is_empty() && self.ended.is_none();
+        self.direct = self.end.common.birth.only_if(plain);
+        Ok(TryRecv::Message(Taken::Held))
+    }
+
+    fn copy_frame(&mut self, header: Header) -> Body {
+        let place = self.reader.advance(header);
+        let copy = |to: &mut [u8]| self.ring.copy_out(place.start, to);
+        match self.destination.take_if(|buf| buf.len() == place.len()) {
+            Some(mut buf) => {
+                copy(&mut buf);
+                Body::Landed(Aligned::filled(0, |_| {}), buf)
+            }
+            None => Body::Copied(Aligned::filled(place.len(), copy)),
+        }
+    }
+
+    /// Moves the first arrival's payload along. Returns whether it is here.
+    pub(super) fn fetch(&mut self) -> Result<bool> {
+        let mut here = self.fetch_first()?;
+        if !self.chooses && self.inlet.wants_prefetch() {
+            // What is wrong further on is met again in its turn, after the messages before it.
+            while self.prefetch() && self.inlet.wants_prefetch() {}
+            // Looking ahead may have reaped the first one's completion, which then wakes nobody.
+            here = self.fetch_first()?;
+        }
+        Ok(here)
+    }
+
+    fn fetch_first(&mut self) -> Result<bool> {
+        let first = &mut self.arrivals[0];
+        if first.fetched.is_none() {
+            first.started = true;
+            // The peer can rewrite a frame between `land_in` and now.
+            self.destination.take_if(|buf| buf.len() != first.descriptor.len);
+            match self.inlet.fetch(&mut self.reader, &first.descriptor, &mut self.destination) {
+                Ok(fetched) => first.fetched = fetched,
+                Err(error) => return Err(self.fail(error)),
+            }
+        }
+        Ok(self.arrivals[0].fetched.is_some())
+    }
+
+    fn prefetch(&mut self) -> bool {
+        let found = self.reader.look(&self.ring);
+        let Look::Frame(Kind::Descriptor, header) = found else {
+            return found == Look::Pause
+                && matches!(self.inlet.refill(&mut self.reader, found), Ok(Refill::Again));
+        };
+        let before = self.reader.clone();
+        match self.read_descriptor(header) {
+            Ok(arrival) if self.inlet.prefetch(&arrival.descriptor).is_ok() => {
+                self.arrivals.push_back(Arrival { started: true, ..arrival });
+                true
+            }
+            _ => {
+                self.reader = before;
+                false
+            }
+        }
+    }
+
+    fn read_descriptor(&mut self, header: Header) -> Result<Arrival> {
+        let place = self.reader.advance(header);
+        let header_len = place.len().checked_sub(Descriptor::LEN).filter(|&len| len <= MAX_HEADER);
+        let header_len = header_len.ok_or_else(|| Error::protocol("a malformed descriptor"))?;
+        let mut record = [0; Descriptor::LEN];
+        self.ring.copy_out(place.start, &mut record);
+        Ok(Arrival {
+            descriptor: Descriptor::decode(&record, self.end.common.terms.max_message)?,
+            header: Aligned::filled(header_len, |to| {
+                self.ring.copy_out(place.end - header_len, to)
+            }),
+            started: false,
+            fetched: None,
+        })
+    }
+
+    #[inline(never)]
+    pub(super) fn arrive(&mut self, header: Header) -> Result<TryRecv<Front>> {
+        let arrival = self.read_descriptor(header).map_err(|error| self.fail(error))?;
+        self.arrivals.push_back(arrival);
+        self.direct = Birth::NOWHERE;
+        Ok(TryRecv::Message(Front::Big))
+    }
+}

@@ -1,0 +1,39 @@
+//! The three outcomes of a receive that does not wait.
+
+use crate::error::{Error, Result};
+
+/// What a `try_` call on the receiving side found. These three are all that there can be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum TryRecv<T> {
+    /// A message.
+    Message(T),
+    /// Nothing yet.
+    Empty,
+    /// The sender has finished, and everything has been received.
+    Closed,
+}
+
+impl<T> TryRecv<T> {
+    /// The message, if there is one.
+    #[inline]
+    pub fn message(self) -> Option<T> {
+        if let Self::Message(message) = self { Some(message) } else { None }
+    }
+
+    /// Applies `f` to the message, if there is one.
+    #[inline(always)]
+    pub fn map<U>(self, f: impl FnOnce(T) -> U) -> TryRecv<U> {
+        match self {
+            Self::Message(message) => TryRecv::Message(f(message)),
+            Self::Empty => TryRecv::Empty,
+            Self::Closed => TryRecv::Closed,
+        }
+    }
+
+    /// The result of a call that has waited.
+    #[inline(always)]
+    pub(crate) fn waited(self) -> Result<Option<T>> {
+        if matches!(self, Self::Empty) { Err(Error::TIMED_OUT) } else { Ok(self.message()) }
+    }
+}
