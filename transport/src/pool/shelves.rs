@@ -137,7 +137,7 @@ mod tests {
         let large = (0..10_000).map(|_| rng.usize(..1 << 40) >> rng.u32(..28));
         for len in (0..5000).chain(large) {
             let class = Class::of(len);
-            assert!(class.size() >= len && class.size() % BLOCK_ALIGN == 0, "{len}");
+            assert!(class.size() >= len && class.size().is_multiple_of(BLOCK_ALIGN), "{len}");
             assert!(class.0 == 0 || Class(class.0 - 1).size() < len, "{len}");
             assert!(class.size() <= 256.max(len + len / 4), "{len}");
         }
