@@ -18,7 +18,7 @@ pub(crate) trait Port {
 
 macro_rules! sending_calls {
     () => {
-        #[inline]
+        #[inline(always)]
         fn try_reserve(&mut self, len: usize) -> ringway::Result<Slot<'_>> {
             self.try_reserve(len)
         }
@@ -83,7 +83,7 @@ pub(crate) fn message_len(body: &impl Body) -> usize {
 }
 
 /// Builds a message in a slot of [`message_len`] bytes.
-#[inline]
+#[inline(always)]
 pub(crate) fn send_in_place(mut slot: Slot<'_>, header: Header, body: impl Body) {
     let (start, rest) = slot.split_at_mut(HEADER_LEN);
     start.copy_from_slice(&header.encode());

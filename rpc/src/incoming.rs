@@ -30,7 +30,7 @@ enum Place<'a> {
 }
 
 impl Place<'_> {
-    #[inline]
+    #[inline(always)]
     fn header(&self) -> &[u8] {
         match self {
             Self::Lent(message) => message.header(),
@@ -42,7 +42,7 @@ impl Place<'_> {
 impl Deref for Place<'_> {
     type Target = [u8];
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &[u8] {
         match self {
             Self::Lent(message) => message,
@@ -77,7 +77,7 @@ impl PayloadRef<'_> {
 }
 
 /// The RPC header and the body: beside the payload if that is an attachment, else in it.
-#[inline]
+#[inline(always)]
 fn frame<'a>(beside: &'a [u8], payload: &'a [u8]) -> &'a [u8] {
     if beside.is_empty() { payload } else { beside }
 }
@@ -95,7 +95,7 @@ macro_rules! payload_calls {
         impl Deref for $payload {
             type Target = [u8];
 
-            #[inline]
+            #[inline(always)]
             fn deref(&self) -> &[u8] {
                 &frame(self.message.header(), &self.message)[HEADER_LEN..]
             }
@@ -127,7 +127,7 @@ pub(crate) struct Inbox {
 
 impl Inbox {
     /// Gives `None` for an attachment that waits for its body.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn open<'a>(
         &mut self,
         message: MessageRef<'a>,

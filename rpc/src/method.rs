@@ -11,7 +11,8 @@ use crate::outgoing::{Request, Response};
 
 /// A method's number, with the types of its argument `A` and its result `R`, for client and server to
 /// share. Bodies are in [postcard](https://docs.rs/postcard)'s format, which names no fields: both
-/// ends must have the same types, and a method whose types change needs a new number.
+/// ends must have the same types, and a method whose types change needs a new number. A recursive
+/// type is decoded to whatever depth the peer sends, so do not take one from a peer that is not trusted.
 ///
 /// ```
 /// use ringway_rpc::Method;

@@ -52,7 +52,7 @@ impl Header {
     }
 
     /// Reads the header at the start of `message`, each byte once.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn parse(message: &[u8]) -> Result<Self, Malformed> {
         let bytes =
             message.first_chunk().ok_or(Malformed("a message shorter than an RPC header"))?;

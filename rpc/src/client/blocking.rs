@@ -118,7 +118,7 @@ impl Client {
         self.open(Kind::Call, request)
     }
 
-    #[inline]
+    #[inline(always)]
     fn open(&mut self, kind: Kind, request: Request<impl Body>) -> CallId {
         let mut out = self.line.conn.as_mut().map(Connection::batch);
         self.calls.start(out.as_mut(), kind, request)
@@ -141,7 +141,7 @@ impl Client {
     }
 
     /// Gives `read` back if the call's outcome is in the table.
-    #[inline]
+    #[inline(always)]
     fn wait_with<T, F: FnOnce(PayloadRef<'_>) -> T>(
         &mut self,
         id: CallId,

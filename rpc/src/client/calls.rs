@@ -60,7 +60,7 @@ impl Calls {
     }
 
     /// Opens a call, and sends it if `out` is given and it need not wait. Any failure is its outcome.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn start<B: Body>(
         &mut self,
         out: Option<&mut Batch<'_>>,
@@ -161,7 +161,7 @@ impl Calls {
     }
 
     /// Takes a message from the server. An error ends the connection.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn receive<'a>(&mut self, message: MessageRef<'a>) -> Result<Option<Arrival<'a>>> {
         let Some((header, payload)) = self.inbox.open(message)? else { return Ok(None) };
         let id = CallId(header.id);

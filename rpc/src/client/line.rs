@@ -37,7 +37,7 @@ impl Line {
 
     /// Sends what can go, and takes at most one message, for which it waits if `wait` is set and no
     /// call has just ended. A reply goes to `deliver`. Returns whether a message was taken.
-    #[inline]
+    #[inline(always)]
     pub(super) fn turn(
         &mut self,
         calls: &mut Calls,
@@ -132,7 +132,7 @@ fn left(until: Instant) -> Duration {
     until.saturating_duration_since(Instant::now())
 }
 
-#[inline]
+#[inline(always)]
 fn receive(
     conn: &mut Connection,
     wait: bool,

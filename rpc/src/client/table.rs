@@ -92,7 +92,7 @@ fn first(queue: &mut VecDeque<CallId>, entries: &[Entry], stage: Stage) -> Optio
 
 impl Table {
     /// The id that the next call will have.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next_id(&mut self) -> CallId {
         self.free.last().copied().unwrap_or_else(|| self.grow())
     }
@@ -111,7 +111,7 @@ impl Table {
         id
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, stage: Stage, deadline: Option<Instant>) -> CallId {
         let id = self.next_id();
         self.free.pop();
@@ -131,7 +131,7 @@ impl Table {
         self.deadlines.push(Reverse((deadline, id)));
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add_sent(&mut self, deadline: Option<Instant>) -> CallId {
         self.sent += 1;
         self.add(Stage::Sent, deadline)
@@ -167,7 +167,7 @@ impl Table {
         self.sent += 1;
     }
 
-    #[inline]
+    #[inline(always)]
     fn leave(&mut self, id: CallId, next: Stage) -> &mut Entry {
         let entry = &mut self.entries[id.index()];
         match std::mem::replace(&mut entry.stage, next) {
@@ -187,7 +187,7 @@ impl Table {
     }
 
     /// Forgets an open call that has neither an outcome nor a waker here.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remove(&mut self, id: CallId) {
         self.leave(id, Stage::Free);
         self.open -= 1;

@@ -30,7 +30,7 @@ impl Cancel for Flag {
 }
 
 /// Runs a call's handler.
-#[inline]
+#[inline(always)]
 pub(super) fn dispatch(
     router: &Router,
     post: &Post,
@@ -67,7 +67,7 @@ impl Answer<'_> {
     ///
     /// # Errors
     /// [`TooLarge`](crate::ErrorKind::TooLarge) for the body, which the caller gets too.
-    #[inline]
+    #[inline(always)]
     pub fn send<B: Body>(self, response: impl Into<Response<B>>) -> Result<()> {
         let response = response.into();
         if response.attachment.is_none()

@@ -101,7 +101,7 @@ impl<T: Cancel> Session<T> {
 
     /// Takes a message, and gives `handle` the call, if it is one. Returns whether the next message can
     /// be read without [settling](Self::settle).
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(
         &mut self,
         message: MessageRef<'_>,
