@@ -1,0 +1,69 @@
+//! Calls of 32 bytes with ringway-rpc, raw and typed, one at a time and pipelined.
+//!
+//! `RINGWAY_BENCH_ADDRESS` measures that address in place of shared memory and TCP.
+#![allow(missing_docs, reason = "Criterion's macros make public items")]
+
+use std::time::{Duration, Instant};
+
+use criterion::{Criterion, Throughput, criterion_group, criterion_main};
+use ringway::reactor::Reactor;
+use ringway_benches::{pin, two_cores};
+use ringway_rpc::{Client, Method, Request, Router, Server, ServerOptions};
+
+const RAW: u16 = 1;
+const TYPED: Method<[u8; 32], [u8; 32]> = Method::new(2);
+const BODY: [u8; 32] = [7; 32];
+const DEPTH: usize = 128;
+
+fn pipelined(client: &mut Client, count: u64) -> Duration {
+    let (start, mut left) = (Instant::now(), count as usize);
+    while left > 0 || client.open_calls() > 0 {
+        let room = left.min(DEPTH - client.open_calls());
+        let mut batch = client.batch();
+        for _ in 0..room {
+            batch.start(Request::new(RAW, BODY));
+        }
+        drop(batch);
+        left -= room;
+        client.drain(|_, reply| assert_eq!(*reply.unwrap(), BODY));
+    }
+    start.elapsed()
+}
+
+fn rpc(criterion: &mut Criterion) {
+    let targets = match std::env::var("RINGWAY_BENCH_ADDRESS") {
+        Ok(address) => vec![("given", address)],
+        Err(_) => vec![("shm", "shm://".into()), ("tcp", "tcp://127.0.0.1:0".into())],
+    };
+    let [here, there] = two_cores().unwrap();
+    let router = Router::new().raw(RAW, |call, answer| answer.send(call.body())).typed(TYPED, Ok);
+    let options = ServerOptions::default().reactor(Reactor::builder().cores([there]));
+    // Before pinning, since a reactor keeps to the cores of the thread that starts it.
+    let bind =
+        |(name, address)| (name, Server::bind_with(address, router.clone(), &options).unwrap());
+    let servers: Vec<_> = targets.into_iter().map(bind).collect();
+    pin(here).unwrap();
+    for (name, server) in servers {
+        let mut client = Client::connect(server.local_addr()).unwrap();
+        let mut group = criterion.benchmark_group(format!("{name}/rpc"));
+        group
+            .sample_size(20)
+            .warm_up_time(Duration::from_millis(300))
+            .measurement_time(Duration::from_secs(1))
+            .throughput(Throughput::Elements(1));
+        group.bench_function("raw call", |bencher| {
+            bencher.iter(|| {
+                client.call_with(Request::new(RAW, BODY), |reply| assert_eq!(*reply, BODY)).unwrap()
+            });
+        });
+        group.bench_function("typed call", |bencher| {
+            bencher.iter(|| assert_eq!(client.invoke(TYPED, &BODY).unwrap(), BODY));
+        });
+        group.bench_function("pipelined", |bencher| {
+            bencher.iter_custom(|count| pipelined(&mut client, count))
+        });
+    }
+}
+
+criterion_group!(benches, rpc);
+criterion_main!(benches);

@@ -1,0 +1,178 @@
+//! Echoes 32 bytes between two pinned processes with ringway-rpc, the raw connection, tonic and tarpc.
+//!
+//! `cargo run --release --manifest-path benches/rpc/Cargo.toml [ROUNDS]`
+//!
+//! The machine's speed drifts, so the contenders take turns in short rounds, and each ratio is the
+//! median of the rounds' own. Rounds are grouped by the raw round trip before and after them, which
+//! tells whether the two cores shared a cache.
+
+mod ours;
+mod rivals;
+
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use futures_util::future::try_join_all;
+use ringway::reactor::Reactor;
+use ringway::{Connection, Listener};
+use ringway_benches::{Result, fill, pin, quantile, two_cores};
+use ringway_rpc::{Client, Response, Router, Server, ServerOptions};
+use tokio::runtime::{Builder, Runtime};
+
+const LEN: usize = 32;
+const DEPTHS: [u64; 3] = [1, 16, 128];
+/// Long against a wake-up, and short against the drift.
+const TURN: Duration = Duration::from_millis(10);
+/// Between the raw round trips of near cores, about 150 ns, and far ones, about 460 ns.
+const NEAR: Duration = Duration::from_nanos(280);
+
+type Body = [u8; LEN];
+
+/// An async client. `round_trip` returns whether the reply equals the request.
+trait Caller: Clone + 'static {
+    async fn round_trip(&mut self, body: Body) -> Result<bool>;
+}
+
+/// Makes so many calls at a depth.
+type Run<'a> = Box<dyn FnMut(u64, u64) -> Result + 'a>;
+
+fn runtime() -> Result<Runtime> {
+    Ok(Builder::new_current_thread().enable_all().build()?)
+}
+
+/// Prints each server's address, and serves until standard input ends. Idle servers sleep.
+fn serve(core: usize) -> Result {
+    pin(core)?;
+    let listener = Listener::bind("shm://")?;
+    println!("{}", listener.local_addr());
+    std::thread::spawn(move || {
+        for batches in [false, true] {
+            let conn = listener.accept().expect("the client connects");
+            std::thread::spawn(move || ours::serve_raw(conn, batches));
+        }
+    });
+    let router = Router::new().raw(ours::ECHO, |call, answer| answer.send(call.body()));
+    let options = ServerOptions::default().reactor(Reactor::builder().cores([core]));
+    let shm = Server::bind_with("shm://", router.clone(), &options)?;
+    let tcp = Server::bind_with("tcp://127.0.0.1:0", router, &options)?;
+    println!("{}\n{}", shm.local_addr(), tcp.local_addr());
+    runtime()?.block_on(async {
+        let server = ringway_rpc::tokio::Server::bind("shm://").await?;
+        println!("{}", server.local_addr());
+        let echo = async |call: ringway_rpc::Call| Ok(Response::new(call.into_payload()));
+        tokio::spawn(server.serve(ringway_rpc::tokio::Router::new().raw(ours::ECHO, echo)));
+        println!("{}\n{}", rivals::serve_tonic().await?, rivals::serve_tarpc().await?);
+        tokio::task::spawn_blocking(|| std::io::stdin().read(&mut [0])).await??;
+        Ok(())
+    })
+}
+
+fn concurrently(runtime: &Runtime, caller: impl Caller) -> Run<'_> {
+    Box::new(move |depth, count| {
+        let lane = async |mut caller: _, first: u64| {
+            for serial in (first..count).step_by(depth as usize) {
+                let mut body = [0; LEN];
+                fill(&mut body, serial);
+                assert!(Caller::round_trip(&mut caller, body).await?, "a reply is wrong");
+            }
+            Result::Ok(())
+        };
+        runtime
+            .block_on(try_join_all((0..depth).map(|first| lane(caller.clone(), first))))
+            .map(drop)
+    })
+}
+
+/// Calls a second, in one turn. `count` is adapted to fill the next turn.
+fn rate(run: &mut Run<'_>, depth: u64, count: &mut u64) -> Result<f64> {
+    // Wakes the server, and lets the one before it fall asleep.
+    run(depth, *count / 8 + depth)?;
+    let start = Instant::now();
+    run(depth, *count)?;
+    let rate = *count as f64 / start.elapsed().as_secs_f64();
+    *count = ((rate * TURN.as_secs_f64()) as u64).max(4 * depth);
+    Ok(rate)
+}
+
+fn report(names: &[&str], depth: u64, cores: &str, rounds: &[&Vec<f64>]) {
+    let median = |of: &dyn Fn(&[f64]) -> f64| {
+        quantile(&rounds.iter().map(|rates| of(rates)).collect::<Vec<_>>(), 0.5)
+    };
+    println!("\ndepth {depth}, {cores} cores, {} rounds", rounds.len());
+    println!("{:<26}{:>12}{:>10}{:>16}", "", "calls/s", "ns/call", "rpc's rate over");
+    for (place, name) in names.iter().enumerate() {
+        let (rate, ratio) =
+            (median(&|rates| rates[place]), median(&|rates| rates[1] / rates[place]));
+        println!("{name:<26}{rate:>12.0}{:>10.0}{ratio:>16.2}", 1e9 / rate);
+    }
+    if depth == 1 {
+        println!(
+            "rpc's round trip is {:.2} times the raw one",
+            median(&|rates| rates[0] / rates[1])
+        );
+    }
+}
+
+fn main() -> Result {
+    let rounds = match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
+        [] => 40,
+        [rounds] => rounds.parse()?,
+        [serve_on, core] if serve_on == "--serve-on" => return serve(core.parse()?),
+        _ => return Err("the only argument is the number of rounds".into()),
+    };
+    let [here, there] = two_cores()?;
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["--serve-on", &there.to_string()]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut server = command.spawn()?;
+    pin(here)?;
+    let mut lines = BufReader::new(server.stdout.take().ok_or("no pipe")?).lines();
+    let addresses = lines.by_ref().take(6).collect::<std::io::Result<Vec<_>>>()?;
+    let [raw, shm, tcp, tokio, tonic, tarpc] = &addresses[..] else {
+        return Err("the server did not start".into());
+    };
+
+    let runtime = runtime()?;
+    let mut raw = [Connection::connect(raw)?, Connection::connect(raw)?];
+    let blocking = |address| -> Result<Run<'_>> {
+        let mut client = Client::connect(address)?;
+        Ok(Box::new(move |depth, count| ours::rpc(&mut client, depth, count)))
+    };
+    let tokio = runtime.block_on(ringway_rpc::tokio::Client::connect(tokio))?;
+    let contenders: [(&str, Run<'_>); 6] = [
+        (
+            "raw connection, shm",
+            Box::new(|depth, count| ours::raw(&mut raw[usize::from(depth > 1)], depth, count)),
+        ),
+        ("ringway-rpc, shm", blocking(shm)?),
+        ("ringway-rpc, tcp", blocking(tcp)?),
+        ("ringway-rpc, tokio, shm", concurrently(&runtime, tokio)),
+        ("tonic, tcp", concurrently(&runtime, runtime.block_on(rivals::connect_tonic(tonic))?)),
+        ("tarpc, tcp", concurrently(&runtime, runtime.block_on(rivals::connect_tarpc(tarpc))?)),
+    ];
+    let (names, mut runs): (Vec<_>, Vec<_>) = contenders.into_iter().unzip();
+    for depth in DEPTHS {
+        let (mut counts, mut results) = (vec![4 * depth; runs.len()], Vec::new());
+        let is_near =
+            |raw: &mut Run<'_>| Result::Ok(rate(raw, 1, &mut 2_000)? * NEAR.as_secs_f64() > 1.0);
+        // The first two find the counts.
+        for _ in 0..rounds + 2 {
+            let before = is_near(&mut runs[0])?;
+            let turns =
+                runs.iter_mut().zip(&mut counts).map(|(run, count)| rate(run, depth, count));
+            let rates = turns.collect::<Result<Vec<_>>>()?;
+            results.push(([before, is_near(&mut runs[0])?], rates));
+        }
+        for (cores, near) in [("near", true), ("far", false)] {
+            let alike = results[2..].iter().filter(|(state, _)| *state == [near; 2]);
+            let alike: Vec<_> = alike.map(|(_, rates)| rates).collect();
+            if !alike.is_empty() {
+                report(&names, depth, cores, &alike);
+            }
+        }
+    }
+    drop(runs);
+    // This closes its standard input first.
+    server.wait()?;
+    Ok(())
+}
