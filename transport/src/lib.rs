@@ -45,7 +45,8 @@
 //! | `Read` and `Write` | [`ByteStream`] |
 //! | What was chosen, and what happened | [`Info`], [`Stats`], [`fabric`] |
 //!
-//! Every call that can wait for a peer has a `try_` form that does not, and a `_timeout` form.
+//! Sending, receiving, accepting and allocating each have a `try_` form that never waits, and a
+//! `_timeout` form.
 //!
 //! # Features
 //!

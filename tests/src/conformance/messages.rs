@@ -322,7 +322,10 @@ pub fn an_urgent_wait_sleeps_through_ordinary_messages(t: &Target) {
     let (mut a, mut b) = t.pair();
     for round in 0..3 {
         send_all(&mut a, 0..3, |_| 10);
-        assert!(!b.wait_urgent_timeout(MOMENT), "an ordinary message woke it in round {round}");
+        assert!(
+            b.wait_urgent_timeout(MOMENT).is_err(),
+            "an ordinary message woke it in round {round}"
+        );
         let press = || {
             std::thread::sleep(MOMENT * round);
             if round == 1 {
@@ -333,11 +336,14 @@ pub fn an_urgent_wait_sleeps_through_ordinary_messages(t: &Target) {
                 a.send_urgent(&pattern(3, 10)).unwrap();
             }
         };
-        together(press, || b.wait_urgent());
-        assert!(b.wait_urgent_timeout(std::time::Duration::ZERO), "the wait consumed the urgency");
+        together(press, || b.wait_urgent().unwrap());
+        assert!(
+            b.wait_urgent_timeout(std::time::Duration::ZERO).is_ok(),
+            "the wait consumed the urgency"
+        );
         expect_all(&mut b, 0..4, |_| 10);
     }
-    together(move || drop(a), || b.wait_urgent());
+    together(move || drop(a), || b.wait_urgent().unwrap());
     assert_ends(b.recv());
 }
 
@@ -352,7 +358,7 @@ pub fn an_urgent_wait_ends_when_the_sender_has_no_room(t: &Target) {
         let mut next = 0;
         together(send, || {
             while next < count {
-                b.wait_urgent();
+                b.wait_urgent().unwrap();
                 while let TryRecv::Message(message) = b.try_recv_ref().unwrap() {
                     assert_pattern(&message, next, len);
                     next += 1;

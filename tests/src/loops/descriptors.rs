@@ -153,3 +153,34 @@ pub fn a_descriptor_armed_for_urgent_messages_lets_the_others_wait(t: &Target) {
         assert_eq!([next(&mut b), next(&mut b)], [&b"plain"[..], b"urgent"]);
     }
 }
+
+pub fn a_loop_that_accepts_one_client_per_wake_up_gets_them_all(t: &Target) {
+    let [_, events] = Loop::both();
+    let mut listener = t.listen();
+    events.add(&mut listener, 0);
+    let (address, config) = (listener.local_addr(), t.config());
+    let mut clients = [(); 2].map(|()| Connecting::start_with(&address, &config).unwrap());
+    // Both requests are in before the loop's first look, so they make one edge.
+    for _ in 0..20 {
+        assert!(clients.iter_mut().all(|client| client.try_finish().unwrap().is_none()));
+        std::thread::sleep(MOMENT / 10);
+    }
+    let mut accepted = Vec::new();
+    while accepted.len() < 2 {
+        assert!(clients.iter_mut().all(|client| client.arm(Interest::READABLE).is_ok()));
+        events.wait();
+        accepted.extend(listener.try_accept().unwrap());
+        listener.arm(Interest::READABLE).unwrap();
+    }
+}
+
+pub fn a_refused_send_does_not_swallow_the_news_of_a_returned_buffer(t: &Target) {
+    let (mut a, mut b) = t.pair_with(&small(t));
+    let payload = a.pool().alloc(2048).unwrap().freeze();
+    assert!(a.arm(Interest::COMPLETED).unwrap().is_empty());
+    let ticket = a.send_shared(&[], &payload).unwrap();
+    next(&mut b);
+    crate::eventually("the buffer is back", || a.is_complete(ticket));
+    fill_up(|bytes| a.try_send(bytes));
+    assert_eq!(a.arm(Interest::COMPLETED).unwrap(), Interest::COMPLETED);
+}

@@ -7,6 +7,8 @@ macro_rules! everywhere {
             one_epoll_loop_drives_big_replies_with_try_calls_alone,
             a_loop_that_takes_one_message_per_wake_up_gets_them_all,
             a_descriptor_fires_when_room_comes_back,
+            a_loop_that_accepts_one_client_per_wake_up_gets_them_all,
+            a_refused_send_does_not_swallow_the_news_of_a_returned_buffer,
             a_descriptor_armed_for_urgent_messages_lets_the_others_wait,
             two_equals_end_with_one_connection_in_any_order,
             a_rendezvous_takes_only_the_peer_that_it_names,

@@ -160,12 +160,16 @@ impl Listener {
         !self.birth.is_here() || self.lobby.has_news()
     }
 
+    pub(super) fn remind(&self) -> bool {
+        !self.birth.is_here() || self.lobby.remind()
+    }
+
     pub(super) fn watch(&self, waits: &mut WaitSet) {
         waits.add(self.lobby.signal.clone(), READABLE);
     }
 }
 
-/// Readable exactly while a request waits. It needs no arming.
+/// Readable exactly while a request waits. A level-triggered loop need not arm it.
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.lobby.signal.as_fd()

@@ -143,7 +143,7 @@ impl Pollable for Listener {
     }
 
     fn arm(&mut self, interest: Interest) -> Result<Interest> {
-        Ok(self.ready(interest))
+        Ok(interest.test(Interest::READABLE, || self.remind()))
     }
 }
 

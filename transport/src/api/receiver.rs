@@ -154,13 +154,19 @@ macro_rules! receiving_calls {
         /// Sleeps through ordinary messages, until an urgent one is among those that wait, the sender
         /// has no room left, or the connection ends. It consumes nothing. On TCP a pool message wakes
         /// it too, since nothing can be seen behind one.
-        pub fn wait_urgent(&mut self) {
-            self.rx.wait_urgent(crate::patience::Patience::Forever);
+        ///
+        /// # Errors
+        /// [`Forked`](crate::ErrorKind::Forked). The connection's own end is left to the next receive.
+        pub fn wait_urgent(&mut self) -> crate::Result<()> {
+            self.rx.wait_urgent(crate::patience::Patience::Forever)
         }
 
         /// Like [`wait_urgent`](Self::wait_urgent), but blocks for at most `timeout`, which may be
-        /// zero. It returns false if the time ran out.
-        pub fn wait_urgent_timeout(&mut self, timeout: std::time::Duration) -> bool {
+        /// zero.
+        ///
+        /// # Errors
+        /// As for `wait_urgent`, and [`TimedOut`](crate::ErrorKind::TimedOut).
+        pub fn wait_urgent_timeout(&mut self, timeout: std::time::Duration) -> crate::Result<()> {
             self.rx.wait_urgent(crate::patience::Patience::For(timeout))
         }
     };

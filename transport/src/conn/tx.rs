@@ -186,7 +186,10 @@ impl Tx {
             return Ok(());
         }
         self.wanted = need;
+        // Nobody sees what this arming finds, so a buffer that has come back must stay unreported.
+        let reported = self.returns_reported;
         self.rearm(Interest::WRITABLE);
+        self.returns_reported = reported;
         Err(if *patience == Patience::None { Error::FULL } else { Error::TIMED_OUT })
     }
 

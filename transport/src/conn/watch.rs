@@ -184,14 +184,15 @@ impl Beacon {
     pub(crate) fn new() -> Result<Arc<Self>> {
         let (epoll, nudge) = (Epoll::new()?, Signal::new()?);
         epoll.add(&*nudge, 0)?;
-        let beacon = Self { epoll, nudge, state: Mutex::default() };
-        beacon.nudge();
-        Ok(Arc::new(beacon))
+        nudge.raise();
+        let state = Mutex::new(BeaconState { nudged: true, ..BeaconState::default() });
+        Ok(Arc::new(Self { epoll, nudge, state }))
     }
 
-    /// Makes it readable until the next `show`.
-    pub(crate) fn nudge(&self) {
-        lock(&self.state).nudged = true;
+    /// Makes it readable until this half is shown again.
+    fn nudge(&self, half: Half) {
+        let mut state = lock(&self.state);
+        (state.halves[half as usize].1, state.nudged) = (true, true);
         self.nudge.raise();
     }
 
@@ -262,7 +263,13 @@ pub(crate) trait Watched: Source {
         }
     }
 
+    /// Wakes the loop to arm again, if it had armed this half.
     fn nudge(&mut self) {
-        self.watch().beacon.iter().for_each(|beacon| beacon.nudge());
+        let own = if Self::HALF == Half::Send { Interest::SENDING } else { Interest::RECEIVING };
+        if let Watch { beacon: Some(beacon), interest } = self.watch()
+            && !(*interest & own).is_empty()
+        {
+            beacon.nudge(Self::HALF);
+        }
     }
 }

@@ -10,7 +10,8 @@ use crate::error::Result;
 use crate::os::device::{Context, text};
 
 /// The most that a device can hold, over all processes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(test, derive(Default))]
 #[non_exhaustive]
 pub struct Limits {
     /// Queue pairs. A connection takes one.
@@ -36,7 +37,8 @@ pub struct Limits {
 }
 
 /// An RDMA device, at one moment. It keeps nothing open.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
+#[cfg_attr(test, derive(Default))]
 pub struct Device {
     pub(super) name: String,
     pub(super) iwarp: bool,

@@ -45,7 +45,7 @@ pub struct RdmaInfo {
     /// The completion vector whose interrupt wakes this end.
     pub completion_vector: u32,
     /// The path MTU in bytes.
-    pub mtu: usize,
+    pub mtu: u32,
     /// The traffic class of outgoing packets.
     pub traffic_class: u8,
     /// The most bytes that are sent inline.

@@ -87,6 +87,12 @@ struct State {
     closed: Option<Error>,
 }
 
+impl State {
+    fn has_news(&self) -> bool {
+        !self.queue.is_empty() || self.closed.is_some()
+    }
+}
+
 impl Lobby {
     pub(crate) fn new(capacity: usize) -> Result<Arc<Self>> {
         Ok(Arc::new(Self { state: Mutex::default(), signal: Signal::new()?, capacity }))
@@ -127,8 +133,13 @@ impl Lobby {
     }
 
     pub(crate) fn has_news(&self) -> bool {
+        lock(&self.state).has_news()
+    }
+
+    /// Gives an edge-triggered loop a new edge, if there is something to take.
+    pub(crate) fn remind(&self) -> bool {
         let state = lock(&self.state);
-        !state.queue.is_empty() || state.closed.is_some()
+        state.has_news().then(|| self.signal.raise()).is_some()
     }
 
     pub(crate) fn take(&self) -> Result<Option<Knock>> {

@@ -213,9 +213,13 @@ impl Rx {
         }
     }
 
-    pub(crate) fn wait_urgent(&mut self, mut patience: Patience) -> bool {
+    pub(crate) fn wait_urgent(&mut self, mut patience: Patience) -> Result<()> {
         let look = |rx: &mut Self| Ok(rx.is_pressing().then_some(()));
-        self.is_pressing() || matches!(self.wait(&mut patience, Wish::Urgent, look), Ok(Some(())))
+        self.end.common.birth.check()?;
+        if self.is_pressing() {
+            return Ok(());
+        }
+        self.wait(&mut patience, Wish::Urgent, look)?.ok_or(Error::TIMED_OUT)
     }
 
     #[inline(never)]
