@@ -21,6 +21,10 @@ use crate::wire::handshake::{Greeting, RdmaMode, Verdict};
 /// The status of a rejection when nobody listens on the port.
 const NO_LISTENER: i32 = 8;
 
+/// The kernel misses a neighbour's answer that comes before it has begun to wait, and then looks
+/// again only when the time is up. So the first try is short: ample for a local network.
+const FIRST_RESOLVE_MS: i32 = 100;
+
 const LIKELY_CAUSES: &str = "check that the peer's address is on an RDMA device, that UDP port 4791 \
     is not filtered, that both use the same RoCE version and MTU, or on InfiniBand that a subnet \
     manager runs; `ringway doctor` tests this side";
@@ -70,9 +74,18 @@ async fn attempt(
     }
     let ms = config.connect_timeout.as_millis().clamp(1, i32::MAX as u128) as i32;
     pause.stage(format!("while finding a path to the host; {LIKELY_CAUSES}"));
-    id.resolve_addr(from, to, ms)
-        .map_err(|cause| path::explain("resolve the address", about, cause))?;
-    expect(&id, sys::RDMA_CM_EVENT_ADDR_RESOLVED, about, pause).await?;
+    let resolve = |ms| {
+        id.resolve_addr(from, to, ms)
+            .map_err(|cause| path::explain("resolve the address", about, cause))
+    };
+    resolve(ms.min(FIRST_RESOLVE_MS))?;
+    match expect(&id, sys::RDMA_CM_EVENT_ADDR_RESOLVED, about, pause).await {
+        Err(error) if error.raw_os_error() == Some(libc::ETIMEDOUT) => {
+            resolve(ms)?;
+            expect(&id, sys::RDMA_CM_EVENT_ADDR_RESOLVED, about, pause).await?;
+        }
+        resolved => resolved?,
+    }
     id.resolve_route(ms).map_err(|cause| path::explain("resolve the route", about, cause))?;
     expect(&id, sys::RDMA_CM_EVENT_ROUTE_RESOLVED, about, pause).await?;
 
@@ -114,6 +127,11 @@ async fn attempt(
             }
             endpoint.into_link(answer.terms, &answer, true, config).map(Some)
         }
+        sys::RDMA_CM_EVENT_CONNECT_ERROR => refused(format!(
+            "the listener answered, but the connection could not be completed ({}); it has gone \
+             away since, or else {LIKELY_CAUSES}",
+            cause_of(&event)
+        )),
         _ => {
             let text = format!("{silence} ({}); {LIKELY_CAUSES}", cause_of(&event));
             Err(Error::new(ErrorKind::Unreachable, text))
