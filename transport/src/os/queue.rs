@@ -17,7 +17,7 @@ use super::cm::{Id, checked};
 use super::device::Context;
 use super::pages::Pages;
 use super::verbs::{Handle, LocalKey, ProtectionDomain, RemoteKey, locking_error};
-use crate::error::{Context as _, Error, Result};
+use crate::error::{Context as _, Error, ErrorKind, Result};
 
 pub(crate) type Completion = sys::ibv_wc;
 
@@ -175,7 +175,17 @@ impl Queue {
         let made = INLINE_SIZES.into_iter().map(create).find(|made| !too_much(made));
         let (qp, max_inline) = (made
             .unwrap_or_else(|| Err(io::Error::from_raw_os_error(libc::EINVAL))))
-        .map_err(|cause| locking_error("create a queue pair with rdma_create_qp", bytes, cause))?;
+        .map_err(|cause| {
+            let error = locking_error("create a queue pair with rdma_create_qp", bytes, cause);
+            // A device that has no queue pair left gives the same number.
+            match (error.kind(), device.attributes()) {
+                (kind @ ErrorKind::LockedMemory, Ok(limits)) => error.explained(
+                    kind,
+                    format_args!("or all {} queue pairs (max_qp) are in use", limits.max_qp),
+                ),
+                _ => error,
+            }
+        })?;
         Ok(Self {
             qp,
             max_inline,

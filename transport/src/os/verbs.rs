@@ -55,6 +55,10 @@ pub(crate) fn locked_memory_limit() -> Option<u64> {
 pub(super) fn locking_error(action: &str, bytes: usize, cause: io::Error) -> Error {
     let locks = matches!(cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM));
     let error = Error::os(format_args!("{action} ({bytes} bytes)"), cause);
+    if error.raw_os_error() == Some(libc::EIO) {
+        // The kernel's answer to any verb once the device has gone, which may be before its event.
+        return error.explained(ErrorKind::DeviceRemoved, "the RDMA device was removed");
+    }
     if !locks {
         return error;
     }
