@@ -16,7 +16,9 @@
 //! ```
 
 pub mod conformance;
+pub mod footprint;
 mod harness;
 pub mod loops;
+pub mod traffic;
 
 pub use harness::*;

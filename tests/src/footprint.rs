@@ -1,0 +1,84 @@
+//! What this process holds, for telling a leak from a steady state.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+/// The allocator keeps some of what is freed, and each new thread may add an arena and a stack.
+const SPARE_KIB: usize = 4 << 10;
+const SPARE_MAPPINGS: usize = 16;
+/// The background thread frees a connection some time after it is dropped.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// A process's descriptors and memory at one moment.
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    /// Open descriptors.
+    pub descriptors: usize,
+    /// Mapped regions.
+    pub mappings: usize,
+    /// Resident memory in KiB.
+    pub resident_kib: usize,
+    /// Memory that is pinned for a device, in KiB.
+    pub pinned_kib: usize,
+}
+
+impl Footprint {
+    /// This process's, now.
+    pub fn now() -> Self {
+        let read = |name| std::fs::read_to_string(format!("/proc/self/{name}")).expect("no /proc");
+        let status = read("status");
+        let kib = |key| {
+            let line = status.lines().find_map(|line| line.strip_prefix(key));
+            line.and_then(|line| line.split_whitespace().next()?.parse().ok()).unwrap_or(0)
+        };
+        Self {
+            descriptors: std::fs::read_dir("/proc/self/fd").expect("no /proc").count(),
+            mappings: read("maps").lines().count(),
+            resident_kib: kib("VmRSS:"),
+            pinned_kib: kib("VmPin:"),
+        }
+    }
+
+    /// This process's, once the count of descriptors has stopped changing.
+    pub fn settled() -> Self {
+        let mut last = Self::now();
+        loop {
+            std::thread::sleep(Duration::from_millis(200));
+            let earlier = std::mem::replace(&mut last, Self::now());
+            if earlier.descriptors == last.descriptors {
+                return last;
+            }
+        }
+    }
+
+    /// Waits until the process is back at this footprint, and gives the new one. Panics if it stays
+    /// larger.
+    #[track_caller]
+    pub fn assert_regained(self) -> Self {
+        let start = Instant::now();
+        loop {
+            let now = Self::now();
+            // A sanitizer holds freed memory back, and finds leaks by itself.
+            let sanitized = std::env::var_os("ASAN_OPTIONS").is_some();
+            let memory = now.mappings <= self.mappings + SPARE_MAPPINGS
+                && now.resident_kib <= self.resident_kib + SPARE_KIB;
+            let exact = now.descriptors <= self.descriptors && now.pinned_kib <= self.pinned_kib;
+            if exact && (memory || sanitized) {
+                return now;
+            }
+            assert!(start.elapsed() < PATIENCE, "a leak: from {self} to {now}");
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+}
+
+impl fmt::Display for Footprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { descriptors, mappings, resident_kib, pinned_kib } = self;
+        write!(
+            f,
+            "{descriptors} descriptors, {mappings} mappings, {resident_kib} KiB resident, \
+             {pinned_kib} KiB pinned"
+        )
+    }
+}

@@ -1,0 +1,217 @@
+//! A seeded stream of messages that goes out by every send path and is checked, byte for byte, on
+//! every receive path.
+//!
+//! Invariant: message `n` follows from the seed and `n` alone, so the receiver needs nothing from the
+//! sender to tell a torn, doubled, lost or reordered one.
+
+use std::io::Write;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use fastrand::Rng;
+use ringway::{Connection, ErrorKind, Receiver, Result, Sender, TryRecv};
+
+/// Several times the default ring's limit, and small enough for 8 MiB of locked memory.
+const LONGEST: usize = 512 << 10;
+/// Messages start at one of this many places in the noise, which a core's cache holds.
+const STARTS: usize = 64 << 10;
+/// So short that timed calls expire all the time, which must lose nothing.
+const IMPATIENT: Duration = Duration::from_micros(200);
+
+static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut noise = vec![0; STARTS + LONGEST];
+    Rng::with_seed(0).fill(&mut noise);
+    noise
+});
+
+/// How long a stream's messages are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sizes {
+    /// Under 128 bytes, but for one in 4,096.
+    MostlySmall,
+    /// From 0 bytes to 512 KiB, each power of two as likely as the next.
+    Mixed,
+}
+
+/// One direction's messages, and how far one end has got in them.
+#[derive(Clone, Debug)]
+pub struct Traffic {
+    seed: u64,
+    sizes: Sizes,
+    pauses: bool,
+    rng: Rng,
+    /// Messages sent, or received and checked.
+    pub done: u64,
+    /// Their bytes.
+    pub bytes: u64,
+}
+
+impl Traffic {
+    /// The stream's start. Both ends give the same arguments.
+    pub fn new(seed: u64, sizes: Sizes) -> Self {
+        Self { seed, sizes, pauses: false, rng: Rng::with_seed(seed), done: 0, bytes: 0 }
+    }
+
+    /// Makes this end pause now and then, for long enough that the other falls asleep.
+    #[must_use]
+    pub fn with_pauses(self) -> Self {
+        Self { pauses: true, ..self }
+    }
+
+    /// The message that comes next.
+    #[inline]
+    pub fn upcoming(&self) -> &'static [u8] {
+        let bits =
+            Rng::with_seed(self.seed ^ self.done.wrapping_mul(0x9e37_79b9_7f4a_7c15)).u64(..);
+        let small = self.sizes == Sizes::MostlySmall && bits >> 52 != 0;
+        let bound = if small { 128 } else { LONGEST >> ((bits >> 40 & 0xfff) % 20) };
+        &NOISE[bits as usize % STARTS..][..(bits >> 16) as usize & (bound - 1)]
+    }
+
+    #[inline]
+    fn advance(&mut self, len: usize) {
+        self.done += 1;
+        self.bytes += len as u64;
+    }
+
+    /// Panics unless `message` is the next one.
+    #[inline]
+    pub fn check(&mut self, message: &[u8]) {
+        let wanted = self.upcoming();
+        assert!(
+            message == wanted,
+            "message {} of seed {} has {} bytes and should have {}; the first wrong one is at {:?}",
+            self.done,
+            self.seed,
+            message.len(),
+            wanted.len(),
+            message.iter().zip(wanted).position(|(got, wanted)| got != wanted),
+        );
+        self.advance(message.len());
+    }
+
+    fn pause(&mut self) {
+        if self.pauses && self.rng.u32(..1024) == 0 {
+            std::thread::sleep(Duration::from_micros(self.rng.u64(..2000)));
+        }
+    }
+
+    /// Sends until `total` messages have gone.
+    pub fn send_until(&mut self, tx: &mut Sender, total: u64) -> Result<()> {
+        while self.done < total {
+            self.pause();
+            let path = self.rng.u8(..8);
+            if path == 0 {
+                let mut batch = tx.batch();
+                for _ in 0..self.rng.u64(1..=2048).min(total - self.done) {
+                    let message = self.upcoming();
+                    batch.send(message)?;
+                    self.advance(message.len());
+                }
+                batch.flush()?;
+                continue;
+            }
+            // Pool buffers cost the most, and would crowd the rest out.
+            let run = if path >= 6 { 2 } else { 64 };
+            for _ in 0..self.rng.u64(1..=run).min(total - self.done) {
+                let message = self.upcoming();
+                send_by(path, tx, message)?;
+                self.advance(message.len());
+            }
+        }
+        Ok(())
+    }
+
+    /// Receives and checks until at least `total` messages have come. Gives false if the sender
+    /// finished before that.
+    pub fn receive_until(&mut self, rx: &mut Receiver, total: u64) -> Result<bool> {
+        while self.done < total {
+            self.pause();
+            // Mixed with the count, so that the two ends do not choose in step.
+            let path = (self.rng.u64(..) ^ self.done) % 6;
+            let run = if path == 5 { 2 } else { 128 };
+            let stop = total.min(self.done + self.rng.u64(1..=run));
+            while self.done < stop {
+                if !self.receive_by(path, rx)? {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// Receives and checks until the sender finishes or the connection fails.
+    pub fn receive_all(&mut self, rx: &mut Receiver) -> Result<()> {
+        self.receive_until(rx, u64::MAX).map(drop)
+    }
+
+    fn receive_by(&mut self, path: u64, rx: &mut Receiver) -> Result<bool> {
+        let checked = match path {
+            0 => rx.recv()?.map(|message| self.check(&message)),
+            1 => rx.recv_ref()?.map(|message| self.check(&message)),
+            2 => rx.drain(|message| self.check(message))?.map(drop),
+            3 => match rx.try_recv()? {
+                TryRecv::Empty => return self.receive_by(1, rx),
+                found => found.message().map(|message| self.check(&message)),
+            },
+            4 => match rx.recv_timeout(IMPATIENT) {
+                Err(error) if error.kind() == ErrorKind::TimedOut => return self.receive_by(0, rx),
+                found => found?.map(|message| self.check(&message)),
+            },
+            _ => {
+                let Some(len) = rx.peek()?.map(|preview| preview.len) else { return Ok(false) };
+                let buf = rx.pool().alloc(len)?;
+                rx.land_in(buf)?;
+                return self.receive_by(0, rx);
+            }
+        };
+        Ok(checked.is_some())
+    }
+}
+
+fn send_by(path: u8, tx: &mut Sender, message: &[u8]) -> Result<()> {
+    let filled = |tx: &Sender| {
+        tx.pool().alloc(message.len()).map(|mut buf| {
+            buf.copy_from_slice(message);
+            buf
+        })
+    };
+    let hasty = match path {
+        1 => return tx.send(message),
+        2 => {
+            let mut slot = tx.reserve(message.len())?;
+            slot.copy_from_slice(message);
+            return slot.send();
+        }
+        3 => {
+            let (mut writer, (head, tail)) = (tx.writer(), message.split_at(message.len() / 3));
+            writer.write_all(head)?;
+            writer.write_all(tail)?;
+            return writer.send();
+        }
+        4 => tx.try_send(message),
+        5 => tx.send_timeout(message, IMPATIENT),
+        6 => return Ok(tx.send_buf(filled(tx)?)?),
+        _ => return tx.send_shared(&[], &filled(tx)?.freeze()).map(drop),
+    };
+    match hasty {
+        Err(error) if matches!(error.kind(), ErrorKind::Full | ErrorKind::TimedOut) => {
+            tx.send(message)
+        }
+        sent => sent,
+    }
+}
+
+/// Has both ends send `total` messages of `stream` while they read the other's, and then close.
+pub fn flood_both_ways((a, b): (Connection, Connection), stream: &Traffic, total: u64) {
+    std::thread::scope(|scope| {
+        for (mut tx, mut rx) in [a.into_split(), b.into_split()] {
+            let (mut sent, mut got) = (stream.clone(), stream.clone());
+            scope.spawn(move || sent.send_until(&mut tx, total).and_then(|()| tx.close()).unwrap());
+            scope.spawn(move || {
+                got.receive_all(&mut rx).unwrap();
+                assert_eq!(got.done, total);
+            });
+        }
+    });
+}
