@@ -1,0 +1,46 @@
+//! The contract under real faults, on sockets and on an RDMA device. Counts are scaled down unless
+//! `RINGWAY_TEST_FULL=1`.
+
+mod environment;
+mod flow;
+mod fork;
+mod peers;
+mod signals;
+mod teardown;
+
+use environment::*;
+use flow::*;
+use fork::*;
+use peers::*;
+use ringway_tests::scenarios;
+use signals::*;
+use teardown::*;
+
+scenarios!([sockets, device]:
+    a_peer_killed_at_any_point_leaves_a_prefix_and_an_error,
+    a_peer_stopped_for_longer_than_the_liveness_time_is_not_lost,
+    signals_neither_fail_nor_shorten_a_blocking_call,
+    writing_to_a_dead_peer_raises_no_sigpipe,
+    a_forked_child_cannot_harm_its_parent,
+    a_forked_child_does_not_keep_what_its_parent_closes,
+    no_wake_up_is_lost_whatever_the_pause,
+    full_windows_wait_unharmed_for_a_late_reader,
+    big_messages_from_many_senders_pass_while_the_receiver_sends,
+    two_ends_that_only_send_are_told_so_and_lose_nothing,
+    the_smallest_window_flooded_both_ways_keeps_moving,
+    a_big_message_arrives_while_its_sender_makes_no_call,
+    sleepers_that_were_woken_unevenly_are_freed_even_by_a_panic,
+    refused_connects_fail_by_kind_and_leak_nothing,
+    a_handshake_given_up_at_any_step_leaks_nothing,
+    handles_can_be_dropped_in_any_order,
+    running_out_of_descriptors_names_the_limit_and_spares_open_connections,
+    a_first_exchange_works_in_every_new_process,
+);
+scenarios!([shm]:
+    a_full_shared_memory_mount_does_not_matter,
+    a_killed_client_of_another_user_leaves_nothing_behind,
+);
+scenarios!([device]:
+    ten_default_connections_fit_in_8_mib_of_locked_memory,
+    too_little_locked_memory_is_explained_and_leaks_nothing,
+);

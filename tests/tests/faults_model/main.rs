@@ -1,0 +1,44 @@
+//! The contract under faults on the strict card model: the scenarios that need no second process, a
+//! peer that breaks the protocol with raw verbs, and cards that are small, pulled or cut off.
+
+#[macro_use]
+#[allow(unused_macros, reason = "some are for the tests of the model itself")]
+#[path = "../../../card-model/tests/common/mod.rs"]
+mod verbs;
+
+mod cards;
+#[path = "../faults/flow.rs"]
+mod flow;
+mod rogue;
+#[path = "../faults/teardown.rs"]
+mod teardown;
+#[allow(dead_code, reason = "some of it is for sockets")]
+#[path = "../rogue_sockets/wire.rs"]
+mod wire;
+
+use cards::*;
+use flow::*;
+use ringway_tests::scenarios;
+use rogue::*;
+use teardown::*;
+
+scenarios!([roce_write, e810_send]:
+    no_wake_up_is_lost_whatever_the_pause,
+    full_windows_wait_unharmed_for_a_late_reader,
+    big_messages_from_many_senders_pass_while_the_receiver_sends,
+    two_ends_that_only_send_are_told_so_and_lose_nothing,
+    the_smallest_window_flooded_both_ways_keeps_moving,
+    a_big_message_arrives_while_its_sender_makes_no_call,
+    sleepers_that_were_woken_unevenly_are_freed_even_by_a_panic,
+    refused_connects_fail_by_kind_and_leak_nothing,
+    a_handshake_given_up_at_any_step_leaks_nothing,
+    handles_can_be_dropped_in_any_order,
+    a_garbled_request_is_rejected_unseen,
+    a_garbled_answer_fails_the_connect,
+    requests_that_wait_are_bounded_in_number,
+    garbled_frames_end_that_connection_alone,
+    false_credits_and_notices_end_that_connection_alone,
+    a_descriptor_for_memory_that_is_not_there_delivers_nothing,
+    a_small_card_clamps_depths_and_names_what_runs_out,
+);
+scenarios!([model]: a_card_pulled_at_any_point_wakes_everyone_and_works_on_its_return);

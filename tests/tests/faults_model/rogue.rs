@@ -1,0 +1,169 @@
+//! A peer made of raw verbs, against the test's own listener.
+
+use std::net::SocketAddr;
+
+use ringway::{Connection, ErrorKind, Listener, RdmaMode};
+use ringway_card_model::Rule;
+use ringway_tests::{PATIENCE, Target, assert_fails, eventually};
+
+use crate::verbs::*;
+use crate::wire::{
+    RING, Victim, assert_prelude_then_protocol_error, changed, descriptor, garbled_frames,
+    garbled_greetings, greeting, prelude,
+};
+
+const ROOMY: Settings = Settings { queue: 64, cq: 128, ..USUAL };
+
+// The bits of an immediate.
+const RECEIVES: u32 = 7;
+const DESCRIPTORS: u32 = 17;
+const CONTROL: u32 = 1 << 23;
+const WRAP: u32 = 1 << 24;
+
+fn writes(t: &Target) -> bool {
+    t.mode() == Some(RdmaMode::WriteRing)
+}
+
+fn in_mode(t: &Target, greeting: Vec<u8>) -> Vec<u8> {
+    let mode = greeting[6] | u8::from(!writes(t));
+    changed(greeting, 6, mode)
+}
+
+/// A raw client that has sent `request`.
+fn knock(t: &Target, listener: &Listener, request: &[u8]) -> End {
+    let to = SocketAddr::new(t.ip(), listener.local_addr().port().unwrap());
+    let end = End::new(Id::towards(to, &[]).unwrap(), ROOMY).unwrap();
+    (0..32).for_each(|id| end.receive(id, &[]));
+    end.connect(request).unwrap();
+    end
+}
+
+struct Rogue {
+    end: End,
+    /// Where the next write goes.
+    ring: ibv_send_wr_rdma,
+    opcode: u32,
+}
+
+impl Rogue {
+    /// Connects, and sends the prelude.
+    fn connect(t: &Target, victim: &Victim) -> (Self, Connection) {
+        let end = knock(t, &victim.listener, &in_mode(t, greeting(0)));
+        let conn = victim.listener.accept_timeout(PATIENCE).unwrap();
+        let answer = end.id.expect(RDMA_CM_EVENT_ESTABLISHED).data;
+        let ring = ibv_send_wr_rdma {
+            remote_addr: u64::from_le_bytes(answer[8..16].try_into().unwrap()),
+            rkey: u32::from_le_bytes(answer[16..20].try_into().unwrap()),
+        };
+        let opcode = if writes(t) { IBV_WR_RDMA_WRITE_WITH_IMM } else { IBV_WR_SEND_WITH_IMM };
+        let mut rogue = Self { end, ring, opcode };
+        rogue.post(0, &prelude());
+        (rogue, conn)
+    }
+
+    fn post(&mut self, immediate: u32, bytes: &[u8]) {
+        self.end.fill(0, bytes);
+        let local = [self.end.local(0, bytes.len() as u32)];
+        self.end.post(immediate, self.opcode, &local[..usize::from(!bytes.is_empty())], self.ring);
+        self.ring.remote_addr += bytes.len() as u64;
+        // It may fail, if the victim hangs up before it has acknowledged.
+        while self.end.completion().wr_id != u64::from(immediate) {}
+    }
+}
+
+pub(crate) fn a_garbled_request_is_rejected_unseen(t: &Target) {
+    let mut victim = Victim::new(t, &t.config());
+    for request in garbled_greetings(0).chain([vec![], changed(greeting(0), 7, 200)]) {
+        let end = knock(t, &victim.listener, &request);
+        assert_eq!(&end.id.expect(RDMA_CM_EVENT_REJECTED).data[..6], b"RWAY\x01\x03");
+    }
+    victim.assert_unharmed();
+}
+
+pub(crate) fn a_garbled_answer_fails_the_connect(t: &Target) {
+    for answer in garbled_greetings(1).chain([changed(greeting(1), 20, 30)]) {
+        let poser = Id::listen((t.ip(), 0)).unwrap();
+        let address = format!("rdma://{}", SocketAddr::new(t.ip(), poser.port()));
+        std::thread::scope(|scope| {
+            let client = scope.spawn(|| {
+                t.enter();
+                Connection::connect_with(&address, &t.config()).unwrap_err()
+            });
+            let end = End::new(poser.incoming().unwrap().0, ROOMY).unwrap();
+            end.accept(&in_mode(t, answer)).unwrap();
+            let error = client.join().unwrap();
+            assert!(
+                matches!(error.kind(), ErrorKind::Protocol | ErrorKind::Incompatible),
+                "{error:?}"
+            );
+        });
+    }
+}
+
+pub(crate) fn requests_that_wait_are_bounded_in_number(t: &Target) {
+    let listener = t.listen_with(&t.config().backlog(4));
+    let ends = Vec::from_iter((0..12).map(|_| knock(t, &listener, &in_mode(t, greeting(0)))));
+    let answered = || ends.iter().filter(|end| end.id.has_event());
+    eventually("only 4 are kept", || answered().count() == 8);
+    let answer = answered().next().unwrap().id.expect(RDMA_CM_EVENT_REJECTED).data;
+    assert!(String::from_utf8_lossy(&answer).contains("Config::backlog"));
+    // Nothing is set up for a request until it is accepted.
+    assert_eq!(t.fabric().card(0).pinned_bytes(), 0);
+}
+
+pub(crate) fn garbled_frames_end_that_connection_alone(t: &Target) {
+    let mut victim = Victim::new(t, &t.config());
+    let own = [("zeros", vec![0; 16]), ("part of a frame", vec![1; 5])];
+    for (case, garbage) in garbled_frames().into_iter().chain(own) {
+        let (mut rogue, conn) = Rogue::connect(t, &victim);
+        rogue.post(0, &garbage);
+        assert_prelude_then_protocol_error(conn, case);
+        eventually("the rogue is hung up on", || rogue.end.id.has_event());
+    }
+    victim.assert_unharmed();
+}
+
+pub(crate) fn false_credits_and_notices_end_that_connection_alone(t: &Target) {
+    let mut victim = Victim::new(t, &t.config());
+    for (case, immediate, bytes) in [
+        ("receives that were never used", CONTROL | 1000 << RECEIVES, vec![]),
+        ("a descriptor that was never sent", CONTROL | 1 << DESCRIPTORS, vec![]),
+        ("a reserved bit", 1 << 31, vec![]),
+        ("data in a control post", CONTROL, prelude()),
+    ] {
+        let (mut rogue, conn) = Rogue::connect(t, &victim);
+        rogue.post(immediate, &bytes);
+        assert_prelude_then_protocol_error(conn, case);
+    }
+    let (mut rogue, conn) = Rogue::connect(t, &victim);
+    rogue.opcode = IBV_WR_SEND;
+    rogue.post(0, &[]);
+    assert_prelude_then_protocol_error(conn, "no immediate");
+    if writes(t) {
+        let (mut rogue, conn) = Rogue::connect(t, &victim);
+        rogue.post(CONTROL | 127, &[]);
+        assert_prelude_then_protocol_error(conn, "ring space that was never used");
+        let (mut rogue, conn) = Rogue::connect(t, &victim);
+        rogue.post(WRAP, &vec![0; RING / 2]);
+        assert_prelude_then_protocol_error(conn, "a wrap over what is unread");
+    }
+    victim.assert_unharmed();
+}
+
+pub(crate) fn a_descriptor_for_memory_that_is_not_there_delivers_nothing(t: &Target) {
+    let mut victim = Victim::new(t, &t.config());
+    for (len, wrong_key) in [(64, 0x5555), (BYTES as u64 + 1, 0)] {
+        let (mut rogue, mut conn) = Rogue::connect(t, &victim);
+        let place = rogue.end.remote(0);
+        rogue.post(0, &descriptor(len, place.remote_addr, place.rkey ^ wrong_key, 0));
+        assert_eq!(&conn.recv().unwrap().unwrap()[..], b"sound");
+        assert_fails(conn.recv_timeout(PATIENCE), ErrorKind::Protocol, &["key or an address"]);
+        // The card refuses the read that the rogue asked for, and nothing else.
+        let violations = t.fabric().take_violations();
+        assert!(
+            violations.iter().all(|it| matches!(it.rule, Rule::BadKey | Rule::OutOfBounds)),
+            "{violations:?}"
+        );
+    }
+    victim.assert_unharmed();
+}
