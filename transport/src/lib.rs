@@ -60,6 +60,8 @@ mod conn;
 mod error;
 pub mod fabric;
 mod link;
+#[cfg(doctest)]
+mod misuse;
 mod os;
 mod patience;
 mod pool;

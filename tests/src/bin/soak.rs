@@ -76,7 +76,7 @@ impl Round {
     }
 
     fn sizes(seed: u64) -> Sizes {
-        if seed % 4 == 0 { Sizes::Mixed } else { Sizes::MostlySmall }
+        if seed.is_multiple_of(4) { Sizes::Mixed } else { Sizes::MostlySmall }
     }
 
     fn config(self, side: usize) -> Config {

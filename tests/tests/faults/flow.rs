@@ -45,7 +45,7 @@ pub(crate) fn full_windows_wait_unharmed_for_a_late_reader(t: &Target) {
     let config = t.config().ring_size(16 << 10);
     let mut pairs: Vec<_> = (0..32).map(|_| (t.pair_with(&config), 0)).collect();
     // Small messages use up the receives and the queues, and large ones the bytes.
-    let len = |index: usize| if index % 2 == 0 && !t.is_tcp() { 8 } else { 2000 };
+    let len = |index: usize| if index.is_multiple_of(2) && !t.is_tcp() { 8 } else { 2000 };
     for (index, ((tx, _), sent)) in pairs.iter_mut().enumerate() {
         let full =
             (0..).try_for_each(|_| tx.try_send(&pattern(*sent, len(index))).map(|()| *sent += 1));

@@ -98,7 +98,8 @@ pub(crate) fn signals_neither_fail_nor_shorten_a_blocking_call(t: &Target) {
             );
         }
 
-        let sends: [(usize, fn(&mut Connection, usize) -> Result<()>); 5] = [
+        type Call = fn(&mut Connection, usize) -> Result<()>;
+        let sends: [(usize, Call); 5] = [
             (4000, |tx, len| tx.send(&vec![1; len])),
             (4000, |tx, len| tx.reserve(len)?.send()),
             (4000, |tx, len| tx.batch().send(&vec![1; len])),
