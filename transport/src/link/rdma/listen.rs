@@ -1,7 +1,7 @@
 //! The listener's way through rdma_cm. A request arrives whole, so no client can stall in it.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use ringway_verbs_sys as sys;
 
@@ -14,6 +14,7 @@ use crate::link::doorman::gave_up;
 use crate::link::lobby::Door;
 use crate::link::{Knock, Link, Lobby};
 use crate::os::cm::{Event, Id, IdOption, Reads};
+use crate::os::lock;
 use crate::os::poll::{READABLE, WaitSet};
 use crate::service::{Job, Next, Task};
 use crate::wire::handshake::{Greeting, Verdict};
@@ -59,23 +60,23 @@ struct Porter {
 impl Porter {
     fn receive(&self, mut id: Id, event: &Event) {
         match self.screen(&mut id, event) {
-            Ok((request, _)) if self.insists_on_other_mode(&request) => {
+            Ok((request, ..)) if self.insists_on_other_mode(&request) => {
                 id.reject(&Greeting::denial(Verdict::WrongMode, &[]).encode());
             }
-            Ok((request, peer)) => {
-                let door = RdmaDoor { id: Arc::new(id), reads: event.reads, accepted: false };
+            Ok((request, peer, usher)) => {
+                let door = RdmaDoor::new(id, event.reads, usher);
                 self.lobby.push(Ok(Knock::new(request, peer, door)));
             }
             Err(error) => id.reject(&self.lobby.refuse(error).encode()),
         }
     }
 
-    fn screen(&self, id: &mut Id, event: &Event) -> Result<(Greeting, Address)> {
+    fn screen(&self, id: &mut Id, event: &Event) -> Result<(Greeting, Address, Job)> {
         let request = Greeting::decode(&event.data)?.into_request()?;
         path::check_device(id, &self.config)?;
         let peer = id.addresses()[1].ok_or_else(|| Error::protocol("an address that is not IP"))?;
         id.move_to_own_channel().cannot("accept a connection")?;
-        Ok((request, Address::from_socket(Backend::Rdma, peer)))
+        Ok((request, Address::from_socket(Backend::Rdma, peer), Job::new()?))
     }
 
     fn insists_on_other_mode(&self, request: &Greeting) -> bool {
@@ -105,30 +106,68 @@ impl Task for Porter {
     }
 }
 
+/// A request's id, or why it has been destroyed.
+type Waiting = Arc<Mutex<Result<Arc<Id>>>>;
+
+/// Why a request can no longer be answered, if its events tell.
+fn ending(id: &Id) -> Option<Error> {
+    std::iter::from_fn(|| id.next_event().ok().flatten()).find_map(|event| match event.kind {
+        sys::RDMA_CM_EVENT_REJECTED => Some(gave_up()),
+        sys::RDMA_CM_EVENT_DEVICE_REMOVAL => Some(device_removed()),
+        _ => None,
+    })
+}
+
+/// The task that watches a request until it is answered. The application may keep one for any
+/// time, and a device's removal blocks for as long as an id is left on it.
+struct Usher(Waiting);
+
+impl Task for Usher {
+    fn run(&mut self, waits: &mut WaitSet) -> Next {
+        let mut waiting = lock(&self.0);
+        let Ok(id) = &*waiting else { return Next::Done };
+        let Some(error) = ending(id) else {
+            waits.add(id.channel().clone(), READABLE);
+            return Next::Wait(None);
+        };
+        *waiting = Err(error);
+        Next::Done
+    }
+}
+
 struct RdmaDoor {
-    id: Arc<Id>,
+    waiting: Waiting,
+    usher: Job,
     /// What the client allows, as seen from here.
     reads: Reads,
-    accepted: bool,
+}
+
+impl RdmaDoor {
+    fn new(id: Id, reads: Reads, usher: Job) -> Self {
+        let waiting = Arc::new(Mutex::new(Ok(Arc::new(id))));
+        usher.start(Usher(waiting.clone()));
+        Self { waiting, usher, reads }
+    }
+
+    /// The id, whose events are the caller's from now on.
+    fn take_over(&self) -> Result<Arc<Id>> {
+        self.usher.cancel();
+        lock(&self.waiting).clone()
+    }
 }
 
 impl Door for RdmaDoor {
     fn admit(&mut self, request: &Greeting, mut answer: Greeting, config: &Config) -> Result<Link> {
-        let endpoint = Endpoint::new(&self.id, answer.terms, config).map_err(|error| {
-            // No event tells of a request that was withdrawn; it just takes no queue pair.
-            match error.raw_os_error() {
-                Some(libc::EINVAL) => {
-                    error.explained(ErrorKind::PeerLost, "the client has given up")
-                }
-                _ => error,
-            }
-        })?;
+        let id = self.take_over()?;
+        // A queue pair cannot be made for a request that has been withdrawn.
+        let endpoint = Endpoint::new(&id, answer.terms, config)
+            .map_err(|error| ending(&id).unwrap_or(error))?;
         endpoint.introduce(&mut answer);
         let reads = Reads {
             incoming: endpoint.reads.incoming.min(self.reads.incoming),
             outgoing: endpoint.reads.outgoing.min(self.reads.outgoing),
         };
-        self.id.accept(&answer.encode(), reads).map_err(|cause| {
+        id.accept(&answer.encode(), reads).map_err(|cause| {
             match verb_failed("accept", cause) {
                 // The kernel has only EINVAL for a client that has given up.
                 error if error.kind() == ErrorKind::Other => gave_up(),
@@ -140,10 +179,8 @@ impl Door for RdmaDoor {
     }
 
     fn deny(&mut self, answer: &Greeting) {
-        // After a yes, a rejection leaves the kernel repeating that yes, and destroying the id then
-        // blocks for over a minute. Destroying it tells the client too.
-        if !self.accepted {
-            self.id.reject(&answer.encode());
+        if let Ok(id) = self.take_over() {
+            id.reject(&answer.encode());
         }
     }
 }
