@@ -231,6 +231,18 @@ impl Id {
         }
     }
 
+    /// The MTU of the path that the connecting side chose, as an `IBV_MTU_*` value, if it is known.
+    pub(crate) fn path_mtu(&self) -> Option<u32> {
+        /// `offsetof(struct ibv_sa_path_rec, mtu)`.
+        const MTU_OFFSET: usize = 58;
+        // SAFETY: the id is alive, and owns `num_paths` whole records.
+        unsafe {
+            let route = (*self.handle.raw()).route;
+            (route.num_paths > 0 && !route.path_rec.is_null())
+                .then(|| route.path_rec.cast::<u8>().add(MTU_OFFSET).read().into())
+        }
+    }
+
     /// The local address and the peer's, as far as they are known.
     pub(crate) fn addresses(&self) -> [Option<SocketAddr>; 2] {
         // SAFETY: the id is alive.

@@ -74,6 +74,7 @@ impl Porter {
     fn screen(&self, id: &mut Id, event: &Event) -> Result<(Greeting, Address, Job)> {
         let request = Greeting::decode(&event.data)?.into_request()?;
         path::check_device(id, &self.config)?;
+        path::check_mtu(id)?;
         let peer = id.addresses()[1].ok_or_else(|| Error::protocol("an address that is not IP"))?;
         id.move_to_own_channel().cannot("accept a connection")?;
         Ok((request, Address::from_socket(Backend::Rdma, peer), Job::new()?))

@@ -110,6 +110,23 @@ pub(super) fn check_device(id: &Id, config: &Config) -> Result<Context> {
     }
 }
 
+/// On RoCE a client takes the path's MTU from its own port, and nothing checks that ours carries it.
+/// The connection would come up, and die at its first long message.
+pub(super) fn check_mtu(request: &Id) -> Result<()> {
+    let Some(((device, port), theirs)) = request.device().zip(request.path_mtu()) else {
+        return Ok(());
+    };
+    let [ours, theirs] = [device.port(port)?.active_mtu, theirs].map(|mtu| 128 << mtu.min(5));
+    if theirs <= ours {
+        return Ok(());
+    }
+    let text = format_args!(
+        "the RDMA MTU is {theirs} at the client but {ours} at the listener; give both interfaces \
+         the same MTU"
+    );
+    Err(Error::new(ErrorKind::Unavailable, text))
+}
+
 pub(super) fn choose_vector(device: &Context, config: &Config) -> Result<u32> {
     static DEALT: AtomicU32 = AtomicU32::new(0);
     let count = device.completion_vectors().max(1);
