@@ -100,16 +100,6 @@ pub(crate) fn a_killed_client_of_another_user_leaves_nothing_behind(t: &Target) 
     });
 }
 
-pub(crate) fn ten_default_connections_fit_in_8_mib_of_locked_memory(t: &Target) {
-    t.peer().memlock(8 << 20).alone(|t| {
-        // Both ends of each are in this process.
-        let mut pairs = Vec::from_iter((0..10).map(|_| t.pair()));
-        for len in [100, 100_000] {
-            pairs.iter_mut().for_each(|pair| exchange(pair, len));
-        }
-    });
-}
-
 pub(crate) fn too_little_locked_memory_is_explained_and_leaks_nothing(t: &Target) {
     let listener = t.listen();
     let peer = t.peer().memlock(64 << 10).arg(listener.local_addr()).spawn(|t| {

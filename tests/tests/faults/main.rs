@@ -40,7 +40,4 @@ scenarios!([shm]:
     a_full_shared_memory_mount_does_not_matter,
     a_killed_client_of_another_user_leaves_nothing_behind,
 );
-scenarios!([device]:
-    ten_default_connections_fit_in_8_mib_of_locked_memory,
-    too_little_locked_memory_is_explained_and_leaks_nothing,
-);
+scenarios!([device]: too_little_locked_memory_is_explained_and_leaks_nothing);

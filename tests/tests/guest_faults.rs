@@ -1,0 +1,352 @@
+//! The contract while Soft-RoCE devices and their links are removed, cut, lossy or set up oddly. Each
+//! test makes a pair of devices of its own, so nothing needs restoring.
+
+use std::net::IpAddr;
+use std::process::Command;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ringway::fabric::RoceVersion;
+use ringway::{Config, Connection, ErrorKind, Listener, Pool};
+use ringway_tests::traffic::{Sizes, Traffic, flood_both_ways};
+use ringway_tests::{
+    PATIENCE, Target, assert_fails, assert_pattern, eventually, is_full_run, pattern, scenarios,
+    seed,
+};
+
+scenarios!([device]:
+    a_deleted_device_wakes_its_waiters_spares_the_rest_and_works_on_its_return,
+    packet_loss_loses_no_message,
+    a_silent_link_is_noticed_idle_and_busy_and_a_short_outage_is_not,
+);
+scenarios!([device_write]:
+    a_silent_tcp_link_is_noticed_idle_and_with_data_in_flight,
+    a_neighbour_that_answers_at_once_or_late_is_connected_to,
+    ends_with_different_mtus_deliver_or_refuse,
+    a_filtered_roce_port_fails_the_connect_in_words,
+    the_gid_follows_the_address_past_holes_and_ports_that_are_down,
+    private_and_link_local_ipv6_addresses_work_as_printed,
+    one_listener_serves_two_devices_and_forwards_between_them,
+);
+
+const NEAR: &str = "198.51.100.1";
+const FAR: &str = "198.51.100.2";
+/// Short, yet the device's retries outlast the pauses of an emulator on a crowded machine.
+const LIVENESS: Duration = Duration::from_secs(4);
+
+fn shell(script: &str) {
+    assert!(
+        std::env::var_os("RINGWAY_TEST_GUEST").is_some(),
+        "this breaks links: run scripts/test"
+    );
+    assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
+}
+
+fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+/// Devices `left` and `right` on the interfaces `near` and `far`, which are joined. No name says RDMA.
+struct Rig;
+
+impl Rig {
+    fn new() -> Self {
+        Self::after("")
+    }
+
+    /// Runs `setup` before the devices are made.
+    fn after(setup: &str) -> Self {
+        shell(&format!(
+            "ip -b - <<END
+             link add near mtu 4200 type veth peer name far mtu 4200
+             address add {NEAR}/24 dev near
+             address add {FAR}/24 dev far
+             link set near up
+             link set far up\nEND
+             for link in near far; do echo 1 >/proc/sys/net/ipv4/conf/$link/accept_local; done
+             {setup}
+             rdma link add left type rxe netdev near; rdma link add right type rxe netdev far"
+        ));
+        Self
+    }
+
+    fn listen(&self, config: &Config) -> Listener {
+        Listener::bind_with(format!("rdma://{NEAR}:0"), config).unwrap()
+    }
+
+    /// A client on `right`, and a server on `left`.
+    fn pair(&self, config: &Config) -> (Connection, Connection) {
+        Connection::pair_with(format!("rdma://{NEAR}:0"), &config.clone().source(ip(FAR))).unwrap()
+    }
+
+    fn lose(&self, percent: u8) {
+        shell(&format!(
+            "printf 'qdisc replace dev %s root netem loss {percent}%%\\n' near far | tc -b -"
+        ));
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        let script = "rdma link del left & rdma link del right; wait; ip link del near";
+        let _ = Command::new("timeout").args(["-s", "KILL", "60", "sh", "-c", script]).status();
+    }
+}
+
+fn exchange((a, b): &mut (Connection, Connection), lens: &[usize]) {
+    for &len in lens {
+        a.send(&pattern(1, len)).unwrap();
+        b.send(&pattern(2, len)).unwrap();
+        assert_pattern(&b.recv_timeout(PATIENCE).unwrap().unwrap(), 1, len);
+        assert_pattern(&a.recv_timeout(PATIENCE).unwrap().unwrap(), 2, len);
+    }
+}
+
+/// Sends and receives without end, and gives both halves back once they have failed with `kind`.
+fn run_until_it_fails(end: Connection, kind: ErrorKind) -> thread::JoinHandle<impl Send> {
+    thread::spawn(move || {
+        let ((mut tx, mut rx), stream) = (end.into_split(), Traffic::new(seed(), Sizes::Mixed));
+        thread::scope(|scope| {
+            scope.spawn(|| assert_fails(stream.clone().send_until(&mut tx, u64::MAX), kind, &[]));
+            assert_fails(stream.clone().receive_all(&mut rx), kind, &[]);
+        });
+        (tx, rx)
+    })
+}
+
+fn a_deleted_device_wakes_its_waiters_spares_the_rest_and_works_on_its_return(t: &Target) {
+    let (rig, config) = (Rig::new(), t.config().max_in_flight(256 << 10));
+    let (mut bystanders, listener) = (t.pair(), rig.listen(&config));
+    let [(_idle_peer, mut idle), (_deaf, mut blocked), (busy_peer, busy), (mut giver, mut holder)] =
+        [(); 4].map(|()| rig.pair(&config));
+    // Held throughout, by an application that makes no call on them.
+    giver.send(&pattern(1, 100_000)).unwrap();
+    let (message, buf) = (holder.recv().unwrap().unwrap(), holder.pool().alloc(100_000).unwrap());
+    let (address, source) = (listener.local_addr(), config.clone().source(ip(FAR)));
+    let waiting = thread::spawn(move || Connection::connect_with(address, &source));
+    let request = listener.request_timeout(PATIENCE).unwrap();
+
+    let removed = ErrorKind::DeviceRemoved;
+    let busy =
+        [run_until_it_fails(busy, removed), run_until_it_fails(busy_peer, ErrorKind::PeerLost)];
+    let _halves = thread::scope(|scope| {
+        scope.spawn(|| assert_fails(listener.accept(), removed, &["removed"]));
+        scope.spawn(|| assert_fails(idle.recv(), removed, &["removed"]));
+        scope
+            .spawn(|| assert_fails((0..).try_for_each(|_| blocked.send(&[1; 9000])), removed, &[]));
+        thread::sleep(Duration::from_millis(500));
+        let mut delete = Command::new("rdma").args(["link", "del", "left"]).spawn().unwrap();
+        eventually("the delete returns", || {
+            exchange(&mut bystanders, &[100]);
+            thread::sleep(Duration::from_millis(50));
+            delete.try_wait().unwrap().is_some()
+        });
+        assert!(delete.wait().unwrap().success());
+        busy.map(|end| end.join().unwrap())
+    });
+    assert_pattern(&message, 1, 100_000);
+    assert_fails(holder.send_buf(buf), removed, &[]);
+    assert_fails(request.accept(), removed, &[]);
+    waiting.join().unwrap().unwrap_err();
+
+    shell("rdma link add left type rxe netdev near");
+    exchange(&mut rig.pair(&config), &[100, 100_000]);
+    exchange(&mut bystanders, &[100, 100_000]);
+}
+
+fn packet_loss_loses_no_message(t: &Target) {
+    let rig = Rig::new();
+    // A lost packet can cost an ack timeout, which follows from the liveness time.
+    let config = t.config().liveness(LIVENESS).linger(PATIENCE);
+    let (usual, narrow) = (rig.pair(&config), rig.pair(&config.ring_size(4 << 10)));
+    let scale = if is_full_run() { 50 } else { 1 };
+    rig.lose(1);
+    flood_both_ways(narrow, &Traffic::new(seed(), Sizes::MostlySmall), 1000 * scale);
+    rig.lose(5);
+    flood_both_ways(usual, &Traffic::new(seed(), Sizes::Mixed), 25 * scale);
+}
+
+/// Cuts the link, and checks that every waiter ends. The bound on the time only catches a liveness
+/// setting that has no effect; the time itself is printed.
+fn assert_cut_is_noticed(cut: impl FnOnce(), mut idle: Connection, busy: Connection) {
+    let busy = run_until_it_fails(busy, ErrorKind::PeerLost);
+    assert_fails(idle.recv_timeout(Duration::from_millis(300)), ErrorKind::TimedOut, &[]);
+    cut();
+    let start = Instant::now();
+    let busy = thread::spawn(move || busy.join().map(|_| start.elapsed()));
+    assert_fails(idle.recv(), ErrorKind::PeerLost, &[FAR]);
+    let times = [start.elapsed(), busy.join().unwrap().unwrap()];
+    println!("with a liveness time of {LIVENESS:?}, noticed idle and busy after {times:.1?}");
+    assert!(times.iter().all(|&time| time < 2 * LIVENESS), "{times:?}");
+}
+
+fn a_silent_link_is_noticed_idle_and_busy_and_a_short_outage_is_not(t: &Target) {
+    let (rig, config) = (Rig::new(), t.config().liveness(LIVENESS).max_in_flight(256 << 10));
+    let mut patient = rig.pair(&t.config().liveness(PATIENCE));
+    rig.lose(100);
+    thread::scope(|scope| {
+        scope.spawn(|| exchange(&mut patient, &[100, 100_000]));
+        thread::sleep(Duration::from_millis(200));
+        rig.lose(0);
+    });
+
+    let [(_idle_peer, idle), (busy_peer, busy)] = [(); 2].map(|()| rig.pair(&config));
+    let busy_peer = run_until_it_fails(busy_peer, ErrorKind::PeerLost);
+    assert_cut_is_noticed(|| rig.lose(100), idle, busy);
+    busy_peer.join().unwrap();
+    rig.lose(0);
+    exchange(&mut rig.pair(&config), &[100, 100_000]);
+}
+
+fn a_silent_tcp_link_is_noticed_idle_and_with_data_in_flight(t: &Target) {
+    t.peer().under(&["unshare", "-n"]).alone(|t| {
+        let peer = t.peer().under(&["unshare", "-n"]).spawn(|t| {
+            t.hear();
+            shell(&format!("ip address add {FAR}/24 dev far; ip link set far up"));
+            t.tell("up");
+            let (address, config) = (t.hear(), Config::default().liveness(LIVENESS));
+            let [_idle, busy] =
+                [(); 2].map(|()| Connection::connect_with(&address, &config).unwrap());
+            run_until_it_fails(busy, ErrorKind::PeerLost).join().unwrap();
+        });
+        let pid = peer.pid();
+        shell(&format!(
+            "ip link add near type veth peer name far netns {pid}
+             ip address add {NEAR}/24 dev near; ip link set near up"
+        ));
+        peer.tell("plugged in");
+        peer.hear();
+        let config = Config::default().liveness(LIVENESS);
+        let listener = Listener::bind_with(format!("tcp://{NEAR}:0"), &config).unwrap();
+        peer.tell(listener.local_addr());
+        let [idle, busy] = [(); 2].map(|()| listener.accept_timeout(PATIENCE).unwrap());
+        let cut = format!(
+            "nsenter -n -t {pid} tc qdisc add dev far root netem loss 100%
+             tc qdisc add dev near root netem loss 100%"
+        );
+        assert_cut_is_noticed(|| shell(&cut), idle, busy);
+        peer.join();
+    });
+}
+
+fn a_neighbour_that_answers_at_once_or_late_is_connected_to(t: &Target) {
+    let rig = Rig::new();
+    for delay in ["", "tc qdisc add dev far root netem delay 300ms"] {
+        shell(&format!("ip neighbour flush dev far; {delay}"));
+        exchange(&mut rig.pair(&t.config()), &[100]);
+    }
+}
+
+fn ends_with_different_mtus_deliver_or_refuse(t: &Target) {
+    let _rig = Rig::after("ip link set near mtu 1500; ip link set far mtu 9000");
+    let mut delivered = 0;
+    for (server, client) in [(NEAR, FAR), (FAR, NEAR)] {
+        match Connection::pair_with(format!("rdma://{server}:0"), &t.config().source(ip(client))) {
+            Ok(mut pair) => {
+                exchange(&mut pair, &[1, 1024, 1025, 4000, 65_536]);
+                delivered += 1;
+            }
+            refused => _ = assert_fails(refused, ErrorKind::Refused, &["MTU", "4096", "1024"]),
+        }
+    }
+    assert!(delivered > 0);
+}
+
+fn a_filtered_roce_port_fails_the_connect_in_words(t: &Target) {
+    /// The guest has no packet filter, but a routing rule ahead of the local table does the same.
+    struct Filter;
+    impl Drop for Filter {
+        fn drop(&mut self) {
+            shell("ip rule add pref 0 table local; ip rule del pref 1; ip rule del pref 2");
+        }
+    }
+    let rig = Rig::new();
+    shell(
+        "ip rule add pref 1 iif near ipproto 17 dport 4791 blackhole
+         ip rule add pref 2 table local; ip rule del pref 0",
+    );
+    let _filter = Filter;
+    let config = t.config().source(ip(FAR)).connect_timeout(Duration::from_secs(2));
+    exchange(
+        &mut Connection::pair_with(format!("tcp://{NEAR}:0"), &Config::default()).unwrap(),
+        &[100],
+    );
+    let listener = rig.listen(&config);
+    let connected = Connection::connect_with(listener.local_addr(), &config);
+    assert_fails(connected, ErrorKind::TimedOut, &[NEAR, FAR, "UDP port 4791", "ringway doctor"]);
+    assert!(listener.try_request().unwrap().is_none());
+}
+
+fn the_gid_follows_the_address_past_holes_and_ports_that_are_down(t: &Target) {
+    // `aaa` sorts first, and its port is down.
+    let _rig = Rig::after(
+        "ip link add dark type veth peer name darker; rdma link add aaa type rxe netdev dark",
+    );
+    shell(
+        "for n in 11 12 13; do ip address add 198.51.100.$n/32 dev near; done
+         for n in 11 12; do ip address del 198.51.100.$n/32 dev near; done
+         ip address add 203.0.113.1/24 dev darker",
+    );
+    let third = "198.51.100.13";
+    let mut pair =
+        Connection::pair_with(format!("rdma://{third}:0"), &t.config().source(ip(FAR))).unwrap();
+    exchange(&mut pair, &[100, 100_000]);
+    let indices =
+        [(&pair.0, "right", FAR), (&pair.1, "left", third)].map(|(end, device, address)| {
+            let info = end.info().rdma.as_ref().unwrap();
+            let gid = info.gid.as_ref().unwrap();
+            assert_eq!((&*info.device, gid.address()), (device, ip(address)));
+            assert_eq!(info.roce_version, Some(RoceVersion::V2));
+            gid.index()
+        });
+    assert_ne!(indices[0], indices[1]);
+    assert_fails(
+        Listener::bind("rdma://203.0.113.1:0"),
+        ErrorKind::Unavailable,
+        &["203.0.113.1", "RDMA"],
+    );
+    let wrong = t.config().device("left");
+    assert_fails(
+        Listener::bind_with(format!("rdma://{FAR}:0"), &wrong),
+        ErrorKind::Unavailable,
+        &["left", "right"],
+    );
+    shell("timeout -s KILL 60 rdma link del aaa; ip link del dark");
+}
+
+fn private_and_link_local_ipv6_addresses_work_as_printed(t: &Target) {
+    let _rig = Rig::after(
+        "ip address add fd00::1/64 dev near nodad; ip address add fe80::1/64 dev near nodad",
+    );
+    for place in ["rdma://[fd00::1]:0", "rdma://[fe80::1%near]:0", "tcp://[fe80::1%near]:0"] {
+        exchange(&mut Connection::pair_with(place, &t.config()).expect(place), &[100, 100_000]);
+    }
+    for malformed in ["rdma://fd00::1:7471", "rdma://[fd00::1]", "rdma://[fe80::1%]:7471"] {
+        assert_fails(Connection::connect(malformed), ErrorKind::InvalidInput, &[malformed]);
+    }
+}
+
+fn one_listener_serves_two_devices_and_forwards_between_them(t: &Target) {
+    let _rig = Rig::new();
+    for pool in [None, Some(Pool::new())] {
+        let config = pool.iter().fold(t.config(), Config::pool);
+        let listener = Listener::bind_with("rdma://0.0.0.0:0", &config).unwrap();
+        let port = listener.local_addr().port().unwrap();
+        let [(mut source, mut inward), (mut sink, mut outward)] = [NEAR, FAR].map(|host| {
+            let (address, config) = (format!("rdma://{host}:{port}"), t.config().source(ip(host)));
+            let client = thread::spawn(move || Connection::connect_with(address, &config).unwrap());
+            let server = listener.accept_timeout(PATIENCE).unwrap();
+            (client.join().unwrap(), server)
+        });
+        let devices = [&inward, &outward].map(|end| end.info().rdma.clone().unwrap().device);
+        assert_eq!(devices, ["left", "right"]);
+        source.send(&pattern(1, 100_000)).unwrap();
+        let forwarded = outward.send_buf(inward.recv().unwrap().unwrap().into_buf().unwrap());
+        if pool.is_some() {
+            forwarded.unwrap();
+            assert_pattern(&sink.recv().unwrap().unwrap(), 1, 100_000);
+        } else {
+            assert_fails(forwarded, ErrorKind::ForeignBuffer, &["pool"]);
+        }
+    }
+}
