@@ -25,6 +25,12 @@ pub struct Footprint {
 impl Footprint {
     /// This process's, now.
     pub fn now() -> Self {
+        // Or what the allocator keeps for later would pass for a leak.
+        #[cfg(target_env = "gnu")]
+        // SAFETY: it takes no pointers, and frees only what is unused.
+        unsafe {
+            libc::malloc_trim(0);
+        }
         let read = |name| std::fs::read_to_string(format!("/proc/self/{name}")).expect("no /proc");
         let status = read("status");
         let kib = |key| {

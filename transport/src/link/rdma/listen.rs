@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use ringway_verbs_sys as sys;
 
@@ -16,7 +17,7 @@ use crate::link::{Knock, Link, Lobby};
 use crate::os::cm::{Event, Id, IdOption, Reads};
 use crate::os::lock;
 use crate::os::poll::{READABLE, WaitSet};
-use crate::service::{Job, Next, Task};
+use crate::service::{Job, Next, Task, next_beat};
 use crate::wire::handshake::{Greeting, Verdict};
 
 /// Requests taken in one turn, so that a flood of them leaves time for other tasks.
@@ -107,32 +108,32 @@ impl Task for Porter {
     }
 }
 
-/// A request's id, or why it has been destroyed.
-type Waiting = Arc<Mutex<Result<Arc<Id>>>>;
+/// A request's id, until its device is removed.
+type Waiting = Arc<Mutex<Option<Arc<Id>>>>;
 
-/// Why a request can no longer be answered, if its events tell.
-fn ending(id: &Id) -> Option<Error> {
-    std::iter::from_fn(|| id.next_event().ok().flatten()).find_map(|event| match event.kind {
-        sys::RDMA_CM_EVENT_REJECTED => Some(gave_up()),
-        sys::RDMA_CM_EVENT_DEVICE_REMOVAL => Some(device_removed()),
-        _ => None,
-    })
+/// A request gets no events before it is accepted, so the kernel must be asked about it. This
+/// option is set anew on accepting.
+fn has_lost_its_device(id: &Id) -> bool {
+    let error = id.set(IdOption::AckTimeout(0)).err().and_then(|cause| cause.raw_os_error());
+    matches!(error, Some(libc::ENXIO | libc::ENOENT | libc::ENODEV | libc::EIO))
 }
 
 /// The task that watches a request until it is answered. The application may keep one for any
 /// time, and a device's removal blocks for as long as an id is left on it.
-struct Usher(Waiting);
+struct Usher {
+    waiting: Waiting,
+    due: Option<Instant>,
+}
 
 impl Task for Usher {
-    fn run(&mut self, waits: &mut WaitSet) -> Next {
-        let mut waiting = lock(&self.0);
-        let Ok(id) = &*waiting else { return Next::Done };
-        let Some(error) = ending(id) else {
-            waits.add(id.channel().clone(), READABLE);
-            return Next::Wait(None);
-        };
-        *waiting = Err(error);
-        Next::Done
+    fn run(&mut self, _: &mut WaitSet) -> Next {
+        if self.due.is_some_and(|due| due <= Instant::now()) {
+            if lock(&self.waiting).take_if(|id| has_lost_its_device(id)).is_some() {
+                return Next::Done;
+            }
+            self.due = next_beat(path::RESCAN);
+        }
+        Next::Wait(self.due)
     }
 }
 
@@ -141,17 +142,18 @@ struct RdmaDoor {
     usher: Job,
     /// What the client allows, as seen from here.
     reads: Reads,
+    accepted: bool,
 }
 
 impl RdmaDoor {
     fn new(id: Id, reads: Reads, usher: Job) -> Self {
-        let waiting = Arc::new(Mutex::new(Ok(Arc::new(id))));
-        usher.start(Usher(waiting.clone()));
-        Self { waiting, usher, reads }
+        let waiting = Arc::new(Mutex::new(Some(Arc::new(id))));
+        let due = Instant::now().checked_add(path::RESCAN);
+        usher.start(Usher { waiting: waiting.clone(), due });
+        Self { waiting, usher, reads, accepted: false }
     }
 
-    /// The id, whose events are the caller's from now on.
-    fn take_over(&self) -> Result<Arc<Id>> {
+    fn take_over(&self) -> Option<Arc<Id>> {
         self.usher.cancel();
         lock(&self.waiting).clone()
     }
@@ -159,10 +161,17 @@ impl RdmaDoor {
 
 impl Door for RdmaDoor {
     fn admit(&mut self, request: &Greeting, mut answer: Greeting, config: &Config) -> Result<Link> {
-        let id = self.take_over()?;
-        // A queue pair cannot be made for a request that has been withdrawn.
-        let endpoint = Endpoint::new(&id, answer.terms, config)
-            .map_err(|error| ending(&id).unwrap_or(error))?;
+        let id = self.take_over().ok_or_else(device_removed)?;
+        let endpoint = Endpoint::new(&id, answer.terms, config).map_err(|error| {
+            match error.raw_os_error() {
+                _ if has_lost_its_device(&id) => device_removed(),
+                // No event tells of a request that was withdrawn; it just takes no queue pair.
+                Some(libc::EINVAL) => {
+                    error.explained(ErrorKind::PeerLost, "the client has given up")
+                }
+                _ => error,
+            }
+        })?;
         endpoint.introduce(&mut answer);
         let reads = Reads {
             incoming: endpoint.reads.incoming.min(self.reads.incoming),
@@ -180,7 +189,9 @@ impl Door for RdmaDoor {
     }
 
     fn deny(&mut self, answer: &Greeting) {
-        if let Ok(id) = self.take_over() {
+        // After a yes, a rejection leaves the kernel repeating that yes, and destroying the id then
+        // blocks for over a minute. Destroying it tells the client too.
+        if let Some(id) = self.take_over().filter(|_| !self.accepted) {
             id.reject(&answer.encode());
         }
     }

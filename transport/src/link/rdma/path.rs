@@ -20,7 +20,7 @@ use crate::wire::handshake::RdmaMode;
 
 /// How often to look for removed devices that librdmacm holds open although we have no id on them.
 /// Nothing announces those, and their removal blocks until we look.
-const RESCAN: Duration = Duration::from_secs(2);
+pub(super) const RESCAN: Duration = Duration::from_secs(2);
 
 struct Rescan;
 
