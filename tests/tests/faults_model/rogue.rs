@@ -43,6 +43,7 @@ struct Rogue {
     /// Where the next write goes.
     ring: ibv_send_wr_rdma,
     opcode: u32,
+    empty_opcode: u32,
 }
 
 impl Rogue {
@@ -56,7 +57,7 @@ impl Rogue {
             rkey: u32::from_le_bytes(answer[16..20].try_into().unwrap()),
         };
         let opcode = if writes(t) { IBV_WR_RDMA_WRITE_WITH_IMM } else { IBV_WR_SEND_WITH_IMM };
-        let mut rogue = Self { end, ring, opcode };
+        let mut rogue = Self { end, ring, opcode, empty_opcode: IBV_WR_SEND_WITH_IMM };
         rogue.post(0, &prelude());
         (rogue, conn)
     }
@@ -64,7 +65,10 @@ impl Rogue {
     fn post(&mut self, immediate: u32, bytes: &[u8]) {
         self.end.fill(0, bytes);
         let local = [self.end.local(0, bytes.len() as u32)];
-        self.end.post(immediate, self.opcode, &local[..usize::from(!bytes.is_empty())], self.ring);
+        match bytes {
+            [] => self.end.post(immediate, self.empty_opcode, &[], NOWHERE),
+            _ => self.end.post(immediate, self.opcode, &local, self.ring),
+        }
         self.ring.remote_addr += bytes.len() as u64;
         // It may fail, if the victim hangs up before it has acknowledged.
         while self.end.completion().wr_id != u64::from(immediate) {}
@@ -136,7 +140,7 @@ pub(crate) fn false_credits_and_notices_end_that_connection_alone(t: &Target) {
         assert_prelude_then_protocol_error(conn, case);
     }
     let (mut rogue, conn) = Rogue::connect(t, &victim);
-    rogue.opcode = IBV_WR_SEND;
+    rogue.empty_opcode = IBV_WR_SEND;
     rogue.post(0, &[]);
     assert_prelude_then_protocol_error(conn, "no immediate");
     if writes(t) {

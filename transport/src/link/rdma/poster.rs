@@ -250,7 +250,8 @@ impl Poster {
             common,
             &Work {
                 id: post.id,
-                opcode: self.opcode,
+                // Never an empty write: Soft-RoCE fails a read that is repeated after one.
+                opcode: if post.bytes.is_empty() { sys::IBV_WR_SEND_WITH_IMM } else { self.opcode },
                 flags: post.flags,
                 immediate: post.notice.bits(),
                 local: Span::new(&self.mirror, post.bytes.clone(), self.key),
@@ -288,7 +289,10 @@ impl Poster {
     /// An empty write needs no key and no receive, and the peer's card answers it even while the
     /// process is stopped. On a dead link it fails when its retries run out.
     pub(super) fn probe(&mut self, common: &Common) {
-        if self.is_confirmed() && self.may_post_other() {
+        // A signalled post that is under way probes as well. If it is a read, no empty write may
+        // follow it: see `submit`.
+        let awaits_nothing = self.posts.wrapping_sub(self.finished_posts) == self.unsignalled;
+        if awaits_nothing && self.is_confirmed() && self.may_post_other() {
             let (id, flags) = self.number(true);
             let (local, remote) = (Span::new(&self.mirror, 0..0, self.key), self.remote);
             let _ = self.ring_doorbell(

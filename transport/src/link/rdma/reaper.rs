@@ -38,7 +38,7 @@ pub(super) struct State {
     pub(super) pulls: Pulls,
     pub(super) finished: bool,
     receiver: Receiver,
-    /// The opcode of a sound receive in this mode.
+    /// The opcode of a receive of frames in this mode. Posts of no bytes are always sends.
     opcode: u32,
     /// Nothing more is taken from a peer that has broken the protocol.
     broken: bool,
@@ -148,8 +148,8 @@ impl State {
 
     #[inline]
     fn receive(&mut self, completion: &Completion, news: &mut News) -> Result<()> {
-        let sound =
-            completion.opcode == self.opcode && completion.wc_flags & sys::IBV_WC_WITH_IMM != 0;
+        let opcode = if completion.byte_len == 0 { sys::IBV_WC_RECV } else { self.opcode };
+        let sound = completion.opcode == opcode && completion.wc_flags & sys::IBV_WC_WITH_IMM != 0;
         let notice =
             Notice::from_bits(u32::from_be(completion.imm_data)).filter(|_| sound && !self.broken);
         let notice = notice.ok_or_else(|| Error::protocol("a malformed notice"))?;
