@@ -98,6 +98,9 @@ pub(crate) fn a_forked_child_cannot_harm_its_parent(t: &Target) {
                         let (us, kill) = (rustix::process::getpid(), rustix::process::Signal::KILL);
                         rustix::process::kill_process(us, kill).unwrap();
                     }
+                    "start afresh" if t.is_rdma() => {
+                        forked(Connection::pair_with(&t.address, &t.config()).map(drop));
+                    }
                     "start afresh" => {
                         let (mut c, mut d) = t.pair();
                         exchange(&mut c, &mut d, 9);

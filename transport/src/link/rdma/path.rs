@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use crate::os::cm::{self, Id, release_removed_devices};
 use crate::os::device::Context;
 use crate::os::lock;
 use crate::os::poll::WaitSet;
-use crate::os::process::PerProcess;
+use crate::os::process::{Birth, PerProcess};
 use crate::os::queue::Queue;
 use crate::service::{Job, Next, Task, next_beat};
 use crate::wire::handshake::RdmaMode;
@@ -33,6 +34,13 @@ impl Task for Rescan {
 
 pub(super) fn new_id(about: IpAddr) -> Result<Id> {
     static RESCANNING: PerProcess<bool> = PerProcess::new();
+    static FIRST_USER: OnceLock<Birth> = OnceLock::new();
+    if !FIRST_USER.get_or_init(Birth::here).is_here() {
+        // librdmacm would hand out the parent's device context, whose doorbell is not ours.
+        let text = "the parent process used RDMA before the fork, so this one cannot; fork before \
+            the first RDMA call, or exec";
+        return Err(Error::new(ErrorKind::Forked, text));
+    }
     let id = Id::new(cm::load()?).map_err(|cause| explain("create an rdma_cm id", about, cause))?;
     let mut rescanning = lock(RESCANNING.get());
     if !*rescanning {
