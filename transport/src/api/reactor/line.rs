@@ -21,6 +21,8 @@ pub(super) struct Line {
     /// Payloads whose return the handler is to hear of.
     pub(super) loans: Vec<(Ticket, SharedBuf)>,
     pub(super) timer: Option<Instant>,
+    /// When a close must be over, once the grace period is.
+    pub(super) last_word: Option<Instant>,
     pub(super) ending: Option<Ending>,
     pub(super) paused: bool,
     /// The handler is owed a `Writable`.
@@ -38,6 +40,7 @@ impl Line {
             backlog: Backlog::default(),
             loans: Vec::new(),
             timer: None,
+            last_word: None,
             ending: None,
             paused: false,
             refused: false,
@@ -111,7 +114,8 @@ impl Line {
 
     /// When a close stops waiting for the peer to make room.
     pub(super) fn patience_ends(&self, linger: Duration) -> Option<Instant> {
-        self.ending.as_ref().and(self.backlog.stuck_since())?.checked_add(linger)
+        let stuck = self.ending.as_ref().and(self.backlog.stuck_since());
+        earlier(stuck.and_then(|since| since.checked_add(linger)), self.last_word)
     }
 
     /// When to look at an open connection even if nothing happens.

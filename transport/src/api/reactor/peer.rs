@@ -14,12 +14,13 @@ use crate::address::Backend;
 use crate::api::{Connecting, Connection, MessageRef};
 use crate::conn::{Interest, Source, Taken, TryRecv, Tx};
 use crate::error::{Error, ErrorKind, Result};
+use crate::os::poll::remaining;
 use crate::patience::Patience;
 
 /// The most messages of one connection in one turn: enough that the doorbell costs little, and few
 /// enough that the others wait for microseconds.
 const MESSAGES_PER_TURN: usize = 128;
-/// How long the last acknowledgements may take after the grace period: a retransmission's time.
+/// How long what is left may take after the grace period: a retransmission's time.
 const LAST_WORD: Duration = Duration::from_millis(500);
 
 pub(super) enum Stage {
@@ -157,17 +158,13 @@ impl<S> Peer<S> {
     }
 
     /// The grace period is over.
-    pub(super) fn evict(&mut self, host: &mut Host<S, impl Handler<S>>) {
-        if let Stage::Open(_) = self.stage {
-            self.line.close();
-            self.work(host, Interest::NONE);
-        }
+    pub(super) fn evict(&mut self) {
         match &self.stage {
-            Stage::Closing(connection) => _ = connection.tx.end.begin_close(Some(LAST_WORD)),
             Stage::Open(_) => {
-                let text = "the reactor's grace period ended before the peer had made room";
-                self.line.fail(Error::new(ErrorKind::Undelivered, text));
+                self.line.close();
+                self.line.last_word = Some(Instant::now() + LAST_WORD);
             }
+            Stage::Closing(connection) => _ = connection.tx.end.begin_close(Some(LAST_WORD)),
             _ => self.line.fail(super::stopped()),
         }
     }
@@ -302,8 +299,12 @@ impl<S> Peer<S> {
     fn wind_down(&mut self) {
         let Self { stage: Stage::Open(connection), line, .. } = self else { return };
         let Connection { tx, rx } = &mut **connection;
-        if line.patience_ends(tx.end.linger).is_some_and(|end| end <= Instant::now()) {
-            let text = format!("the peer made no room for {:?} (Config::linger)", tx.end.linger);
+        let (waits, now) = (!line.backlog.is_empty() || line.backlog.has_mail, Instant::now());
+        if waits && line.patience_ends(tx.end.linger).is_some_and(|end| end <= now) {
+            let text = match line.last_word {
+                Some(_) => "the peer made no room within the reactor's grace period".into(),
+                None => format!("the peer made no room for {:?} (Config::linger)", tx.end.linger),
+            };
             line.fail(Error::new(ErrorKind::Undelivered, text).about(&tx.end.common.peer));
         }
         if line.has_failed() {
@@ -311,9 +312,9 @@ impl<S> Peer<S> {
         }
         // At once, or a peer that is blocked sending would never make room.
         rx.stop();
-        if line.has_failed() || (line.backlog.is_empty() && !line.backlog.has_mail) {
+        if line.has_failed() || !waits {
             // The outcome repeats any failure.
-            let _ = (tx.finish(), tx.end.begin_close(None));
+            let _ = (tx.finish(), tx.end.begin_close(remaining(line.last_word)));
             if let Stage::Open(connection) = std::mem::replace(&mut self.stage, Stage::Over) {
                 self.stage = Stage::Closing(connection);
             }

@@ -192,7 +192,7 @@ impl<S, H: Handler<S>> Core<S, H> {
                     let key = self.roster.insert(Member::Peer(peer), Interest::NONE);
                     mailbox.settle(self.desk().doorbell.clone(), key);
                     if self.evicting {
-                        self.visit(key, Peer::evict);
+                        self.visit(key, |peer, _| peer.evict());
                     }
                 }
                 Order::Listen(door) if self.host.stopping => discard(door),
@@ -233,7 +233,7 @@ impl<S, H: Handler<S>> Core<S, H> {
         self.keys = keys;
         if self.grace.take_if(|end| *end <= now).is_some() {
             self.evicting = true;
-            self.visit_all(Peer::evict);
+            self.visit_all(|peer, _| peer.evict());
         }
         self.next_alarm = earlier(self.alarms.first().map(|(when, _)| *when), self.grace);
     }
