@@ -236,7 +236,7 @@ impl Config {
         let buffer_size = self.receive_buffer_size.min(self.ring_size / 8);
         let receives = match mode {
             // They cost no memory; this keeps a card's own queues well under the ring's size.
-            RdmaMode::WriteRing => (self.ring_size / 1024).max(16),
+            RdmaMode::WriteRing => (self.ring_size / 1024).max(12),
             // Enough that credits add under a tenth to the posts.
             RdmaMode::SendReceive => self.ring_size / buffer_size * 3 / 2,
         };

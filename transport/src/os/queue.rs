@@ -24,6 +24,9 @@ pub(crate) type Completion = sys::ibv_wc;
 /// Inline sizes to ask for, in turn. The first fills a 128-byte descriptor on ConnectX, and fits an
 /// E810; the second fits an X722.
 const INLINE_SIZES: [u32; 3] = [92, 44, 0];
+/// The depth of the smallest rings' queues, which put memory first. Drivers add an entry and round up
+/// to a power of two.
+pub(crate) const SHALLOW: u32 = 31;
 /// About what a card locks for one queue entry, for error messages.
 const ENTRY_BYTES: usize = 128;
 /// Receives in one post.
@@ -172,7 +175,9 @@ impl Queue {
             }
         };
         let too_much = |made: &io::Result<_>| matches!(made, Err(cause) if cause.raw_os_error() == Some(libc::EINVAL));
-        let made = INLINE_SIZES.into_iter().map(create).find(|made| !too_much(made));
+        // The first size doubles Soft-RoCE's entries, which are most of a small connection's memory.
+        let sizes = INLINE_SIZES.into_iter().skip((sends <= SHALLOW).into());
+        let made = sizes.map(create).find(|made| !too_much(made));
         let (qp, max_inline) = (made
             .unwrap_or_else(|| Err(io::Error::from_raw_os_error(libc::EINVAL))))
         .map_err(|cause| {

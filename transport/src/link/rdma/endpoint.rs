@@ -18,7 +18,7 @@ use crate::link::{AnyOutlet, Common, Info, Link};
 use crate::os::cm::{Id, IdOption, RETRIES, Reads};
 use crate::os::pages::Pages;
 use crate::os::poll::{Alias, Signal};
-use crate::os::queue::Queue;
+use crate::os::queue::{Queue, SHALLOW};
 use crate::os::region::Region;
 use crate::os::verbs::{Access, LocalKey, Registration, RemoteKey};
 use crate::pool::{Membership, Pool};
@@ -62,11 +62,13 @@ fn mirror_size(terms: Terms) -> usize {
     if terms.mode == RdmaMode::WriteRing { terms.ring_size } else { terms.ring_size / 2 }
 }
 
+const _: () = assert!(SHALLOW > EXTRA_SLOTS);
+
 /// The send queue's depth and the receive queue's.
 fn depths(receives: u16, mode: RdmaMode) -> (u32, u32) {
     let budget = Budget::new(receives.into());
     let receives = budget.receives() + budget.reserve(mode == RdmaMode::WriteRing);
-    (receives + EXTRA_SLOTS, receives)
+    (if receives <= SHALLOW { SHALLOW } else { receives + EXTRA_SLOTS }, receives)
 }
 
 /// The longest timeout whose tries all fit in half of the liveness time, and at most 4 s.
