@@ -39,7 +39,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             1 => connection.drain(|message| got += message.len()).map(|count| count.map(drop)),
             call => {
                 if call == 2 {
-                    connection.wait_urgent();
+                    let _ = connection.wait_urgent();
                 } else if let Ok(Some(len)) = connection.peek().map(|next| next.map(|it| it.len)) {
                     let _ = connection.land_in(connection.pool().alloc(len).unwrap());
                 }

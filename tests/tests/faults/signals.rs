@@ -86,7 +86,7 @@ pub(crate) fn signals_neither_fail_nor_shorten_a_blocking_call(t: &Target) {
             },
             |rx| rx.peek().map(drop).and_then(|()| rx.recv()).unwrap().unwrap().len(),
             |rx| {
-                rx.wait_urgent();
+                rx.wait_urgent().unwrap();
                 rx.peek_timeout(Duration::ZERO).unwrap();
                 rx.recv().unwrap().unwrap().len()
             },
