@@ -45,7 +45,7 @@ pub fn a_crowd_exchanges_messages_within_64_kib_per_end(t: &Target) {
         let resident = status_bytes("VmRSS").saturating_sub(before.0) / ends;
         let pinned = (status_bytes("VmPin") - before.1) / ends;
         let descriptors = (open_descriptors() - before.2) as f64 / ends as f64;
-        println!(
+        eprintln!(
             "each end: {resident} bytes resident, {pinned} pinned, {descriptors:.1} descriptors"
         );
         assert!(resident.max(pinned) <= 64 << 10, "{resident} resident, {pinned} pinned");

@@ -4,6 +4,9 @@
 //! need a runtime with I/O enabled, and those with a timeout need its timers too. A task that is
 //! flooded yields to the others, as with tokio's own sockets.
 //!
+//! Copying, growing a pool inside a send or a receive, and registering memory with a device run on the
+//! calling thread. Take very large buffers with [`alloc`].
+//!
 //! A half that has to wait first spins, as [`Wait`](crate::Wait) says, and lets other tasks run about
 //! every microsecond meanwhile. On TCP it never spins.
 //!
