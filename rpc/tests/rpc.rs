@@ -7,7 +7,7 @@ use ringway::Wait;
 use ringway_rpc::{
     Backoff, Client, ClientOptions, ErrorKind, InPlace, Request, Router, ServerOptions,
 };
-use ringway_tests::{Peer, Target, allocations, scenarios};
+use ringway_tests::{Peer, Target, allocations, eventually, scenarios};
 use scenarios::service::{ECHO, Flavor, HOLD, Service, fails, number, options, runtime};
 
 common_scenarios!([sockets, device]);
@@ -38,6 +38,11 @@ fn pending_calls_fail_once_when_the_server_is_killed_and_new_ones_work(t: &Targe
 
     let mut ids: Vec<_> = (0..100).map(|_| client.start(Request::new(HOLD, b"old"))).collect();
     let futures: Vec<_> = (0..100).map(|_| shared.call(Request::new(HOLD, b"old"))).collect();
+    // A window may be more than the connection holds, and this client sends only when it is called.
+    eventually("its window is full", || {
+        assert_eq!(client.try_drain(|_, _| ()), 0);
+        client.connection().unwrap().stats().messages_sent == 80
+    });
     runtime.block_on(async {
         server.tell(160);
         let killer = tokio::task::spawn_blocking(|| {

@@ -11,7 +11,6 @@ use ringway_rpc::tokio::Client;
 use ringway_rpc::{Backoff, ClientOptions, ErrorKind, Request, ServerOptions};
 use ringway_tests::{PATIENCE, Target, assert_pattern, is_full_run, pattern, seed};
 use tokio::task::{JoinSet, yield_now};
-use tower_service::Service as _;
 
 use super::calls::{buffer, numbered};
 use super::service::*;
@@ -167,7 +166,7 @@ pub(crate) fn an_async_client_is_a_tower_service_that_is_ready_while_its_window_
         let mut twin = client.clone();
         let mut ready = poll_fn(|cx| tower_service::Service::<Request>::poll_ready(&mut twin, cx));
         (&mut ready).await.unwrap();
-        let call = (&mut client).call(numbered(HOLD, 4));
+        let call = tower_service::Service::call(&mut client, numbered(HOLD, 4));
         let held = take(&service).await;
         assert!(poll_fn(|cx| Poll::Ready(Pin::new(&mut ready).poll(cx).is_pending())).await);
         held.release();

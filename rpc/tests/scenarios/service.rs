@@ -109,7 +109,7 @@ fn echo<B: ringway_rpc::Body>(
     Ok(Response::new(body).attach(buf))
 }
 
-fn sized(body: &[u8]) -> Response<InPlace<fn(&mut [u8])>> {
+fn sized(body: &[u8]) -> Response<impl ringway_rpc::Body + use<>> {
     Response::new(InPlace::new(number(body) as usize, |to| fill(to, 1)))
 }
 
