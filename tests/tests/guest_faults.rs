@@ -168,14 +168,20 @@ fn packet_loss_loses_no_message(t: &Target) {
 
 /// Cuts the link, and checks that every waiter ends. The bound on the time only catches a liveness
 /// setting that has no effect; the time itself is printed.
-fn assert_cut_is_noticed(cut: impl FnOnce(), mut idle: Connection, busy: Connection) {
-    let busy = run_until_it_fails(busy, ErrorKind::PeerLost);
+fn assert_cut_is_noticed(
+    cut: impl FnOnce(),
+    mut idle: Connection,
+    busy: impl FnOnce() + Send + 'static,
+) {
     assert_fails(idle.recv_timeout(Duration::from_millis(300)), ErrorKind::TimedOut, &[]);
     cut();
     let start = Instant::now();
-    let busy = thread::spawn(move || busy.join().map(|_| start.elapsed()));
+    let busy = thread::spawn(move || {
+        busy();
+        start.elapsed()
+    });
     assert_fails(idle.recv(), ErrorKind::PeerLost, &[FAR]);
-    let times = [start.elapsed(), busy.join().unwrap().unwrap()];
+    let times = [start.elapsed(), busy.join().unwrap()];
     println!("with a liveness time of {LIVENESS:?}, noticed idle and busy after {times:.1?}");
     assert!(times.iter().all(|&time| time < 2 * LIVENESS), "{times:?}");
 }
@@ -192,7 +198,8 @@ fn a_silent_link_is_noticed_idle_and_busy_and_a_short_outage_is_not(t: &Target) 
 
     let [(_idle_peer, idle), (busy_peer, busy)] = [(); 2].map(|()| rig.pair(&config));
     let busy_peer = run_until_it_fails(busy_peer, ErrorKind::PeerLost);
-    assert_cut_is_noticed(|| rig.lose(100), idle, busy);
+    let busy = run_until_it_fails(busy, ErrorKind::PeerLost);
+    assert_cut_is_noticed(|| rig.lose(100), idle, move || drop(busy.join().unwrap()));
     busy_peer.join().unwrap();
     rig.lose(0);
     exchange(&mut rig.pair(&config), &[100, 100_000]);
@@ -205,9 +212,8 @@ fn a_silent_tcp_link_is_noticed_idle_and_with_data_in_flight(t: &Target) {
             shell(&format!("ip address add {FAR}/24 dev far; ip link set far up"));
             t.tell("up");
             let (address, config) = (t.hear(), Config::default().liveness(LIVENESS));
-            let [_idle, busy] =
-                [(); 2].map(|()| Connection::connect_with(&address, &config).unwrap());
-            run_until_it_fails(busy, ErrorKind::PeerLost).join().unwrap();
+            let _ends = [(); 2].map(|()| Connection::connect_with(&address, &config).unwrap());
+            t.hear();
         });
         let pid = peer.pid();
         shell(&format!(
@@ -219,12 +225,21 @@ fn a_silent_tcp_link_is_noticed_idle_and_with_data_in_flight(t: &Target) {
         let config = Config::default().liveness(LIVENESS);
         let listener = Listener::bind_with(format!("tcp://{NEAR}:0"), &config).unwrap();
         peer.tell(listener.local_addr());
-        let [idle, busy] = [(); 2].map(|()| listener.accept_timeout(PATIENCE).unwrap());
+        let [idle, mut busy] = [(); 2].map(|()| listener.accept_timeout(PATIENCE).unwrap());
         let cut = format!(
             "nsenter -n -t {pid} tc qdisc add dev far root netem loss 100%
              tc qdisc add dev near root netem loss 100%"
         );
-        assert_cut_is_noticed(|| shell(&cut), idle, busy);
+        // Not a flood: behind a full window, the kernel's own and much longer time applies.
+        assert_cut_is_noticed(
+            || shell(&cut),
+            idle,
+            move || {
+                busy.send(b"never acknowledged").unwrap();
+                assert_fails(busy.recv(), ErrorKind::PeerLost, &[FAR]);
+            },
+        );
+        peer.tell("done");
         peer.join();
     });
 }
