@@ -17,6 +17,10 @@ use crate::patience::Patience;
 use crate::stats::Stats;
 use crate::wire::descriptor::Descriptor;
 
+/// Slots of a batch ask for cache lines this far ahead. Work between them fills the store buffer, so
+/// each would otherwise wait for its own line.
+const CLAIM_AHEAD: usize = 1024;
+
 /// What a send is waiting for.
 #[derive(Clone, Copy)]
 pub(crate) enum Need {
@@ -146,7 +150,13 @@ impl Tx {
         }
         self.commit_frame(len, urgent);
         self.count_copies(-1);
-        if flush { self.outlet.flush(&mut self.writer, urgent) } else { Ok(()) }
+        if flush {
+            return self.outlet.flush(&mut self.writer, urgent);
+        }
+        if self.writer.fits(CLAIM_AHEAD + 64) {
+            self.ring.prepare_to_write(self.writer.offset() + CLAIM_AHEAD);
+        }
+        Ok(())
     }
 
     #[inline(always)]
