@@ -24,7 +24,7 @@ use crate::wire::{
 };
 
 /// Where a ring starts in its file.
-const RING_START: usize = 56;
+const RING_START: usize = 8;
 const RING_FILE: usize = RING_START + RING;
 const WORDS_FILE: usize = 2048;
 /// The words that a client writes about the listener's messages.
