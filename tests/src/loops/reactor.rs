@@ -63,7 +63,7 @@ pub fn a_handler_answers_rejects_or_places_a_request(t: &Target) {
             [core] => {
                 request.accept_with(b"welcome").unwrap();
                 request.place_on(
-                    conn.reactor().cores().get(usize::from(core)).map_or(1 << 20, |c| *c),
+                    conn.control().cores().get(usize::from(core)).map_or(1 << 20, |c| *c),
                 );
             }
             _ => request.reject(b"say which core"),
@@ -150,7 +150,7 @@ pub fn a_callback_can_connect_and_set_a_timer(t: &Target) {
             conn.set_timer(Some(Instant::now() + MOMENT));
         }
         Event::Timer => {
-            let onward = conn.reactor().connect_with(&address, &config, Placement::Spread, ());
+            let onward = conn.control().connect_with(&address, &config, Placement::Spread, ());
             let onward = onward.unwrap();
             onward.send("sent before it was made").unwrap();
             onward.close();

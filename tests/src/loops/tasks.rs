@@ -82,11 +82,13 @@ pub fn a_stream_forwarded_into_a_sink_loses_nothing(t: &Target) {
 
 pub fn a_sink_that_is_dropped_with_an_item_does_not_end_in_order(t: &Target) {
     block_on(async {
-        let (mut a, mut b) = pair(t, &small(t)).await;
-        while timeout(3 * MOMENT, a.feed([0; 400])).await.is_ok() {}
-        drop(a);
-        let end = b.by_ref().filter_map(async |got| got.err()).boxed().next().await;
-        assert_eq!(end.unwrap().kind(), ErrorKind::PeerLost);
+        let (a, b) = pair(t, &small(t)).await;
+        let ((mut tx, _open), (_too, rx)) = (a.into_split(), b.into_split());
+        while timeout(3 * MOMENT, tx.feed([0; 400])).await.is_ok() {}
+        drop(tx);
+        // The error is the stream's last item.
+        let errors: Vec<_> = rx.filter_map(async |got| Some(got.err()?.kind())).collect().await;
+        assert_eq!(errors, [ErrorKind::PeerLost]);
     });
 }
 

@@ -94,9 +94,12 @@ impl<S> Context<'_, S> {
         Ok(ticket)
     }
 
-    /// Rings the doorbell now, ahead of long work. A failure shows in the next send, and in `Closed`.
-    pub fn flush(&mut self) {
-        let _ = self.tx.as_mut().map(|tx| tx.flush());
+    /// Rings the doorbell now, ahead of long work.
+    ///
+    /// # Errors
+    /// If the connection has ended. `Closed` tells of that too.
+    pub fn flush(&mut self) -> Result<()> {
+        self.tx.as_mut().map_or(Ok(()), |tx| tx.flush())
     }
 
     /// Shows no more messages until [`resume_reading`](Self::resume_reading), which slows the peer
@@ -153,7 +156,7 @@ impl<S> Context<'_, S> {
     }
 
     /// The reactor, to connect or listen with.
-    pub fn reactor(&self) -> &Control<S> {
+    pub fn control(&self) -> &Control<S> {
         self.control
     }
 

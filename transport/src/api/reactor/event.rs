@@ -25,6 +25,7 @@ pub enum Event<'a> {
     Writable,
     /// The peer is done with a payload from [`try_send_shared`](super::Context::try_send_shared).
     /// One that the peer still holds at `Closed` is not reported, and goes back to its pool later.
+    #[non_exhaustive]
     SendCompleted {
         /// What the send returned.
         ticket: Ticket,
@@ -90,7 +91,7 @@ impl Admission {
     }
 
     /// Gives this connection other settings than the listener's.
-    pub fn config(&mut self, config: &Config) {
+    pub fn set_config(&mut self, config: &Config) {
         self.request.config = config.clone();
     }
 

@@ -24,6 +24,8 @@ pub(super) struct Line {
     /// When a close must be over, once the grace period is.
     pub(super) last_word: Option<Instant>,
     pub(super) ending: Option<Ending>,
+    /// When the close was asked for. The linger time counts from no earlier.
+    closed_at: Option<Instant>,
     pub(super) paused: bool,
     /// The handler is owed a `Writable`.
     pub(super) refused: bool,
@@ -42,6 +44,7 @@ impl Line {
             timer: None,
             last_word: None,
             ending: None,
+            closed_at: None,
             paused: false,
             refused: false,
             kept_open: false,
@@ -77,6 +80,7 @@ impl Line {
         self.handle.0.shut(closed_here);
         // Handles may have queued more since the core last heard from them.
         self.backlog.has_mail = true;
+        self.closed_at.get_or_insert_with(Instant::now);
         self.change().ending.get_or_insert(Ending::Orderly);
     }
 
@@ -101,20 +105,20 @@ impl Line {
         !self.paused && !self.peer_finished && self.ending.is_none() && self.backlog.own() == 0
     }
 
-    /// What an open connection waits for. A `broken` one would report completions without end.
+    /// What an open connection waits for. A `broken` one would report completions without end, which
+    /// is wanted only after the peer's finish: nothing else then tells of its end.
     pub(super) fn interest(&self, broken: bool) -> Interest {
         let waits = self.refused || !self.backlog.is_empty() || self.backlog.has_mail;
-        // After the peer's finish, only the sending half hears of its end.
-        let listens = self.peer_finished || !self.loans.is_empty();
+        let listens = self.peer_finished || !(self.loans.is_empty() || broken);
         let when = |wanted: bool, interest| if wanted { interest } else { Interest::NONE };
         when(self.reads(), Interest::READABLE)
             | when(waits && self.backlog.retry.is_none(), Interest::WRITABLE)
-            | when(listens && !broken, Interest::COMPLETED)
+            | when(listens, Interest::COMPLETED)
     }
 
     /// When a close stops waiting for the peer to make room.
     pub(super) fn patience_ends(&self, linger: Duration) -> Option<Instant> {
-        let stuck = self.ending.as_ref().and(self.backlog.stuck_since());
+        let stuck = self.closed_at.zip(self.backlog.stuck_since()).map(|(a, b)| a.max(b));
         earlier(stuck.and_then(|since| since.checked_add(linger)), self.last_word)
     }
 

@@ -164,9 +164,6 @@ impl Connection {
     }
 }
 
-sink!(Connection);
-stream!(Connection);
-
 /// It needs no runtime. Each half belongs to the one in which it first waits.
 impl From<crate::Connection> for Connection {
     fn from(connection: crate::Connection) -> Self {

@@ -11,10 +11,14 @@ use super::gate::{Raw, register};
 use super::{Blocked, Connection, within};
 use crate::address::Address;
 use crate::config::Config;
-use crate::error::{Context as _, Error, Result};
+use crate::error::{Context as _, Error, ErrorKind, Result};
 
 /// The async twin of [`Listener`](crate::Listener). Several tasks may accept at once.
-pub struct Listener(AsyncFd<Raw<crate::Listener>>);
+pub struct Listener {
+    watched: AsyncFd<Raw<crate::Listener>>,
+    /// As a `Stream`, it has given its last error.
+    ended: bool,
+}
 
 impl Listener {
     /// Listens at an [`Address`]. A host name is resolved off the runtime. Cancel safe.
@@ -68,7 +72,8 @@ impl Listener {
     /// [`accept`](Self::accept), for a future of one's own. Only the last waker is woken.
     pub fn poll_accept(&self, context: &mut Context<'_>) -> Poll<Result<Connection>> {
         loop {
-            let mut news = ready!(self.0.poll_read_ready(context)).cannot("wait in the runtime")?;
+            let mut news =
+                ready!(self.watched.poll_read_ready(context)).cannot("wait in the runtime")?;
             match self.try_accept().transpose() {
                 Some(accepted) => return Poll::Ready(accepted),
                 None => news.clear_ready(),
@@ -76,12 +81,12 @@ impl Listener {
         }
     }
 
-    /// Waits for the next client, and shows its request before it is answered. No call of the request
-    /// blocks, and what it accepts converts with `into`. Cancel safe: no client is lost.
+    /// Waits for the next client, and shows its request before it is answered. Cancel safe: no client
+    /// is lost.
     ///
     /// # Errors
     /// As for [`accept`](Self::accept).
-    pub async fn request(&self) -> Result<crate::Request> {
+    pub async fn request(&self) -> Result<Request> {
         self.next(Self::try_request).await
     }
 
@@ -89,14 +94,22 @@ impl Listener {
     ///
     /// # Errors
     /// As for [`accept`](Self::accept).
-    pub fn try_request(&self) -> Result<Option<crate::Request>> {
-        self.inner().try_request()
+    pub fn try_request(&self) -> Result<Option<Request>> {
+        Ok(self.inner().try_request()?.map(Request))
+    }
+
+    /// Like [`request`](Self::request), but waits for at most `timeout`. Cancel safe.
+    ///
+    /// # Errors
+    /// As for [`accept_timeout`](Self::accept_timeout).
+    pub async fn request_timeout(&self, timeout: Duration) -> Result<Request> {
+        within(timeout, self.request()).await
     }
 
     async fn next<T>(&self, take: impl Fn(&Self) -> Result<Option<T>>) -> Result<T> {
         loop {
             tokio::task::coop::consume_budget().await;
-            let mut news = self.0.readable().await.cannot("wait in the runtime")?;
+            let mut news = self.watched.readable().await.cannot("wait in the runtime")?;
             match take(self).transpose() {
                 Some(taken) => return taken,
                 None => news.clear_ready(),
@@ -105,7 +118,7 @@ impl Listener {
     }
 
     fn inner(&self) -> &crate::Listener {
-        &self.0.get_ref().0
+        &self.watched.get_ref().0
     }
 }
 
@@ -114,21 +127,76 @@ impl TryFrom<crate::Listener> for Listener {
     type Error = Error;
 
     fn try_from(listener: crate::Listener) -> Result<Self> {
-        register(listener).map(Self)
+        register(listener).map(|watched| Self { watched, ended: false })
     }
 }
 
-/// The connections that it accepts, without end.
+/// The connections that it accepts. It ends only after [`DeviceRemoved`](ErrorKind::DeviceRemoved) or
+/// [`Forked`](ErrorKind::Forked).
 impl futures_core::Stream for Listener {
     type Item = Result<Connection>;
 
-    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.poll_accept(context).map(Some)
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.ended {
+            return Poll::Ready(None);
+        }
+        let accepted = ready!(self.poll_accept(context));
+        let is_last =
+            |error: &Error| matches!(error.kind(), ErrorKind::DeviceRemoved | ErrorKind::Forked);
+        self.ended = accepted.as_ref().is_err_and(is_last) && self.inner().has_news();
+        Poll::Ready(Some(accepted))
     }
 }
 
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.inner().fmt(f)
+    }
+}
+
+/// The twin of [`Request`](crate::Request) that accepts to an async connection. No call waits, and
+/// dropping it refuses the client.
+#[derive(Debug)]
+pub struct Request(crate::Request);
+
+impl Request {
+    /// Exactly the bytes that the client set with [`Config::user_data`].
+    pub fn user_data(&self) -> &[u8] {
+        self.0.user_data()
+    }
+
+    /// The client's address; see [`Info::peer_addr`](crate::Info::peer_addr).
+    pub fn peer_addr(&self) -> &Address {
+        self.0.peer_addr()
+    }
+
+    /// Gives this connection other settings than the listener's.
+    #[must_use]
+    pub fn config(self, config: &Config) -> Self {
+        Self(self.0.config(config))
+    }
+
+    /// Says yes.
+    ///
+    /// # Errors
+    /// As for the blocking [`accept`](crate::Request::accept).
+    pub fn accept(self) -> Result<Connection> {
+        self.accept_with(&[])
+    }
+
+    /// Says yes, with a reply.
+    ///
+    /// # Errors
+    /// As for the blocking [`accept_with`](crate::Request::accept_with).
+    pub fn accept_with(self, reply: &[u8]) -> Result<Connection> {
+        Connection::prepared(self.0.accept_with(reply)?)
+    }
+
+    /// Says no, with a reason.
+    ///
+    /// # Errors
+    /// As for the blocking [`reject`](crate::Request::reject).
+    pub fn reject(self, reason: &[u8]) -> Result<()> {
+        self.0.reject(reason)
     }
 }

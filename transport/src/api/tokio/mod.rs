@@ -4,6 +4,9 @@
 //! need a runtime with I/O enabled, and those with a timeout need its timers too. A task that is
 //! flooded yields to the others, as with tokio's own sockets.
 //!
+//! The halves are a `Stream` and a `Sink`. A whole connection is neither, so that its `split` is never
+//! mistaken for that of `futures`.
+//!
 //! Copying, growing a pool inside a send or a receive, and registering memory with a device run on the
 //! calling thread. Take very large buffers with [`alloc`].
 //!
@@ -49,7 +52,7 @@ use std::time::Duration;
 
 pub use batch::Batch;
 pub use connection::Connection;
-pub use listener::Listener;
+pub use listener::{Listener, Request};
 pub use receiver::{ReceiveHalf, Receiver};
 pub use sender::{SendHalf, Sender};
 pub use stream::ByteStream;

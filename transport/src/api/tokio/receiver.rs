@@ -16,12 +16,14 @@ use crate::stats::Stats;
 pub(super) struct Inbound {
     pub(super) rx: Rx,
     pub(super) gate: Gate,
+    /// As a `Stream`, it has given its error.
+    failed: bool,
 }
 
 impl Inbound {
     pub(super) fn new(mut rx: Rx) -> Self {
         *rx.watch() = Default::default();
-        Self { gate: Gate::new(rx.waiter.strategy()), rx }
+        Self { gate: Gate::new(rx.waiter.strategy()), rx, failed: false }
     }
 
     /// Repeats `receive` until it finds a message or the end.
@@ -151,6 +153,18 @@ macro_rules! async_receiving_calls {
             self.inbound.rx.drain(Patience::None, each)
         }
 
+        /// Like [`drain`](Self::drain), but waits for at most `timeout`. Cancel safe.
+        ///
+        /// # Errors
+        /// As for `drain`, and [`TimedOut`](crate::ErrorKind::TimedOut).
+        pub async fn drain_timeout(
+            &mut self,
+            timeout: Duration,
+            each: impl FnMut(&[u8]),
+        ) -> crate::Result<Option<usize>> {
+            super::within(timeout, self.drain(each)).await
+        }
+
         /// Waits for the next message's header and length, and consumes nothing. Cancel safe.
         ///
         /// # Errors
@@ -167,6 +181,17 @@ macro_rules! async_receiving_calls {
         /// As for [`recv`](Self::recv).
         pub fn try_peek(&mut self) -> crate::Result<TryRecv<Preview<'_>>> {
             Preview::take(&mut self.inbound.rx, Patience::None)
+        }
+
+        /// Like [`peek`](Self::peek), but waits for at most `timeout`. Cancel safe.
+        ///
+        /// # Errors
+        /// As for `peek`, and [`TimedOut`](crate::ErrorKind::TimedOut).
+        pub async fn peek_timeout(
+            &mut self,
+            timeout: Duration,
+        ) -> crate::Result<Option<Preview<'_>>> {
+            super::within(timeout, self.peek()).await
         }
 
         /// Has the message that [`peek`](Self::peek) showed land in `buf`. It never waits.
@@ -189,17 +214,50 @@ macro_rules! async_receiving_calls {
         pub async fn wait_urgent(&mut self) -> crate::Result<()> {
             poll_fn(|context| self.inbound.poll_urgent(context)).await
         }
+
+        /// Like [`wait_urgent`](Self::wait_urgent), but waits for at most `timeout`. Cancel safe.
+        ///
+        /// # Errors
+        /// As for `wait_urgent`, and [`TimedOut`](crate::ErrorKind::TimedOut).
+        pub async fn wait_urgent_timeout(&mut self, timeout: Duration) -> crate::Result<()> {
+            super::within(timeout, self.wait_urgent()).await
+        }
+    };
+}
+
+/// The calls that a whole connection takes from its sending half.
+macro_rules! half_calls {
+    () => {
+        /// The pool that this connection's big messages land in.
+        pub fn pool(&self) -> &crate::Pool {
+            &self.inbound.rx.end.common.pool
+        }
+
+        /// What the two ends agreed on, and the path that they use.
+        pub fn info(&self) -> &crate::Info {
+            &self.inbound.rx.end.info
+        }
+
+        /// This half's counters.
+        pub fn stats(&self) -> Stats {
+            self.inbound.rx.add_stats(Stats::default())
+        }
     };
 }
 
 macro_rules! stream {
     ($($handle:ty),*) => {$(
-        /// It ends when the peer has finished. A failure is an item, which then repeats.
+        /// It ends when the peer has finished. A failure is its last item.
         impl futures_core::Stream for $handle {
             type Item = crate::Result<Message>;
 
             fn poll_next(mut self: std::pin::Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-                self.poll_recv(context).map(crate::Result::transpose)
+                if self.inbound.failed {
+                    return Poll::Ready(None);
+                }
+                let received = std::task::ready!(self.poll_recv(context));
+                self.inbound.failed = received.is_err();
+                Poll::Ready(received.transpose())
             }
         }
     )*};
@@ -212,21 +270,7 @@ pub struct Receiver {
 
 impl Receiver {
     async_receiving_calls!();
-
-    /// The pool that this connection's big messages land in.
-    pub fn pool(&self) -> &crate::Pool {
-        &self.inbound.rx.end.common.pool
-    }
-
-    /// What the two ends agreed on, and the path that they use.
-    pub fn info(&self) -> &crate::Info {
-        &self.inbound.rx.end.info
-    }
-
-    /// This half's counters.
-    pub fn stats(&self) -> Stats {
-        self.inbound.rx.add_stats(Stats::default())
-    }
+    half_calls!();
 
     /// Ends both directions at once; see [`Connection::abort`](crate::Connection::abort).
     pub fn abort(self) {
@@ -248,6 +292,7 @@ pub struct ReceiveHalf<'a> {
 
 impl ReceiveHalf<'_> {
     async_receiving_calls!();
+    half_calls!();
 }
 
 stream!(Receiver, ReceiveHalf<'_>);

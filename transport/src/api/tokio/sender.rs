@@ -63,6 +63,18 @@ macro_rules! async_sending_calls {
             self.outbound.now()?.send(message, true, Patience::None)
         }
 
+        /// Like [`send_urgent`](Self::send_urgent), but waits for at most `timeout`. Cancel safe.
+        ///
+        /// # Errors
+        /// As for `send_urgent`, and [`TimedOut`](crate::ErrorKind::TimedOut).
+        pub async fn send_urgent_timeout(
+            &mut self,
+            message: &[u8],
+            timeout: Duration,
+        ) -> crate::Result<()> {
+            super::within(timeout, self.send_urgent(message)).await
+        }
+
         /// Lends `len` bytes to build a message in, with no copy. It waits for room.
         ///
         /// Cancel safe: nothing is sent until the slot is.
@@ -190,6 +202,19 @@ macro_rules! async_sending_calls {
             self.outbound.now()?.send_shared(header, payload, Patience::None)
         }
 
+        /// Like [`send_shared`](Self::send_shared), but waits for at most `timeout`. Cancel safe.
+        ///
+        /// # Errors
+        /// As for `send_shared`, and [`TimedOut`](crate::ErrorKind::TimedOut).
+        pub async fn send_shared_timeout(
+            &mut self,
+            header: &[u8],
+            payload: &crate::SharedBuf,
+            timeout: Duration,
+        ) -> crate::Result<crate::Ticket> {
+            super::within(timeout, self.send_shared(header, payload)).await
+        }
+
         /// Whether this connection has let go of the payload that `ticket` was given for.
         pub fn is_complete(&self, ticket: crate::Ticket) -> bool {
             self.outbound.tx.is_complete(ticket)
@@ -308,6 +333,11 @@ pub struct SendHalf<'a> {
 
 impl SendHalf<'_> {
     async_sending_calls!();
+
+    /// This half's counters.
+    pub fn stats(&self) -> Stats {
+        self.outbound.tx.stats()
+    }
 }
 
 sink!(Sender, SendHalf<'_>);
