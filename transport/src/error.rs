@@ -225,12 +225,12 @@ impl From<io::Error> for Error {
 
 /// An [`Error`] with the value that was refused, which is the caller's again. `?` turns it into the
 /// bare error.
-pub struct Refused<T> {
+pub struct Returned<T> {
     error: Error,
     value: T,
 }
 
-impl<T> Refused<T> {
+impl<T> Returned<T> {
     pub(crate) fn new(error: Error, value: T) -> Self {
         Self { error, value }
     }
@@ -245,35 +245,40 @@ impl<T> Refused<T> {
         &self.error
     }
 
+    /// The error and the value.
+    pub fn into_parts(self) -> (Error, T) {
+        (self.error, self.value)
+    }
+
     /// The value, untouched.
     pub fn into_inner(self) -> T {
         self.value
     }
 }
 
-impl<T> fmt::Display for Refused<T> {
+impl<T> fmt::Display for Returned<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(&self.error, f)
     }
 }
 
-impl<T> fmt::Debug for Refused<T> {
+impl<T> fmt::Debug for Returned<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Debug::fmt(&self.error, f)
     }
 }
 
-impl<T> std::error::Error for Refused<T> {}
+impl<T> std::error::Error for Returned<T> {}
 
-impl<T> From<Refused<T>> for Error {
-    fn from(refused: Refused<T>) -> Self {
-        refused.error
+impl<T> From<Returned<T>> for Error {
+    fn from(returned: Returned<T>) -> Self {
+        returned.error
     }
 }
 
-impl<T> From<Refused<T>> for io::Error {
-    fn from(refused: Refused<T>) -> Self {
-        refused.error.into()
+impl<T> From<Returned<T>> for io::Error {
+    fn from(returned: Returned<T>) -> Self {
+        returned.error.into()
     }
 }
 

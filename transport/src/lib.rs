@@ -79,7 +79,7 @@ pub use api::{
 pub use api::{ByteReader, ByteStream, ByteWriter, Key, Poller, Ready, Waker, reactor};
 pub use config::{Config, Wait};
 pub use conn::{Interest, Ticket, TryRecv};
-pub use error::{Error, ErrorKind, Refused, Result};
+pub use error::{Error, ErrorKind, Result, Returned};
 pub use link::{Info, RdmaInfo};
 pub use pool::{Buf, Pool, SharedBuf};
 pub use stats::{PoolStats, Stats};

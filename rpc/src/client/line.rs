@@ -117,7 +117,7 @@ impl Line {
     fn dial(&mut self, wait: bool, deadline: Option<Instant>) -> Result<Option<Connection>> {
         let start = || Connecting::start_with(&self.address, &self.config);
         let mut dialling = self.dialling.take().map_or_else(start, Ok)?;
-        let conn = dialling.try_finish()?;
+        let conn = dialling.try_wait()?;
         if conn.is_none() {
             if wait {
                 sleep_on(&mut dialling, deadline)?;

@@ -67,7 +67,7 @@ async fn dial(address: String, config: Config) -> Result<Link> {
     let mut connecting = Connecting::start_with(address, &config)?;
     let watch = Watch::new(&mut connecting)?;
     loop {
-        if let Some(mut conn) = connecting.try_finish()? {
+        if let Some(mut conn) = connecting.try_wait()? {
             return Watch::new(&mut conn).map(|watch| (conn, watch));
         }
         poll_fn(|cx| watch.poll(cx, &mut connecting, Interest::READABLE)).await?;

@@ -109,11 +109,11 @@ pub fn accepting_and_connecting_need_not_block(t: &Target) {
     let mut connecting = Connecting::start_with(listener.local_addr(), &t.config()).unwrap();
     let (mut client, mut server) = (None, None);
     eventually("both ends are there", || {
-        client = client.take().or_else(|| connecting.try_finish().unwrap());
+        client = client.take().or_else(|| connecting.try_wait().unwrap());
         server = server.take().or_else(|| listener.try_accept().unwrap());
         client.is_some() && server.is_some()
     });
-    assert_fails(connecting.try_finish(), ErrorKind::InvalidInput, &[]);
+    assert_fails(connecting.try_wait(), ErrorKind::InvalidInput, &[]);
     assert_works(&mut client.unwrap(), &mut server.unwrap());
 }
 
@@ -163,7 +163,7 @@ pub fn a_dropped_listener_frees_its_address_and_leaves_its_connections(t: &Targe
         let mut client = knock(&listener, &t.config(), accept).unwrap();
         let mut waiting = Connecting::start_with(&address, &t.config()).unwrap();
         for _ in 0..10 {
-            assert!(waiting.try_finish().unwrap().is_none());
+            assert!(waiting.try_wait().unwrap().is_none());
             std::thread::sleep(MOMENT / 4);
         }
         drop(listener);

@@ -145,7 +145,7 @@ impl Target {
                 self.enter();
                 listener.accept_timeout(PATIENCE).unwrap()
             });
-            (connecting.finish().unwrap(), server.join().unwrap())
+            (connecting.wait().unwrap(), server.join().unwrap())
         })
     }
 

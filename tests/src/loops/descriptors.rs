@@ -48,7 +48,7 @@ pub fn an_epoll_loop_connects_and_accepts_without_blocking(t: &Target) {
             for token in events.wait() {
                 match token {
                     0 if server.is_none() => server = listener.try_accept().unwrap(),
-                    1 if client.is_none() => client = connecting.try_finish().unwrap(),
+                    1 if client.is_none() => client = connecting.try_wait().unwrap(),
                     _ => {}
                 }
             }
@@ -162,7 +162,7 @@ pub fn a_loop_that_accepts_one_client_per_wake_up_gets_them_all(t: &Target) {
     let mut clients = [(); 2].map(|()| Connecting::start_with(&address, &config).unwrap());
     // Both requests are in before the loop's first look, so they make one edge.
     for _ in 0..20 {
-        assert!(clients.iter_mut().all(|client| client.try_finish().unwrap().is_none()));
+        assert!(clients.iter_mut().all(|client| client.try_wait().unwrap().is_none()));
         std::thread::sleep(MOMENT / 10);
     }
     let mut accepted = Vec::new();

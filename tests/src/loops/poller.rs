@@ -47,7 +47,7 @@ pub fn a_poller_connects_accepts_and_receives_on_mixed_back_ends(t: &Target) {
             let made = if let Some(listener) = poller.get::<Listener>(key) {
                 listener.try_accept().unwrap()
             } else if let Some(connecting) = poller.remove::<Connecting>(key) {
-                Some(connecting.finish().unwrap())
+                Some(connecting.wait().unwrap())
             } else {
                 assert_eq!(take(&mut poller, key).unwrap(), b"hello");
                 heard += 1;

@@ -161,7 +161,7 @@ pub(crate) fn writing_to_a_dead_peer_raises_no_sigpipe(t: &Target) {
             let mut client = Connecting::start_with(listener.local_addr(), &t.config()).unwrap();
             let mut request = None;
             eventually("the request comes", || {
-                assert!(client.try_finish().unwrap().is_none());
+                assert!(client.try_wait().unwrap().is_none());
                 request = listener.try_request().unwrap();
                 request.is_some()
             });

@@ -95,11 +95,11 @@ pub(crate) fn a_handshake_given_up_at_any_step_leaks_nothing(t: &Target) {
         let mut request = None;
         for _ in 0..step.min(2) {
             thread::sleep(Duration::from_millis(1));
-            assert!(client.try_finish().unwrap().is_none());
+            assert!(client.try_wait().unwrap().is_none());
         }
         if step >= 3 {
             eventually("the request comes", || {
-                assert!(client.try_finish().unwrap().is_none());
+                assert!(client.try_wait().unwrap().is_none());
                 request = listener.try_request().unwrap();
                 request.is_some()
             });

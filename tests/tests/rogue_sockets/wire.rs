@@ -83,7 +83,7 @@ impl Victim {
         let mut client = Connecting::start_with(listener.local_addr(), config).unwrap();
         let mut server = None;
         ringway_tests::eventually("an honest client is accepted", || {
-            assert!(client.try_finish().unwrap().is_none());
+            assert!(client.try_wait().unwrap().is_none());
             server = listener.try_accept().unwrap();
             server.is_some()
         });

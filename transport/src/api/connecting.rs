@@ -32,7 +32,7 @@ enum Stage {
 /// let mut connecting = Connecting::start(listener.local_addr())?;
 /// let mut accepted = None;
 /// let connected = loop {
-///     if let Some(connection) = connecting.try_finish()? {
+///     if let Some(connection) = connecting.try_wait()? {
 ///         break connection;
 ///     }
 ///     accepted = accepted.or(listener.try_accept()?);
@@ -53,7 +53,7 @@ impl Connecting {
     ///
     /// # Errors
     /// Only [`InvalidInput`](crate::ErrorKind::InvalidInput), for a malformed address. All else is
-    /// reported at the finish.
+    /// reported by the waiting calls.
     pub fn start(address: impl AsRef<str>) -> Result<Self> {
         Self::start_with(address, &Config::default())
     }
@@ -76,7 +76,7 @@ impl Connecting {
     /// # Errors
     /// As for [`Connection::connect`], or [`InvalidInput`](crate::ErrorKind::InvalidInput) if the
     /// outcome has been taken already.
-    pub fn try_finish(&mut self) -> Result<Option<Connection>> {
+    pub fn try_wait(&mut self) -> Result<Option<Connection>> {
         if !self.advance() {
             return Ok(None);
         }
@@ -89,33 +89,33 @@ impl Connecting {
     /// Blocks until the connection is made, or [`Config::connect_timeout`] has run out.
     ///
     /// # Errors
-    /// As for [`try_finish`](Self::try_finish).
-    pub fn finish(mut self) -> Result<Connection> {
+    /// As for [`try_wait`](Self::try_wait).
+    pub fn wait(mut self) -> Result<Connection> {
         loop {
-            if let Some(connection) = self.wait(WaitSet::default())? {
+            if let Some(connection) = self.turn(WaitSet::default())? {
                 return Ok(connection);
             }
         }
     }
 
     /// Finishes while also doing the listener's part.
-    pub(super) fn finish_with(mut self, listener: &Listener) -> Result<(Connection, Connection)> {
+    pub(super) fn wait_with(mut self, listener: &Listener) -> Result<(Connection, Connection)> {
         loop {
             if let Some(accepted) = listener.try_accept()? {
-                return Ok((self.finish()?, accepted));
+                return Ok((self.wait()?, accepted));
             }
             let mut waits = WaitSet::default();
             listener.watch(&mut waits);
-            if self.wait(waits)?.is_some() {
+            if self.turn(waits)?.is_some() {
                 return Err(Error::invalid("another listener answered at the pair's address"));
             }
         }
     }
 
     /// One step, and if that does not finish, one sleep.
-    fn wait(&mut self, mut waits: WaitSet) -> Result<Option<Connection>> {
+    fn turn(&mut self, mut waits: WaitSet) -> Result<Option<Connection>> {
         match self.step(&mut waits) {
-            None => self.try_finish(),
+            None => self.try_wait(),
             Some(deadline) => {
                 waits.wait(deadline);
                 Ok(None)

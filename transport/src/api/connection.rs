@@ -65,7 +65,7 @@ impl Connection {
     /// # Errors
     /// As for `connect`.
     pub fn connect_with(address: impl AsRef<str>, config: &Config) -> Result<Self> {
-        Connecting::start_with(address, config)?.finish()
+        Connecting::start_with(address, config)?.wait()
     }
 
     /// Makes two connected ends in this thread, for tests. `address` is where a listener stands for a
@@ -83,7 +83,7 @@ impl Connection {
     /// As for `pair`.
     pub fn pair_with(address: impl AsRef<str>, config: &Config) -> Result<(Self, Self)> {
         let listener = Listener::bind_with(address, config)?;
-        Connecting::start_with(listener.local_addr(), config)?.finish_with(&listener)
+        Connecting::start_with(listener.local_addr(), config)?.wait_with(&listener)
     }
 
     sending_calls!();

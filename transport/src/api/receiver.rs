@@ -147,7 +147,7 @@ macro_rules! receiving_calls {
         pub fn land_in(
             &mut self,
             buf: crate::Buf,
-        ) -> crate::Result<(), crate::Refused<crate::Buf>> {
+        ) -> crate::Result<(), crate::Returned<crate::Buf>> {
             self.rx.land_in(buf)
         }
 

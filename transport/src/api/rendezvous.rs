@@ -72,8 +72,7 @@ impl Meeting<'_> {
             let config = self.config.clone().user_data(card(self.number, &fetched));
             self.call = Some(Connecting::start_with(self.remote, &config)?);
         }
-        let Some(outcome) = self.call.as_mut().and_then(|call| call.try_finish().transpose())
-        else {
+        let Some(outcome) = self.call.as_mut().and_then(|call| call.try_wait().transpose()) else {
             return Ok(None);
         };
         self.call = None;

@@ -114,7 +114,7 @@ macro_rules! sending_calls {
         pub fn send_buf(
             &mut self,
             buf: crate::Buf,
-        ) -> crate::Result<(), crate::Refused<crate::Buf>> {
+        ) -> crate::Result<(), crate::Returned<crate::Buf>> {
             self.tx.send_buf(buf, crate::patience::Patience::Forever)
         }
 
@@ -125,7 +125,7 @@ macro_rules! sending_calls {
         pub fn try_send_buf(
             &mut self,
             buf: crate::Buf,
-        ) -> crate::Result<(), crate::Refused<crate::Buf>> {
+        ) -> crate::Result<(), crate::Returned<crate::Buf>> {
             self.tx.send_buf(buf, crate::patience::Patience::None)
         }
 
@@ -137,7 +137,7 @@ macro_rules! sending_calls {
             &mut self,
             buf: crate::Buf,
             timeout: std::time::Duration,
-        ) -> crate::Result<(), crate::Refused<crate::Buf>> {
+        ) -> crate::Result<(), crate::Returned<crate::Buf>> {
             self.tx.send_buf(buf, crate::patience::Patience::For(timeout))
         }
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 use ringway_ring::{Header, Kind};
 
 use super::{Need, Tx};
-use crate::error::{Error, ErrorKind, Refused, Result};
+use crate::error::{Error, ErrorKind, Result, Returned};
 use crate::patience::Patience;
 use crate::pool::{Borrower, Buf, Lent, Payload, Pin, Pool, SharedBuf, may_free_locked_memory};
 use crate::wire::descriptor::{Descriptor, MAX_HEADER};
@@ -76,10 +76,10 @@ impl Tx {
 
     /// On error the buffer comes back, unless the connection failed while it was being handed over:
     /// then a device may still read it, the message counts as sent, and the next call fails.
-    pub(crate) fn send_buf(&mut self, buf: Buf, patience: Patience) -> Result<(), Refused<Buf>> {
+    pub(crate) fn send_buf(&mut self, buf: Buf, patience: Patience) -> Result<(), Returned<Buf>> {
         let mut payload = Some(Payload::Own(buf));
         match (self.lend(&[], &mut payload, patience), payload) {
-            (Err(error), Some(Payload::Own(buf))) => Err(Refused::new(error, buf)),
+            (Err(error), Some(Payload::Own(buf))) => Err(Returned::new(error, buf)),
             _ => Ok(()),
         }
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Block, Chunk, Lent, Pool};
-use crate::error::{Error, ErrorKind, Refused};
+use crate::error::{Error, ErrorKind, Returned};
 use crate::os::lock;
 use crate::os::pages::Pages;
 use crate::patience::Patience;
@@ -152,7 +152,7 @@ impl SharedBuf {
     /// # Errors
     /// [`InUse`](ErrorKind::InUse) if the application holds another view and nothing of the pool is
     /// in flight. The view comes back in the error.
-    pub fn reclaim(self) -> Result<Buf, Refused<Self>> {
+    pub fn reclaim(self) -> Result<Buf, Returned<Self>> {
         self.reclaim_within(Patience::Forever)
     }
 
@@ -160,7 +160,7 @@ impl SharedBuf {
     ///
     /// # Errors
     /// [`InUse`](ErrorKind::InUse) if a peer or the application holds another view.
-    pub fn try_reclaim(self) -> Result<Buf, Refused<Self>> {
+    pub fn try_reclaim(self) -> Result<Buf, Returned<Self>> {
         self.reclaim_within(Patience::None)
     }
 
@@ -168,7 +168,7 @@ impl SharedBuf {
     ///
     /// # Errors
     /// As for `reclaim`, and [`TimedOut`](ErrorKind::TimedOut).
-    pub fn reclaim_timeout(self, timeout: Duration) -> Result<Buf, Refused<Self>> {
+    pub fn reclaim_timeout(self, timeout: Duration) -> Result<Buf, Returned<Self>> {
         self.reclaim_within(Patience::For(timeout))
     }
 
@@ -177,7 +177,7 @@ impl SharedBuf {
         &self.buf.pool
     }
 
-    fn reclaim_within(mut self, mut patience: Patience) -> Result<Buf, Refused<Self>> {
+    fn reclaim_within(mut self, mut patience: Patience) -> Result<Buf, Returned<Self>> {
         let mut since = None;
         let error = loop {
             if let Err(error) = self.pool().birth().check() {
@@ -197,7 +197,7 @@ impl SharedBuf {
                 break Error::TIMED_OUT;
             }
         };
-        Err(Refused::new(error, self))
+        Err(Returned::new(error, self))
     }
 }
 

@@ -8,7 +8,7 @@ use super::line::{Ending, Line};
 use super::{Control, Handle};
 use crate::api::Slot;
 use crate::conn::{Ticket, Tx};
-use crate::error::{Error, ErrorKind, Refused, Result};
+use crate::error::{Error, ErrorKind, Result, Returned};
 use crate::link::Info;
 use crate::patience::Patience;
 use crate::pool::{Buf, Pool, SharedBuf};
@@ -75,10 +75,10 @@ impl<S> Context<'_, S> {
     ///
     /// # Errors
     /// As for [`try_send`](Self::try_send). The buffer comes back in the error.
-    pub fn try_send_buf(&mut self, buf: Buf) -> Result<(), Refused<Buf>> {
+    pub fn try_send_buf(&mut self, buf: Buf) -> Result<(), Returned<Buf>> {
         let sent = match usable(&mut self.tx, self.line) {
             Ok(tx) => tx.send_buf(buf, Patience::None),
-            Err(error) => Err(Refused::new(error, buf)),
+            Err(error) => Err(Returned::new(error, buf)),
         };
         sent.inspect_err(|refused| self.line.note(refused.error()))
     }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use super::control::Doorbell;
 use crate::api::Key;
 use crate::conn::{Tx, check_len, check_loan};
-use crate::error::{Error, ErrorKind, Refused, Result};
+use crate::error::{Error, ErrorKind, Result, Returned};
 use crate::link::Info;
 use crate::os::lock;
 use crate::os::poll::remaining;
@@ -183,7 +183,7 @@ impl Handle {
     /// # Errors
     /// [`TooLarge`](ErrorKind::TooLarge), [`Closed`](ErrorKind::Closed), or whatever else has ended
     /// the connection. The message comes back in the error.
-    pub fn send(&self, message: impl Into<Vec<u8>>) -> Result<(), Refused<Vec<u8>>> {
+    pub fn send(&self, message: impl Into<Vec<u8>>) -> Result<(), Returned<Vec<u8>>> {
         self.post_bytes(message.into(), Patience::Forever)
     }
 
@@ -191,7 +191,7 @@ impl Handle {
     ///
     /// # Errors
     /// As for `send`, and [`Full`](ErrorKind::Full).
-    pub fn try_send(&self, message: impl Into<Vec<u8>>) -> Result<(), Refused<Vec<u8>>> {
+    pub fn try_send(&self, message: impl Into<Vec<u8>>) -> Result<(), Returned<Vec<u8>>> {
         self.post_bytes(message.into(), Patience::None)
     }
 
@@ -203,7 +203,7 @@ impl Handle {
         &self,
         message: impl Into<Vec<u8>>,
         timeout: Duration,
-    ) -> Result<(), Refused<Vec<u8>>> {
+    ) -> Result<(), Returned<Vec<u8>>> {
         self.post_bytes(message.into(), Patience::For(timeout))
     }
 
@@ -275,10 +275,10 @@ impl Handle {
         self.0.facts.get().map(|(_, pool)| pool)
     }
 
-    fn post_bytes(&self, bytes: Vec<u8>, patience: Patience) -> Result<(), Refused<Vec<u8>>> {
+    fn post_bytes(&self, bytes: Vec<u8>, patience: Patience) -> Result<(), Returned<Vec<u8>>> {
         match self.0.check_len(bytes.len()).and_then(|()| self.0.admit(patience)) {
             Ok(mail) => post(mail, Outgoing::Bytes(bytes)),
-            Err(error) => return Err(Refused::new(error, bytes)),
+            Err(error) => return Err(Returned::new(error, bytes)),
         }
         Ok(())
     }

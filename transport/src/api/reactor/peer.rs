@@ -233,7 +233,7 @@ impl<S> Peer<S> {
                         _ => answer(*admission, host),
                     }
                 }
-                Stage::Dialling(mut connecting) => match connecting.try_finish().transpose() {
+                Stage::Dialling(mut connecting) => match connecting.try_wait().transpose() {
                     Some(made) => made,
                     None => {
                         self.stage = Stage::Dialling(connecting);

@@ -44,7 +44,7 @@ impl Connection {
         let (mut connecting, mut gate) =
             (Connecting::start_with(address, config)?, Gate::new(Wait::Sleep));
         let made = poll_fn(|context| {
-            gate.poll(context, &mut connecting, Interest::READABLE, Connecting::try_finish)
+            gate.poll(context, &mut connecting, Interest::READABLE, Connecting::try_wait)
         });
         let made = made.await?;
         drop((gate, connecting));

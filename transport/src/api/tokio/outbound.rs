@@ -11,7 +11,7 @@ use tokio::task::JoinHandle;
 use super::gate::Gate;
 use super::{Blocked, wait_for_memory};
 use crate::conn::{Interest, Ticket, Tx, Watched};
-use crate::error::{Error, ErrorKind, Refused, Result};
+use crate::error::{Error, ErrorKind, Result, Returned};
 use crate::patience::Patience;
 use crate::pool::{Buf, may_free_locked_memory};
 
@@ -158,7 +158,7 @@ impl Outbound {
         &mut self,
         buf: Buf,
         timeout: Option<Duration>,
-    ) -> Result<(), Refused<Buf>> {
+    ) -> Result<(), Returned<Buf>> {
         let (len, mut unsent) = (buf.len(), Some(buf));
         let sending = self.with(len, |tx| {
             tx.send_buf(unsent.take().expect("put back below"), Patience::None).map_err(|refused| {
@@ -171,7 +171,7 @@ impl Outbound {
             Some(timeout) => super::within(timeout, sending).await,
             None => sending.await,
         };
-        sent.map_err(|error| Refused::new(error, unsent.expect("kept unless it was sent")))
+        sent.map_err(|error| Returned::new(error, unsent.expect("kept unless it was sent")))
     }
 
     pub(super) async fn completed(&mut self, ticket: Ticket) -> Result<()> {

@@ -201,7 +201,7 @@ macro_rules! async_receiving_calls {
         pub fn land_in(
             &mut self,
             buf: crate::Buf,
-        ) -> crate::Result<(), crate::Refused<crate::Buf>> {
+        ) -> crate::Result<(), crate::Returned<crate::Buf>> {
             self.inbound.rx.land_in(buf)
         }
 

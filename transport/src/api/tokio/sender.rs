@@ -147,7 +147,7 @@ macro_rules! async_sending_calls {
         pub async fn send_buf(
             &mut self,
             buf: crate::Buf,
-        ) -> crate::Result<(), crate::Refused<crate::Buf>> {
+        ) -> crate::Result<(), crate::Returned<crate::Buf>> {
             self.outbound.send_buf(buf, None).await
         }
 
@@ -158,10 +158,10 @@ macro_rules! async_sending_calls {
         pub fn try_send_buf(
             &mut self,
             buf: crate::Buf,
-        ) -> crate::Result<(), crate::Refused<crate::Buf>> {
+        ) -> crate::Result<(), crate::Returned<crate::Buf>> {
             match self.outbound.now() {
                 Ok(tx) => tx.send_buf(buf, Patience::None),
-                Err(error) => Err(crate::Refused::new(error, buf)),
+                Err(error) => Err(crate::Returned::new(error, buf)),
             }
         }
 
@@ -173,7 +173,7 @@ macro_rules! async_sending_calls {
             &mut self,
             buf: crate::Buf,
             timeout: Duration,
-        ) -> crate::Result<(), crate::Refused<crate::Buf>> {
+        ) -> crate::Result<(), crate::Returned<crate::Buf>> {
             self.outbound.send_buf(buf, Some(timeout)).await
         }
 

@@ -7,7 +7,7 @@ use super::{Front, Rx, Taken};
 use crate::conn::body::{Aligned, HeaderBytes};
 use crate::conn::lend::foreign;
 use crate::conn::{Body, TryRecv};
-use crate::error::{Error, ErrorKind, Refused, Result};
+use crate::error::{Error, ErrorKind, Result, Returned};
 use crate::link::{Fetched, Refill};
 use crate::os::process::Birth;
 use crate::patience::Patience;
@@ -39,7 +39,7 @@ impl Rx {
         }
     }
 
-    pub(crate) fn land_in(&mut self, mut buf: Buf) -> Result<(), Refused<Buf>> {
+    pub(crate) fn land_in(&mut self, mut buf: Buf) -> Result<(), Returned<Buf>> {
         let error = match self.front().map(|front| front.message().map(|front| self.len_of(front)))
         {
             Err(error) => error,
@@ -62,7 +62,7 @@ impl Rx {
                 return Ok(());
             }
         };
-        Err(Refused::new(error, buf))
+        Err(Returned::new(error, buf))
     }
 
     #[inline(never)]
