@@ -1,5 +1,19 @@
 //! Has `cargo test` compile and run the code in the manual.
 
-#[cfg(doctest)]
-#[doc = include_str!("../docs/rpc.md")]
-struct Rpc;
+macro_rules! pages {
+    ($($name:ident: $path:literal),* $(,)?) => {$(
+        #[cfg(doctest)]
+        #[doc = include_str!($path)]
+        struct $name;
+    )*};
+}
+
+pages! {
+    Readme: "../README.md",
+    Completions: "../docs/completions.md",
+    EventLoops: "../docs/event-loops.md",
+    Guide: "../docs/guide.md",
+    RdmaSetup: "../docs/rdma-setup.md",
+    Rpc: "../docs/rpc.md",
+    Tuning: "../docs/tuning.md",
+}

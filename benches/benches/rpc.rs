@@ -53,7 +53,7 @@ fn rpc(criterion: &mut Criterion) {
             .throughput(Throughput::Elements(1));
         group.bench_function("raw call", |bencher| {
             bencher.iter(|| {
-                client.call_with(Request::new(RAW, BODY), |reply| assert_eq!(*reply, BODY)).unwrap()
+                client.call_ref(Request::new(RAW, BODY), |reply| assert_eq!(*reply, BODY)).unwrap()
             });
         });
         group.bench_function("typed call", |bencher| {

@@ -87,7 +87,7 @@ pub(crate) fn message_len(body: &impl Body) -> usize {
 pub(crate) fn send_in_place(mut slot: Slot<'_>, header: Header, body: impl Body) {
     let (start, rest) = slot.split_at_mut(HEADER_LEN);
     start.copy_from_slice(&header.encode());
-    body.write(rest);
+    body.write_to(rest);
     // This fails only if the connection has ended, which its receiving half reports.
     let _ = slot.send();
 }
@@ -104,7 +104,7 @@ pub(crate) fn to_vec(room: usize, body: impl Body, limit: usize) -> Result<Vec<u
         return Err(Error::new(ErrorKind::TooLarge, text));
     }
     let mut bytes = vec![0; room + len];
-    body.write(&mut bytes[room..]);
+    body.write_to(&mut bytes[room..]);
     Ok(bytes)
 }
 

@@ -126,6 +126,11 @@ pub(crate) struct Inbox {
 }
 
 impl Inbox {
+    /// Whether an attachment has come, and its body not yet.
+    pub(crate) fn is_midway(&self) -> bool {
+        self.ahead.is_some()
+    }
+
     /// Gives `None` for an attachment that waits for its body.
     #[inline(always)]
     pub(crate) fn open<'a>(

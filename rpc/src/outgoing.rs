@@ -12,7 +12,7 @@ pub trait Body {
     fn size(&self) -> usize;
 
     /// Fills all of `to`, which has [`size`](Self::size) bytes and holds leftovers.
-    fn write(self, to: &mut [u8]);
+    fn write_to(self, to: &mut [u8]);
 }
 
 impl<T: AsRef<[u8]>> Body for T {
@@ -22,7 +22,7 @@ impl<T: AsRef<[u8]>> Body for T {
     }
 
     #[inline]
-    fn write(self, to: &mut [u8]) {
+    fn write_to(self, to: &mut [u8]) {
         to.copy_from_slice(self.as_ref());
     }
 }
@@ -49,7 +49,7 @@ impl<F: FnOnce(&mut [u8])> Body for InPlace<F> {
     }
 
     #[inline]
-    fn write(self, to: &mut [u8]) {
+    fn write_to(self, to: &mut [u8]) {
         (self.fill)(to);
     }
 }

@@ -90,7 +90,7 @@ fn a_raw_call_allocates_nothing_at_either_end(t: &Target) {
             assert_eq!(client.call(request()).unwrap().len(), 32);
             let timed = Request::new(ECHO, InPlace::new(500, |to| to.fill(1)));
             let timed = timed.timeout(ringway_tests::PATIENCE);
-            assert_eq!(client.call_with(timed, |reply| reply.len()).unwrap(), 500);
+            assert_eq!(client.call_ref(timed, |reply| reply.len()).unwrap(), 500);
             let ids = [(); 8].map(|()| client.start(request()));
             assert!(ids.into_iter().rev().all(|id| client.wait(id).is_ok()));
             let mut batch = client.batch();

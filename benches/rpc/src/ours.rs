@@ -61,7 +61,7 @@ pub fn rpc(client: &mut Client, depth: u64, count: u64) -> Result {
     let request = |serial| Request::new(ECHO, InPlace::new(LEN, move |to| fill(to, serial)));
     if depth == 1 {
         return (0..count).try_for_each(|serial| {
-            Ok(client.call_with(request(serial), |reply| check(&reply, LEN, serial))?)
+            Ok(client.call_ref(request(serial), |reply| check(&reply, LEN, serial))?)
         });
     }
     let (mut sent, mut received) = (0, 0);

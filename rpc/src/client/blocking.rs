@@ -77,7 +77,7 @@ impl Client {
     /// # Errors
     /// As for `call`.
     #[inline]
-    pub fn call_with<T>(
+    pub fn call_ref<T>(
         &mut self,
         request: Request<impl Body>,
         read: impl FnOnce(PayloadRef<'_>) -> T,
@@ -95,7 +95,7 @@ impl Client {
         method: Method<A, R>,
         argument: &A,
     ) -> Result<R> {
-        self.call_with(method.request(argument)?, |reply| method.result(&reply))?
+        self.call_ref(method.request(argument)?, |reply| method.result(&reply))?
     }
 
     /// Makes a call that gets no answer and takes no place in the window. It blocks until the

@@ -90,7 +90,7 @@ impl Server {
     }
 
     /// Stops listening, tells the clients, and blocks until the calls in flight are answered, deferred
-    /// ones included. Later calls fail with [`ShuttingDown`](crate::ErrorKind::ShuttingDown).
+    /// ones included, but not deferred one-way calls of a client that has left. Later calls fail with [`ShuttingDown`](crate::ErrorKind::ShuttingDown).
     ///
     /// # Errors
     /// [`DeadlineExceeded`](crate::ErrorKind::DeadlineExceeded) if connections had to be aborted after
@@ -148,7 +148,8 @@ impl Peer {
     #[inline(never)]
     fn settle(&mut self, conn: &mut Context<'_, State>, shared: &Shared, drained: bool) {
         self.finished.try_iter().for_each(|call| self.session.finish(call));
-        match self.session.settle(conn, drained) {
+        let arriving = conn.is_arriving();
+        match self.session.settle(conn, drained, arriving) {
             Next::Wait(need, alarm) => {
                 if need == Need::Message {
                     conn.resume_reading()

@@ -176,15 +176,17 @@ impl<T: Cancel> Session<T> {
     }
 
     /// Sends the replies that wait. `drained` says that the owner has just looked for messages, if it
-    /// was told to.
+    /// was told to, and `arriving` that one is on its way.
     #[inline(never)]
-    pub(crate) fn settle(&mut self, out: &mut impl Port, drained: bool) -> Next {
+    pub(crate) fn settle(&mut self, out: &mut impl Port, drained: bool, arriving: bool) -> Next {
         let need = self.send(out);
         if self.broken {
             return Next::Abort;
         }
         let probe = (need == Need::Nothing && self.writes).then(|| Instant::now() + PROBE);
-        let idle = self.awaited.is_empty() && self.one_way == 0 && need == Need::Message;
+        let busy =
+            arriving || self.inbox.is_midway() || !self.awaited.is_empty() || self.one_way > 0;
+        let idle = !busy && need == Need::Message;
         let Some(Closing { grace_end, quiet_end }) = &mut self.closing else {
             return Next::Wait(need, probe);
         };

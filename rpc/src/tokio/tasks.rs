@@ -179,7 +179,11 @@ impl Peer {
         while let Poll::Ready(Some(call)) = self.finished.poll_recv(cx) {
             session.finish(call);
         }
-        let (mut next, mut budget) = (session.settle(&mut conn.batch(), false), MESSAGES_PER_TURN);
+        let settle = |session: &mut Session<_>, conn: &mut Connection, drained| {
+            let arriving = conn.is_arriving();
+            session.settle(&mut conn.batch(), drained, arriving)
+        };
+        let (mut next, mut budget) = (settle(session, conn, false), MESSAGES_PER_TURN);
         while let Next::Wait(Need::Message, _) = next {
             let drained = match conn.try_recv_ref() {
                 Ok(TryRecv::Message(message)) => {
@@ -193,7 +197,7 @@ impl Peer {
                     return Poll::Ready(Next::Abort);
                 }
             };
-            (next, budget) = (session.settle(&mut conn.batch(), drained), budget - 1);
+            (next, budget) = (settle(session, conn, drained), budget - 1);
             if drained || budget == 0 {
                 break;
             }

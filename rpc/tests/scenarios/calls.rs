@@ -31,7 +31,7 @@ pub(crate) fn bodies_of_every_size_come_back_whole_and_aligned(t: &Target) {
 
             let copies = client.connection().unwrap().stats().copies;
             let request = Request::new(ECHO, InPlace::new(len, |to| fill(to, 2)));
-            client.call_with(request, |reply| assert_pattern(&reply, 2, len)).unwrap();
+            client.call_ref(request, |reply| assert_pattern(&reply, 2, len)).unwrap();
             assert!(!t.is_shm() || client.connection().unwrap().stats().copies == copies);
         }
         assert_eq!(client.invoke(DIVIDE, &(-42, 6)).unwrap(), -7);

@@ -167,7 +167,7 @@ pub fn a_dropped_listener_frees_its_address_and_leaves_its_connections(t: &Targe
             std::thread::sleep(MOMENT / 4);
         }
         drop(listener);
-        assert_fails(waiting.finish(), ErrorKind::Refused, &[]);
+        assert_fails(waiting.wait(), ErrorKind::Refused, &[]);
         assert_works(&mut client, server.as_mut().unwrap());
         let again = Listener::bind_with(&address, &t.config()).unwrap();
         assert_serves(t, &again, address.as_str());

@@ -53,3 +53,20 @@ pub fn a_panic_is_a_loss_and_no_orderly_end(t: &Target) {
     assert!(unwinding.join().is_err());
     assert_eq!(b.recv().unwrap_err().kind(), ErrorKind::PeerLost);
 }
+
+pub fn a_payload_on_its_way_is_told_apart_from_an_idle_connection(t: &Target) {
+    const LEN: usize = 2 << 20;
+    let (mut a, mut b) = t.pair();
+    assert!(b.try_recv().unwrap().message().is_none() && !b.is_arriving());
+    a.send(&pattern(1, LEN)).unwrap();
+    assert_eq!(b.peek().unwrap().unwrap().len, LEN);
+    let message = loop {
+        match b.try_recv().unwrap().message() {
+            Some(message) => break message,
+            None => assert!(b.is_arriving()),
+        }
+        std::thread::yield_now();
+    };
+    assert_pattern(&message, 1, LEN);
+    assert!(!b.is_arriving());
+}

@@ -27,6 +27,7 @@ macro_rules! everywhere {
             a_kept_message_leaves_a_small_pool_able_to_send,
             a_batch_is_flushed_before_it_waits_for_the_pool,
             a_panic_is_a_loss_and_no_orderly_end,
+            a_payload_on_its_way_is_told_apart_from_an_idle_connection,
             every_size_around_the_pool_boundary_arrives_aligned,
             every_size_meets_the_wrap,
             a_sent_message_arrives_with_no_further_call,

@@ -113,7 +113,7 @@ pub(crate) fn a_handshake_given_up_at_any_step_leaks_nothing(t: &Target) {
         } else {
             drop((listener, request));
             accepted.into_iter().for_each(Connection::abort);
-            let error = client.finish().and_then(|mut conn| conn.recv()).unwrap_err();
+            let error = client.wait().and_then(|mut conn| conn.recv()).unwrap_err();
             assert!(matches!(error.kind(), ErrorKind::Refused | ErrorKind::PeerLost), "{error:?}");
         }
     }

@@ -87,7 +87,7 @@ impl Victim {
             server = listener.try_accept().unwrap();
             server.is_some()
         });
-        (client.finish().unwrap(), server.unwrap())
+        (client.wait().unwrap(), server.unwrap())
     }
 
     /// The old connection works, and so does a new one, which is the next to be accepted.

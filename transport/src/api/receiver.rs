@@ -151,6 +151,12 @@ macro_rules! receiving_calls {
             self.rx.land_in(buf)
         }
 
+        /// Whether the last receive found a big message whose payload is still on its way. So a connection
+        /// that gave nothing is not idle, and closing it would discard a message.
+        pub fn is_arriving(&self) -> bool {
+            self.rx.end.is_arriving()
+        }
+
         /// Sleeps through ordinary messages, until an urgent one is among those that wait, the sender
         /// has no room left, or the connection ends. It consumes nothing. On TCP a pool message wakes
         /// it too, since nothing can be seen behind one.

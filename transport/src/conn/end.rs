@@ -1,6 +1,7 @@
 //! One end of a connection, as both halves see it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use super::close::{Ending, Keeper};
@@ -14,6 +15,8 @@ pub(crate) struct End {
     pub(super) driver: Arc<dyn Driver>,
     pub(crate) linger: Duration,
     pub(super) ending: Ending,
+    /// A payload is being fetched. Only its own thread acts on this, so relaxed accesses do.
+    pub(super) arriving: AtomicBool,
 }
 
 impl End {
@@ -23,10 +26,15 @@ impl End {
         driver: Arc<dyn Driver>,
         linger: Duration,
     ) -> Arc<Self> {
-        let end = Arc::new(Self { common, info, driver, linger, ending: Ending::default() });
+        let (ending, arriving) = Default::default();
+        let end = Arc::new(Self { common, info, driver, linger, ending, arriving });
         end.common.pool.add_borrower(Arc::<Self>::downgrade(&end));
         end.common.job.start(Keeper::new(end.clone()));
         end
+    }
+
+    pub(crate) fn is_arriving(&self) -> bool {
+        self.arriving.load(Ordering::Relaxed) && self.common.fault().is_none()
     }
 
     pub(crate) fn abort(&self) {

@@ -150,6 +150,12 @@ impl<S> Context<'_, S> {
         self.line.handle.pool()
     }
 
+    /// Whether a big message's payload is still on its way; see
+    /// [`Receiver::is_arriving`](crate::Receiver::is_arriving).
+    pub fn is_arriving(&self) -> bool {
+        self.tx.as_ref().is_some_and(|tx| tx.end.is_arriving())
+    }
+
     /// The core that this callback runs on.
     pub fn core(&self) -> usize {
         self.core

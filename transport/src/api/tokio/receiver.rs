@@ -205,6 +205,12 @@ macro_rules! async_receiving_calls {
             self.inbound.rx.land_in(buf)
         }
 
+        /// Whether a big message's payload is still on its way; see the blocking
+        /// [`is_arriving`](crate::Receiver::is_arriving).
+        pub fn is_arriving(&self) -> bool {
+            self.inbound.rx.end.is_arriving()
+        }
+
         /// Sleeps through ordinary messages, as the blocking
         /// [`wait_urgent`](crate::Receiver::wait_urgent) does. Cancel safe: it consumes nothing.
         ///

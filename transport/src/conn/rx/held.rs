@@ -1,6 +1,8 @@
 //! Messages that cannot simply be lent from the ring: big ones, distrusted ones, and those that the
 //! application wants in a buffer of its choice. Each ends up in `Rx::held`.
 
+use std::sync::atomic::Ordering;
+
 use ringway_ring::{Header, Kind, Look};
 
 use super::{Front, Rx, Taken};
@@ -114,6 +116,7 @@ impl Rx {
             // Looking ahead may have reaped the first one's completion, which then wakes nobody.
             here = self.fetch_first()?;
         }
+        self.end.arriving.store(!here, Ordering::Relaxed);
         Ok(here)
     }
 

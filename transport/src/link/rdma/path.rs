@@ -128,7 +128,7 @@ pub(super) fn check_mtu(request: &Id) -> Result<()> {
     if theirs <= ours {
         return Ok(());
     }
-    let text = format_args!(
+    let text = format!(
         "the RDMA MTU is {theirs} at the client but {ours} at the listener; give both interfaces \
          the same MTU"
     );
