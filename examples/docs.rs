@@ -13,7 +13,6 @@ pages! {
     Completions: "../docs/completions.md",
     EventLoops: "../docs/event-loops.md",
     Guide: "../docs/guide.md",
-    RdmaSetup: "../docs/rdma-setup.md",
     Rpc: "../docs/rpc.md",
     Tuning: "../docs/tuning.md",
 }
