@@ -68,7 +68,10 @@ impl Common {
 
     #[inline]
     pub(super) fn note_sent(&self) {
-        self.has_sent.store(true, Ordering::Relaxed);
+        // A receiving half on another core may be spinning on this cache line.
+        if !self.has_sent.load(Ordering::Relaxed) {
+            self.has_sent.store(true, Ordering::Relaxed);
+        }
     }
 
     #[inline]

@@ -164,10 +164,10 @@ impl Arena {
         let mut counts = Vec::new();
         for (place, entry) in contest.entries.iter().enumerate() {
             self.open(place, &entry.kind, entry.len)?;
-            // A program takes long to start, so it gets as many messages as Ringway, up to a limit.
+            // A program takes long to start, so it gets more messages than Ringway, up to a limit.
             let limit = if contest.emulated { 4000 } else { 500_000 };
             counts.push(if is_outside(place) {
-                u64::min(counts[0], limit)
+                u64::min(if contest.emulated { 1 } else { 3 } * counts[0], limit)
             } else {
                 self.calibrate(place, &contest, turn)?
             });

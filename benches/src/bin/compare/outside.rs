@@ -11,7 +11,7 @@ use crate::channels::Boxed;
 use crate::work::{Contestant, Work};
 
 /// The longest that one run may take, in seconds.
-const TIME_LIMIT: &str = "60";
+const TIME_LIMIT: &str = "20";
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Program {
@@ -24,6 +24,8 @@ pub(crate) enum Program {
 struct Runner {
     program: Program,
     cores: [usize; 2],
+    /// It has given no figure, and is not tried again.
+    failed: bool,
 }
 
 impl Program {
@@ -37,7 +39,7 @@ impl Program {
     pub(crate) fn find(&self, cores: [usize; 2]) -> Option<Boxed> {
         let paths = std::env::var_os("PATH")?;
         let found = std::env::split_paths(&paths).any(|folder| folder.join(self.name()).is_file());
-        found.then(|| Box::new(Runner { program: self.clone(), cores }) as Boxed)
+        found.then(|| Box::new(Runner { program: self.clone(), cores, failed: false }) as Boxed)
     }
 }
 
@@ -53,6 +55,10 @@ impl Runner {
                 command.env("UCX_TLS", transports).env("UCX_WARN_UNUSED_ENV_VARS", "n");
                 if *transports == "tcp" {
                     command.env("UCX_NET_DEVICES", "lo");
+                } else if transports.starts_with("rc_verbs") {
+                    // Its default pools take minutes to register under emulation.
+                    let pools = ["RX_QUEUE_LEN", "RX_BUFS_GROW", "TX_BUFS_GROW"];
+                    command.envs(pools.map(|name| (format!("UCX_IB_{name}"), "128")));
                 }
             }
             Program::Perftest { .. } => _ = command.args(["-R", "-F"]),
@@ -85,6 +91,9 @@ impl Runner {
 
 impl Contestant for Runner {
     fn lead(&mut self, work: Work, len: usize, count: u64) -> Result<f64> {
+        if self.failed {
+            return Ok(f64::NAN);
+        }
         let (Program::Ucx { host, .. } | Program::Perftest { host, .. }) = &self.program;
         let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
         let count = count.max(16);
@@ -101,6 +110,7 @@ impl Contestant for Runner {
             }
         }
         server.wait()?;
+        self.failed = time.is_none();
         Ok(time.unwrap_or(f64::NAN))
     }
 }

@@ -107,7 +107,7 @@ pub(crate) fn tables(outcomes: &[Outcome]) -> String {
                 .filter_map(|(distance, rounds)| outcome.row(distance, rounds, peer))
                 .collect();
             ratios += &if rows.is_empty() {
-                format!("| {title} | {} | absent, or too few rounds | | | | |\n", peer.name)
+                format!("| {title} | {} | absent, or gave no figure | | | | |\n", peer.name)
             } else {
                 rows
             };
