@@ -8,6 +8,10 @@ use ringway::{ErrorKind, Pool};
 use super::support::{MOMENT, Service, echo, next, one_core, small, spawn};
 use crate::{PATIENCE, Target, assert_fails, assert_pattern, eventually, pattern};
 
+/// A TCP socket that is not writable may still take over a megabyte. A full queue of messages this long
+/// cannot go all the same.
+const UNSWALLOWABLE: usize = 1 << 20;
+
 fn tight(t: &Target) -> Service {
     Service::start_with(
         t,
@@ -18,8 +22,8 @@ fn tight(t: &Target) -> Service {
 }
 
 /// Sends until neither the peer nor the queue has room, and returns how many were accepted.
-fn clog(handle: &Handle) -> u64 {
-    let stalls = |number: &u64| handle.send_timeout(pattern(*number, 1000), 3 * MOMENT).is_err();
+fn clog(handle: &Handle, len: usize) -> u64 {
+    let stalls = |number: &u64| handle.send_timeout(pattern(*number, len), 3 * MOMENT).is_err();
     (0..1 << 20).find(stalls).expect("the queue has no bound")
 }
 
@@ -51,7 +55,7 @@ pub fn workers_reply_in_order_through_a_bounded_queue(t: &Target) {
 pub fn a_close_goes_behind_all_that_a_handle_accepted(t: &Target) {
     let service = tight(t);
     let (mut client, handle) = service.client();
-    let accepted = clog(&handle);
+    let accepted = clog(&handle, 1000);
     handle.close();
     assert_eq!(handle.try_send("late").unwrap_err().into_inner(), b"late");
     (0..accepted).for_each(|number| assert_pattern(&next(&mut client), number, 1000));
@@ -62,7 +66,7 @@ pub fn a_close_goes_behind_all_that_a_handle_accepted(t: &Target) {
 pub fn what_a_handle_accepted_in_vain_is_counted(t: &Target) {
     let service = tight(t);
     let (client, handle) = service.client();
-    clog(&handle);
+    clog(&handle, UNSWALLOWABLE);
     let blocked = spawn(t, move || while handle.send(vec![0; 1000]).is_ok() {});
     client.abort();
     assert_fails(service.outcome(), ErrorKind::PeerLost, &["queued messages were never sent"]);
@@ -70,9 +74,10 @@ pub fn what_a_handle_accepted_in_vain_is_counted(t: &Target) {
 }
 
 pub fn a_close_gives_up_on_a_peer_that_makes_no_room(t: &Target) {
-    let service = Service::start_with(t, one_core(), &small(t).linger(3 * MOMENT), |_, _| {});
+    let service =
+        Service::start_with(t, one_core().queue_limit(4), &small(t).linger(3 * MOMENT), |_, _| {});
     let (_client, handle) = service.client();
-    clog(&handle);
+    clog(&handle, UNSWALLOWABLE);
     handle.close();
     assert_fails(service.outcome(), ErrorKind::Undelivered, &["linger", "never sent"]);
 }
@@ -117,7 +122,7 @@ pub fn a_shutdown_serves_its_connections_until_they_close(t: &Target) {
 pub fn the_end_of_the_grace_period_closes_the_idle_and_reports_the_stuck(t: &Target) {
     let service = tight(t);
     let (mut idle, (mut stuck, handle)) = (service.client().0, service.client());
-    clog(&handle);
+    clog(&handle, UNSWALLOWABLE);
     let start = Instant::now();
     assert_fails(service.reactor.shutdown(MOMENT), ErrorKind::Undelivered, &["never sent"]);
     assert!(start.elapsed() >= MOMENT);
