@@ -98,7 +98,7 @@ impl AsMut<[u8]> for Buf {
 }
 
 impl Drop for Buf {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if let Some(block @ Block { class: Some(class), .. }) = self.block.take()
             && self.pool.0.birth.is_here()

@@ -114,7 +114,7 @@ impl Pool {
     /// # Errors
     /// [`PoolExhausted`](ErrorKind::PoolExhausted) at the limit with nothing in flight;
     /// [`ResourceLimit`](ErrorKind::ResourceLimit) if the system has no memory.
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&self, len: usize) -> Result<Buf> {
         self.alloc_within(len, Patience::Forever)
     }
@@ -123,7 +123,7 @@ impl Pool {
     ///
     /// # Errors
     /// As for `alloc`, with [`PoolExhausted`](ErrorKind::PoolExhausted) in place of waiting.
-    #[inline]
+    #[inline(always)]
     pub fn try_alloc(&self, len: usize) -> Result<Buf> {
         self.alloc_within(len, Patience::None)
     }
@@ -190,16 +190,14 @@ impl Pool {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn alloc_within(&self, len: usize, patience: Patience) -> Result<Buf> {
         self.0.birth.check()?;
         let class = Class::of(len);
-        let free = lock(&self.0.shelves).take(class);
-        let block = match free {
-            Some(block) => block,
-            None => self.find(class, len, patience)?,
-        };
-        Ok(Buf::new(self.clone(), block, len))
+        if let Some(block) = lock(&self.0.shelves).take_exact(class) {
+            return Ok(Buf::new(self.clone(), block, len));
+        }
+        self.find(class, len, patience).map(|block| Buf::new(self.clone(), block, len))
     }
 
     /// A buffer for a message that is arriving. Receiving never waits for pool memory, so at the
@@ -220,6 +218,9 @@ impl Pool {
 
     #[inline(never)]
     fn find(&self, class: Class, len: usize, mut patience: Patience) -> Result<Block> {
+        if let Some(larger) = lock(&self.0.shelves).take(class) {
+            return Ok(larger);
+        }
         let (mut since, mut all_received) = (None, None);
         loop {
             // Before growing: what comes back is warm, and keeps memory flat.

@@ -59,7 +59,13 @@ pub(super) struct Shelves {
 }
 
 impl Shelves {
-    #[inline]
+    #[inline(always)]
+    pub(super) fn take_exact(&mut self, class: Class) -> Option<Block> {
+        let block = self.shelves.get_mut(class.0)?.free.pop()?;
+        self.used += block.pages.len();
+        Some(block)
+    }
+
     pub(super) fn take(&mut self, class: Class) -> Option<Block> {
         let shelves = self.shelves.iter_mut().skip(class.0).take(1 + LARGER_CLASSES);
         let block = shelves.enumerate().find_map(|(steps, shelf)| {
@@ -70,7 +76,7 @@ impl Shelves {
         Some(block)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn put(&mut self, class: Class, block: Block) {
         self.used -= block.pages.len();
         self.shelves[class.0].free.push(block);
