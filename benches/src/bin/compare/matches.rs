@@ -131,12 +131,18 @@ pub(crate) fn on_one_host() -> Vec<Match> {
 }
 
 pub(crate) fn over_rdma(host: &str) -> Vec<Match> {
-    let perftest = |name| Kind::Outside(Program::Perftest { name, host: host.into() });
-    let ucx = Kind::Outside(Program::Ucx {
-        transports: "rc_verbs,ud_verbs",
-        family: "tag",
-        host: "127.0.0.1".into(),
-    });
+    // Spinning and sleeping: on a software device, a spinner takes a core from the driver.
+    let perftest = |contest, name, target| {
+        [false, true].into_iter().fold(contest, |contest: Match, sleeps| {
+            contest.against(
+                name,
+                Kind::Outside(Program::Perftest { name, sleeps, host: host.into() }),
+                target,
+            )
+        })
+    };
+    let ucx =
+        Kind::Outside(Program::Ucx { transports: "rc_verbs", family: "am", host: host.into() });
     let modes = [("write ring", RdmaMode::WriteRing), ("send/receive", RdmaMode::SendReceive)];
     let in_mode = |(name, mode)| {
         let new = |title: &str, work, len, path| {
@@ -144,17 +150,20 @@ pub(crate) fn over_rdma(host: &str) -> Vec<Match> {
             Match { emulated: true, ..Match::new(format!("{name}, {title}"), work, len, ringway) }
         };
         [
-            new("64 B round trip", Work::RoundTrip, 64, Path::Single)
-                .against("ib_send_lat", perftest("ib_send_lat"), 1.15)
-                .against("UCX", ucx.clone(), None),
-            new("64 B stream, batched", Work::Stream, 64, Path::Batch).against(
+            perftest(
+                new("64 B round trip", Work::RoundTrip, 64, Path::Single),
+                "ib_send_lat",
+                1.15,
+            )
+            .against("UCX", ucx.clone(), None),
+            perftest(
+                new("64 B stream, batched", Work::Stream, 64, Path::Batch),
                 "ib_send_bw",
-                perftest("ib_send_bw"),
                 10.0,
             ),
-            new("untouched 1 MiB stream", Work::Stream, 1 << 20, Path::Untouched).against(
+            perftest(
+                new("untouched 1 MiB stream", Work::Stream, 1 << 20, Path::Untouched),
                 "ib_read_bw",
-                perftest("ib_read_bw"),
                 0.85,
             ),
         ]

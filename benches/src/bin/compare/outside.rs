@@ -15,10 +15,10 @@ const TIME_LIMIT: &str = "20";
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Program {
-    /// With these transports, and this family of tests: `tag` or `ucp_am`.
+    /// With these transports, and this family of tests: `tag`, `ucp_am` or `am`.
     Ucx { transports: &'static str, family: &'static str, host: String },
     /// One of perftest's programs, through rdma_cm.
-    Perftest { name: &'static str, host: String },
+    Perftest { name: &'static str, sleeps: bool, host: String },
 }
 
 struct Runner {
@@ -43,25 +43,38 @@ impl Program {
     }
 }
 
+/// The device and port that have this IP address, as UCX names them, and its GID's index.
+fn port_of(host: &str) -> Option<(String, u32)> {
+    ringway::fabric::devices().ok()?.iter().find_map(|device| {
+        device.ports().iter().find_map(|port| {
+            let gid = port.gids().iter().rfind(|gid| gid.address().to_string() == host)?;
+            Some((format!("{}:{}", device.name(), port.number()), gid.index()))
+        })
+    })
+}
+
 impl Runner {
     fn command(&self, core: usize, port: u16, work: Work, len: usize, count: u64) -> Command {
         let mut command = Command::new("timeout");
         command.args([TIME_LIMIT, "taskset", "-c", &core.to_string(), self.program.name()]);
         command.args(["-p", &port.to_string(), "-s", &len.to_string(), "-n", &count.to_string()]);
         match &self.program {
-            Program::Ucx { transports, family, .. } => {
+            Program::Ucx { transports, family, host } => {
                 let test = format!("{family}_{}", if work == Work::Stream { "bw" } else { "lat" });
                 command.args(["-t", &test, "-w", &(count / 4).max(4).to_string(), "-f", "-v"]);
                 command.env("UCX_TLS", transports).env("UCX_WARN_UNUSED_ENV_VARS", "n");
                 if *transports == "tcp" {
                     command.env("UCX_NET_DEVICES", "lo");
-                } else if transports.starts_with("rc_verbs") {
-                    // Its default pools take minutes to register under emulation.
-                    let pools = ["RX_QUEUE_LEN", "RX_BUFS_GROW", "TX_BUFS_GROW"];
-                    command.envs(pools.map(|name| (format!("UCX_IB_{name}"), "128")));
+                } else if *transports == "rc_verbs" {
+                    // UCX's lowest layer: its upper one never finishes connecting on Soft-RoCE.
+                    let (port, gid) = port_of(host).unwrap_or_default();
+                    command.args(["-x", transports, "-d", &port]);
+                    command.env("UCX_IB_GID_INDEX", gid.to_string());
                 }
             }
-            Program::Perftest { .. } => _ = command.args(["-R", "-F"]),
+            Program::Perftest { sleeps, .. } => {
+                _ = command.args(["-R", "-F"]).args(sleeps.then_some("-e"))
+            }
         }
         command.stdin(Stdio::null()).stderr(Stdio::null());
         command
