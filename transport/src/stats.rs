@@ -24,7 +24,8 @@ pub struct Stats {
     /// Times that a blocking call went to sleep.
     pub sleeps: u64,
     /// Ring and pool bytes that were sent and have not come back. The peer returns ring space in
-    /// steps, so this can be up to half of the ring too high.
+    /// steps, so this can be up to half of the ring too high. In send/receive mode each unread
+    /// post counts as a whole buffer.
     pub backlog_bytes: u64,
     /// Pool buffers that were sent and have not come back.
     pub buffers_in_flight: u64,

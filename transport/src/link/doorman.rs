@@ -16,7 +16,7 @@ use super::dial::Pause;
 use super::{Knock, Lobby};
 use crate::config::Config;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::os::poll::{Epoll, READABLE, WaitSet, earlier};
+use crate::os::poll::{Epoll, READABLE, WaitSet, earlier, is_ready};
 use crate::os::socket;
 use crate::service::{Job, Next, Task};
 use crate::wire::handshake::Greeting;
@@ -124,6 +124,8 @@ pub(super) struct Doorman {
     arrivals: u64,
     /// Given up for a moment when descriptors run out, so that the client can be told.
     spare: Option<OwnedFd>,
+    /// A client has been left in the queue for want of the spare.
+    starved: bool,
     capacity: usize,
     timeout: Duration,
 }
@@ -145,6 +147,7 @@ impl Doorman {
             pending: BTreeMap::new(),
             epoll: Arc::new(Epoll::new()?),
             arrivals: 0,
+            starved: false,
             capacity: config.backlog,
             timeout: config.connect_timeout,
         });
@@ -167,8 +170,16 @@ impl Doorman {
                         );
                     });
                     self.spare = fcntl_dupfd_cloexec(&*self.lobby.signal, 0).ok();
-                    if let Err(cause) = failure {
-                        return cause == Errno::AGAIN;
+                    if failure == Err(Errno::AGAIN) || !is_ready(&self.listener, READABLE) {
+                        return true;
+                    }
+                    if failure.is_err() {
+                        // Another thread has taken the spare's place. The client must wait for room,
+                        // and the application hears why, once.
+                        if !std::mem::replace(&mut self.starved, true) {
+                            self.lobby.refuse(Error::os("accept a connection", cause));
+                        }
+                        return false;
                     }
                 }
                 Err(Errno::CONNABORTED) => {}
@@ -180,6 +191,7 @@ impl Doorman {
 
     fn welcome(&mut self, socket: OwnedFd) {
         self.arrivals += 1;
+        self.starved = false;
         let deadline = Instant::now().checked_add(self.timeout);
         let (hello, watched) = Default::default();
         self.listen_to(

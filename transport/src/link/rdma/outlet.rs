@@ -155,7 +155,14 @@ impl Outlet for RdmaOutlet {
     }
 
     fn backlog(&self, writer: &Writer) -> u64 {
-        self.window.space.position(writer) - lock(&self.rdma.poster).freed()
+        let (poster, terms) = (lock(&self.rdma.poster), self.rdma.common.terms);
+        match terms.mode {
+            RdmaMode::WriteRing => self.window.space.position(writer) - poster.freed(),
+            // The mirror is free once a send has landed. What stays taken is a whole buffer.
+            RdmaMode::SendReceive => {
+                writer.pending() as u64 + poster.receives_out() * terms.buffer_size as u64
+            }
+        }
     }
 }
 

@@ -347,6 +347,11 @@ impl Poster {
         self.completed + self.heard
     }
 
+    /// Data posts whose receives have not come back.
+    pub(super) fn receives_out(&self) -> u64 {
+        (self.budget.receives() - self.receives).into()
+    }
+
     pub(super) fn max_loans(&self) -> usize {
         self.budget.descriptors() as usize
     }
