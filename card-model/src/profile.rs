@@ -44,6 +44,8 @@ pub struct Profile {
     pub max_message: u32,
     /// Whether a request posted to a failed QP is flushed only if `qp->state` shows the failure.
     pub flushes_by_cached_state: bool,
+    /// Whether `ibv_query_qp` fills in the path.
+    pub reports_path: bool,
     /// The ports, of which the first is port 1.
     pub ports: Vec<Port>,
 }
@@ -69,6 +71,7 @@ impl Profile {
             max_reads: 16,
             max_message: 1 << 30,
             flushes_by_cached_state: false,
+            reports_path: true,
             ports: vec![Port::roce()],
         }
     }
@@ -90,6 +93,7 @@ impl Profile {
             max_cqe: (1 << 20) - 1,
             max_reads: 127,
             flushes_by_cached_state: true,
+            reports_path: false,
             ports: vec![Port { roce_v1: false, gid_table_len: 32, ..Port::roce() }],
             ..Self::connectx_roce()
         }

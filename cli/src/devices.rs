@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::exit::{Failure, Result, Status};
 use crate::text::{self, escape, table};
+use crate::token;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -60,13 +61,11 @@ fn watch(as_json: bool, wanted: impl Fn(&str) -> bool) -> Result {
     let events = Events::new()?;
     writeln!(io::stderr(), "watching the RDMA devices; Ctrl-C ends")?;
     loop {
-        let event = events.recv();
+        let event = events.recv()?;
         let (device, port) = (event.device(), event.port());
         let line = match as_json {
-            true => {
-                json!({ "event": format!("{:?}", event.kind()), "device": device, "port": port })
-                    .to_string()
-            }
+            true => json!({ "event": token::event(event.kind()), "device": device, "port": port })
+                .to_string(),
             false => escape(event.to_string()),
         };
         if wanted(device) {
@@ -228,7 +227,7 @@ fn port_json(port: &Port) -> Value {
         json!({
             "index": gid.index(),
             "address": gid.to_string(),
-            "network": gid.network().to_string(),
+            "network": token::network(gid.network()),
             "interface": gid.interface(),
         })
     });
@@ -238,8 +237,8 @@ fn port_json(port: &Port) -> Value {
     });
     json!({
         "number": port.number(),
-        "state": port.state().to_string(),
-        "link_layer": port.link_layer().to_string(),
+        "state": token::port_state(port.state()),
+        "link_layer": token::link_layer(port.link_layer()),
         "mtu": port.mtu(),
         "max_mtu": port.max_mtu(),
         "bits_per_second": port.rate(),
@@ -248,8 +247,8 @@ fn port_json(port: &Port) -> Value {
         "capabilities": Value::from_iter(port.capabilities().names()),
         "lid": port.lid(),
         "subnet_manager": manager,
-        "roce_versions": Value::from_iter(port.roce_versions().map(|version| version.to_string())),
-        "default_roce_version": port.default_roce_version().map(|version| version.to_string()),
+        "roce_versions": Value::from_iter(port.roce_versions().map(token::roce_version)),
+        "default_roce_version": port.default_roce_version().map(token::roce_version),
         "gids": Value::from_iter(gids),
         "addresses": Value::from_iter(addresses),
     })

@@ -12,6 +12,7 @@ mod ping;
 mod pipe;
 mod service;
 mod text;
+mod token;
 
 use std::process::ExitCode;
 

@@ -86,7 +86,10 @@ fn exchange(conn: &mut Connection, args: &Args) -> Result {
             return Err(wrong_reply(count));
         }
         (count, min, max, sum) = (count + 1, min.min(ns), max.max(ns), sum + ns);
-        print(format!("reply {count}: {}", nanos(ns as f64)), json!({ "reply": count, "ns": ns }))?;
+        print(
+            format!("reply {count}: {}", nanos(ns as f64)),
+            json!({ "reply": count, "round_trip_ns": ns }),
+        )?;
     }
     conn.send(&[])?;
     Tally::confirm(conn, count)?;
@@ -94,6 +97,6 @@ fn exchange(conn: &mut Connection, args: &Args) -> Result {
     let [least, middle, most] = [min, mean, max].map(|ns| nanos(ns as f64));
     Ok(print(
         format!("{count} intact: min {least}, mean {middle}, max {most}"),
-        json!({ "replies": count, "min_ns": min, "mean_ns": mean, "max_ns": max }),
+        json!({ "replies": count, "ns": { "min": min, "mean": mean, "max": max } }),
     )?)
 }

@@ -66,7 +66,7 @@ fn limits_and_ports_agree_with_ibv_devinfo() {
                 assert_eq!(*ours, number(field(theirs)), "{theirs}");
             }
             assert_eq!(device["guid"], field("node_guid"));
-            assert_eq!(port["link_layer"], field("link_layer"));
+            assert_eq!(port["link_layer"], field("link_layer").to_lowercase());
             assert_eq!(port["state"] == "active", field("state") == "PORT_ACTIVE");
         }
     }
@@ -94,10 +94,10 @@ fn names_rates_and_gids_agree_with_sysfs() {
                 let value: Ipv6Addr = value.parse().unwrap();
                 let kind = read(&format!("gid_attrs/types/{index}")).filter(|_| value.to_bits() as u64 != 0)?;
                 let network = match (&*kind, value.to_ipv4_mapped()) {
-                    _ if port["link_layer"] == "InfiniBand" => "InfiniBand",
-                    ("RoCE v2", Some(_)) => "RoCE v2 over IPv4",
-                    ("RoCE v2", None) => "RoCE v2 over IPv6",
-                    _ => "RoCE v1",
+                    _ if port["link_layer"] == "infiniband" => "infiniband",
+                    ("RoCE v2", Some(_)) => "roce-v2-ipv4",
+                    ("RoCE v2", None) => "roce-v2-ipv6",
+                    _ => "roce-v1",
                 };
                 let (address, interface) = (value.to_canonical(), read(&format!("gid_attrs/ndevs/{index}")));
                 Some(json!({ "index": index, "address": address, "network": network, "interface": interface }))

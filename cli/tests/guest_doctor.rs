@@ -258,7 +258,7 @@ fn watching_prints_changes_and_ends_quietly_on_ctrl_c() {
 
     shell("ip link set odd down");
     let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
-    let down = r#"{"device":"rxe_odd","event":"PortDown","port":1}"#;
+    let down = r#"{"device":"rxe_odd","event":"port-down","port":1}"#;
     assert!(lines.any(|line| line.unwrap() == down));
 
     kill_process(Pid::from_child(&child), Signal::INT).unwrap();

@@ -2,7 +2,8 @@
 //!
 //! This crate is the protocol alone: it does no I/O, reads no clock and holds no `unsafe`. It works
 //! on offsets into a [`Memory`] that it is lent, so the same code runs over shared pages, over a
-//! registered mirror, and under a model checker. Applications use `ringway`, not this crate.
+//! registered mirror, and under a model checker. Applications use `ringway`: this crate is a part of it,
+//! and its API may change in any release.
 //!
 //! | Item | Its job |
 //! |---|---|

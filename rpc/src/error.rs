@@ -8,31 +8,31 @@ use crate::wire::{Header, Kind, Malformed};
 /// A result whose error is a call's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call failed, for a program to act on.
+/// Why a call failed, for a program to act on. The numbers never change, and 0 is none of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The handler said no. See [`Error::code`] and [`Error::message`].
-    Application,
+    Application = 1,
     /// The server has no such method.
-    UnknownMethod,
+    UnknownMethod = 2,
     /// The time ran out. The call may have run.
-    DeadlineExceeded,
+    DeadlineExceeded = 3,
     /// A body could not be encoded or decoded.
-    Codec,
+    Codec = 4,
     /// The request, the reply or an attachment is over the connection's maximum.
-    TooLarge,
+    TooLarge = 5,
     /// The handler panicked, gave no answer, or failed for a reason of the server's own.
-    Internal,
+    Internal = 6,
     /// The server is shutting down. The call did not run.
-    ShuttingDown,
+    ShuttingDown = 7,
     /// The connection could not be made, could not take the call, or has ended. The call may have
     /// run. See [`Error::transport`].
-    Transport,
+    Transport = 8,
     /// The peer sent something that is not this protocol, and the connection was ended.
-    Protocol,
+    Protocol = 9,
     /// A setting or an argument is not valid.
-    InvalidInput,
+    InvalidInput = 10,
 }
 
 /// The kinds that a server can report. A kind's status on the wire is its place here, from 1.
@@ -140,6 +140,12 @@ impl From<ringway::Error> for Error {
         };
         let detail = Detail::new(kind, &error);
         Self(Arc::new(Detail { transport: Some(error), ..detail }))
+    }
+}
+
+impl<T> From<ringway::Returned<T>> for Error {
+    fn from(returned: ringway::Returned<T>) -> Self {
+        ringway::Error::from(returned).into()
     }
 }
 

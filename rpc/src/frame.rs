@@ -45,6 +45,15 @@ impl Port for Batch<'_> {
     }
 }
 
+#[cfg(feature = "tokio")]
+impl Port for ringway::tokio::Batch<'_> {
+    sending_calls!();
+
+    fn pool(&self) -> &Pool {
+        self.pool()
+    }
+}
+
 impl<S> Port for Context<'_, S> {
     sending_calls!();
 
@@ -140,6 +149,11 @@ impl Frame {
         let len = (0..=most).rfind(|&len| text.is_char_boundary(len)).unwrap_or(0);
         frame.bytes.extend_from_slice(&text.as_bytes()[..len]);
         frame
+    }
+
+    /// The bytes that its next message needs room for.
+    pub(crate) fn room(&self) -> usize {
+        self.attachment.as_ref().map_or(self.bytes.len(), |attachment| attachment.len())
     }
 
     /// After [`Refusal::Full`], call it again before sending any other body.

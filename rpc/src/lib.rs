@@ -29,6 +29,7 @@ mod error;
 mod frame;
 mod incoming;
 mod method;
+mod nesting;
 mod outgoing;
 mod server;
 #[cfg(feature = "tokio")]
@@ -40,4 +41,5 @@ pub use error::{Error, ErrorKind, Result};
 pub use incoming::{Payload, PayloadRef};
 pub use method::Method;
 pub use outgoing::{Body, InPlace, Request, Response};
+pub use ringway;
 pub use server::{Answer, Call, CallRef, Responder, Router, Server, ServerOptions};

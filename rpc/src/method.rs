@@ -1,5 +1,6 @@
 //! Typed methods: bodies that serde and postcard make and read.
 
+use std::cell::Cell;
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -7,12 +8,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::nesting::{Bounded, MAX_DEPTH};
 use crate::outgoing::{Request, Response};
 
 /// A method's number, with the types of its argument `A` and its result `R`, for client and server to
 /// share. Bodies are in [postcard](https://docs.rs/postcard)'s format, which names no fields: both
-/// ends must have the same types, and a method whose types change needs a new number. A recursive
-/// type is decoded to whatever depth the peer sends, so do not take one from a peer that is not trusted.
+/// ends must have the same types, and a method whose types change needs a new number. A value that is
+/// nested over 256 levels deep is not decoded; each field, element, variant and `Some` is one level.
 ///
 /// ```
 /// use ringway_rpc::Method;
@@ -96,9 +98,12 @@ impl<A, R> Method<A, R> {
 }
 
 fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, String> {
-    match postcard::take_from_bytes(body) {
+    let (mut codec, too_deep) = (postcard::Deserializer::from_bytes(body), Cell::new(false));
+    let value = T::deserialize(Bounded::new(&mut codec, &too_deep));
+    match value.and_then(|value| Ok((value, codec.finalize()?))) {
         Ok((value, [])) => Ok(value),
         Ok((_, rest)) => Err(format!("{} bytes are left over", rest.len())),
+        Err(_) if too_deep.get() => Err(format!("it is nested over {MAX_DEPTH} levels deep")),
         Err(cause) => Err(cause.to_string()),
     }
 }
@@ -114,5 +119,52 @@ impl<A, R> Copy for Method<A, R> {}
 impl<A, R> fmt::Debug for Method<A, R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Method").field(&self.number).finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+    use std::net::Ipv4Addr;
+
+    use serde::Deserialize;
+
+    use super::*;
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Wrapper(Option<Box<Tree>>);
+
+    /// It recurses in each way that serde has.
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    enum Tree {
+        Leaf(Ipv4Addr, i128, char, f32, String, ()),
+        Boxed(Box<Tree>),
+        Named { inside: Box<Tree> },
+        List(Vec<Tree>),
+        Map(BTreeMap<(), Tree>),
+        Wrapped(Wrapper),
+        Nothing,
+    }
+
+    const TREE: Method<Tree, Tree> = Method::new(1);
+
+    #[test]
+    fn nested_values_come_back_as_they_were() {
+        let leaf = Tree::Leaf(Ipv4Addr::LOCALHOST, i128::MIN, 'é', 0.5, "text".into(), ());
+        let tree = (0..20).fold(leaf, |tree, _| {
+            let map = Tree::Map([((), Tree::Named { inside: Box::new(tree) })].into());
+            let list = Tree::List(vec![Tree::Nothing, Tree::Boxed(Box::new(map))]);
+            Tree::Wrapped(Wrapper(Some(Box::new(list))))
+        });
+        assert_eq!(TREE.argument(&TREE.request(&tree).unwrap().body).unwrap(), tree);
+    }
+
+    #[test]
+    fn a_body_that_nests_without_end_fails_and_leaves_the_stack_whole() {
+        for level in [&[1][..], &[2], &[3, 1], &[4, 1], &[5, 1]] {
+            let error = TREE.result(&level.repeat(1 << 20)).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Codec);
+            assert!(error.message().contains("256 levels"), "{error}");
+        }
     }
 }

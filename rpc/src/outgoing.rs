@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use ringway::SharedBuf;
 
 /// Bytes that can write themselves into a message. Anything that is `AsRef<[u8]>` does, with one copy,
-/// and [`InPlace`] with none.
+/// and [`InPlace`] with none. A pool buffer is copied too; [attach](Request::attach) it instead.
 pub trait Body {
     /// How many bytes there are.
     fn size(&self) -> usize;
@@ -93,6 +93,16 @@ impl<B: Body> Request<B> {
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { deadline: Some(Instant::now().checked_add(timeout)), ..self }
     }
+
+    /// The method's number.
+    pub fn method(&self) -> u16 {
+        self.method
+    }
+
+    /// The time until its deadline, if it has one of its own.
+    pub fn time_left(&self) -> Option<Duration> {
+        Some(self.deadline??.saturating_duration_since(Instant::now()))
+    }
 }
 
 /// What a server answers: a body, and perhaps an attachment. A bare body converts to one.
@@ -123,3 +133,21 @@ impl<B: Body> From<B> for Response<B> {
         Self::new(body)
     }
 }
+
+macro_rules! parts {
+    ($($message:ident),*) => {$(
+        impl<B: Body> $message<B> {
+            /// The body.
+            pub fn body(&self) -> &B {
+                &self.body
+            }
+
+            /// The pool buffer that goes beside the body.
+            pub fn attachment(&self) -> Option<&SharedBuf> {
+                self.attachment.as_ref()
+            }
+        }
+    )*};
+}
+
+parts!(Request, Response);

@@ -41,7 +41,7 @@ fn pending_calls_fail_once_when_the_server_is_killed_and_new_ones_work(t: &Targe
     // A window may be more than the connection holds, and this client sends only when it is called.
     eventually("its window is full", || {
         assert_eq!(client.try_drain(|_, _| ()), 0);
-        client.connection().unwrap().stats().messages_sent == 80
+        client.stats().unwrap().messages_sent == 80
     });
     runtime.block_on(async {
         server.tell(160);

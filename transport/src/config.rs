@@ -42,7 +42,8 @@ pub(crate) enum Vector {
 }
 
 /// Settings for a connection, or for all that a listener accepts. They are checked when they are
-/// used, and a bad one gives [`InvalidInput`](ErrorKind::InvalidInput).
+/// used, and a bad one gives [`InvalidInput`](ErrorKind::InvalidInput), or for user data
+/// [`TooLarge`](ErrorKind::TooLarge).
 ///
 /// Where two ends set different sizes, both use the smaller; [`Info`](crate::Info) tells the result.
 ///
@@ -117,7 +118,7 @@ impl Config {
     }
 
     /// The pool bytes that may be on their way to the peer at once: a power of two from 4 KiB,
-    /// 16 MiB by default. One longer message may always go alone.
+    /// 16 MiB by default, and cut to half of the pool's limit or less. One longer message may always go alone.
     pub fn max_in_flight(self, bytes: usize) -> Self {
         Self { max_in_flight: bytes, ..self }
     }

@@ -6,63 +6,67 @@ use std::{fmt, io};
 /// A result whose error is Ringway's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, for a program to act on. [`Error`]'s text has the details.
+/// What went wrong, for a program to act on. [`Error`]'s text has the details. The numbers never change,
+/// and 0 is none of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 // A whole word, or results that hold a length are taken apart byte by byte on the hot path.
 #[repr(u64)]
 pub enum ErrorKind {
     /// An address, a setting or an argument is not valid.
-    InvalidInput,
+    InvalidInput = 1,
     /// This machine lacks what the address needs: a library, a device, a port or a RoCE version.
-    Unavailable,
+    Unavailable = 2,
     /// Someone else holds the address or the resource.
-    InUse,
+    InUse = 3,
     /// This user may not do that, or the peer is another user.
-    PermissionDenied,
+    PermissionDenied = 4,
     /// The host name does not resolve, or no path leads to the peer.
-    Unreachable,
+    Unreachable = 5,
     /// Nobody listens at the address, or the listener could not take the connection.
-    Refused,
+    Refused = 6,
     /// The listener's application said no. See [`Error::rejection`].
-    Rejected,
+    Rejected = 7,
     /// The peer is not Ringway, or speaks another version.
-    Incompatible,
+    Incompatible = 8,
     /// A `try_` call would have had to wait for room. Nothing was sent.
-    Full,
+    Full = 9,
     /// The time ran out. Nothing was sent or consumed.
-    TimedOut,
+    TimedOut = 10,
     /// The message, the header or the user data is over its limit. The connection goes on working.
-    TooLarge,
-    /// The pool is at its limit, and no buffer in flight will come back.
-    PoolExhausted,
+    TooLarge = 11,
+    /// The pool is at its limit. A call that blocks has waited for the buffers in flight; after a `try_`
+    /// call they may still come back.
+    PoolExhausted = 12,
     /// The buffer is not from this connection's pool.
-    ForeignBuffer,
+    ForeignBuffer = 13,
     /// The locked-memory limit (`ulimit -l`) is reached.
-    LockedMemory,
+    LockedMemory = 14,
     /// The process or the device is out of descriptors, memory or queues.
-    ResourceLimit,
-    /// The peer has closed or dropped its receiver, so it takes no more messages.
-    Closed,
+    ResourceLimit = 15,
+    /// No more messages can be sent: the peer has closed or dropped its receiver, this end has finished,
+    /// or its reactor is shutting down.
+    Closed = 16,
     /// The peer crashed or aborted, or the link to it is dead.
-    PeerLost,
+    PeerLost = 17,
     /// This end aborted the connection.
-    Aborted,
+    Aborted = 18,
     /// The peer broke the protocol.
-    Protocol,
+    Protocol = 19,
     /// The RDMA device was removed.
-    DeviceRemoved,
+    DeviceRemoved = 20,
     /// The connection was closed before the peer had all that was sent.
-    Undelivered,
+    Undelivered = 21,
     /// The handle was made before a `fork`, and belongs to the parent.
-    Forked,
+    Forked = 22,
     /// Any other failure of the system.
-    Other,
+    Other = 23,
 }
 
 /// Any failure of Ringway. Match on [`kind`](Self::kind), and show the text to people.
 ///
-/// It is cheap to clone, and converts to [`io::Error`] and back without loss.
+/// It is cheap to clone, and converts to [`io::Error`] and back without loss. Any other `io::Error`
+/// converts to the nearest kind.
 #[derive(Clone)]
 pub struct Error {
     kind: ErrorKind,
@@ -79,6 +83,7 @@ struct Detail {
 
 impl Error {
     pub(crate) const FULL: Self = Self { kind: ErrorKind::Full, detail: None };
+    pub(crate) const IN_USE: Self = Self { kind: ErrorKind::InUse, detail: None };
     pub(crate) const TIMED_OUT: Self = Self { kind: ErrorKind::TimedOut, detail: None };
 
     #[cold]
@@ -173,6 +178,9 @@ impl fmt::Display for Error {
         f.write_str(match (&self.detail, self.kind) {
             (Some(detail), _) => &detail.text,
             (None, ErrorKind::Full) => "there is no room until the peer has read more",
+            (None, ErrorKind::InUse) => {
+                "the buffer is still in flight, or another view of it is held"
+            }
             (None, _) => "the time ran out",
         })
     }
@@ -217,8 +225,16 @@ impl From<Error> for io::Error {
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         error.downcast().unwrap_or_else(|error: io::Error| {
+            use io::ErrorKind as Io;
             let (text, os_error) = (error.to_string(), error.raw_os_error());
-            Self::with(ErrorKind::Other, Detail { text, os_error, rejection: None })
+            let kind = match error.kind() {
+                Io::InvalidInput => ErrorKind::InvalidInput,
+                Io::PermissionDenied => ErrorKind::PermissionDenied,
+                Io::TimedOut => ErrorKind::TimedOut,
+                Io::OutOfMemory => ErrorKind::ResourceLimit,
+                _ => Self::os("", error).kind,
+            };
+            Self::with(kind, Detail { text, os_error, rejection: None })
         })
     }
 }
@@ -291,5 +307,23 @@ pub(crate) trait Context<T> {
 impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     fn cannot(self, action: impl fmt::Display) -> Result<T> {
         self.map_err(|cause| Error::os(action, cause))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_io_error_gets_the_nearest_kind_and_keeps_its_text() {
+        for (cause, kind) in [
+            (io::Error::from_raw_os_error(libc::EMFILE), ErrorKind::ResourceLimit),
+            (io::Error::new(io::ErrorKind::TimedOut, "late"), ErrorKind::TimedOut),
+            (io::Error::other("odd"), ErrorKind::Other),
+            (Error::rejected(b"no").into(), ErrorKind::Rejected),
+        ] {
+            let (text, error) = (cause.to_string(), Error::from(cause));
+            assert_eq!((error.kind(), error.to_string()), (kind, text));
+        }
     }
 }

@@ -201,17 +201,17 @@ fn the_descriptor_is_readable_exactly_while_an_event_waits() {
         poll(&mut [PollFd::new(&events, PollFlags::IN)], Some(&Timespec { tv_sec, tv_nsec: 0 }))
             == Ok(1)
     };
-    assert!(!readable(0) && events.try_recv().is_none());
+    assert!(!readable(0) && events.try_recv().unwrap().is_none());
     assert_eq!(
         events.recv_timeout(Duration::from_millis(5)).unwrap_err().kind(),
         ErrorKind::TimedOut
     );
     machine.card.raise(1, IBV_EVENT_PORT_ERR);
     assert!(readable(30));
-    assert_eq!(events.try_recv().unwrap().kind(), EventKind::PortDown);
+    assert_eq!(events.try_recv().unwrap().unwrap().kind(), EventKind::PortDown);
     assert!(!readable(0));
     machine.card.raise(1, IBV_EVENT_PORT_ACTIVE);
-    assert_eq!(events.recv().to_string(), format!("{} port 1 is up", machine.card.name()));
+    assert_eq!(events.recv().unwrap().to_string(), format!("{} port 1 is up", machine.card.name()));
 }
 
 #[test]

@@ -85,6 +85,8 @@ c_functions! {
         fn rdma_create_qp(id: *mut rdma_cm_id, pd: *mut ibv_pd, attr: *mut ibv_qp_init_attr)
             -> c_int;
         fn rdma_destroy_qp(id: *mut rdma_cm_id);
+        fn rdma_init_qp_attr(id: *mut rdma_cm_id, attr: *mut ibv_qp_attr, mask: *mut c_int)
+            -> c_int;
         fn rdma_connect(id: *mut rdma_cm_id, param: *mut rdma_conn_param) -> c_int;
         fn rdma_accept(id: *mut rdma_cm_id, param: *mut rdma_conn_param) -> c_int;
         fn rdma_reject(id: *mut rdma_cm_id, data: *const c_void, length: u8) -> c_int;

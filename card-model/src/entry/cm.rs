@@ -134,6 +134,17 @@ pub(super) extern "C" fn rdma_destroy_qp(id: *mut rdma_cm_id) {
     let _ = call_once_acked(qp, |w| w.destroy_qp(id as Key));
 }
 
+pub(super) unsafe extern "C" fn rdma_init_qp_attr(
+    id: *mut rdma_cm_id,
+    attr: *mut ibv_qp_attr,
+    mask: *mut c_int,
+) -> c_int {
+    // SAFETY: the caller passes valid attributes, and somewhere to put the mask.
+    let (attr, mask) = unsafe { (&mut *attr, &mut *mask) };
+    let path = call(|w| w.path_of_id(id as Key, attr.qp_state));
+    minus_one_or_zero(path.map(|path| (*attr, *mask) = (path, IBV_QP_AV | IBV_QP_PATH_MTU)))
+}
+
 pub(super) unsafe extern "C" fn rdma_connect(
     id: *mut rdma_cm_id,
     param: *mut rdma_conn_param,

@@ -51,8 +51,9 @@ table! {
         ibv_destroy_comp_channel ibv_create_cq ibv_destroy_cq ibv_get_cq_event ibv_query_qp
         ibv_modify_qp ibv_get_async_event ibv_fork_init
         rdma_create_event_channel rdma_create_id rdma_destroy_id rdma_migrate_id rdma_bind_addr
-        rdma_listen rdma_resolve_addr rdma_resolve_route rdma_create_qp rdma_connect rdma_accept
-        rdma_reject rdma_disconnect rdma_notify rdma_set_option rdma_get_cm_event rdma_get_devices;
+        rdma_listen rdma_resolve_addr rdma_resolve_route rdma_create_qp rdma_init_qp_attr
+        rdma_connect rdma_accept rdma_reject rdma_disconnect rdma_notify rdma_set_option
+        rdma_get_cm_event rdma_get_devices;
     others:
         ibv_free_device_list ibv_get_device_name ibv_get_device_guid ibv_ack_cq_events
         ibv_ack_async_event ibv_wc_status_str

@@ -112,6 +112,27 @@ impl World {
         Ok(())
     }
 
+    /// The local part of the path that an id gives its QP. The kernel tells it from the request or
+    /// its answer on, until a disconnect begins.
+    pub(crate) fn path_of_id(&mut self, key: Key, state: u32) -> Outcome<ibv_qp_attr> {
+        use Stage::{Accepted, Answered, Connected, Requested};
+        self.begin_on_device("rdma_init_qp_attr", key, Kind::Id)?;
+        let id = &self.ids[key];
+        let known = matches!(id.stage, Requested | Answered | Accepted | Connected);
+        let Some((far, _)) = id.remote.filter(|_| known && state == IBV_QPS_RTR) else {
+            return Err(libc::EINVAL);
+        };
+        let client = id.qp.filter(|_| !id.incoming).map_or(far, |qp| self.qps[qp].place);
+        let port = self.port_at(client);
+        let mut attr = ibv_qp_attr { qp_state: state, path_mtu: port.mtu, ..Default::default() };
+        attr.ah_attr.port_num = id.place.map_or(0, |place| place.port);
+        if port.is_ethernet() {
+            attr.ah_attr.grh.traffic_class = id.route_tos;
+            attr.ah_attr.grh.sgid_index = self.gid_of_id(key).unwrap_or_default().gid_index as u8;
+        }
+        Ok(attr)
+    }
+
     pub(crate) fn accept(&mut self, key: Key, offer: Offer) -> Outcome {
         let (qp, max_reads) = self.begin_handshake("rdma_accept", key, Stage::Requested)?;
         let request = self.ids[key].request.clone();

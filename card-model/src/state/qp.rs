@@ -253,7 +253,7 @@ impl World {
         let settings = qp.settings;
         set!(qp.c, state = settings.state);
         let mut ah_attr = ibv_ah_attr { port_num: qp.place.port, ..Default::default() };
-        match qp.path {
+        match qp.path.filter(|_| self.cards[qp.place.card].profile.reports_path) {
             Some(path) if self.port_at(qp.place).is_ethernet() => {
                 ah_attr.is_global = 1;
                 ah_attr.grh.dgid = path.gid;

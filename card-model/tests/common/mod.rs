@@ -381,6 +381,13 @@ impl End {
         attr
     }
 
+    /// The path as rdma_cm tells it, which not every driver's `ibv_query_qp` does.
+    pub(crate) fn path(&self) -> ibv_ah_attr {
+        let mut attr = ibv_qp_attr { qp_state: IBV_QPS_RTR, ..Default::default() };
+        assert_eq!(verb!(rdma_init_qp_attr(self.id.raw, &mut attr, &mut 0)), 0);
+        attr.ah_attr
+    }
+
     pub(crate) fn destroy_qp(&mut self) {
         if !std::mem::take(&mut self.qp).is_null() {
             verb!(rdma_destroy_qp(self.id.raw));

@@ -166,7 +166,7 @@ pub(crate) fn the_qp_names_the_gid_of_its_address(ip: IpAddr) {
     let options = &[(RDMA_OPTION_ID_TOS, 104), (RDMA_OPTION_ID_ACK_TIMEOUT, 16)];
     let (client, server) = pair(ip, Settings { options, ..USUAL }, USUAL);
     assert_eq!(client.query().timeout, 16);
-    let (context, ah) = (server.id.context(), server.query().ah_attr);
+    let (context, ah) = (server.id.context(), server.path());
     let (mut port, mut entry) = (ibv_port_attr::default(), ibv_gid_entry::default());
     assert_eq!(verb!(ibv_query_port(context, ah.port_num, &mut port)), 0);
     assert_eq!(port.state, IBV_PORT_ACTIVE);
@@ -179,7 +179,7 @@ pub(crate) fn the_qp_names_the_gid_of_its_address(ip: IpAddr) {
             (IpAddr::from(entry.gid.raw).to_canonical(), entry.gid_type),
             (ip, IBV_GID_TYPE_ROCE_V2)
         );
-        assert_eq!([ah.grh.traffic_class, client.query().ah_attr.grh.traffic_class], [104; 2]);
+        assert_eq!([ah.grh.traffic_class, client.path().grh.traffic_class], [104; 2]);
     }
     let last = port.gid_tbl_len as u32 - 1;
     assert_eq!(c!(query(context, number, last, &mut entry, 0, size)), libc::ENODATA);

@@ -10,6 +10,7 @@ use super::compare::{self, Comparison};
 use super::measure::Row;
 use super::options::{Args, Mode, name};
 use crate::text::{bytes, escape, table};
+use crate::token;
 
 pub(crate) struct Report<'a> {
     pub(crate) args: &'a Args,
@@ -62,8 +63,8 @@ impl Row {
                 "p50": self.percentile(50.0),
                 "p90": self.percentile(90.0),
                 "p99": self.percentile(99.0),
-                "p99.9": self.percentile(99.9),
-                "p99.99": self.percentile(99.99),
+                "p99_9": self.percentile(99.9),
+                "p99_99": self.percentile(99.99),
                 "max": self.times.max(),
             });
         }
@@ -216,7 +217,7 @@ pub(crate) fn link_json(info: &Info) -> Value {
         "rdma": info.rdma.as_ref().map(|rdma| json!({
             "device": rdma.device,
             "port": rdma.port,
-            "network": network(rdma),
+            "roce_version": rdma.roce_version.map(token::roce_version),
             "mtu": rdma.mtu,
             "mode": mode(rdma),
             "soft_roce": is_soft_roce(info),

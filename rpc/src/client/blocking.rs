@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ringway::{Batch, Connection, Pool};
+use ringway::{Batch, Connection, Info, Pool, Stats};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -232,9 +232,19 @@ impl Client {
         &self.line.pool
     }
 
-    /// The connection, for its `info()` and `stats()`. `None` once its end has been noticed.
-    pub fn connection(&self) -> Option<&Connection> {
-        self.line.conn.as_ref()
+    /// Whether it has a connection, as far as it knows.
+    pub fn is_connected(&self) -> bool {
+        self.line.conn.is_some()
+    }
+
+    /// What the connection's two ends agreed on, while it has one.
+    pub fn info(&self) -> Option<Info> {
+        self.line.conn.as_ref().map(|conn| conn.info().clone())
+    }
+
+    /// The connection's counters, while it has one.
+    pub fn stats(&self) -> Option<Stats> {
+        self.line.conn.as_ref().map(Connection::stats)
     }
 
     /// Cancels the calls that are open, and blocks until the server can read all one-way calls.

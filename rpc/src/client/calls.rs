@@ -5,15 +5,15 @@
 
 use std::time::{Duration, Instant};
 
-use ringway::{Batch, Connection, MessageRef};
+use ringway::MessageRef;
 
 use super::options::{ClientOptions, Redial};
 use super::table::{CallId, Stage, Table};
 use crate::error::{Error, ErrorKind, Result};
-use crate::frame::{Frame, Refusal, message_len, send_in_place};
+use crate::frame::{Frame, Port, Refusal, message_len, send_in_place};
 use crate::incoming::{Inbox, PayloadRef};
 use crate::outgoing::{Body, Request};
-use crate::wire::{Header, Kind, Malformed};
+use crate::wire::{HEADER_LEN, Header, Kind, Malformed};
 
 enum Link {
     Open,
@@ -63,7 +63,7 @@ impl Calls {
     #[inline(always)]
     pub(crate) fn start<B: Body>(
         &mut self,
-        out: Option<&mut Batch<'_>>,
+        out: Option<&mut impl Port>,
         kind: Kind,
         request: Request<B>,
     ) -> CallId {
@@ -126,12 +126,12 @@ impl Calls {
         self.table.waiting > 0 || !self.table.cancelled.is_empty()
     }
 
-    /// Sends what can go. Returns whether more could if the connection had room.
-    pub(crate) fn pump(&mut self, out: &mut Batch<'_>) -> bool {
+    /// Sends what can go. If more could but for want of room, it returns the bytes wanted.
+    pub(crate) fn pump(&mut self, out: &mut impl Port) -> Option<usize> {
         // These first, since their places in the window have been given to other calls.
         while let Some(id) = self.table.cancelled.front() {
             match out.try_send(&Header::bare(Kind::Cancel, id.0).encode()).map_err(Refusal::from) {
-                Err(Refusal::Full) => return true,
+                Err(Refusal::Full) => return Some(HEADER_LEN),
                 _ => self.table.cancelled.pop_front(),
             };
         }
@@ -148,7 +148,7 @@ impl Calls {
             match frame.send(out) {
                 Ok(()) if header.kind == Kind::Call => self.table.mark_sent(id),
                 Ok(()) => self.table.end(id, Ok(None)),
-                Err(Refusal::Full) => return true,
+                Err(Refusal::Full) => return Some(frame.room()),
                 Err(Refusal::Unfit(error)) => self.table.give_up(id, error),
                 Err(Refusal::Ended(error)) => {
                     self.link = Link::Halted(error);
@@ -157,7 +157,7 @@ impl Calls {
             }
             self.untried = false;
         }
-        false
+        None
     }
 
     /// Takes a message from the server. An error ends the connection.
@@ -197,10 +197,9 @@ impl Calls {
         matches!(self.link, Link::Halted(_)) && self.table.sent == 0
     }
 
-    /// Ends the connection, in order or for `failure`, and with it the calls that depend on it.
+    /// Ends the calls that depend on a connection which the owner has closed, or aborted for `failure`.
     #[cold]
-    pub(crate) fn hang_up(&mut self, conn: Option<Connection>, failure: Option<Error>) {
-        conn.filter(|_| failure.is_some()).into_iter().for_each(Connection::abort);
+    pub(crate) fn hang_up(&mut self, failure: Option<Error>) {
         let error = match (failure, &self.link) {
             (Some(failure), _) => failure,
             // A server that shuts down in order has answered every call that it read.
@@ -234,7 +233,7 @@ impl Calls {
     pub(crate) fn stop(&mut self, error: Error) {
         self.redial = None;
         if !matches!(self.link, Link::Down(_)) || self.table.waiting > 0 {
-            self.hang_up(None, Some(error));
+            self.hang_up(Some(error));
         }
     }
 

@@ -7,7 +7,7 @@ use ringway::{Config, Connecting, Connection, Interest, MessageRef, Pollable, Po
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::calls::{Arrival, Calls};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// Deadlines are checked whenever no message waits, and at least once in this many turns, which take
 /// a few microseconds together.
@@ -51,7 +51,7 @@ impl Line {
         let mut wants_room = false;
         if calls.has_backlog() {
             let pending = calls.table.sent + calls.table.waiting;
-            wants_room = calls.pump(&mut conn.batch());
+            wants_room = calls.pump(&mut conn.batch()).is_some();
             wait &= calls.table.sent + calls.table.waiting == pending;
         }
         wait &= !calls.is_spent();
@@ -76,17 +76,23 @@ impl Line {
             Err(error) => Some(Some(error.into())),
         };
         match end {
-            Some(failure) => calls.hang_up(self.conn.take(), failure),
+            Some(failure) => self.hang_up(calls, failure),
             None => self.idle(calls, wait && wants_room, deadline),
         }
         false
+    }
+
+    #[cold]
+    fn hang_up(&mut self, calls: &mut Calls, failure: Option<Error>) {
+        self.conn.take().filter(|_| failure.is_some()).into_iter().for_each(Connection::abort);
+        calls.hang_up(failure);
     }
 
     #[inline(never)]
     fn idle(&mut self, calls: &mut Calls, waits_for_room: bool, deadline: Option<Instant>) {
         let conn = self.conn.as_mut().expect("checked by the turn");
         if waits_for_room && let Err(error) = sleep_on(conn, deadline) {
-            return calls.hang_up(self.conn.take(), Some(error.into()));
+            return self.hang_up(calls, Some(error.into()));
         }
         if deadline.is_some() {
             calls.table.expire(Instant::now());

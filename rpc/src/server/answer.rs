@@ -146,8 +146,8 @@ impl Responder {
     }
 
     /// Fails the call with `error`.
-    pub fn fail(mut self, error: &Error) {
-        self.finish(|to| to.fail(error));
+    pub fn fail(mut self, error: Error) {
+        self.finish(|to| to.fail(&error));
     }
 
     fn finish(&mut self, finished: impl FnOnce(Caller) -> Finished) {

@@ -1,10 +1,19 @@
 //! A call, as its handler sees it.
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use ringway::Pool;
+use ringway::{Info, Pool};
 
 use crate::incoming::{Payload, PayloadRef};
+
+/// The connection that calls come from.
+#[derive(Debug)]
+pub(crate) struct Origin {
+    pub(crate) id: u64,
+    pub(crate) info: Info,
+    pub(crate) pool: Pool,
+}
 
 /// A call, lent where it landed.
 #[derive(Debug)]
@@ -12,9 +21,7 @@ pub struct CallRef<'a> {
     pub(crate) method: u16,
     pub(crate) deadline: Option<Instant>,
     pub(crate) payload: PayloadRef<'a>,
-    pub(crate) pool: &'a Pool,
-    /// The connection's largest message.
-    pub(crate) limit: usize,
+    pub(crate) origin: &'a Arc<Origin>,
 }
 
 /// A call to keep, for a task or a worker thread.
@@ -23,15 +30,14 @@ pub struct Call {
     method: u16,
     deadline: Option<Instant>,
     payload: Payload,
-    pool: Pool,
-    limit: usize,
+    origin: Arc<Origin>,
 }
 
 impl CallRef<'_> {
     /// Keeps the call, copying what [`PayloadRef::into_owned`] does.
     pub fn into_owned(self) -> Call {
-        let Self { method, deadline, payload, pool, limit } = self;
-        Call { method, deadline, payload: payload.into_owned(), pool: pool.clone(), limit }
+        let Self { method, deadline, payload, origin } = self;
+        Call { method, deadline, payload: payload.into_owned(), origin: origin.clone() }
     }
 }
 
@@ -71,12 +77,22 @@ macro_rules! call_parts {
             /// The connection's pool, to take a reply's attachment from. Use its `try_alloc`: its
             /// `alloc` can wait for the client, and would hold up other connections.
             pub fn pool(&self) -> &Pool {
-                &self.pool
+                &self.origin.pool
             }
 
             /// The connection's largest message. An attachment may be as long, and a body 16 bytes less.
             pub fn max_message_size(&self) -> usize {
-                self.limit
+                self.origin.info.max_message_size
+            }
+
+            /// The caller's connection, with its address and its user data.
+            pub fn info(&self) -> &Info {
+                &self.origin.info
+            }
+
+            /// A number that the calls of one connection share, and no other in this process.
+            pub fn connection_id(&self) -> u64 {
+                self.origin.id
             }
         }
     )*};

@@ -90,7 +90,8 @@ impl Server {
     }
 
     /// Stops listening, tells the clients, and blocks until the calls in flight are answered, deferred
-    /// ones included, but not deferred one-way calls of a client that has left. Later calls fail with [`ShuttingDown`](crate::ErrorKind::ShuttingDown).
+    /// ones included, but not deferred one-way calls of a client that has left. Later calls fail with
+    /// [`ShuttingDown`](crate::ErrorKind::ShuttingDown).
     ///
     /// # Errors
     /// [`DeadlineExceeded`](crate::ErrorKind::DeadlineExceeded) if connections had to be aborted after

@@ -4,11 +4,13 @@
 //! memory is bounded. That cannot deadlock, since a client reads replies even when it cannot send.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use ringway::{Info, MessageRef, Pool};
 
-use super::call::CallRef;
+use super::call::{CallRef, Origin};
 use super::caller::{Caller, Finished};
 use crate::frame::{Frame, Port, Refusal};
 use crate::incoming::Inbox;
@@ -52,7 +54,8 @@ pub(crate) enum Next {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Need {
     Message,
-    Room,
+    /// For so many bytes.
+    Room(usize),
     Nothing,
 }
 
@@ -65,8 +68,7 @@ pub(crate) struct Session<T: Cancel> {
     /// Those two kinds, and cancelled calls that are not yet finished.
     pending: usize,
     max_pending: usize,
-    pool: Pool,
-    peer: ringway::Address,
+    origin: Arc<Origin>,
     limit: usize,
     /// The client takes replies.
     writes: bool,
@@ -83,6 +85,8 @@ struct Closing {
 
 impl<T: Cancel> Session<T> {
     pub(crate) fn new(info: &Info, pool: &Pool, max_pending: usize) -> Self {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        let id = MADE.fetch_add(1, Ordering::Relaxed);
         Self {
             inbox: Inbox::default(),
             outbox: VecDeque::new(),
@@ -90,8 +94,7 @@ impl<T: Cancel> Session<T> {
             one_way: 0,
             pending: 0,
             max_pending,
-            pool: pool.clone(),
-            peer: info.peer_addr.clone(),
+            origin: Arc::new(Origin { id, info: info.clone(), pool: pool.clone() }),
             limit: info.max_message_size,
             writes: true,
             broken: false,
@@ -112,8 +115,8 @@ impl<T: Cancel> Session<T> {
                 let one_way = header.kind == Kind::OneWay;
                 let to = Caller { id: header.id, one_way, limit: self.limit };
                 let deadline = header.timeout().map(|timeout| Instant::now() + timeout);
-                let (method, pool, limit) = (header.code, &self.pool, self.limit);
-                match handle(CallRef { method, deadline, payload, pool, limit }, to) {
+                let (method, origin) = (header.code, &self.origin);
+                match handle(CallRef { method, deadline, payload, origin }, to) {
                     Fate::Sent if self.closing.is_none() => return true,
                     fate => self.record(to, fate),
                 }
@@ -142,7 +145,7 @@ impl<T: Cancel> Session<T> {
 
     #[cold]
     fn reject(&mut self, Malformed(what): Malformed) {
-        tracing::warn!(peer = %self.peer, "ending a connection whose client sent {what}");
+        tracing::warn!(peer = %self.origin.info.peer_addr, "ending a connection whose client sent {what}");
         self.broken = true;
     }
 
@@ -204,7 +207,7 @@ impl<T: Cancel> Session<T> {
         while let Some(frame) = self.outbox.front_mut().filter(|_| !self.broken) {
             match frame.send(out) {
                 Ok(()) => drop(self.outbox.pop_front()),
-                Err(Refusal::Full) => return Need::Room,
+                Err(Refusal::Full) => return Need::Room(frame.room()),
                 Err(Refusal::Unfit(error)) if frame.header.kind == Kind::Reply => {
                     *frame = Frame::failure(frame.header.id, &error, self.limit);
                 }

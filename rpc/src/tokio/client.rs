@@ -5,14 +5,15 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use ringway::{Connection, Pool};
+use ringway::tokio::Sender;
+use ringway::{Info, Pool, Stats};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::driver::{self, Shared};
 use crate::client::table::{Outcome, Stage};
 use crate::client::{CallId, ClientOptions};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::incoming::Payload;
 use crate::method::Method;
 use crate::outgoing::{Body, Request};
@@ -62,10 +63,10 @@ impl Client {
         ResponseFuture(self.open(Kind::Call, request))
     }
 
-    /// Calls a typed method. Cancelling it cancels the call.
+    /// Calls a typed method, when it is first polled. Cancelling it cancels the call.
     ///
     /// # Errors
-    /// See [`ErrorKind`].
+    /// See [`ErrorKind`](crate::ErrorKind).
     pub async fn invoke<A: Serialize, R: DeserializeOwned>(
         &self,
         method: Method<A, R>,
@@ -74,8 +75,9 @@ impl Client {
         method.result(&self.call(method.request(argument)?).await?)
     }
 
-    /// Makes a call that gets no answer and takes no place in the window. It is done when the
-    /// connection has taken the call, behind any that wait. If cancelled, it is sent whole or not at all.
+    /// Makes a call that gets no answer and takes no place in the window. It starts when it is first
+    /// polled, and is done when the connection has taken it, behind any calls that wait. If cancelled,
+    /// it is sent whole or not at all.
     ///
     /// # Errors
     /// As for a call, but none that the server would report.
@@ -86,8 +88,7 @@ impl Client {
 
     fn open(&self, kind: Kind, request: Request<impl Body>) -> Open {
         let state = &mut *self.0.shared.lock();
-        let id =
-            state.calls.start(state.conn.as_mut().map(Connection::batch).as_mut(), kind, request);
+        let id = state.calls.start(state.tx.as_mut().map(Sender::batch).as_mut(), kind, request);
         state.tell_task();
         Open { client: self.clone(), id: Some(id) }
     }
@@ -100,18 +101,32 @@ impl Client {
 
     /// Whether it has a connection, as far as it knows.
     pub fn is_connected(&self) -> bool {
-        self.0.shared.lock().conn.is_some()
+        self.0.shared.lock().tx.is_some()
+    }
+
+    /// What the connection's two ends agreed on, while it has one.
+    pub fn info(&self) -> Option<Info> {
+        self.0.shared.lock().tx.as_ref().map(|tx| tx.info().clone())
+    }
+
+    /// The connection's counters, while it has one.
+    pub fn stats(&self) -> Option<Stats> {
+        let state = self.0.shared.lock();
+        let mut stats = state.tx.as_ref()?.stats();
+        stats.messages_received = state.received.messages_received;
+        stats.bytes_received = state.received.bytes_received;
+        stats.copies += state.received.copies;
+        Some(stats)
     }
 
     /// Fails the pending and future calls of every clone, and waits until the server can read all
     /// one-way calls. If cancelled, the close goes on.
     ///
     /// # Errors
-    /// As for [`Connection::close`].
+    /// As for [`ringway::Connection::close`].
     pub async fn close(&self) -> Result<()> {
-        let Some(conn) = self.0.shared.lock().stop("the client was closed") else { return Ok(()) };
-        let closed = tokio::task::spawn_blocking(|| conn.close()).await;
-        Ok(closed.map_err(|cause| Error::new(ErrorKind::Transport, cause))??)
+        let Some(tx) = self.0.shared.lock().stop("the client was closed") else { return Ok(()) };
+        Ok(tx.close().await?)
     }
 }
 

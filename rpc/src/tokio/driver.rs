@@ -2,15 +2,15 @@
 //!
 //! Invariant: when it ends, for any reason, every call has ended and no more can start.
 
-use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Instant;
 
-use ringway::{Config, Connecting, Connection, Interest, Pool, TryRecv};
+use ringway::tokio::{Connection, Receiver, Sender};
+use ringway::{Config, MessageRef, Pool, Stats, TryRecv};
 
-use super::wait::{Alarm, MESSAGES_PER_TURN, Watch, again};
+use super::wait::{Alarm, MESSAGES_PER_TURN, again};
 use crate::client::ClientOptions;
 use crate::client::calls::Calls;
 use crate::error::{Error, ErrorKind, Result};
@@ -18,7 +18,9 @@ use crate::error::{Error, ErrorKind, Result};
 /// What the task shares with the callers, who send for themselves when nothing waits.
 pub(super) struct State {
     pub(super) calls: Calls,
-    pub(super) conn: Option<Connection>,
+    pub(super) tx: Option<Sender>,
+    /// The counters of the receiving half, which the task has.
+    pub(super) received: Stats,
     pub(super) pool: Pool,
     /// Tasks that wait for room in the window.
     pub(super) unready: Vec<Waker>,
@@ -51,45 +53,34 @@ impl State {
         }
     }
 
-    /// Ends every call and the task, and gives the connection.
-    pub(super) fn stop(&mut self, why: &str) -> Option<Connection> {
+    /// Ends every call and the task, and gives the sending half.
+    pub(super) fn stop(&mut self, why: &str) -> Option<Sender> {
         self.stopped = true;
         self.calls.stop(Error::new(ErrorKind::Transport, why));
         self.unready.drain(..).chain(self.task.take()).for_each(Waker::wake);
-        self.conn.take()
+        self.tx.take()
     }
 }
 
-type Link = (Connection, Watch);
-type Dialling = Pin<Box<dyn Future<Output = Result<Link>> + Send>>;
-
-async fn dial(address: String, config: Config) -> Result<Link> {
-    let mut connecting = Connecting::start_with(address, &config)?;
-    let watch = Watch::new(&mut connecting)?;
-    loop {
-        if let Some(mut conn) = connecting.try_wait()? {
-            return Watch::new(&mut conn).map(|watch| (conn, watch));
-        }
-        poll_fn(|cx| watch.poll(cx, &mut connecting, Interest::READABLE)).await?;
-    }
-}
+type Dialling = Pin<Box<dyn Future<Output = ringway::Result<Connection>> + Send>>;
 
 /// Connects, and starts the task.
 pub(super) async fn start(address: &str, options: &ClientOptions) -> Result<Shared> {
     options.check()?;
     let (address, config) = (address.to_owned(), options.config.clone());
-    let (conn, watch) = dial(address.clone(), config.clone()).await?;
+    let (tx, rx) = Connection::connect_with(&address, &config).await?.into_split();
     let shared = Shared(Arc::new(Mutex::new(State {
-        calls: Calls::new(options, conn.info().max_message_size),
-        pool: conn.pool().clone(),
-        conn: Some(conn),
+        calls: Calls::new(options, tx.info().max_message_size),
+        pool: tx.pool().clone(),
+        tx: Some(tx),
+        received: Stats::default(),
         unready: Vec::new(),
         task: None,
         deadline: None,
         stopped: false,
     })));
-    let (watch, dialling, alarm) = (Some(watch), None, Alarm::default());
-    tokio::spawn(Driver { shared: shared.clone(), address, config, watch, dialling, alarm });
+    let (rx, dialling, alarm) = (Some(rx), None, Alarm::default());
+    tokio::spawn(Driver { shared: shared.clone(), address, config, rx, dialling, alarm });
     Ok(shared)
 }
 
@@ -97,45 +88,51 @@ struct Driver {
     shared: Shared,
     address: String,
     config: Config,
-    /// There while the connection is.
-    watch: Option<Watch>,
+    /// There while the connection is. It is waited on without the lock, since that may spin.
+    rx: Option<Receiver>,
     dialling: Option<Dialling>,
     alarm: Alarm,
 }
+
+/// How a connection has ended: in order, or with this failure.
+type End = Option<Error>;
 
 impl Future for Driver {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let shared = self.shared.clone();
+        let Self { shared, rx, .. } = &mut *self;
+        let shared = shared.clone();
+        let first = rx.as_mut().map_or(Poll::Pending, |rx| rx.poll_recv_ref(cx));
         let state = &mut *shared.lock();
         if state.stopped {
             return Poll::Ready(());
         }
-        let (mut busy, mut redial) = (false, None);
-        if let (Some(conn), Some(watch)) = (&mut state.conn, &self.watch) {
-            match exchange(cx, conn, watch, &mut state.calls) {
-                Poll::Pending => {}
-                Poll::Ready(failure) => {
-                    self.watch = None;
-                    state.calls.hang_up(state.conn.take(), failure);
-                    busy = true;
-                }
+        let first = first.map(|got| take(&mut state.calls, got));
+        let (busy, mut redial);
+        if let (Some(tx), Some(rx)) = (&mut state.tx, rx) {
+            let outcome = exchange(cx, first, (tx, rx), &mut state.calls);
+            (busy, redial, state.received) = (!matches!(outcome, Ok(false)), None, rx.stats());
+            if let Err(failure) = outcome {
+                state.tx.take().filter(|_| failure.is_some()).into_iter().for_each(Sender::abort);
+                self.rx = None;
+                state.calls.hang_up(failure);
             }
         } else {
             busy = self.redial(cx, state).is_ready();
-            redial = state.calls.next_dial().filter(|_| self.dialling.is_none());
+            redial = state.calls.next_dial();
+            redial.take_if(|_| self.dialling.is_some());
         }
         state.deadline = state.calls.table.next_deadline();
-        if self.alarm.poll(cx, state.deadline.into_iter().chain(redial).min()).is_ready() {
+        let rang = self.alarm.poll(cx, state.deadline.into_iter().chain(redial).min()).is_ready();
+        if rang {
             state.calls.table.expire(Instant::now());
-            busy = true;
         }
         if state.calls.has_room() {
             state.unready.drain(..).for_each(Waker::wake);
         }
         state.task = Some(cx.waker().clone());
-        if busy { again(cx) } else { Poll::Pending }
+        if busy || rang { again(cx) } else { Poll::Pending }
     }
 }
 
@@ -144,16 +141,18 @@ impl Driver {
     fn redial(&mut self, cx: &mut Context<'_>, state: &mut State) -> Poll<()> {
         if self.dialling.is_none() && state.calls.next_dial().is_some_and(|at| at <= Instant::now())
         {
-            self.dialling = Some(Box::pin(dial(self.address.clone(), self.config.clone())));
+            let (address, config) = (self.address.clone(), self.config.clone());
+            self.dialling =
+                Some(Box::pin(async move { Connection::connect_with(address, &config).await }));
         }
         let Some(dialling) = &mut self.dialling else { return Poll::Pending };
         match ready!(dialling.as_mut().poll(cx)) {
-            Ok((conn, watch)) => {
+            Ok(conn) => {
                 state.calls.connected(conn.info().max_message_size);
-                (state.pool, state.conn, self.watch) =
-                    (conn.pool().clone(), Some(conn), Some(watch));
+                let (tx, rx) = conn.into_split();
+                (state.pool, state.tx, self.rx) = (tx.pool().clone(), Some(tx), Some(rx));
             }
-            Err(error) => state.calls.dial_failed(error),
+            Err(error) => state.calls.dial_failed(error.into()),
         }
         self.dialling = None;
         Poll::Ready(())
@@ -166,37 +165,29 @@ impl Drop for Driver {
     }
 }
 
-/// Takes one turn. It is ready when the connection is over, with the failure if there was one.
+fn take(calls: &mut Calls, got: ringway::Result<Option<MessageRef<'_>>>) -> Result<(), End> {
+    let message = got.map_err(|error| Some(error.into()))?.ok_or(None)?;
+    calls.receive(message).map_err(Some)?.into_iter().for_each(|arrival| calls.keep(arrival));
+    Ok(())
+}
+
+/// The rest of a turn, after the wait for its first message. Returns whether another turn is due.
 fn exchange(
     cx: &mut Context<'_>,
-    conn: &mut Connection,
-    watch: &Watch,
+    first: Poll<Result<(), End>>,
+    (tx, rx): (&mut Sender, &mut Receiver),
     calls: &mut Calls,
-) -> Poll<Option<Error>> {
-    let mut drained = false;
-    for _ in 0..MESSAGES_PER_TURN {
-        match conn.try_recv_ref() {
-            Ok(TryRecv::Message(message)) => match calls.receive(message) {
-                Ok(arrival) => arrival.into_iter().for_each(|arrival| calls.keep(arrival)),
-                Err(error) => return Poll::Ready(Some(error)),
-            },
-            Ok(TryRecv::Empty) => {
-                drained = true;
-                break;
-            }
-            Ok(TryRecv::Closed) => return Poll::Ready(None),
-            Err(error) => return Poll::Ready(Some(error.into())),
+) -> Result<bool, End> {
+    // Nothing is armed once a message has been taken.
+    let reads = first?.is_ready() || calls.is_spent();
+    for _ in 0..if reads { MESSAGES_PER_TURN } else { 0 } {
+        match rx.try_recv_ref() {
+            Ok(TryRecv::Empty) if calls.is_spent() => return Err(None),
+            Ok(TryRecv::Empty) => break,
+            got => take(calls, got.map(TryRecv::message))?,
         }
     }
-    if drained && calls.is_spent() {
-        return Poll::Ready(None);
-    }
-    let room = if calls.pump(&mut conn.batch()) { Interest::WRITABLE } else { Interest::NONE };
-    if !drained || calls.is_spent() {
-        return again(cx);
-    }
-    match ready!(watch.poll(cx, conn, Interest::READABLE | room)) {
-        Ok(()) => again(cx),
-        Err(error) => Poll::Ready(Some(error)),
-    }
+    let wanted = calls.pump(&mut tx.batch());
+    // A failure is met again by the next send.
+    Ok(reads || calls.is_spent() || wanted.is_some_and(|len| tx.poll_writable(cx, len).is_ready()))
 }

@@ -26,5 +26,5 @@ mod tasks;
 mod wait;
 
 pub use client::{Client, ResponseFuture};
-pub use router::Router;
+pub use router::{Router, RouterFuture};
 pub use server::Server;

@@ -1,5 +1,6 @@
 //! Async handlers by method, as one service.
 
+use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -38,14 +39,17 @@ impl Router {
         method: u16,
         handler: impl Fn(Call) -> F + Send + Sync + 'static,
     ) -> Self {
-        let boxed = move |call: Call| -> Answering {
-            let (limit, answering) = (call.max_message_size(), handler(call));
-            Box::pin(async move {
-                let Response { body, attachment } = answering.await?;
-                Ok(Response { body: crate::frame::to_vec(0, body, limit)?, attachment })
-            })
-        };
-        Arc::make_mut(&mut self.0).add(method, Arc::new(boxed));
+        Arc::make_mut(&mut self.0).add(method, boxed(handler));
+        self
+    }
+
+    /// Handles every other method, in place of failing with
+    /// [`UnknownMethod`](crate::ErrorKind::UnknownMethod).
+    pub fn fallback<B: Body, F: Future<Output = Result<Response<B>>> + Send + 'static>(
+        mut self,
+        handler: impl Fn(Call) -> F + Send + Sync + 'static,
+    ) -> Self {
+        Arc::make_mut(&mut self.0).fallback = Some(boxed(handler));
         self
     }
 
@@ -73,19 +77,49 @@ impl Router {
     }
 }
 
+fn boxed<B: Body, F: Future<Output = Result<Response<B>>> + Send + 'static>(
+    handler: impl Fn(Call) -> F + Send + Sync + 'static,
+) -> Arc<Handler> {
+    Arc::new(move |call: Call| -> Answering {
+        let (limit, answering) = (call.max_message_size(), handler(call));
+        Box::pin(async move {
+            let Response { body, attachment } = answering.await?;
+            Ok(Response { body: crate::frame::to_vec(0, body, limit)?, attachment })
+        })
+    })
+}
+
 impl tower_service::Service<Call> for Router {
     type Response = Response;
     type Error = Error;
-    type Future = Answering;
+    type Future = RouterFuture;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<()>> {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, call: Call) -> Answering {
-        match self.0.find(call.method()) {
+    fn call(&mut self, call: Call) -> RouterFuture {
+        RouterFuture(match self.0.find(call.method()) {
             Ok(handler) => handler(call),
             Err(error) => Box::pin(std::future::ready(Err(error))),
-        }
+        })
+    }
+}
+
+/// The answer of one of a [`Router`]'s handlers. Dropping it drops the handler's future.
+#[must_use = "it does nothing unless it is polled"]
+pub struct RouterFuture(Answering);
+
+impl Future for RouterFuture {
+    type Output = Result<Response>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Response>> {
+        self.0.as_mut().poll(cx)
+    }
+}
+
+impl fmt::Debug for RouterFuture {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RouterFuture").finish_non_exhaustive()
     }
 }

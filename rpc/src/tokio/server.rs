@@ -6,14 +6,15 @@ use std::pin::pin;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
-use ringway::{Address, Connection, Interest, Listener};
+use ringway::Address;
+use ringway::tokio::{Connection, Listener};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tower_service::Service;
 
 use super::tasks::{BoxError, serve};
-use super::wait::{Watch, again};
-use crate::error::{Error, ErrorKind, Result};
+use super::wait::again;
+use crate::error::Result;
 use crate::outgoing::{Body, Response};
 use crate::server::{Call, ServerOptions};
 
@@ -21,10 +22,9 @@ use crate::server::{Call, ServerOptions};
 ///
 /// Each call gets a clone of the service, and waits for that to be ready. Its future is dropped when
 /// the client cancels or leaves, or at its deadline. An error that is not this crate's reaches the
-/// caller as an [application's](Error::application), with code 0. A panic fails that call alone.
+/// caller as an [application's](crate::Error::application), with code 0. A panic fails that call alone.
 pub struct Server {
     listener: Listener,
-    watch: Watch,
     options: ServerOptions,
 }
 
@@ -32,7 +32,7 @@ impl Server {
     /// Listens at `address`. Clients wait until it serves. Cancelling it leaves nothing behind.
     ///
     /// # Errors
-    /// What [`Listener::bind`] gave, in [`Error::transport`].
+    /// What [`Listener::bind`] gave, in [`Error::transport`](crate::Error::transport).
     pub async fn bind(address: impl AsRef<str>) -> Result<Self> {
         Self::bind_with(address, &ServerOptions::default()).await
     }
@@ -43,12 +43,8 @@ impl Server {
     /// As for `bind`, and for a bad setting.
     pub async fn bind_with(address: impl AsRef<str>, options: &ServerOptions) -> Result<Self> {
         options.check()?;
-        let (address, config) = (address.as_ref().to_owned(), options.config.clone());
-        // Resolving a host name blocks.
-        let bound =
-            tokio::task::spawn_blocking(move || Listener::bind_with(address, &config)).await;
-        let mut listener = bound.map_err(|cause| Error::new(ErrorKind::Transport, cause))??;
-        Ok(Self { watch: Watch::new(&mut listener)?, listener, options: options.clone() })
+        let listener = Listener::bind_with(address, &options.config).await?;
+        Ok(Self { listener, options: options.clone() })
     }
 
     /// Where it listens, with the port or the name that was picked.
@@ -59,7 +55,7 @@ impl Server {
     /// Serves for ever. Cancelling it aborts every connection and every call.
     ///
     /// # Errors
-    /// [`Transport`](ErrorKind::Transport) if the listener's device is removed.
+    /// [`Transport`](crate::ErrorKind::Transport) if the listener's device is removed.
     pub async fn serve<S, B>(self, service: S) -> Result<()>
     where
         S: Service<Call, Response = Response<B>, Error: Into<BoxError>, Future: Send>,
@@ -75,7 +71,7 @@ impl Server {
     /// # Errors
     /// As for [`serve`](Self::serve) and for that `shutdown`.
     pub async fn serve_with_shutdown<S, B>(
-        mut self,
+        self,
         service: S,
         signal: impl Future<Output = ()>,
     ) -> Result<()>
@@ -105,11 +101,9 @@ impl Server {
         outcome
     }
 
-    fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<Result<Connection>> {
-        ready!(self.watch.poll(cx, &mut self.listener, Interest::READABLE))?;
-        match self.listener.try_accept() {
-            Ok(Some(conn)) => return Poll::Ready(Ok(conn)),
-            Ok(None) => {}
+    fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<Result<Connection>> {
+        match ready!(self.listener.poll_accept(cx)) {
+            Ok(conn) => return Poll::Ready(Ok(conn)),
             Err(error) => {
                 use ringway::ErrorKind::{DeviceRemoved, Forked};
                 if matches!(error.kind(), DeviceRemoved | Forked) {

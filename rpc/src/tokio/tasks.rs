@@ -2,15 +2,16 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use ringway::{Connection, Interest, TryRecv};
+use ringway::tokio::Connection;
+use ringway::{MessageRef, TryRecv};
 use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, JoinSet};
 use tower_service::Service;
 
-use super::wait::{Alarm, MESSAGES_PER_TURN, Watch, again};
+use super::wait::{Alarm, MESSAGES_PER_TURN, again};
 use crate::error::{Error, Result};
 use crate::outgoing::{Body, Response};
 use crate::server::caller::{Caller, Finished};
@@ -87,13 +88,8 @@ where
     B: Body + 'static,
 {
     let (mut tasks, (reports, finished)) = (JoinSet::new(), mpsc::unbounded_channel());
-    let mut peer = match Peer::new(conn, finished, options.max_pending) {
-        Ok(peer) => peer,
-        Err(error) => {
-            tracing::warn!(%error, "cannot serve a client");
-            return Ok(());
-        }
-    };
+    let session = Session::new(conn.info(), conn.pool(), options.max_pending);
+    let mut peer = Peer { conn: Some(conn), alarm: Alarm::default(), session, finished };
     let (mut stop, mut grace_end) = (pin!(stopped(stopping.clone())), None);
     let running = &mut tasks;
     let mut spawn = move |call, to| {
@@ -119,8 +115,8 @@ where
     }
     let (Some(conn), Some(end)) = (conn, grace_end) else { return Ok(()) };
     let left = end.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
-    match tokio::task::spawn_blocking(move || conn.close_timeout(left.max(LAST_WORD))).await {
-        Ok(Err(error)) if error.kind() == ringway::ErrorKind::Undelivered => Err(error.into()),
+    match conn.close_timeout(left.max(LAST_WORD)).await {
+        Err(error) if error.kind() == ringway::ErrorKind::Undelivered => Err(error.into()),
         _ => Ok(()),
     }
 }
@@ -150,7 +146,6 @@ async fn finish(mut tasks: JoinSet<()>, stopping: Stopping) -> bool {
 struct Peer {
     /// `None` once it has been taken to be closed in order.
     conn: Option<Connection>,
-    watch: Watch,
     alarm: Alarm,
     session: Session<AbortHandle>,
     /// Bounded by `ServerOptions::max_pending`.
@@ -158,16 +153,6 @@ struct Peer {
 }
 
 impl Peer {
-    fn new(
-        mut conn: Connection,
-        finished: mpsc::UnboundedReceiver<Finished>,
-        max_pending: usize,
-    ) -> Result<Self> {
-        let session = Session::new(conn.info(), conn.pool(), max_pending);
-        let watch = Watch::new(&mut conn)?;
-        Ok(Self { conn: Some(conn), watch, alarm: Alarm::default(), session, finished })
-    }
-
     /// Takes one turn. It is ready when the connection is over.
     fn turn(
         &mut self,
@@ -183,37 +168,46 @@ impl Peer {
             let arriving = conn.is_arriving();
             session.settle(&mut conn.batch(), drained, arriving)
         };
-        let (mut next, mut budget) = (settle(session, conn, false), MESSAGES_PER_TURN);
+        let (mut next, mut count) = (settle(session, conn, false), 0);
         while let Next::Wait(Need::Message, _) = next {
-            let drained = match conn.try_recv_ref() {
-                Ok(TryRecv::Message(message)) => {
+            let empty = match poll_next(cx, conn, count) {
+                Poll::Ready(Ok(TryRecv::Message(message))) => {
                     session.read(message, |call, to| Fate::Pending(spawn(call.into_owned(), to)));
                     false
                 }
-                Ok(TryRecv::Empty) => true,
-                Ok(TryRecv::Closed) => return Poll::Ready(Next::Close),
-                Err(error) => {
+                Poll::Ready(Ok(TryRecv::Empty)) => return again(cx),
+                Poll::Ready(Ok(TryRecv::Closed)) => return Poll::Ready(Next::Close),
+                Poll::Ready(Err(error)) => {
                     tracing::debug!(%error, "a connection failed");
                     return Poll::Ready(Next::Abort);
                 }
+                Poll::Pending => true,
             };
-            (next, budget) = (settle(session, conn, drained), budget - 1);
-            if drained || budget == 0 {
+            // A task that has used up its share is kept waiting even if messages have come.
+            next = settle(session, conn, empty && tokio::task::coop::has_budget_remaining());
+            if empty {
                 break;
             }
+            count += 1;
         }
         let Next::Wait(need, alarm) = next else { return Poll::Ready(next) };
-        let interest = match need {
-            Need::Message => Interest::READABLE,
-            Need::Room => Interest::WRITABLE,
-            Need::Nothing => Interest::NONE,
-        };
-        if self.alarm.poll(cx, alarm).is_pending()
-            && ready!(self.watch.poll(cx, conn, interest)).is_err()
-        {
-            return Poll::Ready(Next::Abort);
-        }
-        again(cx)
+        // A failure is met again by the next send.
+        let has_room = matches!(need, Need::Room(len) if conn.poll_writable(cx, len).is_ready());
+        if has_room || self.alarm.poll(cx, alarm).is_ready() { again(cx) } else { Poll::Pending }
+    }
+}
+
+/// Only a turn's first message is waited for: the tasks of calls that were read should not wait while
+/// this one spins.
+fn poll_next<'a>(
+    cx: &mut Context<'_>,
+    conn: &'a mut Connection,
+    count: usize,
+) -> Poll<ringway::Result<TryRecv<MessageRef<'a>>>> {
+    match count {
+        0 => conn.poll_recv_ref(cx).map_ok(|got| got.map_or(TryRecv::Closed, TryRecv::Message)),
+        MESSAGES_PER_TURN => Poll::Ready(Ok(TryRecv::Empty)),
+        _ => Poll::Ready(conn.try_recv_ref()),
     }
 }
 

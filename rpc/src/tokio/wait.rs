@@ -1,46 +1,13 @@
-//! Waiting in a task: for one of Ringway's descriptors, and for a time.
+//! Waiting in a task: for a time, and for the other tasks' turns.
 
-use std::os::fd::OwnedFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
-use ringway::{Interest, Pollable};
-use tokio::io::unix::AsyncFd;
 use tokio::time::Sleep;
-
-use crate::error::{Error, Result};
 
 /// The most messages that a task reads before it lets others run: a default window.
 pub(super) const MESSAGES_PER_TURN: usize = 256;
-
-/// One source's place in the runtime. It has a descriptor of its own, so either may be dropped first.
-pub(super) struct Watch(AsyncFd<OwnedFd>);
-
-fn system(cause: std::io::Error) -> Error {
-    ringway::Error::from(cause).into()
-}
-
-impl Watch {
-    #[allow(deprecated, reason = "tokio's concern is a descriptor that the `AsyncFd` does not own")]
-    pub(super) fn new(source: &mut impl Pollable) -> Result<Self> {
-        let descriptor = source.descriptor()?.try_clone_to_owned().map_err(system)?;
-        AsyncFd::with_interest(descriptor, tokio::io::Interest::READABLE).map(Self).map_err(system)
-    }
-
-    /// Is ready when something of `interest` is.
-    pub(super) fn poll(
-        &self,
-        cx: &mut Context<'_>,
-        source: &mut impl Pollable,
-        interest: Interest,
-    ) -> Poll<Result<()>> {
-        while source.arm(interest)?.is_empty() {
-            ready!(self.0.poll_read_ready(cx)).map_err(system)?.clear_ready();
-        }
-        Poll::Ready(Ok(()))
-    }
-}
 
 /// A timer that is moved only to an earlier time, so it may ring for nothing.
 #[derive(Default)]

@@ -23,16 +23,16 @@ pub(crate) fn bodies_of_every_size_come_back_whole_and_aligned(t: &Target) {
     for flavor in FLAVORS {
         let service = Service::start(t, flavor);
         let mut client = service.client(t);
-        let ring = client.connection().unwrap().info().max_ring_message_size;
+        let ring = client.info().unwrap().max_ring_message_size;
         for len in [0, 1, 112, 113, ring - 16, ring - 15, 300_000] {
             let reply = client.call(Request::new(ECHO, pattern(1, len))).unwrap();
             assert_pattern(&reply, 1, len);
             assert_eq!((reply.as_ptr().addr() % 16, reply.attachment()), (0, None));
 
-            let copies = client.connection().unwrap().stats().copies;
+            let copies = client.stats().unwrap().copies;
             let request = Request::new(ECHO, InPlace::new(len, |to| fill(to, 2)));
             client.call_ref(request, |reply| assert_pattern(&reply, 2, len)).unwrap();
-            assert!(!t.is_shm() || client.connection().unwrap().stats().copies == copies);
+            assert!(!t.is_shm() || client.stats().unwrap().copies == copies);
         }
         assert_eq!(client.invoke(DIVIDE, &(-42, 6)).unwrap(), -7);
     }
@@ -54,10 +54,10 @@ pub(crate) fn attachments_travel_both_ways_with_a_body_of_any_size(t: &Target) {
                 assert_pattern(&reply.into_attachment().unwrap(), 2, attached);
             }
         }
-        let copies = client.connection().unwrap().stats().copies;
+        let copies = client.stats().unwrap().copies;
         let request = Request::new(ECHO, b"").attach(buffer(client.pool(), 3, 200_000));
         assert_pattern(client.call(request).unwrap().attachment().unwrap(), 3, 200_000);
-        assert!(!t.is_shm() || client.connection().unwrap().stats().copies == copies);
+        assert!(!t.is_shm() || client.stats().unwrap().copies == copies);
     }
 }
 
@@ -93,12 +93,12 @@ pub(crate) fn calls_beyond_the_window_wait_and_cancelling_them_sends_nothing(t: 
     assert!(ids[3..9].iter().all(|&id| client.cancel(id) && !client.cancel(id)));
     let late = Request::new(HOLD, b"").timeout(Duration::from_millis(5));
     fails(client.call(late), ErrorKind::DeadlineExceeded);
-    assert_eq!(client.connection().unwrap().stats().messages_sent, 3);
+    assert_eq!(client.stats().unwrap().messages_sent, 3);
 
     held.into_iter().for_each(Held::release);
     assert_eq!(number(&client.wait(ids[2]).unwrap()), 2);
     assert_eq!(number(&service.state.take(1)[0].body), 9);
-    assert_eq!(client.connection().unwrap().stats().messages_sent, 4);
+    assert_eq!(client.stats().unwrap().messages_sent, 4);
 }
 
 pub(crate) fn a_cancellation_reaches_the_server_and_its_late_reply_no_call(t: &Target) {
@@ -134,9 +134,9 @@ pub(crate) fn a_deadline_fails_the_call_and_reaches_the_server(t: &Target) {
         fails(client.wait(id), ErrorKind::DeadlineExceeded);
         assert!(start.elapsed() >= short);
 
-        let sent = client.connection().unwrap().stats().messages_sent;
+        let sent = client.stats().unwrap().messages_sent;
         fails(client.call(numbered(COUNT, 0).deadline(start)), ErrorKind::DeadlineExceeded);
-        assert_eq!(client.connection().unwrap().stats().messages_sent, sent);
+        assert_eq!(client.stats().unwrap().messages_sent, sent);
         for timeout in [PATIENCE, Duration::MAX] {
             assert_eq!(number(&client.call(numbered(ECHO, 5).timeout(timeout)).unwrap()), 5);
         }
@@ -151,7 +151,7 @@ pub(crate) fn one_way_calls_all_run_in_order_though_the_client_leaves(t: &Target
         client.notify(Request::new(999, b"")).unwrap();
         (0..count).for_each(|n| client.notify(numbered(COUNT, n)).unwrap());
         client.call(Request::new(ECHO, b"")).unwrap();
-        assert_eq!(client.connection().unwrap().stats().messages_received, 1);
+        assert_eq!(client.stats().unwrap().messages_received, 1);
         // The server fails to answer these, and must read on.
         for n in count..count + 20 {
             client.start(Request::new(ECHO, b""));

@@ -95,16 +95,14 @@ fn assert_version(t: &Target, used: Option<RoceVersion>) {
             );
             assert!(start.elapsed() < PATIENCE, "the kernel's own timeout had to end it");
             let accepted = accepted.unwrap();
-            let (refused, other) = if std::ptr::eq(client, &strict) {
-                (connected, accepted)
+            if std::ptr::eq(client, &strict) {
+                assert_fails(connected, ErrorKind::Unavailable, &words);
+                let end = accepted.and_then(|mut conn| conn.recv());
+                assert!(end.is_err(), "it looked like an orderly end");
             } else {
-                (accepted, connected)
-            };
-            assert_fails(refused, ErrorKind::Unavailable, &words);
-            assert!(
-                other.and_then(|mut conn| conn.recv()).is_err(),
-                "it looked like an orderly end"
-            );
+                assert_fails(accepted, ErrorKind::Unavailable, &words);
+                assert_fails(connected, ErrorKind::Refused, &words);
+            }
         }
     }
 }

@@ -302,3 +302,14 @@ pub fn the_largest_message_reaches_a_receiver_that_is_not_root(t: &Target) {
     // A name on shared memory is for one user.
     if t.is_shm() { t.peer().unprivileged().alone(send) } else { send(t) }
 }
+
+pub fn a_sender_can_wait_until_one_payload_is_back(t: &Target) {
+    let (mut a, mut b) = t.pair_with(&t.config().wait(ringway::Wait::Sleep));
+    // More than the kernel's buffers take on TCP.
+    let payload = a.pool().alloc(if t.is_tcp() { 64 << 20 } else { 64 << 10 }).unwrap().freeze();
+    let ticket = a.send_shared(&[], &payload).unwrap();
+    let brief = std::time::Duration::from_millis(20);
+    assert_fails(a.wait_complete_timeout(ticket, brief), ErrorKind::TimedOut, &[]);
+    together(|| drop(b.recv().unwrap()), || a.wait_complete(ticket)).unwrap();
+    payload.try_reclaim().unwrap();
+}

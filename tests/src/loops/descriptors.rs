@@ -184,3 +184,23 @@ pub fn a_refused_send_does_not_swallow_the_news_of_a_returned_buffer(t: &Target)
     fill_up(|bytes| a.try_send(bytes));
     assert_eq!(a.arm(Interest::COMPLETED).unwrap(), Interest::COMPLETED);
 }
+
+/// On TCP the background thread refills the socket, which is then no longer writable.
+pub fn a_descriptor_fires_for_a_buffer_that_comes_back_behind_the_loops_back(t: &Target) {
+    const LEN: usize = 1 << 20;
+    for events in Loop::both() {
+        let (mut a, mut b) = t.pair_with(&t.config().max_in_flight(64 << 20));
+        events.add(&mut a, 0);
+        let payload = a.pool().alloc(LEN).unwrap().freeze();
+        let tickets: Vec<_> =
+            (0..48).map_while(|_| a.try_send_shared(&[], &payload).ok()).collect();
+        while !events.wait_for(MOMENT).is_empty() {
+            a.arm(Interest::COMPLETED).unwrap();
+        }
+        let first_out = tickets.iter().position(|&ticket| !a.is_complete(ticket)).unwrap();
+        (0..=first_out).for_each(|_| assert_eq!(next(&mut b).len(), LEN));
+        std::thread::sleep(MOMENT);
+        while events.wait().is_empty() || a.arm(Interest::COMPLETED).unwrap().is_empty() {}
+        a.abort();
+    }
+}

@@ -66,12 +66,16 @@ pub fn a_handler_answers_rejects_or_places_a_request(t: &Target) {
                     conn.control().cores().get(usize::from(core)).map_or(1 << 20, |c| *c),
                 );
             }
-            _ => request.reject(b"say which core"),
+            [_, _] => drop(assert_fails(request.accept_with(&[0; 117]), ErrorKind::TooLarge, &[])),
+            _ => request.reject(b"say which core").unwrap(),
         },
         Event::Established => conn.send(&[conn.core(), sched_getcpu()].map(|c| c as u8)).unwrap(),
         _ => {}
     });
     assert_eq!(service.try_client().unwrap_err().rejection().unwrap(), b"say which core");
+    assert_fails(service.outcome(), ErrorKind::Rejected, &[]);
+    let long = Connection::connect_with(&service.address, &small(t).user_data([0; 2]));
+    assert_fails(long, ErrorKind::Rejected, &[]);
     assert_fails(service.outcome(), ErrorKind::Rejected, &[]);
     let ask = |index| Connection::connect_with(&service.address, &small(t).user_data([index]));
     assert_fails(ask(255), ErrorKind::Refused, &[]);
@@ -328,4 +332,24 @@ pub fn a_removed_device_is_reported_to_its_connections_and_its_listener(t: &Targ
         ["DeviceRemoved DeviceRemoved", "Request Established DeviceRemoved DeviceRemoved"]
     );
     client.abort();
+}
+
+pub fn an_adopted_connection_is_served_and_a_refused_one_comes_back(t: &Target) {
+    let service = Service::start(t, echo);
+    let (mut client, server) = t.pair();
+    let refused = service.reactor.adopt(server, Placement::Core(1 << 20), ()).unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::InvalidInput);
+    let handle = service.reactor.adopt(refused.into_inner().0, Placement::Spread, ()).unwrap();
+    client.send(b"adopted").unwrap();
+    assert_eq!(next(&mut client), b"adopted");
+    assert_eq!(handle, service.next_handle());
+    assert_ne!(handle, service.client().1);
+
+    let (control, (mut client, server)) = (service.reactor.control(), t.pair());
+    drop(service);
+    let (error, (mut server, ())) =
+        control.adopt(server, Placement::Spread, ()).unwrap_err().into_parts();
+    assert_eq!(error.kind(), ErrorKind::Closed);
+    server.send(b"still open").unwrap();
+    assert_eq!(next(&mut client), b"still open");
 }

@@ -95,7 +95,11 @@ impl Service {
 
     /// A client, and the server's handle for it.
     pub(super) fn client(&self) -> (Connection, Handle) {
-        (self.try_client().unwrap(), self.handles.recv_timeout(PATIENCE).unwrap())
+        (self.try_client().unwrap(), self.next_handle())
+    }
+
+    pub(super) fn next_handle(&self) -> Handle {
+        self.handles.recv_timeout(PATIENCE).expect("a connection begins")
     }
 
     pub(super) fn outcome(&self) -> Result<()> {

@@ -1,13 +1,14 @@
 //! The tokio types. Each scenario has one thread for all its tasks, so a call that blocked would hang it.
 
 use std::future::poll_fn;
+use std::io::Write;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Poll;
 
 use futures_util::{SinkExt, StreamExt, stream};
-use ringway::tokio::{Connection, Listener, alloc};
+use ringway::tokio::{Connection, Listener, alloc, reclaim};
 use ringway::{Config, ErrorKind, Pool, Wait};
 use tokio::time::timeout;
 
@@ -104,14 +105,19 @@ pub fn a_task_waits_for_room_before_it_gives_up_a_buffer(t: &Target) {
             for number in 0..sent {
                 assert_pattern(&b.recv().await.unwrap().unwrap(), number, 400);
             }
-            assert_eq!(b.recv().await.unwrap().unwrap().len(), 50_000);
+            for header in [&b"head"[..], b"again"] {
+                let message = b.recv().await.unwrap().unwrap();
+                assert_eq!((message.header(), message.len()), (header, 50_000));
+            }
             b.wait_urgent().await.unwrap();
         });
         let payload = alloc(a.pool(), 50_000).await.unwrap().freeze();
         a.writable(payload.len()).await.unwrap();
         let ticket = a.try_send_shared(b"head", &payload).unwrap();
-        a.completed(ticket).await.unwrap();
-        payload.try_reclaim().unwrap();
+        a.wait_complete(ticket).await.unwrap();
+        let payload = payload.try_reclaim().unwrap().freeze();
+        a.batch().send_shared(b"again", &payload).await.unwrap();
+        reclaim(payload).await.unwrap();
         a.send_urgent(b"").await.unwrap();
         reader.await.unwrap();
     });
@@ -196,4 +202,61 @@ pub fn futures_cancelled_at_random_lose_nothing_and_free_nothing_early(t: &Targe
         [a.pool().clone(), b.pool().clone()]
     });
     eventually("the pools are full", || pools.iter().all(|pool| pool.stats().used_bytes == 0));
+}
+
+/// The runtime's one blocking thread is kept busy, so whatever happens meanwhile happened in a task.
+pub fn a_pool_grows_by_large_chunks_off_the_runtime(t: &Target) {
+    const LEN: usize = 5 << 20;
+    let (a, b) = t.pair();
+    let (mut a, mut b) = (Connection::from(a), Connection::from(b));
+    let (pools, message) = ([a.pool().clone(), b.pool().clone()], pattern(1, LEN));
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_all().max_blocking_threads(1).build().unwrap().block_on(async {
+        let occupy = || {
+            let (hold, held) = std::sync::mpsc::channel::<()>();
+            tokio::task::spawn_blocking(move || held.recv());
+            hold
+        };
+        let (hold, mut sending) = (occupy(), Box::pin(a.send(&message)));
+        assert!(timeout(MOMENT, &mut sending).await.is_err());
+        assert_eq!(pools[0].stats().growths, 0);
+        drop(hold);
+        sending.await.unwrap();
+        assert_eq!((pools[0].stats().growths, a.stats().copies), (1, 1));
+
+        let hold = occupy();
+        b.peek().await.unwrap();
+        if !t.is_shm() {
+            assert!(timeout(MOMENT, b.recv()).await.is_err() && b.is_arriving());
+            assert_eq!(pools[1].stats().growths, 0);
+        }
+        drop(hold);
+        assert_pattern(&b.recv().await.unwrap().unwrap(), 1, LEN);
+
+        // From now on the chunks are there, and no blocking thread is needed.
+        eventually("the buffer is back", || pools[0].stats().used_bytes == 0);
+        let _hold = occupy();
+        a.send(&message).await.unwrap();
+        assert_pattern(&b.recv().await.unwrap().unwrap(), 1, LEN);
+    });
+}
+
+pub fn a_writer_in_a_task_never_waits_until_it_is_sent(t: &Target) {
+    const LENS: [usize; 4] = [300, 0, 1024, 20_000];
+    block_on(async {
+        let (mut a, mut b) = pair(t, &small(t)).await;
+        let ahead = fill_up(|message| a.try_send(message));
+        let lens = move || (0..ahead).map(|_| 400).chain(LENS.repeat(3)).zip(0..);
+        let reader = tokio::spawn(async move {
+            for (len, number) in lens() {
+                assert_pattern(&b.recv().await.unwrap().unwrap(), number, len);
+            }
+        });
+        for (len, number) in lens().skip(ahead as usize).collect::<Vec<_>>() {
+            let mut writer = a.writer();
+            pattern(number, len).chunks(100).for_each(|part| writer.write_all(part).unwrap());
+            writer.send().await.unwrap();
+        }
+        reader.await.unwrap();
+    });
 }

@@ -44,6 +44,7 @@ macro_rules! everywhere {
             an_urgent_wait_ends_when_the_sender_has_no_room,
             distrust_copies_only_what_the_peer_could_write,
             a_pooled_message_is_never_copied,
+            a_sender_can_wait_until_one_payload_is_back,
             a_shared_buffer_goes_with_a_header_and_comes_back,
             a_payload_lands_where_the_receiver_chooses,
             the_applications_own_memory_is_sent_and_landed_in,

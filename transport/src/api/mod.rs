@@ -19,6 +19,7 @@ mod slot;
 mod stream;
 #[cfg(feature = "tokio")]
 pub mod tokio;
+mod writer;
 
 pub use batch::Batch;
 pub use connecting::Connecting;
@@ -30,5 +31,6 @@ pub(crate) use poller::Roster;
 pub use poller::{Key, Poller, Ready, Waker};
 pub use receiver::{ReceiveHalf, Receiver};
 pub use sender::{SendHalf, Sender};
-pub use slot::{MessageWriter, Slot};
+pub use slot::Slot;
 pub use stream::{ByteReader, ByteStream, ByteWriter};
+pub use writer::MessageWriter;

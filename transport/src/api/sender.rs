@@ -186,6 +186,27 @@ macro_rules! sending_calls {
             self.tx.is_complete(ticket)
         }
 
+        /// Blocks until [`is_complete`](Self::is_complete). That is no proof of delivery, since the end
+        /// of a connection lets go of payloads too.
+        ///
+        /// # Errors
+        /// If the connection ends while the peer still holds the payload, which is let go of later.
+        pub fn wait_complete(&mut self, ticket: crate::Ticket) -> crate::Result<()> {
+            self.tx.wait_complete(ticket, crate::patience::Patience::Forever)
+        }
+
+        /// Like [`wait_complete`](Self::wait_complete), but blocks for at most `timeout`.
+        ///
+        /// # Errors
+        /// As for `wait_complete`, and [`TimedOut`](crate::ErrorKind::TimedOut).
+        pub fn wait_complete_timeout(
+            &mut self,
+            ticket: crate::Ticket,
+            timeout: std::time::Duration,
+        ) -> crate::Result<()> {
+            self.tx.wait_complete(ticket, crate::patience::Patience::For(timeout))
+        }
+
         /// Starts a batch, which rings the doorbell once for many messages.
         #[inline]
         pub fn batch(&mut self) -> crate::Batch<'_> {

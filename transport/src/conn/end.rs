@@ -12,7 +12,7 @@ use crate::pool::{Borrower, Lent};
 pub(crate) struct End {
     pub(crate) common: Arc<Common>,
     pub(crate) info: Info,
-    pub(super) driver: Arc<dyn Driver>,
+    pub(crate) driver: Arc<dyn Driver>,
     pub(crate) linger: Duration,
     pub(super) ending: Ending,
     /// A payload is being fetched. Only its own thread acts on this, so relaxed accesses do.

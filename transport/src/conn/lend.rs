@@ -3,8 +3,9 @@
 
 use std::time::Instant;
 
-use ringway_ring::{Header, Kind};
+use ringway_ring::{Header, Kind, Wish};
 
+use super::wait::Blocking;
 use super::{Need, Tx};
 use crate::error::{Error, ErrorKind, Result, Returned};
 use crate::patience::Patience;
@@ -12,7 +13,8 @@ use crate::pool::{Borrower, Buf, Lent, Payload, Pin, Pool, SharedBuf, may_free_l
 use crate::wire::descriptor::{Descriptor, MAX_HEADER};
 
 /// Names one send of a [`SharedBuf`](crate::SharedBuf) on one connection, to ask later whether the
-/// peer is done with it. Tickets are ordered as their sends were.
+/// peer is done with it. Tickets are ordered as their sends were, and mean nothing on another
+/// connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ticket(u64);
 
@@ -205,6 +207,23 @@ impl Tx {
         let returned = self.common.loans().returned();
         std::mem::replace(&mut self.returns_reported, returned) != returned
             || self.common.fault().is_some()
+    }
+
+    /// `Some` once the payload is let go of. The end of a connection lets go of most.
+    pub(crate) fn look_at(&mut self, ticket: Ticket) -> Result<Option<()>> {
+        self.common.birth.check()?;
+        // Read first, so that a payload which that has freed is not missed.
+        let fault = self.common.fault().cloned();
+        if self.is_complete(ticket) { Ok(Some(())) } else { fault.map_or(Ok(None), Err) }
+    }
+
+    pub(crate) fn wait_complete(&mut self, ticket: Ticket, mut patience: Patience) -> Result<()> {
+        match self.look_at(ticket)? {
+            Some(()) => Ok(()),
+            None => self
+                .wait(&mut patience, Wish::Anything, |tx| tx.look_at(ticket))?
+                .ok_or(Error::TIMED_OUT),
+        }
     }
 
     pub(crate) fn is_complete(&self, ticket: Ticket) -> bool {

@@ -6,6 +6,7 @@
 
 mod body;
 mod close;
+mod draft;
 mod end;
 mod lend;
 mod rx;
@@ -15,6 +16,7 @@ mod wait;
 mod watch;
 
 pub(crate) use body::Body;
+pub(crate) use draft::{Draft, Rest};
 pub(crate) use end::End;
 pub use lend::Ticket;
 pub(crate) use lend::{Staged, check_loan};

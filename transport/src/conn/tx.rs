@@ -203,13 +203,18 @@ impl Tx {
         Err(if *patience == Patience::None { Error::FULL } else { Error::TIMED_OUT })
     }
 
-    /// What is enough for `len` bytes, whichever way they are sent.
+    /// Finds room for `len` bytes, whichever way they are sent. It never waits.
     #[cfg(feature = "tokio")]
-    pub(crate) fn need_for(&self, len: usize) -> Result<Need> {
+    pub(crate) fn admit_either_way(&mut self, len: usize) -> Result<()> {
         self.check_len(len)?;
+        // The last send lacked memory that is in flight, and this one would too.
+        if matches!(self.wanted, Need::Progress(_)) {
+            self.admit(self.wanted, &mut Patience::None)?;
+        }
         let in_ring = if len <= self.ring_limit { len } else { 0 };
         let descriptor = Descriptor::LEN + crate::wire::descriptor::MAX_HEADER;
-        Ok(Need::Loan { frame: frame_size(in_ring.max(descriptor)), len })
+        let frame = frame_size(in_ring.max(descriptor));
+        self.admit(Need::Loan { frame, len }, &mut Patience::None)
     }
 
     pub(crate) fn check_len(&self, len: usize) -> Result<()> {

@@ -97,7 +97,11 @@ impl IsSmGuard {
                 let holder = holder(system, &node).unwrap_or_else(unseen);
                 Err(refusal(ErrorKind::InUse, &format!("{holder} holds it")))
             }
-            Err(errno @ (Errno::ACCESS | Errno::PERM)) => Err(Error::os(action, errno).explained(
+            Err(errno @ Errno::PERM) => Err(Error::os(action, errno).explained(
+                ErrorKind::PermissionDenied,
+                "the device belongs to another network namespace, or a container's rules forbid it",
+            )),
+            Err(errno @ Errno::ACCESS) => Err(Error::os(action, errno).explained(
                 ErrorKind::PermissionDenied,
                 format_args!("run as root, or get access to {}", path.display()),
             )),
@@ -161,6 +165,7 @@ fn holder(system: &System, node: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use std::os::fd::AsRawFd;
+    use std::process::Command;
     use std::sync::mpsc;
     use std::thread;
     use std::time::Duration;
@@ -220,6 +225,25 @@ mod tests {
             drop(first);
             assert_eq!(waiter.recv_timeout(Duration::from_secs(30)).unwrap().unwrap().port(), 2);
         });
+    }
+
+    #[test]
+    fn a_claim_ends_when_its_process_is_killed() {
+        let tree = card();
+        // A holder is found by the node's name, so this one has a name that no other test holds.
+        for folder in [MAD_NODES, "dev/infiniband"] {
+            let node = |number| tree.path(format!("{folder}/issm{number}"));
+            fs::rename(node(4), node(9)).unwrap();
+        }
+        let claim = |wait| IsSmGuard::claim_in(&tree, "card", Some(2), wait);
+        // The child is left with the only descriptor.
+        let IsSmGuard { _file: file, .. } = exclusive(claim(false).unwrap());
+        let mut holder = Command::new("sleep").arg("60").stdin(file).spawn().unwrap();
+        let refusal = claim(false).unwrap_err().to_string();
+        holder.kill().unwrap();
+        holder.wait().unwrap();
+        assert!(refusal.contains(&format!("process {} (", holder.id())), "{refusal}");
+        assert_eq!(claim(true).unwrap().port(), 2);
     }
 
     #[test]

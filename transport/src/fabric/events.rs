@@ -16,6 +16,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netlink};
 
 use crate::error::{Context as _, Error, Result};
 use crate::os::device::{Context, DeviceList};
+use crate::os::process::Birth;
 
 /// How often the device list is read again. The kernel announces devices at once, but not into
 /// every container, and before udev has made their nodes usable.
@@ -103,7 +104,7 @@ impl fmt::Display for Event {
 /// ```no_run
 /// let events = ringway::fabric::Events::new()?;
 /// loop {
-///     println!("{}", events.recv());
+///     println!("{}", events.recv()?);
 /// }
 /// # Ok::<(), ringway::Error>(())
 /// ```
@@ -111,7 +112,7 @@ impl fmt::Display for Event {
 pub struct Events {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
-    process: u32,
+    birth: Birth,
 }
 
 #[derive(Debug)]
@@ -142,31 +143,41 @@ impl Events {
         watcher.open_new(&DeviceList::new()?);
         let thread = thread::Builder::new().name("ringway-fabric".into()).spawn(|| watcher.run());
         let thread = Some(thread.cannot("start a thread to watch the RDMA devices")?);
-        Ok(Self { shared, thread, process: std::process::id() })
+        Ok(Self { shared, thread, birth: Birth::here() })
     }
 
     /// Blocks until the next event.
-    pub fn recv(&self) -> Event {
+    ///
+    /// # Errors
+    ///
+    /// [`Forked`](crate::ErrorKind::Forked).
+    pub fn recv(&self) -> Result<Event> {
+        self.birth.check()?;
         let mut queue = self.shared.lock();
         loop {
             if let Some(event) = self.shared.pop(&mut queue) {
-                return event;
+                return Ok(event);
             }
             queue = self.shared.filled.wait(queue).unwrap_or_else(PoisonError::into_inner);
         }
     }
 
     /// The next event, if one waits. It never blocks.
-    pub fn try_recv(&self) -> Option<Event> {
-        self.shared.pop(&mut self.shared.lock())
+    ///
+    /// # Errors
+    ///
+    /// As for [`recv`](Self::recv).
+    pub fn try_recv(&self) -> Result<Option<Event>> {
+        self.birth.check().map(|()| self.shared.pop(&mut self.shared.lock()))
     }
 
     /// Blocks until the next event, for `timeout` at most.
     ///
     /// # Errors
     ///
-    /// [`TimedOut`](crate::ErrorKind::TimedOut).
+    /// As for [`recv`](Self::recv), and [`TimedOut`](crate::ErrorKind::TimedOut).
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Event> {
+        self.birth.check()?;
         let waited =
             self.shared.filled.wait_timeout_while(self.shared.lock(), timeout, |q| q.is_empty());
         let (mut queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
@@ -183,7 +194,7 @@ impl AsFd for Events {
 impl Drop for Events {
     fn drop(&mut self) {
         let thread = self.thread.take();
-        if self.process != std::process::id() {
+        if !self.birth.is_here() {
             // After a fork the thread is the parent's, and must go on.
             return std::mem::forget(thread);
         }

@@ -146,6 +146,9 @@ pub(crate) trait Driver: Send + Sync {
     fn undelivered(&self) -> Option<u64>;
     /// Hangs up, wakes every waiter and frees what it can, over as many calls as that takes.
     fn hang_up(&self, waits: &mut WaitSet) -> Next;
+    /// Makes a chunk reachable by the device ahead of its use, which reports any failure.
+    #[cfg(feature = "tokio")]
+    fn register(&self, _chunk: &crate::pool::Chunk) {}
     /// Fills in the back end's share of the sending half's counters.
     fn count(&self, stats: &mut Stats);
 }

@@ -1,6 +1,7 @@
 //! Owned rdma_cm ids and channels. Invariant: every event is acknowledged before the call that fetched
 //! it returns, so destroying an id never blocks.
 
+use std::collections::HashSet;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,7 +11,9 @@ use std::sync::{Arc, Once};
 use ringway_verbs_sys as sys;
 use rustix::net::SocketAddrAny;
 
-use super::device::{Context, api};
+use super::device::{Context, DeviceList, api};
+use super::lock;
+use super::process::PerProcess;
 use super::verbs::Handle;
 use crate::error::Result;
 
@@ -32,16 +35,30 @@ pub(crate) fn load() -> Result<&'static sys::Api> {
     Ok(api)
 }
 
+/// The devices on which librdmacm may have a context open with no id of ours.
+static OPENED: PerProcess<HashSet<usize>> = PerProcess::new();
+
 /// Makes librdmacm close the context of any device that has gone and has no id left. Until it does,
-/// the device's removal blocks.
+/// the device's removal blocks. It is asked only when one has gone: asking opens every device, and
+/// one that fails to open, even for want of a descriptor, is dead to it for good.
 pub(crate) fn release_removed_devices() {
-    if let Ok(api) = api() {
-        // SAFETY: the list is freed at once, and nothing is taken from it.
-        unsafe {
-            let list = (api.rdma_get_devices)(null_mut());
-            if !list.is_null() {
-                (api.rdma_free_devices)(list);
-            }
+    // Read first, so that a device which comes in between is not taken for one that has gone.
+    let opened = lock(OPENED.get()).clone();
+    let (Ok(api), Ok(list)) = (api(), DeviceList::new()) else { return };
+    let listed: HashSet<_> = list.iter().map(|device| device.identity()).collect();
+    // It cannot let go of the last device.
+    if listed.is_empty() || opened.is_subset(&listed) {
+        return;
+    }
+    let mut known = lock(OPENED.get());
+    known.retain(|device| !opened.contains(device));
+    known.extend(listed);
+    drop(known);
+    // SAFETY: the list is freed at once, and nothing is taken from it.
+    unsafe {
+        let list = (api.rdma_get_devices)(null_mut());
+        if !list.is_null() {
+            (api.rdma_free_devices)(list);
         }
     }
 }
@@ -243,6 +260,17 @@ impl Id {
         }
     }
 
+    /// The path that rdma_cm gives the queue pair: from the request or its answer, until the
+    /// connection begins to end.
+    pub(crate) fn path(&self) -> io::Result<sys::ibv_qp_attr> {
+        let mut attr = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_RTR, ..Default::default() };
+        // SAFETY: the id is alive, and the attributes and the mask are written.
+        checked(unsafe {
+            (self.handle.api.rdma_init_qp_attr)(self.handle.raw(), &raw mut attr, &mut 0)
+        })?;
+        Ok(attr)
+    }
+
     /// The local address and the peer's, as far as they are known.
     pub(crate) fn addresses(&self) -> [Option<SocketAddr>; 2] {
         // SAFETY: the id is alive.
@@ -277,7 +305,9 @@ fn parameters(data: &[u8], reads: Reads) -> sys::rdma_conn_param {
 
 impl Drop for Id {
     fn drop(&mut self) {
+        let device = self.device().map(|(context, _)| context.identity());
         // SAFETY: its queue pair holds it alive, so that is gone; and no event is unacknowledged.
         self.handle.destroy(|api, id| unsafe { (api.rdma_destroy_id)(id) });
+        lock(OPENED.get()).extend(device);
     }
 }

@@ -89,7 +89,12 @@ impl Listed<'_> {
     /// Whether `context` is open on this very device. One that came back under its old name is
     /// another: the context keeps the old entry alive, so the new one has another address.
     pub(crate) fn is(&self, context: &Context) -> bool {
-        ptr::eq(self.device, context.device())
+        self.identity() == context.identity()
+    }
+
+    /// As [`Context::identity`].
+    pub(crate) fn identity(&self) -> usize {
+        self.device.addr()
     }
 
     pub(crate) fn open(&self) -> Result<Context> {
@@ -123,6 +128,11 @@ impl Context {
     /// `raw` is open, and stays open while the result is used.
     pub(crate) unsafe fn borrowed(raw: *mut ibv_context) -> Self {
         Self { raw, owned: false }
+    }
+
+    /// A number that no other device has while this one is open.
+    pub(crate) fn identity(&self) -> usize {
+        ptr::from_ref(self.device()).addr()
     }
 
     pub(crate) fn as_ptr(&self) -> *mut ibv_context {

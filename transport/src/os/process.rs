@@ -11,7 +11,7 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 
 /// The process that a handle was made in. In any other, the handle must leave all that it shares
 /// with the parent alone.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Birth(u32);
 
 impl Birth {

@@ -21,14 +21,13 @@ use crate::error::{Context as _, Error, ErrorKind, Result};
 
 pub(crate) type Completion = sys::ibv_wc;
 
-/// Inline sizes to ask for, in turn. The first fills a 128-byte descriptor on ConnectX, and fits an
-/// E810; the second fits an X722.
+/// Inline sizes to ask for, in turn. The first fits an E810, and the second an X722.
 const INLINE_SIZES: [u32; 3] = [92, 44, 0];
 /// The depth of the smallest rings' queues, which put memory first. Drivers add an entry and round up
 /// to a power of two.
 pub(crate) const SHALLOW: u32 = 31;
 /// About what a card locks for one queue entry, for error messages.
-const ENTRY_BYTES: usize = 128;
+const ENTRY_BYTES: usize = 256;
 /// Receives in one post.
 const RECEIVE_CHAIN: usize = 16;
 

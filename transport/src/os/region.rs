@@ -9,9 +9,11 @@ use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use super::process::Birth;
 use crate::error::{Context, Error, Result};
 
-/// The usual huge page of x86-64 and of aarch64 with 4 KiB pages.
+/// The usual huge page. It is always asked for by size: where the default is 1 GiB, a small chunk would
+/// take a whole one, and could not be unmapped.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 /// Who may write a shared region.
@@ -27,6 +29,7 @@ pub(crate) struct Region {
     writable: bool,
     /// Whoever keeps the memory alive, if it is not a mapping of ours.
     owner: Option<Box<dyn Any + Send + Sync>>,
+    birth: Birth,
 }
 
 // SAFETY: a region is an address range that belongs to no thread. It gives no access by itself.
@@ -42,8 +45,11 @@ impl Region {
             // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
             unsafe { mm::mmap_anonymous(null_mut(), len, access, MapFlags::PRIVATE | flags) }
         };
-        let huge =
-            if len.is_multiple_of(HUGE_PAGE) { map(MapFlags::HUGETLB) } else { Err(Errno::INVAL) };
+        let huge = if len.is_multiple_of(HUGE_PAGE) {
+            map(MapFlags::HUGETLB | MapFlags::HUGE_2MB)
+        } else {
+            Err(Errno::INVAL)
+        };
         let start = huge.or_else(|_| map(MapFlags::empty()));
         Ok(Self::mapped(start.cannot(format_args!("map {len} bytes"))?.cast(), len, true))
     }
@@ -64,7 +70,7 @@ impl Region {
             Ok((region, file))
         };
         let huge = if len.is_multiple_of(HUGE_PAGE) {
-            make(MemfdFlags::HUGETLB)
+            make(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB)
         } else {
             Err(Errno::INVAL)
         };
@@ -97,7 +103,13 @@ impl Region {
     /// # Safety
     /// `memory` must be initialised, writable and touched by nobody else until `owner` is dropped.
     pub(crate) unsafe fn adopt(memory: NonNull<[u8]>, owner: Box<dyn Any + Send + Sync>) -> Self {
-        Self { start: memory.cast(), len: memory.len(), writable: true, owner: Some(owner) }
+        Self {
+            start: memory.cast(),
+            len: memory.len(),
+            writable: true,
+            owner: Some(owner),
+            birth: Birth::here(),
+        }
     }
 
     fn map(file: BorrowedFd<'_>, len: usize, writable: bool) -> Result<Self, Errno> {
@@ -112,7 +124,13 @@ impl Region {
             // SAFETY: this advice changes no contents. A system without huge pages refuses it.
             let _ = unsafe { mm::madvise(start.cast(), len, Advice::LinuxHugepage) };
         }
-        Self { start: NonNull::new(start).expect("mmap gave null"), len, writable, owner: None }
+        Self {
+            start: NonNull::new(start).expect("mmap gave null"),
+            len,
+            writable,
+            owner: None,
+            birth: Birth::here(),
+        }
     }
 
     pub(super) fn start(&self) -> NonNull<u8> {
@@ -136,7 +154,8 @@ fn seals(writers: Writers) -> SealFlags {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        if self.owner.is_none() {
+        // Older kernels keep registered pages out of a forked child, which may have reused the address.
+        if self.owner.is_none() && self.birth.is_here() {
             // SAFETY: the mapping is ours, and every view of it holds this region alive.
             let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Block, Chunk, Lent, Pool};
-use crate::error::{Error, ErrorKind, Returned};
+use crate::error::{Error, Returned};
 use crate::os::lock;
 use crate::os::pages::Pages;
 use crate::patience::Patience;
@@ -150,7 +150,7 @@ impl SharedBuf {
     /// The whole buffer, writable again. This blocks until every peer is done with it.
     ///
     /// # Errors
-    /// [`InUse`](ErrorKind::InUse) if the application holds another view and nothing of the pool is
+    /// [`InUse`](crate::ErrorKind::InUse) if the application holds another view and nothing of the pool is
     /// in flight. The view comes back in the error.
     pub fn reclaim(self) -> Result<Buf, Returned<Self>> {
         self.reclaim_within(Patience::Forever)
@@ -159,7 +159,7 @@ impl SharedBuf {
     /// Like [`reclaim`](Self::reclaim), but never waits.
     ///
     /// # Errors
-    /// [`InUse`](ErrorKind::InUse) if a peer or the application holds another view.
+    /// [`InUse`](crate::ErrorKind::InUse) if a peer or the application holds another view.
     pub fn try_reclaim(self) -> Result<Buf, Returned<Self>> {
         self.reclaim_within(Patience::None)
     }
@@ -167,7 +167,7 @@ impl SharedBuf {
     /// Like [`reclaim`](Self::reclaim), but waits for at most `timeout`.
     ///
     /// # Errors
-    /// As for `reclaim`, and [`TimedOut`](ErrorKind::TimedOut).
+    /// As for `reclaim`, and [`TimedOut`](crate::ErrorKind::TimedOut).
     pub fn reclaim_timeout(self, timeout: Duration) -> Result<Buf, Returned<Self>> {
         self.reclaim_within(Patience::For(timeout))
     }
@@ -177,27 +177,32 @@ impl SharedBuf {
         &self.buf.pool
     }
 
+    pub(crate) fn whole(&self) -> &Buf {
+        &self.buf
+    }
+
     fn reclaim_within(mut self, mut patience: Patience) -> Result<Buf, Returned<Self>> {
         let mut since = None;
-        let error = loop {
-            if let Err(error) = self.pool().birth().check() {
-                break error;
-            }
-            let in_flight =
-                Arc::strong_count(&self.buf) > 1 && self.pool().reclaim() != Lent::Nothing;
-            match Arc::try_unwrap(self.buf) {
-                Ok(buf) => return Ok(buf),
-                Err(buf) => self.buf = buf,
-            }
-            if !in_flight || patience == Patience::None {
-                let text = "the buffer is still in flight, or another view of it is held";
-                break Error::new(ErrorKind::InUse, text);
+        loop {
+            match self.attempt_reclaim() {
+                Err((refused, true)) if patience != Patience::None => self = refused.into_inner(),
+                outcome => return outcome.map_err(|(refused, _)| refused),
             }
             if !patience.nap(*since.get_or_insert_with(Instant::now)) {
-                break Error::TIMED_OUT;
+                return Err(Returned::new(Error::TIMED_OUT, self));
             }
-        };
-        Err(Returned::new(error, self))
+        }
+    }
+
+    /// A refusal comes with whether waiting may help.
+    pub(crate) fn attempt_reclaim(self) -> Result<Buf, (Returned<Self>, bool)> {
+        if let Err(error) = self.pool().birth().check() {
+            return Err((Returned::new(error, self), false));
+        }
+        let in_flight = Arc::strong_count(&self.buf) > 1 && self.pool().reclaim() != Lent::Nothing;
+        Arc::try_unwrap(self.buf).map_err(|buf| {
+            (Returned::new(Error::IN_USE, Self { buf, range: self.range }), in_flight)
+        })
     }
 }
 
@@ -237,7 +242,7 @@ impl Payload {
     pub(crate) fn buf(&self) -> &Buf {
         match self {
             Self::Own(buf) => buf,
-            Self::Shared(shared) => &shared.buf,
+            Self::Shared(shared) => shared.whole(),
         }
     }
 

@@ -59,6 +59,12 @@ impl Chunk {
         self.file.as_ref().map(AsFd::as_fd)
     }
 
+    /// Whether any device has been asked to register it.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn has_met_a_device(&self) -> bool {
+        self.unlockable.load(Ordering::Relaxed) || !lock(&self.domains).is_empty()
+    }
+
     pub(super) fn remember(&self, domain: &Arc<Domain>) {
         let mut domains = lock(&self.domains);
         // A domain that only this chunk still names is closed.

@@ -212,6 +212,17 @@ impl Pool {
         Ok(self.whole(Chunk::allocate(len.max(1), true)?, len))
     }
 
+    /// A buffer that the pool has without growing, or else the bytes that it would grow by.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn shelved(&self, len: usize) -> Result<Buf, usize> {
+        let class = Class::of(len);
+        let take = || lock(&self.0.shelves).take(class);
+        match take().or_else(|| (self.reclaim(), take()).1) {
+            Some(block) => Ok(Buf::new(self.clone(), block, len)),
+            None => Err(lock(&self.0.shelves).next_count(class, usize::MAX) * class.size()),
+        }
+    }
+
     fn whole(&self, chunk: Arc<Chunk>, len: usize) -> Buf {
         Buf::new(self.clone(), Block { pages: chunk.pages().clone(), chunk, class: None }, len)
     }

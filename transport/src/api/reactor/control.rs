@@ -12,7 +12,7 @@ use super::{Handle, stopped};
 use crate::address::Address;
 use crate::api::{Connecting, Connection, Key, Listener, Waker};
 use crate::config::{Config, Vector};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, Returned};
 use crate::os::lock;
 
 /// Which core a new connection goes to.
@@ -135,7 +135,7 @@ impl<S> Control<S> {
         let listener = Listener::bind_with(address, config)?;
         let address = listener.local_addr();
         let door = Door { listener, placement, state: Box::new(state) };
-        self.give(index, Order::Listen(Box::new(door))).map(|()| address)
+        self.give(index, Order::Listen(Box::new(door))).map(|()| address).map_err(|_| stopped())
     }
 
     /// Stops listening at an address that `listen` returned, soon after this call, which never
@@ -167,29 +167,43 @@ impl<S> Control<S> {
         let (index, mut config) = (self.place(placement)?, config.clone());
         self.choose_vector(&mut config, index);
         let connecting = Connecting::start_with(address, &config)?;
-        self.serve(index, Stage::Dialling(Box::new(connecting)), state)
+        self.serve(index, Stage::Dialling(Box::new(connecting)), state).map_err(|_| stopped())
     }
 
     /// Takes over a connection that was made elsewhere, and keeps its completion vector. Its first
     /// event is `Established`.
     ///
     /// # Errors
-    /// For a core that is not the reactor's. The connection is then dropped.
-    pub fn adopt(&self, connection: Connection, placement: Placement, state: S) -> Result<Handle> {
-        self.serve(self.place(placement)?, Stage::Made(Box::new(connection)), state)
+    /// For a core that is not the reactor's. The connection and the state come back in the error.
+    #[expect(clippy::result_large_err, reason = "the connection itself comes back")]
+    pub fn adopt(
+        &self,
+        connection: Connection,
+        placement: Placement,
+        state: S,
+    ) -> Result<Handle, Returned<(Connection, S)>> {
+        let index = match self.place(placement) {
+            Ok(index) => index,
+            Err(error) => return Err(Returned::new(error, (connection, state))),
+        };
+        self.serve(index, Stage::Made(Box::new(connection)), state).map_err(|order| match order {
+            Order::Serve(peer) => Returned::new(stopped(), peer.into_made()),
+            _ => unreachable!("the same order comes back"),
+        })
     }
 
-    fn serve(&self, index: usize, stage: Stage, state: S) -> Result<Handle> {
+    fn serve(&self, index: usize, stage: Stage, state: S) -> Result<Handle, Order<S>> {
         let peer = self.peer(stage, state);
         let handle = peer.line.handle.clone();
         self.give(index, Order::Serve(peer)).map(|()| handle)
     }
 
-    fn give(&self, index: usize, order: Order<S>) -> Result<()> {
+    fn give(&self, index: usize, order: Order<S>) -> Result<(), Order<S>> {
         if self.0.stopping.load(Ordering::Relaxed) {
-            return Err(stopped());
+            Err(order)
+        } else {
+            self.desk(index).give(order)
         }
-        self.desk(index).give(order).map_err(|_| stopped())
     }
 
     pub(super) fn peer(&self, stage: Stage, state: S) -> Box<Peer<S>> {

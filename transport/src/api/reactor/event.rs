@@ -78,16 +78,21 @@ impl Admission {
     /// Accepts with bytes that the client finds in [`Info::peer_data`](crate::Info::peer_data).
     ///
     /// # Errors
-    /// [`TooLarge`](crate::ErrorKind::TooLarge) over [`MAX_REPLY_DATA`]; the answer stays as it was.
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) over [`MAX_REPLY_DATA`], which rejects the client.
     pub fn accept_with(&mut self, reply: &[u8]) -> Result<()> {
-        check_user_data("a reply", reply, MAX_REPLY_DATA)?;
-        self.answer = Ok(reply.to_vec());
-        Ok(())
+        self.answer = Err(Vec::new());
+        check_user_data("a reply", reply, MAX_REPLY_DATA).map(|()| self.answer = Ok(reply.to_vec()))
     }
 
-    /// Says no, with a reason that is cut to [`MAX_REPLY_DATA`] bytes.
-    pub fn reject(&mut self, reason: &[u8]) {
-        self.answer = Err(reason[..reason.len().min(MAX_REPLY_DATA)].to_vec());
+    /// Says no, with bytes that the client finds in [`Error::rejection`](crate::Error::rejection).
+    ///
+    /// # Errors
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) over [`MAX_REPLY_DATA`], which rejects the client
+    /// without the reason.
+    pub fn reject(&mut self, reason: &[u8]) -> Result<()> {
+        self.answer = Err(Vec::new());
+        check_user_data("a rejection", reason, MAX_REPLY_DATA)
+            .map(|()| self.answer = Err(reason.to_vec()))
     }
 
     /// Gives this connection other settings than the listener's.

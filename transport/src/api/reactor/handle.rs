@@ -209,6 +209,7 @@ impl Handle {
 
     /// Queues a payload of the connection's [`pool`](Self::pool), which is not copied, with a header
     /// as in [`Sender::send_shared`](crate::Sender::send_shared). It blocks while the queue is full.
+    /// No [`SendCompleted`](super::Event::SendCompleted) follows; [`SharedBuf::reclaim`] waits for it.
     ///
     /// # Errors
     /// As for [`send`](Self::send), and [`ForeignBuffer`](ErrorKind::ForeignBuffer).
@@ -295,6 +296,21 @@ fn post(mut mail: MutexGuard<'_, Mail>, message: Outgoing) {
     mail.queue.push_back(message);
     mail.count += 1;
     mail.ring();
+}
+
+/// Two handles are equal if they name the same connection.
+impl PartialEq for Handle {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Handle {}
+
+impl std::hash::Hash for Handle {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
+    }
 }
 
 impl fmt::Debug for Handle {

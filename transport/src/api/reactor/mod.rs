@@ -103,14 +103,14 @@ impl Builder {
         S: Send + 'static,
         H: FnMut(&mut Context<'_, S>, &mut S, Event<'_>) + Clone + Send + 'static,
     {
-        self.start_with(|_| handler.clone())
+        self.start_per_core(|_| handler.clone())
     }
 
     /// Like [`start`](Self::start), with a handler that `make` makes for each core's number.
     ///
     /// # Errors
     /// As for `start`.
-    pub fn start_with<S, H>(self, mut make: impl FnMut(usize) -> H) -> Result<Reactor<S>>
+    pub fn start_per_core<S, H>(self, mut make: impl FnMut(usize) -> H) -> Result<Reactor<S>>
     where
         S: Send + 'static,
         H: FnMut(&mut Context<'_, S>, &mut S, Event<'_>) + Send + 'static,

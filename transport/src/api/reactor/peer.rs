@@ -86,6 +86,12 @@ impl<S> Peer<S> {
         Self { stage, line: Line::new(handle), state, alarm: None, told_of_stop: false }
     }
 
+    /// Undoes `new` for a connection that was made elsewhere.
+    pub(super) fn into_made(self) -> (Connection, S) {
+        let Stage::Made(connection) = self.stage else { unreachable!("no core has seen it") };
+        (*connection, self.state)
+    }
+
     /// Shows the handler what has come. Returns whether `advance` has anything to do.
     #[inline]
     pub(super) fn serve(&mut self, host: &mut Host<S, impl Handler<S>>, ready: Interest) -> bool {
@@ -218,7 +224,7 @@ impl<S> Peer<S> {
                 Stage::Asking(mut admission) => {
                     self.tell(host, Event::Request(&mut admission));
                     if self.line.ending.is_some() && admission.answer.is_ok() {
-                        admission.reject(b"");
+                        admission.answer = Err(Vec::new());
                     }
                     self.stage = Stage::Admitted(admission);
                     continue;

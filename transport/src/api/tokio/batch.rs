@@ -1,11 +1,15 @@
 //! Many messages for one doorbell, from a task.
 
 use std::fmt;
+use std::time::Duration;
 
 use super::outbound::Outbound;
+use super::within;
 use crate::api::Slot;
+use crate::conn::Ticket;
 use crate::error::Result;
 use crate::patience::Patience;
+use crate::pool::{Pool, SharedBuf};
 
 /// Queues messages, and rings the doorbell once: on [`flush`](Self::flush), on drop, and before it
 /// would wait for room or refuse. Flush it before awaiting anything else.
@@ -20,7 +24,7 @@ impl Batch<'_> {
     /// As for [`Sender::send`](super::Sender::send).
     #[inline]
     pub async fn send(&mut self, message: &[u8]) -> Result<()> {
-        self.outbound.with(message.len(), |tx| tx.queue(message, Patience::None)).await
+        self.outbound.send(message, false, false).await
     }
 
     /// Like [`send`](Self::send), but never waits.
@@ -32,14 +36,21 @@ impl Batch<'_> {
         self.outbound.now()?.queue(message, Patience::None)
     }
 
+    /// Like [`send`](Self::send), but waits for at most `timeout`. Cancel safe.
+    ///
+    /// # Errors
+    /// As for [`Sender::send_timeout`](super::Sender::send_timeout).
+    pub async fn send_timeout(&mut self, message: &[u8], timeout: Duration) -> Result<()> {
+        within(timeout, self.send(message)).await
+    }
+
     /// Lends room to build a message in, whose `send` queues it. It waits for room. Cancel safe.
     ///
     /// # Errors
     /// As for [`Sender::reserve`](super::Sender::reserve).
     #[inline]
     pub async fn reserve(&mut self, len: usize) -> Result<Slot<'_>> {
-        self.outbound.with(len, |tx| Slot::make_room(tx, len, Patience::None)).await?;
-        Ok(Slot::in_room(&mut self.outbound.tx, len, false))
+        self.outbound.reserve(len, false).await
     }
 
     /// Like [`reserve`](Self::reserve), but never waits.
@@ -49,6 +60,49 @@ impl Batch<'_> {
     #[inline]
     pub fn try_reserve(&mut self, len: usize) -> Result<Slot<'_>> {
         Slot::new(self.outbound.now()?, len, false, Patience::None)
+    }
+
+    /// Like [`reserve`](Self::reserve), but waits for at most `timeout`. Cancel safe.
+    ///
+    /// # Errors
+    /// As for [`Sender::reserve_timeout`](super::Sender::reserve_timeout).
+    pub async fn reserve_timeout(&mut self, len: usize, timeout: Duration) -> Result<Slot<'_>> {
+        within(timeout, self.reserve(len)).await
+    }
+
+    /// Sends `payload` with no copy, and `header` beside it. It goes out at once, behind the messages
+    /// that are queued. It waits for room. Cancel safe.
+    ///
+    /// # Errors
+    /// As for [`Sender::send_shared`](super::Sender::send_shared).
+    pub async fn send_shared(&mut self, header: &[u8], payload: &SharedBuf) -> Result<Ticket> {
+        self.outbound.send_shared(header, payload).await
+    }
+
+    /// Like [`send_shared`](Self::send_shared), but never waits.
+    ///
+    /// # Errors
+    /// As for [`Sender::try_send_shared`](super::Sender::try_send_shared).
+    pub fn try_send_shared(&mut self, header: &[u8], payload: &SharedBuf) -> Result<Ticket> {
+        self.outbound.now()?.send_shared(header, payload, Patience::None)
+    }
+
+    /// Like [`send_shared`](Self::send_shared), but waits for at most `timeout`. Cancel safe.
+    ///
+    /// # Errors
+    /// As for [`Sender::send_shared_timeout`](super::Sender::send_shared_timeout).
+    pub async fn send_shared_timeout(
+        &mut self,
+        header: &[u8],
+        payload: &SharedBuf,
+        timeout: Duration,
+    ) -> Result<Ticket> {
+        within(timeout, self.send_shared(header, payload)).await
+    }
+
+    /// The connection's pool.
+    pub fn pool(&self) -> &Pool {
+        &self.outbound.tx.end.common.pool
     }
 
     /// Sends what is queued. It never waits, and the batch can go on.

@@ -108,7 +108,8 @@ impl Gate {
             }
             std::hint::spin_loop();
         }
-        context.waker().wake_by_ref();
+        // Unlike a plain wake, this also gives the runtime's I/O and its main future their turn.
+        let _ = std::pin::pin!(tokio::task::yield_now()).poll(context);
         Poll::Pending
     }
 

@@ -7,8 +7,9 @@
 //! The halves are a `Stream` and a `Sink`. A whole connection is neither, so that its `split` is never
 //! mistaken for that of `futures`.
 //!
-//! Copying, growing a pool inside a send or a receive, and registering memory with a device run on the
-//! calling thread. Take very large buffers with [`alloc`].
+//! The `async` calls grow a pool and register large chunks on the runtime's blocking threads, and copy
+//! a long message in steps. The `try_` calls, `poll_send` and a `Sink` do all that in place. Take
+//! buffers with [`alloc`], and take them back with [`reclaim`].
 //!
 //! A half that has to wait first spins, as [`Wait`](crate::Wait) says, and lets other tasks run about
 //! every microsecond meanwhile. On TCP it never spins.
@@ -45,53 +46,24 @@ mod batch;
 mod connection;
 mod gate;
 mod listener;
+mod memory;
 mod outbound;
 mod stream;
+mod writer;
 
 use std::time::Duration;
 
 pub use batch::Batch;
 pub use connection::Connection;
 pub use listener::{Listener, Request};
+pub use memory::{alloc, reclaim};
 pub use receiver::{ReceiveHalf, Receiver};
 pub use sender::{SendHalf, Sender};
 pub use stream::ByteStream;
 use tokio::task::JoinError;
+pub use writer::MessageWriter;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::pool::{Buf, Pool};
-
-/// Growing a pool by this much takes about a millisecond, which is too long for a task's turn.
-const SLOW_TO_MAP: usize = 4 << 20;
-/// The longest that a blocking thread outlives a cancelled wait for memory. It is over the time after
-/// which a pool gives up on buffers that a peer keeps.
-const MEMORY_WAIT: Duration = Duration::from_secs(2);
-
-/// [`Pool::alloc`] for tasks: it waits for buffers in flight, and maps large ones, off the runtime.
-/// Cancel safe.
-///
-/// # Errors
-/// As for `Pool::alloc`.
-pub async fn alloc(pool: &Pool, len: usize) -> Result<Buf> {
-    if let Some(buf) = (len < SLOW_TO_MAP).then(|| pool.try_alloc(len).ok()).flatten() {
-        return Ok(buf);
-    }
-    loop {
-        let pool = pool.clone();
-        let waited = tokio::task::spawn_blocking(move || wait_for_memory(&pool, len)).await;
-        if let Some(buf) = waited.outcome()? {
-            return Ok(buf);
-        }
-    }
-}
-
-/// Blocks for a bounded time. `None` means that it is worth asking again.
-fn wait_for_memory(pool: &Pool, len: usize) -> Result<Option<Buf>> {
-    match pool.alloc_timeout(len, MEMORY_WAIT) {
-        Err(error) if error.kind() == ErrorKind::TimedOut => Ok(None),
-        found => found.map(Some),
-    }
-}
 
 async fn within<T>(timeout: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::time::timeout(timeout, call).await.unwrap_or(Err(Error::TIMED_OUT))

@@ -8,12 +8,14 @@ use std::time::{Duration, Instant};
 
 use tokio::task::JoinHandle;
 
+use super::Blocked;
 use super::gate::Gate;
-use super::{Blocked, wait_for_memory};
-use crate::conn::{Interest, Ticket, Tx, Watched};
+use super::memory::{self, SLOW, wait_for_memory};
+use crate::api::Slot;
+use crate::conn::{Interest, Need, Ticket, Tx, Watched};
 use crate::error::{Error, ErrorKind, Result, Returned};
 use crate::patience::Patience;
-use crate::pool::{Buf, may_free_locked_memory};
+use crate::pool::{Buf, SharedBuf, may_free_locked_memory};
 
 /// No descriptor tells when other connections free locked memory, so it is asked for this often.
 const LOCKED_MEMORY_RETRY: Duration = Duration::from_millis(5);
@@ -130,6 +132,11 @@ impl Outbound {
         sent
     }
 
+    pub(super) fn poll_flush(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
+        ready!(self.poll_held(context))?;
+        Poll::Ready(self.tx.flush())
+    }
+
     pub(super) fn start_send(&mut self, message: &[u8]) -> Result<()> {
         use ErrorKind::{Full, LockedMemory, PoolExhausted};
         match self.now()?.queue(message, Patience::None) {
@@ -142,16 +149,68 @@ impl Outbound {
     }
 
     pub(super) fn poll_room(&mut self, context: &mut Context<'_>, len: usize) -> Poll<Result<()>> {
-        self.poll(context, len, |tx| tx.admit(tx.need_for(len)?, &mut Patience::None))
+        self.poll(context, len, |tx| tx.admit_either_way(len))
     }
 
     #[inline]
-    pub(super) async fn with<T>(
+    async fn with<T>(
         &mut self,
         len: usize,
         mut send: impl FnMut(&mut Tx) -> Result<T>,
     ) -> Result<T> {
         poll_fn(|context| self.poll(context, len, &mut send)).await
+    }
+
+    /// Sends a copy. One that fits the ring waits for a flush unless `flushes` is set.
+    #[inline]
+    pub(super) async fn send(&mut self, message: &[u8], urgent: bool, flushes: bool) -> Result<()> {
+        if message.len() > self.tx.ring_limit {
+            return self.send_long(message, urgent).await;
+        }
+        self.with(message.len(), |tx| match flushes {
+            true => tx.send(message, urgent, Patience::None),
+            false => tx.queue(message, Patience::None),
+        })
+        .await
+    }
+
+    async fn send_long(&mut self, message: &[u8], urgent: bool) -> Result<()> {
+        let mut slot = self.reserve(message.len(), true).await?;
+        for (step, (to, from)) in
+            slot.chunks_mut(SLOW / 4).zip(message.chunks(SLOW / 4)).enumerate()
+        {
+            if step > 0 {
+                tokio::task::yield_now().await;
+            }
+            to.copy_from_slice(from);
+        }
+        if urgent { slot.send_urgent() } else { slot.send() }?;
+        self.tx.count_copies(1);
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) async fn reserve(&mut self, len: usize, flushes: bool) -> Result<Slot<'_>> {
+        if len > self.tx.ring_limit {
+            // First, since the buffers that come back meanwhile are the ones to use.
+            self.tx.check_len(len)?;
+            self.with(len, |tx| tx.admit(Need::loan(0, len), &mut Patience::None)).await?;
+            if memory::is_slow_to_get(&self.tx.end, len) {
+                self.tx.flush()?;
+                let _ = memory::stock(&self.tx.end, len).await;
+            }
+        }
+        self.with(len, |tx| Slot::make_room(tx, len, Patience::None)).await?;
+        Ok(Slot::in_room(&mut self.tx, len, flushes))
+    }
+
+    pub(super) async fn send_shared(
+        &mut self,
+        header: &[u8],
+        payload: &SharedBuf,
+    ) -> Result<Ticket> {
+        memory::register(&self.tx.end, payload.whole()).await;
+        self.with(payload.len(), |tx| tx.send_shared(header, payload, Patience::None)).await
     }
 
     pub(super) async fn send_buf(
@@ -160,13 +219,18 @@ impl Outbound {
         timeout: Option<Duration>,
     ) -> Result<(), Returned<Buf>> {
         let (len, mut unsent) = (buf.len(), Some(buf));
-        let sending = self.with(len, |tx| {
-            tx.send_buf(unsent.take().expect("put back below"), Patience::None).map_err(|refused| {
-                let error = refused.error().clone();
-                unsent = Some(refused.into_inner());
-                error
+        let sending = async {
+            memory::register(&self.tx.end, unsent.as_ref().expect("not sent yet")).await;
+            self.with(len, |tx| {
+                let buf = unsent.take().expect("put back below");
+                tx.send_buf(buf, Patience::None).map_err(|refused| {
+                    let (error, buf) = refused.into_parts();
+                    unsent = Some(buf);
+                    error
+                })
             })
-        });
+            .await
+        };
         let sent = match timeout {
             Some(timeout) => super::within(timeout, sending).await,
             None => sending.await,
@@ -174,12 +238,8 @@ impl Outbound {
         sent.map_err(|error| Returned::new(error, unsent.expect("kept unless it was sent")))
     }
 
-    pub(super) async fn completed(&mut self, ticket: Ticket) -> Result<()> {
-        let look = |tx: &mut Tx| {
-            // Read first: the end of a connection lets go of most payloads.
-            let fault = tx.end.common.fault().cloned();
-            if tx.is_complete(ticket) { Ok(Some(())) } else { fault.map_or(Ok(None), Err) }
-        };
+    pub(super) async fn wait_complete(&mut self, ticket: Ticket) -> Result<()> {
+        let look = |tx: &mut Tx| tx.look_at(ticket);
         poll_fn(|context| self.gate.poll(context, &mut self.tx, Interest::COMPLETED, look)).await
     }
 

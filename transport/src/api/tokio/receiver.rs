@@ -3,10 +3,14 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::task::{Context, Poll};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use tokio::task::JoinHandle;
+
 use super::gate::Gate;
+use super::memory;
 use crate::api::{Message, MessageRef, Preview};
 use crate::conn::{Interest, Rx, Source, Taken, TryRecv, Watched};
 use crate::error::Result;
@@ -16,6 +20,8 @@ use crate::stats::Stats;
 pub(super) struct Inbound {
     pub(super) rx: Rx,
     pub(super) gate: Gate,
+    /// Memory is being got ready for a postponed message.
+    stocking: Option<JoinHandle<()>>,
     /// As a `Stream`, it has given its error.
     failed: bool,
 }
@@ -23,7 +29,8 @@ pub(super) struct Inbound {
 impl Inbound {
     pub(super) fn new(mut rx: Rx) -> Self {
         *rx.watch() = Default::default();
-        Self { gate: Gate::new(rx.waiter.strategy()), rx, failed: false }
+        rx.is_slow_to_land = memory::is_slow_to_land;
+        Self { gate: Gate::new(rx.waiter.strategy()), rx, stocking: None, failed: false }
     }
 
     /// Repeats `receive` until it finds a message or the end.
@@ -33,11 +40,26 @@ impl Inbound {
         context: &mut Context<'_>,
         mut receive: impl FnMut(&mut Rx) -> Result<TryRecv<T>>,
     ) -> Poll<Result<Option<T>>> {
-        self.gate.poll(context, &mut self.rx, Interest::READABLE, |rx| {
-            Ok(Some(receive(rx)?)
-                .filter(|got| !matches!(got, TryRecv::Empty))
-                .map(TryRecv::message))
-        })
+        loop {
+            if self.rx.postponed.is_some() {
+                ready!(self.poll_stocked(context));
+            }
+            let got = self.gate.poll(context, &mut self.rx, Interest::READABLE, |rx| {
+                let got = receive(rx)?;
+                Ok((!matches!(got, TryRecv::Empty) || rx.postponed.is_some()).then_some(got))
+            });
+            match ready!(got)? {
+                TryRecv::Empty => {}
+                got => return Poll::Ready(Ok(got.message())),
+            }
+        }
+    }
+
+    #[cold]
+    fn poll_stocked(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        let Some(len) = self.rx.postponed else { return Poll::Ready(()) };
+        let stocking = self.stocking.get_or_insert_with(|| memory::stock(&self.rx.end, len));
+        Pin::new(stocking).poll(context).map(|_| self.stocking = None)
     }
 
     #[inline]
@@ -129,7 +151,7 @@ macro_rules! async_receiving_calls {
             &mut self,
             context: &mut Context<'_>,
         ) -> Poll<crate::Result<Option<MessageRef<'_>>>> {
-            let taken = std::task::ready!(self.inbound.poll_take(context))?;
+            let taken = ready!(self.inbound.poll_take(context))?;
             Poll::Ready(Ok(taken.map(|taken| MessageRef::new(&mut self.inbound.rx, taken))))
         }
 
@@ -257,11 +279,11 @@ macro_rules! stream {
         impl futures_core::Stream for $handle {
             type Item = crate::Result<Message>;
 
-            fn poll_next(mut self: std::pin::Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+            fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
                 if self.inbound.failed {
                     return Poll::Ready(None);
                 }
-                let received = std::task::ready!(self.poll_recv(context));
+                let received = ready!(self.poll_recv(context));
                 self.inbound.failed = received.is_err();
                 Poll::Ready(received.transpose())
             }

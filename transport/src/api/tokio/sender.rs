@@ -22,7 +22,7 @@ macro_rules! async_sending_calls {
         /// As for the blocking [`send`](crate::Sender::send).
         #[inline]
         pub async fn send(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.outbound.with(message.len(), |tx| tx.send(message, false, Patience::None)).await
+            self.outbound.send(message, false, true).await
         }
 
         /// Like [`send`](Self::send), but never waits.
@@ -52,7 +52,7 @@ macro_rules! async_sending_calls {
         /// # Errors
         /// As for `send`.
         pub async fn send_urgent(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.outbound.with(message.len(), |tx| tx.send(message, true, Patience::None)).await
+            self.outbound.send(message, true, true).await
         }
 
         /// Like [`send_urgent`](Self::send_urgent), but never waits.
@@ -83,8 +83,7 @@ macro_rules! async_sending_calls {
         /// As for [`send`](Self::send).
         #[inline]
         pub async fn reserve(&mut self, len: usize) -> crate::Result<Slot<'_>> {
-            self.outbound.with(len, |tx| Slot::make_room(tx, len, Patience::None)).await?;
-            Ok(Slot::in_room(&mut self.outbound.tx, len, true))
+            self.outbound.reserve(len, true).await
         }
 
         /// Like [`reserve`](Self::reserve), but never waits.
@@ -186,8 +185,7 @@ macro_rules! async_sending_calls {
             header: &[u8],
             payload: &crate::SharedBuf,
         ) -> crate::Result<crate::Ticket> {
-            let send = |tx: &mut crate::conn::Tx| tx.send_shared(header, payload, Patience::None);
-            self.outbound.with(payload.len(), send).await
+            self.outbound.send_shared(header, payload).await
         }
 
         /// Like [`send_shared`](Self::send_shared), but never waits.
@@ -223,15 +221,32 @@ macro_rules! async_sending_calls {
         /// Waits until [`is_complete`](Self::is_complete). Cancel safe.
         ///
         /// # Errors
-        /// If the connection ends first. The payload is then let go of later.
-        pub async fn completed(&mut self, ticket: crate::Ticket) -> crate::Result<()> {
-            self.outbound.completed(ticket).await
+        /// As for the blocking [`wait_complete`](crate::Sender::wait_complete).
+        pub async fn wait_complete(&mut self, ticket: crate::Ticket) -> crate::Result<()> {
+            self.outbound.wait_complete(ticket).await
+        }
+
+        /// Like [`wait_complete`](Self::wait_complete), but waits for at most `timeout`. Cancel safe.
+        ///
+        /// # Errors
+        /// As for `wait_complete`, and [`TimedOut`](crate::ErrorKind::TimedOut).
+        pub async fn wait_complete_timeout(
+            &mut self,
+            ticket: crate::Ticket,
+            timeout: Duration,
+        ) -> crate::Result<()> {
+            super::within(timeout, self.wait_complete(ticket)).await
         }
 
         /// Starts a batch, which rings the doorbell once for many messages.
         #[inline]
         pub fn batch(&mut self) -> super::Batch<'_> {
             super::Batch { outbound: &mut self.outbound }
+        }
+
+        /// Starts a message of unknown length, for a serializer to write.
+        pub fn writer(&mut self) -> super::MessageWriter<'_> {
+            super::MessageWriter::new(&mut self.outbound)
         }
 
         /// Closes this direction, as the blocking [`finish`](crate::Sender::finish) does. It never waits.
@@ -257,6 +272,16 @@ macro_rules! async_sending_calls {
 
 macro_rules! sink {
     ($($handle:ty),*) => {$(
+        impl $handle {
+            /// Sends what it holds as a `Sink`, with no need to name the type of the items. Cancel safe.
+            ///
+            /// # Errors
+            /// As for [`send`](Self::send).
+            pub async fn flush(&mut self) -> crate::Result<()> {
+                poll_fn(|context| self.outbound.poll_flush(context)).await
+            }
+        }
+
         /// Items share a doorbell until the sink is flushed. One that finds no room is copied and held;
         /// dropping the sink while it still cannot go aborts the connection. Closing finishes this
         /// direction, and waits as [`Sender::close`](super::Sender::close) does.
@@ -272,8 +297,7 @@ macro_rules! sink {
             }
 
             fn poll_flush(mut self: std::pin::Pin<&mut Self>, context: &mut Context<'_>) -> Poll<crate::Result<()>> {
-                std::task::ready!(self.outbound.poll_held(context))?;
-                Poll::Ready(self.outbound.tx.flush())
+                self.outbound.poll_flush(context)
             }
 
             fn poll_close(mut self: std::pin::Pin<&mut Self>, context: &mut Context<'_>) -> Poll<crate::Result<()>> {

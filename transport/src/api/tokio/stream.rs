@@ -28,6 +28,14 @@ impl ByteStream {
         Self { connection, unread: Unread::default() }
     }
 
+    /// Half-closes, as `shutdown` does. It never waits.
+    ///
+    /// # Errors
+    /// As for [`Connection::finish`].
+    pub fn finish(&mut self) -> Result<()> {
+        self.connection.finish()
+    }
+
     /// Closes and waits, as [`Connection::close`] does, cancelling included.
     ///
     /// # Errors

@@ -109,6 +109,13 @@ impl Rx {
 
     /// Moves the first arrival's payload along. Returns whether it is here.
     pub(super) fn fetch(&mut self) -> Result<bool> {
+        let Arrival { descriptor: Descriptor { len, .. }, started, .. } = self.arrivals[0];
+        let may_postpone = !started && self.postponed.take().is_none() && !self.has_landing;
+        if may_postpone && (self.is_slow_to_land)(&self.end, len) {
+            self.postponed = Some(len);
+            self.end.arriving.store(true, Ordering::Relaxed);
+            return Ok(false);
+        }
         let mut here = self.fetch_first()?;
         if !self.chooses && self.inlet.wants_prefetch() {
             // What is wrong further on is met again in its turn, after the messages before it.
@@ -142,7 +149,10 @@ impl Rx {
         };
         let before = self.reader.clone();
         match self.read_descriptor(header) {
-            Ok(arrival) if self.inlet.prefetch(&arrival.descriptor).is_ok() => {
+            Ok(arrival)
+                if !(self.is_slow_to_land)(&self.end, arrival.descriptor.len)
+                    && self.inlet.prefetch(&arrival.descriptor).is_ok() =>
+            {
                 self.arrivals.push_back(Arrival { started: true, ..arrival });
                 true
             }

@@ -68,6 +68,10 @@ pub(crate) struct Rx {
     has_landing: bool,
     /// The application chooses where payloads land, so none is fetched ahead.
     chooses: bool,
+    /// Whether memory to land so many bytes in takes too long to get in this thread.
+    pub(crate) is_slow_to_land: fn(&End, usize) -> bool,
+    /// The length of the first arrival, if it was left alone once for that reason.
+    pub(crate) postponed: Option<usize>,
     /// The peer could change ring bytes while they are lent.
     distrusts_ring: bool,
     /// How the stream ended.
@@ -99,6 +103,8 @@ impl Rx {
             destination: None,
             has_landing: false,
             chooses: false,
+            is_slow_to_land: |_, _| false,
+            postponed: None,
             distrusts_ring,
             ended: None,
             stopped: false,

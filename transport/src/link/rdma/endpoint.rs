@@ -71,9 +71,10 @@ fn depths(receives: u16, mode: RdmaMode) -> (u32, u32) {
     (if receives <= SHALLOW { SHALLOW } else { receives + EXTRA_SLOTS }, receives)
 }
 
-/// The longest timeout whose tries all fit in half of the liveness time, and at most 4 s.
+/// The longest timeout whose tries all fit in a quarter of the liveness time, since a card may take
+/// several times as long as it is asked to. It is kept between 0.13 and 4 s.
 fn ack_timeout(liveness: Duration) -> u8 {
-    ((liveness / 2 / u32::from(RETRIES + 1)).as_nanos() / 4096).ilog2().min(20) as u8
+    ((liveness / 4 / u32::from(RETRIES + 1)).as_nanos() / 4096).ilog2().clamp(15, 20) as u8
 }
 
 impl Endpoint {

@@ -162,7 +162,9 @@ impl RdmaDoor {
 impl Door for RdmaDoor {
     fn admit(&mut self, request: &Greeting, mut answer: Greeting, config: &Config) -> Result<Link> {
         let id = self.take_over().ok_or_else(device_removed)?;
-        let endpoint = Endpoint::new(&id, answer.terms, config).map_err(|error| {
+        let endpoint = path::check_request(&id, config)
+            .and_then(|()| Endpoint::new(&id, answer.terms, config));
+        let endpoint = endpoint.map_err(|error| {
             match error.raw_os_error() {
                 _ if has_lost_its_device(&id) => device_removed(),
                 // No event tells of a request that was withdrawn; it just takes no queue pair.

@@ -176,6 +176,11 @@ impl Driver for Rdma {
         Next::Done
     }
 
+    #[cfg(feature = "tokio")]
+    fn register(&self, chunk: &Chunk) {
+        let _ = (self.registrar)(chunk);
+    }
+
     fn count(&self, stats: &mut Stats) {
         lock(&self.poster).count(stats);
         stats.ring_bytes = self.locked_bytes as u64;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use crate::config::{Config, Vector};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Context as _, Error, ErrorKind, Result};
 use crate::fabric::{self, PortState, RoceVersion};
 use crate::link::RdmaInfo;
 use crate::os::cm::{self, Id, release_removed_devices};
@@ -161,7 +161,9 @@ pub(super) fn describe(
     config: &Config,
 ) -> Result<RdmaInfo> {
     let (device, port) = id.device().expect("a connected id has a device");
-    let path = queue.path()?;
+    // Some drivers, the E810's among them, do not report a queue pair's path. But they are all that
+    // is left to ask if the peer has come and gone already, and its messages must still be read.
+    let path = id.path().or_else(|_| queue.path())?;
     let gid = fabric::gid_at(&device, port, path.ah_attr.grh.sgid_index.into())?;
     let info = RdmaInfo {
         mode,
@@ -174,23 +176,39 @@ pub(super) fn describe(
         traffic_class: path.ah_attr.grh.traffic_class,
         max_inline: queue.max_inline(),
     };
-    match config.roce_version {
-        Some(wanted) if info.roce_version != Some(wanted) => Err(wrong_version(&info, wanted)),
-        _ => Ok(info),
-    }
+    check_version(&device, port, info.roce_version, config).map(|()| info)
 }
 
-fn wrong_version(info: &RdmaInfo, wanted: RoceVersion) -> Error {
-    let RdmaInfo { device, port, .. } = info;
+/// Checks a request's RoCE version while the client can still be told why it is refused.
+pub(super) fn check_request(request: &Id, config: &Config) -> Result<()> {
+    let Some((device, port)) = request.device().filter(|_| config.roce_version.is_some()) else {
+        return Ok(());
+    };
+    let path = request.path().cannot("examine the request's path")?;
+    let gid = fabric::gid_at(&device, port, path.ah_attr.grh.sgid_index.into())?;
+    check_version(&device, port, gid.and_then(|gid| gid.network().roce_version()), config)
+}
+
+fn check_version(
+    device: &Context,
+    port: u8,
+    used: Option<RoceVersion>,
+    config: &Config,
+) -> Result<()> {
+    let Some(wanted) = config.roce_version.filter(|&wanted| used != Some(wanted)) else {
+        return Ok(());
+    };
+    let device = device.name();
     let mode = if wanted == RoceVersion::V1 { "IB/RoCE v1" } else { "RoCE v2" };
-    let text = match info.roce_version {
+    // A refused client is shown only the first hundred bytes or so.
+    let text = match used {
         None => format!("{wanted} is required, and port {port} of {device} is InfiniBand"),
         Some(used) => format!(
-            "{wanted} is required, and the connection on port {port} of {device} uses {used}; the \
-             connecting host chooses for a whole port: if its port has that version (see `ringway \
-             devices`), run there `mkdir -p /sys/kernel/config/rdma_cm/{device} && echo '{mode}' > \
-             /sys/kernel/config/rdma_cm/{device}/ports/{port}/default_roce_mode`"
+            "{wanted} is required, and the connecting host's rdma_cm setting default_roce_mode \
+             chose {used}. That holds for a whole port: if the port has the other version (see \
+             `ringway devices`), run there `mkdir -p /sys/kernel/config/rdma_cm/{device} && echo \
+             '{mode}' > /sys/kernel/config/rdma_cm/{device}/ports/{port}/default_roce_mode`"
         ),
     };
-    Error::new(ErrorKind::Unavailable, text)
+    Err(Error::new(ErrorKind::Unavailable, text))
 }

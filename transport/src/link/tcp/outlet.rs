@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::link::loans::Loans;
 use crate::link::{Outlet, Sleeper};
 use crate::os::pages::Pages;
-use crate::os::poll::{HUNG_UP, WRITABLE, WaitSet};
+use crate::os::poll::{HUNG_UP, READABLE, Signal, WRITABLE, WaitSet};
 use crate::os::{lock, socket};
 use crate::pool::{Payload, Pin};
 use crate::wire::descriptor::Place;
@@ -56,6 +56,10 @@ pub(super) struct Outbox {
     /// The sender sleeps on the socket inside a call, and writes for itself. If the background thread
     /// filled the socket first, the sender would sleep on although it had room.
     attended: bool,
+    /// An event loop may stay away for any time, so it cannot take the writing over like that. Whoever
+    /// writes raises this instead, once for each arming. It is made on first need.
+    signal: Option<Arc<Signal>>,
+    polled: bool,
     pub(super) written: u64,
     pub(super) writes: u64,
 }
@@ -70,6 +74,8 @@ impl Outbox {
             freed: 0,
             watched: false,
             attended: false,
+            signal: None,
+            polled: false,
             written: 0,
             writes: 0,
         }
@@ -160,6 +166,9 @@ impl Outbox {
             }
             self.started = over;
             self.queue.pop_front();
+            if std::mem::take(&mut self.polled) {
+                self.signal.iter().for_each(|signal| signal.raise());
+            }
         }
     }
 
@@ -178,11 +187,14 @@ pub(crate) struct TcpOutlet {
     placed: Option<(u8, usize)>,
     /// Whether anything was queued when we last armed. If not, a writable socket is no news.
     waits_to_write: bool,
+    /// The outbox's signal, if it was part of that arming.
+    signal: Option<Arc<Signal>>,
 }
 
 impl TcpOutlet {
     pub(super) fn new(tcp: Arc<Tcp>, ring: Pages) -> Self {
-        Self { tcp, space: Space::carried(ring.len()), ring, placed: None, waits_to_write: false }
+        let space = Space::carried(ring.len());
+        Self { tcp, space, ring, placed: None, waits_to_write: false, signal: None }
     }
 
     fn widen(&mut self, writer: &mut Writer, size: usize) -> bool {
@@ -247,14 +259,24 @@ impl Sleeper for TcpOutlet {
     fn arm(&mut self, sleep: Sleep, _: Wish) {
         let mut outbox = lock(&self.tcp.outbox);
         (self.waits_to_write, outbox.attended) = (!outbox.is_empty(), sleep == Sleep::Blocked);
+        outbox.polled = self.waits_to_write && sleep == Sleep::Polling;
+        if outbox.polled && outbox.signal.is_none() {
+            // Without a descriptor for it, the wake-up comes when the peer reads again.
+            outbox.signal = Signal::new().ok();
+        }
+        self.signal = outbox.signal.clone().filter(|_| outbox.polled);
+        self.signal.iter().for_each(|signal| signal.clear());
     }
 
     fn disarm(&mut self) {
-        lock(&self.tcp.outbox).hand_on(&self.tcp);
+        let mut outbox = lock(&self.tcp.outbox);
+        outbox.polled = false;
+        outbox.hand_on(&self.tcp);
     }
 
     fn watch(&self, waits: &mut WaitSet) {
         let events = if self.waits_to_write { WRITABLE | HUNG_UP } else { HUNG_UP };
         waits.add(self.tcp.socket.clone(), events);
+        self.signal.iter().for_each(|signal| waits.add(signal.clone(), READABLE));
     }
 }
