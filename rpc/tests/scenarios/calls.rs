@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use ringway::{Buf, Pool};
-use ringway_rpc::{Client, ErrorKind, InPlace, Request, ServerOptions};
+use ringway_rpc::{Client, ErrorKind, InPlace, Request, Response, Router, ServerOptions};
 use ringway_tests::{PATIENCE, Target, assert_pattern, eventually, fill, is_full_run, pattern};
 
 use super::service::*;
@@ -58,6 +58,41 @@ pub(crate) fn attachments_travel_both_ways_with_a_body_of_any_size(t: &Target) {
         let request = Request::new(ECHO, b"").attach(buffer(client.pool(), 3, 200_000));
         assert_pattern(client.call(request).unwrap().attachment().unwrap(), 3, 200_000);
         assert!(!t.is_shm() || client.stats().unwrap().copies == copies);
+    }
+}
+
+pub(crate) fn a_fallback_sees_each_call_with_its_method_and_its_connection(t: &Target) {
+    fn who(id: u64, method: u16, user_data: &[u8]) -> Vec<u8> {
+        [&id.to_le_bytes()[..], &method.to_le_bytes(), user_data].concat()
+    }
+    let blocking = Router::new()
+        .raw(ECHO, |_, answer| answer.send("own"))
+        .fallback(|c, answer| answer.send(who(c.connection_id(), c.method(), &c.info().peer_data)));
+    let asynchronous =
+        ringway_rpc::tokio::Router::new().raw(ECHO, async |_| Ok(Response::new("own"))).fallback(
+            async |c| Ok(Response::new(who(c.connection_id(), c.method(), &c.info().peer_data))),
+        );
+    for flavor in FLAVORS {
+        let service = Service::of(t, flavor, (blocking.clone(), asynchronous.clone()));
+        let named = |name: &str| options(t).config(&t.config().user_data(name));
+        let mut first = Client::connect_with(&service.address, &named("first")).unwrap();
+        assert_eq!(&first.call(Request::new(ECHO, b"")).unwrap()[..], b"own");
+        let id = number(&first.call(Request::new(50, b"")).unwrap());
+        assert_eq!(first.call(Request::new(51, b"")).unwrap()[..], who(id, 51, b"first"));
+
+        runtime().block_on(async {
+            let options = named("second");
+            let second = ringway_rpc::tokio::Client::connect_with(&service.address, &options);
+            let second = second.await.unwrap();
+            let reply = second.call(Request::new(52, b"")).await.unwrap();
+            assert_ne!(number(&reply), id);
+            assert_eq!(reply[..], who(number(&reply), 52, b"second"));
+            assert_eq!(second.info().unwrap().backend, first.info().unwrap().backend);
+            let stats = second.stats().unwrap();
+            assert_eq!((stats.messages_sent, stats.messages_received), (1, 1));
+            second.close().await.unwrap();
+            assert!(second.info().is_none() && second.stats().is_none());
+        });
     }
 }
 

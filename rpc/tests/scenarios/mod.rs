@@ -14,6 +14,7 @@ macro_rules! common_scenarios {
         ringway_tests::scenarios!($targets:
             bodies_of_every_size_come_back_whole_and_aligned,
             attachments_travel_both_ways_with_a_body_of_any_size,
+            a_fallback_sees_each_call_with_its_method_and_its_connection,
             replies_come_in_any_order,
             calls_beyond_the_window_wait_and_cancelling_them_sends_nothing,
             a_cancellation_reaches_the_server_and_its_late_reply_no_call,

@@ -189,12 +189,30 @@ impl Service {
 
     pub(crate) fn at(t: &Target, address: &str, flavor: Flavor, options: ServerOptions) -> Self {
         let state = Arc::default();
+        let routers = (router(&state), async_router(&state));
+        Self::serve(t, address, flavor, options, state, routers)
+    }
+
+    /// Serves other methods than the usual ones.
+    pub(crate) fn of(t: &Target, flavor: Flavor, routers: (Router, asynchronous::Router)) -> Self {
+        let options = ServerOptions::default().config(&t.config());
+        Self::serve(t, &t.address, flavor, options, Arc::default(), routers)
+    }
+
+    fn serve(
+        t: &Target,
+        address: &str,
+        flavor: Flavor,
+        options: ServerOptions,
+        state: Arc<State>,
+        routers: (Router, asynchronous::Router),
+    ) -> Self {
         if flavor == Flavor::Reactor {
-            let server = Server::bind_with(address, router(&state), &options).unwrap();
+            let server = Server::bind_with(address, routers.0, &options).unwrap();
             let address = server.local_addr();
             return Self { address, state, stop: Some(Box::new(|| server.shutdown())) };
         }
-        let (runtime, router, t) = (runtime(), async_router(&state), t.clone());
+        let (runtime, router, t) = (runtime(), routers.1, t.clone());
         let server = runtime.block_on(asynchronous::Server::bind_with(address, &options)).unwrap();
         let (address, (stop, stopped)) = (server.local_addr(), oneshot::channel::<()>());
         let thread = thread::spawn(move || {
