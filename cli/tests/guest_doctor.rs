@@ -181,7 +181,7 @@ fn what_only_a_card_has_is_read_from_stand_in_files() {
     let listed =
         json(&Command::new("unshare").args(["-m", "sh", "-ec", &script, BINARY]).output().unwrap());
     assert_eq!(listed["devices"][0]["numa_node"], 1);
-    assert_eq!(listed["devices"][0]["ports"][0]["default_roce_version"], "RoCE v1");
+    assert_eq!(listed["devices"][0]["ports"][0]["default_roce_version"], "v1");
 }
 
 #[test]
