@@ -131,22 +131,21 @@ impl Inbox {
         self.ahead.is_some()
     }
 
-    /// Gives `None` for an attachment that waits for its body.
     #[inline(always)]
-    pub(crate) fn open<'a>(
-        &mut self,
-        message: MessageRef<'a>,
-    ) -> Result<Option<(Header, PayloadRef<'a>)>, Malformed> {
-        let header = Header::parse(frame(message.header(), &message))?;
-        if header.kind == Kind::Attachment {
-            return self.keep(header.id, message).map(|()| None);
-        }
-        let ahead = if self.ahead.is_some() { self.claim(header) } else { None };
-        Ok(Some((header, PayloadRef { message: Place::Lent(message), ahead })))
+    pub(crate) fn header(message: &MessageRef<'_>) -> Result<Header, Malformed> {
+        Header::parse(frame(message.header(), message))
     }
 
+    /// Takes a message of any kind but an attachment, whose header has been parsed.
+    #[inline(always)]
+    pub(crate) fn open<'a>(&mut self, header: Header, message: MessageRef<'a>) -> PayloadRef<'a> {
+        let ahead = if self.ahead.is_some() { self.claim(header.kind, header.id) } else { None };
+        PayloadRef { message: Place::Lent(message), ahead }
+    }
+
+    /// Takes an attachment, which waits for its body.
     #[cold]
-    fn keep(&mut self, id: u64, message: MessageRef<'_>) -> Result<(), Malformed> {
+    pub(crate) fn keep(&mut self, id: u64, message: MessageRef<'_>) -> Result<(), Malformed> {
         if message.header().is_empty() {
             return Err(Malformed("an attachment's header without an attachment"));
         }
@@ -156,8 +155,8 @@ impl Inbox {
 
     /// Only cancellations overtake a body, so after anything else it will not come.
     #[cold]
-    fn claim(&mut self, header: Header) -> Option<Box<Message>> {
-        let ended = |(id, _): &mut (u64, _)| header.kind != Kind::Cancel || *id == header.id;
-        self.ahead.take_if(ended).filter(|(id, _)| *id == header.id).map(|(_, message)| message)
+    fn claim(&mut self, kind: Kind, of: u64) -> Option<Box<Message>> {
+        let ended = |(id, _): &mut (u64, _)| kind != Kind::Cancel || *id == of;
+        self.ahead.take_if(ended).filter(|(id, _)| *id == of).map(|(_, message)| message)
     }
 }

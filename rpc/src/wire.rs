@@ -48,21 +48,25 @@ impl Header {
             | (self.kind as u64) << 8
             | u64::from(self.code) << 16
             | u64::from(self.detail) << 32;
-        (u128::from(first) | u128::from(self.id) << 64).to_le_bytes()
+        let mut bytes = [0; HEADER_LEN];
+        bytes[..8].copy_from_slice(&first.to_le_bytes());
+        bytes[8..].copy_from_slice(&self.id.to_le_bytes());
+        bytes
     }
 
     /// Reads the header at the start of `message`, each byte once.
     #[inline(always)]
     pub(crate) fn parse(message: &[u8]) -> Result<Self, Malformed> {
-        let bytes =
-            message.first_chunk().ok_or(Malformed("a message shorter than an RPC header"))?;
-        let all = u128::from_le_bytes(*bytes);
-        if all as u8 != VERSION {
+        let ([first, id, ..], _) = message.as_chunks() else {
+            return Err(Malformed("a message shorter than an RPC header"));
+        };
+        let (first, id) = (u64::from_le_bytes(*first), u64::from_le_bytes(*id));
+        if first as u8 != VERSION {
             return Err(Malformed("a header that is not of ringway-rpc's version 1"));
         }
-        let (code, detail, id) = ((all >> 16) as u16, (all >> 32) as u32, (all >> 64) as u64);
+        let (code, detail) = ((first >> 16) as u16, (first >> 32) as u32);
         let (plain, empty) = (code == 0 && detail == 0, message.len() == HEADER_LEN);
-        let kind = match (all >> 8) as u8 {
+        let kind = match (first >> 8) as u8 {
             1 => Kind::Call,
             2 => Kind::OneWay,
             3 if plain && empty => Kind::Cancel,

@@ -83,7 +83,7 @@ impl Client {
         read: impl FnOnce(PayloadRef<'_>) -> T,
     ) -> Result<T> {
         let id = self.start(request);
-        self.wait_with(id, read).unwrap_or_else(|read| self.take(id).map(|kept| read(kept.lend())))
+        self.wait_with(id, read).or_else(|read| self.take(id).map(|kept| read(kept.lend())))
     }
 
     /// Calls a typed method, and blocks for its result.
@@ -106,7 +106,7 @@ impl Client {
     pub fn notify(&mut self, request: Request<impl Body>) -> Result<()> {
         let id = self.open(Kind::OneWay, request);
         while self.calls.table.stage(id) == Stage::Waiting {
-            self.line.turn(&mut self.calls, true, Calls::keep);
+            self.line.turn(&mut self.calls, true, |_| false, |_, _| ());
         }
         self.calls.table.take(id).map(drop)
     }
@@ -137,7 +137,7 @@ impl Client {
     /// not open.
     #[inline]
     pub fn wait(&mut self, id: CallId) -> Result<Payload> {
-        self.wait_with(id, |reply| reply.into_owned()).unwrap_or_else(|_| self.take(id))
+        self.wait_with(id, |reply| reply.into_owned()).or_else(|_| self.take(id))
     }
 
     /// Gives `read` back if the call's outcome is in the table.
@@ -146,16 +146,11 @@ impl Client {
         &mut self,
         id: CallId,
         read: F,
-    ) -> Result<Result<T>, F> {
+    ) -> Result<T, F> {
         let (mut read, mut outcome) = (Some(read), None);
         while matches!(self.calls.table.stage(id), Stage::Waiting | Stage::Sent) {
-            self.line.turn(&mut self.calls, true, |calls, arrival| {
-                let Some(read) = read.take_if(|_| arrival.0 == id) else {
-                    return calls.keep(arrival);
-                };
-                calls.table.remove(id);
-                outcome = Some(arrival.1.map(read));
-            });
+            let deliver = |_, reply: PayloadRef<'_>| outcome = read.take().map(|read| read(reply));
+            self.line.turn(&mut self.calls, true, |of| of == id, deliver);
         }
         self.pump();
         outcome.ok_or_else(|| read.expect("not called yet"))
@@ -194,10 +189,9 @@ impl Client {
                 self.pump();
                 return count;
             }
-            more = self.line.turn(&mut self.calls, wait, |calls, (id, reply)| {
-                calls.table.remove(id);
+            more = self.line.turn(&mut self.calls, wait, |_| true, #[inline(always)] |id, reply| {
                 count += 1;
-                each(id, reply);
+                each(id, Ok(reply));
             });
         }
     }

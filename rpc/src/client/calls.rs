@@ -22,9 +22,6 @@ enum Link {
     Down(Error),
 }
 
-/// A reply, with the call that it is for. The call is still in the table.
-pub(crate) type Arrival<'a> = (CallId, Result<PayloadRef<'a>>);
-
 pub(crate) struct Calls {
     pub(crate) table: Table,
     inbox: Inbox,
@@ -160,21 +157,41 @@ impl Calls {
         None
     }
 
-    /// Takes a message from the server. An error ends the connection.
+    /// Takes a message from the server. If it is the reply to a call that is `wanted`, the call is
+    /// forgotten and the reply lent to `deliver`; all else is [kept](Self::keep). An error ends the connection.
     #[inline(always)]
-    pub(crate) fn receive<'a>(&mut self, message: MessageRef<'a>) -> Result<Option<Arrival<'a>>> {
-        let Some((header, payload)) = self.inbox.open(message)? else { return Ok(None) };
+    pub(crate) fn receive<'a>(
+        &mut self,
+        message: MessageRef<'a>,
+        wanted: impl FnOnce(CallId) -> bool,
+        deliver: impl FnOnce(CallId, PayloadRef<'a>),
+    ) -> Result<()> {
+        let header = Inbox::header(&message)?;
         let id = CallId(header.id);
-        match header.kind {
-            Kind::Reply | Kind::Failure if self.table.stage(id) != Stage::Sent => Ok(None),
-            Kind::Reply => Ok(Some((id, Ok(payload)))),
-            Kind::Failure => Ok(Some((id, Err(Error::from_wire(header, &payload))))),
-            Kind::Closing => {
-                self.note_closing();
-                Ok(None)
-            }
-            _ => Err(Malformed("a message that only a client may send").into()),
+        if header.kind == Kind::Reply && self.table.stage(id) == Stage::Sent && wanted(id) {
+            self.table.remove(id);
+            deliver(id, self.inbox.open(header, message));
+            return Ok(());
         }
+        self.keep(message)
+    }
+
+    /// Takes a message from the server, and keeps a call's outcome until it is asked for.
+    #[inline(never)]
+    pub(crate) fn keep(&mut self, message: MessageRef<'_>) -> Result<()> {
+        let header = Inbox::header(&message)?;
+        if header.kind == Kind::Attachment {
+            return Ok(self.inbox.keep(header.id, message)?);
+        }
+        let (id, payload) = (CallId(header.id), self.inbox.open(header, message));
+        match header.kind {
+            Kind::Reply | Kind::Failure if self.table.stage(id) != Stage::Sent => {}
+            Kind::Reply => self.table.end(id, Ok(Some(payload.into_owned()))),
+            Kind::Failure => self.table.end(id, Err(Error::from_wire(header, &payload))),
+            Kind::Closing => self.note_closing(),
+            _ => return Err(Malformed("a message that only a client may send").into()),
+        }
+        Ok(())
     }
 
     #[cold]
@@ -183,11 +200,6 @@ impl Calls {
         if self.redial.is_none() {
             self.table.fail_all(Stage::Waiting, &shutting_down());
         }
-    }
-
-    /// Keeps a reply until its call asks for it.
-    pub(crate) fn keep(&mut self, (id, reply): Arrival<'_>) {
-        self.table.end(id, reply.map(|payload| Some(payload.into_owned())));
     }
 
     /// Whether the connection is of no more use, though it has not ended: its owner should look for

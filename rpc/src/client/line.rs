@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 use ringway::{Config, Connecting, Connection, Interest, MessageRef, Pollable, Pool, TryRecv};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use super::calls::{Arrival, Calls};
+use super::calls::Calls;
+use super::table::CallId;
 use crate::error::{Error, Result};
+use crate::incoming::PayloadRef;
 
 /// Deadlines are checked whenever no message waits, and at least once in this many turns, which take
 /// a few microseconds together.
@@ -36,13 +38,14 @@ impl Line {
     }
 
     /// Sends what can go, and takes at most one message, for which it waits if `wait` is set and no
-    /// call has just ended. A reply goes to `deliver`. Returns whether a message was taken.
+    /// call has just ended. See [`Calls::receive`] for the rest. Returns whether a message was taken.
     #[inline(always)]
     pub(super) fn turn(
         &mut self,
         calls: &mut Calls,
         mut wait: bool,
-        deliver: impl FnOnce(&mut Calls, Arrival<'_>),
+        wanted: impl FnOnce(CallId) -> bool,
+ deliver: impl FnOnce(CallId, PayloadRef<'_>),
     ) -> bool {
         let Some(conn) = &mut self.conn else {
             self.redial(calls, wait);
@@ -58,11 +61,8 @@ impl Line {
         let deadline = calls.table.next_deadline();
         let waits_here = wait && !wants_room;
         let end = match receive(conn, waits_here, deadline) {
-            Ok(TryRecv::Message(message)) => match calls.receive(message) {
-                Ok(arrival) => {
-                    if let Some(arrival) = arrival {
-                        deliver(calls, arrival);
-                    }
+            Ok(TryRecv::Message(message)) => match calls.receive(message, wanted, deliver) {
+                Ok(()) => {
                     self.turns = (self.turns + 1) % TURNS_PER_CLOCK;
                     if self.turns == 0 && deadline.is_some() {
                         calls.table.expire(Instant::now());

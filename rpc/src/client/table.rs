@@ -42,6 +42,12 @@ pub(crate) enum Stage {
 struct Entry {
     id: CallId,
     stage: Stage,
+}
+
+/// What a call has unless it is sent at once and its reply is taken as it comes. It is kept apart from
+/// the entries, which then fit in the cache.
+#[derive(Default)]
+struct Baggage {
     waiting: Option<(Frame, Option<Instant>)>,
     outcome: Option<Outcome>,
     waker: Option<Waker>,
@@ -54,6 +60,8 @@ const SLACK: usize = 16;
 #[derive(Default)]
 pub(crate) struct Table {
     entries: Vec<Entry>,
+    /// One for each entry.
+    baggage: Vec<Baggage>,
     free: Vec<CallId>,
     line: VecDeque<CallId>,
     ended: VecDeque<CallId>,
@@ -100,13 +108,8 @@ impl Table {
     #[cold]
     fn grow(&mut self) -> CallId {
         let id = CallId::new(self.entries.len().try_into().expect("under 2^32 open calls"), 0);
-        self.entries.push(Entry {
-            id,
-            stage: Stage::Free,
-            waiting: None,
-            outcome: None,
-            waker: None,
-        });
+        self.entries.push(Entry { id, stage: Stage::Free });
+        self.baggage.push(Baggage::default());
         self.free.push(id);
         id
     }
@@ -140,7 +143,7 @@ impl Table {
     pub(crate) fn add_waiting(&mut self, frame: Frame, deadline: Option<Instant>) -> CallId {
         self.waiting += 1;
         let id = self.add(Stage::Waiting, deadline);
-        self.entries[id.index()].waiting = Some((frame, deadline));
+        self.baggage[id.index()].waiting = Some((frame, deadline));
         enqueue(&mut self.line, &self.entries, id);
         id
     }
@@ -159,7 +162,7 @@ impl Table {
     /// The message and the deadline of the call that has waited longest.
     pub(crate) fn first_waiting(&mut self) -> Option<&mut (Frame, Option<Instant>)> {
         let id = first(&mut self.line, &self.entries, Stage::Waiting)?;
-        self.entries[id.index()].waiting.as_mut()
+        self.baggage[id.index()].waiting.as_mut()
     }
 
     pub(crate) fn mark_sent(&mut self, id: CallId) {
@@ -168,21 +171,25 @@ impl Table {
     }
 
     #[inline(always)]
-    fn leave(&mut self, id: CallId, next: Stage) -> &mut Entry {
-        let entry = &mut self.entries[id.index()];
-        match std::mem::replace(&mut entry.stage, next) {
+    fn leave(&mut self, id: CallId, next: Stage) {
+        match std::mem::replace(&mut self.entries[id.index()].stage, next) {
             Stage::Sent => self.sent -= 1,
-            Stage::Waiting => (self.waiting, entry.waiting) = (self.waiting - 1, None),
+            Stage::Waiting => self.stop_waiting(id),
             Stage::Free | Stage::Ended => {}
         }
-        entry
+    }
+
+    #[inline(never)]
+    fn stop_waiting(&mut self, id: CallId) {
+        (self.waiting, self.baggage[id.index()].waiting) = (self.waiting - 1, None);
     }
 
     /// Keeps the outcome of a pending call until it is taken.
     pub(crate) fn end(&mut self, id: CallId, outcome: Outcome) {
-        let entry = self.leave(id, Stage::Ended);
-        entry.outcome = Some(outcome);
-        entry.waker.take().into_iter().for_each(Waker::wake);
+        self.leave(id, Stage::Ended);
+        let baggage = &mut self.baggage[id.index()];
+        baggage.outcome = Some(outcome);
+        baggage.waker.take().into_iter().for_each(Waker::wake);
         enqueue(&mut self.ended, &self.entries, id);
     }
 
@@ -208,13 +215,13 @@ impl Table {
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
         self.remove(id);
-        self.entries[id.index()].outcome.take().expect("kept since the call ended")
+        self.baggage[id.index()].outcome.take().expect("kept since the call ended")
     }
 
     /// Has `waker` woken when a pending call ends.
     #[cfg(feature = "tokio")]
     pub(crate) fn watch(&mut self, id: CallId, waker: &Waker) {
-        self.entries[id.index()].waker = Some(waker.clone());
+        self.baggage[id.index()].waker = Some(waker.clone());
     }
 
     /// Forgets a call in any stage. Returns whether it was open.
@@ -224,8 +231,7 @@ impl Table {
         }
         self.note_cancelled(id);
         self.remove(id);
-        let entry = &mut self.entries[id.index()];
-        (entry.outcome, entry.waker) = (None, None);
+        self.baggage[id.index()] = Baggage::default();
         true
     }
 
@@ -236,9 +242,8 @@ impl Table {
     }
 
     fn note_cancelled(&mut self, id: CallId) {
-        let entry = &self.entries[id.index()];
-        if entry.stage == Stage::Sent
-            || entry.waiting.as_ref().is_some_and(|(frame, _)| frame.begun)
+        if self.stage(id) == Stage::Sent
+            || self.baggage[id.index()].waiting.as_ref().is_some_and(|(frame, _)| frame.begun)
         {
             self.cancelled.push_back(id);
         }

@@ -35,25 +35,27 @@ pub(super) fn dispatch(
     router: &Router,
     post: &Post,
     call: CallRef<'_>,
-    to: Caller,
+    to: &Caller,
     out: &mut impl Port,
-) -> Fate<Flag> {
-    let mut fate = None;
-    let answer = Answer { to, deadline: call.deadline, out, post, fate: &mut fate };
-    let outcome = catch_unwind(AssertUnwindSafe(|| router.0.find(call.method)?(call, answer)));
-    fate.unwrap_or_else(|| {
-        Fate::Finished(match outcome {
+    fate: &mut Option<Fate<Flag>>,
+) {
+    let (method, deadline) = (call.method, call.deadline);
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        router.0.find(method)?(call, Answer { to, deadline, out, post, fate })
+    }));
+    if fate.is_none() {
+        *fate = Some(Fate::Finished(match outcome {
             Ok(Ok(())) => to.unanswered(),
             Ok(Err(error)) => to.fail(&error),
             Err(_) => to.panicked(),
-        })
-    })
+        }));
+    }
 }
 
 /// The means to answer one call. If the handler returns without using it, the caller gets the handler's
 /// error, or else [`Internal`](crate::ErrorKind::Internal). Answers to one-way calls are discarded.
 pub struct Answer<'a> {
-    to: Caller,
+    to: &'a Caller,
     deadline: Option<Instant>,
     out: &'a mut dyn Port,
     post: &'a Post,
@@ -88,7 +90,7 @@ impl Answer<'_> {
     pub fn defer(self) -> Responder {
         let cancelled = Flag::default();
         *self.fate = Some(Fate::Pending(cancelled.clone()));
-        Responder { to: self.to, deadline: self.deadline, cancelled, post: Some(self.post.clone()) }
+        Responder { to: *self.to, deadline: self.deadline, cancelled, post: Some(self.post.clone()) }
     }
 
     /// Ends the caller's connection at once, which fails every call that it has pending.

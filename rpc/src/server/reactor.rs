@@ -68,16 +68,13 @@ impl Server {
         let theirs = shared.clone();
         let reactor =
             options.reactor.clone().start(move |conn, state: &mut State, event| {
-                match (event, state) {
-                    (Event::Message(message), Some(peer)) => {
-                        let Peer { session, post, .. } = peer;
-                        if !session
-                            .read(message, |call, to| dispatch(&router, post, call, to, conn))
-                        {
-                            peer.settle(conn, &theirs, false);
-                        }
-                    }
-                    (event, state) => attend(conn, state, event, &theirs),
+                let Event::Message(message) = event else {
+                    return attend(conn, state, event, &theirs);
+                };
+                let Some(peer) = state else { return };
+                let Peer { session, post, .. } = peer;
+                if !session.read(message, |call, to, fate| dispatch(&router, post, call, to, conn, fate)) {
+                    peer.settle(conn, &theirs, false);
                 }
             })?;
         let address = reactor.listen_with(address, &options.config, Placement::Spread, || None)?;

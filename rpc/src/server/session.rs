@@ -108,27 +108,23 @@ impl<T: Cancel> Session<T> {
     pub(crate) fn read(
         &mut self,
         message: MessageRef<'_>,
-        handle: impl FnOnce(CallRef<'_>, Caller) -> Fate<T>,
+        handle: impl FnOnce(CallRef<'_>, &Caller, &mut Option<Fate<T>>),
     ) -> bool {
-        match self.inbox.open(message) {
-            Ok(Some((header, payload))) if self.is_new_call(header) => {
+        match Inbox::header(&message) {
+            Ok(header) if self.is_new_call(header) => {
                 let one_way = header.kind == Kind::OneWay;
                 let to = Caller { id: header.id, one_way, limit: self.limit };
                 let deadline = header.timeout().map(|timeout| Instant::now() + timeout);
                 let (method, origin) = (header.code, &self.origin);
-                match handle(CallRef { method, deadline, payload, origin }, to) {
-                    Fate::Sent if self.closing.is_none() => return true,
-                    fate => self.record(to, fate),
+                let payload = self.inbox.open(header, message);
+                let mut fate = None;
+                handle(CallRef { method, deadline, payload, origin }, &to, &mut fate);
+                if matches!(fate, Some(Fate::Sent)) && self.closing.is_none() {
+                    return true;
                 }
+                self.record(to, fate.expect("the handler gives one"));
             }
-            Ok(Some((header, _))) if header.kind == Kind::Cancel => {
-                self.awaited.remove(&header.id).into_iter().for_each(T::cancel);
-            }
-            Ok(Some(_)) => {
-                self.reject(Malformed("a server's message, or the id of a pending call"))
-            }
-            Ok(None) => {}
-            Err(malformed) => self.reject(malformed),
+            _ => self.read_other(message),
         }
         if let Some(closing) = &mut self.closing {
             closing.quiet_end = None;
@@ -143,10 +139,22 @@ impl<T: Cancel> Session<T> {
             && (self.awaited.is_empty() || !self.awaited.contains_key(&header.id))
     }
 
+    /// Takes a message that is no new call.
     #[cold]
-    fn reject(&mut self, Malformed(what): Malformed) {
-        tracing::warn!(peer = %self.origin.info.peer_addr, "ending a connection whose client sent {what}");
-        self.broken = true;
+    fn read_other(&mut self, message: MessageRef<'_>) {
+        let taken = Inbox::header(&message).and_then(|header| match header.kind {
+            Kind::Attachment => self.inbox.keep(header.id, message),
+            Kind::Cancel => {
+                drop(self.inbox.open(header, message));
+                self.awaited.remove(&header.id).into_iter().for_each(T::cancel);
+                Ok(())
+            }
+            _ => Err(Malformed("a server's message, or the id of a pending call")),
+        });
+        if let Err(Malformed(what)) = taken {
+            tracing::warn!(peer = %self.origin.info.peer_addr, "ending a connection whose client sent {what}");
+            self.broken = true;
+        }
     }
 
     #[inline(never)]

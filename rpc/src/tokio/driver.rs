@@ -167,8 +167,7 @@ impl Drop for Driver {
 
 fn take(calls: &mut Calls, got: ringway::Result<Option<MessageRef<'_>>>) -> Result<(), End> {
     let message = got.map_err(|error| Some(error.into()))?.ok_or(None)?;
-    calls.receive(message).map_err(Some)?.into_iter().for_each(|arrival| calls.keep(arrival));
-    Ok(())
+    calls.keep(message).map_err(Some)
 }
 
 /// The rest of a turn, after the wait for its first message. Returns whether another turn is due.

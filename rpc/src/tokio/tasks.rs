@@ -172,7 +172,9 @@ impl Peer {
         while let Next::Wait(Need::Message, _) = next {
             let empty = match poll_next(cx, conn, count) {
                 Poll::Ready(Ok(TryRecv::Message(message))) => {
-                    session.read(message, |call, to| Fate::Pending(spawn(call.into_owned(), to)));
+                    session.read(message, |call, to, fate| {
+                        *fate = Some(Fate::Pending(spawn(call.into_owned(), *to)));
+                    });
                     false
                 }
                 Poll::Ready(Ok(TryRecv::Empty)) => return again(cx),

@@ -1,7 +1,8 @@
 //! Messages as the application sees them: owned, borrowed, and previewed.
 
 use std::fmt;
-use std::ops::Deref;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, Range};
 
 use crate::conn::{Body, Rx, Taken, TryRecv};
 use crate::error::Result;
@@ -57,8 +58,31 @@ impl From<Message> for bytes::Bytes {
 /// [`Message`]'s is. Its room goes back to the sender after it is dropped.
 pub struct MessageRef<'a> {
     rx: &'a mut Rx,
-    /// `None` once it has been made owned.
-    taken: Option<Taken>,
+    place: Place,
+}
+
+/// A [`Taken`] in one word, so that a `MessageRef` moves in two registers. Moved through memory, it
+/// would make the processor wait for every store before it, those to a shared ring included.
+#[derive(Clone, Copy, PartialEq)]
+struct Place(u64);
+
+impl Place {
+    /// No ring is long enough to have this offset.
+    const HELD: Self = Self(u64::MAX);
+
+    #[inline(always)]
+    fn new(taken: Taken) -> Self {
+        match taken {
+            Taken::Ring(Range { start, end }) => Self((start as u64) << 32 | (end - start) as u64),
+            Taken::Held => Self::HELD,
+        }
+    }
+
+    #[inline(always)]
+    fn taken(self) -> Taken {
+        let (start, len) = ((self.0 >> 32) as usize, self.0 as u32 as usize);
+        if self == Self::HELD { Taken::Held } else { Taken::Ring(start..start + len) }
+    }
 }
 
 impl<'a> MessageRef<'a> {
@@ -69,7 +93,7 @@ impl<'a> MessageRef<'a> {
 
     #[inline(always)]
     pub(crate) fn new(rx: &'a mut Rx, taken: Taken) -> Self {
-        Self { rx, taken: Some(taken) }
+        Self { rx, place: Place::new(taken) }
     }
 
     #[inline]
@@ -80,12 +104,13 @@ impl<'a> MessageRef<'a> {
     /// The header that was sent beside a shared payload, aligned to 16 bytes. Else it is empty.
     #[inline]
     pub fn header(&self) -> &[u8] {
-        if matches!(self.taken, Some(Taken::Ring(_))) { &[] } else { self.body().header() }
+        if self.place == Place::HELD { self.body().header() } else { &[] }
     }
 
     /// Keeps the message, copying what [`recv`](crate::Receiver::recv) would have.
-    pub fn into_owned(mut self) -> Message {
-        Message(self.rx.own(self.taken.take().expect("taken once")))
+    pub fn into_owned(self) -> Message {
+        let Self { rx, place } = &mut *ManuallyDrop::new(self);
+        Message(rx.own(place.taken()))
     }
 }
 
@@ -94,9 +119,9 @@ impl Deref for MessageRef<'_> {
 
     #[inline(always)]
     fn deref(&self) -> &[u8] {
-        match &self.taken {
-            Some(Taken::Ring(place)) => self.rx.lend(place.clone()),
-            _ => self.body().payload(),
+        match self.place.taken() {
+            Taken::Ring(place) => self.rx.lend(place),
+            Taken::Held => self.body().payload(),
         }
     }
 }
@@ -104,7 +129,7 @@ impl Deref for MessageRef<'_> {
 impl Drop for MessageRef<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if matches!(self.taken, Some(Taken::Held)) {
+        if self.place == Place::HELD {
             self.rx.let_go();
         }
     }

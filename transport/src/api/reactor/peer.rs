@@ -18,8 +18,12 @@ use crate::os::poll::remaining;
 use crate::patience::Patience;
 
 /// The most messages of one connection in one turn: enough that the doorbell costs little, and few
-/// enough that the others wait for microseconds.
-const MESSAGES_PER_TURN: usize = 128;
+/// enough that the others wait for microseconds. Shared memory's doorbell is cheap, and its peer would
+/// otherwise stand idle until a whole window's replies come at once.
+fn messages_per_turn(backend: Backend) -> usize {
+    if backend == Backend::Shm { 32 } else { 128 }
+}
+
 /// How long what is left may take after the grace period: a retransmission's time.
 const LAST_WORD: Duration = Duration::from_millis(500);
 
@@ -64,10 +68,11 @@ pub(super) struct Peer<S> {
 }
 
 impl<S, H: Handler<S>> Host<S, H> {
-    #[inline]
-    fn call(&mut self, tx: Option<&mut Tx>, line: &mut Line, state: &mut S, event: Event<'_>) {
+    /// The event is made where the handler reads it: copying it there would take longer than the rest.
+    #[inline(always)]
+    fn call<'e>(&mut self, tx: Option<&mut Tx>, line: &mut Line, state: &mut S, event: impl FnOnce() -> Event<'e>) {
         let mut context = Context { tx, line, control: &self.control, core: self.core };
-        let call = AssertUnwindSafe(|| (self.handler)(&mut context, state, event));
+        let call = AssertUnwindSafe(|| (self.handler)(&mut context, state, event()));
         if let Err(panic) = catch_unwind(call) {
             line.fail(panicked(&*panic));
         }
@@ -97,7 +102,8 @@ impl<S> Peer<S> {
     pub(super) fn serve(&mut self, host: &mut Host<S, impl Handler<S>>, ready: Interest) -> bool {
         let Self { stage: Stage::Open(connection), line, state, .. } = self else { return true };
         let Connection { tx, rx } = &mut **connection;
-        let most = if ready.contains(Interest::READABLE) { MESSAGES_PER_TURN } else { 0 };
+        let backend = rx.end.info.backend;
+        let most = if ready.contains(Interest::READABLE) { messages_per_turn(backend) } else { 0 };
         for turn in 0..most {
             if !line.reads() {
                 break;
@@ -105,13 +111,13 @@ impl<S> Peer<S> {
             let taken = match rx.take_direct() {
                 Some(place) => Taken::Ring(place),
                 // The replies should not wait for a second look, except where each post needs one.
-                None if turn > 0 && rx.end.info.backend != Backend::Rdma => break,
+                None if turn > 0 && backend != Backend::Rdma => break,
                 None => match rx.take(Patience::None) {
                     Ok(TryRecv::Message(taken)) => taken,
                     Ok(TryRecv::Empty) => break,
                     Ok(TryRecv::Closed) => {
                         line.change().peer_finished = true;
-                        host.call(Some(tx), line, state, Event::Finished);
+                        host.call(Some(tx), line, state, || Event::Finished);
                         break;
                     }
                     Err(error) => {
@@ -120,7 +126,7 @@ impl<S> Peer<S> {
                     }
                 },
             };
-            host.call(Some(tx), line, state, Event::Message(MessageRef::new(rx, taken)));
+            host.call(Some(tx), line, state, || Event::Message(MessageRef::new(rx, taken)));
         }
         // A failure stays with the connection, and the receiving half reports it in its turn.
         let _ = tx.flush();
@@ -132,7 +138,7 @@ impl<S> Peer<S> {
             Stage::Open(connection) => Some(&mut connection.tx),
             _ => None,
         };
-        host.call(tx, &mut self.line, &mut self.state, event);
+        host.call(tx, &mut self.line, &mut self.state, || event);
     }
 
     /// Takes note of what handles have asked for.
