@@ -189,10 +189,16 @@ impl Client {
                 self.pump();
                 return count;
             }
-            more = self.line.turn(&mut self.calls, wait, |_| true, #[inline(always)] |id, reply| {
-                count += 1;
-                each(id, Ok(reply));
-            });
+            more = self.line.turn(
+                &mut self.calls,
+                wait,
+                |_| true,
+                #[inline(always)]
+                |id, reply| {
+                    count += 1;
+                    each(id, Ok(reply));
+                },
+            );
         }
     }
 

@@ -45,7 +45,7 @@ impl Line {
         calls: &mut Calls,
         mut wait: bool,
         wanted: impl FnOnce(CallId) -> bool,
- deliver: impl FnOnce(CallId, PayloadRef<'_>),
+        deliver: impl FnOnce(CallId, PayloadRef<'_>),
     ) -> bool {
         let Some(conn) = &mut self.conn else {
             self.redial(calls, wait);

@@ -90,7 +90,12 @@ impl Answer<'_> {
     pub fn defer(self) -> Responder {
         let cancelled = Flag::default();
         *self.fate = Some(Fate::Pending(cancelled.clone()));
-        Responder { to: *self.to, deadline: self.deadline, cancelled, post: Some(self.post.clone()) }
+        Responder {
+            to: *self.to,
+            deadline: self.deadline,
+            cancelled,
+            post: Some(self.post.clone()),
+        }
     }
 
     /// Ends the caller's connection at once, which fails every call that it has pending.

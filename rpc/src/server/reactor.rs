@@ -66,17 +66,18 @@ impl Server {
         let (grace_end, evicted) = Default::default();
         let shared = Arc::new(Shared { options: options.clone(), grace_end, evicted });
         let theirs = shared.clone();
-        let reactor =
-            options.reactor.clone().start(move |conn, state: &mut State, event| {
-                let Event::Message(message) = event else {
-                    return attend(conn, state, event, &theirs);
-                };
-                let Some(peer) = state else { return };
-                let Peer { session, post, .. } = peer;
-                if !session.read(message, |call, to, fate| dispatch(&router, post, call, to, conn, fate)) {
-                    peer.settle(conn, &theirs, false);
-                }
-            })?;
+        let reactor = options.reactor.clone().start(move |conn, state: &mut State, event| {
+            let Event::Message(message) = event else {
+                return attend(conn, state, event, &theirs);
+            };
+            let Some(peer) = state else { return };
+            let Peer { session, post, .. } = peer;
+            if !session
+                .read(message, |call, to, fate| dispatch(&router, post, call, to, conn, fate))
+            {
+                peer.settle(conn, &theirs, false);
+            }
+        })?;
         let address = reactor.listen_with(address, &options.config, Placement::Spread, || None)?;
         Ok(Self { reactor: Some(reactor), address, shared })
     }

@@ -16,7 +16,7 @@ use crate::pool::{Buf, Pool, SharedBuf};
 /// The connection that an [`Event`](super::Event) is about. No call blocks.
 ///
 /// Messages that are sent during one turn on the connection share one doorbell, which rings when the
-/// turn ends.
+/// turn ends. On shared memory, where it costs little, it may ring sooner too.
 pub struct Context<'a, S> {
     /// `None` before the connection is established, and once it has finished sending.
     pub(super) tx: Option<&'a mut Tx>,

@@ -65,12 +65,20 @@ pub(super) struct Peer<S> {
     /// Its entry among the core's alarms.
     pub(super) alarm: Option<Instant>,
     told_of_stop: bool,
+    /// Its last turn had one message alone.
+    converses: bool,
 }
 
 impl<S, H: Handler<S>> Host<S, H> {
     /// The event is made where the handler reads it: copying it there would take longer than the rest.
     #[inline(always)]
-    fn call<'e>(&mut self, tx: Option<&mut Tx>, line: &mut Line, state: &mut S, event: impl FnOnce() -> Event<'e>) {
+    fn call<'e>(
+        &mut self,
+        tx: Option<&mut Tx>,
+        line: &mut Line,
+        state: &mut S,
+        event: impl FnOnce() -> Event<'e>,
+    ) {
         let mut context = Context { tx, line, control: &self.control, core: self.core };
         let call = AssertUnwindSafe(|| (self.handler)(&mut context, state, event()));
         if let Err(panic) = catch_unwind(call) {
@@ -88,7 +96,14 @@ fn panicked(panic: &(dyn Any + Send)) -> Error {
 
 impl<S> Peer<S> {
     pub(super) fn new(stage: Stage, handle: Handle, state: S) -> Self {
-        Self { stage, line: Line::new(handle), state, alarm: None, told_of_stop: false }
+        Self {
+            stage,
+            line: Line::new(handle),
+            state,
+            alarm: None,
+            told_of_stop: false,
+            converses: false,
+        }
     }
 
     /// Undoes `new` for a connection that was made elsewhere.
@@ -100,7 +115,9 @@ impl<S> Peer<S> {
     /// Shows the handler what has come. Returns whether `advance` has anything to do.
     #[inline]
     pub(super) fn serve(&mut self, host: &mut Host<S, impl Handler<S>>, ready: Interest) -> bool {
-        let Self { stage: Stage::Open(connection), line, state, .. } = self else { return true };
+        let Self { stage: Stage::Open(connection), line, state, converses, .. } = self else {
+            return true;
+        };
         let Connection { tx, rx } = &mut **connection;
         let backend = rx.end.info.backend;
         let most = if ready.contains(Interest::READABLE) { messages_per_turn(backend) } else { 0 };
@@ -127,6 +144,10 @@ impl<S> Peer<S> {
                 },
             };
             host.call(Some(tx), line, state, || Event::Message(MessageRef::new(rx, taken)));
+            if std::mem::replace(converses, turn == 0) && turn == 0 && backend == Backend::Shm {
+                // Looking for a second message is a cache miss, which a lone reply should not wait for.
+                let _ = tx.flush();
+            }
         }
         // A failure stays with the connection, and the receiving half reports it in its turn.
         let _ = tx.flush();

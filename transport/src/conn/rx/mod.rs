@@ -301,8 +301,14 @@ impl Rx {
 
     /// Whether a receive would find something. A payload that nobody has asked for yet counts, so
     /// that the application can choose where it lands.
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_readable(&mut self) -> bool {
+        let has_data = self.direct.is_here() && self.reader.clone().take_data(&self.ring).is_some();
+        has_data || self.finds_more()
+    }
+
+    #[inline(never)]
+    fn finds_more(&mut self) -> bool {
         match self.front() {
             Ok(TryRecv::Empty) => false,
             Ok(TryRecv::Message(Front::Big)) if self.arrivals[0].started => {
