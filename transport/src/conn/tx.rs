@@ -12,14 +12,10 @@ use super::{End, Interest, Staged, Waiter};
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{AnyOutlet, Common, Sleeper};
-use crate::os::pages::Pages;
+use crate::os::pages::{CACHE_LINE, Pages, WRITE_AHEAD};
 use crate::patience::Patience;
 use crate::stats::Stats;
 use crate::wire::descriptor::Descriptor;
-
-/// Slots of a batch ask for cache lines this far ahead. Work between them fills the store buffer, so
-/// each would otherwise wait for its own line.
-const CLAIM_AHEAD: usize = 1024;
 
 /// What a send is waiting for.
 #[derive(Clone, Copy)]
@@ -148,13 +144,14 @@ impl Tx {
         if !self.common.is_open() {
             return Err(self.common.send_error());
         }
+        let follows = self.writer.pending() > 0;
         self.commit_frame(len, urgent);
         self.count_copies(-1);
         if flush {
             return self.outlet.flush(&mut self.writer, urgent);
         }
-        if self.writer.fits(CLAIM_AHEAD + 64) {
-            self.ring.prepare_to_write(self.writer.offset() + CLAIM_AHEAD);
+        if follows && self.writer.fits(WRITE_AHEAD + CACHE_LINE) {
+            self.ring.prepare_to_write(self.writer.offset() + WRITE_AHEAD);
         }
         Ok(())
     }

@@ -15,6 +15,38 @@ use crate::pool::Pool;
 use crate::service::Job;
 use crate::wire::handshake::Terms;
 
+/// What each half has done since the other last asked, which tells a conversation from a one-way
+/// stream. The halves may be on two cores, so it has a cache line to itself.
+#[derive(Default)]
+#[repr(align(64))]
+pub(crate) struct Turns {
+    pub(crate) sent: Hint,
+    /// The receiving half has had to wait.
+    pub(crate) heard: Hint,
+}
+
+/// It only tunes speed, so it needs no ordering, and is written only when it changes.
+#[derive(Default)]
+pub(crate) struct Hint(AtomicBool);
+
+impl Hint {
+    #[inline]
+    pub(crate) fn give(&self) {
+        if !self.0.load(Ordering::Relaxed) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn take(&self) -> bool {
+        let given = self.0.load(Ordering::Relaxed);
+        if given {
+            self.0.store(false, Ordering::Relaxed);
+        }
+        given
+    }
+}
+
 pub(crate) struct Common {
     /// The process's fork count while sending is possible, so that one comparison on the hot path
     /// covers a fork, a fault and a closed peer.
@@ -23,8 +55,7 @@ pub(crate) struct Common {
     fault: OnceLock<Error>,
     /// The peer's receiver went away in order.
     peer_stopped: AtomicBool,
-    /// Tells the receiving half a conversation from a one-way stream. It is only a hint.
-    has_sent: AtomicBool,
+    pub(crate) turns: Turns,
     loans: Mutex<Loans>,
     pub(crate) birth: Birth,
     pub(crate) peer: Address,
@@ -48,7 +79,7 @@ impl Common {
             open: AtomicU32::new(Birth::current()),
             fault: OnceLock::new(),
             peer_stopped: AtomicBool::new(false),
-            has_sent: AtomicBool::new(false),
+            turns: Turns::default(),
             loans: Mutex::default(),
             birth,
             peer,
@@ -64,23 +95,6 @@ impl Common {
     pub(crate) fn is_open(&self) -> bool {
         // Pairs with the release store in `shut`.
         self.open.load(Ordering::Acquire) == Birth::current()
-    }
-
-    #[inline]
-    pub(super) fn note_sent(&self) {
-        // A receiving half on another core may be spinning on this cache line.
-        if !self.has_sent.load(Ordering::Relaxed) {
-            self.has_sent.store(true, Ordering::Relaxed);
-        }
-    }
-
-    #[inline]
-    pub(crate) fn has_sent_since_asked(&self) -> bool {
-        let sent = self.has_sent.load(Ordering::Relaxed);
-        if sent {
-            self.has_sent.store(false, Ordering::Relaxed);
-        }
-        sent
     }
 
     /// Makes sends fail. The reason is recorded first.

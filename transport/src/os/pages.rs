@@ -16,6 +16,11 @@ use rustix::thread::futex;
 
 use super::region::Region;
 
+pub(crate) const CACHE_LINE: usize = 64;
+/// How far ahead a streaming writer asks for cache lines: a dozen small messages. The fence after a send
+/// waits for them, and so does a full store buffer. Between distant cores this doubles a stream's rate.
+pub(crate) const WRITE_AHEAD: usize = 1024;
+
 /// Where a ring starts in its region: payloads are then aligned to 16, and a frame of 64 bytes lies in
 /// one cache line. Measured: with its header in the line before, a round trip took 1.3 times as long.
 const RING_START: usize = 16 - HEADER_LEN;

@@ -19,7 +19,7 @@ use super::{Body, End, Interest, TryRecv, Waiter};
 use crate::address::Backend;
 use crate::error::{Error, Result};
 use crate::link::{AnyInlet, Refill, Sleeper};
-use crate::os::pages::Pages;
+use crate::os::pages::{CACHE_LINE, Pages};
 use crate::os::process::Birth;
 use crate::patience::Patience;
 use crate::pool::Buf;
@@ -137,15 +137,24 @@ impl Rx {
         }
         let burst = self.stats.messages_received - self.received_at_wait;
         self.received_at_wait = self.stats.messages_received;
-        if burst > 1 && !self.end.common.has_sent_since_asked() {
+        if burst > 1 && !self.end.common.turns.sent.take() {
             // We have caught up with a one-way stream. Polling now would take each cache line away
             // from the writer while it is being filled, which cuts the rate to a third.
             (0..STAND_BACK.min(8 * burst)).for_each(|_| std::hint::spin_loop());
         }
+        self.end.common.turns.heard.give();
         (0..HEADER_LOOKS).any(|_| {
             std::hint::spin_loop();
+            self.look_past_header();
             !self.reader.is_blank(&self.ring)
         })
+    }
+
+    /// Most messages run into the cache line after their header's. Asked for with every poll, it comes
+    /// together with the header, and not a whole transfer later.
+    #[inline(always)]
+    fn look_past_header(&self) {
+        self.ring.prepare_to_read(self.reader.offset() + CACHE_LINE);
     }
 
     #[inline(always)]
@@ -303,8 +312,14 @@ impl Rx {
     /// that the application can choose where it lands.
     #[inline(always)]
     pub(super) fn is_readable(&mut self) -> bool {
-        let has_data = self.direct.is_here() && self.reader.clone().take_data(&self.ring).is_some();
-        has_data || self.finds_more()
+        if self.polled && self.direct.is_here() {
+            self.look_past_header();
+            if self.reader.clone().take_data(&self.ring).is_some() {
+                self.end.common.turns.heard.give();
+                return true;
+            }
+        }
+        self.finds_more()
     }
 
     #[inline(never)]

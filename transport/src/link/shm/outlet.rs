@@ -13,18 +13,14 @@ use super::lane::{self, Lane, bell};
 use super::{CHUNK_TABLE, Shm};
 use crate::error::{Error, Result};
 use crate::link::{Outlet, Sleeper};
-use crate::os::pages::Pages;
+use crate::os::pages::{CACHE_LINE, Pages, WRITE_AHEAD};
 use crate::os::poll::{HUNG_UP, READABLE, WaitSet};
 use crate::os::socket;
 use crate::pool::{BLOCK_ALIGN, Chunk, Payload, Pin};
 use crate::wire::descriptor::Place;
 
-/// The fence after each send waits for its cache lines, so they are asked for a dozen small messages
-/// early. Measured: a stream runs 1.4 times as fast, and a round trip is unchanged.
-const PREFETCH_AHEAD: usize = 1024;
 /// Over longer runs the processor's own prefetching takes over.
 const PREFETCH_MOST: usize = 4096;
-const CACHE_LINE: usize = 64;
 
 /// A chunk that the peer has mapped, at the same index in its own table.
 struct Known {
@@ -122,9 +118,14 @@ impl Outlet for ShmOutlet {
         } else {
             self.ring_bell(false);
         }
-        self.shm.common.note_sent();
+        let turns = &self.shm.common.turns;
+        turns.sent.give();
+        if turns.heard.take() && published <= WRITE_AHEAD {
+            // In a conversation, lines that are claimed early make the round trip a fifth longer.
+            return Ok(());
+        }
         // As much again as was just published.
-        let far = PREFETCH_AHEAD.max(published + CACHE_LINE);
+        let far = WRITE_AHEAD.max(published + CACHE_LINE);
         if writer.fits(far + CACHE_LINE) {
             let mut ahead = far - published;
             while ahead < far {
