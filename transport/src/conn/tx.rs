@@ -101,6 +101,7 @@ impl Tx {
             return Ok(false);
         }
         let size = frame_size(len);
+        self.outlet.prepare(&self.writer, size);
         if !(self.writer.fits(size) && self.is_open()) {
             self.admit(Need::Frame(size), &mut { patience })?;
         }

@@ -184,6 +184,14 @@ impl AnyOutlet {
         matches!(self, Self::Shm(outlet) if outlet.sees_stop())
     }
 
+    /// A hint that a frame of `size` bytes comes next.
+    #[inline(always)]
+    pub(crate) fn prepare(&self, writer: &Writer, size: usize) {
+        if let Self::Shm(outlet) = self {
+            outlet.prepare(writer, size);
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn flush(&mut self, writer: &mut Writer, urgent: bool) -> Result<()> {
         match self {

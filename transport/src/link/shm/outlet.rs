@@ -50,6 +50,15 @@ impl ShmOutlet {
         self.lane.words.load(lane::STOPPED, Ordering::Relaxed) != 0
     }
 
+    /// Takes this frame's header and the next from a reader that polls them, both at once.
+    #[inline(always)]
+    pub(crate) fn prepare(&self, writer: &Writer, size: usize) {
+        if writer.pending() == 0 {
+            self.ring.prepare_to_write(writer.offset());
+            self.ring.prepare_to_write(writer.offset() + size);
+        }
+    }
+
     #[inline(always)]
     fn ring_bell(&self, urgent: bool) {
         if self.lane.ring(Half::Receive, urgent) {
