@@ -43,7 +43,7 @@ impl<'a> Slot<'a> {
 
     #[inline(always)]
     pub(super) fn make_room(tx: &mut Tx, len: usize, patience: Patience) -> Result<()> {
-        if tx.reserve(len, patience)? { Ok(()) } else { tx.stage_slot(len, patience) }
+        if tx.reserve(len, patience)? { Ok(()) } else { tx.stage_slot(len, &mut { patience }) }
     }
 
     /// To be called straight after `make_room`.

@@ -31,7 +31,7 @@ impl Tx {
         &mut self,
         bytes: &[u8],
         urgent: bool,
-        patience: Patience,
+        patience: &mut Patience,
     ) -> Result<()> {
         let mut staged = self.stage(0, bytes.len(), patience)?;
         staged.buf.copy_from_slice(bytes);
@@ -41,7 +41,7 @@ impl Tx {
     }
 
     #[inline(never)]
-    pub(crate) fn stage_slot(&mut self, len: usize, patience: Patience) -> Result<()> {
+    pub(crate) fn stage_slot(&mut self, len: usize, patience: &mut Patience) -> Result<()> {
         self.staged = Some(self.stage(0, len, patience)?);
         Ok(())
     }
@@ -59,9 +59,9 @@ impl Tx {
     }
 
     /// Waits for room for a big message, and gives a buffer for it.
-    fn stage(&mut self, header_len: usize, len: usize, mut patience: Patience) -> Result<Staged> {
+    fn stage(&mut self, header_len: usize, len: usize, patience: &mut Patience) -> Result<Staged> {
         self.check_len(len)?;
-        self.obtain(header_len, len, &mut patience, |tx, patience| {
+        self.obtain(header_len, len, patience, |tx, patience| {
             let pool = &tx.common.pool;
             let buf = pool.alloc_within(len, patience).or_else(|error| {
                 let kept = error.kind() == ErrorKind::PoolExhausted
@@ -108,7 +108,7 @@ impl Tx {
         check_loan(header.len(), offered.buf().pool(), &self.common.pool)
             .map_err(|error| error.about(&self.common.peer))?;
         if !self.outlet.get_ref().can_lend(offered) {
-            let mut staged = self.stage(header.len(), len, patience)?;
+            let mut staged = self.stage(header.len(), len, &mut patience)?;
             staged.buf.copy_from_slice(offered.bytes());
             return self.send_staged(header, staged, false).inspect(|_| self.count_copies(1));
         }

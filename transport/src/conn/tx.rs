@@ -78,7 +78,7 @@ impl Tx {
     #[inline(always)]
     pub(crate) fn send(&mut self, bytes: &[u8], urgent: bool, patience: Patience) -> Result<()> {
         if !self.reserve(bytes.len(), patience)? {
-            return self.send_copy(bytes, urgent, patience);
+            return self.send_copy(bytes, urgent, &mut { patience });
         }
         self.append(bytes, urgent);
         self.outlet.flush(&mut self.writer, urgent)
@@ -88,7 +88,7 @@ impl Tx {
     #[inline(always)]
     pub(crate) fn queue(&mut self, bytes: &[u8], patience: Patience) -> Result<()> {
         if !self.reserve(bytes.len(), patience)? {
-            return self.send_copy(bytes, false, patience);
+            return self.send_copy(bytes, false, &mut { patience });
         }
         self.append(bytes, false);
         Ok(())

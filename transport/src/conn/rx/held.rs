@@ -28,7 +28,7 @@ impl Rx {
     /// The next message's header and length. It consumes nothing.
     pub(crate) fn peek(&mut self, patience: Patience) -> Result<TryRecv<(&[u8], usize)>> {
         self.chooses = true;
-        Ok(self.await_with(patience, Self::front)?.map(|front| match front {
+        Ok(self.await_with(&mut { patience }, Self::front)?.map(|front| match front {
             Front::Ring(_) => (&[][..], self.len_of(front)),
             Front::Big => (self.arrivals[0].header.bytes(), self.len_of(front)),
         }))

@@ -120,19 +120,20 @@ impl Rx {
             return Ok(TryRecv::Message(Taken::Ring(place)));
         }
         if patience != Patience::None
+            && self.polled
             && self.watch_header()
             && let Some(place) = self.take_direct()
         {
             return Ok(TryRecv::Message(Taken::Ring(place)));
         }
-        self.await_with(patience, Self::try_take)
+        self.await_with(&mut { patience }, Self::try_take)
     }
 
     /// The first microseconds of a wait on a polled ring, with nothing in the loop but the load.
     /// Returns whether a frame has come.
     #[inline(never)]
     fn watch_header(&mut self) -> bool {
-        if !self.polled || !self.waiter.spins() || !self.reader.is_blank(&self.ring) {
+        if !self.waiter.spins() || !self.reader.is_blank(&self.ring) {
             return false;
         }
         let burst = self.stats.messages_received - self.received_at_wait;
@@ -240,13 +241,13 @@ impl Rx {
     #[inline(never)]
     fn await_with<T>(
         &mut self,
-        mut patience: Patience,
+        patience: &mut Patience,
         attempt: impl Fn(&mut Self) -> Result<TryRecv<T>>,
     ) -> Result<TryRecv<T>> {
         let look =
             |rx: &mut Self| Ok(Some(attempt(rx)?).filter(|got| !matches!(got, TryRecv::Empty)));
         let found = match look(self)? {
-            None => self.wait(&mut patience, Wish::Anything, look)?,
+            None => self.wait(patience, Wish::Anything, look)?,
             found => found,
         };
         Ok(found.unwrap_or_else(|| {

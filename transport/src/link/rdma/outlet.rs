@@ -52,9 +52,15 @@ impl Window {
             self.space.wrap(writer);
             self.wrapped = Flags::WRAP;
         }
-        self.space.widen(writer, size);
-        writer.limit(self.longest);
+        self.slide(writer);
         writer.fits(size)
+    }
+
+    /// Gives the next post what is known to be free.
+    #[inline]
+    fn slide(&self, writer: &mut Writer) {
+        self.space.widen(writer, 0);
+        writer.limit(self.longest);
     }
 }
 
@@ -106,9 +112,10 @@ impl Outlet for RdmaOutlet {
         let mut poster = lock(&self.rdma.poster);
         let posted =
             poster.post_data(&self.rdma.common, bytes, self.window.space.position(writer), flags);
-        if !(poster.may_post_data() && writer.fits(self.window.unbroken))
-            || self.window.longest < self.mirror.len()
-        {
+        if self.window.longest < self.mirror.len() {
+            self.window.slide(writer);
+        }
+        if !(poster.may_post_data() && writer.fits(self.window.unbroken)) {
             self.window.open(&poster, writer, 0);
             if !writer.fits(self.window.unbroken) {
                 // Has the next post reap first: the credit that allows the wrap may be waiting.
