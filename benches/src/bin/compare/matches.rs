@@ -39,7 +39,7 @@ impl Match {
     }
 
     /// UCX by tag matching and by active messages.
-    fn against_ucx(self, transports: &'static str, target: f64) -> Self {
+    fn against_ucx(self, transports: &'static str, target: impl Into<Option<f64>> + Copy) -> Self {
         ["tag", "ucp_am"].into_iter().fold(self, |contest, family| {
             let program = Program::Ucx { transports, family, host: "127.0.0.1".into() };
             contest.against("UCX", Kind::Outside(program), target)
@@ -109,6 +109,11 @@ pub(crate) fn on_one_host() -> Vec<Match> {
             .against("floor", Kind::Floor, 0.9)
             .against("iceoryx2", Kind::Iceoryx2, 1.0)
             .against_ucx("sm,self", 1.5)
+    }));
+    // The work that ucx_perftest does: it neither writes nor reads a payload.
+    all.extend([4 << 10, 64 << 10, 1 << 20].map(|len| {
+        let title = format!("shm, untouched {} stream", size_name(len));
+        Match::new(title, Stream, len, shm(Path::Untouched)).against_ucx("sm,self", None)
     }));
     all.extend([
         Match::new("TCP, 64 B round trip", RoundTrip, 64, tcp(Path::Single))
