@@ -100,6 +100,14 @@ fn without_the_libraries_the_doctor_names_the_packages_and_what_still_works() {
 }
 
 #[test]
+fn with_too_few_descriptors_the_doctor_calls_nothing_ready() {
+    let script = ["-c", "ulimit -n 12; exec \"$0\" doctor --json", env!("CARGO_BIN_EXE_ringway")];
+    let report = json(&Command::new("sh").args(script).output().unwrap());
+    assert_says(&finding(&report, "warn", "descriptors")["fix"], "LimitNOFILE");
+    assert_says(&report["verdict"], "Nothing is ready");
+}
+
+#[test]
 fn addresses_that_need_no_device_pass_and_no_listener_is_disturbed() {
     let folder = Folder::new();
     let socket = folder.path().join("app.sock");

@@ -54,7 +54,7 @@ pub(crate) fn run(address: &Address, args: &Args) -> Result {
         let conn = match request.config(&hello.config()).accept_with(NAME) {
             Ok(conn) => conn,
             Err(error) => {
-                note(format_args!("{peer}: {error}"));
+                note_failure(&peer, error);
                 continue;
             }
         };
@@ -68,13 +68,19 @@ pub(crate) fn run(address: &Address, args: &Args) -> Result {
         let work = move || match process::pin(core).and_then(|()| serve(conn, rest, hello, floor)) {
             _ if quiet => {}
             Ok(count) => note(format_args!("{peer}: done, {count} messages checked")),
-            Err(failure) => note(format_args!("{peer}: {failure}")),
+            Err(failure) => note_failure(&peer, failure),
         };
         match thread::Builder::new().spawn(work) {
             Ok(thread) => drop(clients.insert(hello.client, (more, thread))),
             Err(cause) => note(format_args!("cannot start a thread for a client: {cause}")),
         }
     }
+}
+
+/// Most of the library's errors name the peer already.
+fn note_failure(peer: &ringway::Address, failure: impl ToString) {
+    let (text, prefix) = (failure.to_string(), format!("{peer}: "));
+    note(format_args!("{prefix}{}", text.strip_prefix(&prefix).unwrap_or(&text)));
 }
 
 /// Follows one client's orders until it closes. It returns how many messages it has checked.

@@ -63,19 +63,22 @@ fn check_address(address: &Address) -> Report {
 
 /// With no address nothing was asked for, so nothing fails.
 fn check_machine() -> Report {
-    let (mut report, mut shm) = (Report::default(), Report::default());
+    let [mut report, mut shm, mut all]: [Report; 3] = Default::default();
     rdma::check(&mut report, None);
     sockets::shm(&mut shm, None);
+    limits::descriptors(&mut all);
     let backends =
-        [("shm://", !shm.has_failed()), ("tcp://", true), ("rdma://", !report.has_failed())];
+        [("shm://", shm.has_failed()), ("tcp://", false), ("rdma://", report.has_failed())]
+            .map(|(name, failed)| (name, !failed && !all.has_failed()));
     report.append(shm);
-    limits::descriptors(&mut report);
+    report.append(all);
     report.soften();
     let names = |ready| {
         backends.iter().filter(|b| b.1 == ready).map(|b| b.0).collect::<Vec<_>>().join(", ")
     };
     report.conclude(match names(false) {
         missing if missing.is_empty() => format!("Ready here: {}.", names(true)),
+        _ if names(true).is_empty() => "Nothing is ready until the fixes above.".into(),
         missing => format!("Ready here: {}. Not until the fixes above: {missing}.", names(true)),
     })
 }

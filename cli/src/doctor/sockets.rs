@@ -76,7 +76,9 @@ fn socket_file(path: &Path) -> Result<String, (String, String)> {
             format!("{file} is not a socket"),
             format!("choose another path; see `ls -ld {file}`"),
         )),
-        Ok(_) if writable(path) => Ok(format!("this user may connect to {file}")),
+        Ok(_) if writable(path) => {
+            Ok(format!("this user may connect to {file}, if it has a listener"))
+        }
         Ok(_) => Err((
             format!("this user may not connect to {file}"),
             format!("run `sudo setfacl -m u:$USER:rw {file}`"),
@@ -90,7 +92,9 @@ fn socket_file(path: &Path) -> Result<String, (String, String)> {
         }
         Err(_) => Err((
             format!("nobody listens at {file}, and this user may not write to {parent}"),
-            format!("start the listener, or run `sudo setfacl -m u:$USER:rwx {parent}`"),
+            format!(
+                "start the listener, listen in another folder, or run `sudo setfacl -m u:$USER:rwx {parent}`"
+            ),
         )),
     }
 }

@@ -4,11 +4,11 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use ringway::{Connecting, ErrorKind, Interest, Pollable, TryRecv};
+use ringway::{Connecting, ErrorKind, Interest, Pollable, TryRecv, Wait};
 use rustix::event::epoll::{self, EventData, EventFlags};
 
 use super::support::{MOMENT, fill_up, next, small, spawn};
-use crate::{PATIENCE, Target, assert_pattern, pattern};
+use crate::{PATIENCE, Target, assert_pattern, eventually, pattern};
 
 struct Loop(OwnedFd, EventFlags);
 
@@ -203,4 +203,25 @@ pub fn a_descriptor_fires_for_a_buffer_that_comes_back_behind_the_loops_back(t: 
         while events.wait().is_empty() || a.arm(Interest::COMPLETED).unwrap().is_empty() {}
         a.abort();
     }
+}
+
+pub fn a_blocked_sender_wakes_for_a_buffer_that_another_thread_took_back(t: &Target) {
+    const LEN: usize = 128 << 10;
+    let (mut a, mut b) = t.pair_with(&t.config().wait(Wait::Sleep));
+    let pool = a.pool().clone();
+    let send = |_| a.try_send_shared(&[], &pool.alloc(LEN).unwrap().freeze()).ok();
+    let tickets: Vec<_> = (0..256).map_while(send).collect();
+    std::thread::sleep(MOMENT);
+    let first_out = tickets.iter().position(|&ticket| !a.is_complete(ticket)).unwrap();
+    let out = ((tickets.len() - first_out) * LEN) as u64;
+    let sender = spawn(t, move || (a.wait_complete(tickets[first_out]), a));
+    // A TCP socket takes more bytes well before it reports being writable.
+    while pool.stats().used_bytes == out {
+        std::thread::sleep(MOMENT / 8);
+        assert_eq!(next(&mut b).len(), LEN);
+    }
+    eventually("the sender wakes", || sender.is_finished());
+    let (waited, a) = sender.join().unwrap();
+    waited.unwrap();
+    a.abort();
 }

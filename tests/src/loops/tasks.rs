@@ -6,8 +6,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Poll;
+use std::time::Duration;
 
-use futures_util::{SinkExt, StreamExt, stream};
+use futures_util::{FutureExt, SinkExt, StreamExt, stream};
 use ringway::tokio::{Connection, Listener, alloc, reclaim};
 use ringway::{Config, ErrorKind, Pool, Wait};
 use tokio::time::timeout;
@@ -258,5 +259,32 @@ pub fn a_writer_in_a_task_never_waits_until_it_is_sent(t: &Target) {
             writer.send().await.unwrap();
         }
         reader.await.unwrap();
+    });
+}
+
+pub fn long_calls_that_are_cancelled_share_their_memory_and_a_timeout_spares_the_copy(t: &Target) {
+    const LEN: usize = 5 << 20;
+    let message = pattern(1, LEN);
+    let (a, b) = t.pair();
+    let (mut a, mut b) = (Connection::from(a), Connection::from(b));
+    let (pool, other) = (a.pool().clone(), Pool::new());
+    let growths = || [&pool, &other].map(|pool| pool.stats().growths);
+    // Each future is polled once. The runtime's end waits for the threads that they leave behind.
+    block_on(async {
+        for _ in 0..8 {
+            a.reserve(LEN).now_or_never();
+            alloc(&other, 8 * LEN).now_or_never();
+        }
+        eventually("both have grown", || growths().iter().all(|&count| count > 0));
+    });
+    // A thread that finds the first chunk in use for a moment makes a second.
+    assert!(growths().iter().all(|&count| count <= 2), "{:?}", growths());
+    block_on(async {
+        // A timer that is due fires at the first pause, and the copy has four.
+        let mut sending = pin!(a.send_timeout(&message, Duration::ZERO));
+        assert!(sending.as_mut().now_or_never().is_none());
+        tokio::time::sleep(Duration::from_millis(5)).await;
+        sending.await.unwrap();
+        assert_pattern(&b.recv().await.unwrap().unwrap(), 1, LEN);
     });
 }

@@ -105,7 +105,9 @@ async fn connect(address: Address, config: Config, pause: Pause) -> Result<Link>
         return shm::connect(&address, &config, &pause).await;
     }
     if address.port() == Some(0) {
-        return Err(Error::invalid("port 0 is for listeners; connect to Listener::local_addr"));
+        return Err(Error::invalid(
+            "port 0 is for listeners; connect to the port that the listener got",
+        ));
     }
     let mut first_error = None;
     for to in resolve(&address, &pause).await? {

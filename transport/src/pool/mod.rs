@@ -4,6 +4,8 @@ mod buf;
 mod chunk;
 mod domain;
 mod shelves;
+#[cfg(feature = "tokio")]
+mod stock;
 
 use std::fmt;
 use std::ptr::NonNull;
@@ -80,6 +82,9 @@ struct Inner {
     borrowers: Mutex<Vec<Weak<dyn Borrower>>>,
     domains: Mutex<Vec<Arc<domain::Domain>>>,
     registrations: AtomicU64,
+    /// Held while a chunk is made ahead of need, so that all who ask meanwhile share that chunk.
+    #[cfg(feature = "tokio")]
+    stocking: Mutex<()>,
     birth: Birth,
 }
 
@@ -102,6 +107,8 @@ impl Pool {
             borrowers: Mutex::default(),
             domains: Mutex::default(),
             registrations: AtomicU64::new(0),
+            #[cfg(feature = "tokio")]
+            stocking: Mutex::default(),
             birth: Birth::here(),
         }))
     }
@@ -210,17 +217,6 @@ impl Pool {
     /// stop its sender, and the allowance bounds how many of these there can be.
     pub(crate) fn beyond_limit(&self, len: usize) -> Result<Buf> {
         Ok(self.whole(Chunk::allocate(len.max(1), true)?, len))
-    }
-
-    /// A buffer that the pool has without growing, or else the bytes that it would grow by.
-    #[cfg(feature = "tokio")]
-    pub(crate) fn shelved(&self, len: usize) -> Result<Buf, usize> {
-        let class = Class::of(len);
-        let take = || lock(&self.0.shelves).take(class);
-        match take().or_else(|| (self.reclaim(), take()).1) {
-            Some(block) => Ok(Buf::new(self.clone(), block, len)),
-            None => Err(lock(&self.0.shelves).next_count(class, usize::MAX) * class.size()),
-        }
     }
 
     fn whole(&self, chunk: Arc<Chunk>, len: usize) -> Buf {

@@ -99,9 +99,15 @@ impl Greeting {
         Self::new(verdict, Terms::LEAST, &data[..data.len().min(MAX_REPLY_DATA)])
     }
 
-    /// Tells a client why the library could not take its connection.
+    /// Tells a client why the library could not take its connection. A text that is too long loses
+    /// whole clauses, since half a number would be a wrong one.
     pub(crate) fn refusal(error: &Error) -> Self {
-        Self::denial(Verdict::Refuse, error.to_string().as_bytes())
+        let text = error.to_string();
+        let clauses =
+            text.rmatch_indices([',', ';', ':']).filter(|(at, _)| text[at + 1..].starts_with(' '));
+        let mut ends = std::iter::once(text.len()).chain(clauses.map(|(at, _)| at));
+        let end = ends.find(|&end| end <= MAX_REPLY_DATA).unwrap_or(text.len());
+        Self::denial(Verdict::Refuse, &text.as_bytes()[..end])
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
@@ -210,6 +216,15 @@ mod tests {
         };
         let plain = Greeting::new(Verdict::Request, terms, b"hi\0");
         Greeting { address: 0x7f00_1020_3038, key: 0x0102_0304, ..plain }
+    }
+
+    #[test]
+    fn a_long_refusal_loses_whole_clauses() {
+        let sent = |text: &str| Greeting::refusal(&Error::new(ErrorKind::Other, text)).data;
+        let cause = "x".repeat(MAX_REPLY_DATA - 15);
+        assert_eq!(sent(&format!("{cause}; the limit is 1,024, raise it")), cause.as_bytes());
+        assert_eq!(sent("short; whole"), b"short; whole");
+        assert_eq!(sent(&"y".repeat(500)).len(), MAX_REPLY_DATA);
     }
 
     #[test]

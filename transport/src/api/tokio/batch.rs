@@ -41,7 +41,7 @@ impl Batch<'_> {
     /// # Errors
     /// As for [`Sender::send_timeout`](super::Sender::send_timeout).
     pub async fn send_timeout(&mut self, message: &[u8], timeout: Duration) -> Result<()> {
-        within(timeout, self.send(message)).await
+        self.outbound.send_within(timeout, message, false, false).await
     }
 
     /// Lends room to build a message in, whose `send` queues it. It waits for room. Cancel safe.

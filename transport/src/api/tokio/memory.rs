@@ -27,11 +27,15 @@ const MEMORY_WAIT: Duration = Duration::from_secs(2);
 /// As for `Pool::alloc`.
 pub async fn alloc(pool: &Pool, len: usize) -> Result<Buf> {
     pool.birth().check()?;
-    let at_once = pool
-        .shelved(len)
-        .map(Some)
-        .unwrap_or_else(|growth| (growth < SLOW).then(|| pool.try_alloc(len).ok()).flatten());
-    if let Some(buf) = at_once {
+    let is_slow = || pool.shelved(len).is_err_and(|growth| growth >= SLOW);
+    if is_slow() {
+        let pool = pool.clone();
+        let _ = spawn_blocking(move || pool.stock(len)).await;
+    }
+    // Another task may have taken what was stocked.
+    if !is_slow()
+        && let Ok(buf) = pool.try_alloc(len)
+    {
         return Ok(buf);
     }
     loop {
@@ -78,7 +82,7 @@ pub(super) fn is_slow_to_get(end: &End, len: usize) -> bool {
     pool.birth().is_here()
         && pool
             .shelved(len)
-            .map_or_else(|growth| growth >= SLOW, |buf| is_slow_to_register(end, buf.chunk()))
+            .map_or_else(|growth| growth >= SLOW, |chunk| is_slow_to_register(end, &chunk))
 }
 
 /// On shared memory a payload is read where it lies, unless the peer is not trusted.
@@ -89,7 +93,7 @@ pub(super) fn is_slow_to_land(end: &End, len: usize) -> bool {
 /// Has a registered buffer of `len` bytes put on the pool's shelf.
 pub(super) fn stock(end: &Arc<End>, len: usize) -> JoinHandle<()> {
     let (pool, driver) = (end.common.pool.clone(), end.driver.clone());
-    spawn_blocking(move || pool.try_alloc(len).iter().for_each(|buf| driver.register(buf.chunk())))
+    spawn_blocking(move || pool.stock(len).iter().for_each(|chunk| driver.register(chunk)))
 }
 
 /// Registers the chunk of a buffer that is about to be sent, if that is slow.

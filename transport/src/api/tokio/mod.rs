@@ -8,7 +8,8 @@
 //! mistaken for that of `futures`.
 //!
 //! The `async` calls grow a pool and register large chunks on the runtime's blocking threads, and copy
-//! a long message in steps. The `try_` calls, `poll_send` and a `Sink` do all that in place. Take
+//! a long message in steps. The `try_` calls, `poll_send` and a `Sink` do all that in place, though a
+//! `try_` receive first finds such a message `Empty` once, as if it were still arriving. Take
 //! buffers with [`alloc`], and take them back with [`reclaim`].
 //!
 //! A half that has to wait first spins, as [`Wait`](crate::Wait) says, and lets other tasks run about

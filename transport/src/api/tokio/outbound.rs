@@ -165,7 +165,7 @@ impl Outbound {
     #[inline]
     pub(super) async fn send(&mut self, message: &[u8], urgent: bool, flushes: bool) -> Result<()> {
         if message.len() > self.tx.ring_limit {
-            return self.send_long(message, urgent).await;
+            return self.send_long(message, urgent, None).await;
         }
         self.with(message.len(), |tx| match flushes {
             true => tx.send(message, urgent, Patience::None),
@@ -174,8 +174,27 @@ impl Outbound {
         .await
     }
 
-    async fn send_long(&mut self, message: &[u8], urgent: bool) -> Result<()> {
-        let mut slot = self.reserve(message.len(), true).await?;
+    /// As in the blocking calls, the time limits the wait for room and not the copy.
+    pub(super) async fn send_within(
+        &mut self,
+        timeout: Duration,
+        message: &[u8],
+        urgent: bool,
+        flushes: bool,
+    ) -> Result<()> {
+        if message.len() > self.tx.ring_limit {
+            return self.send_long(message, urgent, Some(timeout)).await;
+        }
+        super::within(timeout, self.send(message, urgent, flushes)).await
+    }
+
+    async fn send_long(
+        &mut self,
+        message: &[u8],
+        urgent: bool,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        let mut slot = at_most(timeout, self.reserve(message.len(), true)).await?;
         for (step, (to, from)) in
             slot.chunks_mut(SLOW / 4).zip(message.chunks(SLOW / 4)).enumerate()
         {
@@ -231,10 +250,7 @@ impl Outbound {
             })
             .await
         };
-        let sent = match timeout {
-            Some(timeout) => super::within(timeout, sending).await,
-            None => sending.await,
-        };
+        let sent = at_most(timeout, sending).await;
         sent.map_err(|error| Returned::new(error, unsent.expect("kept unless it was sent")))
     }
 
@@ -266,6 +282,13 @@ impl Outbound {
         let _ = self.tx.finish();
         self.tx.end.begin_close(timeout.map(|timeout| timeout.saturating_sub(start.elapsed())))?;
         poll_fn(|context| self.tx.end.poll_close(context.waker())).await
+    }
+}
+
+async fn at_most<T>(timeout: Option<Duration>, call: impl Future<Output = Result<T>>) -> Result<T> {
+    match timeout {
+        Some(timeout) => super::within(timeout, call).await,
+        None => call.await,
     }
 }
 

@@ -16,7 +16,9 @@ macro_rules! async_sending_calls {
     () => {
         /// Sends a message of any length up to the maximum, with one copy. It waits for room.
         ///
-        /// Cancel safe: a send that is cancelled has sent nothing.
+        /// Cancel safe: a send that is cancelled has sent nothing. A message over 1 MiB is copied in
+        /// steps, and a new call starts its copy again. So in a `select!` loop, keep the future, or
+        /// wait with [`reserve`](Self::reserve).
         ///
         /// # Errors
         /// As for the blocking [`send`](crate::Sender::send).
@@ -34,7 +36,7 @@ macro_rules! async_sending_calls {
             self.outbound.now()?.send(message, false, Patience::None)
         }
 
-        /// Like [`send`](Self::send), but waits for at most `timeout`. Cancel safe.
+        /// Like [`send`](Self::send), but waits for room for at most `timeout`. Cancel safe.
         ///
         /// # Errors
         /// As for `send`, and [`TimedOut`](crate::ErrorKind::TimedOut).
@@ -43,7 +45,7 @@ macro_rules! async_sending_calls {
             message: &[u8],
             timeout: Duration,
         ) -> crate::Result<()> {
-            super::within(timeout, self.send(message)).await
+            self.outbound.send_within(timeout, message, false, true).await
         }
 
         /// Like [`send`](Self::send), and marks the message [urgent](crate::Sender::send_urgent).
@@ -72,7 +74,7 @@ macro_rules! async_sending_calls {
             message: &[u8],
             timeout: Duration,
         ) -> crate::Result<()> {
-            super::within(timeout, self.send_urgent(message)).await
+            self.outbound.send_within(timeout, message, true, true).await
         }
 
         /// Lends `len` bytes to build a message in, with no copy. It waits for room.

@@ -152,7 +152,7 @@ pub(in crate::link) async fn connect(
 ) -> Result<Link> {
     if address.rest().is_empty() {
         return Err(Error::invalid(
-            "a bare shm:// is for listeners; connect to Listener::local_addr",
+            "a bare shm:// is for listeners; connect to the name that the listener got",
         ));
     }
     let (socket, to) = (Arc::new(socket::stream(AddressFamily::UNIX)?), socket_address(address)?);

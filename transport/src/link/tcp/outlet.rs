@@ -56,10 +56,11 @@ pub(super) struct Outbox {
     /// The sender sleeps on the socket inside a call, and writes for itself. If the background thread
     /// filled the socket first, the sender would sleep on although it had room.
     attended: bool,
-    /// An event loop may stay away for any time, so it cannot take the writing over like that. Whoever
-    /// writes raises this instead, once for each arming. It is made on first need.
+    /// Others can still write for a sleeper: the background thread for an event loop, and any thread
+    /// that asks the pool for its buffers. So whoever writes raises this, once for each arming. It is
+    /// made on first need.
     signal: Option<Arc<Signal>>,
-    polled: bool,
+    awaited: bool,
     pub(super) written: u64,
     pub(super) writes: u64,
 }
@@ -75,7 +76,7 @@ impl Outbox {
             watched: false,
             attended: false,
             signal: None,
-            polled: false,
+            awaited: false,
             written: 0,
             writes: 0,
         }
@@ -166,7 +167,7 @@ impl Outbox {
             }
             self.started = over;
             self.queue.pop_front();
-            if std::mem::take(&mut self.polled) {
+            if std::mem::take(&mut self.awaited) {
                 self.signal.iter().for_each(|signal| signal.raise());
             }
         }
@@ -259,18 +260,18 @@ impl Sleeper for TcpOutlet {
     fn arm(&mut self, sleep: Sleep, _: Wish) {
         let mut outbox = lock(&self.tcp.outbox);
         (self.waits_to_write, outbox.attended) = (!outbox.is_empty(), sleep == Sleep::Blocked);
-        outbox.polled = self.waits_to_write && sleep == Sleep::Polling;
-        if outbox.polled && outbox.signal.is_none() {
+        outbox.awaited = self.waits_to_write;
+        if outbox.awaited && outbox.signal.is_none() {
             // Without a descriptor for it, the wake-up comes when the peer reads again.
             outbox.signal = Signal::new().ok();
         }
-        self.signal = outbox.signal.clone().filter(|_| outbox.polled);
+        self.signal = outbox.signal.clone().filter(|_| outbox.awaited);
         self.signal.iter().for_each(|signal| signal.clear());
     }
 
     fn disarm(&mut self) {
         let mut outbox = lock(&self.tcp.outbox);
-        outbox.polled = false;
+        outbox.awaited = false;
         outbox.hand_on(&self.tcp);
     }
 
