@@ -22,8 +22,14 @@ fn tight(t: &Target) -> Service {
 }
 
 /// Sends until neither the peer nor the queue has room, and returns how many were accepted.
-fn clog(handle: &Handle, len: usize) -> u64 {
-    let stalls = |number: &u64| handle.send_timeout(pattern(*number, len), 3 * MOMENT).is_err();
+fn clog(service: &Service, handle: &Handle, len: usize) -> u64 {
+    let stalls = |number: &u64| {
+        handle.send_timeout(pattern(*number, len), 3 * MOMENT).is_err_and(|refused| {
+            // The queue is also full while the reactor's thread waits for a processor.
+            service.await_turn(handle);
+            handle.try_send(refused.into_inner()).is_err()
+        })
+    };
     (0..1 << 20).find(stalls).expect("the queue has no bound")
 }
 
@@ -55,7 +61,7 @@ pub fn workers_reply_in_order_through_a_bounded_queue(t: &Target) {
 pub fn a_close_goes_behind_all_that_a_handle_accepted(t: &Target) {
     let service = tight(t);
     let (mut client, handle) = service.client();
-    let accepted = clog(&handle, 1000);
+    let accepted = clog(&service, &handle, 1000);
     handle.close();
     assert_eq!(handle.try_send("late").unwrap_err().into_inner(), b"late");
     (0..accepted).for_each(|number| assert_pattern(&next(&mut client), number, 1000));
@@ -66,7 +72,7 @@ pub fn a_close_goes_behind_all_that_a_handle_accepted(t: &Target) {
 pub fn what_a_handle_accepted_in_vain_is_counted(t: &Target) {
     let service = tight(t);
     let (client, handle) = service.client();
-    clog(&handle, UNSWALLOWABLE);
+    clog(&service, &handle, UNSWALLOWABLE);
     let blocked = spawn(t, move || while handle.send(vec![0; 1000]).is_ok() {});
     client.abort();
     assert_fails(service.outcome(), ErrorKind::PeerLost, &["queued messages were never sent"]);
@@ -77,7 +83,7 @@ pub fn a_close_gives_up_on_a_peer_that_makes_no_room(t: &Target) {
     let service =
         Service::start_with(t, one_core().queue_limit(4), &small(t).linger(3 * MOMENT), |_, _| {});
     let (_client, handle) = service.client();
-    clog(&handle, UNSWALLOWABLE);
+    clog(&service, &handle, UNSWALLOWABLE);
     handle.close();
     assert_fails(service.outcome(), ErrorKind::Undelivered, &["linger", "never sent"]);
 }
@@ -122,7 +128,7 @@ pub fn a_shutdown_serves_its_connections_until_they_close(t: &Target) {
 pub fn the_end_of_the_grace_period_closes_the_idle_and_reports_the_stuck(t: &Target) {
     let service = tight(t);
     let (mut idle, (mut stuck, handle)) = (service.client().0, service.client());
-    clog(&handle, UNSWALLOWABLE);
+    clog(&service, &handle, UNSWALLOWABLE);
     let start = Instant::now();
     assert_fails(service.reactor.shutdown(MOMENT), ErrorKind::Undelivered, &["never sent"]);
     assert!(start.elapsed() >= MOMENT);

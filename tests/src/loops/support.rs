@@ -59,6 +59,7 @@ pub(super) struct Service {
     config: Config,
     handles: mpsc::Receiver<Handle>,
     outcomes: mpsc::Receiver<Result<()>>,
+    notices: mpsc::Receiver<()>,
 }
 
 impl Service {
@@ -76,17 +77,19 @@ impl Service {
         mut handler: impl FnMut(&mut Context<'_, ()>, Event<'_>) + Clone + Send + 'static,
     ) -> Self {
         let ((began, handles), (ended, outcomes)) = (mpsc::channel(), mpsc::channel());
+        let (notified, notices) = mpsc::channel();
         let reactor = builder.start(move |conn, (): &mut (), event| {
             match &event {
                 Event::Established => _ = began.send(conn.handle().clone()),
                 Event::Closed(outcome) => _ = ended.send(outcome.clone()),
+                Event::Notified => _ = notified.send(()),
                 _ => {}
             }
             handler(conn, event);
         });
         let reactor = reactor.unwrap();
         let address = reactor.listen_with(&t.address, config, Placement::Spread, || ()).unwrap();
-        Self { reactor, address, config: config.clone(), handles, outcomes }
+        Self { reactor, address, config: config.clone(), handles, outcomes, notices }
     }
 
     pub(super) fn try_client(&self) -> Result<Connection> {
@@ -100,6 +103,14 @@ impl Service {
 
     pub(super) fn next_handle(&self) -> Handle {
         self.handles.recv_timeout(PATIENCE).expect("a connection begins")
+    }
+
+    /// Returns when a connection has had a whole turn: the second notice comes after the first one's.
+    pub(super) fn await_turn(&self, handle: &Handle) {
+        for _ in 0..2 {
+            handle.notify();
+            self.notices.recv_timeout(PATIENCE).expect("the core runs");
+        }
     }
 
     pub(super) fn outcome(&self) -> Result<()> {

@@ -100,14 +100,16 @@ impl Greeting {
     }
 
     /// Tells a client why the library could not take its connection. A text that is too long loses
-    /// whole clauses, since half a number would be a wrong one.
+    /// whole words, since half a number would be a wrong one.
     pub(crate) fn refusal(error: &Error) -> Self {
-        let text = error.to_string();
-        let clauses =
-            text.rmatch_indices([',', ';', ':']).filter(|(at, _)| text[at + 1..].starts_with(' '));
-        let mut ends = std::iter::once(text.len()).chain(clauses.map(|(at, _)| at));
-        let end = ends.find(|&end| end <= MAX_REPLY_DATA).unwrap_or(text.len());
-        Self::denial(Verdict::Refuse, &text.as_bytes()[..end])
+        const CUT: &str = " ...";
+        let mut text = error.to_string();
+        if text.len() > MAX_REPLY_DATA {
+            let kept = &text.as_bytes()[..=MAX_REPLY_DATA - CUT.len()];
+            text.truncate(kept.iter().rposition(|&byte| byte == b' ').unwrap_or(0));
+            text += CUT;
+        }
+        Self::denial(Verdict::Refuse, text.as_bytes())
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
@@ -219,12 +221,11 @@ mod tests {
     }
 
     #[test]
-    fn a_long_refusal_loses_whole_clauses() {
+    fn a_long_refusal_loses_whole_words() {
         let sent = |text: &str| Greeting::refusal(&Error::new(ErrorKind::Other, text)).data;
-        let cause = "x".repeat(MAX_REPLY_DATA - 15);
-        assert_eq!(sent(&format!("{cause}; the limit is 1,024, raise it")), cause.as_bytes());
-        assert_eq!(sent("short; whole"), b"short; whole");
-        assert_eq!(sent(&"y".repeat(500)).len(), MAX_REPLY_DATA);
+        let cause = "é".repeat((MAX_REPLY_DATA - 20) / 2) + " the limit is";
+        assert_eq!(sent(&format!("{cause} 1048576")), format!("{cause} ...").as_bytes());
+        assert_eq!(sent("short and whole"), b"short and whole");
     }
 
     #[test]
