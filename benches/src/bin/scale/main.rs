@@ -172,9 +172,7 @@ fn idle(bench: &Bench) -> Result {
             vec![("alone", ping_pong(&alone)?), ("among 1,000 idle", ping_pong(&crowded)?)];
         race(&format!("Round trip of one busy connection, on a {kind}"), TURN, rivals)?;
         // Two periods of the liveness check.
-        let (time, before) = (Duration::from_millis(2500), crowded.cpu_time()?);
-        std::thread::sleep(time);
-        let share = (crowded.cpu_time()? - before).div_duration_f64(time);
+        let share = crowded.load(Duration::from_millis(2500))?;
         println!("  1,000 idle connections use {:.3}% of a core", 100.0 * share);
     }
     Ok(())

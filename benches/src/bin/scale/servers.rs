@@ -1,6 +1,8 @@
 //! The echo servers, each in a process of its own.
 
+use std::collections::HashMap;
 use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{fs, thread};
@@ -41,13 +43,24 @@ impl Server {
         Ok(line.trim_end_matches("kB").trim().parse()?)
     }
 
-    pub(crate) fn cpu_time(&self) -> Result<Duration> {
-        let mut nanos = 0;
+    /// The share of a core that it uses in the next `time`. Threads that end meanwhile are left out.
+    pub(crate) fn load(&self, time: Duration) -> Result<f64> {
+        let before = self.thread_nanos()?;
+        thread::sleep(time);
+        let gain = |(thread, nanos)| nanos - before.get(&thread).unwrap_or(&0);
+        let nanos = self.thread_nanos()?.into_iter().map(gain).sum();
+        Ok(Duration::from_nanos(nanos).div_duration_f64(time))
+    }
+
+    fn thread_nanos(&self) -> Result<HashMap<PathBuf, u64>> {
+        let mut threads = HashMap::new();
         for task in fs::read_dir(format!("/proc/{}/task", self.pid()))? {
-            let stats = fs::read_to_string(task?.path().join("schedstat"))?;
-            nanos += stats.split(' ').next().unwrap_or_default().parse::<u64>()?;
+            let task = task?.path();
+            if let Ok(stats) = fs::read_to_string(task.join("schedstat")) {
+                threads.insert(task, stats.split(' ').next().unwrap_or_default().parse()?);
+            }
         }
-        Ok(Duration::from_nanos(nanos))
+        Ok(threads)
     }
 }
 
