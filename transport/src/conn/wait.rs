@@ -63,6 +63,8 @@ pub(crate) struct Spin {
     /// The time spun at the last yield.
     yielded: Duration,
     spent: bool,
+    /// The sources beyond the first that a sleep would have to arm.
+    pub(crate) others: u32,
 }
 
 impl Spin {
@@ -116,7 +118,8 @@ impl Waiter {
             Wait::Sleep => Duration::ZERO,
             Wait::Spin => Duration::MAX,
             Wait::Adaptive if self.waits_without_yield > 0 => self.budget.min(self.scale.unbroken),
-            Wait::Adaptive => self.budget,
+            // Arming a crowd takes longer than its peers spin. They would sleep in turn, and so on.
+            Wait::Adaptive => self.budget + self.scale.unbroken * spin.others,
         };
         spin.spent = spun >= budget || patience.deadline().is_some_and(|deadline| deadline <= now);
         if spin.spent {

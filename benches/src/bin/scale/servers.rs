@@ -105,10 +105,11 @@ fn poller(address: &str) -> Result {
         for key in found.iter().map(|found| found.key) {
             if let Some(connection) = poller.get_mut::<Connection>(key) {
                 let (mut tx, mut rx) = connection.split();
-                match rx.try_recv_ref()? {
-                    TryRecv::Message(message) => tx.try_send(&message)?,
+                let echoed = rx.try_recv_ref()?.map(|message| tx.try_send(&message));
+                match echoed {
+                    TryRecv::Message(sent) => sent?,
                     TryRecv::Empty => {}
-                    TryRecv::Closed => return Ok(()),
+                    TryRecv::Closed => drop(poller.remove::<Connection>(key)),
                 }
             } else if let Some(new) = poller.get::<Listener>(door).ok_or("no door")?.try_accept()? {
                 poller.insert(new, Interest::READABLE);

@@ -188,6 +188,7 @@ impl<S: Source> Roster<S> {
             if woken || !found.is_empty() || last_look {
                 break woken;
             }
+            spin.others = self.hot.len().saturating_sub(1) as u32;
             if patience != Patience::None && self.waiter.pause(&mut spin, &mut patience) {
                 let idle = self.hot.is_empty();
                 let looks = if idle { HEAVY_LOOK } else { self.hot.len() as u32 - 1 };
