@@ -112,7 +112,7 @@ fn a_stall_in_a_paced_run_counts_against_every_message_that_it_held_up() {
 #[test]
 fn the_own_peer_dies_with_its_parent_and_nothing_is_said() {
     for end in [Signal::KILL, Signal::INT] {
-        let bench = Running::start(&mut command("bench -d 1h --wait sleep"));
+        let bench = Running::start(&mut interruptible(&["bench", "-d", "1h", "--wait", "sleep"]));
         let peer = own_peer(&bench);
         signal(bench.child.id(), end);
         wait_for("the peer to die", || stat(peer).is_none_or(|stat| stat.0 == "Z").then_some(()));

@@ -244,11 +244,7 @@ fn a_machine_with_no_device_is_told_what_works_and_how_to_get_soft_roce() {
 #[ignore = "needs an RDMA device: run scripts/test"]
 fn watching_prints_changes_and_ends_quietly_on_ctrl_c() {
     let _spare = spare_device();
-    let mut command = Command::new("env");
-    // A background job inherits an ignored SIGINT, which a terminal's job does not have.
-    command.args(["--default-signal=INT", BINARY, "devices", "rxe_odd", "--watch", "--json"]);
-    let mut child = command
-        .env_remove("RUST_LOG")
+    let mut child = interruptible(&["devices", "rxe_odd", "--watch", "--json"])
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()

@@ -17,6 +17,14 @@ pub(crate) fn ringway(args: &[&str]) -> Command {
     command
 }
 
+/// The command as a terminal starts it. Tests that run as a background job would hand down an
+/// ignored SIGINT, and Ctrl-C would not end it.
+pub(crate) fn interruptible(args: &[&str]) -> Command {
+    let mut command = Command::new("env");
+    command.args(["--default-signal=INT", BINARY]).args(args).env_remove("RUST_LOG");
+    command
+}
+
 pub(crate) fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }
