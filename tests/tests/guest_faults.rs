@@ -17,6 +17,7 @@ use ringway_tests::{
 scenarios!([device]:
     a_deleted_device_wakes_its_waiters_spares_the_rest_and_works_on_its_return,
     packet_loss_loses_no_message,
+    packets_out_of_order_tear_no_message,
     a_silent_link_is_noticed_idle_and_busy_and_a_short_outage_is_not,
 );
 scenarios!([device_write]:
@@ -54,7 +55,7 @@ impl Rig {
         Self::after("")
     }
 
-    /// Runs `setup` before the devices are made.
+    /// Runs `setup` before the devices are made. One CPU takes all arrivals, which keeps them in order.
     fn after(setup: &str) -> Self {
         shell(&format!(
             "ip -b - <<END
@@ -63,7 +64,10 @@ impl Rig {
              address add {FAR}/24 dev far
              link set near up
              link set far up\nEND
-             for link in near far; do echo 1 >/proc/sys/net/ipv4/conf/$link/accept_local; done
+             for link in near far; do
+                 echo 1 >/proc/sys/net/ipv4/conf/$link/accept_local
+                 echo 1 >/sys/class/net/$link/queues/rx-0/rps_cpus
+             done
              {setup}
              rdma link add left type rxe netdev near; rdma link add right type rxe netdev far"
         ));
@@ -79,10 +83,15 @@ impl Rig {
         Connection::pair_with(format!("rdma://{NEAR}:0"), &config.clone().source(ip(FAR))).unwrap()
     }
 
-    fn lose(&self, percent: u8) {
+    /// `how` is in the words of tc-netem(8).
+    fn spoil(&self, how: &str) {
         shell(&format!(
-            "printf 'qdisc replace dev %s root netem loss {percent}%%\\n' near far | tc -b -"
+            "for link in near far; do echo qdisc replace dev $link root netem {how}; done | tc -b -"
         ));
+    }
+
+    fn lose(&self, percent: u8) {
+        self.spoil(&format!("loss {percent}%"));
     }
 }
 
@@ -164,6 +173,32 @@ fn packet_loss_loses_no_message(t: &Target) {
     flood_both_ways(narrow, &Traffic::new(seed(), Sizes::MostlySmall), 1000 * scale);
     rig.lose(5);
     flood_both_ways(usual, &Traffic::new(seed(), Sizes::Mixed), 25 * scale);
+}
+
+/// An acknowledgement that comes late, amid the answer to a read, makes Soft-RoCE fail the queue pair
+/// and report the unfinished read as a success. So the connection may end here, with an error.
+fn packets_out_of_order_tear_no_message(t: &Target) {
+    const LEN: usize = 64 << 10;
+    let (rig, config) = (Rig::new(), t.config().liveness(LIVENESS));
+    let pairs = [(); 8].map(|()| rig.pair(&config));
+    rig.spoil("delay 2ms reorder 95%");
+    let pull_until_it_fails = |(mut giver, mut taker): (Connection, Connection)| {
+        (0..20).try_for_each(|number| {
+            giver.send(&pattern(number, LEN))?;
+            taker.peek()?;
+            // Its acknowledgement comes just ahead of the answer to the read.
+            taker.send(b"")?;
+            assert_pattern(&taker.recv()?.unwrap(), number, LEN);
+            giver.recv().map(drop)
+        })
+    };
+    for pair in pairs {
+        if let ended @ Err(_) = pull_until_it_fails(pair) {
+            assert_fails(ended, ErrorKind::PeerLost, &[]);
+        }
+    }
+    shell("tc qdisc del dev near root; tc qdisc del dev far root");
+    exchange(&mut rig.pair(&config), &[100, LEN]);
 }
 
 /// Cuts the link, and checks that every waiter ends. The bound on the time only catches a liveness

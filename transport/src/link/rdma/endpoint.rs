@@ -8,7 +8,7 @@ use ringway_ring::Budget;
 use super::inlet::RdmaInlet;
 use super::landing::{Landing, Receives};
 use super::poster::{EXTRA_SLOTS, Poster};
-use super::pull::{Pulls, READ_DEPTH};
+use super::pull::{Pulls, READ_DEPTH, longest_last_read};
 use super::reaper::Reaper;
 use super::{Rdma, RdmaOutlet, Watch, path};
 use crate::address::{Address, Backend};
@@ -55,6 +55,7 @@ pub(super) struct Endpoint {
     channel: Arc<Alias>,
     pool: Pool,
     vector: u32,
+    vendor: u32,
 }
 
 /// Sends have no ring of the peer's to mirror, so half as much does.
@@ -137,6 +138,7 @@ impl Endpoint {
             channel,
             pool,
             vector,
+            vendor: limits.vendor_id,
         })
     }
 
@@ -173,6 +175,7 @@ impl Endpoint {
         let pulls = Pulls::new(
             outgoing.part(mirror_size(self.terms)..outgoing.len()),
             resources.outgoing_key(),
+            longest_last_read(self.vendor),
         );
         let (incoming, resources) = (receives.memory.clone(), Arc::new(resources));
         let remote = (theirs.address, RemoteKey(theirs.key));

@@ -21,6 +21,18 @@ pub(super) const READ_DEPTH: u8 = 4;
 const READ_BYTES: usize = 4 << 20;
 /// How often a long pull tells the sender that it is moving, so that its linger does not run out.
 const HEARTBEAT: Duration = Duration::from_millis(100);
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+/// The smallest MTU.
+const ONE_PACKET: usize = 256;
+
+/// The most that the last read of a payload may take on this vendor's device.
+///
+/// When a late acknowledgement interrupts the answer to a read, Soft-RoCE fails the queue pair, yet
+/// reports that read as a success (`check_ack` in Linux 6.12's `rxe_comp.c`). A read of one packet
+/// cannot be interrupted, and is flushed if the one before it was, so it vouches for the payload.
+pub(super) fn longest_last_read(vendor: u32) -> usize {
+    if vendor == SOFT_ROCE_VENDOR { ONE_PACKET } else { usize::MAX }
+}
 
 pub(super) struct Pull {
     buf: Buf,
@@ -48,6 +60,7 @@ pub(super) struct Pulls {
     bounce: Pages,
     bounce_key: LocalKey,
     bounce_busy: bool,
+    longest_last_read: usize,
     /// When the sender last heard of the pull that is under way.
     reported: Option<Instant>,
     /// No more reads are posted.
@@ -55,7 +68,7 @@ pub(super) struct Pulls {
 }
 
 impl Pulls {
-    pub(super) fn new(bounce: Pages, bounce_key: LocalKey) -> Self {
+    pub(super) fn new(bounce: Pages, bounce_key: LocalKey, longest_last_read: usize) -> Self {
         let (queue, reads) = Default::default();
         Self {
             queue,
@@ -64,6 +77,7 @@ impl Pulls {
             bounce,
             bounce_key,
             bounce_busy: false,
+            longest_last_read,
             reported: None,
             abandoned: false,
         }
@@ -125,7 +139,10 @@ impl Pulls {
             let Some(pull) = self.queue.iter_mut().find(|pull| pull.asked < pull.buf.len()) else {
                 break;
             };
-            let left = pull.buf.len() - pull.asked;
+            let mut left = pull.buf.len() - pull.asked;
+            if left > self.longest_last_read {
+                left -= self.longest_last_read;
+            }
             let (len, local) = match &pull.pin {
                 Some(pin) => {
                     let len = left.min(READ_BYTES);
