@@ -181,6 +181,8 @@ fn packets_out_of_order_tear_no_message(t: &Target) {
     const LEN: usize = 64 << 10;
     let (rig, config) = (Rig::new(), t.config().liveness(LIVENESS));
     let pairs = [(); 8].map(|()| rig.pair(&config));
+    // For scripts/rdma-vm, which otherwise fails on the driver's warning.
+    shell("echo reordering on purpose >/dev/kmsg");
     rig.spoil("delay 2ms reorder 95%");
     let pull_until_it_fails = |(mut giver, mut taker): (Connection, Connection)| {
         (0..20).try_for_each(|number| {
@@ -197,7 +199,7 @@ fn packets_out_of_order_tear_no_message(t: &Target) {
             assert_fails(ended, ErrorKind::PeerLost, &[]);
         }
     }
-    shell("tc qdisc del dev near root; tc qdisc del dev far root");
+    rig.lose(0);
     exchange(&mut rig.pair(&config), &[100, LEN]);
 }
 
