@@ -8,6 +8,7 @@ mod error;
 #[path = "../../transport/src/wire/mod.rs"]
 mod wire;
 
+use wire::features::Features;
 use wire::handshake::{Greeting, RdmaMode, Terms};
 
 const OURS: Terms = Terms {
@@ -17,6 +18,7 @@ const OURS: Terms = Terms {
     allowance: 16 << 20,
     receives: 128,
     max_message: 1 << 30,
+    features: Features::CHUNK_RELEASE,
 };
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -11,9 +11,11 @@ use crate::address::Backend;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::RoceVersion;
 use crate::pool::{DEFAULT_LIMIT, Pool};
+use crate::wire::features::Features;
 use crate::wire::handshake::{
     ALLOWANCES, BUFFER_SIZES, MAX_REQUEST_DATA, RING_SIZES, RdmaMode, Terms,
 };
+use crate::wire::user_data::UserData;
 
 /// How a blocking call waits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -64,10 +66,11 @@ pub struct Config {
     max_in_flight: usize,
     pool: Option<Pool>,
     pool_limit: usize,
+    pool_idle_timeout: Option<Duration>,
     rdma_mode: RdmaMode,
     pub(crate) wait: Wait,
     pub(crate) untrusted: bool,
-    pub(crate) user_data: Vec<u8>,
+    pub(crate) user_data: UserData,
     pub(crate) backlog: usize,
     pub(crate) connect_timeout: Duration,
     pub(crate) liveness: Duration,
@@ -88,10 +91,11 @@ impl Default for Config {
             max_in_flight: 16 << 20,
             pool: None,
             pool_limit: DEFAULT_LIMIT,
+            pool_idle_timeout: Some(Duration::from_secs(10)),
             rdma_mode: RdmaMode::default(),
             wait: Wait::default(),
             untrusted: false,
-            user_data: Vec::new(),
+            user_data: UserData::default(),
             backlog: 1024,
             connect_timeout: Duration::from_secs(10),
             liveness: Duration::from_secs(10),
@@ -134,6 +138,12 @@ impl Config {
         Self { pool_limit: bytes, ..self }
     }
 
+    /// How long a private pool keeps memory that is not used before giving it back to the system:
+    /// 10 s by default, and not zero. `None` keeps it.
+    pub fn pool_idle_timeout(self, timeout: Option<Duration>) -> Self {
+        Self { pool_idle_timeout: timeout, ..self }
+    }
+
     /// How blocking calls wait.
     pub fn wait(self, wait: Wait) -> Self {
         Self { wait, ..self }
@@ -146,9 +156,10 @@ impl Config {
         Self { untrusted, ..self }
     }
 
-    /// Bytes for the listener to see before it accepts: [`MAX_REQUEST_DATA`] at most.
+    /// Bytes for the listener to see before it accepts: [`MAX_REQUEST_DATA`] at most. Logs and
+    /// `Debug` output show only their length.
     pub fn user_data(self, data: impl AsRef<[u8]>) -> Self {
-        Self { user_data: data.as_ref().to_vec(), ..self }
+        Self { user_data: data.as_ref().into(), ..self }
     }
 
     /// How many requests a listener keeps waiting, and how many unfinished handshakes: 1,024 each by
@@ -226,6 +237,9 @@ impl Config {
         if self.connect_timeout.is_zero() {
             return Err(Error::invalid("Config::connect_timeout must not be zero"));
         }
+        if self.pool_idle_timeout == Some(Duration::ZERO) {
+            return Err(Error::invalid("Config::pool_idle_timeout must not be zero"));
+        }
         self.pool.as_ref().map_or(Ok(()), |pool| pool.birth().check())?;
         check_user_data("a request", &self.user_data, MAX_REQUEST_DATA)
     }
@@ -244,6 +258,10 @@ impl Config {
         // What a shared-memory peer keeps is bounded by this, and must leave the pool some room.
         let limit = self.pool.as_ref().map_or(self.pool_limit, Pool::limit);
         let allowance = self.max_in_flight.min(1 << (limit / 2).max(*ALLOWANCES.start()).ilog2());
+        let features = match backend {
+            Backend::Shm => Features::CHUNK_RELEASE,
+            _ => Features::NONE,
+        };
         Terms {
             mode,
             ring_size: self.ring_size,
@@ -251,6 +269,7 @@ impl Config {
             allowance,
             receives: Budget::new(receives as u32).receives() as u16,
             max_message: self.max_message_size,
+            features,
         }
     }
 

@@ -213,7 +213,7 @@ impl Request {
 
     /// Replaces what the connection will show as its peer's data.
     pub(super) fn set_user_data(&mut self, data: &[u8]) {
-        self.knock.request.data = data.to_vec();
+        self.knock.request.data = data.into();
     }
 
     /// Says yes.

@@ -14,6 +14,7 @@ use crate::conn::{Interest, Source};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::poll::{READABLE, SharedFd, WaitSet, earlier, is_ready};
 use crate::os::process::unique;
+use crate::wire::user_data::UserData;
 
 const MAGIC: &[u8; 8] = b"RWEQUAL1";
 /// The pause between attempts doubles within these bounds. The other side's first call ends it.
@@ -36,7 +37,7 @@ struct Meeting<'a> {
     config: &'a Config,
     number: u64,
     /// The number and user data at the remote address.
-    theirs: Option<(u64, Vec<u8>)>,
+    theirs: Option<(u64, UserData)>,
     call: Option<Connecting>,
     next_call: Option<Instant>,
     pause: Duration,
@@ -91,7 +92,7 @@ impl Meeting<'_> {
                 return Err(Error::invalid("that is this side's own address").about(self.remote));
             }
             (_, Some((number, data))) => {
-                if self.theirs.replace((number, data.to_vec())).is_none() {
+                if self.theirs.replace((number, data.into())).is_none() {
                     self.pause = FIRST_PAUSE;
                 }
                 self.last_failure = None;

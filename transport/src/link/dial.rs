@@ -88,7 +88,11 @@ impl Dial {
                 Error::new(ErrorKind::TimedOut, text)
             }
         };
-        tracing::info!(address = %self.address, %error, "cannot connect");
+        match error.rejection() {
+            // The reason is the listener's user data, which stays out of the log.
+            Some(reason) => tracing::info!(address = %self.address, len = reason.len(), "rejected"),
+            None => tracing::info!(address = %self.address, %error, "cannot connect"),
+        }
         Err(error.about(&self.address))
     }
 

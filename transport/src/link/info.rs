@@ -1,11 +1,14 @@
 //! What was chosen for a connection.
 
+use std::fmt;
+
 use crate::address::{Address, Backend};
 use crate::fabric::{Gid, RoceVersion};
 use crate::wire::handshake::{RdmaMode, Terms};
+use crate::wire::user_data::Redacted;
 
 /// What the two ends agreed on, and the path that they use.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct Info {
     /// What carries the messages.
@@ -14,7 +17,8 @@ pub struct Info {
     pub local_addr: Address,
     /// The other end's address. On RDMA a client states its own, so it proves no identity.
     pub peer_addr: Address,
-    /// The user data that the peer sent: a client's request, or a listener's reply.
+    /// The user data that the peer sent: a client's request, or a listener's reply. `Debug` shows
+    /// only its length.
     pub peer_data: Vec<u8>,
     /// The bytes in each direction's ring.
     pub ring_size: usize,
@@ -53,7 +57,7 @@ pub struct RdmaInfo {
 }
 
 impl Info {
-    pub(super) fn new(local: Address, peer: Address, terms: Terms, peer_data: Vec<u8>) -> Self {
+    pub(super) fn new(local: Address, peer: Address, terms: Terms, peer_data: &[u8]) -> Self {
         let fits = match terms.mode {
             RdmaMode::WriteRing => terms.ring_size / 4,
             RdmaMode::SendReceive => terms.buffer_size - ringway_ring::HEADER_LEN,
@@ -62,12 +66,28 @@ impl Info {
             backend: local.backend(),
             local_addr: local,
             peer_addr: peer,
-            peer_data,
+            peer_data: peer_data.to_vec(),
             ring_size: terms.ring_size,
             max_ring_message_size: fits.min(terms.max_message),
             max_message_size: terms.max_message,
             max_in_flight: terms.allowance,
             rdma: None,
         }
+    }
+}
+
+impl fmt::Debug for Info {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Info")
+            .field("backend", &self.backend)
+            .field("local_addr", &self.local_addr)
+            .field("peer_addr", &self.peer_addr)
+            .field("peer_data", &Redacted(&self.peer_data))
+            .field("ring_size", &self.ring_size)
+            .field("max_ring_message_size", &self.max_ring_message_size)
+            .field("max_message_size", &self.max_message_size)
+            .field("max_in_flight", &self.max_in_flight)
+            .field("rdma", &self.rdma)
+            .finish()
     }
 }

@@ -1,9 +1,11 @@
 //! The greeting that each end sends once: 32 bytes, then the user's.
 //!
-//! The client's greeting is an offer. The listener answers with the smaller of each size, so nothing
-//! that a peer asks for can exceed the local configuration.
+//! The client's greeting is an offer. The listener answers with the smaller of each size and the
+//! features that both have, so nothing that a peer asks for can exceed the local configuration.
 
+use super::features::Features;
 use super::field;
+use super::user_data::UserData;
 use crate::error::{Error, ErrorKind, Result};
 
 /// The most user data in a connection request, in bytes: what RDMA's 56 leave free.
@@ -43,7 +45,7 @@ pub(crate) enum Verdict {
     WrongMode = 4,
 }
 
-/// The sizes that two ends agree on. Those sent as logarithms are powers of two.
+/// The sizes and features that two ends agree on. Sizes sent as logarithms are powers of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Terms {
     pub(crate) mode: RdmaMode,
@@ -52,6 +54,7 @@ pub(crate) struct Terms {
     pub(crate) allowance: usize,
     pub(crate) receives: u16,
     pub(crate) max_message: usize,
+    pub(crate) features: Features,
 }
 
 impl Terms {
@@ -62,6 +65,7 @@ impl Terms {
         allowance: *ALLOWANCES.start(),
         receives: ringway_ring::Budget::MIN_RECEIVES as u16,
         max_message: 0,
+        features: Features::NONE,
     };
 
     /// What both can meet.
@@ -73,6 +77,7 @@ impl Terms {
             allowance: self.allowance.min(other.allowance),
             receives: self.receives.min(other.receives),
             max_message: self.max_message.min(other.max_message),
+            features: self.features.intersection(other.features),
         }
     }
 }
@@ -84,14 +89,14 @@ pub(crate) struct Greeting {
     /// RDMA: where the sender's ring is. TCP: the number that marks its stop frames.
     pub(crate) address: u64,
     pub(crate) key: u32,
-    pub(crate) data: Vec<u8>,
+    pub(crate) data: UserData,
 }
 
 impl Greeting {
     pub(crate) const LEN: usize = 32;
 
     pub(crate) fn new(verdict: Verdict, terms: Terms, data: &[u8]) -> Self {
-        Self { verdict, terms, address: 0, key: 0, data: data.to_vec() }
+        Self { verdict, terms, address: 0, key: 0, data: data.into() }
     }
 
     /// A no of any kind. Data beyond the limit is cut off.
@@ -116,15 +121,16 @@ impl Greeting {
         let terms = &self.terms;
         let mode = u8::from(terms.mode == RdmaMode::SendReceive);
         let logs = [terms.ring_size, terms.buffer_size, terms.allowance].map(|n| n.ilog2() as u8);
+        let features = terms.features.to_le_bytes();
         [
             &MAGIC[..],
             &[VERSION, self.verdict as u8, mode, self.data.len() as u8],
             &self.address.to_le_bytes(),
             &self.key.to_le_bytes(),
             &logs,
-            &[0],
+            &features[..1],
             &terms.receives.to_le_bytes(),
-            &[0; 2],
+            &features[1..],
             &(terms.max_message as u32).to_le_bytes(),
             &self.data,
         ]
@@ -148,7 +154,7 @@ impl Greeting {
         }
     }
 
-    /// Parses a greeting. Padding after it, and its spare bytes, are ignored.
+    /// Parses a greeting. Padding after it is ignored.
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
         let len = Self::expected_len(bytes)?;
         Self::parse(bytes, len).ok_or_else(|| Error::protocol("a malformed greeting"))
@@ -168,6 +174,7 @@ impl Greeting {
             allowance: size(22, ALLOWANCES)?,
             receives: u16::from_le_bytes(field(bytes, 24)),
             max_message: u32::from_le_bytes(field(bytes, 28)) as usize,
+            features: Features::from_le_bytes([bytes[23], bytes[26], bytes[27]]),
         };
         let limit = if verdict == Request { MAX_REQUEST_DATA } else { MAX_REPLY_DATA };
         let address = u64::from_le_bytes(field(bytes, 8));
@@ -175,7 +182,7 @@ impl Greeting {
             && terms.buffer_size <= terms.ring_size / 8
             && terms.receives >= Terms::LEAST.receives;
         let key = u32::from_le_bytes(field(bytes, 16));
-        sound.then(|| Self { verdict, terms, address, key, data: data.to_vec() })
+        sound.then(|| Self { verdict, terms, address, key, data: data.into() })
     }
 
     /// Passes a client's greeting.
@@ -189,6 +196,9 @@ impl Greeting {
     /// Passes a listener's yes to `offer`, and turns any no into its error.
     pub(crate) fn into_acceptance(self, offer: Terms) -> Result<Self> {
         match self.verdict {
+            Verdict::Accept if !offer.features.contains(self.terms.features) => {
+                Err(Error::protocol("a feature that was not offered"))
+            }
             Verdict::Accept if self.terms.meet(offer) == self.terms => Ok(self),
             Verdict::Reject => Err(Error::rejected(&self.data)),
             Verdict::Refuse => Err(Error::new(
@@ -215,6 +225,7 @@ mod tests {
             allowance: 16 << 20,
             receives: 48,
             max_message: 1 << 30,
+            features: Features::NONE,
         };
         let plain = Greeting::new(Verdict::Request, terms, b"hi\0");
         Greeting { address: 0x7f00_1020_3038, key: 0x0102_0304, ..plain }
@@ -222,18 +233,51 @@ mod tests {
 
     #[test]
     fn a_long_refusal_loses_whole_words() {
-        let sent = |text: &str| Greeting::refusal(&Error::new(ErrorKind::Other, text)).data;
+        let sent =
+            |text: &str| Greeting::refusal(&Error::new(ErrorKind::Other, text)).data.to_vec();
         let cause = "é".repeat((MAX_REPLY_DATA - 20) / 2) + " the limit is";
         assert_eq!(sent(&format!("{cause} 1048576")), format!("{cause} ...").as_bytes());
         assert_eq!(sent("short and whole"), b"short and whole");
     }
 
     #[test]
-    fn a_greeting_keeps_its_released_bytes_and_ignores_padding_and_spares() {
+    fn a_greeting_keeps_its_released_bytes_and_ignores_padding() {
         assert_eq!(sample().encode(), GOLDEN);
-        let mut padded = [GOLDEN, &[0; 21]].concat();
-        (padded[23], padded[26], padded[27]) = (1, 2, 3);
+        let padded = [GOLDEN, &[0; 21]].concat();
         assert_eq!(Greeting::decode(&padded).unwrap(), sample());
+    }
+
+    #[test]
+    fn feature_bits_keep_their_places() {
+        let encoded = |features| {
+            let mut greeting = sample();
+            greeting.terms.features = features;
+            assert_eq!(Greeting::decode(&greeting.encode()).unwrap(), greeting);
+            greeting.encode()[20..28].to_vec()
+        };
+        assert_eq!(encoded(Features::CHUNK_RELEASE), b"\x11\x0c\x18\x01\x30\x00\x00\x00");
+        let spread = Features::from_le_bytes([0x80, 0x02, 0x83]);
+        assert_eq!(encoded(spread), b"\x11\x0c\x18\x80\x30\x00\x02\x83");
+    }
+
+    #[test]
+    fn unknown_features_are_ignored_in_an_offer_and_an_error_in_an_answer() {
+        let terms = |features| Terms { features, ..sample().terms };
+        let ours = terms(Features::CHUNK_RELEASE);
+        let newer = terms(Features::from_le_bytes([0xff; 3]));
+        let older = terms(Features::NONE);
+        assert_eq!(ours.meet(newer), ours);
+        assert_eq!(ours.meet(older), older);
+
+        let answer = |terms| Greeting::new(Verdict::Accept, terms, b"").into_acceptance(ours);
+        assert_eq!(answer(ours).unwrap().terms, ours);
+        assert_eq!(answer(older).unwrap().terms, older);
+        assert_eq!(answer(newer).unwrap_err().kind(), ErrorKind::Protocol);
+    }
+
+    #[test]
+    fn debug_shows_only_the_length_of_the_user_data() {
+        assert!(format!("{:?}", sample()).ends_with("data: <3 bytes> }"));
     }
 
     #[test]

@@ -3,7 +3,9 @@
 #![forbid(unsafe_code)]
 
 pub(crate) mod descriptor;
+pub(crate) mod features;
 pub(crate) mod handshake;
+pub(crate) mod user_data;
 
 /// The `N` bytes at `offset` of a record whose length has been checked.
 fn field<const N: usize>(record: &[u8], offset: usize) -> [u8; N] {

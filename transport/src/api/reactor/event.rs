@@ -7,6 +7,7 @@ use crate::conn::Ticket;
 use crate::error::Result;
 use crate::pool::SharedBuf;
 use crate::wire::handshake::MAX_REPLY_DATA;
+use crate::wire::user_data::UserData;
 
 /// What has happened to one connection. A handler may ignore any of these.
 ///
@@ -56,13 +57,13 @@ pub enum Event<'a> {
 pub struct Admission {
     pub(super) request: Request,
     /// The reply, or the reason for rejecting.
-    pub(super) answer: Result<Vec<u8>, Vec<u8>>,
+    pub(super) answer: Result<UserData, UserData>,
     pub(super) core: Option<usize>,
 }
 
 impl Admission {
     pub(super) fn new(request: Request) -> Self {
-        Self { request, answer: Ok(Vec::new()), core: None }
+        Self { request, answer: Ok(UserData::default()), core: None }
     }
 
     /// Exactly the bytes that the client set with [`Config::user_data`].
@@ -80,8 +81,8 @@ impl Admission {
     /// # Errors
     /// [`TooLarge`](crate::ErrorKind::TooLarge) over [`MAX_REPLY_DATA`], which rejects the client.
     pub fn accept_with(&mut self, reply: &[u8]) -> Result<()> {
-        self.answer = Err(Vec::new());
-        check_user_data("a reply", reply, MAX_REPLY_DATA).map(|()| self.answer = Ok(reply.to_vec()))
+        self.answer = Err(UserData::default());
+        check_user_data("a reply", reply, MAX_REPLY_DATA).map(|()| self.answer = Ok(reply.into()))
     }
 
     /// Says no, with bytes that the client finds in [`Error::rejection`](crate::Error::rejection).
@@ -90,9 +91,9 @@ impl Admission {
     /// [`TooLarge`](crate::ErrorKind::TooLarge) over [`MAX_REPLY_DATA`], which rejects the client
     /// without the reason.
     pub fn reject(&mut self, reason: &[u8]) -> Result<()> {
-        self.answer = Err(Vec::new());
+        self.answer = Err(UserData::default());
         check_user_data("a rejection", reason, MAX_REPLY_DATA)
-            .map(|()| self.answer = Err(reason.to_vec()))
+            .map(|()| self.answer = Err(reason.into()))
     }
 
     /// Gives this connection other settings than the listener's.

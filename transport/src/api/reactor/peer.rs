@@ -251,7 +251,7 @@ impl<S> Peer<S> {
                 Stage::Asking(mut admission) => {
                     self.tell(host, Event::Request(&mut admission));
                     if self.line.ending.is_some() && admission.answer.is_ok() {
-                        admission.answer = Err(Vec::new());
+                        admission.answer = Err(Default::default());
                     }
                     self.stage = Stage::Admitted(admission);
                     continue;

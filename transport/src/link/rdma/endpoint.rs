@@ -165,7 +165,7 @@ impl Endpoint {
             let unknown = || Error::new(ErrorKind::Other, "rdma_cm gave an address that is not IP");
             address.map(|address| Address::from_socket(Backend::Rdma, address)).ok_or_else(unknown)
         });
-        let mut info = Info::new(local?, peer?, terms, theirs.data.clone());
+        let mut info = Info::new(local?, peer?, terms, &theirs.data);
         info.rdma = Some(path::describe(&id, &resources.queue, terms.mode, self.vector, config)?);
         let common = Common::new(info.peer_addr.clone(), terms, pool, config)?;
 

@@ -129,12 +129,8 @@ impl Door for ShmDoor {
         let pair = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, socket::FLAGS, None);
         let (near, far) = pair.cannot("create a socket")?;
         let [incoming, outgoing] = lanes(words, [self.socket.clone(), Arc::new(near)]);
-        let info = Info::new(
-            self.address.clone(),
-            self.address.clone(),
-            answer.terms,
-            request.data.clone(),
-        );
+        let info =
+            Info::new(self.address.clone(), self.address.clone(), answer.terms, &request.data);
         let link = assemble(info, answer.terms, config, (outgoing, ours), (incoming, theirs))?;
         greet(&self.socket, &answer, &[ring_file.as_fd(), words_file.as_fd(), far.as_fd()])?;
         Ok(link)
@@ -179,7 +175,7 @@ pub(in crate::link) async fn connect(
         return Err(Error::protocol("a descriptor that is not a Unix socket"));
     }
     let [outgoing, incoming] = lanes(words, [socket, Arc::new(back)]);
-    let info = Info::new(address.clone(), address.clone(), answer.terms, answer.data);
+    let info = Info::new(address.clone(), address.clone(), answer.terms, &answer.data);
     assemble(info, answer.terms, config, (outgoing, ours), (incoming, theirs))
 }
 

@@ -157,7 +157,7 @@ fn assemble(
     });
     Ok(Link {
         common,
-        info: Info::new(local, peer, terms, theirs.data.clone()),
+        info: Info::new(local, peer, terms, &theirs.data),
         outlet: AnyOutlet::Tcp(TcpOutlet::new(tcp.clone(), outgoing.clone())),
         outgoing,
         inlet: Box::new(TcpInlet::new(tcp.clone(), incoming.clone())),

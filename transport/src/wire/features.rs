@@ -1,0 +1,29 @@
+//! The feature bits of a greeting. A client offers some, and the listener answers with those that both
+//! have. Release 0.1.0 sends none and ignores them all.
+
+/// A set of feature bits. One from a peer may hold bits that this release does not know.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Features(u32);
+
+impl Features {
+    pub(crate) const NONE: Self = Self(0);
+    /// Shared memory only: the sender tells the receiver to unmap chunks.
+    pub(crate) const CHUNK_RELEASE: Self = Self(1 << 0);
+
+    pub(crate) const fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+
+    pub(crate) const fn intersection(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+
+    pub(super) fn from_le_bytes([low, middle, high]: [u8; 3]) -> Self {
+        Self(u32::from_le_bytes([low, middle, high, 0]))
+    }
+
+    pub(super) fn to_le_bytes(self) -> [u8; 3] {
+        let [low, middle, high, _] = self.0.to_le_bytes();
+        [low, middle, high]
+    }
+}
