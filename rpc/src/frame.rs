@@ -13,6 +13,7 @@ pub(crate) trait Port {
     fn try_reserve(&mut self, len: usize) -> ringway::Result<Slot<'_>>;
     fn try_send(&mut self, message: &[u8]) -> ringway::Result<()>;
     fn try_send_shared(&mut self, header: &[u8], payload: &SharedBuf) -> ringway::Result<Ticket>;
+    fn flush(&mut self) -> ringway::Result<()>;
     fn pool(&self) -> &Pool;
 }
 
@@ -33,6 +34,11 @@ macro_rules! sending_calls {
             payload: &SharedBuf,
         ) -> ringway::Result<Ticket> {
             self.try_send_shared(header, payload)
+        }
+
+        #[inline]
+        fn flush(&mut self) -> ringway::Result<()> {
+            self.flush()
         }
     };
 }
@@ -91,14 +97,18 @@ pub(crate) fn message_len(body: &impl Body) -> usize {
     HEADER_LEN.saturating_add(body.size())
 }
 
-/// Builds a message in a slot of [`message_len`] bytes.
+/// Builds a message in a slot of [`message_len`] bytes. After an error nothing was sent, and the body
+/// is gone.
 #[inline(always)]
-pub(crate) fn send_in_place(mut slot: Slot<'_>, header: Header, body: impl Body) {
+pub(crate) fn send_in_place(
+    mut slot: Slot<'_>,
+    header: Header,
+    body: impl Body,
+) -> ringway::Result<()> {
     let (start, rest) = slot.split_at_mut(HEADER_LEN);
     start.copy_from_slice(&header.encode());
     body.write_to(rest);
-    // This fails only if the connection has ended, which its receiving half reports.
-    let _ = slot.send();
+    slot.send()
 }
 
 /// Writes a body on the heap, behind `room` bytes. `limit` is the connection's largest message, and is
@@ -123,7 +133,7 @@ pub(crate) struct Frame {
     /// Room for the header, and the body.
     bytes: Vec<u8>,
     attachment: Option<SharedBuf>,
-    /// The attachment has gone ahead.
+    /// Part of it has been handed to the connection, so it cannot go on another.
     pub(crate) begun: bool,
 }
 
@@ -144,11 +154,21 @@ impl Frame {
     /// Tells the caller of call `id` about `error`, in a message of at most `limit` bytes.
     #[cold]
     pub(crate) fn failure(id: u64, error: &Error, limit: usize) -> Self {
-        let (mut frame, text) = (Self::bare(error.header(id)), error.message());
-        let most = text.len().min(limit.saturating_sub(HEADER_LEN));
-        let len = (0..=most).rfind(|&len| text.is_char_boundary(len)).unwrap_or(0);
-        frame.bytes.extend_from_slice(&text.as_bytes()[..len]);
+        let mut frame = Self::bare(error.header(id));
+        frame.bytes.extend_from_slice(error.message().as_bytes());
+        frame.cut_text(limit);
         frame
+    }
+
+    /// Cuts a failure's text between two characters, so that the message has at most `limit` bytes.
+    /// Returns whether it was longer.
+    #[cold]
+    pub(crate) fn cut_text(&mut self, limit: usize) -> bool {
+        let Some(kept) = self.bytes.get(HEADER_LEN..limit.max(HEADER_LEN)) else { return false };
+        let text_len = str::from_utf8(kept).map_or_else(|cut| cut.valid_up_to(), str::len);
+        let was_longer = self.bytes.len() > HEADER_LEN + text_len;
+        self.bytes.truncate(HEADER_LEN + text_len);
+        was_longer
     }
 
     /// The bytes that its next message needs room for.

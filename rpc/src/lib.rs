@@ -32,6 +32,7 @@ mod method;
 mod nesting;
 mod outgoing;
 mod server;
+mod shortage;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 mod wire;

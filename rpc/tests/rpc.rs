@@ -3,6 +3,8 @@
 #[macro_use]
 mod scenarios;
 
+mod faults;
+
 use ringway::Wait;
 use ringway_rpc::{
     Backoff, Client, ClientOptions, ErrorKind, InPlace, Request, Router, ServerOptions,

@@ -71,21 +71,41 @@ impl Calls {
             Header { kind, code: request.method, detail: 0, id: self.table.next_id().0 };
         let Request { body, attachment, .. } = request;
         let Some(out) = out else { return self.enqueue(header, body, attachment, deadline) };
-        if attachment.is_none()
+        let sent = if attachment.is_none()
             && !self.has_backlog()
             && self.admits(kind)
             && stamp(&mut header, deadline)
             && let Ok(slot) = out.try_reserve(message_len(&body))
         {
-            send_in_place(slot, header, body);
-            return match kind {
-                Kind::Call => self.table.add_sent(deadline),
-                _ => self.table.add_ended(Ok(None)),
-            };
+            send_in_place(slot, header, body)
+        } else {
+            let id = self.enqueue(header, body, attachment, deadline);
+            self.pump(out);
+            return id;
+        };
+        match sent.and_then(|()| flush_one_way(out, kind)) {
+            Ok(()) if kind == Kind::Call => self.table.add_sent(deadline),
+            Ok(()) => self.table.add_ended(Ok(None)),
+            Err(error) => self.add_unsent(header, deadline, error),
         }
-        let id = self.enqueue(header, body, attachment, deadline);
-        self.pump(out);
-        id
+    }
+
+    /// Opens a call whose body was built in the connection, which then refused it.
+    #[cold]
+    fn add_unsent(
+        &mut self,
+        header: Header,
+        deadline: Option<Instant>,
+        error: ringway::Error,
+    ) -> CallId {
+        let Refusal::Ended(ending) = Refusal::from(error.clone()) else {
+            return self.table.add_ended(Err(error.into()));
+        };
+        // It fails when the server's last messages have been read, since they may tell of a shutdown.
+        self.link = Link::Halted(ending);
+        let mut frame = Frame::bare(header);
+        frame.begun = true;
+        self.table.add_waiting(frame, deadline)
     }
 
     #[inline(never)]
@@ -129,6 +149,7 @@ impl Calls {
         while let Some(id) = self.table.cancelled.front() {
             match out.try_send(&Header::bare(Kind::Cancel, id.0).encode()).map_err(Refusal::from) {
                 Err(Refusal::Full) => return Some(HEADER_LEN),
+                // After an error the call runs for nothing, and its reply is ignored.
                 _ => self.table.cancelled.pop_front(),
             };
         }
@@ -142,7 +163,7 @@ impl Calls {
                 self.table.give_up(id, Error::deadline());
                 continue;
             }
-            match frame.send(out) {
+            match frame.send(out).and_then(|()| Ok(flush_one_way(out, header.kind)?)) {
                 Ok(()) if header.kind == Kind::Call => self.table.mark_sent(id),
                 Ok(()) => self.table.end(id, Ok(None)),
                 Err(Refusal::Full) => return Some(frame.room()),
@@ -223,7 +244,7 @@ impl Calls {
         let may_wait = self.table.sent == 0 || self.closing;
         self.table.fail_all(Stage::Sent, &error);
         if let Some((frame, _)) = self.table.first_waiting().filter(|(frame, _)| frame.begun) {
-            // Its attachment went with the connection.
+            // Its attachment or its body went with the connection.
             let id = CallId(frame.header.id);
             self.table.end(id, Err(error.clone()));
         }
@@ -264,6 +285,12 @@ impl Calls {
     pub(crate) fn connected(&mut self, limit: usize) {
         (self.link, self.limit, self.untried) = (Link::Open, limit, self.table.waiting > 0);
     }
+}
+
+/// No answer will tell that a one-way call was lost, so it counts as sent only once it is flushed.
+#[inline]
+fn flush_one_way(out: &mut impl Port, kind: Kind) -> ringway::Result<()> {
+    if kind == Kind::OneWay { out.flush() } else { Ok(()) }
 }
 
 /// Writes the time that is left into a header. Returns false if there is none.

@@ -10,6 +10,7 @@ use super::calls::Calls;
 use super::table::CallId;
 use crate::error::{Error, Result};
 use crate::incoming::PayloadRef;
+use crate::shortage::{RETRY, can_retry_receive};
 
 /// Deadlines are checked whenever no message waits, and at least once in this many turns, which take
 /// a few microseconds together.
@@ -76,10 +77,25 @@ impl Line {
             Err(error) => Some(Some(error.into())),
         };
         match end {
+            Some(Some(error)) if can_retry_receive(&error, &mut conn.batch()) => {
+                self.pause_receiving(calls, wait, deadline);
+            }
             Some(failure) => self.hang_up(calls, failure),
             None => self.idle(calls, wait && wants_room, deadline),
         }
         false
+    }
+
+    /// The next message cannot be received for now.
+    #[cold]
+    fn pause_receiving(&mut self, calls: &mut Calls, wait: bool, deadline: Option<Instant>) {
+        if calls.is_spent() {
+            return self.hang_up(calls, None);
+        }
+        if wait {
+            pause(deadline);
+        }
+        calls.table.expire(Instant::now());
     }
 
     #[cold]
@@ -92,7 +108,9 @@ impl Line {
     fn idle(&mut self, calls: &mut Calls, waits_for_room: bool, deadline: Option<Instant>) {
         let conn = self.conn.as_mut().expect("checked by the turn");
         if waits_for_room && let Err(error) = sleep_on(conn, deadline) {
-            return self.hang_up(calls, Some(error.into()));
+            // The connection is sound, but there is no descriptor or memory to watch it with.
+            tracing::debug!(%error, "polling for room");
+            pause(deadline);
         }
         if deadline.is_some() {
             calls.table.expire(Instant::now());
@@ -136,6 +154,11 @@ impl Line {
 
 fn left(until: Instant) -> Duration {
     until.saturating_duration_since(Instant::now())
+}
+
+/// Sleeps before another attempt at what a shortage has stopped.
+fn pause(deadline: Option<Instant>) {
+    std::thread::sleep(deadline.map_or(RETRY, |deadline| left(deadline).min(RETRY)));
 }
 
 #[inline(always)]

@@ -12,7 +12,7 @@ use super::caller::{Caller, Finished};
 use super::router::Router;
 use super::session::{Cancel, Fate};
 use crate::error::{Error, Result};
-use crate::frame::{Port, message_len, send_in_place};
+use crate::frame::{Port, Refusal, message_len, send_in_place};
 use crate::outgoing::{Body, Response};
 use crate::wire::{Header, Kind};
 
@@ -69,6 +69,8 @@ impl Answer<'_> {
     ///
     /// # Errors
     /// [`TooLarge`](crate::ErrorKind::TooLarge) for the body, which the caller gets too.
+    /// [`Transport`](crate::ErrorKind::Transport) if a working connection refused the reply once it was
+    /// written; the caller then gets [`Internal`](crate::ErrorKind::Internal).
     #[inline(always)]
     pub fn send<B: Body>(self, response: impl Into<Response<B>>) -> Result<()> {
         let response = response.into();
@@ -76,7 +78,10 @@ impl Answer<'_> {
             && !self.to.one_way
             && let Ok(slot) = self.out.try_reserve(message_len(&response.body))
         {
-            send_in_place(slot, Header::bare(Kind::Reply, self.to.id), response.body);
+            let header = Header::bare(Kind::Reply, self.to.id);
+            if let Err(error) = send_in_place(slot, header, response.body) {
+                return fail_unsent(self.to, self.fate, error);
+            }
             *self.fate = Some(Fate::Sent);
             return Ok(());
         }
@@ -101,6 +106,18 @@ impl Answer<'_> {
     /// Ends the caller's connection at once, which fails every call that it has pending.
     pub fn abort_connection(self) {
         *self.fate = Some(Fate::Abort);
+    }
+}
+
+/// Fails a call whose reply was built in the connection, which then refused it.
+#[cold]
+fn fail_unsent(to: &Caller, fate: &mut Option<Fate<Flag>>, cause: ringway::Error) -> Result<()> {
+    let error = Error::from(cause.clone());
+    *fate = Some(Fate::Finished(to.fail(&error)));
+    match Refusal::from(cause) {
+        // As with any reply to a client that has left.
+        Refusal::Ended(_) => Ok(()),
+        _ => Err(error),
     }
 }
 
@@ -145,7 +162,7 @@ impl Responder {
     /// is discarded.
     ///
     /// # Errors
-    /// As for [`Answer::send`].
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) for the body, which the caller gets too.
     pub fn send<B: Body>(mut self, response: impl Into<Response<B>>) -> Result<()> {
         let (finished, result) = self.to.reply(response.into());
         self.finish(|_| finished);

@@ -219,8 +219,14 @@ impl<T: Cancel> Session<T> {
                 Err(Refusal::Unfit(error)) if frame.header.kind == Kind::Reply => {
                     *frame = Frame::failure(frame.header.id, &error, self.limit);
                 }
-                // Its caller would wait for ever.
-                Err(Refusal::Unfit(_)) => self.broken = true,
+                Err(Refusal::Unfit(error)) => {
+                    // What fits in the ring needs no memory. If even that cannot go, its caller would
+                    // wait for ever.
+                    if !frame.cut_text(self.origin.info.max_ring_message_size) {
+                        tracing::warn!(%error, "ending a connection that cannot report a failure");
+                        self.broken = true;
+                    }
+                }
                 Err(Refusal::Ended(_)) => self.stop_writing(),
             }
         }

@@ -14,6 +14,7 @@ use super::wait::{Alarm, MESSAGES_PER_TURN, again};
 use crate::client::ClientOptions;
 use crate::client::calls::Calls;
 use crate::error::{Error, ErrorKind, Result};
+use crate::shortage::{RETRY, can_retry_receive};
 
 /// What the task shares with the callers, who send for themselves when nothing waits.
 pub(super) struct State {
@@ -109,10 +110,16 @@ impl Future for Driver {
             return Poll::Ready(());
         }
         let first = first.map(|got| take(&mut state.calls, got));
-        let (busy, mut redial);
+        let busy;
+        // When to try again to receive, or to connect.
+        let mut retry = None;
         if let (Some(tx), Some(rx)) = (&mut state.tx, rx) {
             let outcome = exchange(cx, first, (tx, rx), &mut state.calls);
-            (busy, redial, state.received) = (!matches!(outcome, Ok(false)), None, rx.stats());
+            state.received = rx.stats();
+            busy = matches!(outcome, Ok(Next::Turn) | Err(_));
+            if let Ok(Next::Pause) = outcome {
+                retry = Some(Instant::now() + RETRY);
+            }
             if let Err(failure) = outcome {
                 state.tx.take().filter(|_| failure.is_some()).into_iter().for_each(Sender::abort);
                 self.rx = None;
@@ -120,11 +127,10 @@ impl Future for Driver {
             }
         } else {
             busy = self.redial(cx, state).is_ready();
-            redial = state.calls.next_dial();
-            redial.take_if(|_| self.dialling.is_some());
+            retry = state.calls.next_dial().filter(|_| self.dialling.is_none());
         }
         state.deadline = state.calls.table.next_deadline();
-        let rang = self.alarm.poll(cx, state.deadline.into_iter().chain(redial).min()).is_ready();
+        let rang = self.alarm.poll(cx, state.deadline.into_iter().chain(retry).min()).is_ready();
         if rang {
             state.calls.table.expire(Instant::now());
         }
@@ -170,23 +176,49 @@ fn take(calls: &mut Calls, got: ringway::Result<Option<MessageRef<'_>>>) -> Resu
     calls.keep(message).map_err(Some)
 }
 
-/// The rest of a turn, after the wait for its first message. Returns whether another turn is due.
+/// What the task does after a turn on a connection that goes on.
+enum Next {
+    Turn,
+    /// Waits to be woken.
+    Wait,
+    /// Waits too, but no longer than [`RETRY`]: the next message cannot be received for now.
+    Pause,
+}
+
+/// The rest of a turn, after the wait for its first message.
 fn exchange(
     cx: &mut Context<'_>,
     first: Poll<Result<(), End>>,
     (tx, rx): (&mut Sender, &mut Receiver),
     calls: &mut Calls,
-) -> Result<bool, End> {
-    // Nothing is armed once a message has been taken.
-    let reads = first?.is_ready() || calls.is_spent();
-    for _ in 0..if reads { MESSAGES_PER_TURN } else { 0 } {
+) -> Result<Next, End> {
+    let next = match read(first, rx, calls) {
+        Err(Some(error)) if can_retry_receive(&error, &mut tx.batch()) => {
+            if calls.is_spent() {
+                return Err(None);
+            }
+            Next::Pause
+        }
+        outcome => outcome?,
+    };
+    let wanted = calls.pump(&mut tx.batch());
+    // A failure is met again by the next send.
+    let has_room = wanted.is_some_and(|len| tx.poll_writable(cx, len).is_ready());
+    Ok(if has_room || calls.is_spent() { Next::Turn } else { next })
+}
+
+/// Takes the messages that have come behind the first.
+fn read(first: Poll<Result<(), End>>, rx: &mut Receiver, calls: &mut Calls) -> Result<Next, End> {
+    if first?.is_pending() && !calls.is_spent() {
+        return Ok(Next::Wait);
+    }
+    for _ in 0..MESSAGES_PER_TURN {
         match rx.try_recv_ref() {
             Ok(TryRecv::Empty) if calls.is_spent() => return Err(None),
             Ok(TryRecv::Empty) => break,
             got => take(calls, got.map(TryRecv::message))?,
         }
     }
-    let wanted = calls.pump(&mut tx.batch());
-    // A failure is met again by the next send.
-    Ok(reads || calls.is_spent() || wanted.is_some_and(|len| tx.poll_writable(cx, len).is_ready()))
+    // Nothing is armed once a message has been taken.
+    Ok(Next::Turn)
 }

@@ -14,7 +14,7 @@ use tower_service::Service;
 
 use super::tasks::{BoxError, serve};
 use super::wait::again;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::outgoing::{Body, Response};
 use crate::server::{Call, ServerOptions};
 
@@ -69,7 +69,8 @@ impl Server {
     /// [`shutdown`](crate::Server::shutdown) does. Cancelling it aborts every connection and every call.
     ///
     /// # Errors
-    /// As for [`serve`](Self::serve) and for that `shutdown`.
+    /// As for [`serve`](Self::serve) and for that `shutdown`; [`Internal`](ErrorKind::Internal) if the
+    /// service's `clone` panicked meanwhile.
     pub async fn serve_with_shutdown<S, B>(
         self,
         service: S,
@@ -96,7 +97,10 @@ impl Server {
         let mut outcome = accepting.await;
         stop.send_replace(Some(Instant::now().checked_add(grace)));
         while let Some(ended) = connections.join_next().await {
-            outcome = outcome.and(ended.unwrap_or(Ok(())));
+            outcome = outcome.and(ended.unwrap_or_else(|_| {
+                let text = "a connection's task panicked, and its calls were not finished";
+                Err(Error::new(ErrorKind::Internal, text))
+            }));
         }
         outcome
     }

@@ -17,6 +17,7 @@ use crate::outgoing::{Body, Response};
 use crate::server::caller::{Caller, Finished};
 use crate::server::session::{Cancel, Fate, Need, Next, Session};
 use crate::server::{Call, ServerOptions};
+use crate::shortage::{RETRY, can_retry_receive};
 
 pub(super) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -169,6 +170,7 @@ impl Peer {
             session.settle(&mut conn.batch(), drained, arriving)
         };
         let (mut next, mut count) = (settle(session, conn, false), 0);
+        let mut failure = None;
         while let Next::Wait(Need::Message, _) = next {
             let empty = match poll_next(cx, conn, count) {
                 Poll::Ready(Ok(TryRecv::Message(message))) => {
@@ -180,8 +182,8 @@ impl Peer {
                 Poll::Ready(Ok(TryRecv::Empty)) => return again(cx),
                 Poll::Ready(Ok(TryRecv::Closed)) => return Poll::Ready(Next::Close),
                 Poll::Ready(Err(error)) => {
-                    tracing::debug!(%error, "a connection failed");
-                    return Poll::Ready(Next::Abort);
+                    failure = Some(Error::from(error));
+                    break;
                 }
                 Poll::Pending => true,
             };
@@ -192,7 +194,18 @@ impl Peer {
             }
             count += 1;
         }
+        let mut retry = None;
+        if let Some(error) = failure {
+            if !can_retry_receive(&error, &mut conn.batch()) {
+                tracing::debug!(%error, "a connection failed");
+                return Poll::Ready(Next::Abort);
+            }
+            retry = Some(Instant::now() + RETRY);
+            // A shutdown waits for the message as for one that is on its way.
+            next = session.settle(&mut conn.batch(), false, true);
+        }
         let Next::Wait(need, alarm) = next else { return Poll::Ready(next) };
+        let alarm = alarm.into_iter().chain(retry).min();
         // A failure is met again by the next send.
         let has_room = matches!(need, Need::Room(len) if conn.poll_writable(cx, len).is_ready());
         if has_room || self.alarm.poll(cx, alarm).is_ready() { again(cx) } else { Poll::Pending }

@@ -195,7 +195,16 @@ impl Service {
 
     /// Serves other methods than the usual ones.
     pub(crate) fn of(t: &Target, flavor: Flavor, routers: (Router, asynchronous::Router)) -> Self {
-        let options = ServerOptions::default().config(&t.config());
+        Self::of_with(t, flavor, &t.config(), routers)
+    }
+
+    pub(crate) fn of_with(
+        t: &Target,
+        flavor: Flavor,
+        config: &Config,
+        routers: (Router, asynchronous::Router),
+    ) -> Self {
+        let options = ServerOptions::default().config(config);
         Self::serve(t, &t.address, flavor, options, Arc::default(), routers)
     }
 

@@ -1,0 +1,5 @@
+//! Calls when something goes wrong in the process itself. Each file lists its own scenarios.
+
+mod either_client;
+mod failed_sends;
+mod shortages;
