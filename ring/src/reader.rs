@@ -22,14 +22,28 @@ pub enum Look {
 }
 
 /// Walks the frames in a window of memory.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Reader {
     at: usize,
     pause: usize,
     end: usize,
+    /// The longest payload that `take_data` takes. It fits the header's 32 bits.
+    longest: u64,
+}
+
+impl Default for Reader {
+    fn default() -> Self {
+        Self::with_limit(u32::MAX)
+    }
 }
 
 impl Reader {
+    /// A reader with an empty window, whose [`take_data`](Self::take_data) leaves messages of over
+    /// `longest` bytes to [`look`](Self::look).
+    pub fn with_limit(longest: u32) -> Self {
+        Self { at: 0, pause: 0, end: 0, longest: longest.into() }
+    }
+
     /// Moves to `window`, less any odd bytes at its end, and pauses after `stride` bytes of it.
     #[inline]
     pub fn open(&mut self, window: Range<usize>, stride: usize) {
@@ -66,7 +80,9 @@ impl Reader {
         }
         // Pairs with the release store in `Writer`.
         let header = Header::from_word(memory.load(self.at, Acquire));
-        let plain = header.word() >> 32 == Kind::Data as u64;
+        // One comparison checks the kind, the flags and the length: any other upper half leaves a
+        // difference of 2^32 or more.
+        let plain = header.word() ^ Header::new(Kind::Data, 0).word() <= self.longest;
         (plain && self.at + header.size() <= self.end).then(|| self.advance(header))
     }
 

@@ -5,6 +5,7 @@ mod environment;
 mod flow;
 mod fork;
 mod peers;
+mod receiving;
 mod signals;
 mod teardown;
 
@@ -12,6 +13,7 @@ use environment::*;
 use flow::*;
 use fork::*;
 use peers::*;
+use receiving::*;
 use ringway_tests::scenarios;
 use signals::*;
 use teardown::*;
@@ -35,6 +37,16 @@ scenarios!([sockets, device]:
     handles_can_be_dropped_in_any_order,
     running_out_of_descriptors_names_the_limit_and_spares_open_connections,
     a_first_exchange_works_in_every_new_process,
+);
+scenarios!([sockets, device]:
+    a_landing_buffer_comes_back_when_the_sender_is_lost,
+    a_landing_buffer_can_be_taken_back_before_the_receive,
+    a_forgotten_borrow_is_let_go_of_by_any_later_look,
+);
+scenarios!([tcp, device]:
+    a_receive_that_lacks_memory_can_be_repeated,
+    a_stream_of_messages_goes_on_after_a_lack_of_memory,
+    a_lack_of_memory_does_not_hide_that_the_sender_is_lost,
 );
 scenarios!([shm]:
     a_full_shared_memory_mount_does_not_matter,

@@ -9,6 +9,10 @@ mod verbs;
 mod cards;
 #[path = "../faults/flow.rs"]
 mod flow;
+#[path = "../rogue_sockets/padding.rs"]
+mod padding;
+#[path = "../faults/receiving.rs"]
+mod receiving;
 mod rogue;
 #[path = "../faults/teardown.rs"]
 mod teardown;
@@ -18,6 +22,7 @@ mod wire;
 
 use cards::*;
 use flow::*;
+use receiving::*;
 use ringway_tests::scenarios;
 use rogue::*;
 use teardown::*;
@@ -33,6 +38,14 @@ scenarios!([roce_write, e810_send]:
     refused_connects_fail_by_kind_and_leak_nothing,
     a_handshake_given_up_at_any_step_leaks_nothing,
     handles_can_be_dropped_in_any_order,
+    a_landing_buffer_comes_back_when_the_sender_is_lost,
+    a_landing_buffer_can_be_taken_back_before_the_receive,
+    a_forgotten_borrow_is_let_go_of_by_any_later_look,
+    a_receive_that_lacks_memory_can_be_repeated,
+    a_stream_of_messages_goes_on_after_a_lack_of_memory,
+    a_lack_of_memory_does_not_hide_that_the_sender_is_lost,
+    a_ring_message_over_the_maximum_is_not_delivered,
+    padding_is_zero_whatever_the_ring_held,
     a_garbled_request_is_rejected_unseen,
     a_garbled_answer_fails_the_connect,
     requests_that_wait_are_bounded_in_number,

@@ -6,10 +6,11 @@ use ringway::{Connection, ErrorKind, Listener, RdmaMode};
 use ringway_card_model::Rule;
 use ringway_tests::{PATIENCE, Target, assert_fails, eventually};
 
+use crate::padding::assert_padding_is_zero;
 use crate::verbs::*;
 use crate::wire::{
-    RING, Victim, assert_prelude_then_protocol_error, changed, descriptor, garbled_frames,
-    garbled_greetings, greeting, prelude,
+    DATA, RING, Victim, assert_prelude_then_protocol_error, changed, descriptor, frame,
+    garbled_frames, garbled_greetings, greeting, prelude,
 };
 
 const ROOMY: Settings = Settings { queue: 64, cq: 128, ..USUAL };
@@ -125,6 +126,51 @@ pub(crate) fn garbled_frames_end_that_connection_alone(t: &Target) {
         eventually("the rogue is hung up on", || rogue.end.id.has_event());
     }
     victim.assert_unharmed();
+}
+
+pub(crate) fn a_ring_message_over_the_maximum_is_not_delivered(t: &Target) {
+    let victim = Victim::new(t, &t.config().max_message_size(5));
+    let (mut rogue, conn) = Rogue::connect(t, &victim);
+    rogue.post(0, &frame(DATA, &[1; 6]));
+    assert_prelude_then_protocol_error(conn, "a message over the maximum");
+}
+
+pub(crate) fn padding_is_zero_whatever_the_ring_held(t: &Target) {
+    let listener = t.listen();
+    let to = SocketAddr::new(t.ip(), listener.local_addr().port().unwrap());
+    let end = End::new(Id::towards(to, &[]).unwrap(), ROOMY).unwrap();
+    // One message is on its way at a time, so all sends can land in one place.
+    let buffer = [end.local(0, 512)];
+    (0..32).for_each(|id| end.receive(id, &buffer));
+    let mut request = in_mode(t, greeting(0));
+    request[8..16].copy_from_slice(&end.remote(0).remote_addr.to_le_bytes());
+    request[16..20].copy_from_slice(&end.remote(0).rkey.to_le_bytes());
+    end.connect(&request).unwrap();
+    let mut conn = listener.accept_timeout(PATIENCE).unwrap();
+    end.id.expect(RDMA_CM_EVENT_ESTABLISHED);
+
+    let (mut offset, mut unreturned) = (0, 0);
+    assert_padding_is_zero(&mut conn, |len| {
+        let arrival = std::iter::repeat_with(|| end.completion())
+            .find(|completion| completion.opcode & IBV_WC_RECV != 0)
+            .unwrap();
+        assert_eq!(arrival.byte_len as usize, len);
+        if u32::from_be(arrival.imm_data) & WRAP != 0 {
+            unreturned += RING - offset;
+            offset = 0;
+        }
+        let frame = end.bytes(if writes(t) { offset } else { 0 }, len);
+        offset += len;
+        unreturned += len;
+        let ring = if writes(t) { unreturned / (RING / 64) } else { 0 };
+        unreturned %= RING / 64;
+        let descriptors = u32::from(u64::from(frame[4]) != DATA);
+        end.receive(arrival.wr_id, &buffer);
+        let credit = CONTROL | ring as u32 | 1 << RECEIVES | descriptors << DESCRIPTORS;
+        end.post(credit, IBV_WR_SEND_WITH_IMM, &[], NOWHERE);
+        frame
+    });
+    conn.abort();
 }
 
 pub(crate) fn false_credits_and_notices_end_that_connection_alone(t: &Target) {

@@ -2,6 +2,7 @@
 //! That one connection must end with an error, and all others go on.
 
 mod handshake;
+mod padding;
 mod shm;
 mod tcp;
 mod wire;
@@ -21,6 +22,7 @@ scenarios!([shm]:
     an_answer_with_the_wrong_descriptors_fails_the_connect,
     shared_memory_can_be_neither_resized_nor_overwritten,
     garbage_in_the_ring_ends_that_connection_alone,
+    a_message_in_the_ring_over_the_maximum_is_not_delivered,
     a_descriptor_must_lie_in_sealed_memory,
     garbage_in_the_cursors_ends_that_connection_alone,
     a_peer_that_scribbles_all_the_time_causes_only_errors,
@@ -28,6 +30,8 @@ scenarios!([shm]:
 );
 scenarios!([tcp]:
     garbage_in_the_stream_ends_that_connection_alone,
+    a_frame_over_the_maximum_is_not_delivered,
+    padding_is_zero_whatever_the_ring_held,
     a_stream_cut_at_any_byte_gives_whole_messages_and_an_error,
     sizes_that_a_peer_asks_for_are_capped_before_anything_is_allocated,
 );

@@ -208,6 +208,15 @@ pub(crate) fn garbage_in_the_ring_ends_that_connection_alone(t: &Target) {
     }
 }
 
+pub(crate) fn a_message_in_the_ring_over_the_maximum_is_not_delivered(t: &Target) {
+    for untrusted in [false, true] {
+        let victim = Victim::new(t, &t.config().max_message_size(5).untrusted(untrusted));
+        let frames = [prelude(), frame(DATA, &[1; 6])].concat();
+        let (_rogue, conn) = Rogue::connect(&victim, ring_with(&frames));
+        assert_prelude_then_protocol_error(conn, "a message over the maximum");
+    }
+}
+
 pub(crate) fn a_descriptor_must_lie_in_sealed_memory(t: &Target) {
     let mut victim = Victim::new(t, &t.config());
     let (chunk, whole) = (|| Some(memory(4096, SEALED)), descriptor(4096, 0, 0, NEW_CHUNK));

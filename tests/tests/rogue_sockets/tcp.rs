@@ -7,6 +7,7 @@ use ringway::{Connection, ErrorKind};
 use ringway_tests::{PATIENCE, Target, assert_fails, assert_pattern, pattern};
 
 use crate::handshake::dial;
+use crate::padding::assert_padding_is_zero;
 use crate::wire::{
     DATA, Victim, assert_prelude_then_protocol_error, descriptor, frame, garbled_frames, greeting,
     prelude,
@@ -33,6 +34,25 @@ pub(crate) fn garbage_in_the_stream_ends_that_connection_alone(t: &Target) {
         );
     }
     victim.assert_unharmed();
+}
+
+pub(crate) fn a_frame_over_the_maximum_is_not_delivered(t: &Target) {
+    let victim = Victim::new(t, &t.config().max_message_size(5));
+    for len in [6, 1000] {
+        let (mut socket, conn) = connect(&victim, &greeting(0));
+        socket.write_all(&[prelude(), frame(DATA, &vec![1; len])].concat()).unwrap();
+        assert_prelude_then_protocol_error(conn, "a message over the maximum");
+    }
+}
+
+pub(crate) fn padding_is_zero_whatever_the_ring_held(t: &Target) {
+    let victim = Victim::new(t, &t.config());
+    let (mut socket, mut conn) = connect(&victim, &greeting(0));
+    assert_padding_is_zero(&mut conn, |len| {
+        let mut frame = vec![0; len];
+        socket.read_exact(&mut frame).unwrap();
+        frame
+    });
 }
 
 pub(crate) fn a_stream_cut_at_any_byte_gives_whole_messages_and_an_error(t: &Target) {

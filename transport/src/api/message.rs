@@ -55,7 +55,8 @@ impl From<Message> for bytes::Bytes {
 }
 
 /// A received message, lent where it landed. It dereferences to the payload, aligned as a
-/// [`Message`]'s is. Its room goes back to the sender after it is dropped.
+/// [`Message`]'s is. Its room goes back to the sender after it is dropped or, if it is
+/// forgotten, when the receiver next looks for a message.
 pub struct MessageRef<'a> {
     rx: &'a mut Rx,
     place: Place,

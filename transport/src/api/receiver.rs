@@ -17,6 +17,11 @@ macro_rules! receiving_calls {
         /// # Errors
         /// [`PeerLost`](crate::ErrorKind::PeerLost), or another end of the connection, after the
         /// messages that came before it. The error then repeats.
+        ///
+        /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit) if the process has no memory, descriptor
+        /// or mapping for the next message. That consumes nothing and leaves the connection working: a
+        /// later call gets the message once there is room. Until then the connection stays readable,
+        /// so pause before trying again.
         #[inline]
         pub fn recv(&mut self) -> crate::Result<Option<crate::Message>> {
             crate::Message::take(&mut self.rx, crate::patience::Patience::Forever)?.waited()
@@ -138,6 +143,7 @@ macro_rules! receiving_calls {
         /// Has the message that [`peek`](Self::peek) showed land in `buf`. It never blocks: the next
         /// receive gives the message, and [`Message::into_buf`](crate::Message::into_buf) the buffer.
         /// A pool message lands there directly on RDMA and TCP; all else costs one counted copy.
+        /// If the connection fails first, [`take_landing`](Self::take_landing) gives the buffer back.
         ///
         /// # Errors
         /// [`TooLarge`](crate::ErrorKind::TooLarge) if the message is over the buffer's capacity,
@@ -151,8 +157,20 @@ macro_rules! receiving_calls {
             self.rx.land_in(buf)
         }
 
-        /// Whether the last receive found a big message whose payload is still on its way. So a connection
-        /// that gave nothing is not idle, and closing it would discard a message.
+        /// Takes back the buffer that [`land_in`](Self::land_in) was given: before the payload has
+        /// begun to land in it, or after a receive has reported the end of the connection. It never
+        /// blocks, and no device can touch a buffer that it returns. The buffer has the message's
+        /// length, and may hold parts of it.
+        ///
+        /// `None` if there is no such buffer, or while the payload is landing. Then receive until the
+        /// message or an error comes.
+        pub fn take_landing(&mut self) -> Option<crate::Buf> {
+            self.rx.take_landing()
+        }
+
+        /// Whether the last receive found a big message whose payload is still on its way, or had no
+        /// memory for it. So a connection that gave nothing is not idle, and closing it would discard a
+        /// message.
         pub fn is_arriving(&self) -> bool {
             self.rx.end.is_arriving()
         }

@@ -177,8 +177,7 @@ impl Tx {
         let (record, rest) = self.payload_mut(frame_len).split_at_mut(Descriptor::LEN);
         record.copy_from_slice(&Descriptor { len, place, slot }.encode());
         rest.copy_from_slice(header);
-        self.writer
-            .commit(&self.ring, Header::new(Kind::Descriptor, frame_len as u32).urgent(urgent));
+        self.end_frame(Header::new(Kind::Descriptor, frame_len as u32).urgent(urgent));
         self.stats.messages_sent += 1;
         self.stats.bytes_sent += len as u64;
         self.count_copies(-1);

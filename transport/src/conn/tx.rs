@@ -159,9 +159,31 @@ impl Tx {
 
     #[inline(always)]
     fn commit_frame(&mut self, len: usize, urgent: bool) {
-        self.writer.commit(&self.ring, Header::new(Kind::Data, len as u32).urgent(urgent));
+        self.end_frame(Header::new(Kind::Data, len as u32).urgent(urgent));
         self.stats.messages_sent += 1;
         self.stats.bytes_sent += len as u64;
+    }
+
+    /// Ends the frame whose payload has been written.
+    #[inline(always)]
+    pub(super) fn end_frame(&mut self, header: Header) {
+        // A shared-memory peer can read the whole ring in any case.
+        if !matches!(self.outlet, AnyOutlet::Shm(_)) {
+            self.clear_padding(header);
+        }
+        self.writer.commit(&self.ring, header);
+    }
+
+    /// The padding goes on the wire, and holds what an earlier lap or an unsent slot left there.
+    #[inline(always)]
+    fn clear_padding(&mut self, header: Header) {
+        let start = self.writer.payload_offset() + header.payload_len();
+        if self.writer.fits(header.size() + FRAME_ALIGN) {
+            // One store of a fixed size. What it clears beyond the frame is in our own window.
+            self.ring.lend_mut(start..start + FRAME_ALIGN).fill(0);
+        } else {
+            self.ring.lend_mut(start..self.writer.offset() + header.size()).fill(0);
+        }
     }
 
     #[inline]

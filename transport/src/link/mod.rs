@@ -111,18 +111,25 @@ pub(crate) enum Fetched {
     Lent(Lease),
 }
 
-/// A back end's receiving half. No call blocks. An error ends the connection.
+/// A back end's receiving half. No call blocks. An error ends the connection, unless the call says
+/// otherwise.
 pub(crate) trait Inlet: Sleeper {
     /// Deals with what the reader found in place of a message. All that was lent is back by now.
     fn refill(&mut self, reader: &mut Reader, found: Look) -> Result<Refill>;
     /// Gets the payload of the oldest descriptor, over as many calls as that takes. It may take
-    /// `into` to land in.
+    /// `into` to land in. `ResourceLimit` leaves the connection working: nothing has changed, `into`
+    /// included, and the call will be repeated.
     fn fetch(
         &mut self,
         reader: &mut Reader,
         descriptor: &Descriptor,
         into: &mut Option<Buf>,
     ) -> Result<Option<Fetched>>;
+    /// After `fetch` has ended the connection: the buffer that it took from `into`, if any. No device
+    /// can touch it any more.
+    fn take_unfinished(&mut self) -> Option<Buf> {
+        None
+    }
     /// Whether to `prefetch` one more descriptor, if it is the next frame.
     fn wants_prefetch(&self) -> bool {
         false

@@ -83,7 +83,8 @@ macro_rules! async_receiving_calls {
         /// Cancel safe: a receive that is cancelled has consumed nothing.
         ///
         /// # Errors
-        /// As for the blocking `recv`.
+        /// As for the blocking `recv`. After [`ResourceLimit`](crate::ErrorKind::ResourceLimit) the
+        /// connection works and the message waits, so pause and receive again.
         #[inline]
         pub async fn recv(&mut self) -> crate::Result<Option<Message>> {
             poll_fn(|context| self.poll_recv(context)).await
@@ -227,6 +228,12 @@ macro_rules! async_receiving_calls {
             self.inbound.rx.land_in(buf)
         }
 
+        /// Takes back the buffer that [`land_in`](Self::land_in) was given, as the blocking
+        /// [`take_landing`](crate::Receiver::take_landing) does. It never waits.
+        pub fn take_landing(&mut self) -> Option<crate::Buf> {
+            self.inbound.rx.take_landing()
+        }
+
         /// Whether a big message's payload is still on its way; see the blocking
         /// [`is_arriving`](crate::Receiver::is_arriving).
         pub fn is_arriving(&self) -> bool {
@@ -275,7 +282,8 @@ macro_rules! half_calls {
 
 macro_rules! stream {
     ($($handle:ty),*) => {$(
-        /// It ends when the peer has finished. A failure is its last item.
+        /// It ends when the peer has finished. A failure is its last item, except for
+        /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit), after which the message still waits.
         impl futures_core::Stream for $handle {
             type Item = crate::Result<Message>;
 
@@ -284,7 +292,9 @@ macro_rules! stream {
                     return Poll::Ready(None);
                 }
                 let received = ready!(self.poll_recv(context));
-                self.inbound.failed = received.is_err();
+                self.inbound.failed = received
+                    .as_ref()
+                    .is_err_and(|error| error.kind() != crate::ErrorKind::ResourceLimit);
                 Poll::Ready(received.transpose())
             }
         }

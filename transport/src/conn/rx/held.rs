@@ -8,7 +8,7 @@ use ringway_ring::{Header, Kind, Look};
 use super::{Front, Rx, Taken};
 use crate::conn::body::{Aligned, HeaderBytes};
 use crate::conn::lend::foreign;
-use crate::conn::{Body, TryRecv};
+use crate::conn::{Body, TryRecv, Watched};
 use crate::error::{Error, ErrorKind, Result, Returned};
 use crate::link::{Fetched, Refill};
 use crate::os::process::Birth;
@@ -67,10 +67,15 @@ impl Rx {
         Err(Returned::new(error, buf))
     }
 
+    /// The buffer that `land_in` was given, unless the back end is landing a payload in it.
+    pub(crate) fn take_landing(&mut self) -> Option<Buf> {
+        let buf = self.destination.take()?;
+        self.has_landing = false;
+        Some(buf)
+    }
+
     #[inline(never)]
     pub(super) fn take_held(&mut self, front: Front) -> Result<TryRecv<Taken>> {
-        // A message whose borrow was forgotten.
-        self.held = None;
         let (mut body, copied) = match front {
             Front::Ring(header) => (self.copy_frame(header), true),
             Front::Big if !self.fetch()? => return Ok(TryRecv::Empty),
@@ -130,15 +135,36 @@ impl Rx {
     fn fetch_first(&mut self) -> Result<bool> {
         let first = &mut self.arrivals[0];
         if first.fetched.is_none() {
-            first.started = true;
             // The peer can rewrite a frame between `land_in` and now.
             self.destination.take_if(|buf| buf.len() != first.descriptor.len);
             match self.inlet.fetch(&mut self.reader, &first.descriptor, &mut self.destination) {
-                Ok(fetched) => first.fetched = fetched,
-                Err(error) => return Err(self.fail(error)),
+                Ok(fetched) => {
+                    first.started = true;
+                    first.fetched = fetched;
+                }
+                Err(error) => return Err(self.fetch_failed(error)),
             }
         }
         Ok(self.arrivals[0].fetched.is_some())
+    }
+
+    /// A shortage leaves the arrival at the front for a later call. Any other error ends the connection.
+    #[cold]
+    fn fetch_failed(&mut self, error: Error) -> Error {
+        let is_shortage = |error: &Error| error.kind() == ErrorKind::ResourceLimit;
+        // A back end repeats the connection's fault, which is final whatever its kind.
+        if is_shortage(&error) && !self.end.common.fault().is_some_and(is_shortage) {
+            self.end.arriving.store(true, Ordering::Relaxed);
+            // No descriptor will tell an event loop of this message again.
+            self.nudge();
+            let advice = "the message waits, so receive again when there is room";
+            return error.explained(ErrorKind::ResourceLimit, advice).about(&self.end.common.peer);
+        }
+        let unfinished = self.inlet.take_unfinished();
+        if self.has_landing && self.destination.is_none() {
+            self.destination = unfinished;
+        }
+        self.fail(error)
     }
 
     fn prefetch(&mut self) -> bool {

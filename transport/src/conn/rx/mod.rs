@@ -1,5 +1,6 @@
 //! The receiving half. Invariant: a message is consumed only by the step that hands it to the caller;
-//! all progress before that is kept here, so a receive that times out or is cancelled loses nothing.
+//! all progress before that is kept here, so a receive that times out, is cancelled or lacks memory
+//! loses nothing.
 //!
 //! Ring space goes back to the sender only inside a later call, when the borrow of the last message
 //! has ended.
@@ -62,7 +63,7 @@ pub(crate) struct Rx {
     inlet: AnyInlet,
     pub(crate) end: Arc<End>,
     arrivals: VecDeque<Arrival>,
-    /// Where the application wants the next message.
+    /// Where the application wants the next message, while the back end is not landing it there.
     destination: Option<Buf>,
     /// It has said so for this message, though the back end may have taken the buffer since.
     has_landing: bool,
@@ -90,7 +91,7 @@ impl Rx {
         waiter: Waiter,
     ) -> Self {
         Self {
-            reader: Reader::default(),
+            reader: Reader::with_limit(end.info.max_ring_message_size as u32),
             ring,
             direct: end.common.birth.only_if(!distrusts_ring),
             polled: end.info.backend == Backend::Shm,
@@ -272,6 +273,7 @@ impl Rx {
     #[inline]
     fn front(&mut self) -> Result<TryRecv<Front>> {
         self.end.common.birth.check()?;
+        self.release_forgotten();
         if let Some(ended) = &self.ended {
             return ended.clone().map(|()| TryRecv::Closed);
         }
@@ -281,6 +283,7 @@ impl Rx {
         for _ in 0..REFILLS_PER_LOOK {
             let refill = match self.reader.look(&self.ring) {
                 Look::Frame(Kind::Data, header) => {
+                    self.check_len(header.payload_len())?;
                     return Ok(TryRecv::Message(Front::Ring(header)));
                 }
                 Look::Frame(Kind::Descriptor, header) => return self.arrive(header),
@@ -297,6 +300,25 @@ impl Rx {
             }
         }
         Err(self.fail(Error::protocol("frames without end that carry no message")))
+    }
+
+    /// Drops a message whose borrow was forgotten, since its sender may need it back before it can send
+    /// the next. No borrow is alive while anyone looks for a message.
+    #[inline]
+    fn release_forgotten(&mut self) {
+        if self.held.is_some() {
+            self.let_go();
+        }
+    }
+
+    #[inline]
+    fn check_len(&mut self, len: usize) -> Result<()> {
+        let limit = self.end.info.max_ring_message_size;
+        if len <= limit {
+            return Ok(());
+        }
+        let what = format!("a ring message of {len} bytes, over the maximum of {limit}");
+        Err(self.fail(Error::protocol(what)))
     }
 
     #[cold]
@@ -335,8 +357,11 @@ impl Rx {
     }
 
     pub(super) fn is_pressing(&mut self) -> bool {
-        let settled = !self.end.common.birth.is_here() || self.ended.is_some();
-        settled
+        if !self.end.common.birth.is_here() {
+            return true;
+        }
+        self.release_forgotten();
+        self.ended.is_some()
             || !self.arrivals.is_empty()
             || self.inlet.is_pressing(&mut self.reader).unwrap_or(true)
             || self.end.common.fault().is_some()

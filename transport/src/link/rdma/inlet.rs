@@ -34,14 +34,37 @@ impl RdmaInlet {
     }
 
     fn start(&mut self, descriptor: &Descriptor, into: Option<Buf>) -> Result<()> {
-        let buf = into.map_or_else(|| self.rdma.common.pool.landing(descriptor.len), Ok)?;
+        let chosen = into.is_some();
+        let buf = into.map_or_else(|| self.allocate(descriptor.len), Ok)?;
         // Receiving never waits for locked memory, nor fails for lack of it.
         let pin = (!buf.is_empty()).then(|| (self.rdma.registrar)(buf.chunk()).ok()).flatten();
         let mut reaper = lock(&self.rdma.reaper);
-        reaper.inbox.state.pulls.push(Pull::new(descriptor, buf, pin));
+        reaper.inbox.state.pulls.push(Pull::new(descriptor, buf, pin, chosen));
         reaper.inbox.settle(&self.rdma);
         self.pulling += 1;
         Ok(())
+    }
+
+    /// A buffer for a payload. A lack of memory is not worth waiting out if nothing can be read any more.
+    fn allocate(&self, len: usize) -> Result<Buf> {
+        self.rdma.common.pool.landing(len).or_else(|shortage| {
+            check_alive(&self.rdma, &lock(&self.rdma.reaper))?;
+            Err(shortage)
+        })
+    }
+}
+
+impl Drop for RdmaInlet {
+    fn drop(&mut self) {
+        if self.rdma.common.birth.is_here() {
+            let mut reaper = lock(&self.rdma.reaper);
+            let is_torn_down = reaper.inbox.resources.is_none();
+            let pulls = &mut reaper.inbox.state.pulls;
+            pulls.disown();
+            if is_torn_down {
+                pulls.fail();
+            }
+        }
     }
 }
 
@@ -96,6 +119,12 @@ impl Inlet for RdmaInlet {
             None => check_alive(&self.rdma, &reaper)?,
         }
         Ok(fetched)
+    }
+
+    fn take_unfinished(&mut self) -> Option<Buf> {
+        let mut reaper = lock(&self.rdma.reaper);
+        let is_torn_down = reaper.inbox.resources.is_none();
+        if is_torn_down { reaper.inbox.state.pulls.take_unfinished() } else { None }
     }
 
     fn wants_prefetch(&self) -> bool {

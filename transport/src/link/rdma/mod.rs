@@ -72,12 +72,24 @@ fn device_removed() -> Error {
     Error::new(ErrorKind::DeviceRemoved, "the RDMA device was removed")
 }
 
-/// A verb that fails on a working connection.
+/// A verb that fails on a device that worked before.
 #[cold]
 fn verb_failed(action: &str, cause: io::Error) -> Error {
     match cause.raw_os_error() {
         Some(libc::EIO | libc::ENODEV) => device_removed(),
         _ => Error::os(action, cause),
+    }
+}
+
+/// A failed verb that ends an open connection. It is never `ResourceLimit`, which tells a receiver to
+/// try again.
+#[cold]
+fn fatal_verb_error(action: &str, cause: io::Error) -> Error {
+    match verb_failed(action, cause) {
+        error if error.kind() == ErrorKind::ResourceLimit => {
+            error.explained(ErrorKind::Other, "the connection has ended")
+        }
+        error => error,
     }
 }
 
@@ -120,7 +132,7 @@ impl Rdma {
                     watch.unconfirmed = watch.unconfirmed.map(|_| Some(Instant::now()));
                 }
                 Ok(Some(_)) => {}
-                Err(cause) => return Some(verb_failed("read a connection event", cause)),
+                Err(cause) => return Some(fatal_verb_error("read a connection event", cause)),
             }
         }
         if watch.unconfirmed.flatten().is_some_and(|deadline| deadline <= Instant::now()) {

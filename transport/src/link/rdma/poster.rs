@@ -10,7 +10,7 @@ use ringway_ring::{Budget, Credit, Debts, Flags, Notice};
 use ringway_verbs_sys as sys;
 
 use super::endpoint::Resources;
-use super::verb_failed;
+use super::fatal_verb_error;
 use crate::error::{Error, Result};
 use crate::link::Common;
 use crate::os::pages::Pages;
@@ -267,7 +267,7 @@ impl Poster {
             Some(resources) => resources
                 .queue
                 .post(work)
-                .map_err(|cause| common.fail(verb_failed("post a send", cause))),
+                .map_err(|cause| common.fail(fatal_verb_error("post a send", cause))),
             None => Err(common.send_error()),
         }
     }

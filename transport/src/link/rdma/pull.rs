@@ -39,15 +39,18 @@ pub(super) struct Pull {
     /// `None` if the buffer could not be registered. The bytes then come through the bounce buffer.
     pin: Option<Pin>,
     bounced: bool,
+    /// The application chose the buffer, and can ask for it if the pull fails. Only the oldest can be.
+    chosen: bool,
     remote: (u64, RemoteKey),
     asked: usize,
     got: usize,
 }
 
 impl Pull {
-    pub(super) fn new(descriptor: &Descriptor, buf: Buf, pin: Option<Pin>) -> Self {
+    pub(super) fn new(descriptor: &Descriptor, buf: Buf, pin: Option<Pin>, chosen: bool) -> Self {
         let remote = (descriptor.place.address, RemoteKey(descriptor.place.key));
-        Self { bounced: pin.is_none() && !buf.is_empty(), buf, pin, remote, asked: 0, got: 0 }
+        let bounced = pin.is_none() && !buf.is_empty();
+        Self { buf, pin, bounced, chosen, remote, asked: 0, got: 0 }
     }
 }
 
@@ -180,9 +183,22 @@ impl Pulls {
         !self.is_reading()
     }
 
-    /// The queue pair is gone. What is whole can still be taken.
+    /// The queue pair is gone. What is whole can still be taken, and so can a chosen buffer.
     pub(super) fn fail(&mut self) {
         self.reads.clear();
-        self.queue.truncate(self.whole);
+        let chosen = self.queue.front().is_some_and(|pull| pull.chosen);
+        self.queue.truncate(self.whole.max(chosen.into()));
+    }
+
+    /// The buffer of the oldest pull, once the queue pair is gone and `take` has nothing.
+    pub(super) fn take_unfinished(&mut self) -> Option<Buf> {
+        self.queue.pop_front().map(|pull| pull.buf)
+    }
+
+    /// The application can no longer ask for a buffer that it chose.
+    pub(super) fn disown(&mut self) {
+        if let Some(pull) = self.queue.front_mut() {
+            pull.chosen = false;
+        }
     }
 }

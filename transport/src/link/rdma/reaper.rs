@@ -12,7 +12,7 @@ use super::endpoint::Resources;
 use super::landing::Landing;
 use super::poster::{READ_ID, SEND_ID};
 use super::pull::Pulls;
-use super::{Rdma, device_removed, verb_failed};
+use super::{Rdma, device_removed, fatal_verb_error};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::lock;
 use crate::os::queue::{Completion, Queue};
@@ -208,7 +208,7 @@ impl State {
         let mut tally =
             std::mem::replace(&mut self.tally, Tally { heard_from_peer, ..Tally::default() });
         let owed = self.landing.give_back(queue).unwrap_or_else(|cause| {
-            tally.error.get_or_insert(verb_failed("post a receive", cause));
+            tally.error.get_or_insert(fatal_verb_error("post a receive", cause));
             (0, 0)
         });
         let mut poster = lock(&rdma.poster);
@@ -273,7 +273,7 @@ impl Reaping<'_> {
     fn call(&self, action: &str, verb: impl FnOnce(&Queue) -> std::io::Result<()>) {
         if let Some(Err(cause)) = self.1.resources.as_ref().map(|resources| verb(&resources.queue))
         {
-            self.0.common.fail(verb_failed(action, cause));
+            self.0.common.fail(fatal_verb_error(action, cause));
         }
     }
 }
@@ -296,7 +296,7 @@ impl Completions for Reaping<'_> {
         let mut left = resources.capacity;
         loop {
             let count = resources.queue.poll(completions).unwrap_or_else(|cause| {
-                rdma.common.fail(verb_failed("poll the completion queue", cause));
+                rdma.common.fail(fatal_verb_error("poll the completion queue", cause));
                 0
             });
             for completion in &completions[..count] {

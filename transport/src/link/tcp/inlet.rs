@@ -67,6 +67,15 @@ impl TcpInlet {
         self.tcp.common.fault().expect("a failed read records why").clone()
     }
 
+    /// A buffer for the next payload. A lack of memory is not worth waiting out if the stream has
+    /// ended before the payload does.
+    fn allocate(&self, reader: &Reader, len: usize) -> Result<Buf> {
+        self.tcp.common.pool.landing(len).map_err(|shortage| match self.tcp.common.fault() {
+            Some(fault) if self.filled - reader.offset() + self.tcp.unread() < len => fault.clone(),
+            _ => shortage,
+        })
+    }
+
     /// Starts on a payload with the part of it that was read along with the frames.
     fn begin(&mut self, reader: &mut Reader, mut buf: Buf) -> Landing {
         let (at, len) = (reader.offset(), buf.len());
@@ -115,7 +124,7 @@ impl Inlet for TcpInlet {
         let mut landing = match self.landing.take() {
             Some(landing) => landing,
             None => {
-                let buf = into.take().map_or_else(|| self.tcp.common.pool.landing(len), Ok)?;
+                let buf = into.take().map_or_else(|| self.allocate(reader, len), Ok)?;
                 self.begin(reader, buf)
             }
         };
@@ -124,7 +133,10 @@ impl Inlet for TcpInlet {
             let zeros = &mut [0; FRAME_ALIGN][..left - payload.len()];
             let next = self.buffer.lend_mut(0..CAUTIOUS_READ);
             match self.tcp.read(&mut [payload, zeros, next].map(IoSliceMut::new)) {
-                None => return Err(self.fault()),
+                None => {
+                    self.landing = Some(landing);
+                    return Err(self.fault());
+                }
                 Some(0) => {
                     self.landing = Some(landing);
                     return Ok(None);
@@ -138,6 +150,10 @@ impl Inlet for TcpInlet {
         }
         self.cautious = len > self.buffer.len() / 4;
         Ok(Some(Fetched::Landed(landing.buf, landing.copied)))
+    }
+
+    fn take_unfinished(&mut self) -> Option<Buf> {
+        self.landing.take().map(|landing| landing.buf)
     }
 
     /// The kernel cannot tell frames apart, so this end wakes for all and looks through them.

@@ -32,7 +32,7 @@ use crate::stats::Stats;
 type Signoff = [u8; FRAME_ALIGN];
 
 /// How much unread input is looked through for a stop frame while the peer is still there.
-const PEEK_LIMIT: u64 = 16 << 10;
+const PEEK_LIMIT: usize = 16 << 10;
 /// Reads of unwanted input in one turn of the background thread.
 const DISCARDS_PER_TURN: usize = 16;
 
@@ -93,12 +93,18 @@ impl Tcp {
         }
     }
 
+    /// The bytes that wait in the socket.
+    fn unread(&self) -> usize {
+        // It fails only on a listening socket.
+        rustix::io::ioctl_fionread(&self.socket).unwrap_or(0) as usize
+    }
+
     /// Looks for the stop frame at the end of the unread input, if that is short enough.
-    fn peek_for_stop(&self, limit: u64) {
+    fn peek_for_stop(&self, limit: usize) {
         let tail = lock(&self.tail);
-        let unread = rustix::io::ioctl_fionread(&self.socket).unwrap_or(0);
+        let unread = self.unread();
         if (1..=limit).contains(&unread) && !self.common.peer_stopped() {
-            let (mut bytes, mut tail) = (vec![0; unread as usize], *tail);
+            let (mut bytes, mut tail) = (vec![0; unread], *tail);
             let peeked = net::recv(&self.socket, &mut bytes[..], RecvFlags::PEEK);
             follow(&mut tail, &bytes[..peeked.map_or(0, |(len, _)| len)]);
             if tail == self.their_stop {
@@ -109,7 +115,7 @@ impl Tcp {
 
     #[cold]
     fn lose_peer(&self, cause: Option<Errno>) -> Error {
-        self.peek_for_stop(u64::MAX);
+        self.peek_for_stop(usize::MAX);
         self.common.lose_peer(match cause {
             None | Some(Errno::CONNRESET | Errno::PIPE) => {
                 "its process ended, or it aborted the connection".into()
