@@ -25,6 +25,7 @@
 #![forbid(unsafe_code)]
 
 mod client;
+mod clock;
 mod error;
 mod frame;
 mod incoming;

@@ -10,6 +10,7 @@ use super::calls::Calls;
 use super::line::Line;
 use super::options::ClientOptions;
 use super::table::{CallId, Stage};
+use crate::clock::Clock;
 use crate::error::Result;
 use crate::incoming::{Payload, PayloadRef};
 use crate::method::Method;
@@ -57,7 +58,7 @@ impl Client {
     pub fn connect_with(address: impl AsRef<str>, options: &ClientOptions) -> Result<Self> {
         options.check()?;
         let conn = Connection::connect_with(&address, &options.config)?;
-        let calls = Calls::new(options, conn.info().max_message_size);
+        let calls = Calls::new(options, conn.info().max_message_size, Clock::System);
         Ok(Self { line: Line::new(conn, options.config.clone(), address.as_ref().into()), calls })
     }
 

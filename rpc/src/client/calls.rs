@@ -9,6 +9,7 @@ use ringway::MessageRef;
 
 use super::options::{ClientOptions, Redial};
 use super::table::{CallId, Stage, Table};
+use crate::clock::Clock;
 use crate::error::{Error, ErrorKind, Result};
 use crate::frame::{Frame, Port, Refusal, message_len, send_in_place};
 use crate::incoming::{Inbox, PayloadRef};
@@ -24,6 +25,8 @@ enum Link {
 
 pub(crate) struct Calls {
     pub(crate) table: Table,
+    /// What every instant here is read from.
+    pub(crate) clock: Clock,
     inbox: Inbox,
     link: Link,
     window: usize,
@@ -42,7 +45,7 @@ fn shutting_down() -> Error {
 }
 
 impl Calls {
-    pub(crate) fn new(options: &ClientOptions, limit: usize) -> Self {
+    pub(crate) fn new(options: &ClientOptions, limit: usize, clock: Clock) -> Self {
         Self {
             table: Table::default(),
             inbox: Inbox::default(),
@@ -50,9 +53,19 @@ impl Calls {
             window: options.window,
             timeout: options.timeout,
             limit,
-            redial: options.backoff.map(Redial::new),
+            redial: options.backoff.map(|backoff| Redial::new(backoff, clock.now())),
+            clock,
             untried: false,
             closing: false,
+        }
+    }
+
+    /// When a call that starts now must end.
+    #[inline(always)]
+    pub(crate) fn deadline_of<B>(&self, request: &Request<B>) -> Option<Instant> {
+        match request.deadline {
+            Some(own) => self.clock.convert(own?),
+            None => self.timeout.and_then(|timeout| self.clock.now().checked_add(timeout)),
         }
     }
 
@@ -64,9 +77,19 @@ impl Calls {
         kind: Kind,
         request: Request<B>,
     ) -> CallId {
-        let deadline = request.deadline.unwrap_or_else(|| {
-            self.timeout.and_then(|timeout| Instant::now().checked_add(timeout))
-        });
+        let deadline = self.deadline_of(&request);
+        self.start_until(out, kind, request, deadline)
+    }
+
+    /// Like [`start`](Self::start), for an owner that has asked for the [deadline](Self::deadline_of).
+    #[inline(always)]
+    pub(crate) fn start_until<B: Body>(
+        &mut self,
+        out: Option<&mut impl Port>,
+        kind: Kind,
+        request: Request<B>,
+        deadline: Option<Instant>,
+    ) -> CallId {
         let mut header =
             Header { kind, code: request.method, detail: 0, id: self.table.next_id().0 };
         let Request { body, attachment, .. } = request;
@@ -74,7 +97,7 @@ impl Calls {
         let sent = if attachment.is_none()
             && !self.has_backlog()
             && self.admits(kind)
-            && stamp(&mut header, deadline)
+            && stamp(&mut header, deadline, &self.clock)
             && let Ok(slot) = out.try_reserve(message_len(&body))
         {
             send_in_place(slot, header, body)
@@ -159,7 +182,7 @@ impl Calls {
             }
             let id = CallId(header.id);
             let (frame, deadline) = self.table.first_waiting().expect("just seen");
-            if !stamp(&mut frame.header, *deadline) {
+            if !stamp(&mut frame.header, *deadline, &self.clock) {
                 self.table.give_up(id, Error::deadline());
                 continue;
             }
@@ -276,7 +299,7 @@ impl Calls {
     }
 
     pub(crate) fn dial_failed(&mut self, error: Error) {
-        if !self.redial.as_mut().is_some_and(|redial| redial.fail(Instant::now())) {
+        if !self.redial.as_mut().is_some_and(|redial| redial.fail(self.clock.now())) {
             self.table.fail_all(Stage::Waiting, &error);
         }
         (self.link, self.untried) = (Link::Down(error), false);
@@ -295,9 +318,9 @@ fn flush_one_way(out: &mut impl Port, kind: Kind) -> ringway::Result<()> {
 
 /// Writes the time that is left into a header. Returns false if there is none.
 #[inline]
-fn stamp(header: &mut Header, deadline: Option<Instant>) -> bool {
+fn stamp(header: &mut Header, deadline: Option<Instant>, clock: &Clock) -> bool {
     deadline.is_none_or(|deadline| {
-        let left = deadline.saturating_duration_since(Instant::now());
+        let left = deadline.saturating_duration_since(clock.now());
         header.set_timeout(left);
         !left.is_zero()
     })

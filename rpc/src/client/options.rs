@@ -103,8 +103,8 @@ pub(crate) struct Redial {
 }
 
 impl Redial {
-    pub(crate) fn new(backoff: Backoff) -> Self {
-        Self { backoff, failures: 0, at: Instant::now() }
+    pub(crate) fn new(backoff: Backoff, now: Instant) -> Self {
+        Self { backoff, failures: 0, at: now }
     }
 
     pub(crate) fn reset(&mut self) {
@@ -129,7 +129,7 @@ mod tests {
     #[test]
     fn pauses_double_up_to_the_longest_and_start_over_after_giving_up() {
         let (now, ms) = (Instant::now(), Duration::from_millis);
-        let mut redial = Redial::new(Backoff::default().pauses(ms(10), ms(50)).attempts(5));
+        let mut redial = Redial::new(Backoff::default().pauses(ms(10), ms(50)).attempts(5), now);
         for (most, goes_on) in
             [(10, true), (20, true), (40, true), (50, true), (50, false), (10, true)]
         {

@@ -69,7 +69,8 @@ macro_rules! call_parts {
             }
 
             /// When the caller stops waiting: the time that it had left when it sent the call, from
-            /// when the server read it. The two ends need no common clock.
+            /// when the server read it. The two ends need no common clock. This is on the system's
+            /// clock, also where tokio's is paused.
             pub fn deadline(&self) -> Option<Instant> {
                 self.deadline
             }

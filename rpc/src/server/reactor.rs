@@ -13,6 +13,7 @@ use super::caller::Finished;
 use super::options::ServerOptions;
 use super::router::Router;
 use super::session::{Need, Next, Session};
+use crate::clock::Clock;
 use crate::error::Result;
 
 /// Serves a [`Router`] on a [`Reactor`]: a call is read, handled and answered on one pinned thread,
@@ -133,7 +134,8 @@ fn attend(conn: &mut Context<'_, State>, state: &mut State, event: Event<'_>, sh
 
 impl Peer {
     fn new(conn: &Context<'_, State>, shared: &Shared) -> Option<Self> {
-        let session = Session::new(conn.info()?, conn.pool()?, shared.options.max_pending);
+        let session =
+            Session::new(conn.info()?, conn.pool()?, shared.options.max_pending, Clock::System);
         let (handle, (sender, finished)) = (conn.handle().clone(), mpsc::channel());
         let post = Arc::new(move |call| {
             // If the connection has ended, nobody wants the answer.

@@ -12,6 +12,7 @@ use ringway::{Info, MessageRef, Pool};
 
 use super::call::{CallRef, Origin};
 use super::caller::{Caller, Finished};
+use crate::clock::Clock;
 use crate::frame::{Frame, Port, Refusal};
 use crate::incoming::Inbox;
 use crate::wire::{Header, Kind, Malformed};
@@ -75,6 +76,8 @@ pub(crate) struct Session<T: Cancel> {
     /// The connection is to be aborted.
     broken: bool,
     closing: Option<Closing>,
+    /// That of the owner's timers. A handler is shown its deadline on the system's.
+    clock: Clock,
 }
 
 struct Closing {
@@ -84,7 +87,7 @@ struct Closing {
 }
 
 impl<T: Cancel> Session<T> {
-    pub(crate) fn new(info: &Info, pool: &Pool, max_pending: usize) -> Self {
+    pub(crate) fn new(info: &Info, pool: &Pool, max_pending: usize, clock: Clock) -> Self {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let id = MADE.fetch_add(1, Ordering::Relaxed);
         Self {
@@ -99,6 +102,7 @@ impl<T: Cancel> Session<T> {
             writes: true,
             broken: false,
             closing: None,
+            clock,
         }
     }
 
@@ -194,14 +198,14 @@ impl<T: Cancel> Session<T> {
         if self.broken {
             return Next::Abort;
         }
-        let probe = (need == Need::Nothing && self.writes).then(|| Instant::now() + PROBE);
+        let probe = (need == Need::Nothing && self.writes).then(|| self.clock.now() + PROBE);
         let busy =
             arriving || self.inbox.is_midway() || !self.awaited.is_empty() || self.one_way > 0;
         let idle = !busy && need == Need::Message;
         let Some(Closing { grace_end, quiet_end }) = &mut self.closing else {
             return Next::Wait(need, probe);
         };
-        let now = Instant::now();
+        let now = self.clock.now();
         *quiet_end = idle.then(|| quiet_end.unwrap_or(now + QUIET));
         let is_over = |end: Option<Instant>| end.is_some_and(|end| end <= now);
         match is_over(*grace_end) {

@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::driver::{self, Shared};
+use super::timer::CallTimer;
 use crate::client::table::{Outcome, Stage};
 use crate::client::{CallId, ClientOptions};
 use crate::error::{Error, Result};
@@ -21,6 +22,9 @@ use crate::wire::Kind;
 
 /// Makes calls on one connection from any number of tasks. Clones share the connection, which closes
 /// when the last clone and the last call's future are gone.
+///
+/// Replies are read by a task in the runtime that the client was made in. A call that is awaited in
+/// another runtime is answered only while the first is driven, but meets its deadline in any case.
 ///
 /// As a [`Service`](tower_service::Service) it is ready while its window has room. Readiness reserves
 /// nothing: a call that finds no room waits in the client.
@@ -88,9 +92,12 @@ impl Client {
 
     fn open(&self, kind: Kind, request: Request<impl Body>) -> Open {
         let state = &mut *self.0.shared.lock();
-        let id = state.calls.start(state.tx.as_mut().map(Sender::batch).as_mut(), kind, request);
+        let deadline = state.calls.deadline_of(&request);
+        let mut out = state.tx.as_mut().map(Sender::batch);
+        let id = state.calls.start_until(out.as_mut(), kind, request, deadline);
+        drop(out);
         state.tell_task();
-        Open { client: self.clone(), id: Some(id) }
+        Open { client: self.clone(), id: Some(id), timer: deadline.map(CallTimer::new) }
     }
 
     /// The pool to take attachments from. A reconnect brings a new one, unless
@@ -162,18 +169,24 @@ impl fmt::Debug for Client {
 struct Open {
     client: Client,
     id: Option<CallId>,
+    timer: Option<CallTimer>,
 }
 
 impl Open {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
         let id = self.id.expect("a call's future was polled after it was ready");
-        let table = &mut self.client.0.shared.lock().calls.table;
-        if table.stage(id) != Stage::Ended {
-            table.watch(id, cx.waker());
-            return Poll::Pending;
+        let state = &mut *self.client.0.shared.lock();
+        let calls = &mut state.calls;
+        if calls.table.stage(id) != Stage::Ended {
+            if self.timer.as_mut().is_none_or(|timer| timer.poll(cx, &calls.clock).is_pending()) {
+                calls.table.watch(id, cx.waker());
+                return Poll::Pending;
+            }
+            calls.table.give_up(id, Error::deadline());
+            state.tell_task();
         }
         self.id = None;
-        Poll::Ready(table.take(id))
+        Poll::Ready(state.calls.table.take(id))
     }
 }
 

@@ -10,9 +10,10 @@ use std::time::Instant;
 use ringway::tokio::{Connection, Receiver, Sender};
 use ringway::{Config, MessageRef, Pool, Stats, TryRecv};
 
-use super::wait::{Alarm, MESSAGES_PER_TURN, again};
+use super::wait::{Alarm, MESSAGES_PER_TURN, again, now};
 use crate::client::ClientOptions;
 use crate::client::calls::Calls;
+use crate::clock::Clock;
 use crate::error::{Error, ErrorKind, Result};
 use crate::shortage::{RETRY, can_retry_receive};
 
@@ -71,7 +72,7 @@ pub(super) async fn start(address: &str, options: &ClientOptions) -> Result<Shar
     let (address, config) = (address.to_owned(), options.config.clone());
     let (tx, rx) = Connection::connect_with(&address, &config).await?.into_split();
     let shared = Shared(Arc::new(Mutex::new(State {
-        calls: Calls::new(options, tx.info().max_message_size),
+        calls: Calls::new(options, tx.info().max_message_size, Clock::current()),
         pool: tx.pool().clone(),
         tx: Some(tx),
         received: Stats::default(),
@@ -118,7 +119,7 @@ impl Future for Driver {
             state.received = rx.stats();
             busy = matches!(outcome, Ok(Next::Turn) | Err(_));
             if let Ok(Next::Pause) = outcome {
-                retry = Some(Instant::now() + RETRY);
+                retry = Some(now() + RETRY);
             }
             if let Err(failure) = outcome {
                 state.tx.take().filter(|_| failure.is_some()).into_iter().for_each(Sender::abort);
@@ -132,7 +133,7 @@ impl Future for Driver {
         state.deadline = state.calls.table.next_deadline();
         let rang = self.alarm.poll(cx, state.deadline.into_iter().chain(retry).min()).is_ready();
         if rang {
-            state.calls.table.expire(Instant::now());
+            state.calls.table.expire(now());
         }
         if state.calls.has_room() {
             state.unready.drain(..).for_each(Waker::wake);
@@ -145,8 +146,7 @@ impl Future for Driver {
 impl Driver {
     /// Is ready when an attempt has ended.
     fn redial(&mut self, cx: &mut Context<'_>, state: &mut State) -> Poll<()> {
-        if self.dialling.is_none() && state.calls.next_dial().is_some_and(|at| at <= Instant::now())
-        {
+        if self.dialling.is_none() && state.calls.next_dial().is_some_and(|at| at <= now()) {
             let (address, config) = (self.address.clone(), self.config.clone());
             self.dialling =
                 Some(Box::pin(async move { Connection::connect_with(address, &config).await }));

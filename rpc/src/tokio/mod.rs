@@ -1,5 +1,6 @@
 //! An async client and server, as [`tower_service::Service`]s. They need a runtime with I/O and time
-//! enabled, and speak the same protocol as the blocking pair.
+//! enabled, and speak the same protocol as the blocking pair. Deadlines, back-off and the grace
+//! time run on tokio's clock, so a test can pause and advance them.
 //!
 //! ```
 //! use ringway_rpc::Method;
@@ -23,6 +24,7 @@ mod driver;
 mod router;
 mod server;
 mod tasks;
+mod timer;
 mod wait;
 
 pub use client::{Client, ResponseFuture};

@@ -4,7 +4,6 @@ use std::fmt;
 use std::future::{pending, poll_fn};
 use std::pin::pin;
 use std::task::{Context, Poll, ready};
-use std::time::Instant;
 
 use ringway::Address;
 use ringway::tokio::{Connection, Listener};
@@ -13,7 +12,7 @@ use tokio::task::JoinSet;
 use tower_service::Service;
 
 use super::tasks::{BoxError, serve};
-use super::wait::again;
+use super::wait::{again, now};
 use crate::error::{Error, ErrorKind, Result};
 use crate::outgoing::{Body, Response};
 use crate::server::{Call, ServerOptions};
@@ -55,7 +54,8 @@ impl Server {
     /// Serves for ever. Cancelling it aborts every connection and every call.
     ///
     /// # Errors
-    /// [`Transport`](crate::ErrorKind::Transport) if the listener's device is removed.
+    /// [`Transport`](crate::ErrorKind::Transport) if the listener's device is removed, or the runtime that
+    /// it was bound in has shut down.
     pub async fn serve<S, B>(self, service: S) -> Result<()>
     where
         S: Service<Call, Response = Response<B>, Error: Into<BoxError>, Future: Send>,
@@ -95,7 +95,7 @@ impl Server {
             again(cx)
         });
         let mut outcome = accepting.await;
-        stop.send_replace(Some(Instant::now().checked_add(grace)));
+        stop.send_replace(Some(now().checked_add(grace)));
         while let Some(ended) = connections.join_next().await {
             outcome = outcome.and(ended.unwrap_or_else(|_| {
                 let text = "a connection's task panicked, and its calls were not finished";
@@ -109,8 +109,8 @@ impl Server {
         match ready!(self.listener.poll_accept(cx)) {
             Ok(conn) => return Poll::Ready(Ok(conn)),
             Err(error) => {
-                use ringway::ErrorKind::{DeviceRemoved, Forked};
-                if matches!(error.kind(), DeviceRemoved | Forked) {
+                use ringway::ErrorKind::{Closed, DeviceRemoved, Forked};
+                if matches!(error.kind(), Closed | DeviceRemoved | Forked) {
                     return Poll::Ready(Err(error.into()));
                 }
                 tracing::warn!(%error, "cannot accept a client");

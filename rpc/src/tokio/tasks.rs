@@ -11,7 +11,8 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, JoinSet};
 use tower_service::Service;
 
-use super::wait::{Alarm, MESSAGES_PER_TURN, again};
+use super::wait::{Alarm, MESSAGES_PER_TURN, again, now};
+use crate::clock::Clock;
 use crate::error::{Error, Result};
 use crate::outgoing::{Body, Response};
 use crate::server::caller::{Caller, Finished};
@@ -61,7 +62,7 @@ where
         Ok(to.reply(response).0)
     };
     let outcome = match deadline {
-        Some(at) => tokio::time::timeout_at(at.into(), work)
+        Some(at) => tokio::time::timeout(at.saturating_duration_since(Instant::now()), work)
             .await
             .unwrap_or_else(|_| Err(Error::deadline())),
         None => work.await,
@@ -89,7 +90,7 @@ where
     B: Body + 'static,
 {
     let (mut tasks, (reports, finished)) = (JoinSet::new(), mpsc::unbounded_channel());
-    let session = Session::new(conn.info(), conn.pool(), options.max_pending);
+    let session = Session::new(conn.info(), conn.pool(), options.max_pending, Clock::current());
     let mut peer = Peer { conn: Some(conn), alarm: Alarm::default(), session, finished };
     let (mut stop, mut grace_end) = (pin!(stopped(stopping.clone())), None);
     let running = &mut tasks;
@@ -115,7 +116,7 @@ where
         return Err(options.grace_over());
     }
     let (Some(conn), Some(end)) = (conn, grace_end) else { return Ok(()) };
-    let left = end.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
+    let left = end.map_or(Duration::MAX, |end| end.saturating_duration_since(now()));
     match conn.close_timeout(left.max(LAST_WORD)).await {
         Err(error) if error.kind() == ringway::ErrorKind::Undelivered => Err(error.into()),
         _ => Ok(()),
@@ -124,7 +125,7 @@ where
 
 /// Waits for the shutdown, and gives the end of its grace time.
 async fn stopped(mut stopping: Stopping) -> Option<Instant> {
-    stopping.wait_for(Option::is_some).await.map_or(Some(Instant::now()), |end| end.flatten())
+    stopping.wait_for(Option::is_some).await.map_or(Some(now()), |end| end.flatten())
 }
 
 /// Waits for the one-way calls of a client that has left. Returns false if the grace time ends first.
@@ -200,7 +201,7 @@ impl Peer {
                 tracing::debug!(%error, "a connection failed");
                 return Poll::Ready(Next::Abort);
             }
-            retry = Some(Instant::now() + RETRY);
+            retry = Some(now() + RETRY);
             // A shutdown waits for the message as for one that is on its way.
             next = session.settle(&mut conn.batch(), false, true);
         }

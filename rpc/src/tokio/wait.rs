@@ -9,7 +9,12 @@ use tokio::time::Sleep;
 /// The most messages that a task reads before it lets others run: a default window.
 pub(super) const MESSAGES_PER_TURN: usize = 256;
 
-/// A timer that is moved only to an earlier time, so it may ring for nothing.
+/// The time on the current runtime's clock.
+pub(super) fn now() -> Instant {
+    tokio::time::Instant::now().into_std()
+}
+
+/// A timer on that clock. It is moved only to an earlier time, so it may ring for nothing.
 #[derive(Default)]
 pub(super) struct Alarm(Option<Pin<Box<Sleep>>>);
 

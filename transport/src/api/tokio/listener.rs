@@ -11,7 +11,7 @@ use super::gate::{Raw, register};
 use super::{Blocked, Connection, within};
 use crate::address::Address;
 use crate::config::Config;
-use crate::error::{Context as _, Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// The async twin of [`Listener`](crate::Listener). Several tasks may accept at once.
 pub struct Listener {
@@ -48,7 +48,8 @@ impl Listener {
     /// Waits for the next client, and accepts it. Cancel safe: no client is lost.
     ///
     /// # Errors
-    /// As for the blocking [`accept`](crate::Listener::accept).
+    /// As for the blocking [`accept`](crate::Listener::accept), and [`Closed`](ErrorKind::Closed) once
+    /// the runtime that it was made in has shut down.
     pub async fn accept(&self) -> Result<Connection> {
         self.next(Self::try_accept).await
     }
@@ -72,8 +73,7 @@ impl Listener {
     /// [`accept`](Self::accept), for a future of one's own. Only the last waker is woken.
     pub fn poll_accept(&self, context: &mut Context<'_>) -> Poll<Result<Connection>> {
         loop {
-            let mut news =
-                ready!(self.watched.poll_read_ready(context)).cannot("wait in the runtime")?;
+            let mut news = ready!(self.watched.poll_read_ready(context)).map_err(no_runtime)?;
             match self.try_accept().transpose() {
                 Some(accepted) => return Poll::Ready(accepted),
                 None => news.clear_ready(),
@@ -109,7 +109,7 @@ impl Listener {
     async fn next<T>(&self, take: impl Fn(&Self) -> Result<Option<T>>) -> Result<T> {
         loop {
             tokio::task::coop::consume_budget().await;
-            let mut news = self.watched.readable().await.cannot("wait in the runtime")?;
+            let mut news = self.watched.readable().await.map_err(no_runtime)?;
             match take(self).transpose() {
                 Some(taken) => return taken,
                 None => news.clear_ready(),
@@ -122,6 +122,11 @@ impl Listener {
     }
 }
 
+/// tokio fails a wait for readiness for this reason alone.
+fn no_runtime(_: std::io::Error) -> Error {
+    Error::new(ErrorKind::Closed, "the runtime that the listener was made in has shut down")
+}
+
 /// It panics outside a runtime, as tokio's own conversions do.
 impl TryFrom<crate::Listener> for Listener {
     type Error = Error;
@@ -131,8 +136,8 @@ impl TryFrom<crate::Listener> for Listener {
     }
 }
 
-/// The connections that it accepts. It ends only after [`DeviceRemoved`](ErrorKind::DeviceRemoved) or
-/// [`Forked`](ErrorKind::Forked).
+/// The connections that it accepts. It ends only after [`DeviceRemoved`](ErrorKind::DeviceRemoved),
+/// [`Forked`](ErrorKind::Forked) or [`Closed`](ErrorKind::Closed).
 impl futures_core::Stream for Listener {
     type Item = Result<Connection>;
 
@@ -141,9 +146,10 @@ impl futures_core::Stream for Listener {
             return Poll::Ready(None);
         }
         let accepted = ready!(self.poll_accept(context));
-        let is_last =
-            |error: &Error| matches!(error.kind(), ErrorKind::DeviceRemoved | ErrorKind::Forked);
-        self.ended = accepted.as_ref().is_err_and(is_last) && self.inner().has_news();
+        self.ended = accepted.as_ref().is_err_and(|error| match error.kind() {
+            ErrorKind::DeviceRemoved | ErrorKind::Forked => self.inner().has_news(),
+            kind => kind == ErrorKind::Closed,
+        });
         Poll::Ready(Some(accepted))
     }
 }
