@@ -1,0 +1,85 @@
+//! Runs scenarios against a build of this same program on another version of Ringway.
+//!
+//! `ringway-release-peer OTHER ADDRESS [MODE]` starts the program `OTHER` as its child, and both go
+//! through every scenario in step: once with the parent listening, and once with the child. The
+//! parent takes the first part in each, so the caller runs both builds as the parent.
+//!
+//! This uses only the API of the oldest release, and expects only what that release does.
+
+mod endings;
+mod messages;
+mod payload;
+mod rpc;
+mod setup;
+mod side;
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+
+use ringway::RdmaMode;
+
+use crate::side::Side;
+
+/// In the child, whether it listens: `true` or `false`.
+const CHILD_LISTENS: &str = "RINGWAY_RELEASE_PEER_LISTENS";
+
+type Scenario = (&'static str, fn(&mut Side));
+
+const SCENARIOS: &[Scenario] = &[
+    ("handshake", setup::handshake),
+    ("reject", setup::reject),
+    ("rendezvous", setup::rendezvous),
+    ("small messages", messages::small),
+    ("round trips", messages::round_trips),
+    ("urgent messages", messages::urgent),
+    ("big messages", messages::big),
+    ("kept messages", messages::kept),
+    ("fan-out", messages::fan_out),
+    ("trim", messages::trim),
+    ("finish", endings::finish),
+    ("close and drop", endings::close_and_drop),
+    ("abort", endings::abort),
+    ("dropped receiver", endings::dropped_receiver),
+    ("RPC", rpc::blocking),
+    ("RPC on tokio", rpc::on_tokio),
+    // Last, since it ends the child.
+    ("kill", endings::kill),
+];
+
+fn play(mut side: Side) {
+    for &(name, scenario) in SCENARIOS {
+        let listener = if side.is_parent() == side.listens { "parent" } else { "child" };
+        // The thread's name is in the message of a panic.
+        let name = format!("{name}, with the {listener} listening");
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().name(name);
+            thread.spawn_scoped(scope, || scenario(&mut side)).unwrap();
+        });
+    }
+}
+
+fn main() {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    let (other, address, mode) = match &args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        &[other, address] | &[other, address, "write-ring"] => {
+            (other, address, RdmaMode::WriteRing)
+        }
+        &[other, address, "send-receive"] => (other, address, RdmaMode::SendReceive),
+        _ => panic!("usage: ringway-release-peer OTHER ADDRESS [write-ring|send-receive]"),
+    };
+    if let Ok(listens) = std::env::var(CHILD_LISTENS) {
+        let socket = std::io::stdin().as_fd().try_clone_to_owned().unwrap();
+        return play(Side::new(address, mode, listens.parse().unwrap(), socket.into(), None));
+    }
+    for child_listens in [false, true] {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let child = Command::new(other)
+            .args(&args)
+            .env(CHILD_LISTENS, child_listens.to_string())
+            .stdin(OwnedFd::from(theirs))
+            .spawn()
+            .unwrap();
+        play(Side::new(address, mode, !child_listens, ours, Some(child)));
+    }
+}
