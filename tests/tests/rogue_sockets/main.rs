@@ -2,6 +2,7 @@
 //! That one connection must end with an error, and all others go on.
 
 mod handshake;
+mod lingering;
 mod padding;
 mod shm;
 mod tcp;

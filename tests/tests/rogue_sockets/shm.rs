@@ -66,7 +66,7 @@ fn memory(len: usize, seals: SealFlags) -> OwnedFd {
 }
 
 /// A ring that holds `frames` from the start.
-fn ring_with(frames: &[u8]) -> OwnedFd {
+pub(crate) fn ring_with(frames: &[u8]) -> OwnedFd {
     let file = unsealed(RING_FILE);
     file.write_all_at(frames, RING_START as u64).unwrap();
     sealed(file, SEALED)
@@ -76,7 +76,7 @@ fn pipe() -> OwnedFd {
     std::io::pipe().unwrap().0.into()
 }
 
-fn pass(socket: &UnixStream, bytes: &[u8], files: &[OwnedFd]) {
+pub(crate) fn pass(socket: &UnixStream, bytes: &[u8], files: &[OwnedFd]) {
     let files = Vec::from_iter(files.iter().map(AsFd::as_fd));
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(16))];
     let mut control = net::SendAncillaryBuffer::new(&mut space);
@@ -85,7 +85,7 @@ fn pass(socket: &UnixStream, bytes: &[u8], files: &[OwnedFd]) {
 }
 
 /// Reads `len` bytes, and gives the files that came with them.
-fn take(socket: impl AsFd, len: usize) -> Vec<File> {
+pub(crate) fn take(socket: impl AsFd, len: usize) -> Vec<File> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
     let (mut control, mut bytes) = (net::RecvAncillaryBuffer::new(&mut space), vec![0; len]);
     let bytes = &mut [IoSliceMut::new(&mut bytes)];

@@ -16,8 +16,10 @@ use super::dial::Pause;
 use super::{Knock, Lobby};
 use crate::config::Config;
 use crate::error::{Context, Error, ErrorKind, Result};
+use crate::os::closer;
 use crate::os::poll::{Epoll, READABLE, WaitSet, earlier, is_ready};
-use crate::os::socket;
+use crate::os::socket::{self, Listening, Stream};
+use crate::os::unix::PeerFd;
 use crate::service::{Job, Next, Task};
 use crate::wire::handshake::Greeting;
 
@@ -30,19 +32,19 @@ const REST: Duration = Duration::from_millis(50);
 #[derive(Default)]
 pub(super) struct Hello {
     bytes: Vec<u8>,
-    pub(super) fds: Vec<OwnedFd>,
+    pub(super) fds: Vec<PeerFd>,
 }
 
 impl Hello {
     /// Reads no byte beyond the greeting.
-    fn read(&mut self, from: impl AsFd) -> Result<Option<Greeting>> {
+    fn read(&mut self, from: &impl Stream) -> Result<Option<Greeting>> {
         loop {
             let (have, len) = (self.bytes.len(), Greeting::expected_len(&self.bytes)?);
             if have == len {
                 return Greeting::decode(&self.bytes).map(Some);
             }
             self.bytes.resize(len, 0);
-            let got = socket::receive_with(&from, &mut self.bytes[have..], &mut self.fds);
+            let got = from.receive(&mut self.bytes[have..], &mut self.fds);
             self.bytes.truncate(have + got.unwrap_or(0));
             match got {
                 _ if self.fds.len() > socket::MAX_FDS => {
@@ -54,6 +56,7 @@ impl Hello {
                 }
                 Ok(_) => {}
                 Err(Errno::AGAIN) => return Ok(None),
+                Err(Errno::PROTO) => return Err(Error::protocol("too many descriptors")),
                 Err(cause) => return Err(Error::os("read the peer's greeting", cause)),
             }
         }
@@ -61,7 +64,7 @@ impl Hello {
 
     /// The client's part: sends `request`, and waits for a yes.
     pub(super) async fn exchange(
-        socket: &Arc<OwnedFd>,
+        socket: &Arc<impl Stream>,
         request: &Greeting,
         fds: &[BorrowedFd<'_>],
         pause: &Pause,
@@ -75,7 +78,7 @@ impl Hello {
         }
         let mut hello = Self::default();
         loop {
-            match hello.read(socket)? {
+            match hello.read(&**socket)? {
                 Some(answer) => return Ok((answer.into_acceptance(request.terms)?, hello)),
                 None => pause.on(socket.clone(), READABLE).await,
             }
@@ -104,22 +107,22 @@ pub(super) fn turn_away(client: impl AsFd, answer: &Greeting) {
 }
 
 /// A back end's judgement of a client whose request is whole.
-pub(super) type Screen = Box<dyn Fn(&Arc<OwnedFd>, Greeting, Vec<OwnedFd>) -> Result<Knock> + Send>;
+pub(super) type Screen<S> = Box<dyn Fn(&Arc<S>, Greeting, Vec<PeerFd>) -> Result<Knock> + Send>;
 
-struct Pending {
-    socket: Arc<OwnedFd>,
+struct Pending<S> {
+    socket: Arc<S>,
     hello: Hello,
     watched: WaitSet,
     deadline: Option<Instant>,
 }
 
 /// The task that accepts sockets and reads their greetings.
-pub(super) struct Doorman {
-    listener: Arc<OwnedFd>,
-    screen: Screen,
+pub(super) struct Doorman<S: Stream> {
+    listener: Arc<Listening<S>>,
+    screen: Screen<S>,
     lobby: Arc<Lobby>,
     /// By age, oldest first.
-    pending: BTreeMap<u64, Pending>,
+    pending: BTreeMap<u64, Pending<S>>,
     epoll: Arc<Epoll>,
     arrivals: u64,
     /// Given up for a moment when descriptors run out, so that the client can be told.
@@ -130,18 +133,17 @@ pub(super) struct Doorman {
     timeout: Duration,
 }
 
-impl Doorman {
+impl<S: Stream> Doorman<S> {
     pub(super) fn start(
         listener: OwnedFd,
-        screen: Screen,
+        screen: Screen<S>,
         config: &Config,
         lobby: &Arc<Lobby>,
         job: &Job,
     ) -> Result<()> {
-        net::listen(&listener, i32::MAX).cannot("listen")?;
         job.start(Self {
             spare: Some(fcntl_dupfd_cloexec(&*lobby.signal, 0).cannot("reserve a descriptor")?),
-            listener: Arc::new(listener),
+            listener: Arc::new(Listening::new(listener)?),
             screen,
             lobby: lobby.clone(),
             pending: BTreeMap::new(),
@@ -157,17 +159,23 @@ impl Doorman {
     /// Returns false if the listening socket must be left alone for a while.
     fn accept(&mut self) -> bool {
         for _ in 0..ACCEPTS_PER_TURN {
+            if closer::is_backed_up() {
+                return false;
+            }
             match net::accept_with(&self.listener, socket::FLAGS) {
-                Ok(socket) => self.welcome(socket),
+                Ok(socket) => match S::adopt(socket) {
+                    Ok(socket) => self.welcome(socket),
+                    Err(error) => drop(self.lobby.refuse(error)),
+                },
                 Err(Errno::AGAIN) => break,
                 Err(cause @ (Errno::MFILE | Errno::NFILE)) => {
                     self.spare = None;
                     let accepted = net::accept_with(&self.listener, socket::FLAGS);
                     let failure = accepted.map(|client| {
-                        turn_away(
-                            client,
-                            &self.lobby.refuse(Error::os("accept a connection", cause)),
-                        );
+                        let answer = self.lobby.refuse(Error::os("accept a connection", cause));
+                        if let Ok(client) = S::adopt(client) {
+                            turn_away(client, &answer);
+                        }
                     });
                     self.spare = fcntl_dupfd_cloexec(&*self.lobby.signal, 0).ok();
                     if failure == Err(Errno::AGAIN) || !is_ready(&self.listener, READABLE) {
@@ -189,7 +197,7 @@ impl Doorman {
         true
     }
 
-    fn welcome(&mut self, socket: OwnedFd) {
+    fn welcome(&mut self, socket: S) {
         self.arrivals += 1;
         self.starved = false;
         let deadline = Instant::now().checked_add(self.timeout);
@@ -203,8 +211,8 @@ impl Doorman {
         }
     }
 
-    fn listen_to(&mut self, id: u64, mut client: Pending) {
-        let outcome = match client.hello.read(&client.socket).transpose() {
+    fn listen_to(&mut self, id: u64, mut client: Pending<S>) {
+        let outcome = match client.hello.read(&*client.socket).transpose() {
             Some(greeting) => greeting.and_then(Greeting::into_request).and_then(|request| {
                 (self.screen)(&client.socket, request, std::mem::take(&mut client.hello.fds))
             }),
@@ -220,7 +228,7 @@ impl Doorman {
         self.settle(id, client, outcome);
     }
 
-    fn settle(&mut self, id: u64, mut client: Pending, outcome: Result<Knock>) {
+    fn settle(&mut self, id: u64, mut client: Pending<S>, outcome: Result<Knock>) {
         // Watching nothing cannot fail.
         let _ = self.epoll.update(id, &mut client.watched, &WaitSet::default());
         match outcome {
@@ -240,7 +248,7 @@ impl Doorman {
     }
 }
 
-impl Task for Doorman {
+impl<S: Stream> Task for Doorman<S> {
     fn run(&mut self, waits: &mut WaitSet) -> Next {
         let mut readable = Vec::new();
         self.epoll.wait(Some(Duration::ZERO), |id| readable.push(id));
@@ -263,12 +271,5 @@ impl Task for Doorman {
         };
         waits.add(self.epoll.clone(), READABLE);
         Next::Wait(earlier(rest, self.next_deadline()))
-    }
-}
-
-impl Drop for Doorman {
-    fn drop(&mut self) {
-        // A forked child may still hold the socket open.
-        let _ = net::shutdown(&self.listener, Shutdown::Both);
     }
 }

@@ -1,6 +1,7 @@
 //! Owned handles for what the system and the verbs libraries give us. All of the crate's `unsafe`
 //! lives here, behind safe types.
 
+pub(crate) mod closer;
 pub(crate) mod cm;
 pub(crate) mod device;
 pub(crate) mod pages;
@@ -9,6 +10,7 @@ pub(crate) mod process;
 pub(crate) mod queue;
 pub(crate) mod region;
 pub(crate) mod socket;
+pub(crate) mod unix;
 pub(crate) mod verbs;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -1,16 +1,18 @@
 //! Socket calls that never block and never raise SIGPIPE.
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::IoSlice;
+use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
-    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+    self, AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+    SocketFlags, SocketType,
 };
 
+use super::unix::PeerFd;
 use crate::error::{Context, Result};
 
 /// The most that any of our records passes.
@@ -19,6 +21,62 @@ pub(crate) const MAX_FDS: usize = 3;
 pub(crate) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// Said on every call: a peer that passed us a socket can change its blocking mode.
 const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
+
+/// A stream socket to a peer: an `OwnedFd` for TCP, or a [`UnixSocket`](super::unix::UnixSocket).
+pub(crate) trait Stream: AsFd + Send + Sync + Sized + 'static {
+    fn adopt(fd: OwnedFd) -> Result<Self>;
+
+    /// Reads bytes, and adds the descriptors that came with them to `fds`. `MFILE` means that the
+    /// process has no room for those, and `PROTO` that there are too many. Neither consumes anything,
+    /// so the call can be repeated once there is room.
+    fn receive(&self, bytes: &mut [u8], fds: &mut impl Extend<PeerFd>) -> Result<usize, Errno>;
+
+    /// Closes a listening socket of this kind that has been shut down.
+    fn close_listener(listener: OwnedFd);
+}
+
+impl Stream for OwnedFd {
+    fn adopt(fd: OwnedFd) -> Result<Self> {
+        Ok(fd)
+    }
+
+    fn receive(&self, bytes: &mut [u8], _: &mut impl Extend<PeerFd>) -> Result<usize, Errno> {
+        net::recv(self, bytes, RecvFlags::DONTWAIT).map(|(len, _)| len)
+    }
+
+    fn close_listener(listener: OwnedFd) {
+        drop(listener);
+    }
+}
+
+/// A listening socket for streams of type `S`. Dropping it frees the address and never blocks.
+pub(crate) struct Listening<S: Stream> {
+    fd: Option<OwnedFd>,
+    streams: PhantomData<S>,
+}
+
+impl<S: Stream> Listening<S> {
+    /// `fd` has been bound.
+    pub(crate) fn new(fd: OwnedFd) -> Result<Self> {
+        net::listen(&fd, i32::MAX).cannot("listen")?;
+        Ok(Self { fd: Some(fd), streams: PhantomData })
+    }
+}
+
+impl<S: Stream> AsFd for Listening<S> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_ref().expect("open until dropped").as_fd()
+    }
+}
+
+impl<S: Stream> Drop for Listening<S> {
+    fn drop(&mut self) {
+        let fd = self.fd.take().expect("open until dropped");
+        // A forked child may still hold the socket open. This cannot fail on one that listens.
+        let _ = net::shutdown(&fd, net::Shutdown::Both);
+        S::close_listener(fd);
+    }
+}
 
 pub(crate) fn stream(family: AddressFamily) -> Result<OwnedFd> {
     net::socket_with(family, SocketType::STREAM, FLAGS, None).cannot("create a socket")
@@ -39,30 +97,6 @@ pub(crate) fn send_with(
         assert!(control.push(SendAncillaryMessage::ScmRights(fds)));
     }
     net::sendmsg(socket, parts, &mut control, SEND)
-}
-
-/// Reads bytes, and adds the descriptors that came with them to `fds`. `MFILE` means that some
-/// were lost for lack of room in the process, and `PROTO` that there were too many.
-pub(crate) fn receive_with(
-    socket: impl AsFd,
-    bytes: &mut [u8],
-    fds: &mut impl Extend<OwnedFd>,
-) -> Result<usize, Errno> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS + 1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    let got = net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)?;
-    let mut count = 0;
-    for message in control.drain() {
-        if let RecvAncillaryMessage::ScmRights(passed) = message {
-            fds.extend(passed.inspect(|_| count += 1));
-        }
-    }
-    match got.flags.contains(ReturnFlags::CTRUNC) {
-        _ if count > MAX_FDS => Err(Errno::PROTO),
-        true => Err(Errno::MFILE),
-        false => Ok(got.bytes),
-    }
 }
 
 /// The user on the other end of a Unix socket. (rustix's form cannot hold the process id 0 that a

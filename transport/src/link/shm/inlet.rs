@@ -1,7 +1,7 @@
 //! The receiving half: frames are read in the shared ring, and big payloads in the sender's pages.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
@@ -17,7 +17,8 @@ use crate::os::pages::Pages;
 use crate::os::poll::{READABLE, WaitSet};
 use crate::os::process::Birth;
 use crate::os::region::{Region, Writers};
-use crate::os::socket;
+use crate::os::socket::Stream;
+use crate::os::unix::PeerFd;
 use crate::pool::{BLOCK_ALIGN, Buf};
 use crate::wire::descriptor::Descriptor;
 
@@ -80,7 +81,7 @@ pub(super) struct ShmInlet {
     held: Arc<Held>,
     chunks: Vec<Pages>,
     /// Chunks that have come over the socket ahead of their descriptors.
-    files: VecDeque<OwnedFd>,
+    files: VecDeque<PeerFd>,
     received: u64,
     /// Why the socket can give no more chunks, if that is not the peer's hang-up.
     broken: Option<Error>,
@@ -113,20 +114,17 @@ impl ShmInlet {
     /// Takes bell strokes and at most one chunk from the socket. Returns whether there may be more.
     fn read_socket(&mut self) -> bool {
         let (mut strokes, files) = ([0; 64], self.files.len());
-        let error =
-            match socket::receive_with(&self.held.lane.socket, &mut strokes, &mut self.files) {
-                _ if self.files.len() > Descriptor::SLOTS => {
-                    Error::protocol("too many descriptors")
-                }
-                Ok(0) | Err(Errno::CONNRESET) => {
-                    self.shm.lose_peer();
-                    return false;
-                }
-                Ok(len) => return len == strokes.len() || self.files.len() > files,
-                Err(Errno::AGAIN) => return false,
-                Err(Errno::PROTO) => Error::protocol("too many descriptors"),
-                Err(cause) => Error::os("receive the peer's pool memory", cause),
-            };
+        let error = match self.held.lane.socket.receive(&mut strokes, &mut self.files) {
+            _ if self.files.len() > Descriptor::SLOTS => Error::protocol("too many descriptors"),
+            Ok(0) | Err(Errno::CONNRESET) => {
+                self.shm.lose_peer();
+                return false;
+            }
+            Ok(len) => return len == strokes.len() || self.files.len() > files,
+            Err(Errno::AGAIN) => return false,
+            Err(Errno::PROTO) => Error::protocol("too many descriptors"),
+            Err(cause) => Error::os("receive the peer's pool memory", cause),
+        };
         self.broken = Some(self.shm.common.fail(error));
         false
     }

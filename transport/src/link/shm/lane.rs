@@ -1,6 +1,5 @@
 //! One direction's shared words and socket, and how its two ends wake each other.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -10,6 +9,7 @@ use rustix::event::PollFlags;
 use crate::os::pages::Pages;
 use crate::os::poll::{is_ready, remaining};
 use crate::os::socket;
+use crate::os::unix::UnixSocket;
 
 // Offsets of the words. Those that change often lie 128 bytes apart, since processors fetch cache
 // lines in pairs.
@@ -32,7 +32,7 @@ pub(super) const WORDS_LEN: usize = 1024;
 #[derive(Clone)]
 pub(super) struct Lane {
     pub(super) words: Pages,
-    pub(super) socket: Arc<OwnedFd>,
+    pub(super) socket: Arc<UnixSocket>,
 }
 
 pub(super) const fn bell(half: Half) -> Bell {

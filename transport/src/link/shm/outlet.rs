@@ -7,7 +7,6 @@ use std::time::Instant;
 
 use ringway_ring::{Half, Kind, Memory, Sleep, Space, Wish, Writer};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, recv};
 
 use super::lane::{self, Lane, bell};
 use super::{CHUNK_TABLE, Shm};
@@ -181,8 +180,8 @@ impl Outlet for ShmOutlet {
 impl Sleeper for ShmOutlet {
     fn arm(&mut self, sleep: Sleep, wish: Wish) {
         if sleep == Sleep::Polling {
-            match recv(&self.lane.socket, &mut [0; 64], RecvFlags::DONTWAIT) {
-                Ok((1.., _)) | Err(Errno::AGAIN) => {}
+            match self.lane.socket.receive_bytes(&mut [0; 64]) {
+                Ok(1..) | Err(Errno::AGAIN) => {}
                 _ => self.shm.lose_peer(),
             }
         }

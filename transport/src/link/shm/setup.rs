@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketType, sockopt};
+use rustix::net::{self, AddressFamily, SocketAddrUnix};
 
 use super::inlet::ShmInlet;
 use super::lane::{Lane, WORDS_LEN};
@@ -26,7 +26,8 @@ use crate::link::{AnyOutlet, Common, Info, Knock, Link, Lobby};
 use crate::os::pages::Pages;
 use crate::os::process::unique;
 use crate::os::region::{Region, Writers};
-use crate::os::socket;
+use crate::os::socket::{self, Stream};
+use crate::os::unix::{PeerFd, UnixSocket};
 use crate::service::Job;
 use crate::wire::handshake::{Greeting, RdmaMode, Terms, Verdict};
 
@@ -75,6 +76,7 @@ fn remove_stale(address: &Address, at: &SocketAddrUnix) -> bool {
     is_path(address)
         && file.is_ok_and(|file| file.file_type().is_socket())
         && socket::stream(AddressFamily::UNIX)
+            .and_then(UnixSocket::adopt)
             .is_ok_and(|probe| net::connect(probe, at) == Err(Errno::CONNREFUSED))
         && std::fs::remove_file(address.rest()).is_ok()
 }
@@ -99,7 +101,7 @@ pub(crate) fn listen(
     let inode = is_path(&address).then(|| path.symlink_metadata().ok()).flatten();
     let file = inode.map(|inode| SocketFile(path, inode.ino()));
     let ours = address.clone();
-    let screen = move |socket: &Arc<OwnedFd>, request: Greeting, fds: Vec<OwnedFd>| {
+    let screen = move |socket: &Arc<UnixSocket>, request: Greeting, fds: Vec<PeerFd>| {
         let _lives_with_the_listener = &file;
         check_user(&ours, socket)?;
         let [ring] = expect_fds(fds, &request)?;
@@ -110,14 +112,14 @@ pub(crate) fn listen(
     Ok(address)
 }
 
-fn expect_fds<const N: usize>(fds: Vec<OwnedFd>, greeting: &Greeting) -> Result<[OwnedFd; N]> {
+fn expect_fds<const N: usize>(fds: Vec<PeerFd>, greeting: &Greeting) -> Result<[PeerFd; N]> {
     let fds = fds.try_into().ok().filter(|_| greeting.terms.mode == RdmaMode::WriteRing);
     fds.ok_or_else(|| Error::protocol("a greeting that is not for shared memory"))
 }
 
 struct ShmDoor {
-    socket: Arc<OwnedFd>,
-    ring: OwnedFd,
+    socket: Arc<UnixSocket>,
+    ring: PeerFd,
     address: Address,
 }
 
@@ -126,8 +128,7 @@ impl Door for ShmDoor {
         let theirs = map_ring(&self.ring, request.terms)?;
         let (ours, ring_file) = make_ring(answer.terms)?;
         let (words, words_file) = Region::shared(2 * WORDS_LEN, Writers::Both)?;
-        let pair = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, socket::FLAGS, None);
-        let (near, far) = pair.cannot("create a socket")?;
+        let (near, far) = UnixSocket::pair()?;
         let [incoming, outgoing] = lanes(words, [self.socket.clone(), Arc::new(near)]);
         let info =
             Info::new(self.address.clone(), self.address.clone(), answer.terms, &request.data);
@@ -151,7 +152,8 @@ pub(in crate::link) async fn connect(
             "a bare shm:// is for listeners; connect to the name that the listener got",
         ));
     }
-    let (socket, to) = (Arc::new(socket::stream(AddressFamily::UNIX)?), socket_address(address)?);
+    let socket = Arc::new(UnixSocket::adopt(socket::stream(AddressFamily::UNIX)?)?);
+    let to = socket_address(address)?;
     pause.stage("while the listener's queue was full");
     loop {
         match net::connect(&socket, &to) {
@@ -170,11 +172,7 @@ pub(in crate::link) async fn connect(
     let [ring, words, back] = expect_fds(hello.fds, &answer)?;
     let theirs = map_ring(&ring, answer.terms)?;
     let words = Region::of_peer(words.as_fd(), 2 * WORDS_LEN..=2 * WORDS_LEN, Writers::Both)?;
-    let kind = (sockopt::socket_domain(&back), sockopt::socket_type(&back));
-    if kind != (Ok(AddressFamily::UNIX), Ok(SocketType::STREAM)) {
-        return Err(Error::protocol("a descriptor that is not a Unix socket"));
-    }
-    let [outgoing, incoming] = lanes(words, [socket, Arc::new(back)]);
+    let [outgoing, incoming] = lanes(words, [socket, Arc::new(back.into_socket()?)]);
     let info = Info::new(address.clone(), address.clone(), answer.terms, &answer.data);
     assemble(info, answer.terms, config, (outgoing, ours), (incoming, theirs))
 }
@@ -183,13 +181,13 @@ fn make_ring(terms: Terms) -> Result<(Region, OwnedFd)> {
     Region::shared(Pages::ring_region(terms.ring_size), Writers::Owner)
 }
 
-fn map_ring(file: &OwnedFd, terms: Terms) -> Result<Region> {
+fn map_ring(file: &PeerFd, terms: Terms) -> Result<Region> {
     let len = Pages::ring_region(terms.ring_size);
     Region::of_peer(file.as_fd(), len..=len, Writers::Owner)
 }
 
 /// The lane from client to listener, then the one back.
-fn lanes(words: Region, [up, down]: [Arc<OwnedFd>; 2]) -> [Lane; 2] {
+fn lanes(words: Region, [up, down]: [Arc<UnixSocket>; 2]) -> [Lane; 2] {
     let words = Pages::new(words);
     [(0, up), (WORDS_LEN, down)]
         .map(|(start, socket)| Lane { words: words.part(start..start + WORDS_LEN), socket })
