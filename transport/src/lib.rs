@@ -76,7 +76,7 @@ pub use api::{
     Batch, Connecting, Connection, Listener, Message, MessageRef, MessageWriter, Pollable, Preview,
     ReceiveHalf, Receiver, Request, SendHalf, Sender, Slot,
 };
-pub use api::{ByteReader, ByteStream, ByteWriter, Key, Poller, Ready, Waker, reactor};
+pub use api::{ByteReader, ByteStream, ByteWriter, ForkGuard, Key, Poller, Ready, Waker, reactor};
 pub use config::{Config, Wait};
 pub use conn::{Interest, Ticket, TryRecv};
 pub use error::{Error, ErrorKind, Result, Returned};

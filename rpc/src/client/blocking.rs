@@ -253,6 +253,7 @@ impl Client {
     /// # Errors
     /// As for [`Connection::close`].
     pub fn close(self) -> Result<()> {
+        self.line.process.check()?;
         Ok(self.line.conn.map_or(Ok(()), Connection::close)?)
     }
 }

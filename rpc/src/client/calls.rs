@@ -285,7 +285,6 @@ impl Calls {
     }
 
     /// Ends every call, and lets no more start.
-    #[cfg(feature = "tokio")]
     pub(crate) fn stop(&mut self, error: Error) {
         self.redial = None;
         if !matches!(self.link, Link::Down(_)) || self.table.waiting > 0 {

@@ -3,7 +3,9 @@
 
 use std::time::{Duration, Instant};
 
-use ringway::{Config, Connecting, Connection, Interest, MessageRef, Pollable, Pool, TryRecv};
+use ringway::{
+    Config, Connecting, Connection, ForkGuard, Interest, MessageRef, Pollable, Pool, TryRecv,
+};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::calls::Calls;
@@ -24,6 +26,7 @@ pub(super) struct Line {
     config: Config,
     dialling: Option<Connecting>,
     turns: u32,
+    pub(super) process: ForkGuard,
 }
 
 impl Line {
@@ -35,6 +38,7 @@ impl Line {
             config,
             dialling: None,
             turns: 0,
+            process: ForkGuard::new(),
         }
     }
 
@@ -120,6 +124,10 @@ impl Line {
     /// Takes one step towards a new connection, if a call waits for one.
     #[cold]
     fn redial(&mut self, calls: &mut Calls, wait: bool) {
+        if let Err(forked) = self.process.check() {
+            // The calls that wait are the parent's, which sends them itself.
+            return calls.stop(forked.into());
+        }
         let Some(at) = calls.next_dial() else { return };
         let deadline = calls.table.next_deadline();
         if self.dialling.is_none() && Instant::now() < at {

@@ -7,6 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
+use ringway::ForkGuard;
+
 use super::call::CallRef;
 use super::caller::{Caller, Finished};
 use super::router::Router;
@@ -100,6 +102,7 @@ impl Answer<'_> {
             deadline: self.deadline,
             cancelled,
             post: Some(self.post.clone()),
+            process: ForkGuard::new(),
         }
     }
 
@@ -149,13 +152,16 @@ pub struct Responder {
     cancelled: Flag,
     /// `None` once the call is answered.
     post: Option<Post>,
+    process: ForkGuard,
 }
 
 impl Responder {
     /// Whether the answer is no longer wanted: the client has cancelled or is gone, or the deadline has
-    /// passed. For a one-way call only the deadline counts.
+    /// passed. For a one-way call only the deadline counts. In a forked child it is always true.
     pub fn is_cancelled(&self) -> bool {
-        self.cancelled.0.load(Relaxed) || self.deadline.is_some_and(|at| at <= Instant::now())
+        self.process.check().is_err()
+            || self.cancelled.0.load(Relaxed)
+            || self.deadline.is_some_and(|at| at <= Instant::now())
     }
 
     /// Replies. The body is copied twice, and an attachment not at all. The reply to a cancelled call
@@ -163,7 +169,9 @@ impl Responder {
     ///
     /// # Errors
     /// [`TooLarge`](crate::ErrorKind::TooLarge) for the body, which the caller gets too.
+    /// [`Transport`](crate::ErrorKind::Transport) in a forked child, which cannot answer for its parent.
     pub fn send<B: Body>(mut self, response: impl Into<Response<B>>) -> Result<()> {
+        self.process.check()?;
         let (finished, result) = self.to.reply(response.into());
         self.finish(|_| finished);
         result
@@ -175,7 +183,9 @@ impl Responder {
     }
 
     fn finish(&mut self, finished: impl FnOnce(Caller) -> Finished) {
-        if let Some(post) = self.post.take() {
+        if let Some(post) = self.post.take()
+            && self.process.check().is_ok()
+        {
             post(finished(self.to));
         }
     }

@@ -95,7 +95,7 @@ impl Server {
     /// # Errors
     /// [`DeadlineExceeded`](crate::ErrorKind::DeadlineExceeded) if connections had to be aborted after
     /// the [grace](ServerOptions::grace) time, or [`Transport`](crate::ErrorKind::Transport) if replies
-    /// could not be delivered.
+    /// could not be delivered. In a forked child it stops nothing, and fails with `Transport` too.
     pub fn shutdown(mut self) -> Result<()> {
         self.stop(self.shared.options.grace)
     }

@@ -38,7 +38,9 @@ struct Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.shared.lock().stop("the client was dropped");
+        if let Ok(mut state) = self.shared.lock() {
+            state.stop("the client was dropped");
+        }
     }
 }
 
@@ -91,7 +93,11 @@ impl Client {
     }
 
     fn open(&self, kind: Kind, request: Request<impl Body>) -> Open {
-        let state = &mut *self.0.shared.lock();
+        let Ok(mut state) = self.0.shared.lock() else {
+            // Polling it meets the same error.
+            return Open { client: self.clone(), id: None, timer: None };
+        };
+        let state = &mut *state;
         let deadline = state.calls.deadline_of(&request);
         let mut out = state.tx.as_mut().map(Sender::batch);
         let id = state.calls.start_until(out.as_mut(), kind, request, deadline);
@@ -103,22 +109,23 @@ impl Client {
     /// The pool to take attachments from. A reconnect brings a new one, unless
     /// [`Config::pool`](ringway::Config::pool) is set. Its `try_alloc` never blocks the runtime.
     pub fn pool(&self) -> Pool {
-        self.0.shared.lock().pool.clone()
+        // A forked child gets one of its own, since it can take nothing from its parent's.
+        self.0.shared.lock().map_or_else(|_| Pool::new(), |state| state.pool.clone())
     }
 
     /// Whether it has a connection, as far as it knows.
     pub fn is_connected(&self) -> bool {
-        self.0.shared.lock().tx.is_some()
+        self.0.shared.lock().is_ok_and(|state| state.tx.is_some())
     }
 
     /// What the connection's two ends agreed on, while it has one.
     pub fn info(&self) -> Option<Info> {
-        self.0.shared.lock().tx.as_ref().map(|tx| tx.info().clone())
+        self.0.shared.lock().ok()?.tx.as_ref().map(|tx| tx.info().clone())
     }
 
     /// The connection's counters, while it has one.
     pub fn stats(&self) -> Option<Stats> {
-        let state = self.0.shared.lock();
+        let state = self.0.shared.lock().ok()?;
         let mut stats = state.tx.as_ref()?.stats();
         stats.messages_received = state.received.messages_received;
         stats.bytes_received = state.received.bytes_received;
@@ -132,7 +139,7 @@ impl Client {
     /// # Errors
     /// As for [`ringway::Connection::close`].
     pub async fn close(&self) -> Result<()> {
-        let Some(tx) = self.0.shared.lock().stop("the client was closed") else { return Ok(()) };
+        let Some(tx) = self.0.shared.lock()?.stop("the client was closed") else { return Ok(()) };
         Ok(tx.close().await?)
     }
 }
@@ -143,7 +150,7 @@ impl<B: Body> tower_service::Service<Request<B>> for Client {
     type Future = ResponseFuture;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let mut state = self.0.shared.lock();
+        let mut state = self.0.shared.lock()?;
         if state.calls.has_room() {
             return Poll::Ready(Ok(()));
         }
@@ -174,8 +181,8 @@ struct Open {
 
 impl Open {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
+        let state = &mut *self.client.0.shared.lock()?;
         let id = self.id.expect("a call's future was polled after it was ready");
-        let state = &mut *self.client.0.shared.lock();
         let calls = &mut state.calls;
         if calls.table.stage(id) != Stage::Ended {
             if self.timer.as_mut().is_none_or(|timer| timer.poll(cx, &calls.clock).is_pending()) {
@@ -192,8 +199,9 @@ impl Open {
 
 impl Drop for Open {
     fn drop(&mut self) {
-        if let Some(id) = self.id {
-            let mut state = self.client.0.shared.lock();
+        if let Some(id) = self.id
+            && let Ok(mut state) = self.client.0.shared.lock()
+        {
             state.calls.table.cancel(id);
             state.tell_task();
         }

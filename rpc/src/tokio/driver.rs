@@ -8,7 +8,7 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Instant;
 
 use ringway::tokio::{Connection, Receiver, Sender};
-use ringway::{Config, MessageRef, Pool, Stats, TryRecv};
+use ringway::{Config, ForkGuard, MessageRef, Pool, Stats, TryRecv};
 
 use super::wait::{Alarm, MESSAGES_PER_TURN, again, now};
 use crate::client::ClientOptions;
@@ -33,12 +33,17 @@ pub(super) struct State {
 }
 
 #[derive(Clone)]
-pub(super) struct Shared(Arc<Mutex<State>>);
+pub(super) struct Shared {
+    state: Arc<Mutex<State>>,
+    process: ForkGuard,
+}
 
 impl Shared {
-    /// A body that panics while it is written leaves the state as it was.
-    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    /// A body that panics while it is written leaves the state as it was. It fails only in a forked
+    /// child, which has no task and may have inherited the lock in a locked state.
+    pub(super) fn lock(&self) -> Result<MutexGuard<'_, State>> {
+        self.process.check()?;
+        Ok(self.state.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 
@@ -71,7 +76,7 @@ pub(super) async fn start(address: &str, options: &ClientOptions) -> Result<Shar
     options.check()?;
     let (address, config) = (address.to_owned(), options.config.clone());
     let (tx, rx) = Connection::connect_with(&address, &config).await?.into_split();
-    let shared = Shared(Arc::new(Mutex::new(State {
+    let state = Arc::new(Mutex::new(State {
         calls: Calls::new(options, tx.info().max_message_size, Clock::current()),
         pool: tx.pool().clone(),
         tx: Some(tx),
@@ -80,7 +85,8 @@ pub(super) async fn start(address: &str, options: &ClientOptions) -> Result<Shar
         task: None,
         deadline: None,
         stopped: false,
-    })));
+    }));
+    let shared = Shared { state, process: ForkGuard::new() };
     let (rx, dialling, alarm) = (Some(rx), None, Alarm::default());
     tokio::spawn(Driver { shared: shared.clone(), address, config, rx, dialling, alarm });
     Ok(shared)
@@ -106,7 +112,8 @@ impl Future for Driver {
         let Self { shared, rx, .. } = &mut *self;
         let shared = shared.clone();
         let first = rx.as_mut().map_or(Poll::Pending, |rx| rx.poll_recv_ref(cx));
-        let state = &mut *shared.lock();
+        let Ok(mut state) = shared.lock() else { return Poll::Ready(()) };
+        let state = &mut *state;
         if state.stopped {
             return Poll::Ready(());
         }
@@ -167,7 +174,9 @@ impl Driver {
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        self.shared.lock().stop("the runtime that the client was made in has shut down");
+        if let Ok(mut state) = self.shared.lock() {
+            state.stop("the runtime that the client was made in has shut down");
+        }
     }
 }
 

@@ -3,4 +3,5 @@
 mod clocks;
 mod either_client;
 mod failed_sends;
+mod fork;
 mod shortages;

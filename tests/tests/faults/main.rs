@@ -4,6 +4,9 @@
 mod environment;
 mod flow;
 mod fork;
+mod fork_loops;
+mod fork_tasks;
+mod loop_shortages;
 mod peers;
 mod receiving;
 mod signals;

@@ -10,10 +10,10 @@ use ringway_tests::{
 use rustix::process::{self, Resource, Rlimit};
 
 /// More than both of TCP's socket buffers hold, and than the room that `short_of_memory` leaves.
-const HUGE: usize = 24 << 20;
+pub(crate) const HUGE: usize = 24 << 20;
 
 /// Runs `body` with 8 MiB of address space to spare.
-fn short_of_memory<T>(body: impl FnOnce() -> T) -> T {
+pub(crate) fn short_of_memory<T>(body: impl FnOnce() -> T) -> T {
     let usual = process::getrlimit(Resource::As);
     let limit = (status_bytes("VmSize") + (8 << 20)) as u64;
     process::setrlimit(Resource::As, Rlimit { current: Some(limit), ..usual }).unwrap();
@@ -23,7 +23,7 @@ fn short_of_memory<T>(body: impl FnOnce() -> T) -> T {
 }
 
 /// A sender, and a receiver for which a huge message waits.
-fn pair_with_huge_message(t: &Target) -> (Connection, Connection) {
+pub(crate) fn pair_with_huge_message(t: &Target) -> (Connection, Connection) {
     let (mut a, mut b) = t.pair();
     a.send(&pattern(1, HUGE)).unwrap();
     assert_eq!(b.peek_timeout(PATIENCE).unwrap().unwrap().len, HUGE);

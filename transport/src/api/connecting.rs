@@ -13,6 +13,7 @@ use crate::conn::Beacon;
 use crate::error::{Error, Result};
 use crate::link::Dial;
 use crate::os::poll::{Alarm, READABLE, WaitSet};
+use crate::os::process::Birth;
 
 enum Stage {
     /// In a mutex only to be `Sync`.
@@ -46,6 +47,7 @@ pub struct Connecting {
     config: Config,
     /// One descriptor for all stages, and the timer behind it.
     watch: Option<(Arc<Beacon>, Arc<Alarm>)>,
+    birth: Birth,
 }
 
 impl Connecting {
@@ -66,7 +68,8 @@ impl Connecting {
         let address: Address = address.as_ref().parse()?;
         config.check()?;
         let stage = Stage::Dialling(Mutex::new(Dial::new(address.clone(), config.clone())));
-        let mut connecting = Self { stage, address, config: config.clone(), watch: None };
+        let mut connecting =
+            Self { stage, address, config: config.clone(), watch: None, birth: Birth::here() };
         connecting.step(&mut WaitSet::default());
         Ok(connecting)
     }
@@ -77,6 +80,7 @@ impl Connecting {
     /// As for [`Connection::connect`], or [`InvalidInput`](crate::ErrorKind::InvalidInput) if the
     /// outcome has been taken already.
     pub fn try_wait(&mut self) -> Result<Option<Connection>> {
+        self.birth.check()?;
         if !self.advance() {
             return Ok(None);
         }
@@ -155,6 +159,7 @@ impl Connecting {
     }
 
     pub(super) fn beacon(&mut self) -> Result<&Arc<Beacon>> {
+        self.birth.check()?;
         let watch = &mut self.watch;
         match watch {
             Some((beacon, _)) => Ok(beacon),

@@ -47,7 +47,7 @@ pub struct Listener {
     address: Address,
     config: Config,
     job: Job,
-    birth: Birth,
+    pub(super) birth: Birth,
 }
 
 impl Listener {
@@ -161,7 +161,7 @@ impl Listener {
     }
 
     pub(super) fn remind(&self) -> bool {
-        !self.birth.is_here() || self.lobby.remind()
+        self.lobby.remind()
     }
 
     pub(super) fn watch(&self, waits: &mut WaitSet) {
@@ -240,6 +240,7 @@ impl Request {
     /// # Errors
     /// [`TooLarge`](ErrorKind::TooLarge), which refuses the client without the reason.
     pub fn reject(mut self, reason: &[u8]) -> Result<()> {
+        self.knock.birth.check()?;
         check_user_data("a rejection", reason, MAX_REPLY_DATA)?;
         self.knock.deny(&Greeting::denial(Verdict::Reject, reason));
         Ok(())

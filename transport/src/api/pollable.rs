@@ -32,7 +32,8 @@ pub trait Pollable: Source + Send + 'static {
     /// The descriptor to watch for input. It is made on first use, and stays the same. Never read it.
     ///
     /// # Errors
-    /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit) if the process is out of descriptors.
+    /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit) if the process is out of descriptors, or
+    /// [`Forked`](crate::ErrorKind::Forked).
     fn descriptor(&mut self) -> Result<BorrowedFd<'_>>;
 
     /// Has the descriptor become readable when something of `interest` is ready, in place of any
@@ -66,10 +67,12 @@ macro_rules! pollable_half {
 
         impl Pollable for $handle {
             fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
+                self.$half.end.common.birth.check()?;
                 Ok(self.$half.beacon()?.as_fd())
             }
 
             fn arm(&mut self, interest: Interest) -> Result<Interest> {
+                self.$half.end.common.birth.check()?;
                 self.$half.arm(interest)
             }
         }
@@ -106,6 +109,7 @@ impl Connection {
 
 impl Pollable for Connection {
     fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
+        self.rx.end.common.birth.check()?;
         let beacon = self.rx.beacon()?;
         self.tx.watch().beacon.get_or_insert_with(|| beacon.clone());
         Ok(beacon.as_fd())
@@ -139,10 +143,12 @@ impl Source for Listener {
 
 impl Pollable for Listener {
     fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
+        self.birth.check()?;
         Ok(Listener::as_fd(self))
     }
 
     fn arm(&mut self, interest: Interest) -> Result<Interest> {
+        self.birth.check()?;
         Ok(interest.test(Interest::READABLE, || self.remind()))
     }
 }

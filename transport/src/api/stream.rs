@@ -127,6 +127,8 @@ impl ByteReader {
 impl BufRead for ByteReader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         let (rx, mut patience) = (&mut self.half.rx, patience(self.timeout));
+        // What is left of a message lies in memory that a parent goes on using.
+        rx.end.common.birth.check()?;
         while self.unread.is_empty() {
             // Fixed now, so that empty messages do not renew it.
             patience.deadline();
@@ -206,7 +208,8 @@ impl Write for ByteWriter {
 ///
 /// Each side copies once, and [`BufRead`] not at all. What a write has taken arrives with no flush.
 /// A read gives 0 only after the peer has finished in order: a crash or an abort is an error. The
-/// peer may use messages instead, whose bounds and headers are then lost.
+/// peer may use messages instead, whose bounds and headers are then lost. A read that finds no memory
+/// for a big one fails with [`io::ErrorKind::OutOfMemory`], loses nothing, and can be repeated.
 ///
 /// ```
 /// use ringway::{ByteStream, Connection};

@@ -26,7 +26,7 @@ pub(crate) struct Knock {
     pub(crate) peer: Address,
     /// `None` once answered.
     door: Option<Box<dyn Door>>,
-    birth: Birth,
+    pub(crate) birth: Birth,
 }
 
 impl Knock {

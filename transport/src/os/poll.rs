@@ -1,5 +1,8 @@
 //! Waiting on descriptors. Invariant: a descriptor stays open for as long as any wait set or epoll
 //! registration names it, so its number is never reused under a waiter.
+//!
+//! A forked child shares the kernel's side of a [`Signal`], an [`Epoll`] and an [`Alarm`] with its
+//! parent, so there they change nothing.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -9,6 +12,7 @@ use rustix::event::{self, EventfdFlags, PollFd, PollFlags, Timespec, epoll};
 use rustix::io::Errno;
 use smallvec::SmallVec;
 
+use super::process::Birth;
 use crate::error::{Context, Result};
 
 pub(crate) type SharedFd = Arc<dyn AsFd + Send + Sync>;
@@ -34,22 +38,26 @@ pub(crate) fn is_ready(fd: impl AsFd, events: PollFlags) -> bool {
 }
 
 /// A descriptor that is readable from `raise` until `clear`.
-pub(crate) struct Signal(OwnedFd);
+pub(crate) struct Signal(OwnedFd, Birth);
 
 impl Signal {
     pub(crate) fn new() -> Result<Arc<Self>> {
         let fd = event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        Ok(Arc::new(Self(fd.cannot("create an event descriptor")?)))
+        Ok(Arc::new(Self(fd.cannot("create an event descriptor")?, Birth::here())))
     }
 
     pub(crate) fn raise(&self) {
-        // Fails only if the counter is full, and then it is readable.
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+        if self.1.is_here() {
+            // Fails only if the counter is full, and then it is readable.
+            let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+        }
     }
 
     pub(crate) fn clear(&self) {
-        // Fails only if it is clear.
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+        if self.1.is_here() {
+            // Fails only if it is clear.
+            let _ = rustix::io::read(&self.0, &mut [0; 8]);
+        }
     }
 }
 
@@ -119,18 +127,22 @@ impl WaitSet {
 }
 
 /// A level-triggered epoll instance.
-pub(crate) struct Epoll(OwnedFd);
+pub(crate) struct Epoll(OwnedFd, Birth);
 
 impl Epoll {
     /// Events taken in one call. The kernel hands the rest out first next time.
     const BATCH: usize = 256;
 
     pub(crate) fn new() -> Result<Self> {
-        Ok(Self(epoll::create(epoll::CreateFlags::CLOEXEC).cannot("create an epoll descriptor")?))
+        Ok(Self(
+            epoll::create(epoll::CreateFlags::CLOEXEC).cannot("create an epoll descriptor")?,
+            Birth::here(),
+        ))
     }
 
     /// Watches `fd` for input until either is closed.
     pub(crate) fn add(&self, fd: impl AsFd, token: u64) -> Result<()> {
+        self.1.check()?;
         epoll::add(&self.0, fd, epoll::EventData::new_u64(token), epoll::EventFlags::IN)
             .cannot("watch a descriptor")
     }
@@ -138,20 +150,26 @@ impl Epoll {
     /// Changes what is watched under `token` from `current` to `wanted`, with no system call for
     /// what stays the same. `current` is true to the kernel's state even after an error.
     pub(crate) fn update(&self, token: u64, current: &mut WaitSet, wanted: &WaitSet) -> Result<()> {
+        self.1.check()?;
+        let data = epoll::EventData::new_u64(token);
+        // poll and epoll give these events the same bits.
+        let flags = |events: PollFlags| epoll::EventFlags::from_bits_retain(events.bits().into());
         current.0.retain(|(fd, events)| {
-            let keep = wanted.events_of(fd) == Some(*events);
-            if !keep {
+            // Unlike deleting and adding, modifying needs no memory and so cannot lose the descriptor.
+            let kept = wanted.events_of(fd).filter(|&new| {
+                new == *events || epoll::modify(&self.0, &*fd, data, flags(new)).is_ok()
+            });
+            if let Some(new) = kept {
+                *events = new;
+            } else {
                 // Fails only for a removed device's descriptor, which is no longer watched.
                 let _ = epoll::delete(&self.0, fd);
             }
-            keep
+            kept.is_some()
         });
         for (fd, events) in &wanted.0 {
             if current.events_of(fd).is_none() {
-                // poll and epoll give these events the same bits.
-                let flags = epoll::EventFlags::from_bits_retain(events.bits().into());
-                epoll::add(&self.0, fd, epoll::EventData::new_u64(token), flags)
-                    .cannot("watch a descriptor")?;
+                epoll::add(&self.0, fd, data, flags(*events)).cannot("watch a descriptor")?;
                 current.0.push((fd.clone(), *events));
             }
         }
@@ -178,17 +196,18 @@ impl AsFd for Epoll {
 }
 
 /// A descriptor that is readable from a deadline on.
-pub(crate) struct Alarm(OwnedFd);
+pub(crate) struct Alarm(OwnedFd, Birth);
 
 impl Alarm {
     pub(crate) fn new() -> Result<Arc<Self>> {
         use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
         let fd = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC);
-        Ok(Arc::new(Self(fd.cannot("create a timer descriptor")?)))
+        Ok(Arc::new(Self(fd.cannot("create a timer descriptor")?, Birth::here())))
     }
 
     pub(crate) fn set(&self, deadline: Option<Instant>) -> Result<()> {
         use rustix::time::{Itimerspec, TimerfdTimerFlags, timerfd_settime};
+        self.1.check()?;
         // Zero would switch the timer off.
         let left = remaining(deadline).map(|left| left.max(Duration::from_nanos(1)));
         let it_value = left.and_then(|left| left.try_into().ok()).unwrap_or_default();

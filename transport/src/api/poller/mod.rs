@@ -140,8 +140,10 @@ impl Poller {
     /// Replaces what a source is watched for. [`Interest::NONE`] keeps it without watching it.
     ///
     /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it was removed.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it was removed, or
+    /// [`Forked`](crate::ErrorKind::Forked).
     pub fn set_interest(&mut self, key: Key, interest: Interest) -> Result<()> {
+        self.birth.check()?;
         let gone = || Error::invalid("the key names no source of this poller; it was removed");
         *self.roster.touch(key).ok_or_else(gone)?.1 = interest;
         Ok(())

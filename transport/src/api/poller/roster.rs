@@ -169,7 +169,7 @@ impl<S: Source> Roster<S> {
         let mut entry = seat.entry.take()?;
         seat.generation = seat.generation.wrapping_add(1);
         self.vacant.push(key.index);
-        // Watching nothing cannot fail.
+        // Watching nothing cannot fail. In a forked child the kernel's list is left as it is.
         let _ = self.watchlist.update(key.index, &mut entry.watched, WaitSet::default());
         Some(entry.source)
     }

@@ -41,7 +41,7 @@ impl Watchlist {
         wanted: WaitSet,
     ) -> Result<()> {
         for (fd, _) in current.iter().filter(|(fd, _)| wanted.events_of(fd).is_none()) {
-            // Another source's events take the place that this frees, so this cannot run out.
+            // It only narrows or deletes a registration, which needs no memory.
             let _ = self.set(source, fd, None);
         }
         let outcome = wanted

@@ -14,6 +14,7 @@ use crate::api::{Connecting, Connection, Key, Listener, Waker};
 use crate::config::{Config, Vector};
 use crate::error::{Error, Result, Returned};
 use crate::os::lock;
+use crate::os::process::Birth;
 
 /// Which core a new connection goes to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -78,6 +79,7 @@ struct Shared<S> {
     cores: Arc<[usize]>,
     desks: Vec<Desk<S>>,
     queue_limit: usize,
+    birth: Birth,
     // These three publish nothing else, so they are relaxed.
     next_id: AtomicU64,
     next_core: AtomicUsize,
@@ -87,7 +89,8 @@ struct Shared<S> {
 /// Starts connections on a [`Reactor`](super::Reactor), from any thread or callback. A clone does not
 /// keep the reactor running.
 ///
-/// Once the reactor is shutting down, these calls fail with [`Closed`](crate::ErrorKind::Closed).
+/// Once the reactor is shutting down, these calls fail with [`Closed`](crate::ErrorKind::Closed). In a
+/// forked child they fail with [`Forked`](crate::ErrorKind::Forked), or do nothing.
 pub struct Control<S>(Arc<Shared<S>>);
 
 impl<S> Control<S> {
@@ -99,7 +102,8 @@ impl<S> Control<S> {
         };
         let (cores, desks) = (cores.into(), wakers.into_iter().map(desk).collect());
         let (next_id, next_core, stopping) = Default::default();
-        Self(Arc::new(Shared { cores, desks, queue_limit, next_id, next_core, stopping }))
+        let birth = Birth::here();
+        Self(Arc::new(Shared { cores, desks, queue_limit, birth, next_id, next_core, stopping }))
     }
 
     /// The cores that the reactor runs on.
@@ -131,6 +135,7 @@ impl<S> Control<S> {
         placement: Placement,
         state: impl FnMut() -> S + Send + 'static,
     ) -> Result<Address> {
+        self.0.birth.check()?;
         let index = if placement == Placement::Spread { 0 } else { self.place(placement)? };
         let listener = Listener::bind_with(address, config)?;
         let address = listener.local_addr();
@@ -141,7 +146,10 @@ impl<S> Control<S> {
     /// Stops listening at an address that `listen` returned, soon after this call, which never
     /// blocks. Its connections go on.
     pub fn unlisten(&self, address: &Address) {
-        self.0.desks.iter().for_each(|desk| _ = desk.give(Order::Unlisten(address.clone())));
+        if self.0.birth.is_here() {
+            // A core that has ended listens nowhere.
+            self.0.desks.iter().for_each(|desk| _ = desk.give(Order::Unlisten(address.clone())));
+        }
     }
 
     /// Begins to connect, and never blocks. The handler gets `state` with `Established`, or with
@@ -164,6 +172,7 @@ impl<S> Control<S> {
         placement: Placement,
         state: S,
     ) -> Result<Handle> {
+        self.0.birth.check()?;
         let (index, mut config) = (self.place(placement)?, config.clone());
         self.choose_vector(&mut config, index);
         let connecting = Connecting::start_with(address, &config)?;
@@ -182,7 +191,7 @@ impl<S> Control<S> {
         placement: Placement,
         state: S,
     ) -> Result<Handle, Returned<(Connection, S)>> {
-        let index = match self.place(placement) {
+        let index = match self.0.birth.check().and_then(|()| self.place(placement)) {
             Ok(index) => index,
             Err(error) => return Err(Returned::new(error, (connection, state))),
         };
@@ -209,6 +218,10 @@ impl<S> Control<S> {
     pub(super) fn peer(&self, stage: Stage, state: S) -> Box<Peer<S>> {
         let id = self.0.next_id.fetch_add(1, Ordering::Relaxed);
         Box::new(Peer::new(stage, Handle(Mailbox::new(id, self.0.queue_limit)), state))
+    }
+
+    pub(super) fn birth(&self) -> Birth {
+        self.0.birth
     }
 
     pub(super) fn desk(&self, index: usize) -> &Desk<S> {

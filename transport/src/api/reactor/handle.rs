@@ -17,6 +17,7 @@ use crate::error::{Error, ErrorKind, Result, Returned};
 use crate::link::Info;
 use crate::os::lock;
 use crate::os::poll::remaining;
+use crate::os::process::Birth;
 use crate::patience::Patience;
 use crate::pool::{Pool, SharedBuf};
 
@@ -68,12 +69,14 @@ pub(super) struct Mailbox {
     facts: OnceLock<(Info, Pool)>,
     mail: Mutex<Mail>,
     room: Condvar,
+    /// A child has no core to read the mail, and may have inherited the lock in a locked state.
+    birth: Birth,
 }
 
 impl Mailbox {
     pub(super) fn new(id: u64, limit: usize) -> Arc<Self> {
         let (facts, mail, room) = Default::default();
-        Arc::new(Self { id, limit, facts, mail, room })
+        Arc::new(Self { id, limit, facts, mail, room, birth: Birth::here() })
     }
 
     /// Says where the connection lives, and has that core look at it.
@@ -117,18 +120,23 @@ impl Mailbox {
     }
 
     pub(super) fn shut(&self, reason: impl FnOnce() -> Error) {
-        lock(&self.mail).shut.get_or_insert_with(reason);
-        self.room.notify_all();
+        if self.birth.is_here() {
+            lock(&self.mail).shut.get_or_insert_with(reason);
+            self.room.notify_all();
+        }
     }
 
     fn wish(&self, wish: impl FnOnce(&mut Wishes)) {
-        let mut mail = lock(&self.mail);
-        wish(&mut mail.wishes);
-        mail.ring();
+        if self.birth.is_here() {
+            let mut mail = lock(&self.mail);
+            wish(&mut mail.wishes);
+            mail.ring();
+        }
     }
 
     /// Waits for room, and gives the lock under which there is some.
     fn admit(&self, patience: Patience) -> Result<MutexGuard<'_, Mail>> {
+        self.birth.check()?;
         let mut patience = if IN_REACTOR.get() { Patience::None } else { patience };
         let mut mail = lock(&self.mail);
         loop {
@@ -173,7 +181,8 @@ pub(super) fn closed_here() -> Error {
 /// [`Closed`](super::Event::Closed) event is an error that counts the messages. Sends may begin
 /// before the connection is established. Dropping a handle does nothing.
 ///
-/// On a reactor's own thread no call blocks: all act as their `try_` forms.
+/// On a reactor's own thread no call blocks: all act as their `try_` forms. In a forked child sends
+/// fail with [`Forked`](ErrorKind::Forked), and the other calls do nothing.
 #[derive(Clone)]
 pub struct Handle(pub(super) Arc<Mailbox>);
 
@@ -258,7 +267,7 @@ impl Handle {
 
     /// Whether sends are refused for good.
     pub fn is_closed(&self) -> bool {
-        lock(&self.0.mail).shut.is_some()
+        !self.0.birth.is_here() || lock(&self.0.mail).shut.is_some()
     }
 
     /// A number that no other connection of this reactor has, or ever will.

@@ -220,12 +220,18 @@ impl<S> Reactor<S> {
     ///
     /// # Errors
     /// [`Undelivered`](ErrorKind::Undelivered) if any connection ended with that meanwhile.
+    /// [`Forked`](ErrorKind::Forked) in a forked child, where it stops nothing.
     pub fn shutdown(mut self, grace: Duration) -> Result<()> {
         self.stop(grace)
     }
 
     fn stop(&mut self, grace: Duration) -> Result<()> {
         let mut threads = std::mem::take(&mut self.threads);
+        if let Err(forked) = self.control.birth().check() {
+            // The threads are the parent's, and can be neither joined nor detached here.
+            std::mem::forget(threads);
+            return Err(forked);
+        }
         if !threads.is_empty() {
             self.control.stop(Instant::now().checked_add(grace));
         }

@@ -81,7 +81,10 @@ impl<S, H: Handler<S>> Core<S, H> {
     /// Returns once it has been stopped, with the first connection that the stop left undelivered.
     pub(super) fn run(mut self) -> Result<()> {
         let mut found = Vec::new();
+        let birth = self.host.control.birth();
         while !(self.host.stopping && self.retire()) {
+            // A callback that has forked returns here in the child too, which must not go on serving.
+            birth.check()?;
             let patience = self.next_alarm.map_or(Patience::Forever, Patience::Until);
             let woken = self.roster.wait(&mut found, patience);
             for &Ready { key, ready } in &found {

@@ -1,56 +1,50 @@
 //! Waiting for one source as a task: spin briefly by waking oneself, then park in the runtime.
 //!
 //! Invariant: a task is left asleep only after the source was armed, found not ready, and the
-//! runtime has its waker for a descriptor that is not readable.
+//! runtime has its waker for a descriptor that is not readable. While descriptors are short, it is woken
+//! after a pause instead.
 
-use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::task::{Context, Poll, ready};
 
-use tokio::io::unix::AsyncFd;
-
+use super::registered::Registered;
+use super::retry::Retry;
 use crate::address::Backend;
 use crate::conn::{Interest, Source, Spin, Waiter};
-use crate::error::{Context as _, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::os::poll::{Epoll, READABLE, WaitSet, is_ready};
 use crate::patience::Patience;
 
 /// Looks before other tasks get their turn: about a microsecond, which a turn of the runtime takes too.
 const LOOKS_PER_POLL: u32 = 32;
 
-pub(super) struct Raw<T>(pub(super) T);
-
-impl<T: AsFd> AsRawFd for Raw<T> {
-    fn as_raw_fd(&self) -> RawFd {
-        self.0.as_fd().as_raw_fd()
-    }
-}
-
-/// Has the current runtime watch `fd` for input.
-#[allow(deprecated, reason = "its successor needs a newer tokio, and `Raw` owns its descriptor")]
-pub(super) fn register<T: AsFd>(fd: T) -> Result<AsyncFd<Raw<T>>> {
-    AsyncFd::with_interest(Raw(fd), tokio::io::Interest::READABLE).cannot("watch a descriptor")
-}
-
 pub(super) struct Gate {
     /// An epoll of its own, since a source's descriptors change, and two halves share them.
-    epoll: Option<AsyncFd<Raw<Epoll>>>,
+    epoll: Option<Registered<Epoll>>,
     watched: WaitSet,
     waiter: Waiter,
     /// The wait that is under way.
     spin: Option<Spin>,
     parked: bool,
+    retry: Retry,
 }
 
 impl Gate {
     pub(super) fn new(wait: crate::Wait) -> Self {
         let waiter = Waiter::new(wait, Backend::Shm);
-        Self { epoll: None, watched: WaitSet::default(), waiter, spin: None, parked: false }
+        Self {
+            epoll: None,
+            watched: WaitSet::default(),
+            waiter,
+            spin: None,
+            parked: false,
+            retry: Retry::default(),
+        }
     }
 
-    /// Takes its descriptor now, so that a shortage cannot strike later.
+    /// Takes its descriptor now, so that a later shortage cannot slow it down.
     pub(super) fn prepare(&mut self) -> Result<()> {
         if self.epoll.is_none() {
-            self.epoll = Some(register(Epoll::new()?)?);
+            self.epoll = Some(Registered::new(Epoll::new()?)?);
         }
         Ok(())
     }
@@ -119,22 +113,37 @@ impl Gate {
         source: &mut dyn Source,
         interest: Interest,
     ) -> Poll<Result<()>> {
-        self.prepare()?;
+        if let Err(error) = self.prepare() {
+            return self.pause(context, error);
+        }
         let epoll = self.epoll.as_ref().expect("just prepared");
         let mut waits = WaitSet::default();
         self.parked = true;
         if !source.park(interest, &mut waits).is_empty() {
             return Poll::Ready(Ok(()));
         }
-        epoll.get_ref().0.update(0, &mut self.watched, &waits)?;
+        if let Err(error) = epoll.get().update(0, &mut self.watched, &waits) {
+            return self.pause(context, error);
+        }
         loop {
-            let mut news = ready!(epoll.poll_read_ready(context)).cannot("wait in the runtime")?;
+            let mut news = ready!(epoll.poll_readable(context))?;
             // The runtime reports edges only, so it may forget just what has been dealt with.
-            if is_ready(&epoll.get_ref().0, READABLE) {
+            if is_ready(epoll.get(), READABLE) {
                 context.waker().wake_by_ref();
                 return Poll::Pending;
             }
             news.clear_ready();
         }
+    }
+
+    /// The source cannot be watched. If that is for a shortage, it is looked at again soon.
+    #[cold]
+    fn pause(&mut self, context: &Context<'_>, error: Error) -> Poll<Result<()>> {
+        if error.kind() != ErrorKind::ResourceLimit {
+            return Poll::Ready(Err(error));
+        }
+        tracing::debug!(%error, "polling");
+        self.retry.schedule(context.waker())?;
+        Poll::Pending
     }
 }

@@ -5,9 +5,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::io::unix::AsyncFd;
-
-use super::gate::{Raw, register};
+use super::registered::Registered;
 use super::{Blocked, Connection, within};
 use crate::address::Address;
 use crate::config::Config;
@@ -15,7 +13,7 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// The async twin of [`Listener`](crate::Listener). Several tasks may accept at once.
 pub struct Listener {
-    watched: AsyncFd<Raw<crate::Listener>>,
+    watched: Registered<crate::Listener>,
     /// As a `Stream`, it has given its last error.
     ended: bool,
 }
@@ -73,7 +71,7 @@ impl Listener {
     /// [`accept`](Self::accept), for a future of one's own. Only the last waker is woken.
     pub fn poll_accept(&self, context: &mut Context<'_>) -> Poll<Result<Connection>> {
         loop {
-            let mut news = ready!(self.watched.poll_read_ready(context)).map_err(no_runtime)?;
+            let mut news = ready!(self.watched.poll_readable(context))?;
             match self.try_accept().transpose() {
                 Some(accepted) => return Poll::Ready(accepted),
                 None => news.clear_ready(),
@@ -109,7 +107,7 @@ impl Listener {
     async fn next<T>(&self, take: impl Fn(&Self) -> Result<Option<T>>) -> Result<T> {
         loop {
             tokio::task::coop::consume_budget().await;
-            let mut news = self.watched.readable().await.map_err(no_runtime)?;
+            let mut news = self.watched.readable().await?;
             match take(self).transpose() {
                 Some(taken) => return taken,
                 None => news.clear_ready(),
@@ -118,13 +116,8 @@ impl Listener {
     }
 
     fn inner(&self) -> &crate::Listener {
-        &self.watched.get_ref().0
+        self.watched.get()
     }
-}
-
-/// tokio fails a wait for readiness for this reason alone.
-fn no_runtime(_: std::io::Error) -> Error {
-    Error::new(ErrorKind::Closed, "the runtime that the listener was made in has shut down")
 }
 
 /// It panics outside a runtime, as tokio's own conversions do.
@@ -132,7 +125,8 @@ impl TryFrom<crate::Listener> for Listener {
     type Error = Error;
 
     fn try_from(listener: crate::Listener) -> Result<Self> {
-        register(listener).map(|watched| Self { watched, ended: false })
+        listener.birth.check()?;
+        Registered::new(listener).map(|watched| Self { watched, ended: false })
     }
 }
 

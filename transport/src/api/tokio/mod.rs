@@ -49,6 +49,8 @@ mod gate;
 mod listener;
 mod memory;
 mod outbound;
+mod registered;
+mod retry;
 mod stream;
 mod writer;
 

@@ -13,7 +13,7 @@ use super::gate::Gate;
 use super::memory;
 use crate::api::{Message, MessageRef, Preview};
 use crate::conn::{Interest, Rx, Source, Taken, TryRecv, Watched};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::patience::Patience;
 use crate::stats::Stats;
 
@@ -42,6 +42,8 @@ impl Inbound {
     ) -> Poll<Result<Option<T>>> {
         loop {
             if self.rx.postponed.is_some() {
+                // A child lacks the thread that this would wait for.
+                self.rx.end.common.birth.check()?;
                 ready!(self.poll_stocked(context));
             }
             let got = self.gate.poll(context, &mut self.rx, Interest::READABLE, |rx| {
@@ -67,7 +69,15 @@ impl Inbound {
         self.poll(context, |rx| rx.take(Patience::None))
     }
 
+    /// Whether every later receive would repeat `error`. A shortage passes, unless the connection has
+    /// failed with it.
+    fn is_final(&self, error: &Error) -> bool {
+        let is_shortage = |error: &Error| error.kind() == ErrorKind::ResourceLimit;
+        !is_shortage(error) || self.rx.end.common.fault().is_some_and(is_shortage)
+    }
+
     pub(super) fn poll_urgent(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
+        self.rx.end.common.birth.check()?;
         self.gate.poll(context, &mut self.rx, Interest::URGENT, |rx| {
             Ok((!rx.ready(Interest::URGENT).is_empty()).then_some(()))
         })
@@ -244,8 +254,8 @@ macro_rules! async_receiving_calls {
         /// [`wait_urgent`](crate::Receiver::wait_urgent) does. Cancel safe: it consumes nothing.
         ///
         /// # Errors
-        /// Only if the runtime cannot watch the connection. The connection's own end is left to the
-        /// next receive.
+        /// [`Forked`](crate::ErrorKind::Forked), or if its runtime has shut down. The connection's own
+        /// end is left to the next receive.
         pub async fn wait_urgent(&mut self) -> crate::Result<()> {
             poll_fn(|context| self.inbound.poll_urgent(context)).await
         }
@@ -292,9 +302,7 @@ macro_rules! stream {
                     return Poll::Ready(None);
                 }
                 let received = ready!(self.poll_recv(context));
-                self.inbound.failed = received
-                    .as_ref()
-                    .is_err_and(|error| error.kind() != crate::ErrorKind::ResourceLimit);
+                self.inbound.failed = received.as_ref().is_err_and(|error| self.inbound.is_final(error));
                 Poll::Ready(received.transpose())
             }
         }

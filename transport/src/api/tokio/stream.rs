@@ -58,6 +58,8 @@ impl ByteStream {
 impl AsyncBufRead for ByteStream {
     fn poll_fill_buf(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
         let Self { connection: Connection { inbound, .. }, unread } = self.get_mut();
+        // What is left of a message lies in memory that a parent goes on using.
+        inbound.rx.end.common.birth.check()?;
         while unread.is_empty() {
             let Some(taken) = ready!(inbound.poll_take(context))? else { break };
             *unread = Unread::new(&mut inbound.rx, taken);
