@@ -1,4 +1,4 @@
-//! Any text is refused, or is an address that prints as itself and whose parts make it up again.
+//! Any text is refused, or is an address whose text parses to itself and whose parts make it up again.
 #![no_main]
 
 use ringway::{Address, Backend, ErrorKind};
@@ -17,8 +17,8 @@ fn check(text: &str) {
             return assert!(!error.to_string().contains(char::is_control));
         }
     };
-    assert_eq!(address.to_string(), text);
-    assert!(!text.contains(char::is_control));
+    assert_eq!(address.as_str().parse::<Address>().unwrap(), address);
+    assert!(!address.as_str().contains(char::is_control));
     let (Some(host), Some(port)) = (address.host(), address.port()) else {
         return assert_eq!(address.backend(), Backend::Shm);
     };

@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 /// A Unix socket's address holds 107 bytes, and names get a prefix.
 const MAX_NAME: usize = 96;
 const MAX_PATH: usize = 107;
+const UNKNOWN_SCHEME: &str = "it must start with shm://, tcp:// or rdma://";
 
 /// What carries a connection's messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,6 +43,10 @@ impl fmt::Display for Backend {
 /// | `shm:///run/app.sock` | Shared memory, through a socket file whose permissions decide who may connect |
 /// | `tcp://host:7471`, `tcp://[::1]:0` | TCP; a listener on port 0 picks a free one |
 /// | `rdma://192.0.2.1:7471`, `rdma://[fe80::1%eth0]:7471` | RDMA, on the device that has or reaches the address |
+///
+/// The scheme may be in any case, and the host `*` stands for `0.0.0.0`. Spaces around the text and a
+/// slash after the port or name are dropped, but a path keeps the spaces that it ends with. The
+/// address prints in the usual spelling.
 ///
 /// ```
 /// let address: ringway::Address = "tcp://[::1]:7471".parse()?;
@@ -96,6 +101,9 @@ impl Address {
 }
 
 fn split_endpoint(rest: &str) -> Result<(&str, u16), &'static str> {
+    if rest.contains('/') {
+        return Err("only a host and a port may follow the scheme, and no path");
+    }
     let (host, port) = if let Some(bracketed) = rest.strip_prefix('[') {
         let (host, port) = bracketed.split_once("]:").ok_or("write IPv6 as [address]:port")?;
         let (ip, zone) = host.split_once('%').unwrap_or((host, "0"));
@@ -125,8 +133,7 @@ fn is_name(text: &str) -> bool {
 }
 
 fn check(text: &str) -> Result<Backend, &'static str> {
-    let unknown = "it must start with shm://, tcp:// or rdma://";
-    let (scheme, rest) = text.split_once("://").ok_or(unknown)?;
+    let (scheme, rest) = text.split_once("://").ok_or(UNKNOWN_SCHEME)?;
     match scheme {
         "tcp" => split_endpoint(rest).map(|_| Backend::Tcp),
         "rdma" => split_endpoint(rest).map(|_| Backend::Rdma),
@@ -140,7 +147,36 @@ fn check(text: &str) -> Result<Backend, &'static str> {
             Err("a name holds no slash or space; write a path as shm:///absolute/path")
         }
         "shm" => Ok(Backend::Shm),
-        _ => Err(unknown),
+        _ => Err(UNKNOWN_SCHEME),
+    }
+}
+
+/// Rewrites the spellings that other libraries take into the one that `check` does.
+fn normalize(text: &str) -> String {
+    let text = text.trim();
+    let Some((scheme, mut rest)) = text.split_once("://") else { return text.into() };
+    let scheme = scheme.to_ascii_lowercase();
+    if !rest.starts_with('/') {
+        rest = rest.strip_suffix('/').unwrap_or(rest);
+    }
+    match rest.strip_prefix("*:") {
+        Some(port) if scheme != "shm" => format!("{scheme}://0.0.0.0:{port}"),
+        _ => format!("{scheme}://{rest}"),
+    }
+}
+
+/// The address that was probably meant by text that has no scheme, or another library's.
+fn suggestion(text: &str) -> Option<String> {
+    let valid = |guess: String| Some(normalize(&guess)).filter(|guess| check(guess).is_ok());
+    match text.split_once("://") {
+        None if text.starts_with('/') => valid(format!("shm://{text}")),
+        None => valid(format!("tcp://{text}")),
+        Some(("ipc" | "inproc" | "unix", rest)) => {
+            // ZeroMQ marks an abstract socket's name with an at sign.
+            let name = rest.strip_prefix('@').unwrap_or(rest);
+            valid(format!("shm://{name}")).or_else(|| Some("shm://name".into()))
+        }
+        Some(_) => None,
     }
 }
 
@@ -148,10 +184,17 @@ impl FromStr for Address {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        match check(text) {
-            Ok(backend) => Ok(Self { text: text.into(), backend }),
-            Err(why) => Err(Error::invalid(format_args!("{text:?} is not an address: {why}"))),
+        // As it stands first, since a path may end with a space.
+        if let Ok(backend) = check(text) {
+            return Ok(Self { text: text.into(), backend });
         }
+        let usual = normalize(text);
+        let why = match check(&usual) {
+            Ok(backend) => return Ok(Self { text: usual.into(), backend }),
+            Err(why) => why,
+        };
+        let hint = suggestion(&usual).map(|guess| format!(", such as {guess}")).unwrap_or_default();
+        Err(Error::invalid(format_args!("{text:?} is not an address: {why}{hint}")))
     }
 }
 
@@ -195,10 +238,40 @@ mod tests {
     }
 
     #[test]
+    fn other_spellings_give_the_usual_one() {
+        for (text, usual) in [
+            ("TCP://Host:1", "tcp://Host:1"),
+            ("Shm://Name/", "shm://Name"),
+            ("SHM:///run/", "shm:///run/"),
+            ("tcp://host:1/", "tcp://host:1"),
+            ("rdma://[::1]:1/", "rdma://[::1]:1"),
+            ("tcp://*:1", "tcp://0.0.0.0:1"),
+            (" RDMA://*:1/\r\n", "rdma://0.0.0.0:1"),
+            ("shm://name ", "shm://name"),
+            ("shm:///run/a\n", "shm:///run/a"),
+            // These are valid as they stand.
+            ("shm:///run/a ", "shm:///run/a "),
+            ("shm:///", "shm:///"),
+            ("shm://*:1", "shm://*:1"),
+        ] {
+            assert_eq!(text.parse::<Address>().unwrap().as_str(), usual);
+        }
+    }
+
+    #[test]
     fn malformed_addresses_name_their_fault() {
         for (text, fault) in [
             ("localhost:1", "must start with"),
+            ("localhost:1", "such as tcp://localhost:1"),
+            ("*:1", "such as tcp://0.0.0.0:1"),
+            ("/run/app.sock", "such as shm:///run/app.sock"),
+            ("ipc:///run/app.sock", "such as shm:///run/app.sock"),
+            ("IPC://@app", "such as shm://app"),
+            ("unix://a/b", "such as shm://name"),
             ("udp://host:1", "must start with"),
+            (" TCP://host/", "port is missing"),
+            ("tcp://host:1/path", "no path"),
+            ("tcp://[::1]:1/a:2", "no path"),
             ("tcp://host", "port is missing"),
             ("tcp://host:65536", "0 to 65535"),
             ("tcp://host:+1", "0 to 65535"),
