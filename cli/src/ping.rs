@@ -26,7 +26,7 @@ pub(crate) struct Args {
     #[arg(short, long, value_name = "TIME", value_parser = time, default_value = "250ms")]
     interval: Duration,
 
-    /// The bytes in each message; K, M and G are powers of 1,024
+    /// The bytes in each message; K, M and G are powers of 1,024, and kB, MB and GB of 1,000
     #[arg(short, long, value_parser = size, default_value = "64")]
     size: usize,
 

@@ -215,6 +215,7 @@ fn the_wrong_kind_of_listener_gives_status_4_and_its_text_is_escaped() {
 fn bad_options_are_refused_before_anything_runs() {
     for (line, words) in [
         ("bench -s 64,0", "1 to 1G"),
+        ("bench -s 64, 1K", "in quotes"),
         ("bench -d soon", "1ms to 24h"),
         ("bench -c 0", "--connections"),
         ("bench --rate 0", "--rate"),

@@ -32,7 +32,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "ADDRESS", conflicts_with = "address")]
     pub(crate) local: Option<Address>,
 
-    /// Message sizes; K, M and G are powers of 1,024
+    /// Message sizes; K, M and G are powers of 1,024, and kB, MB and GB of 1,000
     #[arg(short, long, value_delimiter = ',', value_parser = size, default_value = "64,1K,16K,1M")]
     pub(crate) sizes: Vec<usize>,
 
@@ -148,20 +148,31 @@ pub(crate) fn name(value: impl ValueEnum) -> String {
 }
 
 fn number_and_unit(text: &str) -> (&str, &str) {
-    text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()))
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    (number.trim(), unit.trim())
 }
 
+/// A fraction of a unit is rounded to whole bytes.
 pub(crate) fn size(text: &str) -> std::result::Result<usize, &'static str> {
+    const EXPECTED: &str = "give 1 to 1G bytes, as in 64, 1.5K or 1MB";
+    if text.is_empty() {
+        return Err("a size is missing; put a list that has spaces in quotes");
+    }
     let (number, unit) = number_and_unit(text);
-    let unit = match unit.to_ascii_lowercase().as_str() {
-        "" | "b" => Some(1),
-        "k" | "kib" => Some(1 << 10),
-        "m" | "mib" => Some(1 << 20),
-        "g" | "gib" => Some(1 << 30),
-        _ => None,
+    let number: f64 = number.parse().map_err(|_| EXPECTED)?;
+    let unit: u32 = match unit.to_ascii_lowercase().as_str() {
+        "" | "b" if number.fract() == 0.0 => 1,
+        "k" | "kib" => 1 << 10,
+        "m" | "mib" => 1 << 20,
+        "g" | "gib" => 1 << 30,
+        "kb" => 1_000,
+        "mb" => 1_000_000,
+        "gb" => 1_000_000_000,
+        _ => return Err(EXPECTED),
     };
-    let bytes = unit.and_then(|unit| number.parse::<usize>().ok()?.checked_mul(unit));
-    bytes.filter(|bytes| (1..=MAX_SIZE).contains(bytes)).ok_or("give 1 to 1G bytes, as in 64 or 4K")
+    // The cast saturates, so what is negative or huge stays out of range.
+    let bytes = (number * f64::from(unit)).round() as usize;
+    if (1..=MAX_SIZE).contains(&bytes) { Ok(bytes) } else { Err(EXPECTED) }
 }
 
 fn ring_size(text: &str) -> std::result::Result<usize, &'static str> {
@@ -186,6 +197,24 @@ pub(crate) fn time(text: &str) -> std::result::Result<Duration, &'static str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn sizes_take_decimal_units_fractions_and_spaces() {
+        for (text, bytes) in [
+            ("1MB", 1_000_000),
+            ("2kB", 2000),
+            ("1GB", 1_000_000_000),
+            ("1.5K", 1536),
+            ("0.1M", 104_858),
+            (" 1K", 1024),
+            ("64 KiB ", 65536),
+        ] {
+            assert_eq!(size(text), Ok(bytes), "{text}");
+        }
+        for bad in ["1.5", "1.5B", "1 2", "0.0001K", "1.1G", "1TB"] {
+            assert!(size(bad).is_err(), "{bad}");
+        }
+    }
 
     #[test]
     fn sizes_and_times_take_units_and_refuse_nonsense() {
