@@ -5,7 +5,7 @@
 //! the right count is success, so neither end can mistake a part for the whole.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
 use std::sync::mpsc;
 
@@ -24,6 +24,9 @@ const IN_FLIGHT: usize = 8 * CHUNK;
 /// The first byte of an answer.
 const WRITTEN: u8 = b'+';
 const FAILED: u8 = b'-';
+/// For those who expect data to flow both ways, as it does through netcat.
+const DIRECTION: &str = "data flows only from `ringway pipe ADDRESS <input` to \
+                         `ringway pipe --listen ADDRESS >output`";
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -48,26 +51,34 @@ pub(crate) fn run(args: &Args) -> Result {
 fn send(address: &Address, config: Config) -> Result {
     let input = unbuffered(io::stdin())?;
     let conn = connect(address, &config.user_data(NAME), NAME, "ringway pipe --listen")?;
+    if input.is_terminal() && !io::stdout().is_terminal() {
+        note(format_args!(
+            "warning: reading from the terminal, and writing no output; {DIRECTION}"
+        ));
+    }
+    let input_is_file = input.metadata()?.is_file();
     let (mut tx, mut rx) = conn.into_split();
     // Reading has its own thread, so that a dead listener is noticed while the input is silent.
     let (report, outcome) = mpsc::channel();
     std::thread::Builder::new().spawn(move || {
-        let sent = send_all(input, &mut tx);
-        let complete = sent.is_ok();
-        let for_us = !matches!(sent, Err(Stop::Peer));
-        // Before the end mark, so that it is there when the answer comes.
-        let _ = report.send(sent);
-        if for_us && !(complete && tx.send(&[]).is_ok()) {
+        // Each report comes before what wakes the main thread, and fails only once that has left.
+        let sent = send_all(input, &mut tx).and_then(|total| {
+            let _ = report.send(Ok(total));
+            Ok(tx.send(&[])?)
+        });
+        if let Err(Stop::Here(failure)) = sent {
+            let _ = report.send(Err(failure));
             tx.abort();
         }
     })?;
     let answer = rx.recv();
-    let sent = match outcome.try_recv() {
-        Ok(Err(Stop::Here(failure))) => return Err(failure),
-        sent => sent.ok().and_then(|sent| sent.ok()),
-    };
+    let sent = outcome.try_iter().last().transpose()?;
     let text = match answer?.as_deref() {
         Some([WRITTEN, count @ ..]) if sent.is_some_and(|sent| count == sent.to_le_bytes()) => {
+            // An empty file is what the user asked to send.
+            if sent == Some(0) && !input_is_file {
+                note(format_args!("warning: nothing was sent; {DIRECTION}"));
+            }
             return Ok(());
         }
         Some([FAILED, why @ ..]) => {
@@ -133,6 +144,9 @@ fn receive(address: &Address, config: &Config) -> Result {
         }
     };
     let Some(cause) = cause else {
+        if total == 0 && has_unread_input() {
+            note(format_args!("warning: nothing came, and standard input is unread; {DIRECTION}"));
+        }
         conn.send(&[&[WRITTEN][..], &total.to_le_bytes()].concat())?;
         return Ok(conn.close()?);
     };
@@ -140,6 +154,11 @@ fn receive(address: &Address, config: &Config) -> Result {
     let _ = conn.send(&[&[FAILED], cause.to_string().as_bytes()].concat());
     let _ = conn.close();
     Err(io::Error::new(cause.kind(), format!("cannot write standard output: {cause}")).into())
+}
+
+/// A device that cannot tell, such as /dev/null, counts as empty.
+fn has_unread_input() -> bool {
+    rustix::io::ioctl_fionread(io::stdin()).is_ok_and(|bytes| bytes != 0)
 }
 
 /// The listener goes with this call, so a second sender is refused and not left waiting.

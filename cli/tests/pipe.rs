@@ -70,6 +70,26 @@ fn an_input_that_cannot_be_read_fails_both_ends() {
 }
 
 #[test]
+fn both_ends_warn_if_the_input_was_given_to_the_listener() {
+    let mut listener = ringway(&["pipe", "--listen", "shm://"]);
+    let mut listener = Running::start(listener.stdin(File::open("Cargo.toml").unwrap()));
+    let address = listener.line().replace("listening at ", "");
+    for (status, said) in [send(address.trim(), "/dev/null"), listener.end()] {
+        assert!(status == Some(0) && said.contains("warning: nothing"), "{status:?} {said}");
+    }
+}
+
+#[test]
+fn a_sender_warns_at_once_if_it_reads_a_terminal_and_its_output_is_redirected() {
+    let (_listener, address) = Running::listen("pipe", "shm://", Stdio::null());
+    let terminal = File::open("/dev/ptmx").unwrap();
+    let mut sender = ringway(&["pipe", &address]);
+    let mut sender = Running::start(sender.stdin(terminal).stdout(Stdio::piped()));
+    let said = sender.line();
+    assert!(said.contains("warning: reading from the terminal"), "{said}");
+}
+
+#[test]
 fn a_listener_turns_other_clients_away_and_goes_on_waiting() {
     let (listener, address) = Running::listen("pipe", "shm://", Stdio::null());
     fail(&format!("ping {address}"), 4, "ringway pipe --listen");
