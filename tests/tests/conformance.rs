@@ -3,14 +3,23 @@
 #[macro_use]
 #[path = "common/everywhere.rs"]
 mod everywhere;
+#[macro_use]
+#[path = "common/features.rs"]
+mod features;
+#[path = "common/user_data.rs"]
+mod user_data;
 
+use features::*;
 use ringway_tests::conformance::{
     closing::*, costs::*, medley::*, messages::*, paths::*, pools::*, raw_peers::*, setup::*,
     sockets::*, starving::*,
 };
 use ringway_tests::scenarios;
+use user_data::*;
 
 everywhere!([sockets, device]);
+feature_scenarios!([sockets, device]);
+scenarios!([sockets, device]: user_data_is_in_no_log_and_no_debug_output);
 scenarios!([sockets, device]:
     a_normal_exit_waits_for_delivery,
     an_exit_waits_no_longer_than_the_linger_time,

@@ -3,14 +3,23 @@
 #[macro_use]
 #[path = "common/everywhere.rs"]
 mod everywhere;
+#[macro_use]
+#[path = "common/features.rs"]
+mod features;
+#[path = "common/user_data.rs"]
+mod user_data;
 
+use features::*;
 use ringway_tests::conformance::{
     closing::*, costs::*, failing_cards::*, medley::*, messages::*, paths::*, pools::*,
     raw_peers::*, setup::*, starving::*,
 };
 use ringway_tests::scenarios;
+use user_data::*;
 
 everywhere!([model]);
+feature_scenarios!([model]);
+scenarios!([model]: user_data_is_in_no_log_and_no_debug_output);
 scenarios!([model]:
     a_batch_of_32_is_one_doorbell,
     a_single_send_costs_little_more_than_one_post,

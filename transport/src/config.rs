@@ -13,8 +13,10 @@ use crate::fabric::RoceVersion;
 use crate::pool::{DEFAULT_LIMIT, Pool};
 use crate::wire::features::Features;
 use crate::wire::handshake::{
-    ALLOWANCES, BUFFER_SIZES, MAX_REQUEST_DATA, RING_SIZES, RdmaMode, Terms,
+    ALLOWANCES, BUFFER_SIZES, Greeting, MAX_REQUEST_DATA, RING_SIZES, RdmaMode, Terms, Verdict,
 };
+use crate::wire::named_features::{Feature, NamedFeatures};
+use crate::wire::records::check_features;
 use crate::wire::user_data::UserData;
 
 /// How a blocking call waits.
@@ -44,7 +46,7 @@ pub(crate) enum Vector {
 }
 
 /// Settings for a connection, or for all that a listener accepts. They are checked when they are
-/// used, and a bad one gives [`InvalidInput`](ErrorKind::InvalidInput), or for user data
+/// used, and a bad one gives [`InvalidInput`](ErrorKind::InvalidInput), or for user data and features
 /// [`TooLarge`](ErrorKind::TooLarge).
 ///
 /// Where two ends set different sizes, both use the smaller; [`Info`](crate::Info) tells the result.
@@ -71,6 +73,7 @@ pub struct Config {
     pub(crate) wait: Wait,
     pub(crate) untrusted: bool,
     pub(crate) user_data: UserData,
+    pub(crate) features: NamedFeatures,
     pub(crate) backlog: usize,
     pub(crate) connect_timeout: Duration,
     pub(crate) liveness: Duration,
@@ -96,6 +99,7 @@ impl Default for Config {
             wait: Wait::default(),
             untrusted: false,
             user_data: UserData::default(),
+            features: NamedFeatures::default(),
             backlog: 1024,
             connect_timeout: Duration::from_secs(10),
             liveness: Duration::from_secs(10),
@@ -160,6 +164,44 @@ impl Config {
     /// `Debug` output show only their length.
     pub fn user_data(self, data: impl AsRef<[u8]>) -> Self {
         Self { user_data: data.as_ref().into(), ..self }
+    }
+
+    /// Offers a feature of your own protocol, with a value such as a version. If the peer offers the
+    /// same name, each end finds the other's value with [`Info::peer_feature`](crate::Info::peer_feature).
+    /// A peer of release 0.1.0 has no features. Offering a name again replaces it.
+    ///
+    /// A name is 1 to 48 ASCII letters, digits and `-_./`; those that begin with `ringway` are kept for
+    /// this project's crates. All features together take 1 KiB at most, where each counts its name, its
+    /// value and 6 bytes. A client that offers any takes one more round trip to connect, or on RDMA one
+    /// for every 40 bytes.
+    ///
+    /// ```
+    /// use ringway::{Config, Connection, Listener};
+    ///
+    /// let config = Config::default().offer_feature("compression", "zstd,lz4");
+    /// let listener = Listener::bind_with("shm://", &config)?;
+    /// let address = listener.local_addr();
+    /// let server = std::thread::spawn(move || listener.accept());
+    ///
+    /// let config = Config::default().offer_feature("compression", "lz4").offer_feature("tracing", "");
+    /// let client = Connection::connect_with(address, &config)?;
+    /// assert_eq!(client.info().peer_feature("compression"), Some(&b"zstd,lz4"[..]));
+    /// assert_eq!(client.info().peer_feature("tracing"), None);
+    /// # server.join().unwrap()?;
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn offer_feature(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
+        self.features.insert(name, Feature { value: value.as_ref().into(), required: false });
+        self
+    }
+
+    /// Like [`offer_feature`](Self::offer_feature), and makes no connection with a peer that lacks the
+    /// feature. Connecting then fails with [`Incompatible`](ErrorKind::Incompatible) and the feature's
+    /// name, whichever end requires it, and [`Listener::accept`](crate::Listener::accept) goes on to
+    /// the next client.
+    pub fn require_feature(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
+        self.features.insert(name, Feature { value: value.as_ref().into(), required: true });
+        self
     }
 
     /// How many requests a listener keeps waiting, and how many unfinished handshakes: 1,024 each by
@@ -241,6 +283,7 @@ impl Config {
             return Err(Error::invalid("Config::pool_idle_timeout must not be zero"));
         }
         self.pool.as_ref().map_or(Ok(()), |pool| pool.birth().check())?;
+        check_features(&self.features)?;
         check_user_data("a request", &self.user_data, MAX_REQUEST_DATA)
     }
 
@@ -269,8 +312,17 @@ impl Config {
             allowance,
             receives: Budget::new(receives as u32).receives() as u16,
             max_message: self.max_message_size,
-            features,
+            features: features.union(Features::RECORDS),
         }
+    }
+
+    /// A client's greeting. It offers records only if it has some, since they cost a round trip.
+    pub(crate) fn request(&self, backend: Backend, mode: RdmaMode) -> Greeting {
+        let mut terms = self.terms(backend, mode);
+        if self.features.is_empty() {
+            terms.features = terms.features.difference(Features::RECORDS);
+        }
+        Greeting::new(Verdict::Request, terms, &self.user_data)
     }
 
     /// The pool for a new connection.

@@ -13,6 +13,7 @@ mod flow;
 mod padding;
 #[path = "../faults/receiving.rs"]
 mod receiving;
+mod records;
 mod rogue;
 #[path = "../faults/teardown.rs"]
 mod teardown;

@@ -13,7 +13,7 @@ use crate::wire::{
     garbled_frames, garbled_greetings, greeting, prelude,
 };
 
-const ROOMY: Settings = Settings { queue: 64, cq: 128, ..USUAL };
+pub(crate) const ROOMY: Settings = Settings { queue: 64, cq: 128, ..USUAL };
 
 // The bits of an immediate.
 const RECEIVES: u32 = 7;
@@ -25,13 +25,13 @@ fn writes(t: &Target) -> bool {
     t.mode() == Some(RdmaMode::WriteRing)
 }
 
-fn in_mode(t: &Target, greeting: Vec<u8>) -> Vec<u8> {
+pub(crate) fn in_mode(t: &Target, greeting: Vec<u8>) -> Vec<u8> {
     let mode = greeting[6] | u8::from(!writes(t));
     changed(greeting, 6, mode)
 }
 
 /// A raw client that has sent `request`.
-fn knock(t: &Target, listener: &Listener, request: &[u8]) -> End {
+pub(crate) fn knock(t: &Target, listener: &Listener, request: &[u8]) -> End {
     let to = SocketAddr::new(t.ip(), listener.local_addr().port().unwrap());
     let end = End::new(Id::towards(to, &[]).unwrap(), ROOMY).unwrap();
     (0..32).for_each(|id| end.receive(id, &[]));

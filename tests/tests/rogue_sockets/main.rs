@@ -4,6 +4,7 @@
 mod handshake;
 mod lingering;
 mod padding;
+mod records;
 mod shm;
 mod tcp;
 mod wire;

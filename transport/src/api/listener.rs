@@ -15,10 +15,12 @@ use crate::os::process::Birth;
 use crate::patience::Patience;
 use crate::service::Job;
 use crate::wire::handshake::{Greeting, MAX_REPLY_DATA, Verdict};
+use crate::wire::named_features::NamedFeatures;
 
-/// A client that gave up, sent garbage, or came by a path that the settings rule out.
-const CLIENT_FAULTS: [ErrorKind; 3] =
-    [ErrorKind::PeerLost, ErrorKind::Protocol, ErrorKind::Unavailable];
+/// A client that gave up, sent garbage, came by a path that the settings rule out, or does not agree
+/// on a required feature.
+const CLIENT_FAULTS: [ErrorKind; 4] =
+    [ErrorKind::PeerLost, ErrorKind::Protocol, ErrorKind::Unavailable, ErrorKind::Incompatible];
 
 /// Takes connections at one address. Handshakes run in the background, so a client that stalls delays
 /// nobody, and one that is not Ringway is turned away unseen. Several threads may accept at once.
@@ -145,7 +147,8 @@ impl Listener {
         self.birth.check()?;
         loop {
             if let Some(knock) = self.lobby.take().map_err(|error| error.about(&self.address))? {
-                return Ok(Some(Request { knock, config: self.config.clone() }));
+                let features = self.config.features.clone();
+                return Ok(Some(Request { knock, features, config: self.config.clone() }));
             }
             if patience.is_spent() {
                 return Ok(None);
@@ -191,6 +194,8 @@ impl fmt::Debug for Listener {
 /// A client that waits for its answer. No call blocks, and dropping it refuses the client.
 pub struct Request {
     knock: Knock,
+    /// The listener's, which an RDMA client has been told before its request arrives.
+    features: NamedFeatures,
     pub(crate) config: Config,
 }
 
@@ -205,7 +210,8 @@ impl Request {
         &self.knock.peer
     }
 
-    /// Gives this connection other settings than the listener's, such as a shared pool.
+    /// Gives this connection other settings than the listener's, such as a shared pool. The
+    /// [features](Config::offer_feature) stay the listener's.
     #[must_use]
     pub fn config(self, config: &Config) -> Self {
         Self { config: config.clone(), ..self }
@@ -219,7 +225,9 @@ impl Request {
     /// Says yes.
     ///
     /// # Errors
-    /// [`PeerLost`](ErrorKind::PeerLost) if the client has given up, or as for [`Listener::accept`].
+    /// [`PeerLost`](ErrorKind::PeerLost) if the client has given up,
+    /// [`Incompatible`](ErrorKind::Incompatible) if one end requires a feature that the other lacks, or
+    /// as for [`Listener::accept`].
     pub fn accept(self) -> Result<Connection> {
         self.accept_with(&[])
     }
@@ -232,7 +240,7 @@ impl Request {
     pub fn accept_with(self, reply: &[u8]) -> Result<Connection> {
         check_user_data("a reply", reply, MAX_REPLY_DATA)?;
         self.config.check()?;
-        Ok(Connection::new(self.knock.admit(reply, &self.config)?, &self.config))
+        Ok(Connection::new(self.knock.admit(reply, &self.features, &self.config)?, &self.config))
     }
 
     /// Says no, with up to [`MAX_REPLY_DATA`] bytes that the client finds in [`Error::rejection`].

@@ -183,8 +183,8 @@ impl Connection {
     ///
     /// # Errors
     /// [`TimedOut`](ErrorKind::TimedOut) if the other does not come,
-    /// [`Incompatible`](ErrorKind::Incompatible) if an ordinary listener is at `remote`, or as for
-    /// [`Listener::bind`] and [`connect`](Self::connect).
+    /// [`Incompatible`](ErrorKind::Incompatible) if an ordinary listener is at `remote` or a side
+    /// lacks a feature that the other requires, or as for [`Listener::bind`] and [`connect`](Self::connect).
     pub fn rendezvous(local: impl AsRef<str>, remote: impl AsRef<str>) -> Result<Self> {
         Self::rendezvous_with(local, remote, &Config::default())
     }

@@ -1,18 +1,17 @@
-//! The handshake over a stream socket, for shared memory and TCP alike.
+//! The listener's side of the handshake over a stream socket, for shared memory and TCP alike.
 //!
 //! Invariant: nothing here blocks, and unfinished handshakes are bounded in number and in time, so a
 //! client that stalls delays nobody else.
 
 use std::collections::BTreeMap;
-use std::io::IoSlice;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
-use rustix::net::{self, Shutdown};
+use rustix::net;
 
-use super::dial::Pause;
+use super::stream_handshake::{HandshakeReader, send, turn_away};
 use super::{Knock, Lobby};
 use crate::config::Config;
 use crate::error::{Context, Error, ErrorKind, Result};
@@ -21,99 +20,45 @@ use crate::os::poll::{Epoll, READABLE, WaitSet, earlier, is_ready};
 use crate::os::socket::{self, Listening, Stream};
 use crate::os::unix::PeerFd;
 use crate::service::{Job, Next, Task};
-use crate::wire::handshake::Greeting;
+use crate::wire::features::Features;
+use crate::wire::handshake::{Greeting, Verdict};
 
+/// The most descriptors that a request passes: the client's ring.
+const REQUEST_FDS: usize = 1;
 /// Clients taken in one turn, so that a flood of them leaves time for other tasks.
 const ACCEPTS_PER_TURN: usize = 64;
 /// How long to leave the socket alone when accepting fails and the client cannot even be refused.
 const REST: Duration = Duration::from_millis(50);
-
-/// A greeting that is being read, and the descriptors that came with it.
-#[derive(Default)]
-pub(super) struct Hello {
-    bytes: Vec<u8>,
-    pub(super) fds: Vec<PeerFd>,
-}
-
-impl Hello {
-    /// Reads no byte beyond the greeting.
-    fn read(&mut self, from: &impl Stream) -> Result<Option<Greeting>> {
-        loop {
-            let (have, len) = (self.bytes.len(), Greeting::expected_len(&self.bytes)?);
-            if have == len {
-                return Greeting::decode(&self.bytes).map(Some);
-            }
-            self.bytes.resize(len, 0);
-            let got = from.receive(&mut self.bytes[have..], &mut self.fds);
-            self.bytes.truncate(have + got.unwrap_or(0));
-            match got {
-                _ if self.fds.len() > socket::MAX_FDS => {
-                    return Err(Error::protocol("too many descriptors"));
-                }
-                Ok(0) | Err(Errno::CONNRESET) => {
-                    let text = "the peer hung up during the handshake; it may not be Ringway";
-                    return Err(Error::new(ErrorKind::Refused, text));
-                }
-                Ok(_) => {}
-                Err(Errno::AGAIN) => return Ok(None),
-                Err(Errno::PROTO) => return Err(Error::protocol("too many descriptors")),
-                Err(cause) => return Err(Error::os("read the peer's greeting", cause)),
-            }
-        }
-    }
-
-    /// The client's part: sends `request`, and waits for a yes.
-    pub(super) async fn exchange(
-        socket: &Arc<impl Stream>,
-        request: &Greeting,
-        fds: &[BorrowedFd<'_>],
-        pause: &Pause,
-    ) -> Result<(Greeting, Self)> {
-        match greet(socket, request, fds) {
-            // A listener that has hung up may have said why.
-            Err(error) if error.kind() != ErrorKind::PeerLost => return Err(error),
-            _ => pause.stage(
-                "while waiting for an answer: the listener is not calling accept, or is not Ringway",
-            ),
-        }
-        let mut hello = Self::default();
-        loop {
-            match hello.read(&**socket)? {
-                Some(answer) => return Ok((answer.into_acceptance(request.terms)?, hello)),
-                None => pause.on(socket.clone(), READABLE).await,
-            }
-        }
-    }
-}
-
-/// Sends a greeting. A new socket's buffer always has room for one.
-pub(super) fn greet(to: impl AsFd, greeting: &Greeting, fds: &[BorrowedFd<'_>]) -> Result<()> {
-    let bytes = greeting.encode();
-    match socket::send_with(to, &[IoSlice::new(&bytes)], fds) {
-        Ok(sent) if sent == bytes.len() => Ok(()),
-        Ok(_) | Err(Errno::PIPE | Errno::CONNRESET) => Err(gave_up()),
-        Err(cause) => Err(Error::os("send the greeting", cause)),
-    }
-}
-
-pub(super) fn gave_up() -> Error {
-    Error::new(ErrorKind::PeerLost, "the peer hung up during the handshake")
-}
-
-/// Says no, if the client still listens.
-pub(super) fn turn_away(client: impl AsFd, answer: &Greeting) {
-    let _ = greet(&client, answer, &[]);
-    let _ = net::shutdown(client, Shutdown::Write);
-}
 
 /// A back end's judgement of a client whose request is whole.
 pub(super) type Screen<S> = Box<dyn Fn(&Arc<S>, Greeting, Vec<PeerFd>) -> Result<Knock> + Send>;
 
 struct Pending<S> {
     socket: Arc<S>,
-    hello: Hello,
+    reader: HandshakeReader,
+    /// The request, while its records are awaited.
+    knock: Option<Knock>,
     watched: WaitSet,
     deadline: Option<Instant>,
+}
+
+impl<S: Stream> Pending<S> {
+    /// Reads what has come, and gives the request once it is whole.
+    fn advance(&mut self, screen: &Screen<S>) -> Result<Option<Knock>> {
+        if self.knock.is_none() {
+            let Some(greeting) = self.reader.greeting(&*self.socket)? else { return Ok(None) };
+            let knock = screen(&self.socket, greeting.into_request()?, self.reader.take_fds())?;
+            if !knock.request.terms.features.contains(Features::RECORDS) {
+                return Ok(Some(knock));
+            }
+            self.knock = Some(knock);
+            send(&self.socket, &Greeting::denial(Verdict::Continue, &[]).encode(), &[])?;
+        }
+        let Some(records) = self.reader.records(&*self.socket)? else { return Ok(None) };
+        let mut knock = self.knock.take().expect("set above");
+        knock.features = records.features;
+        Ok(Some(knock))
+    }
 }
 
 /// The task that accepts sockets and reads their greetings.
@@ -201,21 +146,22 @@ impl<S: Stream> Doorman<S> {
         self.arrivals += 1;
         self.starved = false;
         let deadline = Instant::now().checked_add(self.timeout);
-        let (hello, watched) = Default::default();
-        self.listen_to(
-            self.arrivals,
-            Pending { socket: Arc::new(socket), hello, watched, deadline },
-        );
+        let client = Pending {
+            socket: Arc::new(socket),
+            reader: HandshakeReader::new(REQUEST_FDS),
+            knock: None,
+            watched: WaitSet::default(),
+            deadline,
+        };
+        self.listen_to(self.arrivals, client);
         if self.pending.len() > self.capacity {
             self.drop_oldest("too many handshakes were unfinished (Config::backlog)");
         }
     }
 
     fn listen_to(&mut self, id: u64, mut client: Pending<S>) {
-        let outcome = match client.hello.read(&*client.socket).transpose() {
-            Some(greeting) => greeting.and_then(Greeting::into_request).and_then(|request| {
-                (self.screen)(&client.socket, request, std::mem::take(&mut client.hello.fds))
-            }),
+        let outcome = match client.advance(&self.screen).transpose() {
+            Some(outcome) => outcome,
             None => {
                 let mut waits = WaitSet::default();
                 waits.add(client.socket.clone(), READABLE);

@@ -5,6 +5,7 @@ use std::fmt;
 use crate::address::{Address, Backend};
 use crate::fabric::{Gid, RoceVersion};
 use crate::wire::handshake::{RdmaMode, Terms};
+use crate::wire::named_features::NamedFeatures;
 use crate::wire::user_data::Redacted;
 
 /// What the two ends agreed on, and the path that they use.
@@ -30,6 +31,8 @@ pub struct Info {
     pub max_in_flight: usize,
     /// The RDMA path, on that back end.
     pub rdma: Option<RdmaInfo>,
+    /// The peer's side of the features that both ends offered.
+    pub(super) peer_features: NamedFeatures,
 }
 
 /// The path of an RDMA connection, as the device reports it.
@@ -57,6 +60,12 @@ pub struct RdmaInfo {
 }
 
 impl Info {
+    /// The value that the peer gave for a feature, if both ends offered it. See
+    /// [`Config::offer_feature`](crate::Config::offer_feature).
+    pub fn peer_feature(&self, name: &str) -> Option<&[u8]> {
+        self.peer_features.value(name)
+    }
+
     pub(super) fn new(local: Address, peer: Address, terms: Terms, peer_data: &[u8]) -> Self {
         let fits = match terms.mode {
             RdmaMode::WriteRing => terms.ring_size / 4,
@@ -72,6 +81,7 @@ impl Info {
             max_message_size: terms.max_message,
             max_in_flight: terms.allowance,
             rdma: None,
+            peer_features: NamedFeatures::default(),
         }
     }
 }
@@ -88,6 +98,7 @@ impl fmt::Debug for Info {
             .field("max_message_size", &self.max_message_size)
             .field("max_in_flight", &self.max_in_flight)
             .field("rdma", &self.rdma)
+            .field("peer_features", &self.peer_features)
             .finish()
     }
 }

@@ -12,17 +12,27 @@ use crate::os::lock;
 use crate::os::poll::Signal;
 use crate::os::process::Birth;
 use crate::wire::handshake::{Greeting, RdmaMode, Verdict};
+use crate::wire::named_features::{NamedFeatures, check_requirements};
 
 /// A back end's hold on a client that waits for its answer.
 pub(super) trait Door: Send + Sync {
-    /// Sets up this end, and sends `answer` with the back end's own fields filled in.
-    fn admit(&mut self, request: &Greeting, answer: Greeting, config: &Config) -> Result<Link>;
+    /// Sets up this end, and sends `answer` with the back end's own fields filled in, and
+    /// `features` unless the client has them already.
+    fn admit(
+        &mut self,
+        request: &Greeting,
+        answer: Greeting,
+        features: NamedFeatures,
+        config: &Config,
+    ) -> Result<Link>;
     fn deny(&mut self, answer: &Greeting);
 }
 
 /// One request.
 pub(crate) struct Knock {
     pub(crate) request: Greeting,
+    /// What the client offered in its records.
+    pub(super) features: NamedFeatures,
     pub(crate) peer: Address,
     /// `None` once answered.
     door: Option<Box<dyn Door>>,
@@ -31,16 +41,31 @@ pub(crate) struct Knock {
 
 impl Knock {
     pub(super) fn new(request: Greeting, peer: Address, door: impl Door + 'static) -> Self {
-        Self { request, peer, door: Some(Box::new(door)), birth: Birth::here() }
+        Self {
+            request,
+            features: NamedFeatures::default(),
+            peer,
+            door: Some(Box::new(door)),
+            birth: Birth::here(),
+        }
     }
 
-    pub(crate) fn admit(mut self, reply: &[u8], config: &Config) -> Result<Link> {
+    /// Says yes, for a listener that has `features`.
+    pub(crate) fn admit(
+        mut self,
+        reply: &[u8],
+        features: &NamedFeatures,
+        config: &Config,
+    ) -> Result<Link> {
         self.birth.check()?;
         let offer = self.request.terms;
         let terms = config.terms(self.peer.backend(), offer.mode).meet(offer);
         let admitted = if terms.mode == offer.mode {
             let door = self.door.as_mut().expect("answered once");
-            door.admit(&self.request, Greeting::new(Verdict::Accept, terms, reply), config)
+            let answer = Greeting::new(Verdict::Accept, terms, reply);
+            check_requirements(&self.features, features).and_then(|()| {
+                door.admit(&self.request, answer, features.shared_with(&self.features), config)
+            })
         } else {
             debug_assert_eq!(offer.mode, RdmaMode::WriteRing);
             self.deny(&Greeting::denial(Verdict::WrongMode, &[]));
@@ -48,7 +73,8 @@ impl Knock {
             Err(Error::new(ErrorKind::PeerLost, text))
         };
         match admitted {
-            Ok(link) => {
+            Ok(mut link) => {
+                link.info.peer_features = self.features.shared_with(features);
                 self.door = None;
                 Ok(link)
             }

@@ -13,6 +13,7 @@ mod loans;
 mod lobby;
 mod rdma;
 mod shm;
+mod stream_handshake;
 mod tcp;
 
 use std::sync::Arc;

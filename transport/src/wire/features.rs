@@ -9,9 +9,19 @@ impl Features {
     pub(crate) const NONE: Self = Self(0);
     /// Shared memory only: the sender tells the receiver to unmap chunks.
     pub(crate) const CHUNK_RELEASE: Self = Self(1 << 0);
+    /// Each end sends a block of records before the connection is handed over.
+    pub(crate) const RECORDS: Self = Self(1 << 1);
 
     pub(crate) const fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0
+    }
+
+    pub(crate) const fn union(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub(crate) const fn difference(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
     }
 
     pub(crate) const fn intersection(self, other: Self) -> Self {

@@ -18,8 +18,10 @@ pub(crate) const RING_SIZES: std::ops::RangeInclusive<usize> = 4 << 10..=1 << 30
 pub(crate) const BUFFER_SIZES: std::ops::RangeInclusive<usize> = 512..=1 << 20;
 pub(crate) const ALLOWANCES: std::ops::RangeInclusive<usize> = 4 << 10..=1 << 40;
 
-const MAGIC: [u8; 4] = *b"RWAY";
-const VERSION: u8 = 1;
+pub(super) const MAGIC: [u8; 4] = *b"RWAY";
+pub(super) const VERSION: u8 = 1;
+/// In a refusal's key field: the two ends cannot work together, so trying again is of no use.
+const INCOMPATIBLE: u32 = 1;
 
 /// How an RDMA connection moves small messages. If either end asks for
 /// [`SendReceive`](Self::SendReceive), both use it.
@@ -43,6 +45,8 @@ pub(crate) enum Verdict {
     Refuse = 3,
     /// The client should ask again, in send/receive mode.
     WrongMode = 4,
+    /// The client should send its records. Only one that offered them is told so.
+    Continue = 5,
 }
 
 /// The sizes and features that two ends agree on. Sizes sent as logarithms are powers of two.
@@ -65,7 +69,7 @@ impl Terms {
         allowance: *ALLOWANCES.start(),
         receives: ringway_ring::Budget::MIN_RECEIVES as u16,
         max_message: 0,
-        features: Features::NONE,
+        features: Features::RECORDS,
     };
 
     /// What both can meet.
@@ -99,7 +103,8 @@ impl Greeting {
         Self { verdict, terms, address: 0, key: 0, data: data.into() }
     }
 
-    /// A no of any kind. Data beyond the limit is cut off.
+    /// Any answer but a yes. Data beyond the limit is cut off. It has the bit for records, by which
+    /// an RDMA client tells a refusal of its records from one by a listener that knows none.
     pub(crate) fn denial(verdict: Verdict, data: &[u8]) -> Self {
         Self::new(verdict, Terms::LEAST, &data[..data.len().min(MAX_REPLY_DATA)])
     }
@@ -114,7 +119,8 @@ impl Greeting {
             text.truncate(kept.iter().rposition(|&byte| byte == b' ').unwrap_or(0));
             text += CUT;
         }
-        Self::denial(Verdict::Refuse, text.as_bytes())
+        let key = if error.kind() == ErrorKind::Incompatible { INCOMPATIBLE } else { 0 };
+        Self { key, ..Self::denial(Verdict::Refuse, text.as_bytes()) }
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
@@ -161,9 +167,10 @@ impl Greeting {
     }
 
     fn parse(bytes: &[u8], len: usize) -> Option<Self> {
-        use Verdict::{Accept, Refuse, Reject, Request, WrongMode};
+        use Verdict::{Accept, Continue, Refuse, Reject, Request, WrongMode};
         let data = bytes.get(Self::LEN..len)?;
-        let verdict = *[Request, Accept, Reject, Refuse, WrongMode].get(usize::from(bytes[5]))?;
+        let verdict =
+            *[Request, Accept, Reject, Refuse, WrongMode, Continue].get(usize::from(bytes[5]))?;
         let size = |offset: usize, sizes: std::ops::RangeInclusive<usize>| {
             1usize.checked_shl(bytes[offset].into()).filter(|size| sizes.contains(size))
         };
@@ -201,12 +208,18 @@ impl Greeting {
             }
             Verdict::Accept if self.terms.meet(offer) == self.terms => Ok(self),
             Verdict::Reject => Err(Error::rejected(&self.data)),
-            Verdict::Refuse => Err(Error::new(
-                ErrorKind::Refused,
-                format_args!("the listener could not take it: {}", self.data.escape_ascii()),
-            )),
+            Verdict::Refuse => Err(self.into_refusal()),
             _ => Err(Error::protocol("an answer that does not match the request")),
         }
+    }
+
+    /// The error that a refusal by the library stands for.
+    pub(crate) fn into_refusal(self) -> Error {
+        let text = self.data.escape_ascii();
+        if self.key == INCOMPATIBLE {
+            return Error::new(ErrorKind::Incompatible, text);
+        }
+        Error::new(ErrorKind::Refused, format_args!("the listener could not take it: {text}"))
     }
 }
 
@@ -256,6 +269,7 @@ mod tests {
             greeting.encode()[20..28].to_vec()
         };
         assert_eq!(encoded(Features::CHUNK_RELEASE), b"\x11\x0c\x18\x01\x30\x00\x00\x00");
+        assert_eq!(encoded(Features::RECORDS), b"\x11\x0c\x18\x02\x30\x00\x00\x00");
         let spread = Features::from_le_bytes([0x80, 0x02, 0x83]);
         assert_eq!(encoded(spread), b"\x11\x0c\x18\x80\x30\x00\x02\x83");
     }
@@ -276,6 +290,18 @@ mod tests {
     }
 
     #[test]
+    fn the_answers_that_records_add_keep_their_bytes() {
+        let sizes = b"\x0c\x09\x0c\x02\x08\0\0\0\0\0\0\0";
+        let golden = [&b"RWAY\x01\x05\0\0"[..], &[0; 12], sizes].concat();
+        assert_eq!(Greeting::denial(Verdict::Continue, &[]).encode(), golden);
+
+        let golden = [&b"RWAY\x01\x03\0\x02"[..], &[0; 8], &[1, 0, 0, 0], sizes, b"no"].concat();
+        assert_eq!(Greeting::refusal(&Error::new(ErrorKind::Incompatible, "no")).encode(), golden);
+        let error = Greeting::decode(&golden).unwrap().into_acceptance(sample().terms).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Incompatible);
+    }
+
+    #[test]
     fn debug_shows_only_the_length_of_the_user_data() {
         assert!(format!("{:?}", sample()).ends_with("data: <3 bytes> }"));
     }
@@ -292,7 +318,7 @@ mod tests {
         for len in 0..GOLDEN.len() {
             assert_eq!(Greeting::decode(&GOLDEN[..len]).unwrap_err().kind(), ErrorKind::Protocol);
         }
-        for (offset, byte) in [(5, 5), (6, 2), (7, 25), (20, 31), (20, 200), (21, 15), (24, 0)] {
+        for (offset, byte) in [(5, 6), (6, 2), (7, 25), (20, 31), (20, 200), (21, 15), (24, 0)] {
             let mut bytes = [GOLDEN, &[0; 40]].concat();
             bytes[offset] = byte;
             assert_eq!(Greeting::decode(&bytes).unwrap_err().kind(), ErrorKind::Protocol);

@@ -4,7 +4,10 @@
 
 pub(crate) mod descriptor;
 pub(crate) mod features;
+pub(crate) mod fragment;
 pub(crate) mod handshake;
+pub(crate) mod named_features;
+pub(crate) mod records;
 pub(crate) mod user_data;
 
 /// The `N` bytes at `offset` of a record whose length has been checked.

@@ -96,7 +96,8 @@ impl Admission {
             .map(|()| self.answer = Err(reason.into()))
     }
 
-    /// Gives this connection other settings than the listener's.
+    /// Gives this connection other settings than the listener's. The
+    /// [features](Config::offer_feature) stay the listener's.
     pub fn set_config(&mut self, config: &Config) {
         self.request.config = config.clone();
     }

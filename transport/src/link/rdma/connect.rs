@@ -1,4 +1,4 @@
-//! The client's way through rdma_cm: address, route, request, answer.
+//! The client's way through rdma_cm: records if it has any, then address, route, request, answer.
 
 use std::io;
 use std::net::SocketAddr;
@@ -14,9 +14,16 @@ use crate::error::{Context, Error, ErrorKind, Result};
 use crate::fabric;
 use crate::link::Link;
 use crate::link::dial::Pause;
-use crate::os::cm::{Event, Id, IdOption};
+use crate::os::cm::{Event, Id, IdOption, Reads};
 use crate::os::poll::READABLE;
+use crate::os::queue::Queue;
+use crate::os::verbs::ProtectionDomain;
+use crate::pool::Membership;
+use crate::wire::features::Features;
+use crate::wire::fragment::{ClientExchange, Fragment};
 use crate::wire::handshake::{Greeting, RdmaMode, Verdict};
+use crate::wire::named_features::{NamedFeatures, check_answer};
+use crate::wire::records::Records;
 
 /// The status of a rejection when nobody listens on the port.
 const NO_LISTENER: i32 = 8;
@@ -67,6 +74,92 @@ async fn attempt(
     config: &Config,
     pause: &Pause,
 ) -> Result<Option<Link>> {
+    let mut request = config.request(Backend::Rdma, mode);
+    let mut features = NamedFeatures::default();
+    if request.terms.features.contains(Features::RECORDS) {
+        match exchange_records(from, to, config, pause).await? {
+            Some((ticket, theirs)) => {
+                request.data = ticket.to_le_bytes()[..].into();
+                features = theirs.features;
+            }
+            None => {
+                check_answer(&config.features, &features)?;
+                request.terms.features = request.terms.features.difference(Features::RECORDS);
+            }
+        }
+    }
+    let id = resolve(from, to, config, pause).await?;
+    let endpoint = Endpoint::new(&id, request.terms, config)?;
+    endpoint.introduce(&mut request);
+    let event = call(&id, &request.encode(), endpoint.reads, to, pause).await?;
+
+    let answer = Greeting::decode(&event.data)?;
+    let rejected = event.kind == sys::RDMA_CM_EVENT_REJECTED;
+    match answer.verdict {
+        Verdict::WrongMode if rejected => return Ok(None),
+        Verdict::Accept if rejected => return Err(Error::protocol("a yes in a rejection")),
+        _ => {}
+    }
+    let answer = answer.into_acceptance(request.terms)?;
+    if answer.terms.mode != request.terms.mode {
+        return Err(Error::protocol("a yes in another mode"));
+    }
+    if !answer.terms.features.contains(request.terms.features.intersection(Features::RECORDS)) {
+        return Err(Error::protocol("a yes that ignores the ticket"));
+    }
+    // Only now, so that a listener that knows of records learns of a missing feature too.
+    check_answer(&config.features, &features)?;
+    let mut link = endpoint.into_link(answer.terms, &answer, true, config)?;
+    link.info.peer_features = features;
+    Ok(Some(link))
+}
+
+/// Swaps records with the listener, by requests that it rejects. Gives the ticket for the real request
+/// and the listener's records, or `None` if the listener knows no records.
+async fn exchange_records(
+    from: Option<SocketAddr>,
+    to: SocketAddr,
+    config: &Config,
+    pause: &Pause,
+) -> Result<Option<(u64, Records)>> {
+    let ours = Records { features: config.features.clone(), user_data: config.user_data.clone() };
+    let mut exchange = ClientExchange::new(&ours);
+    loop {
+        let id = resolve(from, to, config, pause).await?;
+        let _queue = unused_queue(&id, config)?;
+        let event = call(&id, &exchange.request().encode(), Reads::default(), to, pause).await?;
+        let rejected = event.kind == sys::RDMA_CM_EVENT_REJECTED;
+        let Some(answer) = Fragment::decode(&event.data).filter(|_| rejected) else {
+            let answer = Greeting::decode(&event.data)?;
+            if answer.verdict != Verdict::Refuse || !rejected {
+                return Err(Error::protocol("an answer that does not match the request"));
+            }
+            if answer.terms.features.contains(Features::RECORDS) {
+                return Err(answer.into_refusal());
+            }
+            return Ok(None);
+        };
+        if let Some(theirs) = exchange.handle_answer(&answer)? {
+            return Ok(Some((exchange.ticket(), theirs)));
+        }
+    }
+}
+
+/// A request must name a queue pair, and a number that another connection has would end that one.
+/// This one's protection domain holds no memory.
+fn unused_queue(id: &Arc<Id>, config: &Config) -> Result<Queue> {
+    let device = path::check_device(id, config)?;
+    let domain = ProtectionDomain::new(&device)?;
+    Membership::with_room(|| Queue::new(id, &device, &domain, (1, 1), 0))
+}
+
+/// A new id that has a route to the listener.
+async fn resolve(
+    from: Option<SocketAddr>,
+    to: SocketAddr,
+    config: &Config,
+    pause: &Pause,
+) -> Result<Arc<Id>> {
     let about = from.unwrap_or(to).ip();
     let id = Arc::new(path::new_id(about)?);
     if let Some(class) = config.traffic_class {
@@ -88,20 +181,25 @@ async fn attempt(
     }
     id.resolve_route(ms).map_err(|cause| path::explain("resolve the route", about, cause))?;
     expect(&id, sys::RDMA_CM_EVENT_ROUTE_RESOLVED, about, pause).await?;
+    Ok(id)
+}
 
-    let mut request =
-        Greeting::new(Verdict::Request, config.terms(Backend::Rdma, mode), &config.user_data);
-    let endpoint = Endpoint::new(&id, request.terms, config)?;
-    endpoint.introduce(&mut request);
-    id.connect(&request.encode(), endpoint.reads)
-        .map_err(|cause| verb_failed("send the request", cause))?;
+/// Sends a request, and gives the event that accepts it, or rejects it with data.
+async fn call(
+    id: &Id,
+    request: &[u8],
+    reads: Reads,
+    to: SocketAddr,
+    pause: &Pause,
+) -> Result<Event> {
+    id.connect(request, reads).map_err(|cause| verb_failed("send the request", cause))?;
     let local = id.addresses()[0].map_or("this host".into(), |local| local.ip().to_string());
     let silence = format!("no answer from {} to {local}", to.ip());
     pause.stage(format!(
         "with {silence}; the listener may not be calling accept; else {LIKELY_CAUSES}"
     ));
 
-    let event = next_event(&id, pause).await?;
+    let event = next_event(id, pause).await?;
     let refused = |text| Err(Error::new(ErrorKind::Refused, text));
     match event.kind {
         sys::RDMA_CM_EVENT_REJECTED if event.status == NO_LISTENER => {
@@ -113,20 +211,7 @@ async fn attempt(
                 event.status
             ))
         }
-        sys::RDMA_CM_EVENT_ESTABLISHED | sys::RDMA_CM_EVENT_REJECTED => {
-            let answer = Greeting::decode(&event.data)?;
-            let rejected = event.kind == sys::RDMA_CM_EVENT_REJECTED;
-            match answer.verdict {
-                Verdict::WrongMode if rejected => return Ok(None),
-                Verdict::Accept if rejected => return Err(Error::protocol("a yes in a rejection")),
-                _ => {}
-            }
-            let answer = answer.into_acceptance(request.terms)?;
-            if answer.terms.mode != request.terms.mode {
-                return Err(Error::protocol("a yes in another mode"));
-            }
-            endpoint.into_link(answer.terms, &answer, true, config).map(Some)
-        }
+        sys::RDMA_CM_EVENT_ESTABLISHED | sys::RDMA_CM_EVENT_REJECTED => Ok(event),
         sys::RDMA_CM_EVENT_CONNECT_ERROR => refused(format!(
             "the listener answered, but the connection could not be completed ({}); it has gone \
              away since, or else {LIKELY_CAUSES}",

@@ -7,18 +7,22 @@ use std::time::Instant;
 use ringway_verbs_sys as sys;
 
 use super::endpoint::Endpoint;
+use super::tickets::Tickets;
 use super::{device_removed, path, verb_failed};
 use crate::address::{Address, Backend};
 use crate::config::Config;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::link::doorman::gave_up;
 use crate::link::lobby::Door;
+use crate::link::stream_handshake::gave_up;
 use crate::link::{Knock, Link, Lobby};
 use crate::os::cm::{Event, Id, IdOption, Reads};
 use crate::os::lock;
 use crate::os::poll::{READABLE, WaitSet};
 use crate::service::{Job, Next, Task, next_beat};
+use crate::wire::features::Features;
+use crate::wire::fragment::Fragment;
 use crate::wire::handshake::{Greeting, Verdict};
+use crate::wire::named_features::NamedFeatures;
 
 /// Requests taken in one turn, so that a flood of them leaves time for other tasks.
 const REQUESTS_PER_TURN: usize = 64;
@@ -47,38 +51,72 @@ pub(in crate::link) fn listen(
     id.listen().cannot("listen")?;
     let mut bound = at;
     bound.set_port(id.addresses()[0].map_or(at.port(), |local| local.port()));
-    job.start(Porter { id, lobby: lobby.clone(), config: config.clone() });
+    job.start(Porter {
+        id,
+        tickets: Tickets::new(config),
+        lobby: lobby.clone(),
+        config: config.clone(),
+    });
     Ok(bound)
 }
 
 /// The task that turns connect requests into knocks.
 struct Porter {
     id: Id,
+    tickets: Tickets,
     lobby: Arc<Lobby>,
     config: Config,
 }
 
+/// A request that may be shown to the application.
+struct Screened {
+    request: Greeting,
+    features: NamedFeatures,
+    peer: Address,
+    usher: Job,
+}
+
+fn client_address(request: &Id) -> Result<SocketAddr> {
+    request.addresses()[1].ok_or_else(|| Error::protocol("an address that is not IP"))
+}
+
 impl Porter {
-    fn receive(&self, mut id: Id, event: &Event) {
+    fn receive(&mut self, mut id: Id, event: &Event) {
+        if let Some(fragment) = Fragment::decode(&event.data) {
+            let answer =
+                client_address(&id).and_then(|client| self.tickets.answer(client.ip(), &fragment));
+            return match answer {
+                Ok(answer) => id.reject(&answer.encode()),
+                Err(error) => id.reject(&self.lobby.refuse(error).encode()),
+            };
+        }
         match self.screen(&mut id, event) {
-            Ok((request, ..)) if self.insists_on_other_mode(&request) => {
+            Ok(screened) if self.insists_on_other_mode(&screened.request) => {
                 id.reject(&Greeting::denial(Verdict::WrongMode, &[]).encode());
             }
-            Ok((request, peer, usher)) => {
-                let door = RdmaDoor::new(id, event.reads, usher);
-                self.lobby.push(Ok(Knock::new(request, peer, door)));
+            Ok(Screened { request, features, peer, usher }) => {
+                let mut knock = Knock::new(request, peer, RdmaDoor::new(id, event.reads, usher));
+                knock.features = features;
+                self.lobby.push(Ok(knock));
             }
             Err(error) => id.reject(&self.lobby.refuse(error).encode()),
         }
     }
 
-    fn screen(&self, id: &mut Id, event: &Event) -> Result<(Greeting, Address, Job)> {
-        let request = Greeting::decode(&event.data)?.into_request()?;
+    fn screen(&mut self, id: &mut Id, event: &Event) -> Result<Screened> {
+        let mut request = Greeting::decode(&event.data)?.into_request()?;
+        let client = client_address(id)?;
+        let mut features = NamedFeatures::default();
+        if request.terms.features.contains(Features::RECORDS) {
+            let records = self.tickets.redeem(client.ip(), &request.data)?;
+            request.data = records.user_data;
+            features = records.features;
+        }
         path::check_device(id, &self.config)?;
         path::check_mtu(id)?;
-        let peer = id.addresses()[1].ok_or_else(|| Error::protocol("an address that is not IP"))?;
         id.move_to_own_channel().cannot("accept a connection")?;
-        Ok((request, Address::from_socket(Backend::Rdma, peer), Job::new()?))
+        let peer = Address::from_socket(Backend::Rdma, client);
+        Ok(Screened { request, features, peer, usher: Job::new()? })
     }
 
     fn insists_on_other_mode(&self, request: &Greeting) -> bool {
@@ -104,7 +142,7 @@ impl Task for Porter {
             return Next::Done;
         }
         waits.add(self.id.channel().clone(), READABLE);
-        Next::Wait(None)
+        Next::Wait(self.tickets.expire())
     }
 }
 
@@ -160,7 +198,13 @@ impl RdmaDoor {
 }
 
 impl Door for RdmaDoor {
-    fn admit(&mut self, request: &Greeting, mut answer: Greeting, config: &Config) -> Result<Link> {
+    fn admit(
+        &mut self,
+        request: &Greeting,
+        mut answer: Greeting,
+        _: NamedFeatures,
+        config: &Config,
+    ) -> Result<Link> {
         let id = self.take_over().ok_or_else(device_removed)?;
         let endpoint = path::check_request(&id, config)
             .and_then(|()| Endpoint::new(&id, answer.terms, config));

@@ -20,6 +20,7 @@ mod path;
 mod poster;
 mod pull;
 mod reaper;
+mod tickets;
 
 use std::io;
 use std::sync::{Arc, Mutex};

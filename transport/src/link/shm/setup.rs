@@ -20,8 +20,9 @@ use crate::address::{Address, Backend};
 use crate::config::Config;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::link::dial::Pause;
-use crate::link::doorman::{Doorman, Hello, greet, turn_away};
+use crate::link::doorman::Doorman;
 use crate::link::lobby::Door;
+use crate::link::stream_handshake::{Acceptance, encode_acceptance, exchange, send, turn_away};
 use crate::link::{AnyOutlet, Common, Info, Knock, Link, Lobby};
 use crate::os::pages::Pages;
 use crate::os::process::unique;
@@ -29,7 +30,8 @@ use crate::os::region::{Region, Writers};
 use crate::os::socket::{self, Stream};
 use crate::os::unix::{PeerFd, UnixSocket};
 use crate::service::Job;
-use crate::wire::handshake::{Greeting, RdmaMode, Terms, Verdict};
+use crate::wire::handshake::{Greeting, RdmaMode, Terms};
+use crate::wire::named_features::NamedFeatures;
 
 /// How long a client waits before it tries a listener's full queue again.
 const QUEUE_FULL_NAP: Duration = Duration::from_millis(5);
@@ -124,7 +126,13 @@ struct ShmDoor {
 }
 
 impl Door for ShmDoor {
-    fn admit(&mut self, request: &Greeting, answer: Greeting, config: &Config) -> Result<Link> {
+    fn admit(
+        &mut self,
+        request: &Greeting,
+        answer: Greeting,
+        features: NamedFeatures,
+        config: &Config,
+    ) -> Result<Link> {
         let theirs = map_ring(&self.ring, request.terms)?;
         let (ours, ring_file) = make_ring(answer.terms)?;
         let (words, words_file) = Region::shared(2 * WORDS_LEN, Writers::Both)?;
@@ -133,7 +141,8 @@ impl Door for ShmDoor {
         let info =
             Info::new(self.address.clone(), self.address.clone(), answer.terms, &request.data);
         let link = assemble(info, answer.terms, config, (outgoing, ours), (incoming, theirs))?;
-        greet(&self.socket, &answer, &[ring_file.as_fd(), words_file.as_fd(), far.as_fd()])?;
+        let fds = [ring_file.as_fd(), words_file.as_fd(), far.as_fd()];
+        send(&self.socket, &encode_acceptance(&answer, features), &fds)?;
         Ok(link)
     }
 
@@ -164,16 +173,17 @@ pub(in crate::link) async fn connect(
         }
     }
     check_user(address, &socket)?;
-    let offer = config.terms(Backend::Shm, RdmaMode::WriteRing);
-    let (ours, ring_file) = make_ring(offer)?;
-    let request = Greeting::new(Verdict::Request, offer, &config.user_data);
-    let (answer, hello) = Hello::exchange(&socket, &request, &[ring_file.as_fd()], pause).await?;
+    let request = config.request(Backend::Shm, RdmaMode::WriteRing);
+    let (ours, ring_file) = make_ring(request.terms)?;
+    let Acceptance { greeting: answer, features, fds } =
+        exchange(&socket, &request, &config.features, &[ring_file.as_fd()], pause).await?;
 
-    let [ring, words, back] = expect_fds(hello.fds, &answer)?;
+    let [ring, words, back] = expect_fds(fds, &answer)?;
     let theirs = map_ring(&ring, answer.terms)?;
     let words = Region::of_peer(words.as_fd(), 2 * WORDS_LEN..=2 * WORDS_LEN, Writers::Both)?;
     let [outgoing, incoming] = lanes(words, [socket, Arc::new(back.into_socket()?)]);
-    let info = Info::new(address.clone(), address.clone(), answer.terms, &answer.data);
+    let mut info = Info::new(address.clone(), address.clone(), answer.terms, &answer.data);
+    info.peer_features = features;
     assemble(info, answer.terms, config, (outgoing, ours), (incoming, theirs))
 }
 

@@ -16,8 +16,9 @@ use crate::address::{Address, Backend};
 use crate::config::Config;
 use crate::error::{Context, Error, Result};
 use crate::link::dial::Pause;
-use crate::link::doorman::{Doorman, Hello, gave_up, greet, turn_away};
+use crate::link::doorman::Doorman;
 use crate::link::lobby::Door;
+use crate::link::stream_handshake::{encode_acceptance, exchange, gave_up, send, turn_away};
 use crate::link::{AnyOutlet, Common, Info, Knock, Link, Lobby};
 use crate::os::pages::Pages;
 use crate::os::poll::{HUNG_UP, WRITABLE, is_ready};
@@ -25,7 +26,8 @@ use crate::os::process::unique;
 use crate::os::region::Region;
 use crate::os::socket;
 use crate::service::Job;
-use crate::wire::handshake::{Greeting, RdmaMode, Terms, Verdict};
+use crate::wire::handshake::{Greeting, RdmaMode, Terms};
+use crate::wire::named_features::NamedFeatures;
 
 fn socket_for(address: SocketAddr) -> Result<OwnedFd> {
     socket::stream(if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 })
@@ -63,7 +65,13 @@ struct TcpDoor {
 }
 
 impl Door for TcpDoor {
-    fn admit(&mut self, request: &Greeting, mut answer: Greeting, config: &Config) -> Result<Link> {
+    fn admit(
+        &mut self,
+        request: &Greeting,
+        mut answer: Greeting,
+        features: NamedFeatures,
+        config: &Config,
+    ) -> Result<Link> {
         if is_ready(&self.socket, HUNG_UP) {
             return Err(gave_up());
         }
@@ -71,7 +79,7 @@ impl Door for TcpDoor {
         tune(&self.socket, local_addr(&self.socket)?, config)?;
         let link =
             assemble(&self.socket, self.peer.clone(), answer.terms, &answer, request, config)?;
-        greet(&self.socket, &answer, &[])?;
+        send(&self.socket, &encode_acceptance(&answer, features), &[])?;
         Ok(link)
     }
 
@@ -103,12 +111,14 @@ pub(in crate::link) async fn connect(
     if local_addr(&socket)? == to {
         return Err(Error::os("connect", Errno::CONNREFUSED));
     }
-    let offer = config.terms(Backend::Tcp, RdmaMode::WriteRing);
-    let mut request = Greeting::new(Verdict::Request, offer, &config.user_data);
+    let mut request = config.request(Backend::Tcp, RdmaMode::WriteRing);
     request.address = unique();
-    let (answer, _) = Hello::exchange(&socket, &request, &[], pause).await?;
+    let answer = exchange(&socket, &request, &config.features, &[], pause).await?;
     let peer = Address::from_socket(Backend::Tcp, to);
-    assemble(&socket, peer, answer.terms, &request, &answer, config)
+    let mut link =
+        assemble(&socket, peer, answer.greeting.terms, &request, &answer.greeting, config)?;
+    link.info.peer_features = answer.features;
+    Ok(link)
 }
 
 fn tune(socket: &OwnedFd, family_of: SocketAddr, config: &Config) -> Result<()> {

@@ -1,0 +1,77 @@
+//! The features that applications and the layers above offer by name, and how two offers are matched.
+
+use std::collections::BTreeMap;
+
+use super::user_data::UserData;
+use crate::error::{Error, ErrorKind, Result};
+
+/// The longest name: a refusal that names a feature must fit in a rejection's 116 bytes.
+pub(super) const MAX_NAME: usize = 48;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Feature {
+    pub(crate) value: UserData,
+    /// This end talks only to a peer that offers the feature too.
+    pub(crate) required: bool,
+}
+
+/// One end's features, by name.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct NamedFeatures(BTreeMap<String, Feature>);
+
+/// Names appear in errors and logs, so they are plain text.
+pub(super) fn is_valid_name(name: &str) -> bool {
+    (1..=MAX_NAME).contains(&name.len())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte))
+}
+
+impl NamedFeatures {
+    /// Returns the feature that had this name before.
+    pub(crate) fn insert(&mut self, name: &str, feature: Feature) -> Option<Feature> {
+        self.0.insert(name.to_owned(), feature)
+    }
+
+    pub(crate) fn value(&self, name: &str) -> Option<&[u8]> {
+        self.0.get(name).map(|feature| &*feature.value)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&String, &Feature)> {
+        self.0.iter()
+    }
+
+    /// Those of these features that `other` has too.
+    pub(crate) fn shared_with(&self, other: &Self) -> Self {
+        let shared = self.iter().filter(|(name, _)| other.0.contains_key(*name));
+        Self(shared.map(|(name, feature)| (name.clone(), feature.clone())).collect())
+    }
+
+    fn first_required_and_not_in(&self, other: &Self) -> Option<&str> {
+        let missing =
+            self.iter().find(|(name, ours)| ours.required && !other.0.contains_key(*name));
+        missing.map(|(name, _)| name.as_str())
+    }
+}
+
+/// Fails if either end requires a feature that the other lacks.
+pub(crate) fn check_requirements(client: &NamedFeatures, listener: &NamedFeatures) -> Result<()> {
+    let text = if let Some(name) = client.first_required_and_not_in(listener) {
+        format!("the listener lacks the feature {name}, which the client requires")
+    } else if let Some(name) = listener.first_required_and_not_in(client) {
+        format!("the client lacks the feature {name}, which the listener requires")
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(ErrorKind::Incompatible, text))
+}
+
+/// The client's part: checks a listener's `answer` to `offer`.
+pub(crate) fn check_answer(offer: &NamedFeatures, answer: &NamedFeatures) -> Result<()> {
+    if answer.0.keys().any(|name| !offer.0.contains_key(name)) {
+        return Err(Error::protocol("a feature that was not offered"));
+    }
+    check_requirements(offer, answer)
+}
