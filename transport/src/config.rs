@@ -74,7 +74,7 @@ pub struct Config {
     pub(crate) untrusted: bool,
     pub(crate) user_data: UserData,
     pub(crate) features: NamedFeatures,
-    pub(crate) backlog: usize,
+    pub(crate) backlog: Option<usize>,
     pub(crate) connect_timeout: Duration,
     pub(crate) liveness: Duration,
     pub(crate) linger: Duration,
@@ -100,7 +100,7 @@ impl Default for Config {
             untrusted: false,
             user_data: UserData::default(),
             features: NamedFeatures::default(),
-            backlog: 1024,
+            backlog: None,
             connect_timeout: Duration::from_secs(10),
             liveness: Duration::from_secs(10),
             linger: Duration::from_secs(10),
@@ -204,10 +204,14 @@ impl Config {
         self
     }
 
-    /// How many requests a listener keeps waiting, and how many unfinished handshakes: 1,024 each by
-    /// default. A further request is refused; a further handshake displaces the oldest.
+    /// How many requests a listener keeps waiting, and how many unfinished handshakes. A further request
+    /// is refused, and a further handshake displaces the oldest.
+    ///
+    /// Without this setting, clients wait their turn within their
+    /// [`connect_timeout`](Self::connect_timeout), as on a socket. On shared memory and TCP the listener
+    /// takes in 64 requests and leaves the rest in the kernel's queue. On RDMA it keeps 4,096.
     pub fn backlog(self, requests: usize) -> Self {
-        Self { backlog: requests, ..self }
+        Self { backlog: Some(requests), ..self }
     }
 
     /// How long connecting may take, and how long a listener waits for a client's part of the
@@ -273,7 +277,7 @@ impl Config {
         check_size("receive_buffer_size", self.receive_buffer_size, BUFFER_SIZES)?;
         check_size("max_in_flight", self.max_in_flight, ALLOWANCES)?;
         check_range("max_message_size", self.max_message_size, 0..=u32::MAX as usize)?;
-        check_range("backlog", self.backlog, 1..=1 << 20)?;
+        check_range("backlog", self.most_waiting(), 1..=1 << 20)?;
         // TCP's keep-alive counts in whole seconds, and needs one to idle and one to probe.
         check_range("liveness", self.liveness, Duration::from_secs(2)..=Duration::from_secs(3600))?;
         if self.connect_timeout.is_zero() {
@@ -285,6 +289,12 @@ impl Config {
         self.pool.as_ref().map_or(Ok(()), |pool| pool.birth().check())?;
         check_features(&self.features)?;
         check_user_data("a request", &self.user_data, MAX_REQUEST_DATA)
+    }
+
+    /// The most requests, or exchanges of records on RDMA, that a listener keeps.
+    pub(crate) fn most_waiting(&self) -> usize {
+        // The default of the sysctl net.core.somaxconn, which bounds a socket's queue.
+        self.backlog.unwrap_or(4096)
     }
 
     /// What this end offers.

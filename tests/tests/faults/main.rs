@@ -1,17 +1,21 @@
 //! The contract under real faults, on sockets and on an RDMA device. Counts are scaled down unless
 //! `RINGWAY_TEST_FULL=1`.
 
+#[path = "../common/crowds.rs"]
+mod crowds;
 mod environment;
 mod flow;
 mod fork;
 mod fork_loops;
 mod fork_tasks;
+mod listening;
 mod loop_shortages;
 mod peers;
 mod receiving;
 mod signals;
 mod teardown;
 
+use crowds::*;
 use environment::*;
 use flow::*;
 use fork::*;
@@ -56,3 +60,5 @@ scenarios!([shm]:
     a_killed_client_of_another_user_leaves_nothing_behind,
 );
 scenarios!([device]: too_little_locked_memory_is_explained_and_leaks_nothing);
+scenarios!([sockets]: more_clients_than_a_listener_takes_in_wait_their_turn);
+scenarios!([sockets, device]: requests_that_wait_hold_few_descriptors);

@@ -7,6 +7,9 @@
 mod verbs;
 
 mod cards;
+#[allow(dead_code, reason = "some of it needs a second process")]
+#[path = "../common/crowds.rs"]
+mod crowds;
 #[path = "../faults/flow.rs"]
 mod flow;
 #[path = "../rogue_sockets/padding.rs"]
@@ -22,6 +25,7 @@ mod teardown;
 mod wire;
 
 use cards::*;
+use crowds::*;
 use flow::*;
 use receiving::*;
 use ringway_tests::scenarios;
@@ -56,3 +60,4 @@ scenarios!([roce_write, e810_send]:
     a_small_card_clamps_depths_and_names_what_runs_out,
 );
 scenarios!([model]: a_card_pulled_at_any_point_wakes_everyone_and_works_on_its_return);
+scenarios!([roce_write]: more_clients_than_a_listener_takes_in_wait_their_turn);

@@ -1,7 +1,7 @@
 //! A peer that passes sockets whose last close blocks. Each lingers until the test ends, so a thread
 //! that closes one hangs the test.
 
-use std::io::{IoSlice, Write};
+use std::io::{IoSlice, Read, Write};
 use std::mem::MaybeUninit;
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
@@ -25,6 +25,7 @@ scenarios!([shm]:
     a_lingering_socket_in_an_answer_blocks_nobody,
     a_lingering_socket_passed_to_a_connection_blocks_nobody,
     a_lingering_socket_that_finds_no_free_descriptor_blocks_nobody,
+    a_lingering_socket_in_the_kernels_queue_blocks_nobody,
     lingering_closes_are_bounded,
 );
 
@@ -178,6 +179,18 @@ fn a_lingering_socket_that_finds_no_free_descriptor_blocks_nobody(t: &Target) {
         drop(conn);
         process::setrlimit(Resource::Nofile, usual).unwrap();
         victim.assert_unharmed();
+    });
+}
+
+fn a_lingering_socket_in_the_kernels_queue_blocks_nobody(t: &Target) {
+    t.alone(|t| {
+        let mut lingering = Lingering::default();
+        let victim = Victim::new(t, &t.config());
+        let start = |_| Connecting::start(victim.listener.local_addr()).unwrap();
+        let _ahead = Vec::from_iter((0..100).map(start));
+        let mut socket = lingering.request(&victim);
+        drop(victim);
+        assert!(!matches!(socket.read(&mut [0]), Ok(1)), "it was taken in");
     });
 }
 

@@ -9,7 +9,7 @@ use super::Connection;
 use crate::address::Address;
 use crate::config::{Config, check_user_data};
 use crate::error::{Error, ErrorKind, Result};
-use crate::link::{self, Knock, Lobby};
+use crate::link::{self, Knock, Lobby, inherited};
 use crate::os::poll::{READABLE, WaitSet};
 use crate::os::process::Birth;
 use crate::patience::Patience;
@@ -53,7 +53,9 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// Listens at an [`Address`]. It blocks only to resolve a host name.
+    /// Listens at an [`Address`]. It blocks only to resolve a host name, and in one case after a fork:
+    /// if this process has just dropped an inherited listener at the address, as after `daemon(3)`, it
+    /// waits up to 3 s for the parent to exit.
     ///
     /// # Errors
     /// [`InvalidInput`](ErrorKind::InvalidInput) for a malformed address, or RDMA on loopback;
@@ -70,9 +72,11 @@ impl Listener {
     pub fn bind_with(address: impl AsRef<str>, config: &Config) -> Result<Self> {
         let asked: Address = address.as_ref().parse()?;
         config.check()?;
-        let (lobby, job) = (Lobby::new(config.backlog)?, Job::new()?);
+        let job = Job::new()?;
+        let lobby = Lobby::new(config, &job)?;
+        let listen = || link::listen(&asked, config, &lobby, &job);
         let address =
-            link::listen(&asked, config, &lobby, &job).map_err(|error| error.about(&asked))?;
+            inherited::bind_after_parent(&asked, listen).map_err(|error| error.about(&asked))?;
         tracing::debug!(%address, "listening");
         Ok(Self { lobby, address, config: config.clone(), job, birth: Birth::here() })
     }
@@ -87,7 +91,9 @@ impl Listener {
     /// # Errors
     /// [`ResourceLimit`](ErrorKind::ResourceLimit) or [`LockedMemory`](ErrorKind::LockedMemory) fails
     /// one connection, whose client is told why; go on accepting. Only
-    /// [`DeviceRemoved`](ErrorKind::DeviceRemoved) ends the listener.
+    /// [`DeviceRemoved`](ErrorKind::DeviceRemoved) ends the listener. An RDMA listener that was bound
+    /// before the process changed its user can take no client, and gives
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied) every second from the first that calls.
     pub fn accept(&self) -> Result<Connection> {
         self.accept_within(Patience::Forever)?.ok_or(Error::TIMED_OUT)
     }
@@ -181,7 +187,12 @@ impl AsFd for Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.job.cancel();
+        if self.birth.is_here() {
+            self.job.cancel();
+        } else {
+            self.lobby.release_inherited();
+            inherited::note_dropped(&self.address);
+        }
     }
 }
 

@@ -1,15 +1,14 @@
 //! The listener's side of the handshake over a stream socket, for shared memory and TCP alike.
 //!
-//! Invariant: nothing here blocks, and unfinished handshakes are bounded in number and in time, so a
-//! client that stalls delays nobody else.
+//! Invariant: nothing here blocks, and unfinished handshakes are bounded in number and in time. A client
+//! for which there is no room yet stays in the kernel's queue, where it costs no descriptor.
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::io::{Errno, fcntl_dupfd_cloexec};
-use rustix::net;
+use rustix::io::fcntl_dupfd_cloexec;
 
 use super::stream_handshake::{HandshakeReader, send, turn_away};
 use super::{Knock, Lobby};
@@ -17,7 +16,7 @@ use crate::config::Config;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::os::closer;
 use crate::os::poll::{Epoll, READABLE, WaitSet, earlier, is_ready};
-use crate::os::socket::{self, Listening, Stream};
+use crate::os::socket::{Listening, Stream, descriptor_limit};
 use crate::os::unix::PeerFd;
 use crate::service::{Job, Next, Task};
 use crate::wire::features::Features;
@@ -27,19 +26,28 @@ use crate::wire::handshake::{Greeting, Verdict};
 const REQUEST_FDS: usize = 1;
 /// Clients taken in one turn, so that a flood of them leaves time for other tasks.
 const ACCEPTS_PER_TURN: usize = 64;
-/// How long to leave the socket alone when accepting fails and the client cannot even be refused.
-const REST: Duration = Duration::from_millis(50);
+/// How long to wait for a shortage to pass. One that lasts refuses one client after each wait, so that
+/// both it and the application hear why, and the other clients keep their places.
+const REST: Duration = Duration::from_millis(100);
+/// By default, unfinished handshakes are an eighth of the limit on descriptors, within these bounds.
+/// Each holds two at most.
+const FEWEST_PENDING: usize = 16;
+const MOST_PENDING: usize = 1024;
+/// By default, a handshake counts as stalled after a quarter of `Config::connect_timeout`, and after a
+/// quarter of that setting's default at the latest.
+const LONGEST_GRACE: Duration = Duration::from_millis(2500);
 
-/// A back end's judgement of a client whose request is whole.
+/// A back end's judgement of a client whose greeting is whole.
 pub(super) type Screen<S> = Box<dyn Fn(&Arc<S>, Greeting, Vec<PeerFd>) -> Result<Knock> + Send>;
 
+/// An unfinished handshake.
 struct Pending<S> {
     socket: Arc<S>,
     reader: HandshakeReader,
     /// The request, while its records are awaited.
     knock: Option<Knock>,
     watched: WaitSet,
-    deadline: Option<Instant>,
+    arrived: Instant,
 }
 
 impl<S: Stream> Pending<S> {
@@ -61,6 +69,14 @@ impl<S: Stream> Pending<S> {
     }
 }
 
+/// When to take the next client from the kernel's queue.
+enum NextClient {
+    WhenOneComes,
+    /// The lobby kicks the task when it has room.
+    WhenKicked,
+    At(Instant),
+}
+
 /// The task that accepts sockets and reads their greetings.
 pub(super) struct Doorman<S: Stream> {
     listener: Arc<Listening<S>>,
@@ -70,115 +86,164 @@ pub(super) struct Doorman<S: Stream> {
     pending: BTreeMap<u64, Pending<S>>,
     epoll: Arc<Epoll>,
     arrivals: u64,
-    /// Given up for a moment when descriptors run out, so that the client can be told.
-    spare: Option<OwnedFd>,
-    /// A client has been left in the queue for want of the spare.
-    starved: bool,
     capacity: usize,
     timeout: Duration,
+    /// For how long a handshake cannot be displaced.
+    grace: Duration,
+    /// Handshakes displaced since the kernel's queue was last empty.
+    displaced: usize,
+    /// No client is taken before this time, for want of something on our side.
+    rest_until: Option<Instant>,
+    /// The handshakes whose passed descriptor found no room. They are tried again after the rest.
+    postponed: Vec<u64>,
+    /// Given up for a moment when descriptors run out, so that a client can be told.
+    spare: Option<OwnedFd>,
 }
 
 impl<S: Stream> Doorman<S> {
     pub(super) fn start(
-        listener: OwnedFd,
+        listener: Listening<S>,
         screen: Screen<S>,
         config: &Config,
         lobby: &Arc<Lobby>,
         job: &Job,
     ) -> Result<()> {
+        let (capacity, grace) = match config.backlog {
+            Some(backlog) => (backlog, Duration::ZERO),
+            None => (
+                (descriptor_limit() / 8).clamp(FEWEST_PENDING, MOST_PENDING),
+                (config.connect_timeout / 4).min(LONGEST_GRACE),
+            ),
+        };
+        let spare = fcntl_dupfd_cloexec(&*lobby.signal, 0).cannot("reserve a descriptor")?;
+        let epoll = Arc::new(Epoll::new()?);
+        let listener = Arc::new(listener);
+        lobby.note_listening(listener.clone());
         job.start(Self {
-            spare: Some(fcntl_dupfd_cloexec(&*lobby.signal, 0).cannot("reserve a descriptor")?),
-            listener: Arc::new(Listening::new(listener)?),
+            spare: Some(spare),
+            listener,
             screen,
             lobby: lobby.clone(),
             pending: BTreeMap::new(),
-            epoll: Arc::new(Epoll::new()?),
+            epoll,
             arrivals: 0,
-            starved: false,
-            capacity: config.backlog,
+            capacity,
             timeout: config.connect_timeout,
+            grace,
+            displaced: 0,
+            rest_until: None,
+            postponed: Vec::new(),
         });
         Ok(())
     }
 
-    /// Returns false if the listening socket must be left alone for a while.
-    fn accept(&mut self) -> bool {
+    /// Takes clients while there is room. `may_refuse` says that a shortage has been waited for.
+    fn accept(&mut self, mut may_refuse: bool) -> NextClient {
         for _ in 0..ACCEPTS_PER_TURN {
             if closer::is_backed_up() {
-                return false;
+                self.rest();
             }
-            match net::accept_with(&self.listener, socket::FLAGS) {
-                Ok(socket) => match S::adopt(socket) {
-                    Ok(socket) => self.welcome(socket),
-                    Err(error) => drop(self.lobby.refuse(error)),
-                },
-                Err(Errno::AGAIN) => break,
-                Err(cause @ (Errno::MFILE | Errno::NFILE)) => {
-                    self.spare = None;
-                    let accepted = net::accept_with(&self.listener, socket::FLAGS);
-                    let failure = accepted.map(|client| {
-                        let answer = self.lobby.refuse(Error::os("accept a connection", cause));
-                        if let Ok(client) = S::adopt(client) {
-                            turn_away(client, &answer);
-                        }
-                    });
-                    self.spare = fcntl_dupfd_cloexec(&*self.lobby.signal, 0).ok();
-                    if failure == Err(Errno::AGAIN) || !is_ready(&self.listener, READABLE) {
-                        return true;
-                    }
-                    if failure.is_err() {
-                        // Another thread has taken the spare's place. The client must wait for room,
-                        // and the application hears why, once.
-                        if !std::mem::replace(&mut self.starved, true) {
-                            self.lobby.refuse(Error::os("accept a connection", cause));
-                        }
-                        return false;
-                    }
+            if let Some(time) = self.rest_until.or_else(|| self.full_until()) {
+                return NextClient::At(time);
+            }
+            if !self.lobby.has_room() {
+                return NextClient::WhenKicked;
+            }
+            match self.listener.accept() {
+                Ok(Some(socket)) => {
+                    may_refuse = false;
+                    self.welcome(socket);
                 }
-                Err(Errno::CONNABORTED) => {}
-                Err(_) => return false,
+                // The kernel wants a free descriptor before it looks whether a client waits.
+                Err(error) if is_ready(&self.listener, READABLE) => {
+                    if may_refuse {
+                        self.refuse_next(error);
+                    }
+                    self.rest();
+                }
+                Ok(None) | Err(_) => {
+                    self.displaced = 0;
+                    break;
+                }
             }
         }
-        true
+        NextClient::WhenOneComes
+    }
+
+    fn rest(&mut self) {
+        self.rest_until.get_or_insert_with(|| Instant::now() + REST);
+    }
+
+    /// If no further handshake fits now, when the oldest can be displaced.
+    fn full_until(&self) -> Option<Instant> {
+        // Once so many have stalled, more of their kind may fill the kernel's queue. Honest clients
+        // behind those must not wait out the grace of each.
+        if self.pending.len() < self.capacity || self.displaced >= self.capacity / 2 {
+            return None;
+        }
+        let stalled = self.pending.first_key_value()?.1.arrived + self.grace;
+        (stalled > Instant::now()).then_some(stalled)
+    }
+
+    /// Tells the application why no client can be taken, and the next client too.
+    fn refuse_next(&mut self, error: Error) {
+        let answer = self.lobby.refuse(error);
+        self.spare = None;
+        // This fails if another thread has taken the spare's place. The client then waits on.
+        if let Ok(Some(client)) = self.listener.accept() {
+            turn_away(client, &answer);
+        }
+        self.renew_spare();
+    }
+
+    fn renew_spare(&mut self) {
+        if self.spare.is_none() {
+            // If this fails, the next turn tries again.
+            self.spare = fcntl_dupfd_cloexec(&*self.lobby.signal, 0).ok();
+        }
     }
 
     fn welcome(&mut self, socket: S) {
         self.arrivals += 1;
-        self.starved = false;
-        let deadline = Instant::now().checked_add(self.timeout);
         let client = Pending {
             socket: Arc::new(socket),
             reader: HandshakeReader::new(REQUEST_FDS),
             knock: None,
             watched: WaitSet::default(),
-            deadline,
+            arrived: Instant::now(),
         };
-        self.listen_to(self.arrivals, client);
+        self.pending.insert(self.arrivals, client);
+        self.listen_to(self.arrivals, false);
         if self.pending.len() > self.capacity {
+            self.displaced += 1;
             self.drop_oldest("too many handshakes were unfinished (Config::backlog)");
         }
     }
 
-    fn listen_to(&mut self, id: u64, mut client: Pending<S>) {
-        let outcome = match client.advance(&self.screen).transpose() {
-            Some(outcome) => outcome,
-            None => {
-                let mut waits = WaitSet::default();
-                waits.add(client.socket.clone(), READABLE);
-                match self.epoll.update(id, &mut client.watched, &waits) {
-                    Ok(()) => return drop(self.pending.insert(id, client)),
-                    Err(error) => Err(error),
-                }
+    /// Moves one handshake on. `may_refuse` says that a shortage has been waited for.
+    fn listen_to(&mut self, id: u64, may_refuse: bool) {
+        let Some(mut client) = self.pending.remove(&id) else { return };
+        let mut waits = WaitSet::default();
+        match client.advance(&self.screen) {
+            Ok(Some(knock)) => return self.settle(id, client, Ok(knock)),
+            Ok(None) => waits.add(client.socket.clone(), READABLE),
+            Err(error) if error.raw_os_error() == Some(libc::EMFILE) && !may_refuse => {
+                self.postponed.push(id);
+                self.rest();
             }
-        };
-        self.settle(id, client, outcome);
+            Err(error) => return self.settle(id, client, Err(error)),
+        }
+        match self.epoll.update(id, &mut client.watched, &waits) {
+            Ok(()) => drop(self.pending.insert(id, client)),
+            Err(error) => self.settle(id, client, Err(error)),
+        }
     }
 
     fn settle(&mut self, id: u64, mut client: Pending<S>, outcome: Result<Knock>) {
         // Watching nothing cannot fail.
         let _ = self.epoll.update(id, &mut client.watched, &WaitSet::default());
         match outcome {
-            Ok(knock) => self.lobby.push(Ok(knock)),
+            Ok(knock) => self.lobby.push(knock),
             Err(error) => turn_away(&client.socket, &self.lobby.refuse(error)),
         }
     }
@@ -190,32 +255,35 @@ impl<S: Stream> Doorman<S> {
     }
 
     fn next_deadline(&self) -> Option<Instant> {
-        self.pending.first_key_value()?.1.deadline
+        self.pending.first_key_value()?.1.arrived.checked_add(self.timeout)
     }
 }
 
 impl<S: Stream> Task for Doorman<S> {
     fn run(&mut self, waits: &mut WaitSet) -> Next {
+        self.renew_spare();
+        let mut may_refuse = self.rest_until.take_if(|until| *until <= Instant::now()).is_some();
+        if may_refuse {
+            for id in std::mem::take(&mut self.postponed) {
+                self.listen_to(id, may_refuse);
+                may_refuse = false;
+            }
+        }
         let mut readable = Vec::new();
         self.epoll.wait(Some(Duration::ZERO), |id| readable.push(id));
         for id in readable {
-            if let Some(client) = self.pending.remove(&id) {
-                self.listen_to(id, client);
-            }
+            self.listen_to(id, false);
         }
         while self.next_deadline().is_some_and(|deadline| deadline <= Instant::now()) {
-            self.drop_oldest("the greeting did not come in time");
+            self.drop_oldest("the handshake was not finished in time");
         }
-        if self.spare.is_none() {
-            self.spare = fcntl_dupfd_cloexec(&*self.lobby.signal, 0).ok();
+        let mut wake = None;
+        match self.accept(may_refuse) {
+            NextClient::WhenOneComes => waits.add(self.listener.clone(), READABLE),
+            NextClient::WhenKicked => {}
+            NextClient::At(time) => wake = Some(time),
         }
-        let rest = if self.accept() {
-            waits.add(self.listener.clone(), READABLE);
-            None
-        } else {
-            Some(Instant::now() + REST)
-        };
         waits.add(self.epoll.clone(), READABLE);
-        Next::Wait(earlier(rest, self.next_deadline()))
+        Next::Wait(earlier(earlier(wake, self.rest_until), self.next_deadline()))
     }
 }

@@ -2,15 +2,18 @@
 //! there is something to take, and every request is answered, if only by being dropped.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::Link;
 use crate::address::Address;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::lock;
-use crate::os::poll::Signal;
+use crate::os::poll::{SharedFd, Signal};
 use crate::os::process::Birth;
+use crate::os::socket;
+use crate::service::Job;
 use crate::wire::handshake::{Greeting, RdmaMode, Verdict};
 use crate::wire::named_features::{NamedFeatures, check_requirements};
 
@@ -99,38 +102,83 @@ impl Drop for Knock {
     }
 }
 
+/// By default a socket listener takes in this many requests: as many as a reactor answers in one turn.
+/// Each holds two descriptors at most.
+const TAKEN_IN: usize = 64;
+/// The most failures that wait to be reported. Further ones are only logged.
+const MOST_FAILURES: usize = 16;
+
 pub(crate) struct Lobby {
     state: Mutex<State>,
     pub(crate) signal: Arc<Signal>,
+    /// With this many waiting, a further request is refused.
     capacity: usize,
+    /// With this many waiting, a socket listener takes no further client.
+    enough: usize,
+    /// The task that brings the requests, and the descriptor that holds its address.
+    job: Job,
+    listening: OnceLock<Weak<dyn AsFd + Send + Sync>>,
 }
 
 #[derive(Default)]
 struct State {
-    /// An error stands for one connection that failed for lack of something on our side.
-    queue: VecDeque<Result<Knock>>,
+    requests: VecDeque<Knock>,
+    /// Each stands for a connection that failed for lack of something on our side.
+    failures: VecDeque<Error>,
+    /// How many [`Suspension`]s live.
+    suspensions: usize,
     /// Why no request will ever come again.
     closed: Option<Error>,
 }
 
 impl State {
     fn has_news(&self) -> bool {
-        !self.queue.is_empty() || self.closed.is_some()
+        let has_request = self.suspensions == 0 && !self.requests.is_empty();
+        has_request || !self.failures.is_empty() || self.closed.is_some()
     }
 }
 
 impl Lobby {
-    pub(crate) fn new(capacity: usize) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { state: Mutex::default(), signal: Signal::new()?, capacity }))
+    pub(crate) fn new(config: &Config, job: &Job) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            state: Mutex::default(),
+            signal: Signal::new()?,
+            capacity: config.most_waiting(),
+            enough: if config.backlog.is_some() { usize::MAX } else { TAKEN_IN },
+            job: job.clone(),
+            listening: OnceLock::new(),
+        }))
     }
 
-    pub(super) fn push(&self, entry: Result<Knock>) {
+    /// Called when the listener has been set up.
+    pub(super) fn note_listening(&self, fd: SharedFd) {
+        self.listening.get_or_init(|| Arc::downgrade(&fd));
+    }
+
+    /// In a forked child, where the task neither runs nor is dropped, lets go of the parent's address
+    /// and of the clients that wait.
+    pub(crate) fn release_inherited(&self) {
+        if let Some(fd) = self.listening.get().and_then(Weak::upgrade) {
+            socket::release_inherited(fd.as_fd(), &self.signal);
+        }
+        // One of the parent's threads may have held the lock at the fork.
+        if let Ok(mut state) = self.state.try_lock() {
+            state.requests.clear();
+        }
+    }
+
+    /// Whether to take another client from the kernel's queue. The task is kicked when that changes.
+    pub(super) fn has_room(&self) -> bool {
+        lock(&self.state).requests.len() < self.enough
+    }
+
+    pub(super) fn push(&self, mut knock: Knock) {
         let mut state = lock(&self.state);
-        if state.queue.len() < self.capacity {
-            state.queue.push_back(entry);
+        if state.requests.len() < self.capacity {
+            state.requests.push_back(knock);
             // For every entry, which gives an edge-triggered loop its edge.
-            self.signal.raise();
-        } else if let Ok(mut knock) = entry {
+            self.show(&state);
+        } else {
             drop(state);
             let text = format!("{} requests wait already (Config::backlog)", self.capacity);
             knock.deny(&Greeting::denial(Verdict::Refuse, text.as_bytes()));
@@ -143,19 +191,36 @@ impl Lobby {
         tracing::info!(%error, "refused a client");
         let answer = Greeting::refusal(&error);
         if error.kind() == ErrorKind::ResourceLimit {
-            self.push(Err(error));
+            self.report(error);
         }
         answer
     }
 
+    /// Makes one `take` fail.
+    pub(super) fn report(&self, error: Error) {
+        let mut state = lock(&self.state);
+        if state.failures.len() < MOST_FAILURES {
+            state.failures.push_back(error);
+            self.show(&state);
+        }
+    }
+
     /// Drops the requests that wait, and makes `take` fail from now on.
     pub(super) fn close(&self, error: Error) {
-        let dropped = std::mem::replace(
-            &mut *lock(&self.state),
-            State { queue: VecDeque::new(), closed: Some(error) },
-        );
-        self.signal.raise();
+        let mut state = lock(&self.state);
+        let dropped = std::mem::take(&mut state.requests);
+        state.closed = Some(error);
+        self.show(&state);
+        drop(state);
         drop(dropped);
+    }
+
+    pub(super) fn suspend(self: Arc<Self>) -> Suspension {
+        let mut state = lock(&self.state);
+        state.suspensions += 1;
+        self.show(&state);
+        drop(state);
+        Suspension(Arc::downgrade(&self))
     }
 
     pub(crate) fn has_news(&self) -> bool {
@@ -173,10 +238,42 @@ impl Lobby {
         if let Some(error) = &state.closed {
             return Err(error.clone());
         }
-        let entry = state.queue.pop_front();
-        if entry.is_some() && state.queue.is_empty() {
+        if !state.has_news() {
+            return Ok(None);
+        }
+        let taken = match state.failures.pop_front() {
+            Some(error) => Err(error),
+            None => {
+                if state.requests.len() == self.enough {
+                    self.job.kick();
+                }
+                Ok(state.requests.pop_front())
+            }
+        };
+        if !state.has_news() {
             self.signal.clear();
         }
-        entry.transpose()
+        taken
+    }
+
+    fn show(&self, state: &State) {
+        if state.has_news() {
+            self.signal.raise();
+        } else {
+            self.signal.clear();
+        }
+    }
+}
+
+/// While one lives, the lobby keeps its requests to itself, since they could not be answered.
+pub(super) struct Suspension(Weak<Lobby>);
+
+impl Drop for Suspension {
+    fn drop(&mut self) {
+        if let Some(lobby) = self.0.upgrade() {
+            let mut state = lock(&lobby.state);
+            state.suspensions -= 1;
+            lobby.show(&state);
+        }
     }
 }

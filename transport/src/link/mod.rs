@@ -9,6 +9,7 @@ mod common;
 mod dial;
 mod doorman;
 mod info;
+pub(crate) mod inherited;
 mod loans;
 mod lobby;
 mod rdma;

@@ -4,6 +4,7 @@
 use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
@@ -116,15 +117,42 @@ async fn send_to_listener(
     fds: &[BorrowedFd<'_>],
     pause: &Pause,
 ) -> Result<()> {
-    match send(socket, bytes, fds) {
-        // A listener that has hung up may have said why.
-        Err(error) if error.kind() != ErrorKind::PeerLost => return Err(error),
-        _ => {}
+    let mut backoff = Backoff::default();
+    loop {
+        match send(&socket, bytes, fds) {
+            Err(error) if is_too_many_in_flight(&error) => {
+                pause.stage(format!("while this user's passed descriptors lay unread; {error}"));
+                backoff.wait(pause).await;
+            }
+            // A listener that has hung up may have said why.
+            Err(error) if error.kind() != ErrorKind::PeerLost => return Err(error),
+            _ => break,
+        }
     }
     pause.stage(
         "while waiting for an answer: the listener is not calling accept, or is not Ringway",
     );
     Ok(())
+}
+
+/// The waits of a client for something that no descriptor tells of. They double, so that a crowd of
+/// clients leaves the listener time to serve them.
+pub(super) struct Backoff(Duration);
+
+impl Default for Backoff {
+    fn default() -> Self {
+        Self(Duration::from_millis(1))
+    }
+}
+
+impl Backoff {
+    /// A hundredth of the default `Config::connect_timeout`.
+    const LONGEST: Duration = Duration::from_millis(100);
+
+    pub(super) async fn wait(&mut self, pause: &Pause) {
+        pause.nap(self.0).await;
+        self.0 = (2 * self.0).min(Self::LONGEST);
+    }
 }
 
 async fn wait_for<T>(
@@ -147,6 +175,11 @@ pub(super) fn send(to: impl AsFd, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> Resul
         Ok(_) | Err(Errno::PIPE | Errno::CONNRESET) => Err(gave_up()),
         Err(cause) => Err(Error::os("send the greeting", cause)),
     }
+}
+
+/// Whether a send failed only because too many of this user's passed descriptors are still unread.
+pub(super) fn is_too_many_in_flight(error: &Error) -> bool {
+    error.raw_os_error() == Some(libc::ETOOMANYREFS)
 }
 
 /// A listener's yes as it is sent: the greeting, and the records if the client sent some.

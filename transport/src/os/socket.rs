@@ -4,6 +4,7 @@ use std::io::IoSlice;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -11,9 +12,11 @@ use rustix::net::{
     self, AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
     SocketFlags, SocketType,
 };
+use rustix::process::{Resource, geteuid, getrlimit};
 
+use super::poll::Signal;
 use super::unix::PeerFd;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 
 /// The most that any of our records passes.
 pub(crate) const MAX_FDS: usize = 3;
@@ -52,14 +55,34 @@ impl Stream for OwnedFd {
 /// A listening socket for streams of type `S`. Dropping it frees the address and never blocks.
 pub(crate) struct Listening<S: Stream> {
     fd: Option<OwnedFd>,
+    queue_len: i32,
+    /// The user who last called `listen`. Only the accepting thread uses it, so it needs no ordering.
+    user: AtomicU32,
     streams: PhantomData<S>,
 }
 
 impl<S: Stream> Listening<S> {
-    /// `fd` has been bound.
-    pub(crate) fn new(fd: OwnedFd) -> Result<Self> {
-        net::listen(&fd, i32::MAX).cannot("listen")?;
-        Ok(Self { fd: Some(fd), streams: PhantomData })
+    /// `fd` has been bound. The kernel cuts `queue_len` to the sysctl net.core.somaxconn.
+    pub(crate) fn new(fd: OwnedFd, queue_len: usize) -> Result<Self> {
+        let queue_len = queue_len.try_into().unwrap_or(i32::MAX);
+        let user = AtomicU32::new(geteuid().as_raw());
+        net::listen(&fd, queue_len).cannot("listen")?;
+        Ok(Self { fd: Some(fd), queue_len, user, streams: PhantomData })
+    }
+
+    /// Gives `None` if no client waits. After an error the client usually still does.
+    pub(crate) fn accept(&self) -> Result<Option<S>> {
+        let client = match net::accept_with(self, FLAGS) {
+            Ok(client) => S::adopt(client)?,
+            Err(Errno::AGAIN | Errno::CONNABORTED) => return Ok(None),
+            Err(cause) => return Err(Error::os("accept a connection", cause)),
+        };
+        // Clients of a Unix socket are told the user who last called `listen`.
+        let user = geteuid().as_raw();
+        if self.user.swap(user, Ordering::Relaxed) != user {
+            net::listen(self, self.queue_len).cannot("listen")?;
+        }
+        Ok(Some(client))
     }
 }
 
@@ -76,6 +99,18 @@ impl<S: Stream> Drop for Listening<S> {
         let _ = net::shutdown(&fd, net::Shutdown::Both);
         S::close_listener(fd);
     }
+}
+
+/// The process's limit on open descriptors.
+pub(crate) fn descriptor_limit() -> usize {
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
+}
+
+/// In a forked child, lets go of the file behind a descriptor whose owner will never be dropped there.
+/// The number stays taken, by `placeholder`.
+pub(crate) fn release_inherited(fd: BorrowedFd<'_>, placeholder: &Signal) {
+    // SAFETY: both descriptors are open, and `fd` stays open under the same number.
+    unsafe { libc::dup3(placeholder.as_fd().as_raw_fd(), fd.as_raw_fd(), libc::O_CLOEXEC) };
 }
 
 pub(crate) fn stream(family: AddressFamily) -> Result<OwnedFd> {

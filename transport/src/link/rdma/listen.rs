@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ringway_verbs_sys as sys;
 
@@ -26,6 +26,9 @@ use crate::wire::named_features::NamedFeatures;
 
 /// Requests taken in one turn, so that a flood of them leaves time for other tasks.
 const REQUESTS_PER_TURN: usize = 64;
+/// How long to leave the channel alone after it has failed. Each failure reaches the application, and a
+/// client's request is repeated for far longer.
+const RETRY_PERIOD: Duration = Duration::from_secs(1);
 
 pub(in crate::link) fn listen(
     at: SocketAddr,
@@ -51,6 +54,7 @@ pub(in crate::link) fn listen(
     id.listen().cannot("listen")?;
     let mut bound = at;
     bound.set_port(id.addresses()[0].map_or(at.port(), |local| local.port()));
+    lobby.note_listening(id.channel().clone());
     job.start(Porter {
         id,
         tickets: Tickets::new(config),
@@ -81,7 +85,7 @@ fn client_address(request: &Id) -> Result<SocketAddr> {
 }
 
 impl Porter {
-    fn receive(&mut self, mut id: Id, event: &Event) {
+    fn receive(&mut self, id: Id, event: &Event) {
         if let Some(fragment) = Fragment::decode(&event.data) {
             let answer =
                 client_address(&id).and_then(|client| self.tickets.answer(client.ip(), &fragment));
@@ -90,20 +94,20 @@ impl Porter {
                 Err(error) => id.reject(&self.lobby.refuse(error).encode()),
             };
         }
-        match self.screen(&mut id, event) {
+        match self.screen(&id, event) {
             Ok(screened) if self.insists_on_other_mode(&screened.request) => {
                 id.reject(&Greeting::denial(Verdict::WrongMode, &[]).encode());
             }
             Ok(Screened { request, features, peer, usher }) => {
                 let mut knock = Knock::new(request, peer, RdmaDoor::new(id, event.reads, usher));
                 knock.features = features;
-                self.lobby.push(Ok(knock));
+                self.lobby.push(knock);
             }
             Err(error) => id.reject(&self.lobby.refuse(error).encode()),
         }
     }
 
-    fn screen(&mut self, id: &mut Id, event: &Event) -> Result<Screened> {
+    fn screen(&mut self, id: &Id, event: &Event) -> Result<Screened> {
         let mut request = Greeting::decode(&event.data)?.into_request()?;
         let client = client_address(id)?;
         let mut features = NamedFeatures::default();
@@ -114,7 +118,6 @@ impl Porter {
         }
         path::check_device(id, &self.config)?;
         path::check_mtu(id)?;
-        id.move_to_own_channel().cannot("accept a connection")?;
         let peer = Address::from_socket(Backend::Rdma, client);
         Ok(Screened { request, features, peer, usher: Job::new()? })
     }
@@ -133,20 +136,38 @@ impl Task for Porter {
                     device_removed()
                 }
                 Ok(Some(mut event)) => {
-                    event.request.take().into_iter().for_each(|id| self.receive(id, &event));
+                    if let Some(id) = event.request.take() {
+                        self.receive(id, &event);
+                    }
                     continue;
                 }
-                Err(cause) => verb_failed("read a connection event", cause),
+                Err(cause) => explain_user_change(verb_failed("read a connection event", cause)),
             };
-            self.lobby.close(error);
-            return Next::Done;
+            if error.kind() == ErrorKind::DeviceRemoved {
+                self.lobby.close(error);
+                return Next::Done;
+            }
+            tracing::warn!(%error, "cannot take a client");
+            self.lobby.report(error);
+            return Next::Wait(Some(Instant::now() + RETRY_PERIOD));
         }
         waits.add(self.id.channel().clone(), READABLE);
         Next::Wait(self.tickets.expire())
     }
 }
 
-/// A request's id, until its device is removed.
+/// The kernel takes commands on an rdma_cm channel only under the credentials that opened it.
+fn explain_user_change(error: Error) -> Error {
+    if error.raw_os_error() != Some(libc::EACCES) {
+        return error;
+    }
+    let advice = "the process has changed its user or groups since it bound this listener, and the \
+        kernel does not let RDMA go on after that; call setuid first, and then bind";
+    error.explained(ErrorKind::PermissionDenied, advice)
+}
+
+/// A request's id, until its device is removed. It stays on the listener's channel until it is accepted,
+/// so a request that waits holds no descriptor.
 type Waiting = Arc<Mutex<Option<Arc<Id>>>>;
 
 /// A request gets no events before it is accepted, so the kernel must be asked about it. This
@@ -191,6 +212,16 @@ impl RdmaDoor {
         Self { waiting, usher, reads, accepted: false }
     }
 
+    fn move_to_own_channel(&self) -> Result<()> {
+        let mut waiting = lock(&self.waiting);
+        let id = waiting.as_mut().ok_or_else(device_removed)?;
+        let id = Arc::get_mut(id).expect("shared only once it has been moved");
+        id.move_to_own_channel().map_err(|cause| match cause {
+            _ if has_lost_its_device(id) => device_removed(),
+            cause => Error::os("accept a connection", cause),
+        })
+    }
+
     fn take_over(&self) -> Option<Arc<Id>> {
         self.usher.cancel();
         lock(&self.waiting).clone()
@@ -205,6 +236,7 @@ impl Door for RdmaDoor {
         _: NamedFeatures,
         config: &Config,
     ) -> Result<Link> {
+        self.move_to_own_channel()?;
         let id = self.take_over().ok_or_else(device_removed)?;
         let endpoint = path::check_request(&id, config)
             .and_then(|()| Endpoint::new(&id, answer.terms, config));

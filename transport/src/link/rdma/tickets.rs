@@ -34,7 +34,7 @@ impl Tickets {
         Self {
             entries: VecDeque::new(),
             features: config.features.clone(),
-            capacity: config.backlog,
+            capacity: config.most_waiting(),
             timeout: config.connect_timeout,
         }
     }

@@ -7,6 +7,7 @@
 //! Invariant: a direction's socket is only ever shut from writer to reader, so the writer sees a full
 //! hang-up exactly when the reader has closed it, and by then the reader holds none of its buffers.
 
+mod answer;
 mod inlet;
 mod lane;
 mod outlet;

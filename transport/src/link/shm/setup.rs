@@ -6,13 +6,14 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::time::Duration;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrUnix};
+use rustix::net::{self, AddressFamily, Shutdown, SocketAddrUnix};
 
+use super::answer::Answer;
 use super::inlet::ShmInlet;
 use super::lane::{Lane, WORDS_LEN};
 use super::{Shm, ShmOutlet};
@@ -22,19 +23,22 @@ use crate::error::{Context, Error, ErrorKind, Result};
 use crate::link::dial::Pause;
 use crate::link::doorman::Doorman;
 use crate::link::lobby::Door;
-use crate::link::stream_handshake::{Acceptance, encode_acceptance, exchange, send, turn_away};
+use crate::link::stream_handshake::{Acceptance, Backoff, encode_acceptance, exchange, turn_away};
 use crate::link::{AnyOutlet, Common, Info, Knock, Link, Lobby};
 use crate::os::pages::Pages;
+use crate::os::poll::{READABLE, is_ready};
 use crate::os::process::unique;
 use crate::os::region::{Region, Writers};
-use crate::os::socket::{self, Stream};
+use crate::os::socket::{self, Listening, Stream};
 use crate::os::unix::{PeerFd, UnixSocket};
 use crate::service::Job;
 use crate::wire::handshake::{Greeting, RdmaMode, Terms};
 use crate::wire::named_features::NamedFeatures;
 
-/// How long a client waits before it tries a listener's full queue again.
-const QUEUE_FULL_NAP: Duration = Duration::from_millis(5);
+/// How long a client waits for a listener that was bound as root to say that it has another user now.
+/// Its background thread does that at once, unless the process is stopped or has a crowd waiting.
+const USER_CHANGE_WAIT: Duration = Duration::from_secs(1);
+const ROOT: u32 = 0;
 
 fn is_path(address: &Address) -> bool {
     address.rest().starts_with('/')
@@ -66,21 +70,36 @@ struct SocketFile(PathBuf, u64);
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        if self.0.symlink_metadata().is_ok_and(|file| file.ino() == self.1) {
-            let _ = std::fs::remove_file(&self.0);
+        if self.0.symlink_metadata().is_ok_and(|file| file.ino() == self.1)
+            && let Err(error) = std::fs::remove_file(&self.0)
+        {
+            tracing::warn!(path = %self.0.display(), %error, "cannot remove the socket file");
         }
     }
 }
 
 /// Removes the socket file of a listener that crashed. Returns whether it did.
-fn remove_stale(address: &Address, at: &SocketAddrUnix) -> bool {
-    let file = std::fs::symlink_metadata(address.rest());
-    is_path(address)
-        && file.is_ok_and(|file| file.file_type().is_socket())
-        && socket::stream(AddressFamily::UNIX)
-            .and_then(UnixSocket::adopt)
-            .is_ok_and(|probe| net::connect(probe, at) == Err(Errno::CONNREFUSED))
-        && std::fs::remove_file(address.rest()).is_ok()
+fn remove_stale(address: &Address, at: &SocketAddrUnix) -> Result<bool> {
+    let path = address.rest();
+    let is_socket =
+        || std::fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
+    if !is_path(address)
+        || !is_socket()
+        || net::connect(new_socket()?, at) != Err(Errno::CONNREFUSED)
+    {
+        return Ok(false);
+    }
+    match std::fs::remove_file(path) {
+        Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => {
+            let error = Error::os("remove the socket file that an earlier listener left", cause);
+            Err(error.explained(ErrorKind::InUse, "remove it as its owner, or use another path"))
+        }
+        _ => Ok(true),
+    }
+}
+
+fn new_socket() -> Result<UnixSocket> {
+    UnixSocket::adopt(socket::stream(AddressFamily::UNIX)?)
 }
 
 pub(crate) fn listen(
@@ -95,7 +114,7 @@ pub(crate) fn listen(
     };
     let (listener, at) = (socket::stream(AddressFamily::UNIX)?, socket_address(&address)?);
     match net::bind(&listener, &at) {
-        Err(Errno::ADDRINUSE) if remove_stale(&address, &at) => net::bind(&listener, &at),
+        Err(Errno::ADDRINUSE) if remove_stale(&address, &at)? => net::bind(&listener, &at),
         bound => bound,
     }
     .cannot("bind")?;
@@ -103,13 +122,21 @@ pub(crate) fn listen(
     let inode = is_path(&address).then(|| path.symlink_metadata().ok()).flatten();
     let file = inode.map(|inode| SocketFile(path, inode.ino()));
     let ours = address.clone();
+    let our_lobby = Arc::downgrade(lobby);
     let screen = move |socket: &Arc<UnixSocket>, request: Greeting, fds: Vec<PeerFd>| {
         let _lives_with_the_listener = &file;
         check_user(&ours, socket)?;
         let [ring] = expect_fds(fds, &request)?;
-        let door = ShmDoor { socket: socket.clone(), ring, address: ours.clone() };
+        let door = ShmDoor {
+            socket: socket.clone(),
+            ring,
+            address: ours.clone(),
+            lobby: our_lobby.clone(),
+        };
         Ok(Knock::new(request, ours.clone(), door))
     };
+    // Each queued client has passed its ring, which counts against the limit when we pass our files.
+    let listener = Listening::new(listener, socket::descriptor_limit() / 2)?;
     Doorman::start(listener, Box::new(screen), config, lobby, job)?;
     Ok(address)
 }
@@ -123,6 +150,7 @@ struct ShmDoor {
     socket: Arc<UnixSocket>,
     ring: PeerFd,
     address: Address,
+    lobby: Weak<Lobby>,
 }
 
 impl Door for ShmDoor {
@@ -141,8 +169,12 @@ impl Door for ShmDoor {
         let info =
             Info::new(self.address.clone(), self.address.clone(), answer.terms, &request.data);
         let link = assemble(info, answer.terms, config, (outgoing, ours), (incoming, theirs))?;
-        let fds = [ring_file.as_fd(), words_file.as_fd(), far.as_fd()];
-        send(&self.socket, &encode_acceptance(&answer, features), &fds)?;
+        let answer = Answer {
+            socket: self.socket.clone(),
+            bytes: encode_acceptance(&answer, features),
+            fds: [ring_file, words_file, far],
+        };
+        answer.deliver(&self.lobby, config.connect_timeout)?;
         Ok(link)
     }
 
@@ -161,18 +193,13 @@ pub(in crate::link) async fn connect(
             "a bare shm:// is for listeners; connect to the name that the listener got",
         ));
     }
-    let socket = Arc::new(UnixSocket::adopt(socket::stream(AddressFamily::UNIX)?)?);
-    let to = socket_address(address)?;
-    pause.stage("while the listener's queue was full");
-    loop {
-        match net::connect(&socket, &to) {
-            Ok(()) => break,
-            Err(Errno::AGAIN) => pause.nap(QUEUE_FULL_NAP).await,
-            Err(Errno::NOENT) => return Err(Error::os("connect", Errno::CONNREFUSED)),
-            Err(cause) => return Err(Error::os("connect", cause)),
-        }
+    let mut socket = dial(address, pause).await?;
+    if check_user(address, &socket).is_err() && socket::peer_user(&socket)? == ROOT {
+        wait_for_user_change(&socket, pause).await?;
+        socket = dial(address, pause).await?;
     }
     check_user(address, &socket)?;
+    let socket = Arc::new(socket);
     let request = config.request(Backend::Shm, RdmaMode::WriteRing);
     let (ours, ring_file) = make_ring(request.terms)?;
     let Acceptance { greeting: answer, features, fds } =
@@ -185,6 +212,33 @@ pub(in crate::link) async fn connect(
     let mut info = Info::new(address.clone(), address.clone(), answer.terms, &answer.data);
     info.peer_features = features;
     assemble(info, answer.terms, config, (outgoing, ours), (incoming, theirs))
+}
+
+async fn dial(address: &Address, pause: &Pause) -> Result<UnixSocket> {
+    let (socket, to) = (new_socket()?, socket_address(address)?);
+    pause.stage("while the listener's queue was full");
+    let mut backoff = Backoff::default();
+    loop {
+        match net::connect(&socket, &to) {
+            Ok(()) => return Ok(socket),
+            Err(Errno::AGAIN) => backoff.wait(pause).await,
+            Err(Errno::NOENT) => return Err(Error::os("connect", Errno::CONNREFUSED)),
+            Err(cause) => return Err(Error::os("connect", cause)),
+        }
+    }
+}
+
+/// A listener that was bound as root shows its new user only once it has taken a client. So this hangs
+/// up without a word, and waits for the listener to notice.
+async fn wait_for_user_change(socket: &UnixSocket, pause: &Pause) -> Result<()> {
+    net::shutdown(socket, Shutdown::Write).cannot("hang up")?;
+    pause.stage("while the listener was root and this end was not; shm://name is for one user");
+    let deadline = Instant::now() + USER_CHANGE_WAIT;
+    let mut backoff = Backoff::default();
+    while !is_ready(socket, READABLE) && Instant::now() < deadline {
+        backoff.wait(pause).await;
+    }
+    Ok(())
 }
 
 fn make_ring(terms: Terms) -> Result<(Region, OwnedFd)> {

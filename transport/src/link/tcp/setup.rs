@@ -24,7 +24,7 @@ use crate::os::pages::Pages;
 use crate::os::poll::{HUNG_UP, WRITABLE, is_ready};
 use crate::os::process::unique;
 use crate::os::region::Region;
-use crate::os::socket;
+use crate::os::socket::{self, Listening};
 use crate::service::Job;
 use crate::wire::handshake::{Greeting, RdmaMode, Terms};
 use crate::wire::named_features::NamedFeatures;
@@ -55,7 +55,7 @@ pub(crate) fn listen(
         let peer = Address::from_socket(Backend::Tcp, peer.ok_or_else(gave_up)?);
         Ok(Knock::new(request, peer.clone(), TcpDoor { socket: socket.clone(), peer }))
     };
-    Doorman::start(listener, Box::new(screen), config, lobby, job)?;
+    Doorman::start(Listening::new(listener, usize::MAX)?, Box::new(screen), config, lobby, job)?;
     Ok(bound)
 }
 

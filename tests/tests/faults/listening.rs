@@ -1,0 +1,210 @@
+//! Listeners that run short of descriptors, are inherited, or outlive their process's change of user.
+
+use std::io::Write;
+use std::net::TcpStream;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::time::Duration;
+
+use ringway::{Connection, ErrorKind, Listener};
+use ringway_tests::{PATIENCE, Target, assert_fails, eventually, not_run, scenarios};
+use rustix::process::{self, Resource, Rlimit};
+
+use crate::crowds::{advance, small, start};
+
+scenarios!([sockets]:
+    a_server_with_1024_descriptors_accepts_400_clients_at_once,
+    a_lack_of_descriptors_refuses_one_client_at_a_time,
+    a_crowd_of_silent_clients_keeps_nobody_out,
+    a_daemon_can_bind_its_parents_address_again,
+);
+scenarios!([sockets, device]: a_child_that_drops_its_inherited_listener_holds_no_address);
+scenarios!([shm]:
+    a_daemon_can_bind_its_parents_socket_file_again,
+    a_name_bound_as_root_serves_the_user_that_the_process_becomes,
+);
+scenarios!([device_write]: a_change_of_user_after_binding_is_explained);
+
+const NOBODY: u32 = 65534;
+
+fn a_server_with_1024_descriptors_accepts_400_clients_at_once(t: &Target) {
+    // One user for both, so the descriptors in flight either way count against one limit.
+    let server = t.peer().unprivileged().nofile(1024).spawn(|t| {
+        let listener = t.listen_with(&small(t));
+        t.tell(listener.local_addr());
+        let mut conns =
+            Vec::from_iter((0..400).map(|_| listener.accept_timeout(PATIENCE).unwrap()));
+        for conn in &mut conns {
+            conn.send(b"welcome").unwrap();
+        }
+        t.hear();
+    });
+    let crowd = t.peer().unprivileged().nofile(1024).arg(server.hear()).spawn(|t| {
+        let mut clients = start(&t.arg, &small(t), 400);
+        // The answers lie unread meanwhile.
+        std::thread::sleep(Duration::from_millis(500));
+        let mut made = Vec::new();
+        eventually("all are accepted", || {
+            made.extend(advance(&mut clients));
+            clients.is_empty()
+        });
+        for conn in &mut made {
+            assert_eq!(&conn.recv_timeout(PATIENCE).unwrap().unwrap()[..], b"welcome");
+        }
+    });
+    crowd.join();
+    server.tell("done");
+    server.join();
+}
+
+fn a_lack_of_descriptors_refuses_one_client_at_a_time(t: &Target) {
+    const CLIENTS: usize = 300;
+    let server = t.peer().spawn(|t| {
+        let listener = t.listen_with(&small(t));
+        let usual = process::getrlimit(Resource::Nofile);
+        let mut filler = Vec::new();
+        process::setrlimit(Resource::Nofile, Rlimit { current: Some(64), ..usual }).unwrap();
+        filler.extend(std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()));
+        t.tell(listener.local_addr());
+        t.hear();
+        assert_fails(listener.accept_timeout(PATIENCE), ErrorKind::ResourceLimit, &["ulimit -n"]);
+        process::setrlimit(Resource::Nofile, usual).unwrap();
+        loop {
+            if let Err(error) = listener.accept() {
+                assert_eq!(error.kind(), ErrorKind::ResourceLimit);
+            }
+        }
+    });
+    let clients = start(&server.hear(), &small(t), CLIENTS);
+    server.tell("they wait");
+    let refused = Vec::from_iter(clients.into_iter().filter_map(|client| client.wait().err()));
+    // Ten a second are refused, so all of them would be only after half a minute.
+    assert!((1..CLIENTS).contains(&refused.len()), "{} were refused", refused.len());
+    assert_fails(Err::<(), _>(refused[0].clone()), ErrorKind::Refused, &["descriptors is 64"]);
+    server.kill();
+}
+
+fn a_crowd_of_silent_clients_keeps_nobody_out(t: &Target) {
+    let server = t.peer().nofile(256).spawn(|t| {
+        let listener = t.listen_with(&t.config().connect_timeout(Duration::MAX));
+        t.tell(listener.local_addr());
+        listener.accept_timeout(PATIENCE).unwrap().close().unwrap();
+    });
+    let address = server.hear();
+    // More than the server has descriptors, and twenty times as many as it keeps.
+    let _silent = Vec::from_iter((0..640).map(|_| -> Box<dyn Write> {
+        match address.split_once("://").unwrap() {
+            ("tcp", place) => Box::new(TcpStream::connect(place).unwrap()),
+            (_, name) => {
+                let name = SocketAddr::from_abstract_name(format!("ringway/{name}")).unwrap();
+                Box::new(UnixStream::connect_addr(&name).unwrap())
+            }
+        }
+    }));
+    Connection::connect_with(&address, &small(t)).unwrap();
+    server.join();
+}
+
+/// Binds at `t.arg`, becomes a daemon, binds again, and serves one client.
+fn daemon(t: &Target) {
+    let inherited = Listener::bind(&t.arg).unwrap();
+    let address = inherited.local_addr();
+    // Freeing this keeps the parent's descriptors open for a while after it has called `_exit`.
+    let ballast = vec![1u8; 64 << 20];
+    // SAFETY: the child uses only Ringway and the allocator. The alarm ends it whatever happens.
+    unsafe {
+        assert_eq!(libc::daemon(1, 1), 0);
+        libc::alarm(60);
+    }
+    std::hint::black_box(&ballast);
+    let served = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        assert_fails(inherited.try_accept(), ErrorKind::Forked, &[]);
+        drop(inherited);
+        let listener = Listener::bind(&address).unwrap();
+        t.tell(address);
+        let mut conn = listener.accept_timeout(PATIENCE).unwrap();
+        conn.send(b"from the daemon").unwrap();
+        conn.close().unwrap();
+        drop(listener);
+        t.tell("done");
+    }));
+    // SAFETY: it takes no pointers.
+    unsafe { libc::_exit(served.is_err().into()) }
+}
+
+fn assert_daemon_serves(t: &Target, address: &str) {
+    let peer = t.peer().arg(address).spawn(daemon);
+    let mut conn = Connection::connect(peer.hear()).unwrap();
+    assert_eq!(&conn.recv_timeout(PATIENCE).unwrap().unwrap()[..], b"from the daemon");
+    assert_eq!(peer.hear(), "done");
+    peer.join();
+}
+
+fn a_daemon_can_bind_its_parents_address_again(t: &Target) {
+    assert_daemon_serves(t, &t.address);
+}
+
+fn a_daemon_can_bind_its_parents_socket_file_again(t: &Target) {
+    let path = std::env::temp_dir().join(format!("ringway-daemon-{}", std::process::id()));
+    assert_daemon_serves(t, &format!("shm://{}", path.display()));
+    assert!(!path.exists());
+}
+
+fn a_child_that_drops_its_inherited_listener_holds_no_address(t: &Target) {
+    let peer = t.peer().spawn(|t| {
+        let inherited = t.listen();
+        let address = inherited.local_addr();
+        // SAFETY: the child uses only Ringway and the allocator. The alarm ends it whatever happens.
+        unsafe {
+            assert_eq!(libc::daemon(1, 1), 0);
+            libc::alarm(60);
+        }
+        drop(inherited);
+        t.tell(address);
+        t.hear();
+        // SAFETY: it takes no pointers.
+        unsafe { libc::_exit(0) }
+    });
+    let address = peer.hear();
+    eventually("the address is free", || Listener::bind(&address).is_ok());
+    peer.tell("done");
+    peer.join();
+}
+
+fn become_nobody() {
+    // SAFETY: it takes no pointers.
+    assert_eq!(unsafe { libc::setuid(NOBODY) }, 0);
+}
+
+fn a_name_bound_as_root_serves_the_user_that_the_process_becomes(t: &Target) {
+    if !process::geteuid().is_root() {
+        return not_run("it needs root, to become a second user");
+    }
+    let server = t.peer().spawn(|t| {
+        let listener = t.listen();
+        become_nobody();
+        t.tell(listener.local_addr());
+        let _conn = listener.accept_timeout(PATIENCE).unwrap();
+        t.hear();
+    });
+    let address = server.hear();
+    t.peer().unprivileged().arg(&address).alone(|t| drop(Connection::connect(&t.arg).unwrap()));
+    assert_fails(Connection::connect(&address), ErrorKind::PermissionDenied, &["user 65534"]);
+    server.tell("done");
+    server.join();
+}
+
+fn a_change_of_user_after_binding_is_explained(t: &Target) {
+    if !process::geteuid().is_root() {
+        return not_run("it needs root, to become a second user");
+    }
+    let server = t.peer().spawn(|t| {
+        let listener = t.listen();
+        become_nobody();
+        t.tell(listener.local_addr());
+        let words = ["changed its user", "call setuid first"];
+        assert_fails(listener.accept_timeout(PATIENCE), ErrorKind::PermissionDenied, &words);
+    });
+    Connection::connect_with(server.hear(), &t.config()).unwrap_err();
+    server.join();
+}
