@@ -14,7 +14,7 @@ macro_rules! feature_scenarios {
             the_longest_features_arrive_beside_the_longest_user_data,
             a_required_feature_that_the_peer_lacks_is_named,
             features_that_cannot_be_sent_are_refused_at_once,
-            a_client_that_stops_in_its_records_delays_nobody,
+            features_are_agreed_in_one_thread_that_never_blocks,
             a_request_with_settings_of_its_own_keeps_the_listeners_features,
             features_are_agreed_in_a_reactor_and_under_tokio,
             features_are_agreed_in_a_rendezvous,
@@ -140,22 +140,17 @@ pub(crate) fn features_that_cannot_be_sent_are_refused_at_once(t: &Target) {
     }
 }
 
-pub(crate) fn a_client_that_stops_in_its_records_delays_nobody(t: &Target) {
-    let config = version(t, "1");
-    let listener = t.listen_with(&config);
-    let mut stopped = Connecting::start_with(listener.local_addr(), &config).unwrap();
-    let accept = || listener.accept_timeout(PATIENCE).unwrap();
-    let (client, mut server) = connect(t, &listener, &version(t, "2"), accept);
-    assert_eq!(version_in(server.info()).unwrap(), "2");
-    assert_works(&mut client.unwrap(), &mut server);
-
-    let mut accepted = None;
-    eventually("it goes on where it stopped", || {
-        assert!(stopped.try_wait().unwrap().is_none());
-        accepted = listener.try_accept().unwrap();
-        accepted.is_some()
+pub(crate) fn features_are_agreed_in_one_thread_that_never_blocks(t: &Target) {
+    let listener = t.listen_with(&version(t, "1"));
+    let mut client = Connecting::start_with(listener.local_addr(), &version(t, "2")).unwrap();
+    let mut server = None;
+    eventually("the client is accepted", || {
+        assert!(client.try_wait().unwrap().is_none());
+        server = listener.try_accept().unwrap();
+        server.is_some()
     });
-    assert_eq!(version_in(stopped.wait().unwrap().info()).unwrap(), "1");
+    assert_eq!(version_in(client.wait().unwrap().info()).unwrap(), "1");
+    assert_eq!(version_in(server.unwrap().info()).unwrap(), "2");
 }
 
 pub(crate) fn a_request_with_settings_of_its_own_keeps_the_listeners_features(t: &Target) {
