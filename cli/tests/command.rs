@@ -126,12 +126,33 @@ fn addresses_that_need_no_device_pass_and_no_listener_is_disturbed() {
 fn a_socket_path_that_cannot_work_fails() {
     let folder = Folder::new();
     File::create(folder.path().join("file")).unwrap();
-    for (path, words) in [("file", "not a socket"), ("absent/app.sock", "missing")] {
+    std::os::unix::fs::symlink("loop", folder.path().join("loop")).unwrap();
+    for (path, words) in
+        [("file", "not a socket"), ("absent/app.sock", "missing"), ("loop", "symbolic links")]
+    {
         let address = format!("shm://{}/{path}", folder.path().display());
         let output = ringway(&["doctor", "--json", &address]).output().unwrap();
         assert_eq!(output.status.code(), Some(3));
         assert_says(&finding(&json(&output), "fail", "socket file")["text"], words);
     }
+}
+
+#[test]
+fn a_limit_on_file_size_warns_about_shared_memory_and_a_tiny_one_fails() {
+    // Bash counts in KiB.
+    let doctor = |limit: u32, address: &str| {
+        let script = format!("ulimit -Sf {limit}; exec \"$0\" doctor --json {address}");
+        Command::new("bash").args(["-ec", &script, BINARY]).output().unwrap()
+    };
+    for (limit, shown, level, status) in [(1024, "1 MiB", "warn", 0), (128, "128 KiB", "fail", 3)] {
+        let output = doctor(limit, "shm://");
+        assert_eq!(output.status.code(), Some(status));
+        let report = json(&output);
+        assert_says(&finding(&report, level, "file size")["text"], shown);
+        assert_says(&finding(&report, level, "file size")["fix"], "ulimit -f");
+    }
+    assert!(doctor(128, "tcp://127.0.0.1:0").status.success());
+    assert_says(&json(&doctor(128, ""))["verdict"], "fixes above: shm://");
 }
 
 #[test]

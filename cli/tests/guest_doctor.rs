@@ -192,6 +192,7 @@ fn addresses_that_no_device_can_serve_fail() {
         ("rdma://localhost:1", "route", "loopback"),
         ("rdma://203.0.113.1:1", "route", "no route"),
         ("rdma://[fe80::77]:1", "route", "names no interface"),
+        ("tcp://[fe80::77]:1", "route", "names no interface"),
         ("tcp://203.0.113.1:1", "route", "no route"),
         ("rdma://nowhere.invalid:1", "name", "does not resolve"),
     ] {

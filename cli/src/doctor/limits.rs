@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
@@ -16,6 +17,9 @@ const USUAL_MEMLOCK: u64 = 8 << 20;
 const TOO_FEW_DESCRIPTORS: u64 = 16;
 /// The usual soft limit.
 const USUAL_DESCRIPTORS: u64 = 1024;
+/// The defaults of `Config::ring_size` and `Config::max_message_size`.
+const DEFAULT_RING: u64 = 128 << 10;
+const DEFAULT_MAX_MESSAGE: u64 = 1 << 30;
 
 pub(super) fn locked_memory(report: &mut Report) {
     let limit = getrlimit(Resource::Memlock);
@@ -74,6 +78,29 @@ pub(super) fn descriptors(report: &mut Report) {
         }
     };
     report.flaw(level, "descriptors", text, fix);
+}
+
+/// Shared memory lies in memory files, which this limit applies to as to any other.
+pub(super) fn file_size(report: &mut Report) {
+    let limit = getrlimit(Resource::Fsize);
+    let Some(current) = limit.current.filter(|&current| current < DEFAULT_MAX_MESSAGE) else {
+        return;
+    };
+    let fix = match limit.maximum {
+        None => "run `ulimit -f unlimited`",
+        Some(_) => {
+            "run `sudo prlimit --pid $$ --fsize=unlimited`, which lifts `ulimit -f`; a service \
+             needs `LimitFSIZE=infinity`"
+        }
+    };
+    let ring_file = DEFAULT_RING + page_size() as u64;
+    let (level, effect) = if current < ring_file {
+        (Level::Failure, format!("a shm:// connection needs a memory file of {}", bytes(ring_file)))
+    } else {
+        (Level::Warning, "a message on shm:// cannot be longer than that".into())
+    };
+    let text = format!("the limit on file size is {}, and {effect}", bytes(current));
+    report.flaw(level, "file size", text, fix);
 }
 
 pub(super) fn huge_pages(report: &mut Report) {

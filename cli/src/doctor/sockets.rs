@@ -8,6 +8,7 @@ use std::{fs, io};
 use ringway::Address;
 use rustix::fs::{Access, MemfdFlags, SealFlags, access, fcntl_add_seals, memfd_create};
 
+use super::limits;
 use super::report::{Level, Report};
 
 /// The socket addresses of a `tcp://` or `rdma://` address. With none, the report has a failure.
@@ -23,16 +24,33 @@ pub(super) fn resolve(report: &mut Report, address: &Address) -> Vec<SocketAddr>
 pub(super) fn tcp(report: &mut Report, address: &Address) {
     let targets = resolve(report, address);
     let Some(first) = targets.first() else { return };
-    match targets.iter().map(source_for).reduce(|found, next| found.or(next)) {
-        Some(Ok(text)) => report.ok("route", text),
-        _ => {
-            let ip = first.ip();
+    let ip = first.ip();
+    if targets.iter().all(lacks_zone) {
+        let text = format!("{ip} is link-local, and names no interface");
+        let fix = format!("write it as [{ip}%INTERFACE]; `ip -6 address` lists them");
+        return report.flaw(Level::Failure, "route", text, fix);
+    }
+    let found = source_for(first).or_else(|cause| {
+        targets[1..].iter().find_map(|target| source_for(target).ok()).ok_or(cause)
+    });
+    match found {
+        Ok(text) => report.ok("route", text),
+        Err(cause) => {
             let fix = format!(
                 "see `ip route get {ip}`, and add one with `sudo ip route add {ip} via GATEWAY`"
             );
-            report.flaw(Level::Failure, "route", format_args!("no route leads to {ip}"), fix);
+            report.flaw(
+                Level::Failure,
+                "route",
+                format_args!("no route leads to {ip}: {cause}"),
+                fix,
+            );
         }
     }
+}
+
+fn lacks_zone(address: &SocketAddr) -> bool {
+    matches!(address, SocketAddr::V6(v6) if v6.ip().is_unicast_link_local() && v6.scope_id() == 0)
 }
 
 /// Asks the routing table: connecting a UDP socket sends nothing.
@@ -57,6 +75,7 @@ pub(super) fn shm(report: &mut Report, address: Option<&Address>) {
             "`uname -r` must show Linux 5.1 or later, and a seccomp profile must allow memfd_create",
         ),
     }
+    limits::file_size(report);
     let rest = address.and_then(|address| address.as_str().strip_prefix("shm://"));
     if let Some(path) = rest.filter(|rest| rest.starts_with('/')) {
         match socket_file(Path::new(path)) {
@@ -86,6 +105,10 @@ fn socket_file(path: &Path) -> Result<String, (String, String)> {
         Err(_) if !folder.is_dir() => Err((
             format!("the folder {parent} is missing or hidden"),
             format!("run `mkdir -p {parent}`"),
+        )),
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err((
+            format!("cannot look at {file}: {cause}"),
+            format!("choose another path; see `namei -l {file}`"),
         )),
         Err(_) if writable(folder) => {
             Ok(format!("nobody listens at {file} yet, and this user may"))
