@@ -11,8 +11,8 @@ mod user_data;
 
 use features::*;
 use ringway_tests::conformance::{
-    closing::*, costs::*, medley::*, messages::*, paths::*, pools::*, raw_peers::*, setup::*,
-    sockets::*, starving::*,
+    closing::*, costs::*, descriptor_limits::*, idle_memory::*, medley::*, messages::*, paths::*,
+    pools::*, raw_peers::*, setup::*, shared_pools::*, sockets::*, starving::*,
 };
 use ringway_tests::scenarios;
 use user_data::*;
@@ -63,4 +63,38 @@ scenarios!([tcp]:
     a_host_name_and_a_source_address_are_used,
     rdma_never_falls_back_to_another_back_end,
     messages_cross_between_two_network_namespaces,
+);
+scenarios!([sockets, device]:
+    idle_memory_goes_back_at_both_ends_with_no_call,
+    a_trickle_does_not_keep_the_memory_of_a_burst,
+    memory_is_kept_for_those_who_ask,
+    rising_sizes_leave_no_chunks_behind,
+    stuck_readers_leave_a_shared_pool_to_a_healthy_one,
+    an_abort_frees_the_pool_and_spares_what_the_peer_can_still_read,
+    reclaim_waits_for_a_payload_in_a_reactors_queue,
+    every_kind_of_sender_waits_for_a_pool_that_is_briefly_empty,
+    a_thread_that_waits_for_memory_sleeps_until_it_is_woken,
+    a_reactor_refuses_at_once_what_its_pool_can_never_hold,
+    an_owner_that_panics_blocks_or_uses_its_pool_harms_no_connection,
+);
+scenarios!([device]:
+    a_buffer_is_sent_from_a_chunk_that_is_too_large_to_lock,
+    a_reactor_echoes_more_at_once_than_it_can_lock,
+);
+scenarios!([sockets]:
+    idle_memory_goes_back_at_once_when_the_system_refuses_more,
+    a_reactor_shows_a_message_once_there_is_room_for_it,
+);
+scenarios!([shm]:
+    a_receiver_unmaps_what_its_sender_has_freed,
+    a_small_buffer_does_not_keep_a_large_one_from_a_small_pool,
+    a_message_that_cannot_be_mapped_waits_until_it_can,
+    the_limit_on_file_size_fails_a_send_and_is_named,
+    a_reactor_echoes_random_sizes_for_400_clients,
+    a_connection_costs_no_more_for_the_sizes_that_it_has_seen,
+    big_messages_pass_while_no_descriptor_is_free,
+    peers_that_read_nothing_do_not_stop_files_from_reaching_the_others,
+    a_message_kept_from_a_closed_connection_holds_no_descriptor,
+    a_private_pool_can_be_given_to_a_second_peer,
+    a_send_outlasts_more_stuck_readers_than_a_pool_has_buffers,
 );

@@ -11,8 +11,8 @@ mod user_data;
 
 use features::*;
 use ringway_tests::conformance::{
-    closing::*, costs::*, failing_cards::*, medley::*, messages::*, paths::*, pools::*,
-    raw_peers::*, setup::*, starving::*,
+    closing::*, costs::*, failing_cards::*, idle_memory::*, medley::*, messages::*, paths::*,
+    pools::*, raw_peers::*, setup::*, shared_pools::*, starving::*,
 };
 use ringway_tests::scenarios;
 use user_data::*;
@@ -49,4 +49,20 @@ scenarios!([roce_write, ib_write, e810_write]:
 );
 scenarios!([roce_write, e810_send]:
     ports_with_one_roce_version_work,
+);
+scenarios!([roce_write, e810_send]:
+    idle_memory_goes_back_at_both_ends_with_no_call,
+    a_trickle_does_not_keep_the_memory_of_a_burst,
+    memory_is_kept_for_those_who_ask,
+    rising_sizes_leave_no_chunks_behind,
+    stuck_readers_leave_a_shared_pool_to_a_healthy_one,
+    an_abort_frees_the_pool_and_spares_what_the_peer_can_still_read,
+    reclaim_waits_for_a_payload_in_a_reactors_queue,
+    every_kind_of_sender_waits_for_a_pool_that_is_briefly_empty,
+    a_thread_that_waits_for_memory_sleeps_until_it_is_woken,
+    a_reactor_refuses_at_once_what_its_pool_can_never_hold,
+    an_owner_that_panics_blocks_or_uses_its_pool_harms_no_connection,
+    a_buffer_is_sent_from_a_chunk_that_is_too_large_to_lock,
+    a_reactor_echoes_more_at_once_than_it_can_lock,
+    a_send_outlasts_more_stuck_readers_than_a_pool_has_buffers,
 );

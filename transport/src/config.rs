@@ -10,7 +10,8 @@ use ringway_ring::Budget;
 use crate::address::Backend;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::RoceVersion;
-use crate::pool::{DEFAULT_LIMIT, Pool};
+use crate::os::descriptors::refill_spares;
+use crate::pool::{DEFAULT_IDLE_TIMEOUT, DEFAULT_LIMIT, Pool};
 use crate::wire::features::Features;
 use crate::wire::handshake::{
     ALLOWANCES, BUFFER_SIZES, Greeting, MAX_REQUEST_DATA, RING_SIZES, RdmaMode, Terms, Verdict,
@@ -94,7 +95,7 @@ impl Default for Config {
             max_in_flight: 16 << 20,
             pool: None,
             pool_limit: DEFAULT_LIMIT,
-            pool_idle_timeout: Some(Duration::from_secs(10)),
+            pool_idle_timeout: Some(DEFAULT_IDLE_TIMEOUT),
             rdma_mode: RdmaMode::default(),
             wait: Wait::default(),
             untrusted: false,
@@ -143,7 +144,8 @@ impl Config {
     }
 
     /// How long a private pool keeps memory that is not used before giving it back to the system:
-    /// 10 s by default, and not zero. `None` keeps it.
+    /// 10 s by default, and not zero. `None` keeps it. A shared pool has
+    /// [`set_idle_timeout`](Pool::set_idle_timeout).
     pub fn pool_idle_timeout(self, timeout: Option<Duration>) -> Self {
         Self { pool_idle_timeout: timeout, ..self }
     }
@@ -337,7 +339,17 @@ impl Config {
 
     /// The pool for a new connection.
     pub(crate) fn pool_for(&self, backend: Backend) -> Pool {
-        self.pool.clone().unwrap_or_else(|| Pool::build(self.pool_limit, backend == Backend::Shm))
+        let needs_files = backend == Backend::Shm;
+        if needs_files {
+            refill_spares();
+        }
+        match &self.pool {
+            Some(pool) => {
+                pool.share(needs_files);
+                pool.clone()
+            }
+            None => Pool::private(self.pool_limit, self.pool_idle_timeout, needs_files),
+        }
     }
 }
 

@@ -172,11 +172,11 @@ fn locked(t: &Target) -> usize {
 }
 
 /// Runs `scenario` alone, with 8 MiB to lock: in all on a device, and for each card on the model.
-fn with_default_limit(t: &Target, scenario: fn(&Target)) {
+pub(super) fn with_default_limit(t: &Target, scenario: fn(&Target)) {
     t.peer().memlock(8 * MIB as u64).alone(scenario);
 }
 
-fn limit_cards(t: &Target) {
+pub(super) fn limit_cards(t: &Target) {
     if t.is_model() {
         (0..2).for_each(|card| t.fabric().card(card).limit_locked_memory(8 * MIB));
     }

@@ -3,13 +3,16 @@
 
 pub mod closing;
 pub mod costs;
+pub mod descriptor_limits;
 pub mod failing_cards;
+pub mod idle_memory;
 pub mod medley;
 pub mod messages;
 pub mod paths;
 pub mod pools;
 pub mod raw_peers;
 pub mod setup;
+pub mod shared_pools;
 pub mod sockets;
 pub mod starving;
 mod support;

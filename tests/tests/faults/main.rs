@@ -7,6 +7,7 @@ mod environment;
 mod flow;
 mod fork;
 mod fork_loops;
+mod fork_memory;
 mod fork_tasks;
 mod listening;
 mod loop_shortages;

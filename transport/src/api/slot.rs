@@ -106,6 +106,7 @@ impl DerefMut for Slot<'_> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [u8] {
         if !self.pooled {
+            self.tx.copy_ring_after_fork();
             return self.tx.payload_mut(self.len);
         }
         &mut self.tx.staged.as_mut().expect("staged until the slot is dropped").buf[..self.len]

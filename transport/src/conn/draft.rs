@@ -58,6 +58,7 @@ impl Draft {
         len: usize,
         patience: Patience,
     ) -> Result<&'a mut [u8]> {
+        tx.end.common.birth.check()?;
         if self.buf.is_none() && !self.avoids_ring {
             if self.len == 0 {
                 match tx.reserve(len.max(START.min(tx.ring_limit)), patience) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::close::{Ending, Keeper};
 use crate::error::{Error, ErrorKind};
 use crate::link::{Common, Driver, Info};
-use crate::pool::{Borrower, Lent};
+use crate::pool::{Borrower, Lent, Scan};
 
 pub(crate) struct End {
     pub(crate) common: Arc<Common>,
@@ -28,7 +28,6 @@ impl End {
     ) -> Arc<Self> {
         let (ending, arriving) = Default::default();
         let end = Arc::new(Self { common, info, driver, linger, ending, arriving });
-        end.common.pool.add_borrower(Arc::<Self>::downgrade(&end));
         end.common.job.start(Keeper::new(end.clone()));
         end
     }
@@ -42,14 +41,20 @@ impl End {
             self.common.fail(Error::new(ErrorKind::Aborted, "this end aborted the connection"));
         }
     }
+
+    /// Takes back the buffers that the peer is done with.
+    pub(super) fn reclaim(&self) {
+        if self.common.loans().count() > 0 {
+            self.driver.reclaim();
+        }
+    }
 }
 
 impl Borrower for End {
-    fn reclaim(&self) -> Lent {
-        if self.common.loans().count() == 0 {
-            return Lent::Nothing;
-        }
-        self.driver.reclaim();
-        self.common.loans().lent()
+    fn visit(&self, scan: Scan) -> Option<Lent> {
+        self.reclaim();
+        let mut loans = self.common.loans();
+        let lent = loans.lent();
+        loans.enrolment.scanned(scan, lent)
     }
 }

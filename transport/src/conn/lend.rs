@@ -1,16 +1,23 @@
 //! Sending pool buffers: a descriptor goes in the ring, and the buffer is on loan until the peer is
 //! done with it. A big message is never cut into fragments.
 
-use std::time::Instant;
+use std::sync::{Arc, Weak};
 
 use ringway_ring::{Header, Kind, Wish};
 
+use super::shortage::Limit;
 use super::wait::Blocking;
-use super::{Need, Tx};
+use super::{End, Need, Tx};
 use crate::error::{Error, ErrorKind, Result, Returned};
+use crate::link::weight;
 use crate::patience::Patience;
-use crate::pool::{Borrower, Buf, Lent, Payload, Pin, Pool, SharedBuf, may_free_locked_memory};
+use crate::pool::{Borrower, Buf, Payload, Pending, Pin, Pool, SharedBuf};
 use crate::wire::descriptor::{Descriptor, MAX_HEADER};
+
+/// A buffer is worth replacing by a copy if it pins this many times what it carries, and a page more.
+/// Size classes and a writer's doubling stay below it.
+const WASTEFUL_FACTOR: usize = 4;
+const WASTEFUL_BYTES: usize = 4 << 10;
 
 /// Names one send of a [`SharedBuf`](crate::SharedBuf) on one connection, to ask later whether the
 /// peer is done with it. Tickets are ordered as their sends were, and mean nothing on another
@@ -22,6 +29,8 @@ pub struct Ticket(u64);
 pub(crate) struct Staged {
     pin: Option<Pin>,
     pub(crate) buf: Buf,
+    /// On a shared pool, has other senders wait for this buffer. It is dropped after it.
+    _pending: Option<Pending>,
 }
 
 impl Tx {
@@ -49,7 +58,14 @@ impl Tx {
     #[inline(never)]
     pub(crate) fn send_slot(&mut self, len: usize, urgent: bool) -> Result<()> {
         let mut staged = self.staged.take().expect("staged by the slot");
+        self.common.birth.check()?;
         staged.buf.truncate(len);
+        if let Some(mut smaller) = self.smaller_buffer(&staged.buf, len)
+            && let Ok(pin) = self.pin(&smaller)
+        {
+            smaller.copy_from_slice(&staged.buf);
+            return self.hand_over_copy(&[], smaller, pin, urgent).map(drop);
+        }
         self.send_staged(&[], staged, urgent).map(drop)
     }
 
@@ -61,15 +77,50 @@ impl Tx {
     /// Waits for room for a big message, and gives a buffer for it.
     fn stage(&mut self, header_len: usize, len: usize, patience: &mut Patience) -> Result<Staged> {
         self.check_len(len)?;
-        self.obtain(header_len, len, patience, |tx, patience| {
+        self.obtain(Need::loan(header_len, len), len, patience, |tx, limit| {
             let pool = &tx.common.pool;
-            let buf = pool.alloc_within(len, patience).or_else(|error| {
-                let kept = error.kind() == ErrorKind::PoolExhausted
-                    && tx.common.loans().lent() == Lent::Received;
-                if kept && len <= pool.limit() { pool.beyond_limit(len) } else { Err(error) }
-            })?;
-            Ok(Staged { pin: tx.outlet.get().pin(&buf)?, buf })
+            let pending = pool.is_shared().then(|| Pending::staged(pool));
+            let buf = match pool.try_alloc(len) {
+                Ok(buf) if tx.can_lend(&buf) => buf,
+                Err(error) if limit == Limit::Keep => return Err(error),
+                _ => pool.beyond_limit(len)?,
+            };
+            Ok(Staged { pin: tx.pin(&buf)?, buf, _pending: pending })
         })
+    }
+
+    #[inline]
+    fn can_lend(&self, buf: &Buf) -> bool {
+        self.outlet.get_ref().can_lend(buf.chunk(), buf)
+    }
+
+    #[inline]
+    fn pin(&mut self, buf: &Buf) -> Result<Option<Pin>> {
+        self.outlet.get().pin(buf.chunk(), buf.range())
+    }
+
+    /// A buffer to copy `len` bytes of `buf` into, if the pool is short and `buf` pins far more.
+    #[inline]
+    fn smaller_buffer(&self, buf: &Buf, len: usize) -> Option<Buf> {
+        let pool = &self.common.pool;
+        let wasteful = buf.pins() >= WASTEFUL_FACTOR * len + WASTEFUL_BYTES;
+        if !(wasteful && pool.is_short(0)) {
+            return None;
+        }
+        pool.recount();
+        pool.is_short(0).then(|| pool.try_alloc(len).ok())?.filter(|smaller| self.can_lend(smaller))
+    }
+
+    fn hand_over_copy(
+        &mut self,
+        header: &[u8],
+        copy: Buf,
+        pin: Option<Pin>,
+        urgent: bool,
+    ) -> Result<Ticket> {
+        let ticket = self.hand_over(header, &mut Some(Payload::Own(copy)), pin, urgent)?;
+        self.count_copies(1);
+        Ok(ticket)
     }
 
     fn send_staged(&mut self, header: &[u8], staged: Staged, urgent: bool) -> Result<Ticket> {
@@ -82,7 +133,11 @@ impl Tx {
         let mut payload = Some(Payload::Own(buf));
         match (self.lend(&[], &mut payload, patience), payload) {
             (Err(error), Some(Payload::Own(buf))) => Err(Returned::new(error, buf)),
-            _ => Ok(()),
+            (_, Some(copied)) => {
+                copied.discard();
+                Ok(())
+            }
+            (_, None) => Ok(()),
         }
     }
 
@@ -107,51 +162,29 @@ impl Tx {
         self.check_len(len)?;
         check_loan(header.len(), offered.buf().pool(), &self.common.pool)
             .map_err(|error| error.about(&self.common.peer))?;
-        if !self.outlet.get_ref().can_lend(offered) {
+        let (chunk, bytes) = (offered.buf().chunk(), offered.bytes());
+        // In a forked child the pool's locks may be held for good.
+        self.common.birth.check()?;
+        if !self.outlet.get_ref().can_lend(chunk, bytes) {
             let mut staged = self.stage(header.len(), len, &mut patience)?;
-            staged.buf.copy_from_slice(offered.bytes());
-            return self.send_staged(header, staged, false).inspect(|_| self.count_copies(1));
+            staged.buf.copy_from_slice(bytes);
+            return self.hand_over_copy(header, staged.buf, staged.pin, false);
         }
-        let pin = self
-            .obtain(header.len(), len, &mut patience, |tx, _| tx.outlet.get().pin(offered.buf()))?;
+        if !offered.is_on_loan()
+            && let Some(mut smaller) = self.smaller_buffer(offered.buf(), len)
+        {
+            let need = Need::loan(header.len(), len);
+            let pin = self.obtain(need, len, &mut patience, |tx, _| tx.pin(&smaller))?;
+            smaller.copy_from_slice(bytes);
+            return self.hand_over_copy(header, smaller, pin, false);
+        }
+        let pinned_already = offered.is_on_loan() && self.common.loans().pins(offered);
+        let need =
+            Need::weighed_loan(header.len(), len, if pinned_already { 0 } else { weight(offered) });
+        let pin = self.obtain(need, len, &mut patience, |tx, _| {
+            tx.outlet.get().pin(chunk, chunk.range_of(bytes))
+        })?;
         self.hand_over(header, payload, pin, false)
-    }
-
-    /// Waits for room for a loan, and then for memory that `get` is short of, if any is in flight.
-    #[inline]
-    fn obtain<T>(
-        &mut self,
-        header_len: usize,
-        len: usize,
-        patience: &mut Patience,
-        mut get: impl FnMut(&mut Self, Patience) -> Result<T>,
-    ) -> Result<T> {
-        // A batch rings its doorbell before it would block, and the pool can block too.
-        self.flush()?;
-        let mut since = None;
-        loop {
-            self.admit(Need::loan(header_len, len), patience)?;
-            let (progress, out) = {
-                let loans = self.common.loans();
-                (loans.progress(), loans.count() > 0)
-            };
-            // Our own buffers announce their return. Only other connections' need the pool's naps.
-            let error = match get(self, if out { Patience::None } else { *patience }) {
-                Ok(got) => return Ok(got),
-                Err(error) => error,
-            };
-            let may_pass = match error.kind() {
-                ErrorKind::PoolExhausted => out && len <= self.common.pool.limit(),
-                ErrorKind::LockedMemory => may_free_locked_memory(len),
-                _ => false,
-            };
-            let since = *since.get_or_insert_with(Instant::now);
-            if may_pass && out {
-                self.admit(Need::Progress(progress), patience)?;
-            } else if !may_pass || since.elapsed() > self.end.linger || !patience.nap(since) {
-                return Err(error.about(&self.common.peer));
-            }
-        }
     }
 
     fn hand_over(
@@ -171,6 +204,11 @@ impl Tx {
         let slot = loans.vacancy();
         let place = self.outlet.get().place(offered, pin.as_ref(), slot)?;
         let number = loans.insert(slot, payload.take().expect("checked above"), pin);
+        if place.new_chunk {
+            loans.note_passed_file(number);
+        }
+        let borrower = || -> Weak<dyn Borrower> { Arc::<End>::downgrade(&self.end) };
+        loans.enrolment.lend(&self.common.pool, borrower);
         drop(loans);
 
         let frame_len = Descriptor::LEN + header.len();
@@ -184,13 +222,21 @@ impl Tx {
         self.outlet.flush(&mut self.writer, urgent).map(|()| Ticket(number))
     }
 
-    pub(super) fn may_lend(&self, len: usize) -> bool {
+    pub(super) fn may_lend(&self, len: usize, weight: usize) -> bool {
         let (allowance, slots) = (self.common.terms.allowance, self.outlet.get_ref().max_loans());
         let admitted = || self.common.loans().admit(len, allowance, slots);
-        admitted() || {
-            self.end.driver.reclaim();
-            admitted()
+        let pool = &self.common.pool;
+        let within_share =
+            || !pool.is_short(weight) || self.common.loans().within_share(pool, weight);
+        if admitted() && within_share() {
+            return true;
         }
+        self.end.driver.reclaim();
+        admitted()
+            && (within_share() || {
+                pool.recount();
+                within_share()
+            })
     }
 
     pub(super) fn loan_progress(&self) -> u64 {
@@ -228,7 +274,10 @@ impl Tx {
     pub(crate) fn is_complete(&self, ticket: Ticket) -> bool {
         let is_out = || self.common.loans().is_out(ticket.0);
         self.common.birth.is_here()
-            && !(is_out() && self.end.reclaim() != Lent::Nothing && is_out())
+            && (!is_out() || {
+                self.end.driver.reclaim();
+                !is_out()
+            })
     }
 }
 

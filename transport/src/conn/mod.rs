@@ -10,6 +10,7 @@ mod draft;
 mod end;
 mod lend;
 mod rx;
+mod shortage;
 mod try_recv;
 mod tx;
 mod wait;

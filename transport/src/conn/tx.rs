@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ringway_ring::{FRAME_ALIGN, Half, Header, Kind, Wish, Writer, frame_size};
 
+use super::shortage::Shortage;
 use super::wait::Blocking;
 use super::watch::{Watch, Watched};
 use super::{End, Interest, Staged, Waiter};
@@ -22,8 +23,9 @@ use crate::wire::descriptor::Descriptor;
 pub(crate) enum Need {
     /// Ring space for a frame of this size.
     Frame(usize),
-    /// Ring space for a descriptor, and allowance for its payload.
-    Loan { frame: usize, len: usize },
+    /// Ring space for a descriptor, allowance for its payload, and so much of the connection's share of
+    /// the pool.
+    Loan { frame: usize, len: usize, weight: usize },
     /// The loans' progress to pass this.
     Progress(u64),
 }
@@ -32,7 +34,11 @@ impl Need {
     const LEAST: Self = Self::Frame(FRAME_ALIGN);
 
     pub(crate) fn loan(header_len: usize, len: usize) -> Self {
-        Self::Loan { frame: frame_size(Descriptor::LEN + header_len), len }
+        Self::weighed_loan(header_len, len, len)
+    }
+
+    pub(super) fn weighed_loan(header_len: usize, len: usize, weight: usize) -> Self {
+        Self::Loan { frame: frame_size(Descriptor::LEN + header_len), len, weight }
     }
 }
 
@@ -50,6 +56,7 @@ pub(crate) struct Tx {
     pub(crate) staged: Option<Staged>,
     /// What the last refused send lacked.
     wanted: Need,
+    pub(super) shortage: Shortage,
     pub(super) returns_reported: u64,
     finished: bool,
     pub(crate) waiter: Waiter,
@@ -68,6 +75,7 @@ impl Tx {
             end,
             staged: None,
             wanted: Need::LEAST,
+            shortage: Shortage::default(),
             returns_reported: 0,
             finished: false,
             waiter,
@@ -136,6 +144,15 @@ impl Tx {
     pub(crate) fn payload_mut(&mut self, len: usize) -> &mut [u8] {
         let start = self.writer.payload_offset();
         self.ring.lend_mut(start..start + len)
+    }
+
+    /// To be called before the application writes a message that it reserved in an earlier call. In a
+    /// forked child a shared ring is still the parent's, so the child writes to a copy.
+    #[inline(always)]
+    pub(crate) fn copy_ring_after_fork(&mut self) {
+        if !self.common.birth.is_here() && self.ring.is_shared_with_parent() {
+            self.ring = self.ring.private_copy();
+        }
     }
 
     /// Sends or queues the message that the caller has built in place.
@@ -234,7 +251,7 @@ impl Tx {
         let in_ring = if len <= self.ring_limit { len } else { 0 };
         let descriptor = Descriptor::LEN + crate::wire::descriptor::MAX_HEADER;
         let frame = frame_size(in_ring.max(descriptor));
-        self.admit(Need::Loan { frame, len }, &mut Patience::None)
+        self.admit(Need::Loan { frame, len, weight: len }, &mut Patience::None)
     }
 
     pub(crate) fn check_len(&self, len: usize) -> Result<()> {
@@ -257,7 +274,7 @@ impl Tx {
         }
         let size = match need {
             Need::Frame(size) => size,
-            Need::Loan { frame, len } if self.may_lend(len) => frame,
+            Need::Loan { frame, len, weight } if self.may_lend(len, weight) => frame,
             Need::Loan { .. } => return self.no_room(),
             Need::Progress(seen) => {
                 return if self.loan_progress() > seen { Ok(true) } else { self.no_room() };

@@ -1,14 +1,38 @@
 //! The pool buffers that one end has sent and not got back. Invariant: a buffer stays here, owned
 //! and registered, for as long as the peer or a device may read it.
 
-use crate::pool::{Lent, Payload, Pin};
+use std::collections::VecDeque;
+
+use crate::error::{Error, Result};
+use crate::os::descriptors::{Permit, UNREAD};
+use crate::pool::{Enrolment, Lent, Payload, Pin, Pool};
 
 struct Loan {
-    /// Dropped before the payload, which may free the chunk.
-    _pin: Option<Pin>,
+    pin: Option<Pin>,
     payload: Payload,
     /// Loans are numbered from 0 in the order of sending.
     number: u64,
+    /// It counts towards what peers pin of a shared pool.
+    counted: bool,
+}
+
+impl Loan {
+    #[inline]
+    fn into_payload(self) -> Payload {
+        // Before the payload, whose drop may free the chunk.
+        drop(self.pin);
+        if self.counted {
+            self.payload.unpin();
+        }
+        self.payload
+    }
+}
+
+/// What a payload counts as against a connection's share of a pool. A size class holds up to a quarter
+/// more than was asked for, which is left out so that the share and the allowance agree.
+pub(crate) fn weight(payload: &Payload) -> usize {
+    let pins = payload.pins();
+    (pins / 5 * 4).max(payload.bytes().len().min(pins))
 }
 
 #[derive(Default)]
@@ -19,9 +43,13 @@ pub(crate) struct Loans {
     bytes: usize,
     made: u64,
     /// How many the peer has received and may be keeping. Only shared memory has such loans.
-    pub(super) received: u64,
+    received: u64,
     /// Shared memory: the peer's word of releases, as it was last seen.
     pub(super) flips: u64,
+    /// Shared memory: the loans whose chunk's file waits unread on the socket. One that was passed
+    /// behind another counts against the quota.
+    unread_files: VecDeque<(u64, Option<Permit>)>,
+    pub(crate) enrolment: Enrolment,
 }
 
 impl Loans {
@@ -68,6 +96,62 @@ impl Loans {
         self.lent() != Lent::OnItsWay && self.bytes - largest < allowance
     }
 
+    /// Whether one more of this [`weight`] is within the connection's share of a pool that is short. One
+    /// may always be on its way, and what the peer keeps does not count against it.
+    #[cold]
+    pub(crate) fn within_share(&self, pool: &Pool, more: usize) -> bool {
+        let mut pinned = 0;
+        let mut on_its_way = 0;
+        for (slot, loan) in self.iter() {
+            let mut before = self.iter().take_while(|(other, _)| *other < slot);
+            if !before.any(|(_, other)| other.payload.shares_buffer_with(&loan.payload)) {
+                pinned += loan.payload.pins();
+                if loan.number >= self.received {
+                    on_its_way += weight(&loan.payload);
+                }
+            }
+        }
+        more == 0 || on_its_way == 0 || on_its_way + more <= pool.fair_share(pinned)
+    }
+
+    /// Whether a loan pins the buffer of `payload` already.
+    pub(crate) fn pins(&self, payload: &Payload) -> bool {
+        self.iter().any(|(_, loan)| loan.payload.shares_buffer_with(payload))
+    }
+
+    /// Whether the application has a view of a buffer that is on loan, or could have.
+    pub(super) fn has_shared_payloads(&self) -> bool {
+        self.iter().any(|(_, loan)| matches!(loan.payload, Payload::Shared(_)))
+    }
+
+    pub(super) fn received(&self) -> u64 {
+        self.received
+    }
+
+    /// Takes the peer's count of the descriptors that it has taken.
+    #[inline]
+    pub(super) fn set_received(&mut self, received: u64) -> Result<()> {
+        if !(self.received..=self.made).contains(&received) {
+            return Err(Error::protocol("a count of descriptors that it was not sent"));
+        }
+        self.received = received;
+        while self.unread_files.front().is_some_and(|(number, _)| *number < received) {
+            self.unread_files.pop_front();
+        }
+        Ok(())
+    }
+
+    /// Whether one more file may be passed before the peer has taken those that wait.
+    pub(super) fn may_pass_file(&self) -> bool {
+        self.unread_files.is_empty() || UNREAD.has_room()
+    }
+
+    #[cold]
+    pub(crate) fn note_passed_file(&mut self, number: u64) {
+        let permit = (!self.unread_files.is_empty()).then(|| Permit::regardless(&UNREAD));
+        self.unread_files.push_back((number, permit));
+    }
+
     /// The slot that the next loan gets, if no loan ends before.
     #[inline]
     pub(crate) fn vacancy(&self) -> u8 {
@@ -84,7 +168,11 @@ impl Loans {
         self.used |= 1 << slot;
         self.bytes += payload.bytes().len();
         self.made += 1;
-        self.slots[index] = Some(Loan { _pin: pin, payload, number });
+        let counted = payload.buf().pool().is_shared();
+        if counted {
+            payload.pin();
+        }
+        self.slots[index] = Some(Loan { pin, payload, number, counted });
         number
     }
 
@@ -94,17 +182,33 @@ impl Loans {
 
     /// Ends the loans whose bits are set. Returns false, and ends none, if a bit names no loan.
     #[inline]
-    pub(super) fn end(&mut self, mut slots: u64) -> bool {
-        if slots & !self.used != 0 {
-            return false;
+    pub(super) fn end(&mut self, slots: u64) -> bool {
+        let sound = slots & !self.used == 0;
+        if sound {
+            self.remove(slots, Payload::discard);
         }
+        sound
+    }
+
+    /// Ends every loan although the peer may still read them, so their memory is never used again.
+    pub(super) fn write_off(&mut self) {
+        self.remove(self.used, Payload::write_off);
+    }
+
+    #[inline]
+    fn remove(&mut self, mut slots: u64, let_go: impl Fn(Payload)) {
         self.used &= !slots;
+        if self.used == 0 {
+            // A buffer can come back before its descriptor is counted as taken.
+            self.unread_files.clear();
+        }
         while slots != 0 {
-            let loan = self.slots[slots.trailing_zeros() as usize].take();
-            self.bytes -= loan.map_or(0, |loan| loan.payload.bytes().len());
+            if let Some(loan) = self.slots[slots.trailing_zeros() as usize].take() {
+                self.bytes -= loan.payload.bytes().len();
+                let_go(loan.into_payload());
+            }
             slots &= slots - 1;
         }
-        true
     }
 
     /// Ends the oldest loan. Returns false if there is none.

@@ -17,12 +17,14 @@ mod shm;
 mod stream_handshake;
 mod tcp;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
 pub(crate) use common::Common;
 pub(crate) use dial::Dial;
 pub use info::{Info, RdmaInfo};
+pub(crate) use loans::weight;
 pub(crate) use lobby::{Knock, Lobby};
 use ringway_ring::{Look, Reader, Sleep, Wish, Writer};
 pub(crate) use shm::Lease;
@@ -32,7 +34,7 @@ use crate::config::Config;
 use crate::error::Result;
 use crate::os::pages::Pages;
 use crate::os::poll::WaitSet;
-use crate::pool::{Buf, Payload, Pin};
+use crate::pool::{Buf, Chunk, Payload, Pin};
 use crate::service::{Job, Next};
 use crate::stats::Stats;
 use crate::wire::descriptor::{Descriptor, Place};
@@ -79,12 +81,13 @@ pub(crate) trait Outlet: Sleeper {
     fn max_loans(&self) -> usize {
         Descriptor::SLOTS
     }
-    /// Whether the peer can be given the payload where it lies.
-    fn can_lend(&self, _payload: &Payload) -> bool {
+    /// Whether the peer can be given `bytes`, which lie in `chunk`, where they are.
+    fn can_lend(&self, _chunk: &Chunk, _bytes: &[u8]) -> bool {
         true
     }
-    /// Makes a buffer reachable by the device. An error leaves the connection working.
-    fn pin(&mut self, _buf: &Buf) -> Result<Option<Pin>> {
+    /// Gets a range of a chunk ready to be lent: on RDMA, reachable by the device. An error leaves the
+    /// connection working, and `Full` means that the peer must take an earlier loan first.
+    fn pin(&mut self, _chunk: &Chunk, _range: Range<usize>) -> Result<Option<Pin>> {
         Ok(None)
     }
     /// Says where a payload lies. A descriptor for it must be the next frame. An error leaves the
@@ -155,9 +158,9 @@ pub(crate) trait Driver: Send + Sync {
     fn undelivered(&self) -> Option<u64>;
     /// Hangs up, wakes every waiter and frees what it can, over as many calls as that takes.
     fn hang_up(&self, waits: &mut WaitSet) -> Next;
-    /// Makes a chunk reachable by the device ahead of its use, which reports any failure.
+    /// Makes a buffer reachable by the device ahead of its use, which reports any failure.
     #[cfg(feature = "tokio")]
-    fn register(&self, _chunk: &crate::pool::Chunk) {}
+    fn register(&self, _location: &crate::pool::Location) {}
     /// Fills in the back end's share of the sending half's counters.
     fn count(&self, stats: &mut Stats);
 }

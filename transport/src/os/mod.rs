@@ -3,6 +3,7 @@
 
 pub(crate) mod closer;
 pub(crate) mod cm;
+pub(crate) mod descriptors;
 pub(crate) mod device;
 pub(crate) mod pages;
 pub(crate) mod poll;

@@ -123,6 +123,30 @@ impl Pages {
         std::sync::atomic::compiler_fence(Ordering::SeqCst);
     }
 
+    /// Whether this is a forked child, and writing here would change the parent's memory.
+    pub(crate) fn is_shared_with_parent(&self) -> bool {
+        self.region.is_shared_with_parent()
+    }
+
+    /// The same bytes, equally aligned, in memory of this process alone.
+    ///
+    /// # Panics
+    /// If the system has no memory for them.
+    #[cold]
+    pub(crate) fn private_copy(&self) -> Self {
+        let skip = self.address() as usize % CACHE_LINE;
+        let region =
+            Region::private(skip + self.len.max(1)).unwrap_or_else(|error| panic!("{error}"));
+        let mut copy = Self::new(region).part(skip..skip + self.len);
+        self.copy_out(0, copy.lend_mut(0..self.len));
+        copy
+    }
+
+    /// Takes the whole region out of this process's resident memory, if it is a file's.
+    pub(crate) fn evict(&self) {
+        self.region.evict();
+    }
+
     /// Asks for the cache line at `offset`, to write it soon.
     #[inline]
     pub(crate) fn prepare_to_write(&self, offset: usize) {

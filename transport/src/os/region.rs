@@ -8,9 +8,10 @@ use std::ptr::{NonNull, null_mut};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
 use super::process::Birth;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, ErrorKind, Result};
 
 /// The usual huge page. It is always asked for by size: where the default is 1 GiB, a small chunk would
 /// take a whole one, and could not be unmapped.
@@ -27,6 +28,8 @@ pub(crate) struct Region {
     start: NonNull<u8>,
     len: usize,
     writable: bool,
+    /// A mapping of a file, which a fork does not copy.
+    shared: bool,
     /// Whoever keeps the memory alive, if it is not a mapping of ours.
     owner: Option<Box<dyn Any + Send + Sync>>,
     birth: Birth,
@@ -51,11 +54,21 @@ impl Region {
             Err(Errno::INVAL)
         };
         let start = huge.or_else(|_| map(MapFlags::empty()));
-        Ok(Self::mapped(start.cannot(format_args!("map {len} bytes"))?.cast(), len, true))
+        let start = start.map_err(|cause| memory_error(format_args!("map {len} bytes"), cause))?;
+        Ok(Self::mapped(start.cast(), len, true))
     }
 
     /// Zeroed memory, allocated now, and the sealed file through which a peer can map it.
     pub(crate) fn shared(len: usize, writers: Writers) -> Result<(Self, OwnedFd)> {
+        // Beyond this limit `ftruncate` raises SIGXFSZ, which kills the process.
+        if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| len as u64 > limit)
+        {
+            let text = format!(
+                "cannot allocate {len} bytes of shared memory: the limit on a file's size is {limit} \
+                 bytes; raise it with `ulimit -f`"
+            );
+            return Err(Error::new(ErrorKind::ResourceLimit, text));
+        }
         let make = |flags| -> Result<_, Errno> {
             let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | flags;
             let file = fs::memfd_create("ringway", flags)?;
@@ -74,8 +87,9 @@ impl Region {
         } else {
             Err(Errno::INVAL)
         };
-        huge.or_else(|_| make(MemfdFlags::empty()))
-            .cannot(format_args!("allocate {len} bytes of shared memory"))
+        huge.or_else(|_| make(MemfdFlags::empty())).map_err(|cause| {
+            memory_error(format_args!("allocate {len} bytes of shared memory"), cause)
+        })
     }
 
     /// Maps a peer's file whole, if it is sealed and its length is acceptable.
@@ -93,7 +107,7 @@ impl Region {
             return Err(Error::protocol(format_args!("shared memory of {len} bytes")));
         }
         Self::map(file, len, writers == Writers::Both).map_err(|cause| match cause {
-            Errno::NOMEM | Errno::NFILE => Error::os(format_args!("map {len} bytes"), cause),
+            Errno::NOMEM | Errno::NFILE => memory_error(format_args!("map {len} bytes"), cause),
             _ => Error::protocol(format_args!("memory that cannot be mapped ({cause})")),
         })
     }
@@ -107,6 +121,7 @@ impl Region {
             start: memory.cast(),
             len: memory.len(),
             writable: true,
+            shared: false,
             owner: Some(owner),
             birth: Birth::here(),
         }
@@ -116,7 +131,9 @@ impl Region {
         let access = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
         // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
         let start = unsafe { mm::mmap(null_mut(), len, access, MapFlags::SHARED, file, 0) }?;
-        Ok(Self::mapped(start.cast(), len, writable))
+        let mut region = Self::mapped(start.cast(), len, writable);
+        region.shared = true;
+        Ok(region)
     }
 
     fn mapped(start: *mut u8, len: usize, writable: bool) -> Self {
@@ -128,6 +145,7 @@ impl Region {
             start: NonNull::new(start).expect("mmap gave null"),
             len,
             writable,
+            shared: false,
             owner: None,
             birth: Birth::here(),
         }
@@ -144,6 +162,43 @@ impl Region {
     pub(crate) fn len(&self) -> usize {
         self.len
     }
+
+    pub(super) fn is_shared_with_parent(&self) -> bool {
+        self.shared && !self.birth.is_here()
+    }
+
+    /// Takes a file's pages out of this process's resident memory. They come back when they are read.
+    pub(super) fn evict(&self) {
+        if self.shared {
+            // SAFETY: on a shared mapping of a file this advice changes no contents. If it is refused,
+            // the pages stay.
+            let _ =
+                unsafe { mm::madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxDontNeed) };
+        }
+    }
+}
+
+/// Whether a file has holes, which whoever reads them first must pay for. `Region::shared` leaves none.
+pub(crate) fn is_sparse(file: BorrowedFd<'_>) -> Result<bool> {
+    let stat = fs::fstat(file).cannot("examine the peer's memory")?;
+    Ok((stat.st_blocks as u64).saturating_mul(512) < stat.st_size as u64)
+}
+
+/// The kernel has one number for a lack of memory, of address space and of mappings.
+#[cold]
+fn memory_error(action: std::fmt::Arguments<'_>, cause: Errno) -> Error {
+    let error = Error::os(action, cause);
+    if cause != Errno::NOMEM {
+        return error;
+    }
+    let address_space = match getrlimit(Resource::As).current {
+        Some(limit) => format!("of address space (`ulimit -v` allows {limit} bytes), "),
+        None => String::new(),
+    };
+    let advice = format!(
+        "the process is out {address_space}of mappings (the sysctl vm.max_map_count) or of memory"
+    );
+    error.explained(ErrorKind::ResourceLimit, advice)
 }
 
 fn seals(writers: Writers) -> SealFlags {

@@ -1,48 +1,72 @@
 //! One piece of a pool's memory. Invariant: no device can reach it by the time it is freed.
 
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::domain::Domain;
+use super::with_reclaim;
 use crate::error::Result;
+use crate::os::descriptors::{Permit, refill_spares};
 use crate::os::lock;
 use crate::os::pages::Pages;
 use crate::os::process::Birth;
 use crate::os::region::{Region, Writers};
 
+/// A connection whose shared-memory peer has mapped a chunk.
+pub(crate) trait Exporter: Send + Sync {
+    /// The chunk with this id is gone, so the peer can unmap it.
+    fn retire(&self, chunk: u64);
+}
+
+/// What a shared-memory peer maps. It is sealed against the peer's writes.
+struct File {
+    fd: OwnedFd,
+    /// Lets a private pool keep it open after its peer has it, in case a second peer comes.
+    permit: Option<Permit>,
+    passed: bool,
+}
+
 pub(crate) struct Chunk {
     id: u64,
     pages: Pages,
-    /// What a shared-memory peer maps. It is sealed against the peer's writes.
-    file: Option<OwnedFd>,
-    /// The domains in which it has been registered.
+    /// The memory belongs to the application, from `Pool::register`.
+    adopted: bool,
+    file: Mutex<Option<File>>,
+    exporters: Mutex<Vec<Weak<dyn Exporter>>>,
+    /// The domains that have been asked to register it.
     domains: Mutex<Vec<Arc<Domain>>>,
-    /// Whether the last try to register it failed. It is a hint, and orders nothing.
-    pub(super) unlockable: AtomicBool,
     birth: Birth,
 }
 
 impl Chunk {
-    pub(super) fn allocate(len: usize, shareable: bool) -> Result<Arc<Self>> {
-        if shareable {
-            Region::shared(len, Writers::Owner).map(|(region, file)| Self::new(region, Some(file)))
-        } else {
-            Region::private(len).map(|region| Self::new(region, None))
-        }
+    pub(super) fn private(len: usize) -> Result<Arc<Self>> {
+        Ok(Self::new(with_reclaim(|| Region::private(len))?, None, false))
     }
 
-    pub(super) fn new(region: Region, file: Option<OwnedFd>) -> Arc<Self> {
+    pub(super) fn shared(len: usize, mut permit: Option<Permit>) -> Result<Arc<Self>> {
+        let (region, fd) = with_reclaim(|| {
+            // After any shortage the file is not kept longer than it must be.
+            Region::shared(len, Writers::Owner).inspect_err(|_| permit = None)
+        })?;
+        Ok(Self::new(region, Some(File { fd, permit, passed: false }), false))
+    }
+
+    pub(super) fn adopt(region: Region) -> Arc<Self> {
+        Self::new(region, None, true)
+    }
+
+    fn new(region: Region, file: Option<File>, adopted: bool) -> Arc<Self> {
         static LAST_ID: AtomicU64 = AtomicU64::new(0);
-        let id = LAST_ID.fetch_add(1, Ordering::Relaxed);
-        let (pages, birth) = (Pages::new(region), Birth::here());
         Arc::new(Self {
-            id,
-            pages,
-            file,
+            id: LAST_ID.fetch_add(1, Ordering::Relaxed),
+            pages: Pages::new(region),
+            adopted,
+            file: Mutex::new(file),
+            exporters: Mutex::default(),
             domains: Mutex::default(),
-            unlockable: false.into(),
-            birth,
+            birth: Birth::here(),
         })
     }
 
@@ -55,14 +79,56 @@ impl Chunk {
         &self.pages
     }
 
-    pub(crate) fn file(&self) -> Option<BorrowedFd<'_>> {
-        self.file.as_ref().map(AsFd::as_fd)
+    pub(super) fn is_adopted(&self) -> bool {
+        self.adopted
+    }
+
+    #[inline]
+    pub(crate) fn offset_of(&self, address: u64) -> usize {
+        (address - self.pages.address()) as usize
+    }
+
+    /// Where `bytes`, which lie in this chunk, are.
+    #[inline]
+    pub(crate) fn range_of(&self, bytes: &[u8]) -> Range<usize> {
+        let start = self.offset_of(bytes.as_ptr().addr() as u64);
+        start..start + bytes.len()
+    }
+
+    pub(crate) fn has_file(&self) -> bool {
+        lock(&self.file).is_some()
+    }
+
+    /// Has `send` pass the file to the peer of `exporter`. Gives `None` if there is no file.
+    pub(crate) fn export(
+        &self,
+        exporter: Weak<dyn Exporter>,
+        send: impl FnOnce(BorrowedFd<'_>) -> Result<()>,
+    ) -> Option<Result<()>> {
+        let mut file = lock(&self.file);
+        let file = file.as_mut()?;
+        Some(send(file.fd.as_fd()).map(|()| {
+            file.passed = true;
+            push_pruned(&mut lock(&self.exporters), exporter);
+        }))
+    }
+
+    /// For a private pool that has just passed the file: closes it unless it has a permit.
+    pub(super) fn close_file_unless_permitted(&self) {
+        if lock(&self.file).take_if(|file| file.permit.is_none()).is_some() {
+            refill_spares();
+        }
+    }
+
+    /// For a private pool when descriptors have run out.
+    pub(super) fn close_file_if_passed(&self) {
+        lock(&self.file).take_if(|file| file.passed);
     }
 
     /// Whether any device has been asked to register it.
     #[cfg(feature = "tokio")]
     pub(crate) fn has_met_a_device(&self) -> bool {
-        self.unlockable.load(Ordering::Relaxed) || !lock(&self.domains).is_empty()
+        !lock(&self.domains).is_empty()
     }
 
     pub(super) fn remember(&self, domain: &Arc<Domain>) {
@@ -73,10 +139,25 @@ impl Chunk {
     }
 }
 
+/// Adds to a list that may rarely be read, and keeps it within twice its live entries.
+pub(super) fn push_pruned<T: ?Sized>(list: &mut Vec<Weak<T>>, entry: Weak<T>) {
+    if list.len() == list.capacity() {
+        list.retain(|known| known.strong_count() > 0);
+        list.reserve(list.len());
+    }
+    list.push(entry);
+}
+
 impl Drop for Chunk {
     fn drop(&mut self) {
-        if self.birth.is_here() {
-            lock(&self.domains).iter().for_each(|domain| domain.forget(self.id));
+        if !self.birth.is_here() {
+            return;
+        }
+        for domain in lock(&self.domains).iter() {
+            domain.forget(self.id);
+        }
+        for exporter in lock(&self.exporters).iter().filter_map(Weak::upgrade) {
+            exporter.retire(self.id);
         }
     }
 }

@@ -4,21 +4,28 @@
 //! connection's id is what keeps the device's context open, and a removed device is let go of as
 //! soon as its connections are.
 
-use std::collections::HashMap;
-use std::sync::atomic::Ordering;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use super::{Chunk, Pool};
+use super::{Chunk, Inner, Pool};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::device::Context;
 use crate::os::lock;
 use crate::os::process::PerProcess;
 use crate::os::verbs::{Access, Keys, ProtectionDomain, Registration, locked_memory_limit};
 
-/// Every domain of the process, since they all draw on one locked-memory limit.
-static DOMAINS: PerProcess<Vec<Weak<Domain>>> = PerProcess::new();
+/// A chunk that cannot be locked whole is registered in aligned pieces of this size: an eighth of the
+/// usual limit. If that is too much as well, just the pages of the message are.
+const PIECE: usize = 1 << 20;
 
-/// A chunk's keys. The chunk stays registered while one is held, or until the domain closes.
+/// The domains that have registrations, by address. They all draw on one locked-memory limit.
+static REGISTERED: PerProcess<HashMap<usize, Weak<Domain>>> = PerProcess::new();
+/// Counts the times that locked memory was freed. It is a hint, and orders nothing.
+static RELEASES: AtomicU64 = AtomicU64::new(0);
+
+/// A registration's keys. It stays registered while one is held, or until the domain closes.
 #[derive(Clone)]
 pub(crate) struct Pin(Arc<Keys>);
 
@@ -32,19 +39,43 @@ impl Pin {
     }
 }
 
-pub(super) struct Domain(Mutex<Option<Open>>);
+pub(super) struct Domain {
+    open: Mutex<Option<Open>>,
+    pool: Weak<Inner>,
+}
+
+/// A chunk's id, and the start and the end of a range in it.
+type Key = (u64, usize, usize);
 
 struct Open {
-    chunks: HashMap<u64, (Registration, Pin)>,
+    registrations: BTreeMap<Key, (Registration, Pin)>,
     protection: Arc<ProtectionDomain>,
     members: usize,
 }
 
 impl Domain {
     pub(super) fn forget(&self, chunk: u64) {
-        if let Some(open) = &mut *lock(&self.0) {
-            open.chunks.remove(&chunk);
+        if let Some(open) = &mut *lock(&self.open) {
+            let of_chunk = open.registrations.range((chunk, 0, 0)..(chunk + 1, 0, 0));
+            self.unregister(of_chunk.map(|(key, _)| *key).collect(), open);
         }
+    }
+
+    fn unregister(&self, keys: Vec<Key>, open: &mut Open) {
+        if keys.is_empty() {
+            return;
+        }
+        for key in keys {
+            open.registrations.remove(&key);
+        }
+        RELEASES.fetch_add(1, Ordering::Relaxed);
+        if open.registrations.is_empty() {
+            lock(REGISTERED.get()).remove(&self.address());
+        }
+    }
+
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
     }
 }
 
@@ -60,9 +91,9 @@ impl Membership {
     pub(crate) fn join(pool: &Pool, device: &Context) -> Result<(Self, Arc<ProtectionDomain>)> {
         let member = |domain: &Arc<Domain>| Self { domain: domain.clone(), pool: pool.clone() };
         let mut domains = lock(&pool.0.domains);
-        domains.retain(|domain| lock(&domain.0).is_some());
+        domains.retain(|domain| lock(&domain.open).is_some());
         for domain in domains.iter() {
-            if let Some(open) = &mut *lock(&domain.0)
+            if let Some(open) = &mut *lock(&domain.open)
                 && open.protection.is_on(device)
             {
                 open.members += 1;
@@ -70,76 +101,159 @@ impl Membership {
             }
         }
         let protection = ProtectionDomain::new(device)?;
-        let open = Open { chunks: HashMap::new(), protection: protection.clone(), members: 1 };
-        let domain = Arc::new(Domain(Mutex::new(Some(open))));
+        let registrations = BTreeMap::new();
+        let open = Open { registrations, protection: protection.clone(), members: 1 };
+        let domain =
+            Arc::new(Domain { open: Mutex::new(Some(open)), pool: Arc::downgrade(&pool.0) });
         domains.push(domain.clone());
-        let mut all = lock(DOMAINS.get());
-        all.retain(|known| known.strong_count() > 0);
-        all.push(Arc::downgrade(&domain));
         Ok((member(&domain), protection))
     }
 
-    /// A handle that registers chunks, and may outlive the membership.
-    pub(crate) fn registrar(&self) -> impl Fn(&Chunk) -> Result<Pin> + Send + Sync + use<> {
+    /// A handle that registers a range of a chunk, and may outlive the membership.
+    pub(crate) fn registrar(
+        &self,
+    ) -> impl Fn(&Chunk, Range<usize>) -> Result<Pin> + Send + Sync + use<> {
         let (domain, pool) = (self.domain.clone(), self.pool.clone());
-        move |chunk| Self::with_room(|| pin(&domain, &pool, chunk))
+        move |chunk, range| pin(&domain, &pool, chunk, range)
     }
 
-    /// Calls `register`, and once more after unregistering idle chunks if locked memory ran short.
+    /// Calls `register`, and once more after unregistering what is idle if locked memory ran short.
     pub(crate) fn with_room<T>(mut register: impl FnMut() -> Result<T>) -> Result<T> {
+        let releases = RELEASES.load(Ordering::Relaxed);
         register().or_else(|error| {
-            let mut freed = false;
-            if error.kind() == ErrorKind::LockedMemory {
-                for_each_open(|open| {
-                    let before = open.chunks.len();
-                    open.chunks.retain(|_, (_, pin)| pin.is_held());
-                    freed |= open.chunks.len() < before;
-                });
+            if error.kind() != ErrorKind::LockedMemory {
+                return Err(error);
             }
-            if freed { register() } else { Err(error) }
+            for_each_registered(|domain, open| {
+                let idle = open.registrations.iter().filter(|(_, (_, pin))| !pin.is_held());
+                domain.unregister(idle.map(|(key, _)| *key).collect(), open);
+            });
+            if RELEASES.load(Ordering::Relaxed) == releases { Err(error) } else { register() }
         })
     }
 }
 
-fn pin(domain: &Arc<Domain>, pool: &Pool, chunk: &Chunk) -> Result<Pin> {
-    let Some(open) = &mut *lock(&domain.0) else {
-        return Err(Error::new(ErrorKind::PeerLost, "the connection has ended"));
+impl Drop for Membership {
+    fn drop(&mut self) {
+        if !self.pool.birth().is_here() {
+            return;
+        }
+        // Closed under the lock, so no chunk that is being dropped is deregistered later.
+        let mut state = lock(&self.domain.open);
+        let open = state.as_mut().expect("open while it has a member");
+        open.members -= 1;
+        if open.members == 0 {
+            *state = None;
+            lock(REGISTERED.get()).remove(&self.domain.address());
+        }
+        // The connection's rings have been freed.
+        RELEASES.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
+fn ended() -> Error {
+    Error::new(ErrorKind::PeerLost, "the connection has ended")
+}
+
+fn pin(domain: &Arc<Domain>, pool: &Pool, chunk: &Chunk, range: Range<usize>) -> Result<Pin> {
+    let len = chunk.pages().len();
+    let around = |unit: usize| {
+        let end = range.end.checked_next_multiple_of(unit).map_or(len, |end| end.min(len));
+        (chunk.id(), range.start / unit * unit, end)
     };
-    if let Some((_, pin)) = open.chunks.get(&chunk.id()) {
+    let choices = [(chunk.id(), 0, len), around(PIECE), around(rustix::param::page_size())];
+    {
+        let state = lock(&domain.open);
+        let registrations = &state.as_ref().ok_or_else(ended)?.registrations;
+        if let Some((_, pin)) = choices.iter().find_map(|key| registrations.get(key)) {
+            return Ok(pin.clone());
+        }
+    }
+    chunk.remember(domain);
+    let attempt = |key @ (_, start, end): Key| {
+        let once = || register(domain, pool, chunk, key);
+        // Unregistering others makes no room for what is over the limit by itself.
+        let needed = if key == choices[2] { range.len() } else { end - start };
+        if is_within_limit(needed) { Membership::with_room(once) } else { once() }
+    };
+    let mut outcome = attempt(choices[0]);
+    for pair in choices.windows(2).filter(|pair| pair[0] != pair[1]) {
+        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::LockedMemory) {
+            outcome = attempt(pair[1]);
+        }
+    }
+    outcome
+}
+
+fn register(domain: &Arc<Domain>, pool: &Pool, chunk: &Chunk, key: Key) -> Result<Pin> {
+    let mut state = lock(&domain.open);
+    let open = state.as_mut().ok_or_else(ended)?;
+    if let Some((_, pin)) = open.registrations.get(&key) {
         return Ok(pin.clone());
     }
-    let registration = Registration::new(&open.protection, chunk.pages(), Access::PeerReads);
-    chunk.unlockable.store(registration.is_err(), Ordering::Relaxed);
-    let registration = registration?;
+    let pages = chunk.pages().part(key.1..key.2);
+    let registration = Registration::new(&open.protection, &pages, Access::PeerReads)?;
     let pin = Pin(Arc::new(registration.keys()));
-    open.chunks.insert(chunk.id(), (registration, pin.clone()));
-    chunk.remember(domain);
+    open.registrations.insert(key, (registration, pin.clone()));
+    lock(REGISTERED.get()).insert(domain.address(), Arc::downgrade(domain));
     pool.0.registrations.fetch_add(1, Ordering::Relaxed);
     Ok(pin)
 }
 
-fn for_each_open(mut each: impl FnMut(&mut Open)) {
-    let domains: Vec<_> = lock(DOMAINS.get()).iter().filter_map(Weak::upgrade).collect();
-    for domain in domains {
-        lock(&domain.0).as_mut().map(&mut each);
+fn is_within_limit(len: usize) -> bool {
+    locked_memory_limit().is_none_or(|limit| (len as u64) < limit)
+}
+
+fn registered() -> Vec<Arc<Domain>> {
+    lock(REGISTERED.get()).values().filter_map(Weak::upgrade).collect()
+}
+
+fn for_each_registered(mut each: impl FnMut(&Domain, &mut Open)) {
+    for domain in registered() {
+        if let Some(open) = &mut *lock(&domain.open) {
+            each(&domain, open);
+        }
     }
 }
 
-/// Whether `len` more bytes might be lockable once the transfers under way have ended.
-pub(crate) fn may_free_locked_memory(len: usize) -> bool {
-    let mut registered = false;
-    for_each_open(|open| registered |= !open.chunks.is_empty());
-    registered && locked_memory_limit().is_none_or(|limit| (len as u64) < limit)
+pub(super) fn pools_with_registrations() -> Vec<Pool> {
+    registered().iter().filter_map(|domain| domain.pool.upgrade()).map(Pool).collect()
 }
 
-impl Drop for Membership {
-    fn drop(&mut self) {
-        if self.pool.birth().is_here() {
-            // Closed under the lock, so no chunk that is being dropped is deregistered later.
-            lock(&self.domain.0).take_if(|open| {
-                open.members -= 1;
-                open.members == 0
-            });
-        }
+/// The state of all pools' locked memory at one moment.
+#[derive(Clone, Copy)]
+pub(crate) struct LockedMemory {
+    releases: u64,
+    /// The bytes that are registered, all of which can be unregistered once their transfers end.
+    pub(crate) bytes: usize,
+    has_idle: bool,
+}
+
+impl LockedMemory {
+    pub(crate) fn now() -> Self {
+        let mut state = Self { releases: 0, bytes: 0, has_idle: false };
+        for_each_registered(|_, open| {
+            for ((_, start, end), (_, pin)) in &open.registrations {
+                state.bytes += end - start;
+                state.has_idle |= !pin.is_held();
+            }
+        });
+        state.releases = Self::releases();
+        state
+    }
+
+    /// To be read before an attempt that may lead to a wait.
+    pub(crate) fn releases() -> u64 {
+        RELEASES.load(Ordering::Relaxed)
+    }
+
+    /// Whether an attempt that failed after that count of releases is worth repeating now.
+    pub(crate) fn has_improved(self, releases: u64) -> bool {
+        self.has_idle || self.releases != releases
+    }
+
+    /// Whether `len` bytes that it failed to lock might be lockable once the transfers under way end.
+    pub(crate) fn may_fit(self, len: usize, releases: u64) -> bool {
+        is_within_limit(len) && (self.bytes > 0 || self.has_improved(releases))
     }
 }

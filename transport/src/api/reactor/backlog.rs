@@ -9,8 +9,11 @@ use crate::conn::Tx;
 use crate::error::{Error, ErrorKind, Result};
 use crate::patience::Patience;
 
-/// No descriptor tells when other connections free memory, so it is asked for this often.
-const MEMORY_RETRY: Duration = Duration::from_millis(5);
+/// Nothing tells when the system has memory or descriptors again, so it is asked this often.
+pub(super) const SHORTAGE_RETRY: Duration = Duration::from_millis(10);
+/// A shortage of the system's that lasts this long is taken to be for good. By then every pool has
+/// given back its idle memory several times over, at the default timeout.
+pub(super) const SHORTAGE_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(super) struct Backlog {
@@ -22,7 +25,7 @@ pub(super) struct Backlog {
     lost: usize,
     /// Since when the first message has been refused.
     stuck: Option<Instant>,
-    /// When to try again, if it is memory that the first message lacks.
+    /// When to try again, if the first message lacks something whose return wakes nobody.
     pub(super) retry: Option<Instant>,
 }
 
@@ -81,8 +84,10 @@ impl Backlog {
             ErrorKind::Full => {}
             // The peer's own messages can still be read.
             _ if !tx.end.common.is_open() => self.give_up(mailbox, &error),
-            kind if is_shortage(kind) && since.elapsed() < tx.end.linger => {
-                self.retry = Some(Instant::now() + MEMORY_RETRY);
+            _ if tx.awaits_memory(&error) => {}
+            // The message has been accepted, so it outwaits what would fail a send at once.
+            kind if since.elapsed() < patience_for(kind, tx) => {
+                self.retry = Some(Instant::now() + SHORTAGE_RETRY);
             }
             _ => return Err(error),
         }
@@ -107,6 +112,11 @@ impl Backlog {
     }
 }
 
-fn is_shortage(kind: ErrorKind) -> bool {
-    matches!(kind, ErrorKind::PoolExhausted | ErrorKind::LockedMemory)
+fn patience_for(kind: ErrorKind, tx: &Tx) -> Duration {
+    match kind {
+        // The application holds the pool, or connections hold the locked memory.
+        ErrorKind::PoolExhausted | ErrorKind::LockedMemory => tx.end.linger,
+        ErrorKind::ResourceLimit => SHORTAGE_LIMIT,
+        _ => Duration::ZERO,
+    }
 }

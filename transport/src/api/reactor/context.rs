@@ -26,7 +26,7 @@ pub struct Context<'a, S> {
 }
 
 impl<S> Context<'_, S> {
-    /// Sends a copy of `message`. If there is no room it waits in a bounded queue, and no further
+    /// Sends a copy of `message`. If there is no room, or no memory for now, it waits in a bounded queue, and no further
     /// [`Message`](super::Event::Message) is shown until it has gone. So a handler that only answers
     /// needs no other back-pressure.
     ///
@@ -38,7 +38,9 @@ impl<S> Context<'_, S> {
     /// [queue's limit](super::Builder::queue_limit).
     #[inline]
     pub fn send(&mut self, message: &[u8]) -> Result<()> {
-        match usable(&mut self.tx, self.line).and_then(|tx| tx.queue(message, Patience::None)) {
+        let queue =
+            |tx: &mut Tx| tx.queue(message, Patience::None).map_err(|error| as_full(tx, error));
+        match usable(&mut self.tx, self.line).and_then(queue) {
             Err(error) if error.kind() == ErrorKind::Full => self.line.overflow(message),
             sent => sent,
         }
@@ -47,7 +49,8 @@ impl<S> Context<'_, S> {
     /// Sends a message with one copy, or not at all.
     ///
     /// # Errors
-    /// [`Full`](ErrorKind::Full), after which [`Writable`](super::Event::Writable) comes; or as for
+    /// [`Full`](ErrorKind::Full), after which [`Writable`](super::Event::Writable) comes, wherever a
+    /// blocking send would wait: for room, or for memory that is in flight. Or as for
     /// [`Sender::send`](crate::Sender::send).
     #[inline]
     pub fn try_send(&mut self, message: &[u8]) -> Result<()> {
@@ -68,7 +71,8 @@ impl<S> Context<'_, S> {
     /// As for [`try_send`](Self::try_send).
     #[inline]
     pub fn try_reserve(&mut self, len: usize) -> Result<Slot<'_>> {
-        self.attempt(|tx| Slot::new(tx, len, false, Patience::None))
+        self.attempt(|tx| Slot::make_room(tx, len, Patience::None))?;
+        Ok(Slot::in_room(self.tx.as_mut().expect("it has just made room"), len, false))
     }
 
     /// Sends a buffer of the connection's pool with no copy. It goes back to the pool afterwards.
@@ -77,7 +81,10 @@ impl<S> Context<'_, S> {
     /// As for [`try_send`](Self::try_send). The buffer comes back in the error.
     pub fn try_send_buf(&mut self, buf: Buf) -> Result<(), Returned<Buf>> {
         let sent = match usable(&mut self.tx, self.line) {
-            Ok(tx) => tx.send_buf(buf, Patience::None),
+            Ok(tx) => tx.send_buf(buf, Patience::None).map_err(|refused| {
+                let (error, buf) = refused.into_parts();
+                Returned::new(as_full(tx, error), buf)
+            }),
             Err(error) => Err(Returned::new(error, buf)),
         };
         sent.inspect_err(|refused| self.line.note(refused.error()))
@@ -167,9 +174,17 @@ impl<S> Context<'_, S> {
     }
 
     #[inline]
-    fn attempt<'s, T>(&'s mut self, send: impl FnOnce(&'s mut Tx) -> Result<T>) -> Result<T> {
-        usable(&mut self.tx, self.line).and_then(send).inspect_err(|error| self.line.note(error))
+    fn attempt<T>(&mut self, send: impl FnOnce(&mut Tx) -> Result<T>) -> Result<T> {
+        usable(&mut self.tx, self.line)
+            .and_then(|tx| send(tx).map_err(|error| as_full(tx, error)))
+            .inspect_err(|error| self.line.note(error))
     }
+}
+
+/// A lack of memory that will pass is a lack of room like any other.
+#[cold]
+fn as_full(tx: &Tx, error: Error) -> Error {
+    if tx.awaits_memory(&error) { Error::FULL } else { error }
 }
 
 /// The sending half, if a message may go into it now.

@@ -19,7 +19,7 @@ use crate::os::lock;
 use crate::os::poll::remaining;
 use crate::os::process::Birth;
 use crate::patience::Patience;
-use crate::pool::{Pool, SharedBuf};
+use crate::pool::{Pool, Queued, SharedBuf};
 
 thread_local! {
     /// Whether this is a reactor's thread, which must never wait for a queue.
@@ -29,7 +29,7 @@ thread_local! {
 /// A message that waits for room.
 pub(super) enum Outgoing {
     Bytes(Vec<u8>),
-    Shared(Vec<u8>, SharedBuf),
+    Shared(Vec<u8>, Queued),
 }
 
 /// What handles have asked for, besides sending.
@@ -162,6 +162,17 @@ impl Mailbox {
         let Some((info, _)) = self.facts.get() else { return Ok(()) };
         check_len(len, info.max_message_size, &info.peer_addr)
     }
+
+    /// Refuses a message that could never be copied into the connection's ring or pool.
+    pub(super) fn check_copy(&self, len: usize) -> Result<()> {
+        self.check_len(len)?;
+        match self.facts.get() {
+            Some((info, pool)) if len > info.max_ring_message_size && !pool.could_hold(len) => {
+                pool.birth().check().and_then(|()| Err(pool.exhausted(len).about(&info.peer_addr)))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 /// Has the core look at the connection.
@@ -286,7 +297,7 @@ impl Handle {
     }
 
     fn post_bytes(&self, bytes: Vec<u8>, patience: Patience) -> Result<(), Returned<Vec<u8>>> {
-        match self.0.check_len(bytes.len()).and_then(|()| self.0.admit(patience)) {
+        match self.0.check_copy(bytes.len()).and_then(|()| self.0.admit(patience)) {
             Ok(mail) => post(mail, Outgoing::Bytes(bytes)),
             Err(error) => return Err(Returned::new(error, bytes)),
         }
@@ -296,7 +307,7 @@ impl Handle {
     fn post_shared(&self, header: &[u8], payload: &SharedBuf, patience: Patience) -> Result<()> {
         self.0.check_len(payload.len())?;
         check_loan(header.len(), payload.pool(), self.pool().unwrap_or(payload.pool()))?;
-        let message = Outgoing::Shared(header.to_vec(), payload.clone());
+        let message = Outgoing::Shared(header.to_vec(), Queued::new(payload));
         self.0.admit(patience).map(|mail| post(mail, message))
     }
 }

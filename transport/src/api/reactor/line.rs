@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Handle;
-use super::backlog::Backlog;
+use super::backlog::{Backlog, SHORTAGE_LIMIT, SHORTAGE_RETRY};
 use super::handle::closed_here;
 use crate::conn::{Interest, Ticket};
 use crate::error::{Error, ErrorKind, Result};
@@ -27,6 +27,11 @@ pub(super) struct Line {
     /// When the close was asked for. The linger time counts from no earlier.
     closed_at: Option<Instant>,
     pub(super) paused: bool,
+    /// Since when the system has had no room for the next message to arrive, and when to try again.
+    pub(super) receive_short_since: Option<Instant>,
+    pub(super) receive_retry: Option<Instant>,
+    /// A send lacks memory, and the mailbox is woken when some may have come back.
+    pub(super) awaits_memory: bool,
     /// The handler is owed a `Writable`.
     pub(super) refused: bool,
     pub(super) kept_open: bool,
@@ -46,6 +51,9 @@ impl Line {
             ending: None,
             closed_at: None,
             paused: false,
+            receive_short_since: None,
+            receive_retry: None,
+            awaits_memory: false,
             refused: false,
             kept_open: false,
             peer_finished: false,
@@ -67,13 +75,27 @@ impl Line {
     /// Keeps a message of the handler's that found no room.
     #[cold]
     pub(super) fn overflow(&mut self, message: &[u8]) -> Result<()> {
-        self.handle.0.check_len(message.len())?;
+        self.handle.0.check_copy(message.len())?;
         if self.backlog.own() >= self.handle.0.limit {
             self.note(&Error::FULL);
             return Err(Error::FULL);
         }
         self.change().backlog.push(message);
         Ok(())
+    }
+
+    /// A shortage leaves the message waiting, and any other error ends the connection.
+    #[cold]
+    pub(super) fn receive_failed(&mut self, error: Error) {
+        let now = Instant::now();
+        let since = self.receive_short_since.unwrap_or(now);
+        if error.kind() != ErrorKind::ResourceLimit || now - since > SHORTAGE_LIMIT {
+            return self.fail(error);
+        }
+        if self.receive_short_since.replace(since).is_none() {
+            tracing::warn!(%error, "a message waits for room");
+        }
+        self.change().receive_retry = Some(now + SHORTAGE_RETRY);
     }
 
     pub(super) fn close(&mut self) {
@@ -102,7 +124,11 @@ impl Line {
 
     #[inline]
     pub(super) fn reads(&self) -> bool {
-        !self.paused && !self.peer_finished && self.ending.is_none() && self.backlog.own() == 0
+        !self.paused
+            && self.receive_retry.is_none()
+            && !self.peer_finished
+            && self.ending.is_none()
+            && self.backlog.own() == 0
     }
 
     /// What an open connection waits for. A `broken` one would report completions without end, which
@@ -112,7 +138,7 @@ impl Line {
         let listens = self.peer_finished || !(self.loans.is_empty() || broken);
         let when = |wanted: bool, interest| if wanted { interest } else { Interest::NONE };
         when(self.reads(), Interest::READABLE)
-            | when(waits && self.backlog.retry.is_none(), Interest::WRITABLE)
+            | when(waits && self.backlog.retry.is_none() && !self.awaits_memory, Interest::WRITABLE)
             | when(listens, Interest::COMPLETED)
     }
 
@@ -124,7 +150,8 @@ impl Line {
 
     /// When to look at an open connection even if nothing happens.
     pub(super) fn alarm(&self, linger: Duration) -> Option<Instant> {
-        earlier(earlier(self.timer, self.backlog.retry), self.patience_ends(linger))
+        let retry = earlier(self.backlog.retry, self.receive_retry);
+        earlier(earlier(self.timer, retry), self.patience_ends(linger))
     }
 }
 

@@ -130,7 +130,10 @@ impl<S> Peer<S> {
                 // The replies should not wait for a second look, except where each post needs one.
                 None if turn > 0 && backend != Backend::Rdma => break,
                 None => match rx.take(Patience::None) {
-                    Ok(TryRecv::Message(taken)) => taken,
+                    Ok(TryRecv::Message(taken)) => {
+                        line.receive_short_since = None;
+                        taken
+                    }
                     Ok(TryRecv::Empty) => break,
                     Ok(TryRecv::Closed) => {
                         line.change().peer_finished = true;
@@ -138,7 +141,7 @@ impl<S> Peer<S> {
                         break;
                     }
                     Err(error) => {
-                        line.fail(error);
+                        line.receive_failed(error);
                         break;
                     }
                 },
@@ -151,7 +154,8 @@ impl<S> Peer<S> {
         }
         // A failure stays with the connection, and the receiving half reports it in its turn.
         let _ = tx.flush();
-        line.changed || ready != Interest::READABLE
+        // A send in this turn may have replaced the wait for memory that the mailbox was to hear of.
+        line.changed || line.awaits_memory || ready != Interest::READABLE
     }
 
     fn tell(&mut self, host: &mut Host<S, impl Handler<S>>, event: Event<'_>) {
@@ -185,6 +189,7 @@ impl<S> Peer<S> {
     }
 
     pub(super) fn ring_timer(&mut self, host: &mut Host<S, impl Handler<S>>, now: Instant) {
+        self.line.receive_retry.take_if(|when| *when <= now);
         if self.line.timer.take_if(|when| *when <= now).is_some() && self.line.ending.is_none() {
             self.tell(host, Event::Timer);
         }
@@ -210,8 +215,10 @@ impl<S> Peer<S> {
         }
         self.work(host, ready);
         self.line.changed = false;
-        let outcome = match &self.stage {
+        let outcome = match &mut self.stage {
             Stage::Open(connection) => {
+                let waker = || Waker::from(self.line.handle.0.clone());
+                self.line.awaits_memory = connection.tx.poll_memory(waker).is_pending();
                 let end = &connection.tx.end;
                 let interest = self.line.interest(end.common.fault().is_some());
                 return Fate::Stays(interest, self.line.alarm(end.linger));

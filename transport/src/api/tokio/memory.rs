@@ -1,24 +1,19 @@
 //! Getting pool memory without holding up the runtime. Growing a pool and registering with a device
 //! take time by the byte, so for large chunks a blocking thread does both ahead of the call that needs
-//! them. That call then finds the buffer on top of its shelf, and is the one to report any failure.
+//! them. That call then finds the buffer on top of its free list, and is the one to report any failure.
 
+use std::future::poll_fn;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use tokio::task::{JoinHandle, spawn_blocking};
 
-use super::Blocked;
 use crate::address::Backend;
 use crate::conn::End;
-use crate::error::{ErrorKind, Result, Returned};
-use crate::patience::nap_after;
-use crate::pool::{Buf, Chunk, Pool, SharedBuf};
+use crate::error::{Result, Returned};
+use crate::pool::{Allocation, Attempt, Buf, Chunk, MemoryWait, Pool, Reclaim, SharedBuf};
 
 /// Mapping, registering or filling this much takes about a millisecond: too long for a task's turn.
 pub(super) const SLOW: usize = 4 << 20;
-/// The longest that a blocking thread outlives a cancelled wait for memory. It is over the time after
-/// which a pool gives up on buffers that a peer keeps.
-const MEMORY_WAIT: Duration = Duration::from_secs(2);
 
 /// [`Pool::alloc`] for tasks: it waits for buffers in flight, and maps large chunks, off the runtime.
 /// Cancel safe.
@@ -27,50 +22,43 @@ const MEMORY_WAIT: Duration = Duration::from_secs(2);
 /// As for `Pool::alloc`.
 pub async fn alloc(pool: &Pool, len: usize) -> Result<Buf> {
     pool.birth().check()?;
-    let is_slow = || pool.shelved(len).is_err_and(|growth| growth >= SLOW);
-    if is_slow() {
-        let pool = pool.clone();
-        let _ = spawn_blocking(move || pool.stock(len)).await;
-    }
-    // Another task may have taken what was stocked.
-    if !is_slow()
-        && let Ok(buf) = pool.try_alloc(len)
-    {
-        return Ok(buf);
-    }
+    let mut allocation = Allocation::default();
     loop {
-        let pool = pool.clone();
-        if let Some(buf) = spawn_blocking(move || wait_for_memory(&pool, len)).await.outcome()? {
+        // Again if another task has taken what was stocked.
+        while pool.could_hold(len) && pool.peek(len).is_err_and(|growth| growth >= SLOW) {
+            let pool = pool.clone();
+            if !matches!(spawn_blocking(move || pool.stock(len).is_some()).await, Ok(true)) {
+                break;
+            }
+        }
+        if let Ok(buf) = pool.try_alloc(len) {
             return Ok(buf);
+        }
+        match allocation.attempt(pool, len)? {
+            Attempt::Done(buf) => return Ok(buf),
+            Attempt::Wait(wait) => until_over(wait).await,
         }
     }
 }
 
-/// [`SharedBuf::reclaim`] for tasks. It needs the runtime's timers. If it is cancelled, the view is
-/// dropped.
+/// [`SharedBuf::reclaim`] for tasks. If it is cancelled, the view is dropped.
 ///
 /// # Errors
 /// As for `SharedBuf::reclaim`.
 pub async fn reclaim(mut view: SharedBuf) -> Result<Buf, Returned<SharedBuf>> {
-    let since = Instant::now();
     loop {
-        match view.attempt_reclaim() {
-            Err((refused, true)) => view = refused.into_inner(),
-            outcome => return outcome.map_err(|(refused, _)| refused),
-        }
-        match nap_after(since) {
-            Some(nap) => tokio::time::sleep(nap).await,
-            None => tokio::task::yield_now().await,
+        match view.attempt_reclaim(true) {
+            Reclaim::Done(outcome) => return outcome,
+            Reclaim::Wait(refused, wait) => {
+                view = refused;
+                until_over(wait).await;
+            }
         }
     }
 }
 
-/// Blocks for a bounded time. `None` means that it is worth asking again.
-pub(super) fn wait_for_memory(pool: &Pool, len: usize) -> Result<Option<Buf>> {
-    match pool.alloc_timeout(len, MEMORY_WAIT) {
-        Err(error) if error.kind() == ErrorKind::TimedOut => Ok(None),
-        found => found.map(Some),
-    }
+async fn until_over(wait: MemoryWait) {
+    poll_fn(|context| wait.poll(context.waker())).await;
 }
 
 fn is_slow_to_register(end: &End, chunk: &Chunk) -> bool {
@@ -81,8 +69,8 @@ pub(super) fn is_slow_to_get(end: &End, len: usize) -> bool {
     let pool = &end.common.pool;
     pool.birth().is_here()
         && pool
-            .shelved(len)
-            .map_or_else(|growth| growth >= SLOW, |chunk| is_slow_to_register(end, &chunk))
+            .peek(len)
+            .map_or_else(|growth| growth >= SLOW, |found| is_slow_to_register(end, &found.chunk))
 }
 
 /// On shared memory a payload is read where it lies, unless the peer is not trusted.
@@ -90,10 +78,14 @@ pub(super) fn is_slow_to_land(end: &End, len: usize) -> bool {
     (end.info.backend != Backend::Shm || end.common.untrusted) && is_slow_to_get(end, len)
 }
 
-/// Has a registered buffer of `len` bytes put on the pool's shelf.
+/// Has a registered buffer of `len` bytes put on the pool's free list.
 pub(super) fn stock(end: &Arc<End>, len: usize) -> JoinHandle<()> {
     let (pool, driver) = (end.common.pool.clone(), end.driver.clone());
-    spawn_blocking(move || pool.stock(len).iter().for_each(|chunk| driver.register(chunk)))
+    spawn_blocking(move || {
+        if let Some(location) = pool.stock(len) {
+            driver.register(&location);
+        }
+    })
 }
 
 /// Registers the chunk of a buffer that is about to be sent, if that is slow.
@@ -102,7 +94,8 @@ pub(super) async fn register(end: &End, buf: &Buf) {
         && *buf.pool() == end.common.pool
         && is_slow_to_register(end, buf.chunk())
     {
-        let (driver, chunk) = (end.driver.clone(), buf.chunk().clone());
-        let _ = spawn_blocking(move || driver.register(&chunk)).await;
+        let (driver, location) = (end.driver.clone(), buf.location());
+        // The send registers it itself if this did not run.
+        let _ = spawn_blocking(move || driver.register(&location)).await;
     }
 }

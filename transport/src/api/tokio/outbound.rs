@@ -2,32 +2,22 @@
 //! send that is cancelled has sent nothing.
 
 use std::future::poll_fn;
-use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use tokio::task::JoinHandle;
-
-use super::Blocked;
 use super::gate::Gate;
-use super::memory::{self, SLOW, wait_for_memory};
+use super::memory::{self, SLOW};
 use crate::api::Slot;
 use crate::conn::{Interest, Need, Ticket, Tx, Watched};
 use crate::error::{Error, ErrorKind, Result, Returned};
 use crate::patience::Patience;
-use crate::pool::{Buf, SharedBuf, may_free_locked_memory};
-
-/// No descriptor tells when other connections free locked memory, so it is asked for this often.
-const LOCKED_MEMORY_RETRY: Duration = Duration::from_millis(5);
+use crate::pool::{Buf, SharedBuf};
 
 pub(super) struct Outbound {
     pub(super) tx: Tx,
     pub(super) gate: Gate,
     /// What a `Sink` took and found no room for. Everything else waits behind it.
     held: Option<Vec<u8>>,
-    /// A wait for memory, on a thread that may block.
-    shortage: Option<JoinHandle<Result<()>>>,
-    short_since: Option<Instant>,
     closing: bool,
 }
 
@@ -35,7 +25,7 @@ impl Outbound {
     pub(super) fn new(mut tx: Tx) -> Self {
         *tx.watch() = Default::default();
         let gate = Gate::new(tx.waiter.strategy());
-        Self { tx, gate, held: None, shortage: None, short_since: None, closing: false }
+        Self { tx, gate, held: None, closing: false }
     }
 
     /// The half, for a call that does not wait.
@@ -48,25 +38,23 @@ impl Outbound {
         Ok(&mut self.tx)
     }
 
-    /// Repeats `send`, which is of `len` bytes, until there is room for it.
+    /// Repeats `send` until there is room for it.
     #[inline]
     pub(super) fn poll<T>(
         &mut self,
         context: &mut Context<'_>,
-        len: usize,
         send: impl FnMut(&mut Tx) -> Result<T>,
     ) -> Poll<Result<T>> {
         if self.held.is_some() {
             ready!(self.poll_held(context))?;
         }
-        self.poll_alone(context, len, send)
+        self.poll_alone(context, send)
     }
 
     #[inline]
     fn poll_alone<T>(
         &mut self,
         context: &mut Context<'_>,
-        len: usize,
         mut send: impl FnMut(&mut Tx) -> Result<T>,
     ) -> Poll<Result<T>> {
         loop {
@@ -76,54 +64,20 @@ impl Outbound {
                     sent => sent.map(Some),
                 });
             match ready!(sent) {
-                Err(error) => ready!(self.poll_shortage(context, len, error))?,
-                sent => {
-                    (self.shortage, self.short_since) = (None, None);
-                    return Poll::Ready(sent);
-                }
+                Err(error) if self.tx.awaits_memory(&error) => ready!(self.poll_memory(context)),
+                sent => return Poll::Ready(sent),
             }
         }
     }
 
-    /// Waits where the blocking calls would, for memory that other connections hold.
-    #[cold]
-    fn poll_shortage(
-        &mut self,
-        context: &mut Context<'_>,
-        len: usize,
-        error: Error,
-    ) -> Poll<Result<()>> {
-        let since = *self.short_since.get_or_insert_with(Instant::now);
-        let wait = match (&mut self.shortage, error.kind()) {
-            (Some(wait), ErrorKind::PoolExhausted | ErrorKind::LockedMemory) => wait,
-            (none, ErrorKind::PoolExhausted) => {
-                let pool = self.tx.end.common.pool.clone();
-                none.insert(tokio::task::spawn_blocking(move || {
-                    wait_for_memory(&pool, len).map(drop)
-                }))
-            }
-            (none, ErrorKind::LockedMemory)
-                if may_free_locked_memory(len) && since.elapsed() < self.tx.end.linger =>
-            {
-                none.insert(tokio::task::spawn_blocking(|| {
-                    std::thread::sleep(LOCKED_MEMORY_RETRY);
-                    Ok(())
-                }))
-            }
-            _ => {
-                (self.shortage, self.short_since) = (None, None);
-                return Poll::Ready(Err(error));
-            }
-        };
-        let waited = ready!(Pin::new(wait).poll(context)).outcome();
-        self.shortage = None;
-        Poll::Ready(waited)
+    fn poll_memory(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        self.tx.poll_memory(|| context.waker().clone())
     }
 
     /// Sends what a `Sink` holds. If that can never go, the connection must not close in order.
     pub(super) fn poll_held(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
         let Some(held) = self.held.take() else { return Poll::Ready(Ok(())) };
-        let sent = self.poll_alone(context, held.len(), |tx| tx.send(&held, false, Patience::None));
+        let sent = self.poll_alone(context, |tx| tx.send(&held, false, Patience::None));
         match &sent {
             Poll::Pending => self.held = Some(held),
             Poll::Ready(Err(_)) if self.tx.end.common.is_open() => self.tx.end.abort(),
@@ -149,16 +103,15 @@ impl Outbound {
     }
 
     pub(super) fn poll_room(&mut self, context: &mut Context<'_>, len: usize) -> Poll<Result<()>> {
-        self.poll(context, len, |tx| tx.admit_either_way(len))
+        if len > self.tx.ring_limit {
+            ready!(self.poll_memory(context));
+        }
+        self.poll(context, |tx| tx.admit_either_way(len))
     }
 
     #[inline]
-    async fn with<T>(
-        &mut self,
-        len: usize,
-        mut send: impl FnMut(&mut Tx) -> Result<T>,
-    ) -> Result<T> {
-        poll_fn(|context| self.poll(context, len, &mut send)).await
+    async fn with<T>(&mut self, mut send: impl FnMut(&mut Tx) -> Result<T>) -> Result<T> {
+        poll_fn(|context| self.poll(context, &mut send)).await
     }
 
     /// Sends a copy. One that fits the ring waits for a flush unless `flushes` is set.
@@ -167,7 +120,7 @@ impl Outbound {
         if message.len() > self.tx.ring_limit {
             return self.send_long(message, urgent, None).await;
         }
-        self.with(message.len(), |tx| match flushes {
+        self.with(|tx| match flushes {
             true => tx.send(message, urgent, Patience::None),
             false => tx.queue(message, Patience::None),
         })
@@ -213,13 +166,13 @@ impl Outbound {
         if len > self.tx.ring_limit {
             // First, since the buffers that come back meanwhile are the ones to use.
             self.tx.check_len(len)?;
-            self.with(len, |tx| tx.admit(Need::loan(0, len), &mut Patience::None)).await?;
+            self.with(|tx| tx.admit(Need::loan(0, len), &mut Patience::None)).await?;
             if memory::is_slow_to_get(&self.tx.end, len) {
                 self.tx.flush()?;
                 let _ = memory::stock(&self.tx.end, len).await;
             }
         }
-        self.with(len, |tx| Slot::make_room(tx, len, Patience::None)).await?;
+        self.with(|tx| Slot::make_room(tx, len, Patience::None)).await?;
         Ok(Slot::in_room(&mut self.tx, len, flushes))
     }
 
@@ -229,7 +182,7 @@ impl Outbound {
         payload: &SharedBuf,
     ) -> Result<Ticket> {
         memory::register(&self.tx.end, payload.whole()).await;
-        self.with(payload.len(), |tx| tx.send_shared(header, payload, Patience::None)).await
+        self.with(|tx| tx.send_shared(header, payload, Patience::None)).await
     }
 
     pub(super) async fn send_buf(
@@ -237,10 +190,10 @@ impl Outbound {
         buf: Buf,
         timeout: Option<Duration>,
     ) -> Result<(), Returned<Buf>> {
-        let (len, mut unsent) = (buf.len(), Some(buf));
+        let mut unsent = Some(buf);
         let sending = async {
             memory::register(&self.tx.end, unsent.as_ref().expect("not sent yet")).await;
-            self.with(len, |tx| {
+            self.with(|tx| {
                 let buf = unsent.take().expect("put back below");
                 tx.send_buf(buf, Patience::None).map_err(|refused| {
                     let (error, buf) = refused.into_parts();

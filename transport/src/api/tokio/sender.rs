@@ -135,7 +135,7 @@ macro_rules! async_sending_calls {
             context: &mut Context<'_>,
             message: &[u8],
         ) -> Poll<crate::Result<()>> {
-            self.outbound.poll(context, message.len(), |tx| tx.send(message, false, Patience::None))
+            self.outbound.poll(context, |tx| tx.send(message, false, Patience::None))
         }
 
         /// Sends a buffer of this connection's [`pool`](Self::pool) with no copy. It waits for room.
@@ -291,7 +291,7 @@ macro_rules! sink {
             type Error = crate::Error;
 
             fn poll_ready(mut self: std::pin::Pin<&mut Self>, context: &mut Context<'_>) -> Poll<crate::Result<()>> {
-                self.outbound.poll(context, 0, |_| Ok(()))
+                self.outbound.poll(context, |_| Ok(()))
             }
 
             fn start_send(mut self: std::pin::Pin<&mut Self>, message: T) -> crate::Result<()> {

@@ -106,7 +106,7 @@ impl AsyncWrite for ByteStream {
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let outbound = &mut self.connection.outbound;
-        outbound.poll(context, 0, |tx| write(tx, parts, Patience::None)).map_err(Into::into)
+        outbound.poll(context, |tx| write(tx, parts, Patience::None)).map_err(Into::into)
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -37,7 +37,9 @@ impl RdmaInlet {
         let chosen = into.is_some();
         let buf = into.map_or_else(|| self.allocate(descriptor.len), Ok)?;
         // Receiving never waits for locked memory, nor fails for lack of it.
-        let pin = (!buf.is_empty()).then(|| (self.rdma.registrar)(buf.chunk()).ok()).flatten();
+        let pin = (!buf.is_empty())
+            .then(|| (self.rdma.registrar)(buf.chunk(), buf.range()).ok())
+            .flatten();
         let mut reaper = lock(&self.rdma.reaper);
         reaper.inbox.state.pulls.push(Pull::new(descriptor, buf, pin, chosen));
         reaper.inbox.settle(&self.rdma);

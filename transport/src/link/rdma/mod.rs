@@ -23,6 +23,7 @@ mod reaper;
 mod tickets;
 
 use std::io;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -46,7 +47,7 @@ use crate::stats::Stats;
 /// How soon the background thread tries again to post what found the send queue full.
 const RETRY: Duration = Duration::from_millis(1);
 
-type Registrar = Box<dyn Fn(&Chunk) -> Result<Pin> + Send + Sync>;
+type Registrar = Box<dyn Fn(&Chunk, Range<usize>) -> Result<Pin> + Send + Sync>;
 
 struct Rdma {
     common: Arc<Common>,
@@ -190,8 +191,8 @@ impl Driver for Rdma {
     }
 
     #[cfg(feature = "tokio")]
-    fn register(&self, chunk: &Chunk) {
-        let _ = (self.registrar)(chunk);
+    fn register(&self, location: &crate::pool::Location) {
+        let _ = (self.registrar)(&location.chunk, location.range.clone());
     }
 
     fn count(&self, stats: &mut Stats) {

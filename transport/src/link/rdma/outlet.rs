@@ -1,6 +1,7 @@
 //! The sending half. Invariant: the writer's window is open only while the post that will carry it is
 //! sure to go out, so a message that has been accepted never waits for a later call.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use ringway_ring::{Flags, Half, Sleep, Space, Wish, Writer};
@@ -12,7 +13,7 @@ use crate::link::{Outlet, Sleeper};
 use crate::os::lock;
 use crate::os::pages::Pages;
 use crate::os::poll::WaitSet;
-use crate::pool::{Buf, Payload, Pin};
+use crate::pool::{Chunk, Payload, Pin};
 use crate::wire::descriptor::Place;
 use crate::wire::handshake::RdmaMode;
 
@@ -139,8 +140,8 @@ impl Outlet for RdmaOutlet {
         self.max_loans
     }
 
-    fn pin(&mut self, buf: &Buf) -> Result<Option<Pin>> {
-        let pinned = (!buf.is_empty()).then(|| (self.rdma.registrar)(buf.chunk())).transpose();
+    fn pin(&mut self, chunk: &Chunk, range: Range<usize>) -> Result<Option<Pin>> {
+        let pinned = (!range.is_empty()).then(|| (self.rdma.registrar)(chunk, range)).transpose();
         let common = &self.rdma.common;
         pinned.map_err(|error| {
             // The event that tells of the removal may not have been served yet.

@@ -177,7 +177,7 @@ impl Pulls {
     pub(super) fn abandon(&mut self) -> bool {
         self.abandoned = true;
         if !self.is_reading() {
-            self.queue.clear();
+            self.truncate(0);
             self.whole = 0;
         }
         !self.is_reading()
@@ -187,7 +187,14 @@ impl Pulls {
     pub(super) fn fail(&mut self) {
         self.reads.clear();
         let chosen = self.queue.front().is_some_and(|pull| pull.chosen);
-        self.queue.truncate(self.whole.max(chosen.into()));
+        self.truncate(self.whole.max(chosen.into()));
+    }
+
+    fn truncate(&mut self, len: usize) {
+        for pull in self.queue.drain(len..) {
+            drop(pull.pin);
+            pull.buf.discard();
+        }
     }
 
     /// The buffer of the oldest pull, once the queue pair is gone and `take` has nothing.

@@ -3,108 +3,77 @@
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use ringway_ring::{Half, Kind, Look, Memory, Reader, Sleep, Wish};
 use rustix::io::Errno;
 
+use super::Shm;
+use super::imports::Imports;
 use super::lane::{self, Lane, bell};
-use super::{CHUNK_TABLE, Shm};
-use crate::error::{Error, Result};
+use super::lease::{Lease, Leases};
+use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Fetched, Inlet, Refill, Sleeper};
+use crate::os::descriptors::refill_spares;
 use crate::os::pages::Pages;
 use crate::os::poll::{READABLE, WaitSet};
-use crate::os::process::Birth;
-use crate::os::region::{Region, Writers};
+use crate::os::region::{Region, Writers, is_sparse};
 use crate::os::socket::Stream;
 use crate::os::unix::PeerFd;
-use crate::pool::{BLOCK_ALIGN, Buf};
+use crate::pool::{BLOCK_ALIGN, Buf, with_reclaim};
 use crate::wire::descriptor::Descriptor;
 
 /// The most of one peer's pool that is mapped at once. Sparse files cost a peer nothing, and this
 /// keeps it to a 512th of our address space.
 const MAX_MAPPED: usize = 256 << 30;
-/// `Held::total` has the bytes above this many bits, and the count below.
-const COUNT_BITS: u32 = 16;
-
-/// What the application holds of the sender's pool. It keeps the lane's socket open.
-struct Held {
-    lane: Lane,
-    total: AtomicU64,
-    allowance: usize,
-    birth: Birth,
-}
-
-/// A payload in the sender's pages. Dropping it gives the buffer back.
-pub(crate) struct Lease {
-    pages: Pages,
-    slot: u8,
-    held: Arc<Held>,
-}
-
-impl Lease {
-    #[inline]
-    pub(crate) fn bytes(&self) -> &[u8] {
-        self.pages.lend(0..self.pages.len())
-    }
-
-    /// Whether the application holds half of what the sender may lend, besides this one.
-    pub(crate) fn is_excess(&self) -> bool {
-        let others = self.held.total.load(Ordering::Relaxed) - self.weight();
-        (others >> COUNT_BITS) as usize >= self.held.allowance / 2
-            || (others % (1 << COUNT_BITS)) as usize >= Descriptor::SLOTS / 2
-    }
-
-    fn weight(&self) -> u64 {
-        (self.pages.len() as u64) << COUNT_BITS | 1
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        let Held { lane, total, birth, .. } = &*self.held;
-        if birth.is_here() {
-            total.fetch_sub(self.weight(), Ordering::Relaxed);
-            // Pairs with the acquire load in `Shm::reclaim`.
-            lane.words.word(lane::RELEASED).fetch_xor(1 << self.slot, Ordering::Release);
-            lane.ring(Half::Send, true);
-        }
-    }
-}
+/// How many allowances of an untrusted peer's chunks may stay resident here. A private pool is smaller.
+const RESIDENT_ALLOWANCES: usize = 4;
+/// What the kernel may map around the ends of a range that is read: 64 KiB each.
+const FAULT_AROUND: usize = 128 << 10;
 
 pub(super) struct ShmInlet {
     shm: Arc<Shm>,
+    lane: Lane,
     ring: Pages,
     /// The position of offset 0 in this lap.
     lap: u64,
-    held: Arc<Held>,
-    chunks: Vec<Pages>,
+    leases: Arc<Leases>,
+    imports: Arc<Imports>,
     /// Chunks that have come over the socket ahead of their descriptors.
+    ahead: VecDeque<Pages>,
+    /// Files that come after those, and that there was no room to map.
     files: VecDeque<PeerFd>,
     received: u64,
+    /// For an untrusted peer, the bytes of its chunks that may have become resident.
+    touched: usize,
     /// Why the socket can give no more chunks, if that is not the peer's hang-up.
     broken: Option<Error>,
 }
 
 impl ShmInlet {
     pub(super) fn new(shm: Arc<Shm>, ring: Pages) -> Self {
-        let (lane, birth) = (shm.incoming.clone(), shm.common.birth);
-        let allowance = shm.common.terms.allowance;
-        let held = Arc::new(Held { lane, total: AtomicU64::new(0), allowance, birth });
-        let (chunks, files) = Default::default();
-        Self { shm, ring, lap: 0, held, chunks, files, received: 0, broken: None }
-    }
-
-    fn lane(&self) -> &Lane {
-        &self.held.lane
+        let lane = shm.incoming.clone();
+        Self {
+            leases: Leases::new(&shm),
+            imports: Imports::new(shm.releases_chunks().then(|| lane.words.clone())),
+            shm,
+            lane,
+            ring,
+            lap: 0,
+            ahead: VecDeque::new(),
+            files: VecDeque::new(),
+            received: 0,
+            touched: 0,
+            broken: None,
+        }
     }
 
     /// Frees the ring before `offset`, and reads on from there.
     fn give_back(&self, reader: &mut Reader, offset: usize) -> Refill {
         // Pairs with the acquire load in `ShmOutlet::make_room`.
-        self.lane().words.store(lane::CURSOR, self.lap + offset as u64, Ordering::Release);
-        self.lane().ring(Half::Send, true);
+        self.lane.words.store(lane::CURSOR, self.lap + offset as u64, Ordering::Release);
+        self.lane.ring(Half::Send, true);
         // A reader that stays away withholds this much and its last frame. With the longest frame and
         // the skip before it, a quarter of the ring each, that must leave the writer room.
         reader.open(offset..self.ring.len(), self.ring.len() / 8);
@@ -112,44 +81,101 @@ impl ShmInlet {
     }
 
     /// Takes bell strokes and at most one chunk from the socket. Returns whether there may be more.
-    fn read_socket(&mut self) -> bool {
-        let (mut strokes, files) = ([0; 64], self.files.len());
-        let error = match self.held.lane.socket.receive(&mut strokes, &mut self.files) {
-            _ if self.files.len() > Descriptor::SLOTS => Error::protocol("too many descriptors"),
+    /// After `ResourceLimit` it can be called again. Any other error is final.
+    fn read_socket(&mut self) -> Result<bool> {
+        // After a chunk is lost, those behind it would be taken for the wrong ones.
+        self.broken.clone().map_or(Ok(()), Err)?;
+        let mut more = Ok(true);
+        if self.files.is_empty() {
+            more = with_reclaim(|| self.receive());
+        }
+        if more.is_ok() && !self.files.is_empty() {
+            more = self.map_file().map(|()| true);
+        }
+        more.inspect_err(|error| {
+            if error.kind() != ErrorKind::ResourceLimit {
+                self.broken = Some(error.clone());
+            }
+        })
+    }
+
+    fn receive(&mut self) -> Result<bool> {
+        let mut strokes = [0; 64];
+        match self.lane.socket.receive(&mut strokes, &mut self.files) {
             Ok(0) | Err(Errno::CONNRESET) => {
                 self.shm.lose_peer();
-                return false;
+                Ok(false)
             }
-            Ok(len) => return len == strokes.len() || self.files.len() > files,
-            Err(Errno::AGAIN) => return false,
-            Err(Errno::PROTO) => Error::protocol("too many descriptors"),
-            Err(cause) => Error::os("receive the peer's pool memory", cause),
-        };
-        self.broken = Some(self.shm.common.fail(error));
-        false
+            Ok(len) => Ok(len == strokes.len()),
+            Err(Errno::AGAIN) => Ok(false),
+            Err(Errno::PROTO) => Err(Error::protocol("too many descriptors")),
+            Err(cause) => Err(Error::os("receive the peer's pool memory", cause)),
+        }
+    }
+
+    /// Maps the oldest file and closes it, so that a chunk holds no descriptor here.
+    #[cold]
+    fn map_file(&mut self) -> Result<()> {
+        if self.ahead.len() + self.files.len() > Descriptor::SLOTS {
+            return Err(Error::protocol("too many descriptors"));
+        }
+        let mapped = self.imports.bytes() + self.ahead.iter().map(Pages::len).sum::<usize>();
+        let file = self.files[0].as_fd();
+        let chunk =
+            with_reclaim(|| Region::of_peer(file, 1..=MAX_MAPPED - mapped, Writers::Owner))?;
+        if self.shm.common.untrusted && is_sparse(file)? {
+            return Err(Error::protocol("shared memory that it has not allocated"));
+        }
+        self.ahead.push_back(Pages::new(chunk));
+        self.files.pop_front();
+        refill_spares();
+        Ok(())
     }
 
     #[cold]
-    fn map_chunk(&mut self, index: usize) -> Result<()> {
+    fn import(&mut self, index: usize) -> Result<()> {
+        let missing = || Error::protocol("a descriptor without its memory");
+        if !self.imports.accepts(index) {
+            return Err(missing());
+        }
+        self.imports.vacate(index);
         // The chunk was sent before its descriptor, behind a bounded number of strokes.
         for _ in 0..Descriptor::SLOTS {
-            if !self.files.is_empty() || self.broken.is_some() || !self.read_socket() {
+            if !self.ahead.is_empty() || !self.read_socket()? {
                 break;
             }
         }
-        // After a chunk is lost, those behind it would be taken for the wrong ones.
-        self.broken.clone().map_or(Ok(()), Err)?;
-        let file =
-            self.files.pop_front().filter(|_| index <= self.chunks.len() && index < CHUNK_TABLE);
-        let file = file.ok_or_else(|| Error::protocol("a descriptor without its memory"))?;
-        let others = self.chunks.iter().enumerate().filter(|(other, _)| *other != index);
-        let room = MAX_MAPPED - others.map(|(_, chunk)| chunk.len()).sum::<usize>();
-        let chunk = Pages::new(Region::of_peer(file.as_fd(), 1..=room, Writers::Owner)?);
-        match self.chunks.get_mut(index) {
-            Some(old) => *old = chunk,
-            None => self.chunks.push(chunk),
-        }
+        self.imports.insert(index, self.ahead.pop_front().ok_or_else(missing)?);
         Ok(())
+    }
+
+    fn copy(&mut self, lease: Lease, buf: &mut Buf) {
+        lease.copy_to(buf);
+        drop(lease);
+        if !self.shm.common.untrusted {
+            return;
+        }
+        let bound = RESIDENT_ALLOWANCES * self.shm.common.terms.allowance;
+        self.touched += buf.len() + FAULT_AROUND;
+        if self.touched > bound {
+            self.touched = 0;
+            if self.imports.bytes() > bound {
+                self.imports.evict();
+            }
+        }
+    }
+
+    /// No descriptor will be read any more.
+    fn unmap_all(&mut self) {
+        self.imports.clear();
+        self.ahead.clear();
+        self.files.clear();
+    }
+}
+
+impl Drop for ShmInlet {
+    fn drop(&mut self) {
+        self.leases.announce_kept();
     }
 }
 
@@ -159,7 +185,11 @@ impl Inlet for ShmInlet {
             Look::Blank => match self.shm.common.fault() {
                 None => Ok(Refill::Empty),
                 // The peer may have written more between that look and its end.
-                Some(fault) if reader.is_blank(&self.ring) => Err(fault.clone()),
+                Some(fault) if reader.is_blank(&self.ring) => {
+                    let fault = fault.clone();
+                    self.unmap_all();
+                    Err(fault)
+                }
                 Some(_) => Ok(Refill::Again),
             },
             Look::Pause if reader.offset() < self.ring.len() => {
@@ -170,7 +200,10 @@ impl Inlet for ShmInlet {
                 self.lap += self.ring.len() as u64;
                 Ok(self.give_back(reader, 0))
             }
-            Look::Frame(Kind::Finish, _) => Ok(Refill::Finished),
+            Look::Frame(Kind::Finish, _) => {
+                self.unmap_all();
+                Ok(Refill::Finished)
+            }
             _ => Err(Error::protocol("a malformed frame")),
         }
     }
@@ -182,48 +215,44 @@ impl Inlet for ShmInlet {
         into: &mut Option<Buf>,
     ) -> Result<Option<Fetched>> {
         // Both lines are needed soon if this is a conversation, and their misses can overlap.
-        self.lane().words.prepare_to_write(lane::RECEIVED);
+        self.lane.words.prepare_to_write(lane::RECEIVED);
         self.shm.outgoing.words.prepare_to_read(lane::RELEASED);
         let (index, start) = (descriptor.place.key as usize, descriptor.place.address as usize);
+        // All that a shortage can fail comes before anything is consumed.
+        let copies = self.shm.common.untrusted && into.is_none();
+        let landing = copies.then(|| self.shm.common.pool.landing(descriptor.len)).transpose()?;
         if descriptor.place.new_chunk {
-            self.map_chunk(index)?;
+            self.import(index)?;
         }
-        let range = start..start + descriptor.len;
-        let chunk = self.chunks.get(index).filter(|chunk| range.end <= chunk.len());
-        let Some(chunk) = chunk.filter(|_| start % BLOCK_ALIGN == 0) else {
+        let pages = self.imports.part(index, start..start + descriptor.len);
+        let Some(pages) = pages.filter(|_| start % BLOCK_ALIGN == 0) else {
             return Err(Error::protocol("a descriptor outside its memory"));
         };
-        let copy = into.is_some() || self.shm.common.untrusted;
-        let lease =
-            Lease { pages: chunk.part(range), slot: descriptor.slot, held: self.held.clone() };
-        self.held.total.fetch_add(lease.weight(), Ordering::Relaxed);
-        let fetched = if copy {
-            let mut buf = match into.take() {
-                Some(buf) => buf,
-                None => self.shm.common.pool.landing(descriptor.len)?,
-            };
-            lease.pages.copy_out(0, &mut buf);
-            drop(lease);
-            Fetched::Landed(buf, true)
-        } else {
-            Fetched::Lent(lease)
+        let lease = self.leases.lease(pages, descriptor.slot);
+        let fetched = match into.take().or(landing) {
+            Some(mut buf) => {
+                self.copy(lease, &mut buf);
+                Fetched::Landed(buf, true)
+            }
+            None => Fetched::Lent(lease),
         };
         self.received += 1;
-        self.lane().words.store(lane::RECEIVED, self.received, Ordering::Relaxed);
-        self.lane().ring(Half::Send, true);
+        self.lane.words.store(lane::RECEIVED, self.received, Ordering::Relaxed);
+        self.lane.ring(Half::Send, true);
         Ok(Some(fetched))
     }
 
     fn is_pressing(&mut self, reader: &mut Reader) -> Result<bool> {
         // Pairs with the release store in `ShmOutlet::press`.
-        let pressing = self.lane().words.load(lane::PRESSING, Ordering::Acquire);
+        let pressing = self.lane.words.load(lane::PRESSING, Ordering::Acquire);
         Ok(pressing > self.lap + reader.offset() as u64)
     }
 
     fn stop(&mut self) {
         // Pairs with the acquire load in `Shm::note_stop`, and publishes the last `RECEIVED`.
-        self.lane().words.store(lane::STOPPED, 1, Ordering::Release);
-        self.lane().ring(Half::Send, true);
+        self.lane.words.store(lane::STOPPED, 1, Ordering::Release);
+        self.lane.ring(Half::Send, true);
+        self.unmap_all();
     }
 }
 
@@ -231,20 +260,29 @@ impl Sleeper for ShmInlet {
     fn arm(&mut self, sleep: Sleep, wish: Wish) {
         if sleep == Sleep::Polling {
             // Bounded, or a peer that floods the socket would hold this thread.
-            let _ = (0..=Descriptor::SLOTS).all(|_| self.broken.is_none() && self.read_socket());
+            for _ in 0..=Descriptor::SLOTS {
+                match self.read_socket() {
+                    Ok(true) => continue,
+                    Ok(false) => {}
+                    // The receive call that needs this chunk meets the shortage again, and reports it.
+                    Err(error) if error.kind() == ErrorKind::ResourceLimit => {}
+                    Err(error) => _ = self.shm.common.fail(error),
+                }
+                break;
+            }
         }
-        bell(Half::Receive).arm(&self.lane().words, sleep, wish);
+        bell(Half::Receive).arm(&self.lane.words, sleep, wish);
     }
 
     fn disarm(&mut self) {
-        bell(Half::Receive).disarm(&self.lane().words);
+        bell(Half::Receive).disarm(&self.lane.words);
     }
 
     fn watch(&self, waits: &mut WaitSet) {
-        waits.add(self.lane().socket.clone(), READABLE);
+        waits.add(self.lane.socket.clone(), READABLE);
     }
 
     fn block(&mut self, wish: Wish, deadline: Option<Instant>) {
-        self.lane().block(Half::Receive, wish, deadline);
+        self.lane.block(Half::Receive, wish, deadline);
     }
 }

@@ -24,8 +24,12 @@ pub(super) const RECEIVED: usize = 384;
 /// One bit for each loan, which the receiver flips when it is done with it. So the sender only reads
 /// this cache line.
 pub(super) const RELEASED: usize = 392;
+/// With `Features::CHUNK_RELEASE`: non-zero if the receiver still held buffers when it closed its socket.
+pub(super) const KEEPING: usize = 400;
 /// The ring position up to which messages are pressing.
 pub(super) const PRESSING: usize = 512;
+/// With `Features::CHUNK_RELEASE`: one bit for each chunk index, set while the sender has freed that chunk.
+const RETIRED: usize = 640;
 /// The bytes that one lane's words take.
 pub(super) const WORDS_LEN: usize = 1024;
 
@@ -42,21 +46,29 @@ pub(super) const fn bell(half: Half) -> Bell {
     }
 }
 
+/// The offset of the word that has a chunk index's bit in `RETIRED`, and that bit.
+pub(super) const fn retired_bit(index: usize) -> (usize, u64) {
+    (RETIRED + index / 64 * 8, 1 << (index % 64))
+}
+
+/// Wakes the peer's half, whose bell has just been rung.
+#[cold]
+#[inline(never)]
+pub(super) fn wake(words: &Pages, socket: &UnixSocket, half: Half, sleep: Sleep) {
+    match sleep {
+        Sleep::Blocked => words.wake(bell(half).offset()),
+        // If this fails the socket is full, and so readable, or the peer is gone.
+        Sleep::Polling => _ = socket::send(socket, &[0]),
+    }
+}
+
 impl Lane {
     /// Wakes the peer's half if it sleeps, and returns whether it did.
     #[inline]
     pub(super) fn ring(&self, half: Half, urgent: bool) -> bool {
-        bell(half).ring(&self.words, urgent).map(|sleep| self.wake(half, sleep)).is_some()
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn wake(&self, half: Half, sleep: Sleep) {
-        match sleep {
-            Sleep::Blocked => self.words.wake(bell(half).offset()),
-            // If this fails the socket is full, and so readable, or the peer is gone.
-            Sleep::Polling => _ = socket::send(&self.socket, &[0]),
-        }
+        let Some(sleep) = bell(half).ring(&self.words, urgent) else { return false };
+        wake(&self.words, &self.socket, half, sleep);
+        true
     }
 
     /// Wakes our own half from a blocking call, whatever the peer has done to its bell.

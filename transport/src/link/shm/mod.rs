@@ -5,20 +5,25 @@
 //! waits on a descriptor, and tells of the peer's death.
 //!
 //! Invariant: a direction's socket is only ever shut from writer to reader, so the writer sees a full
-//! hang-up exactly when the reader has closed it, and by then the reader holds none of its buffers.
+//! hang-up exactly when the reader has closed it. By then the reader holds none of its buffers, unless
+//! it has said so in `lane::KEEPING`.
 
 mod answer;
+mod exports;
+mod imports;
 mod inlet;
 mod lane;
+mod lease;
 mod outlet;
 mod setup;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-pub(crate) use inlet::Lease;
+use exports::Exports;
 use lane::Lane;
+pub(crate) use lease::Lease;
 pub(crate) use outlet::ShmOutlet;
 use ringway_ring::{Half, Memory};
 use rustix::event::PollFlags;
@@ -26,24 +31,81 @@ use rustix::net::{Shutdown, shutdown};
 pub(super) use setup::{connect, listen};
 
 use super::{Common, Driver};
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
+use crate::os::descriptors::{OPTIONAL, Permit};
+use crate::os::lock;
 use crate::os::poll::{HUNG_UP, WaitSet, is_ready};
-use crate::service::{Next, next_beat};
+use crate::service::Next;
 use crate::stats::Stats;
+use crate::wire::features::Features;
 
 /// How many of the sender's chunks a receiver keeps mapped. A further one replaces the least used.
 const CHUNK_TABLE: usize = 256;
-/// How often a closed end looks whether the peer has dropped the last of its buffers.
-const HOLD_CHECK: Duration = Duration::from_secs(1);
+/// How long a closed end keeps its sockets for a peer that still has its buffers, before it writes those
+/// off. A peer that is reading needs far less.
+const RETURN_GRACE: Duration = Duration::from_secs(1);
 
 struct Shm {
     common: Arc<Common>,
     outgoing: Lane,
     incoming: Lane,
+    exports: Arc<Exports>,
+    /// When `RETURN_GRACE` ends, once it has begun.
+    grace: Mutex<Option<(Instant, Permit)>>,
     doorbells: AtomicU64,
 }
 
 impl Shm {
+    fn new(common: Arc<Common>, outgoing: Lane, incoming: Lane) -> Arc<Self> {
+        let releases_chunks = common.terms.features.contains(Features::CHUNK_RELEASE);
+        Arc::new(Self {
+            common,
+            exports: Exports::new(releases_chunks.then(|| outgoing.words.clone())),
+            outgoing,
+            incoming,
+            grace: Mutex::default(),
+            doorbells: AtomicU64::new(0),
+        })
+    }
+
+    fn releases_chunks(&self) -> bool {
+        self.common.terms.features.contains(Features::CHUNK_RELEASE)
+    }
+
+    /// Ends the loans of a connection that is over, or gives the time until which to wait for them.
+    /// Those that the peer may still read are written off, so that it holds only memory of ours.
+    fn end_loans(&self) -> Option<Instant> {
+        // Read first: the peer's words are final only if it had closed before.
+        let closed = self.outgoing.is_closed();
+        self.reclaim();
+        let mut loans = self.common.loans();
+        if closed {
+            // Pairs with the release store in `Leases::announce_kept`.
+            let keeps = self.outgoing.words.load(lane::KEEPING, Ordering::Acquire) != 0;
+            let first = if keeps && self.releases_chunks() { loans.received() } else { 0 };
+            loans.end_from(first);
+        }
+        let mut grace = lock(&self.grace);
+        if loans.count() == 0 {
+            self.exports.retire_all();
+        } else {
+            let aborted =
+                self.common.fault().is_some_and(|fault| fault.kind() == ErrorKind::Aborted);
+            let reusable = self.common.pool.is_shared() || loans.has_shared_payloads();
+            if grace.is_none() && reusable && !aborted {
+                *grace =
+                    Permit::new(&OPTIONAL).map(|permit| (Instant::now() + RETURN_GRACE, permit));
+            }
+            if let Some((until, _)) = grace.as_ref().filter(|(until, _)| Instant::now() < *until) {
+                return Some(*until);
+            }
+            self.exports.forget_all();
+        }
+        loans.write_off();
+        *grace = None;
+        None
+    }
+
     fn note_stop(&self) {
         // Pairs with the release store in `ShmInlet::stop`.
         if self.outgoing.words.load(lane::STOPPED, Ordering::Acquire) != 0 {
@@ -68,7 +130,9 @@ impl Driver for Shm {
         if loans.count() == 0 {
             return;
         }
-        loans.received = words.load(lane::RECEIVED, Ordering::Relaxed);
+        if let Err(error) = loans.set_received(words.load(lane::RECEIVED, Ordering::Relaxed)) {
+            self.common.fail(error);
+        }
         // Pairs with the release in `Lease::drop`.
         let flips = words.load(lane::RELEASED, Ordering::Acquire);
         let released = flips ^ std::mem::replace(&mut loans.flips, flips);
@@ -76,7 +140,7 @@ impl Driver for Shm {
             self.common.fail(Error::protocol("back a buffer that it was not lent"));
         }
         if stopped {
-            let received = loans.received;
+            let received = loans.received();
             loans.end_from(received);
         }
     }
@@ -102,16 +166,12 @@ impl Driver for Shm {
         let _ = shutdown(&self.incoming.socket, Shutdown::Read);
         self.outgoing.rouse(Half::Send);
         self.incoming.rouse(Half::Receive);
-        self.reclaim();
-        let mut loans = self.common.loans();
-        if self.outgoing.is_closed() {
-            loans.end_from(0);
+        let Some(until) = self.end_loans() else { return Next::Done };
+        // A peer that closed after the look in `end_loans` is noticed when the time is up.
+        if !self.outgoing.is_closed() {
+            waits.add(self.outgoing.socket.clone(), PollFlags::empty());
         }
-        if loans.count() == 0 {
-            return Next::Done;
-        }
-        waits.add(self.outgoing.socket.clone(), PollFlags::empty());
-        Next::Wait(next_beat(HOLD_CHECK))
+        Next::Wait(Some(until))
     }
 
     fn count(&self, stats: &mut Stats) {

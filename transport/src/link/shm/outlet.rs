@@ -1,21 +1,23 @@
 //! The sending half: frames are built in the shared ring, and big payloads stay where they are.
 
 use std::io::IoSlice;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use ringway_ring::{Half, Kind, Memory, Sleep, Space, Wish, Writer};
 use rustix::io::Errno;
 
+use super::Shm;
 use super::lane::{self, Lane, bell};
-use super::{CHUNK_TABLE, Shm};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Outlet, Sleeper};
 use crate::os::pages::{CACHE_LINE, Pages, WRITE_AHEAD};
 use crate::os::poll::{HUNG_UP, READABLE, WaitSet};
 use crate::os::socket;
-use crate::pool::{BLOCK_ALIGN, Chunk, Payload, Pin};
+use crate::pool::{BLOCK_ALIGN, Buf, Chunk, Payload, Pin};
 use crate::wire::descriptor::Place;
 
 /// Over longer runs the processor's own prefetching takes over.
@@ -23,7 +25,8 @@ const PREFETCH_MOST: usize = 4096;
 
 /// A chunk that the peer has mapped, at the same index in its own table.
 struct Known {
-    chunk: Weak<Chunk>,
+    /// Ids are never used again, so the entry of a chunk that is gone matches nothing.
+    id: u64,
     last_use: u64,
 }
 
@@ -73,32 +76,39 @@ impl ShmOutlet {
         self.ring_bell(true);
     }
 
-    /// Passes a chunk's file to the peer, and returns the index that it gets.
+    #[inline]
+    fn index_of(&self, chunk: &Chunk) -> Option<usize> {
+        self.known.iter().position(|known| known.id == chunk.id())
+    }
+
+    /// Passes the file of a buffer's chunk to the peer, and returns the index that it gets.
     #[cold]
-    fn introduce(&mut self, chunk: &Arc<Chunk>) -> Result<usize> {
-        let file = chunk.file().expect("checked by `can_lend`");
-        match socket::send_with(&self.lane.socket, &[IoSlice::new(&[0])], &[file]) {
-            Ok(_) => {}
-            Err(Errno::PIPE | Errno::CONNRESET | Errno::AGAIN) => {
-                // An honest peer empties the socket long before it is full.
-                self.shm.lose_peer();
-                return Err(self.shm.common.send_error());
+    fn introduce(&mut self, buf: &Buf) -> Result<usize> {
+        let pass = |file: BorrowedFd<'_>| {
+            match socket::send_with(&self.lane.socket, &[IoSlice::new(&[0])], &[file]) {
+                Ok(_) => Ok(()),
+                Err(Errno::PIPE | Errno::CONNRESET | Errno::AGAIN) => {
+                    // An honest peer empties the socket long before it is full.
+                    self.shm.lose_peer();
+                    Err(self.shm.common.send_error())
+                }
+                Err(cause) => Err(Error::os("pass pool memory to the peer", cause)),
             }
-            Err(cause) => return Err(Error::os("pass pool memory to the peer", cause)),
+        };
+        let no_file = || Error::new(ErrorKind::Other, "the buffer's chunk has no file to pass");
+        let exports = Arc::downgrade(&self.shm.exports);
+        buf.chunk().export(exports, pass).ok_or_else(no_file)??;
+        buf.file_was_passed();
+
+        let id = buf.chunk().id();
+        let least_used = || (0..self.known.len()).min_by_key(|&index| self.known[index].last_use);
+        let index = self.shm.exports.insert(id, || least_used().unwrap_or(0));
+        let entry = Known { id, last_use: 0 };
+        match self.known.get_mut(index) {
+            Some(known) => *known = entry,
+            None => self.known.push(entry),
         }
-        let entry = Known { chunk: Arc::downgrade(chunk), last_use: 0 };
-        // A freed chunk goes first, so that the peer unmaps it.
-        let worth = |known: &Known| (known.chunk.strong_count() > 0, known.last_use);
-        match self.known.iter().enumerate().min_by_key(|(_, known)| worth(known)) {
-            Some((index, known)) if !worth(known).0 || self.known.len() == CHUNK_TABLE => {
-                self.known[index] = entry;
-                Ok(index)
-            }
-            _ => {
-                self.known.push(entry);
-                Ok(self.known.len() - 1)
-            }
-        }
+        Ok(index)
     }
 }
 
@@ -151,15 +161,20 @@ impl Outlet for ShmOutlet {
         }
     }
 
-    fn can_lend(&self, payload: &Payload) -> bool {
-        payload.buf().chunk().file().is_some()
-            && payload.address().is_multiple_of(BLOCK_ALIGN as u64)
+    fn can_lend(&self, chunk: &Chunk, bytes: &[u8]) -> bool {
+        bytes.as_ptr().addr().is_multiple_of(BLOCK_ALIGN)
+            && (self.index_of(chunk).is_some() || chunk.has_file())
+    }
+
+    fn pin(&mut self, chunk: &Chunk, _: Range<usize>) -> Result<Option<Pin>> {
+        let may_go = self.index_of(chunk).is_some() || self.shm.common.loans().may_pass_file();
+        if may_go { Ok(None) } else { Err(Error::FULL) }
     }
 
     fn place(&mut self, payload: &Payload, _: Option<&Pin>, _: u8) -> Result<Place> {
         let chunk = payload.buf().chunk();
-        let known = self.known.iter().position(|known| known.chunk.as_ptr() == Arc::as_ptr(chunk));
-        let index = known.map_or_else(|| self.introduce(chunk), Ok)?;
+        let known = self.index_of(chunk);
+        let index = known.map_or_else(|| self.introduce(payload.buf()), Ok)?;
         self.uses += 1;
         self.known[index].last_use = self.uses;
         let address = payload.address() - chunk.pages().address();

@@ -6,7 +6,6 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::PathBuf;
-use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -25,6 +24,7 @@ use crate::link::doorman::Doorman;
 use crate::link::lobby::Door;
 use crate::link::stream_handshake::{Acceptance, Backoff, encode_acceptance, exchange, turn_away};
 use crate::link::{AnyOutlet, Common, Info, Knock, Link, Lobby};
+use crate::os::descriptors::refill_spares;
 use crate::os::pages::Pages;
 use crate::os::poll::{READABLE, is_ready};
 use crate::os::process::unique;
@@ -108,6 +108,8 @@ pub(crate) fn listen(
     lobby: &Arc<Lobby>,
     job: &Job,
 ) -> Result<Address> {
+    // Before clients can take every descriptor.
+    refill_spares();
     let address = match address.rest() {
         "" => format!("shm://{}-{:016x}", std::process::id(), unique()).parse()?,
         _ => address.clone(),
@@ -266,8 +268,7 @@ fn assemble(
 ) -> Result<Link> {
     let common = Common::new(info.peer_addr.clone(), terms, config.pool_for(Backend::Shm), config)?;
     let [ours, theirs] = [ours, theirs].map(|ring| Pages::new(ring).ring(terms.ring_size));
-    let shm =
-        Arc::new(Shm { common: common.clone(), outgoing, incoming, doorbells: AtomicU64::new(0) });
+    let shm = Shm::new(common.clone(), outgoing, incoming);
     Ok(Link {
         common,
         info,

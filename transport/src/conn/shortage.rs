@@ -1,0 +1,231 @@
+//! What a send does when it cannot get memory: one rule for blocking calls, tasks and the reactor.
+//!
+//! It waits for what will come back, and fails at once for what will not. Its own buffers announce
+//! their return through the connection. For those of other connections it uses a [`MemoryWait`].
+
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
+
+use super::{Need, Tx};
+use crate::error::{Error, ErrorKind, Result};
+use crate::patience::Patience;
+use crate::pool::{KEPT_AFTER, Lent, LockedMemory, MemoryWait, Source};
+
+/// How long other connections' peers may hold a whole shared pool unread before a send goes beyond its
+/// limit. Readers that are only slow return something far sooner.
+const STUCK_AFTER: Duration = Duration::from_secs(5);
+/// A wait for locked memory tries again at least this often, so a longer gap means a new send.
+const LOCKED_RECHECK: Duration = Duration::from_secs(1);
+
+/// Whether a send may take its buffer from beyond the pool's limit.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Limit {
+    Keep,
+    Exceed,
+}
+
+/// The state of the memory that a send has lacked.
+#[derive(Default)]
+pub(super) struct Shortage {
+    /// Since when the pool has had no room. It outlasts a send that goes beyond the limit, so the next
+    /// one does not wait all over again.
+    pool_since: Option<Instant>,
+    locked: Option<LockedShortage>,
+    /// What the last send that did not wait would have waited for.
+    wait: Option<MemoryWait>,
+}
+
+#[derive(Clone, Copy)]
+struct LockedShortage {
+    since: Instant,
+    latest: Instant,
+    releases: u64,
+}
+
+/// Counts that are read before an attempt, so that nothing which comes back during it is missed.
+struct Before {
+    progress: u64,
+    returns: u64,
+    releases: u64,
+}
+
+enum Remedy {
+    WaitForOwn,
+    WaitForOthers(MemoryWait),
+    ExceedLimit,
+    None,
+}
+
+impl Tx {
+    /// Waits for room for a loan, and then for the memory that `get` needs.
+    #[inline]
+    pub(super) fn obtain<T>(
+        &mut self,
+        need: Need,
+        len: usize,
+        patience: &mut Patience,
+        mut get: impl FnMut(&mut Self, Limit) -> Result<T>,
+    ) -> Result<T> {
+        // A batch rings its doorbell before it would block, and the pool can block too.
+        self.flush()?;
+        self.admit(need, patience)?;
+        match get(self, Limit::Keep) {
+            Ok(got) => {
+                self.shortage = Shortage::default();
+                Ok(got)
+            }
+            Err(_) => self.obtain_scarce(need, len, patience, &mut get),
+        }
+    }
+
+    #[cold]
+    fn obtain_scarce<T>(
+        &mut self,
+        need: Need,
+        len: usize,
+        patience: &mut Patience,
+        get: &mut dyn FnMut(&mut Self, Limit) -> Result<T>,
+    ) -> Result<T> {
+        self.shortage.wait = None;
+        let mut limit = Limit::Keep;
+        loop {
+            let before = Before {
+                progress: self.loan_progress(),
+                returns: self.common.pool.await_returns(),
+                releases: LockedMemory::releases(),
+            };
+            let error = match get(self, limit) {
+                Ok(got) if limit == Limit::Exceed => return Ok(got),
+                Ok(got) => {
+                    self.shortage = Shortage::default();
+                    return Ok(got);
+                }
+                Err(error) => error,
+            };
+            match self.remedy(&error, len, &before)? {
+                Remedy::WaitForOwn => self.admit(Need::Progress(before.progress), patience)?,
+                Remedy::WaitForOthers(wait) if *patience == Patience::None => {
+                    self.shortage.wait = Some(wait);
+                    return Err(error.about(&self.common.peer));
+                }
+                Remedy::WaitForOthers(wait) => match wait.block(patience) {
+                    true => {}
+                    false if error.kind() == ErrorKind::PoolExhausted => {
+                        return Err(Error::TIMED_OUT);
+                    }
+                    false => return Err(error.about(&self.common.peer)),
+                },
+                Remedy::ExceedLimit => limit = Limit::Exceed,
+                Remedy::None => return Err(error.about(&self.common.peer)),
+            }
+            self.admit(need, patience)?;
+        }
+    }
+
+    fn remedy(&mut self, error: &Error, len: usize, before: &Before) -> Result<Remedy> {
+        let loans = self.common.loans();
+        let own = loans.lent();
+        let progressed = loans.progress() != before.progress;
+        drop(loans);
+        let own_may_help = own == Lent::OnItsWay || progressed;
+        let pool = &self.common.pool;
+        Ok(match error.kind() {
+            // The back end needs the peer to take what it has been passed.
+            ErrorKind::Full => Remedy::WaitForOwn,
+            ErrorKind::PoolExhausted if len > pool.limit() => Remedy::None,
+            ErrorKind::PoolExhausted if own_may_help => Remedy::WaitForOwn,
+            // What our own peer keeps must not stop us.
+            ErrorKind::PoolExhausted if own == Lent::Received => Remedy::ExceedLimit,
+            ErrorKind::PoolExhausted if pool.could_hold(len) => {
+                self.remedy_for_pool(before.returns)?
+            }
+            ErrorKind::LockedMemory => {
+                self.remedy_for_locking(len, own_may_help, before.releases)?
+            }
+            ErrorKind::ResourceLimit if own_may_help && pool.has_chunk_for(len) => {
+                Remedy::WaitForOwn
+            }
+            _ => Remedy::None,
+        })
+    }
+
+    fn remedy_for_pool(&mut self, returns: u64) -> Result<Remedy> {
+        let pool = self.common.pool.clone();
+        let lent = pool.collect();
+        if lent == Lent::Nothing && !pool.has_returns_since(returns) {
+            return Ok(Remedy::None);
+        }
+        let since = *self.shortage.pool_since.get_or_insert_with(Instant::now);
+        let deadline = since + if lent == Lent::Received { KEPT_AFTER } else { STUCK_AFTER };
+        if deadline <= Instant::now() {
+            return Ok(Remedy::ExceedLimit);
+        }
+        let source = Source::Pool(pool.clone());
+        self.wait_for_others(source, deadline, move |now| {
+            now != lent || pool.has_returns_since(returns)
+        })
+    }
+
+    fn remedy_for_locking(
+        &mut self,
+        len: usize,
+        own_may_help: bool,
+        releases: u64,
+    ) -> Result<Remedy> {
+        let locked = LockedMemory::now();
+        if !locked.may_fit(len, releases) {
+            return Ok(Remedy::None);
+        }
+        if own_may_help {
+            return Ok(Remedy::WaitForOwn);
+        }
+        let now = Instant::now();
+        // The linger time starts again while transfers end that lock as much as this one needs.
+        let earlier = self.shortage.locked.filter(|earlier| {
+            now - earlier.latest < 2 * LOCKED_RECHECK
+                && (earlier.releases == releases || locked.bytes < len)
+        });
+        let since = earlier.map_or(now, |earlier| earlier.since);
+        let Some(left) = self.end.linger.checked_sub(now - since) else {
+            self.shortage.locked = None;
+            return Ok(Remedy::None);
+        };
+        self.shortage.locked = Some(LockedShortage { since, latest: now, releases });
+        let improved = move |_| LockedMemory::now().has_improved(releases);
+        self.wait_for_others(Source::LockedMemory, now + left.min(LOCKED_RECHECK), improved)
+    }
+
+    /// The wait also ends with the connection.
+    fn wait_for_others(
+        &self,
+        source: Source,
+        deadline: Instant,
+        improved: impl Fn(Lent) -> bool + Send + Sync + 'static,
+    ) -> Result<Remedy> {
+        let end = self.end.clone();
+        let is_over = move |lent| {
+            // This notices a peer that has stopped reading, and ends our own reads' hold on locked memory.
+            end.driver.reclaim();
+            !end.common.is_open() || improved(lent)
+        };
+        MemoryWait::new(source, Some(deadline), is_over).map(Remedy::WaitForOthers)
+    }
+
+    /// Whether `error`, from a send that did not wait, is one that a blocking send would wait out.
+    pub(crate) fn awaits_memory(&self, error: &Error) -> bool {
+        matches!(error.kind(), ErrorKind::PoolExhausted | ErrorKind::LockedMemory)
+            && self.shortage.wait.is_some()
+    }
+
+    /// Ready when the send that last lacked memory is worth trying again, or if there was none.
+    #[inline]
+    pub(crate) fn poll_memory(&mut self, waker: impl FnOnce() -> Waker) -> Poll<()> {
+        if let Some(wait) = &self.shortage.wait
+            && self.common.birth.is_here()
+        {
+            std::task::ready!(wait.poll(&waker()));
+            self.shortage.wait = None;
+        }
+        Poll::Ready(())
+    }
+}

@@ -1,0 +1,127 @@
+//! Giving back the memory that a pool no longer needs.
+//!
+//! The pool thread sweeps each pool twice per idle timeout. It takes no lock of a pool whose size suits
+//! its recent use, so a steady stream never contends with it.
+
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, MutexGuard};
+use std::time::Duration;
+
+use super::arena::Arena;
+use super::chunk::Chunk;
+use super::maintenance::{Listing, Sweep};
+use super::{Inner, Pool};
+use crate::os::lock;
+use crate::os::region::HUGE_PAGE;
+
+/// Long enough that memory outlasts the pauses of a busy program, and short enough that an operator
+/// sees it come back.
+pub(crate) const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The most memory that is kept for a pool with `used` bytes in use. Growth and rounding alone stay
+/// below this, so a steady load never has its chunks taken away.
+pub(super) fn ample_for(used: usize) -> usize {
+    used.saturating_mul(4).max(HUGE_PAGE)
+}
+
+/// What the pool thread reads without the arena's lock. These are hints that order nothing.
+#[derive(Default)]
+pub(super) struct Usage {
+    /// Counts sweeps.
+    period: AtomicU32,
+    /// The most bytes in use when a block was taken, in this period and in the one before.
+    peak: AtomicUsize,
+    previous_peak: AtomicUsize,
+    /// The bytes in chunks, with those that are written off.
+    mapped: AtomicUsize,
+}
+
+impl Usage {
+    /// Notes that a block was taken, under the arena's lock. Returns the period.
+    #[inline(always)]
+    pub(super) fn record(&self, used: usize) -> u32 {
+        if used > self.peak.load(Relaxed) {
+            self.peak.store(used, Relaxed);
+        }
+        self.period.load(Relaxed)
+    }
+}
+
+impl Inner {
+    /// To be called after the arena's chunks have changed. Unlocks it, and frees `removed`.
+    pub(super) fn chunks_changed(&self, arena: MutexGuard<'_, Arena>, removed: Vec<Arc<Chunk>>) {
+        let mapped = arena.chunks().map(|chunk| chunk.pages().len()).sum();
+        self.usage.mapped.store(mapped, Relaxed);
+        let mut idle = lock(&self.idle);
+        if mapped == 0 {
+            idle.listing = None;
+        } else if idle.listing.is_none() {
+            let period = idle.timeout.map(|timeout| timeout / 2);
+            idle.listing = Some(Listing::new(self.this.clone(), period));
+        }
+        drop(idle);
+        drop(arena);
+        drop(removed);
+    }
+
+    pub(super) fn trim(&self) {
+        self.borrowers.collect_all();
+        let mut arena = lock(&self.arena);
+        let removed = arena.remove_idle(|_| true);
+        self.chunks_changed(arena, removed);
+    }
+}
+
+pub(super) struct IdleState {
+    timeout: Option<Duration>,
+    /// Present while the pool has chunks.
+    listing: Option<Listing>,
+}
+
+impl IdleState {
+    pub(super) fn new(timeout: Option<Duration>) -> Self {
+        Self { timeout, listing: None }
+    }
+}
+
+impl Pool {
+    /// Sets how long the pool keeps memory that it does not need before giving it back to the system:
+    /// 10 s by default. `None` keeps it until [`trim`](Self::trim), or until the system refuses more.
+    ///
+    /// For a private pool, [`Config::pool_idle_timeout`](crate::Config::pool_idle_timeout) sets this.
+    pub fn set_idle_timeout(&self, timeout: Option<Duration>) {
+        if self.0.birth.is_here() {
+            let arena = lock(&self.0.arena);
+            *lock(&self.0.idle) = IdleState::new(timeout);
+            self.0.chunks_changed(arena, Vec::new());
+        }
+    }
+}
+
+impl Sweep for Inner {
+    fn sweep(&self) {
+        let ended = self.usage.period.fetch_add(1, Relaxed);
+        let latest = self.usage.peak.swap(0, Relaxed);
+        let peak = latest.max(self.usage.previous_peak.swap(latest, Relaxed));
+        if peak > 0 && self.usage.mapped.load(Relaxed) <= ample_for(peak) {
+            return;
+        }
+        self.borrowers.collect_all();
+        let mut arena = lock(&self.arena);
+        // A burst may have begun since the swap above.
+        let peak = peak.max(self.usage.peak.load(Relaxed));
+        let removed = arena.shrink(peak, ended.saturating_sub(1));
+        self.chunks_changed(arena, removed);
+    }
+
+    fn release_memory(&self) {
+        self.trim();
+    }
+
+    fn release_descriptors(&self) {
+        let arena = lock(&self.arena);
+        if !self.is_shared() {
+            arena.chunks().for_each(|chunk| chunk.close_file_if_passed());
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Read-only views of a buffer, and getting the buffer back from them.
+
+use std::fmt;
+use std::ops::{Bound, Deref, Range, RangeBounds};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
+
+use super::{Buf, Lent, MemoryWait, Pool, Source};
+use crate::error::{Error, Result, Returned};
+use crate::patience::Patience;
+
+/// What the views of one buffer share.
+pub(super) struct Frozen {
+    buf: Buf,
+    /// On a shared pool, how many loans it has. A mere count, which orders nothing.
+    pub(super) loans: AtomicUsize,
+    /// A peer whose connection has ended may go on reading it.
+    pub(super) written_off: AtomicBool,
+}
+
+impl Frozen {
+    /// The buffer, to be dropped.
+    pub(super) fn take(&mut self) -> Buf {
+        if *self.written_off.get_mut() {
+            self.buf.write_off();
+        }
+        self.buf.take()
+    }
+}
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        if *self.written_off.get_mut() {
+            self.buf.write_off();
+        }
+    }
+}
+
+pub(crate) enum Reclaim {
+    Done(Result<Buf, Returned<SharedBuf>>),
+    Wait(SharedBuf, MemoryWait),
+}
+
+/// A read-only view of a [`Buf`], cheap to clone and slice, that can be in flight to many peers at
+/// once. The memory goes back to the pool with the last view.
+///
+/// ```
+/// let (mut a, mut b) = ringway::Connection::pair("shm://")?;
+/// let frame = a.pool().alloc(1 << 16)?.freeze();
+/// a.send_shared(b"frame 1", &frame)?;
+/// assert_eq!(b.recv()?.unwrap().header(), b"frame 1");
+/// let mut buf = frame.reclaim()?; // waits until the peer is done with it
+/// buf.fill(2);
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct SharedBuf {
+    pub(super) frozen: Arc<Frozen>,
+    range: Range<usize>,
+}
+
+impl SharedBuf {
+    pub(super) fn new(buf: Buf) -> Self {
+        let range = 0..buf.len();
+        let frozen =
+            Frozen { buf, loans: AtomicUsize::new(0), written_off: AtomicBool::new(false) };
+        Self { frozen: Arc::new(frozen), range }
+    }
+
+    /// A view of part of this one. On shared memory, sending a part that does not start at a
+    /// multiple of 64 costs one counted copy, since payloads arrive aligned.
+    ///
+    /// # Panics
+    /// If `range` is out of bounds.
+    #[must_use]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
+        let bounds: (Bound<usize>, Bound<usize>) =
+            (range.start_bound().cloned(), range.end_bound().cloned());
+        let part = &self[bounds];
+        let start = self.range.start + (part.as_ptr().addr() - self.as_ptr().addr());
+        Self { frozen: self.frozen.clone(), range: start..start + part.len() }
+    }
+
+    /// The whole buffer, writable again. This blocks until every peer is done with it. If a shared-memory
+    /// peer still has it after its connection has ended, the result is a copy in another buffer.
+    ///
+    /// # Errors
+    /// [`InUse`](crate::ErrorKind::InUse) if the application holds another view and nothing of the pool is
+    /// in flight. The view comes back in the error.
+    pub fn reclaim(self) -> Result<Buf, Returned<Self>> {
+        self.reclaim_within(Patience::Forever)
+    }
+
+    /// Like [`reclaim`](Self::reclaim), but never waits.
+    ///
+    /// # Errors
+    /// [`InUse`](crate::ErrorKind::InUse) if a peer or the application holds another view.
+    pub fn try_reclaim(self) -> Result<Buf, Returned<Self>> {
+        self.reclaim_within(Patience::None)
+    }
+
+    /// Like [`reclaim`](Self::reclaim), but waits for at most `timeout`.
+    ///
+    /// # Errors
+    /// As for `reclaim`, and [`TimedOut`](crate::ErrorKind::TimedOut).
+    pub fn reclaim_timeout(self, timeout: Duration) -> Result<Buf, Returned<Self>> {
+        self.reclaim_within(Patience::For(timeout))
+    }
+
+    /// The pool that it belongs to.
+    pub fn pool(&self) -> &Pool {
+        self.whole().pool()
+    }
+
+    pub(crate) fn whole(&self) -> &Buf {
+        &self.frozen.buf
+    }
+
+    fn reclaim_within(mut self, mut patience: Patience) -> Result<Buf, Returned<Self>> {
+        loop {
+            let (view, wait) = match self.attempt_reclaim(patience != Patience::None) {
+                Reclaim::Done(outcome) => return outcome,
+                Reclaim::Wait(view, wait) => (view, wait),
+            };
+            if !wait.block(&mut patience) {
+                return Err(Returned::new(Error::TIMED_OUT, view));
+            }
+            self = view;
+        }
+    }
+
+    pub(crate) fn attempt_reclaim(mut self, may_wait: bool) -> Reclaim {
+        if let Err(error) = self.pool().birth().check() {
+            return Reclaim::Done(Err(Returned::new(error, self)));
+        }
+        let in_flight = Arc::strong_count(&self.frozen) > 1 && self.pool().collect() > Lent::Staged;
+        self.frozen = match Arc::try_unwrap(self.frozen) {
+            Ok(frozen) => return Reclaim::Done(thaw(frozen, self.range)),
+            Err(frozen) => frozen,
+        };
+        if !(in_flight && may_wait) {
+            return Reclaim::Done(Err(Returned::new(Error::IN_USE, self)));
+        }
+        let views = Arc::downgrade(&self.frozen);
+        let is_over = move |lent| views.strong_count() == 1 || lent <= Lent::Staged;
+        match MemoryWait::new(Source::Pool(self.pool().clone()), None, is_over) {
+            Ok(wait) => Reclaim::Wait(self, wait),
+            Err(error) => Reclaim::Done(Err(Returned::new(error, self))),
+        }
+    }
+}
+
+/// Makes the last view of a buffer writable.
+fn thaw(mut frozen: Frozen, range: Range<usize>) -> Result<Buf, Returned<SharedBuf>> {
+    if !*frozen.written_off.get_mut() {
+        return Ok(frozen.take());
+    }
+    let (pool, capacity) = (frozen.buf.pool(), frozen.buf.capacity());
+    match pool.try_alloc(capacity).or_else(|_| pool.beyond_limit(capacity)) {
+        Ok(mut copy) => {
+            copy.copy_from_slice(frozen.buf.pages().lend(0..capacity));
+            copy.set_len(frozen.buf.len());
+            Ok(copy)
+        }
+        Err(error) => Err(Returned::new(error, SharedBuf { frozen: Arc::new(frozen), range })),
+    }
+}
+
+impl Deref for SharedBuf {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.whole()[self.range.clone()]
+    }
+}
+
+impl AsRef<[u8]> for SharedBuf {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl From<Buf> for SharedBuf {
+    fn from(buf: Buf) -> Self {
+        buf.freeze()
+    }
+}
+
+impl fmt::Debug for SharedBuf {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedBuf").field("len", &self.len()).finish()
+    }
+}

@@ -1,0 +1,169 @@
+//! The one way to wait for memory, for threads, tasks and reactor connections alike.
+//!
+//! A waiter sleeps until the pool thread wakes it. A buffer that is dropped in this process notifies
+//! that thread at once. A peer that is done with a buffer tells only the connection that sent it, whose
+//! owner may be elsewhere, so while anyone waits the thread also collects from the connections that have
+//! buffers out. Wakers are called on that thread alone, under no lock.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, Weak};
+use std::task::{Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use super::{Lent, Pool, domain, maintenance};
+use crate::error::Result;
+use crate::os::lock;
+use crate::os::poll::remaining;
+use crate::patience::Patience;
+
+/// How long a blocking caller checks for itself before it sleeps: what two wake-ups take.
+const SPIN: Duration = Duration::from_micros(100);
+/// The thread collects after a quarter of the time that the newest wait has lasted, within these bounds.
+/// The first is the kernel's timer slack, and the second keeps a long wait under 1% of a core.
+const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
+const LONGEST_PAUSE: Duration = Duration::from_millis(5);
+
+/// Whose returned buffers can end a wait.
+#[derive(Clone, PartialEq)]
+pub(crate) enum Source {
+    Pool(Pool),
+    /// Every pool that has memory registered with a device.
+    LockedMemory,
+}
+
+impl Source {
+    fn collect(&self) -> Lent {
+        match self {
+            Self::Pool(pool) => pool.collect(),
+            Self::LockedMemory => {
+                let lent =
+                    domain::pools_with_registrations().into_iter().map(|pool| pool.collect());
+                lent.max().unwrap_or(Lent::Nothing)
+            }
+        }
+    }
+}
+
+/// Says whether it is worth trying again, given what is still lent.
+type Condition = Box<dyn Fn(Lent) -> bool + Send + Sync>;
+
+pub(super) struct WaitState {
+    source: Source,
+    condition: Condition,
+    deadline: Option<Instant>,
+    since: Instant,
+    progress: Mutex<Progress>,
+}
+
+enum Progress {
+    New,
+    Waiting(Waker),
+    Over,
+}
+
+impl WaitState {
+    fn is_over(&self, lent: Lent) -> bool {
+        self.deadline.is_some_and(|deadline| deadline <= Instant::now()) || (self.condition)(lent)
+    }
+
+    fn end(&self) {
+        let before = std::mem::replace(&mut *lock(&self.progress), Progress::Over);
+        if let Progress::Waiting(waker) = before {
+            waker.wake();
+        }
+    }
+}
+
+/// One wait, which ends when it is worth trying again. Dropping it gives it up.
+pub(crate) struct MemoryWait(Arc<WaitState>);
+
+impl MemoryWait {
+    /// It ends when `condition` holds, or at `deadline`.
+    pub(crate) fn new(
+        source: Source,
+        deadline: Option<Instant>,
+        condition: impl Fn(Lent) -> bool + Send + Sync + 'static,
+    ) -> Result<Self> {
+        maintenance::start()?;
+        Ok(Self(Arc::new(WaitState {
+            source,
+            condition: Box::new(condition),
+            deadline,
+            since: Instant::now(),
+            progress: Mutex::new(Progress::New),
+        })))
+    }
+
+    pub(crate) fn poll(&self, waker: &Waker) -> Poll<()> {
+        let waiting = Progress::Waiting(waker.clone());
+        let mut progress = lock(&self.0.progress);
+        if matches!(*progress, Progress::Over) {
+            return Poll::Ready(());
+        }
+        let before = std::mem::replace(&mut *progress, waiting);
+        drop(progress);
+        if matches!(before, Progress::New) {
+            maintenance::add_wait(Arc::downgrade(&self.0));
+        }
+        Poll::Pending
+    }
+
+    /// Blocks the thread. Returns false if patience runs out first.
+    pub(crate) fn block(self, patience: &mut Patience) -> bool {
+        while self.0.since.elapsed() < SPIN {
+            if patience.is_spent() {
+                return false;
+            }
+            thread::yield_now();
+            if self.0.is_over(self.0.source.collect()) {
+                return true;
+            }
+        }
+        let waker = Waker::from(Arc::new(Unpark(thread::current())));
+        while !patience.is_spent() {
+            if self.poll(&waker).is_ready() {
+                return true;
+            }
+            thread::park_timeout(remaining(patience.deadline()).unwrap_or(Duration::MAX));
+        }
+        false
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+/// Ends the waits that are over, oldest first, and returns when to check the rest.
+pub(super) fn check_all(waits: &mut Vec<Weak<WaitState>>) -> Option<Instant> {
+    let start = Instant::now();
+    let mut collected: Vec<(Source, Lent)> = Vec::new();
+    let mut newest = None;
+    let mut goes_on = |wait: &WaitState| {
+        let known = collected.iter().find(|(source, _)| *source == wait.source);
+        let lent = known.map(|(_, lent)| *lent).unwrap_or_else(|| {
+            let lent = wait.source.collect();
+            collected.push((wait.source.clone(), lent));
+            lent
+        });
+        if wait.is_over(lent) {
+            wait.end();
+            return false;
+        }
+        newest = newest.max(Some(wait.since));
+        true
+    };
+    waits.retain(|wait| {
+        // A waker is the application's code, and its panic must not end the other waits.
+        let check = AssertUnwindSafe(|| wait.upgrade().is_some_and(|wait| goes_on(&wait)));
+        catch_unwind(check).unwrap_or(false)
+    });
+    let pause = (newest?.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+    // With thousands of connections to collect from, the thread still rests most of the time.
+    Some(Instant::now() + pause.max(4 * start.elapsed()))
+}
