@@ -51,6 +51,13 @@ impl Card {
         world.nudge_fabric(fabric);
     }
 
+    /// Has the card refuse every request that needs one of its regions, or stops doing so. The kernel
+    /// frees a dying process's keys first, and only then destroys its queue pairs and disconnects. Meeting
+    /// such a key is no violation.
+    pub fn lose_keys(self, lost: bool) {
+        world().cards[self.0].keys_lost = lost;
+    }
+
     /// Pulls the card. Its ids get `DEVICE_REMOVAL`, their peers a disconnect, and its contexts
     /// `IBV_EVENT_DEVICE_FATAL`; nothing is flushed.
     ///

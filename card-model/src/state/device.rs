@@ -18,6 +18,7 @@ pub(crate) struct CardState {
     pub(crate) lock_limit: usize,
     pub(crate) pinned: usize,
     pub(crate) silent: bool,
+    pub(crate) keys_lost: bool,
     pub(super) profile: Profile,
     /// librdmacm's context, while the card is plugged in.
     pub(super) shared_context: Option<Key>,
@@ -88,6 +89,7 @@ impl World {
             lock_limit: usize::MAX,
             pinned: 0,
             silent: false,
+            keys_lost: false,
             profile,
             shared_context: None,
             // Locally administered, with room below for the ports' numbers.

@@ -137,6 +137,10 @@ impl World {
         self.qps[key].peer.filter(|&peer| self.qps[peer].is_ready())
     }
 
+    fn has_lost_keys(&self, key: Key) -> bool {
+        self.cards[self.qps[key].place.card].keys_lost
+    }
+
     /// The requester's bytes of a send.
     fn near_bytes(&mut self, key: Key, number: u64, send: &Send) -> Option<Spans> {
         if send.flags & IBV_SEND_INLINE != 0 {
@@ -152,6 +156,9 @@ impl World {
 
     /// The responder's bytes of a send, which must be next in line if it lands in a receive.
     fn far_bytes(&self, peer: Key, send: &Send) -> Result<Spans, Rule> {
+        if send.remote.length > 0 && self.has_lost_keys(peer) {
+            return Err(Rule::AccessAfterDeregistration);
+        }
         let (peer, domain) = (&self.qps[peer], self.qps[peer].settings.domain);
         if !send.is_send() {
             let access = if send.is_read() { Access::RemoteRead } else { Access::RemoteWrite };
@@ -217,11 +224,10 @@ impl World {
                 IBV_WC_REM_OP_ERR
             }
             _ => {
-                self.violate(
-                    peer,
-                    rule,
-                    format!("opcode {} on remote {:x?}", send.opcode, send.remote),
-                );
+                if !self.has_lost_keys(peer) {
+                    let detail = format!("opcode {} on remote {:x?}", send.opcode, send.remote);
+                    self.violate(peer, rule, detail);
+                }
                 self.raise_on(peer, IBV_EVENT_QP_ACCESS_ERR);
                 IBV_WC_REM_ACCESS_ERR
             }

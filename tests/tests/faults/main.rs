@@ -1,8 +1,10 @@
 //! The contract under real faults, on sockets and on an RDMA device. Counts are scaled down unless
 //! `RINGWAY_TEST_FULL=1`.
 
+mod background;
 #[path = "../common/crowds.rs"]
 mod crowds;
+mod endings;
 mod environment;
 mod flow;
 mod fork;
@@ -11,15 +13,20 @@ mod fork_memory;
 mod fork_tasks;
 mod listening;
 mod loop_shortages;
+#[allow(dead_code, reason = "some of it is for the model")]
+mod names;
 mod peers;
 mod receiving;
 mod signals;
 mod teardown;
 
+use background::*;
 use crowds::*;
+use endings::*;
 use environment::*;
 use flow::*;
 use fork::*;
+use names::*;
 use peers::*;
 use receiving::*;
 use ringway_tests::scenarios;
@@ -51,7 +58,17 @@ scenarios!([sockets, device]:
     a_landing_buffer_can_be_taken_back_before_the_receive,
     a_forgotten_borrow_is_let_go_of_by_any_later_look,
 );
+scenarios!([sockets, device]:
+    a_peer_that_dies_while_its_payloads_are_fetched_is_lost,
+    a_dropped_receiver_is_noticed_behind_messages_that_are_not_read,
+    a_close_keeps_its_outcome_when_the_receiver_is_dropped,
+    a_waker_that_blocks_or_panics_holds_up_nobody_else,
+    a_subscriber_that_blocks_or_panics_holds_up_no_connection,
+    no_thread_of_the_library_is_ever_open_to_signals,
+);
+scenarios!([tcp]: a_name_is_reached_although_its_first_address_is_silent);
 scenarios!([tcp, device]:
+    an_owner_that_panics_lets_the_close_and_the_exit_finish,
     a_receive_that_lacks_memory_can_be_repeated,
     a_stream_of_messages_goes_on_after_a_lack_of_memory,
     a_lack_of_memory_does_not_hide_that_the_sender_is_lost,

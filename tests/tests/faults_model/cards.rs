@@ -56,3 +56,37 @@ pub(crate) fn a_card_pulled_at_any_point_wakes_everyone_and_works_on_its_return(
     }
     flood_both_ways(t.pair(), &Traffic::new(seed(), Sizes::Mixed), 50);
 }
+
+/// As a process does that is killed, whichever request meets the missing key.
+pub(crate) fn a_peer_that_loses_its_keys_before_it_hangs_up_is_lost(t: &Target) {
+    for reads in [true, false] {
+        let (mut dying, mut conn) = t.pair_with(&t.config().liveness(4 * PATIENCE));
+        if reads {
+            dying.send(&[1; 100_000]).unwrap();
+            conn.peek().unwrap();
+        }
+        t.fabric().card(1).lose_keys(true);
+        if !reads {
+            conn.send(b"into its ring or its receive").unwrap();
+        }
+        let meanwhile = conn.recv_timeout(Duration::from_millis(50));
+        assert!(meanwhile.is_err_and(|error| error.kind() != ErrorKind::Protocol));
+        dying.abort();
+        assert_fails(conn.recv_timeout(PATIENCE), ErrorKind::PeerLost, &[]);
+        assert_fails(conn.close(), ErrorKind::PeerLost, &[]);
+        t.fabric().card(1).lose_keys(false);
+    }
+}
+
+pub(crate) fn a_connection_event_that_lacks_memory_is_read_later(t: &Target) {
+    let (mut a, mut b) = t.pair();
+    let events_read = || t.fabric().calls()["rdma_get_cm_event"];
+    let before = events_read();
+    (1..=3).for_each(|nth| t.fabric().fail("rdma_get_cm_event", nth, libc::ENOMEM));
+    // This has the background thread look at the connection.
+    a.finish().unwrap();
+    ringway_tests::eventually("the events are read again", || events_read() > before + 3);
+    assert!(b.recv_timeout(PATIENCE).unwrap().is_none());
+    b.send(b"it works").unwrap();
+    assert_eq!(&a.recv_timeout(PATIENCE).unwrap().unwrap()[..], b"it works");
+}

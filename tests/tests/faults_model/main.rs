@@ -6,12 +6,21 @@
 #[path = "../../../card-model/tests/common/mod.rs"]
 mod verbs;
 
+#[allow(dead_code, reason = "some of it is for real threads and processes")]
+#[path = "../faults/background.rs"]
+mod background;
 mod cards;
 #[allow(dead_code, reason = "some of it needs a second process")]
 #[path = "../common/crowds.rs"]
 mod crowds;
+#[allow(dead_code, reason = "some of it is for real processes")]
+#[path = "../faults/endings.rs"]
+mod endings;
 #[path = "../faults/flow.rs"]
 mod flow;
+#[allow(dead_code, reason = "some of it is for TCP")]
+#[path = "../faults/names.rs"]
+mod names;
 #[path = "../rogue_sockets/padding.rs"]
 mod padding;
 #[path = "../faults/receiving.rs"]
@@ -24,9 +33,12 @@ mod teardown;
 #[path = "../rogue_sockets/wire.rs"]
 mod wire;
 
+use background::*;
 use cards::*;
 use crowds::*;
+use endings::*;
 use flow::*;
+use names::*;
 use receiving::*;
 use ringway_tests::scenarios;
 use rogue::*;
@@ -51,6 +63,12 @@ scenarios!([roce_write, e810_send]:
     a_lack_of_memory_does_not_hide_that_the_sender_is_lost,
     a_ring_message_over_the_maximum_is_not_delivered,
     padding_is_zero_whatever_the_ring_held,
+    a_dropped_receiver_is_noticed_behind_messages_that_are_not_read,
+    a_close_keeps_its_outcome_when_the_receiver_is_dropped,
+    an_owner_that_panics_lets_the_close_and_the_exit_finish,
+    a_name_is_reached_although_its_first_card_is_silent,
+    a_peer_that_loses_its_keys_before_it_hangs_up_is_lost,
+    a_connection_event_that_lacks_memory_is_read_later,
     a_garbled_request_is_rejected_unseen,
     a_garbled_answer_fails_the_connect,
     requests_that_wait_are_bounded_in_number,

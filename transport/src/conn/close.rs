@@ -13,13 +13,16 @@ use super::End;
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::lock;
 use crate::os::poll::{WaitSet, earlier};
-use crate::service::{ExitHold, Next, Task, is_exiting};
+use crate::service::{ExitHold, Next, Task, is_exiting, wake};
 
 /// No descriptor tells of an acknowledgement, so delivery is looked at after a quarter of the time
 /// that it has taken so far, within these bounds.
 const FIRST_LOOK: Duration = Duration::from_micros(100);
 const LOOK_WHILE_AWAITED: Duration = Duration::from_millis(50);
 const LOOK_OTHERWISE: Duration = Duration::from_secs(1);
+/// How often a task may panic before its back end is left as it is. The first may be anywhere, which
+/// leaves two tries to hang up.
+const MAX_PANICS: u32 = 3;
 
 #[derive(Default)]
 pub(super) struct Ending {
@@ -31,12 +34,22 @@ pub(super) struct Ending {
 struct State {
     /// Which halves are closed, by `Half`.
     closed: [bool; 2],
-    /// Set while someone waits for the outcome, with their own deadline if they have one.
-    awaited: Option<Option<Instant>>,
+    close: Close,
     /// Whether what has been closed so far was delivered.
     outcome: Option<Result<()>>,
     waker: Option<Waker>,
     hold: Option<ExitHold>,
+}
+
+/// How far the application's `close` has come.
+#[derive(Clone, Default)]
+enum Close {
+    #[default]
+    NotCalled,
+    /// With its own deadline, if it has one.
+    Waiting(Option<Instant>),
+    /// Its outcome, which stays when the other half closes before the caller has seen it.
+    Done(Result<()>),
 }
 
 impl End {
@@ -55,23 +68,31 @@ impl End {
     pub(crate) fn begin_close(&self, timeout: Option<Duration>) -> Result<()> {
         self.common.birth.check()?;
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        lock(&self.ending.state).awaited = Some(deadline);
+        let mut state = lock(&self.ending.state);
+        state.close = state.outcome.clone().map_or(Close::Waiting(deadline), Close::Done);
         self.common.job.kick();
         Ok(())
     }
 
     /// The outcome, after `begin_close`.
     pub(crate) fn poll_close(&self, waker: &Waker) -> Poll<Result<()>> {
+        // The background thread takes this lock, so wakers are cloned and dropped outside it.
+        let waker = waker.clone();
         let mut state = lock(&self.ending.state);
-        state.waker = Some(waker.clone());
-        state.outcome.clone().map_or(Poll::Pending, Poll::Ready)
+        if let Close::Done(outcome) = &state.close {
+            return Poll::Ready(outcome.clone());
+        }
+        let earlier_waker = state.waker.replace(waker);
+        drop(state);
+        drop(earlier_waker);
+        Poll::Pending
     }
 
     pub(crate) fn close(&self, timeout: Option<Duration>) -> Result<()> {
         self.begin_close(timeout)?;
         let mut state = lock(&self.ending.state);
         loop {
-            if let Some(outcome) = &state.outcome {
+            if let Close::Done(outcome) = &state.close {
                 return outcome.clone();
             }
             state = self.ending.settled.wait(state).unwrap_or_else(PoisonError::into_inner);
@@ -87,28 +108,27 @@ pub(super) struct Keeper {
     /// When the linger time began to count.
     lingering: Option<Instant>,
     hung_up: bool,
+    panics: u32,
 }
 
 impl Keeper {
     pub(super) fn new(end: Arc<End>) -> Self {
-        Self { end, progress: None, lingering: None, hung_up: false }
+        Self { end, progress: None, lingering: None, hung_up: false, panics: 0 }
     }
 
     /// The outcome, or when to look again.
-    fn look_at_delivery(
-        &mut self,
-        awaited: Option<Option<Instant>>,
-    ) -> Result<Result<()>, Instant> {
+    fn look_at_delivery(&mut self, close: &Close) -> Result<Result<()>, Instant> {
         let (common, now) = (&self.end.common, Instant::now());
         let undelivered = common.fault().is_none().then(|| self.end.driver.undelivered()).flatten();
         let Some(progress) = undelivered else { return Ok(self.outcome()) };
         self.progress = self.progress.filter(|(known, _)| *known == progress);
         let (_, since) = *self.progress.get_or_insert((progress, now));
-        if awaited.is_none() && !is_exiting() {
+        if !matches!(close, Close::Waiting(_)) && !is_exiting() {
             return Err(now + ((now - since) / 4).clamp(FIRST_LOOK, LOOK_OTHERWISE));
         }
         let still = now - since.max(*self.lingering.get_or_insert(now));
-        if still < self.end.linger && awaited.flatten().is_none_or(|deadline| now < deadline) {
+        let timed_out = matches!(close, Close::Waiting(Some(deadline)) if *deadline <= now);
+        if still < self.end.linger && !timed_out {
             return Err(now + (still / 4).clamp(FIRST_LOOK, LOOK_WHILE_AWAITED));
         }
         let text = format!(
@@ -134,12 +154,18 @@ impl Keeper {
     fn settle(&mut self, closed: [bool; 2], outcome: Result<()>) {
         let mut state = lock(&self.end.ending.state);
         if state.closed == closed {
-            (state.outcome, state.awaited, state.hold) = (Some(outcome), None, None);
+            if matches!(state.close, Close::Waiting(_)) {
+                state.close = Close::Done(outcome.clone());
+            }
+            state.outcome = Some(outcome);
+            state.hold = None;
             (self.progress, self.lingering) = (None, None);
             let waker = state.waker.take();
             drop(state);
             self.end.ending.settled.notify_all();
-            waker.into_iter().for_each(Waker::wake);
+            if let Some(waker) = waker {
+                wake(waker);
+            }
         }
     }
 }
@@ -147,9 +173,9 @@ impl Keeper {
 impl Task for Keeper {
     fn run(&mut self, waits: &mut WaitSet) -> Next {
         let end = self.end.clone();
-        let (closed, awaited, settled) = {
+        let (closed, close, settled) = {
             let state = lock(&end.ending.state);
-            (state.closed, state.awaited, state.outcome.is_some())
+            (state.closed, state.close.clone(), state.outcome.is_some())
         };
         let mut over = closed == [true; 2] && settled;
         let (mut deadline, mut outcome) = (None, None);
@@ -157,7 +183,7 @@ impl Task for Keeper {
             deadline = end.driver.attend(waits);
         }
         if closed[Half::Send as usize] && !settled {
-            match self.look_at_delivery(awaited) {
+            match self.look_at_delivery(&close) {
                 Ok(found) => (outcome, over) = (Some(found), closed == [true; 2]),
                 Err(again) => deadline = earlier(deadline, Some(again)),
             }
@@ -179,4 +205,16 @@ impl Task for Keeper {
         }
         if over && self.hung_up { Next::Done } else { Next::Wait(deadline) }
     }
+
+    /// With the connection failed, the next run asks nothing of the back end but to hang up, and then
+    /// gives `close` and the exit their outcome.
+    fn handle_panic(&mut self, error: Error) -> Next {
+        self.end.common.fail(error);
+        self.panics += 1;
+        self.hung_up |= self.panics >= MAX_PANICS;
+        Next::Wait(Some(Instant::now()))
+    }
 }
+
+#[cfg(test)]
+mod tests;

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use ringway_verbs_sys::*;
@@ -16,7 +16,8 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netlink};
 
 use crate::error::{Context as _, Error, Result};
 use crate::os::device::{Context, DeviceList};
-use crate::os::process::Birth;
+use crate::os::log;
+use crate::os::process::{Birth, spawn_without_signals};
 
 /// How often the device list is read again. The kernel announces devices at once, but not into
 /// every container, and before udev has made their nodes usable.
@@ -138,11 +139,11 @@ impl Events {
         };
         let (queue, filled) = Default::default();
         let shared = Arc::new(Shared { queue, filled, ready: flag()?, stop: flag()? });
+        // Without the kernel's announcements, a new device is found by the next rescan.
         let mut watcher =
             Watcher { shared: shared.clone(), hotplug: hotplug().ok(), open: Vec::new() };
         watcher.open_new(&DeviceList::new()?);
-        let thread = thread::Builder::new().name("ringway-fabric".into()).spawn(|| watcher.run());
-        let thread = Some(thread.cannot("start a thread to watch the RDMA devices")?);
+        let thread = Some(spawn_without_signals("ringway-fabric", || watcher.run())?);
         Ok(Self { shared, thread, birth: Birth::here() })
     }
 
@@ -215,7 +216,8 @@ impl Shared {
 
     fn push(&self, kind: EventKind, device: String, port: Option<u8>) {
         let event = Event { kind, device, port };
-        tracing::info!("{event}");
+        let logged = event.clone();
+        log::defer(tracing::Level::INFO, move || tracing::info!("{logged}"));
         let mut queue = self.lock();
         if queue.len() >= BACKLOG
             && let Some(oldest) = queue.iter().position(|queued| *queued == event)
@@ -230,6 +232,7 @@ impl Shared {
     fn pop(&self, queue: &mut VecDeque<Event>) -> Option<Event> {
         let event = queue.pop_front()?;
         if queue.is_empty() {
+            // It fails only when the flag is down already.
             let _ = rustix::io::read(&self.ready, &mut [0; 8]);
         }
         Some(event)
@@ -289,7 +292,7 @@ impl Watcher {
         let ours = [Some(&self.shared.stop), self.hotplug.as_ref()].into_iter().flatten();
         let all = ours.map(AsFd::as_fd).chain(devices);
         let mut fds: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        // A signal only causes an early look.
+        // A failure only causes an early look.
         let _ = poll(&mut fds, Some(&RESCAN));
         fds[0].revents().is_empty()
     }

@@ -5,12 +5,14 @@
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
+use tracing::Level;
 
 use super::device::Device;
 use super::problem::{Problem, ProblemKind};
 use super::system::{DEVICES, System};
 use crate::error::{Error, Result};
 use crate::os::device::{DeviceList, interface_addresses};
+use crate::os::log;
 
 const VERBS_NODES: &str = "sys/class/infiniband_verbs";
 
@@ -47,8 +49,9 @@ pub fn survey() -> Survey {
     };
     devices.sort_by(|a, b| a.name().cmp(b.name()));
     let survey = Survey::explain(&system, library, devices, &failures);
-    for problem in &survey.problems {
-        tracing::debug!(%problem, "RDMA set-up problem");
+    for problem in survey.problems.iter().cloned() {
+        // The background thread comes here to explain why it refuses a client.
+        log::defer(Level::DEBUG, move || tracing::debug!(%problem, "RDMA set-up problem"));
     }
     survey
 }

@@ -5,12 +5,14 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
+use tracing::Level;
+
 use super::loans::Loans;
 use crate::address::Address;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
-use crate::os::lock;
 use crate::os::process::Birth;
+use crate::os::{lock, log};
 use crate::pool::Pool;
 use crate::service::Job;
 use crate::wire::handshake::Terms;
@@ -132,7 +134,8 @@ impl Common {
         self.shut();
         if first {
             if fault.kind() != ErrorKind::PeerLost || !self.peer_stopped() {
-                tracing::info!(%fault, "connection failed");
+                let fault = fault.clone();
+                log::defer(Level::INFO, move || tracing::info!(%fault, "connection failed"));
             }
             self.job.kick();
         }

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 
+use super::race::race;
 use super::{Link, rdma, shm, tcp};
 use crate::address::{Address, Backend};
 use crate::config::Config;
@@ -24,6 +25,8 @@ struct Waiting {
     until: Option<Instant>,
     /// Completes "timed out while ...".
     stage: String,
+    /// The attempt that was polled last is about to send its request.
+    committed: bool,
 }
 
 /// How a handshake gives up its turn. It may be resumed early, so it checks again.
@@ -41,8 +44,28 @@ impl Pause {
     }
 
     pub(super) async fn nap(&self, time: Duration) {
-        lock(&self.0).until = Some(Instant::now() + time);
+        self.resume_by(Instant::now() + time);
         Self::give_way().await;
+    }
+
+    pub(super) fn resume_by(&self, deadline: Instant) {
+        let mut waiting = lock(&self.0);
+        waiting.until = earlier(waiting.until, Some(deadline));
+    }
+
+    pub(super) fn forget_waits(&self) {
+        let mut waiting = lock(&self.0);
+        waiting.waits = WaitSet::default();
+        waiting.until = None;
+    }
+
+    /// An attempt calls this before it sends its request. Those at other addresses rest until it ends.
+    pub(super) fn commit(&self) {
+        lock(&self.0).committed = true;
+    }
+
+    pub(super) fn take_commitment(&self) -> bool {
+        std::mem::take(&mut lock(&self.0).committed)
     }
 
     async fn give_way() {
@@ -74,10 +97,7 @@ impl Dial {
     /// Goes as far as it can. It must not be called again once it has given a link or an error.
     pub(crate) fn step(&mut self) -> Result<Option<Link>> {
         self.birth.check()?;
-        {
-            let mut waiting = lock(&self.pause.0);
-            (waiting.waits, waiting.until) = (WaitSet::default(), None);
-        }
+        self.pause.forget_waits();
         let error = match self.handshake.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(Ok(link)) => return Ok(Some(link)),
             Poll::Ready(Err(error)) => error,
@@ -113,24 +133,24 @@ async fn connect(address: Address, config: Config, pause: Pause) -> Result<Link>
             "port 0 is for listeners; connect to the port that the listener got",
         ));
     }
-    let mut first_error = None;
-    for to in resolve(&address, &pause).await? {
-        if config.source.is_some_and(|source| source.is_ipv4() != to.is_ipv4()) {
-            continue;
-        }
-        let result = match address.backend() {
-            Backend::Rdma => rdma::connect(to, &config, &pause).await,
-            _ => tcp::connect(to, &config, &pause).await,
-        };
-        match result.as_ref().map_err(Error::kind) {
-            Err(ErrorKind::Refused | ErrorKind::Unreachable | ErrorKind::Unavailable) => {
-                first_error = first_error.or(result.err());
-            }
-            _ => return result,
-        }
+    let mut addresses = resolve(&address, &pause).await?;
+    addresses.retain(|to| config.source.is_none_or(|source| source.is_ipv4() == to.is_ipv4()));
+    if addresses.is_empty() {
+        return Err(Error::invalid("Config::source is of another IP version than the address"));
     }
-    let mismatch = || Error::invalid("Config::source is of another IP version than the address");
-    Err(first_error.unwrap_or_else(mismatch))
+    let (backend, has_choice) = (address.backend(), addresses.len() > 1);
+    let (config, pause) = (&config, &pause);
+    let attempt = |to| async move {
+        if backend != Backend::Rdma {
+            return tcp::connect(to, config, pause).await;
+        }
+        if has_choice {
+            rdma::probe(to, config, pause).await?;
+        }
+        pause.commit();
+        rdma::connect(to, config, pause).await
+    };
+    race(addresses, config.connect_timeout, pause, attempt).await
 }
 
 /// The system's resolver blocks and cannot be cancelled, so it gets a thread of its own.

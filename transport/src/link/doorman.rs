@@ -286,4 +286,9 @@ impl<S: Stream> Task for Doorman<S> {
         waits.add(self.epoll.clone(), READABLE);
         Next::Wait(earlier(earlier(wake, self.rest_until), self.next_deadline()))
     }
+
+    fn handle_panic(&mut self, error: Error) -> Next {
+        self.lobby.close(error);
+        Next::Done
+    }
 }

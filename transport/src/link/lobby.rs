@@ -5,14 +5,16 @@ use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use tracing::Level;
+
 use super::Link;
 use crate::address::Address;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
-use crate::os::lock;
 use crate::os::poll::{SharedFd, Signal};
 use crate::os::process::Birth;
 use crate::os::socket;
+use crate::os::{lock, log};
 use crate::service::Job;
 use crate::wire::handshake::{Greeting, RdmaMode, Verdict};
 use crate::wire::named_features::{NamedFeatures, check_requirements};
@@ -188,7 +190,8 @@ impl Lobby {
     /// The answer for a client that cannot be let in. Only what is wrong on our side reaches the
     /// application: a stranger must not end its loop.
     pub(super) fn refuse(&self, error: Error) -> Greeting {
-        tracing::info!(%error, "refused a client");
+        let logged = error.clone();
+        log::defer(Level::INFO, move || tracing::info!(error = %logged, "refused a client"));
         let answer = Greeting::refusal(&error);
         if error.kind() == ErrorKind::ResourceLimit {
             self.report(error);

@@ -12,6 +12,7 @@ mod info;
 pub(crate) mod inherited;
 mod loans;
 mod lobby;
+mod race;
 mod rdma;
 mod shm;
 mod stream_handshake;

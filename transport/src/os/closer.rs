@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 
-use super::lock;
 use super::process::{PerProcess, spawn_quiet};
+use super::{lock, log};
 
 /// The most closes that wait at once. Honest peers cause none that wait, and this many sleeping
 /// threads cost about 1 MiB.
@@ -47,7 +47,9 @@ impl State {
         match spawn_quiet("ringway-close", close_all) {
             Ok(()) => self.threads += 1,
             // The descriptor stays queued for the next thread that starts or comes free.
-            Err(error) => tracing::warn!(%error, "cannot close a peer's descriptor yet"),
+            Err(error) => log::defer(tracing::Level::WARN, move || {
+                tracing::warn!(%error, "cannot close a peer's descriptor yet");
+            }),
         }
     }
 }

@@ -1,10 +1,12 @@
 //! Owned handles for what the system and the verbs libraries give us. All of the crate's `unsafe`
 //! lives here, behind safe types.
 
+pub(crate) mod callbacks;
 pub(crate) mod closer;
 pub(crate) mod cm;
 pub(crate) mod descriptors;
 pub(crate) mod device;
+pub(crate) mod log;
 pub(crate) mod pages;
 pub(crate) mod poll;
 pub(crate) mod process;

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::sync::{Mutex, Once};
+use std::thread::JoinHandle;
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -84,22 +85,61 @@ pub(crate) fn at_exit(hook: extern "C" fn()) {
 
 /// Starts a thread that takes no signals, and may run wherever the main thread may.
 pub(crate) fn spawn_quiet(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
-    let spawned = std::thread::Builder::new().name(name.into()).spawn(|| {
-        // SAFETY: the set is initialised by `sigfillset` before it is read.
-        unsafe {
-            let mut all = std::mem::zeroed();
-            libc::sigfillset(&raw mut all);
-            libc::pthread_sigmask(libc::SIG_BLOCK, &raw const all, std::ptr::null_mut());
-        }
-        // The creator may be pinned to a core on which it spins.
+    let unpinned = || {
+        // The creator may be pinned to a core on which it spins. Sharing that core is only slower, so
+        // a refusal does not matter.
         if let Ok(cores) = rustix::thread::sched_getaffinity(Some(rustix::process::getpid())) {
             let _ = rustix::thread::sched_setaffinity(None, &cores);
         }
         body();
-    });
-    spawned.map(drop).map_err(|cause| {
+    };
+    spawn_without_signals(name, unpinned).map(drop)
+}
+
+/// Starts a thread with all signals blocked. It inherits that mask from its creator, since a thread that
+/// blocked them itself would take signals until it first runs.
+pub(crate) fn spawn_without_signals<T: Send + 'static>(
+    name: &str,
+    body: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>> {
+    let builder = std::thread::Builder::new().name(name.into());
+    // SAFETY: an all-zero set is valid, and `sigfillset` writes only to it.
+    let all = unsafe {
+        let mut all = std::mem::zeroed();
+        libc::sigfillset(&raw mut all);
+        all
+    };
+    let usual = change_signal_mask(libc::SIG_BLOCK, &all);
+    let spawned = builder.spawn(body);
+    change_signal_mask(libc::SIG_SETMASK, &usual);
+    spawned.map_err(|cause| {
         Error::os("start a thread", cause).explained(ErrorKind::ResourceLimit, "see `ulimit -u`")
     })
+}
+
+/// For a thread that runs the application's code: unblocks the signals that concern this very thread,
+/// so that crash handlers, debuggers, sandboxes and profilers work in it.
+pub(crate) fn allow_own_signals() {
+    use libc::{SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV, SIGSYS, SIGTRAP};
+    // SAFETY: an all-zero set is valid and empty, and `sigaddset` writes only to it.
+    let own = unsafe {
+        let mut own = std::mem::zeroed();
+        for signal in [SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV, SIGSYS, SIGTRAP] {
+            libc::sigaddset(&raw mut own, signal);
+        }
+        own
+    };
+    change_signal_mask(libc::SIG_UNBLOCK, &own);
+}
+
+/// Changes this thread's mask, and returns the old one.
+fn change_signal_mask(how: libc::c_int, set: &libc::sigset_t) -> libc::sigset_t {
+    // SAFETY: both sets are valid. The call fails only for an unknown `how`.
+    unsafe {
+        let mut old = std::mem::zeroed();
+        libc::pthread_sigmask(how, set, &raw mut old);
+        old
+    }
 }
 
 /// A number that others are unlikely to pick. It is no secret.

@@ -160,7 +160,9 @@ impl Drop for Registration {
         let errno = self.handle.destroy(|api, mr| unsafe { (api.ibv_dereg_mr)(mr) }).unwrap_or(0);
         // EIO: the device is gone, and the kernel has already let go of the pages.
         if errno != 0 && errno != libc::EIO {
-            tracing::warn!(errno, "ibv_dereg_mr failed; its memory is never freed");
+            super::log::defer(tracing::Level::WARN, move || {
+                tracing::warn!(errno, "ibv_dereg_mr failed; its memory is never freed");
+            });
             std::mem::forget(self.pages.clone());
         }
     }

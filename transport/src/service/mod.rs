@@ -1,5 +1,8 @@
 //! The background thread: one per process, started on first need, which runs the tasks that it is
 //! handed. It is never on the path of a message that the application is there to move itself.
+//!
+//! Invariant: it runs none of the application's code, which could block it or unwind through it. Tasks
+//! hand wakers to [`wake`], and log through `os::log`.
 
 mod exit;
 
@@ -7,11 +10,13 @@ use std::collections::{BTreeSet, HashMap};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 pub(crate) use exit::{ExitHold, is_exiting};
 
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::callbacks::Callbacks;
 use crate::os::lock;
 use crate::os::poll::{Epoll, Signal, WaitSet, earlier, remaining};
 use crate::os::process::{Birth, PerProcess, spawn_quiet};
@@ -21,10 +26,22 @@ const UNWATCHED_PERIOD: Duration = Duration::from_millis(50);
 /// The token of the thread's own signal. Tasks count from 1.
 const KICKED: u64 = 0;
 
+static WAKERS: Callbacks = Callbacks::new("ringway-wake");
+
+/// For a task: has `waker` woken and dropped on another thread.
+pub(crate) fn wake(waker: Waker) {
+    WAKERS.push(|| waker.wake());
+}
+
 /// Work that never blocks. It may be run at any time, so it looks for itself what there is to do.
 pub(crate) trait Task: Send + 'static {
     /// Does what can be done now, and puts the descriptors that it waits for into `waits`.
     fn run(&mut self, waits: &mut WaitSet) -> Next;
+
+    /// `run` has panicked. The task must see to it that whoever depends on it gets `error`.
+    fn handle_panic(&mut self, _error: Error) -> Next {
+        Next::Done
+    }
 }
 
 pub(crate) enum Next {
@@ -111,7 +128,8 @@ impl Service {
         let mut timers = Timers::default();
         let mut due = Vec::new();
         loop {
-            self.epoll.wait(remaining(timers.first()), |token| due.push(token));
+            let deadline = earlier(timers.first(), WAKERS.supervise());
+            self.epoll.wait(remaining(deadline), |token| due.push(token));
             if due.contains(&KICKED) {
                 // Cleared first, so a kick after the list is taken raises it again.
                 self.signal.clear();
@@ -135,7 +153,11 @@ impl Service {
         let Some(running) = &mut *lock(&slot) else { return Next::Done };
         let mut waits = WaitSet::default();
         // One task's bug must not stop the others.
-        let next = catch_unwind(AssertUnwindSafe(|| running.task.run(&mut waits)));
+        let next = catch_unwind(AssertUnwindSafe(|| running.task.run(&mut waits))).or_else(|_| {
+            let text = "a background task has panicked, which is a bug in Ringway";
+            let error = Error::new(ErrorKind::Other, text);
+            catch_unwind(AssertUnwindSafe(|| running.task.handle_panic(error)))
+        });
         let Ok(Next::Wait(deadline)) = next else { return Next::Done };
         match self.epoll.update(id, &mut running.watched, &waits) {
             Ok(()) => Next::Wait(deadline),
@@ -148,7 +170,7 @@ impl Service {
         if let Some(mut running) = lock(&slot).take() {
             // Watching nothing cannot fail.
             let _ = self.epoll.update(id, &mut running.watched, &WaitSet::default());
-            // A task may hold the application's values, whose drop may panic.
+            // The panic hook has reported it, and nobody depends on the task any more.
             let _ = catch_unwind(AssertUnwindSafe(|| drop(running)));
         }
     }

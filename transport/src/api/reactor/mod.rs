@@ -51,6 +51,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use crate::api::Roster;
 use crate::config::Wait;
 use crate::error::{Context as _, Error, ErrorKind, Result};
+use crate::os::process::{allow_own_signals, spawn_without_signals};
 
 trait Handler<S>: FnMut(&mut Context<'_, S>, &mut S, Event<'_>) {}
 
@@ -158,6 +159,7 @@ fn spawn_on(
 ) -> Result<JoinHandle<Result<()>>> {
     let (report, pinned) = mpsc::channel();
     let body = move || {
+        allow_own_signals();
         let mut only = CpuSet::new();
         only.set(core);
         let pinned = sched_setaffinity(None, &only).cannot(format_args!("run on core {core}"));
@@ -165,10 +167,7 @@ fn spawn_on(
         IN_REACTOR.set(true);
         pinned.and_then(|()| work())
     };
-    let thread = std::thread::Builder::new().name(format!("ringway-core{core}")).spawn(body);
-    let thread = thread.map_err(|cause| {
-        Error::os("start a thread", cause).explained(ErrorKind::ResourceLimit, "see `ulimit -u`")
-    })?;
+    let thread = spawn_without_signals(&format!("ringway-core{core}"), body)?;
     pinned.recv().unwrap_or(Ok(())).map(|()| thread)
 }
 
@@ -178,6 +177,8 @@ fn spawn_on(
 /// - **Callbacks on one core never run concurrently**, nor inside one another, and an established
 ///   connection stays on its core. They must not block: the whole core waits for them.
 /// - A panic in a callback aborts that connection alone. The handler is used again afterwards.
+/// - Its threads block all signals but those of their own faults and `SIGPROF`. A thread or a process
+///   that a callback starts inherits that mask.
 /// - On RDMA each core uses a completion vector of its own, one whose interrupt is routed to it if
 ///   there is one. With too few vectors, cores share them evenly.
 ///

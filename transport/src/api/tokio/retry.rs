@@ -1,4 +1,4 @@
-//! Waking a task after a pause, with no descriptor, no new thread and none of the runtime's timers.
+//! Waking a task after a pause, with no descriptor and none of the runtime's timers.
 
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crate::error::Result;
 use crate::os::lock;
 use crate::os::poll::WaitSet;
-use crate::service::{Job, Next, Task};
+use crate::service::{Job, Next, Task, wake};
 
 /// How often a source is looked at while it cannot be watched, as in a poller.
 const PAUSE: Duration = Duration::from_millis(10);
@@ -22,7 +22,9 @@ impl Retry {
     pub(super) fn schedule(&mut self, waker: &Waker) -> Result<()> {
         let job = Job::new()?;
         let slot = self.0.get_or_insert_default();
-        let earlier = lock(slot).replace(waker.clone());
+        // The background thread takes this lock, so wakers are cloned and dropped outside it.
+        let waker = waker.clone();
+        let earlier = lock(slot).replace(waker);
         if earlier.is_none() {
             job.start(WakeUp { at: Instant::now() + PAUSE, slot: slot.clone() });
         }
@@ -42,7 +44,7 @@ impl Task for WakeUp {
         }
         let waker = lock(&self.slot).take();
         if let Some(waker) = waker {
-            waker.wake();
+            wake(waker);
         }
         Next::Done
     }

@@ -37,10 +37,36 @@ const LIKELY_CAUSES: &str = "check that the peer's address is on an RDMA device,
     manager runs; `ringway doctor` tests this side";
 
 pub(in crate::link) async fn connect(
-    mut to: SocketAddr,
+    to: SocketAddr,
     config: &Config,
     pause: &Pause,
 ) -> Result<Link> {
+    let (from, to) = choose_addresses(to, config)?;
+    for mode in [RdmaMode::WriteRing, RdmaMode::SendReceive] {
+        if let Some(link) = attempt(from, to, mode, config, pause).await? {
+            return Ok(link);
+        }
+    }
+    Err(Error::protocol("a refusal of both modes"))
+}
+
+/// Waits until someone listens at `to`, unseen by the listener's application.
+///
+/// rdma_cm tells of nothing between a request and the application's answer, so silence could mean a
+/// busy listener as well as a dead path. A greeting that is no request is refused at once.
+pub(in crate::link) async fn probe(to: SocketAddr, config: &Config, pause: &Pause) -> Result<()> {
+    let (from, to) = choose_addresses(to, config)?;
+    let id = resolve(from, to, config, pause).await?;
+    let _queue = unused_queue(&id, config)?;
+    let no_request = Greeting::denial(Verdict::Refuse, &[]).encode();
+    call(&id, &no_request, Reads::default(), to, pause).await.map(drop)
+}
+
+/// The source, if the settings name one, and the destination.
+fn choose_addresses(
+    mut to: SocketAddr,
+    config: &Config,
+) -> Result<(Option<SocketAddr>, SocketAddr)> {
     path::refuse_loopback(to)?;
     let own_address = |device| path::own_address(device, to.ip());
     let from = match (config.source, config.device.as_deref()) {
@@ -58,12 +84,7 @@ pub(in crate::link) async fn connect(
         address.set_port(0);
         address
     });
-    for mode in [RdmaMode::WriteRing, RdmaMode::SendReceive] {
-        if let Some(link) = attempt(from, to, mode, config, pause).await? {
-            return Ok(link);
-        }
-    }
-    Err(Error::protocol("a refusal of both modes"))
+    Ok((from, to))
 }
 
 /// Gives `None` if the listener insists on the other mode.

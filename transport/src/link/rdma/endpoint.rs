@@ -202,6 +202,8 @@ impl Endpoint {
                 unconfirmed: (!confirmed)
                     .then(|| Instant::now().checked_add(config.connect_timeout)),
                 next_probe: next_beat(config.liveness / 4),
+                refused_at: None,
+                has_unread_events: false,
             }),
             locked_bytes: locked(&outgoing) + locked(&incoming),
         });

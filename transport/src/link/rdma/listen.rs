@@ -16,8 +16,8 @@ use crate::link::lobby::Door;
 use crate::link::stream_handshake::gave_up;
 use crate::link::{Knock, Link, Lobby};
 use crate::os::cm::{Event, Id, IdOption, Reads};
-use crate::os::lock;
 use crate::os::poll::{READABLE, WaitSet};
+use crate::os::{lock, log};
 use crate::service::{Job, Next, Task, next_beat};
 use crate::wire::features::Features;
 use crate::wire::fragment::Fragment;
@@ -147,12 +147,20 @@ impl Task for Porter {
                 self.lobby.close(error);
                 return Next::Done;
             }
-            tracing::warn!(%error, "cannot take a client");
-            self.lobby.report(error);
+            self.lobby.report(error.clone());
+            log::defer(
+                tracing::Level::WARN,
+                move || tracing::warn!(%error, "cannot take a client"),
+            );
             return Next::Wait(Some(Instant::now() + RETRY_PERIOD));
         }
         waits.add(self.id.channel().clone(), READABLE);
         Next::Wait(self.tickets.expire())
+    }
+
+    fn handle_panic(&mut self, error: Error) -> Next {
+        self.lobby.close(error);
+        Next::Done
     }
 }
 

@@ -27,7 +27,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-pub(super) use connect::connect;
+pub(super) use connect::{connect, probe};
 pub(super) use listen::listen;
 pub(crate) use outlet::RdmaOutlet;
 use poster::Poster;
@@ -39,13 +39,18 @@ use super::{Common, Driver};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::cm::{Id, release_removed_devices};
 use crate::os::lock;
-use crate::os::poll::{Alias, READABLE, Signal, WaitSet, earlier};
+use crate::os::poll::{Alias, READABLE, Signal, WaitSet};
 use crate::pool::{Chunk, Pin};
 use crate::service::{Next, next_beat};
 use crate::stats::Stats;
 
-/// How soon the background thread tries again to post what found the send queue full.
+/// How soon the background thread tries again to post what found the send queue full, or to read an
+/// event for which there was no memory.
 const RETRY: Duration = Duration::from_millis(1);
+
+/// The least time that a peer whose device has refused a request gets to disconnect. A dying process
+/// must first unpin all its memory, and may have to wait for a core.
+const LEAST_TIME_TO_DIE: Duration = Duration::from_secs(1);
 
 type Registrar = Box<dyn Fn(&Chunk, Range<usize>) -> Result<Pin> + Send + Sync>;
 
@@ -68,6 +73,10 @@ struct Watch {
     /// On the accepting side, until the client has answered: by when it must.
     unconfirmed: Option<Option<Instant>>,
     next_probe: Option<Instant>,
+    /// When the peer's device was found to have refused a request.
+    refused_at: Option<Instant>,
+    /// The last try to read the connection manager's events lacked memory.
+    has_unread_events: bool,
 }
 
 fn device_removed() -> Error {
@@ -116,6 +125,7 @@ impl Rdma {
 
     /// Reads the connection manager's events. Returns the error that they end the connection with.
     fn serve_events(&self, id: &Id, watch: &mut Watch) -> Option<Error> {
+        watch.has_unread_events = false;
         let lost = |how| Error::new(ErrorKind::PeerLost, format_args!("the peer is lost: {how}"));
         let mut end = None;
         loop {
@@ -134,6 +144,11 @@ impl Rdma {
                     watch.unconfirmed = watch.unconfirmed.map(|_| Some(Instant::now()));
                 }
                 Ok(Some(_)) => {}
+                // librdmacm allocates each event before it reads it, so none is lost.
+                Err(cause) if cause.raw_os_error() == Some(libc::ENOMEM) => {
+                    watch.has_unread_events = true;
+                    return end;
+                }
                 Err(cause) => return Some(fatal_verb_error("read a connection event", cause)),
             }
         }
@@ -146,6 +161,19 @@ impl Rdma {
         }
         end
     }
+
+    /// The kernel frees a dying process's keys first, and disconnects only after that. So a refused
+    /// request is a breach of the protocol only if no disconnect follows within a quarter of the
+    /// liveness time. Returns when that runs out.
+    fn judge_refusal(&self, watch: &mut Watch, events_read_at: Instant) -> Option<Instant> {
+        let refusal = lock(&self.reaper).inbox.state.refusal.clone()?;
+        let time_to_die = (self.common.liveness / 4).max(LEAST_TIME_TO_DIE);
+        let due = watch.refused_at.get_or_insert_with(Instant::now).checked_add(time_to_die)?;
+        if due <= events_read_at {
+            self.common.fail(refusal);
+        }
+        Some(due)
+    }
 }
 
 impl Driver for Rdma {
@@ -156,20 +184,24 @@ impl Driver for Rdma {
     fn attend(&self, waits: &mut WaitSet) -> Option<Instant> {
         let mut watch = lock(&self.watch);
         let id = watch.id.clone()?;
+        let now = Instant::now();
         let end = self.serve_events(&id, &mut watch);
         // Before the verdict, since the peer's last words may tell that it closed in order.
         self.reap();
         if let Some(error) = end {
             self.common.fail(error);
         }
+        let verdict = self.judge_refusal(&mut watch, now);
         let mut poster = lock(&self.poster);
         if watch.next_probe.is_some_and(|due| due <= Instant::now()) {
             poster.probe(&self.common);
             watch.next_probe = next_beat(self.common.liveness / 4);
         }
-        waits.add(id.channel().clone(), READABLE);
-        let retry = poster.is_behind().then(|| Instant::now() + RETRY);
-        earlier(earlier(retry, watch.next_probe), watch.unconfirmed.flatten())
+        if !watch.has_unread_events {
+            waits.add(id.channel().clone(), READABLE);
+        }
+        let retry = (poster.is_behind() || watch.has_unread_events).then(|| Instant::now() + RETRY);
+        [retry, verdict, watch.next_probe, watch.unconfirmed.flatten()].into_iter().flatten().min()
     }
 
     fn undelivered(&self) -> Option<u64> {
@@ -180,10 +212,14 @@ impl Driver for Rdma {
     }
 
     fn hang_up(&self, _: &mut WaitSet) -> Next {
-        if let Some(id) = lock(&self.watch).id.take() {
+        let mut watch = lock(&self.watch);
+        if let Some(id) = &watch.id {
             id.disconnect();
             lock(&self.reaper).tear_down(self);
         }
+        // Only now, so that a call after a panic does all of it again.
+        watch.id = None;
+        drop(watch);
         if self.common.fault().is_some_and(|fault| fault.kind() == ErrorKind::DeviceRemoved) {
             release_removed_devices();
         }
@@ -192,6 +228,7 @@ impl Driver for Rdma {
 
     #[cfg(feature = "tokio")]
     fn register(&self, location: &crate::pool::Location) {
+        // The send or the receive that needs the buffer tries again, and deals with a failure.
         let _ = (self.registrar)(&location.chunk, location.range.clone());
     }
 

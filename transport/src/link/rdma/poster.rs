@@ -295,6 +295,7 @@ impl Poster {
         if awaits_nothing && self.is_confirmed() && self.may_post_other() {
             let (id, flags) = self.number(true);
             let (local, remote) = (Span::new(&self.mirror, 0..0, self.key), self.remote);
+            // A failure is recorded in `common`.
             let _ = self.ring_doorbell(
                 common,
                 &Work { id, opcode: sys::IBV_WR_RDMA_WRITE, flags, immediate: 0, local, remote },

@@ -42,6 +42,9 @@ pub(super) struct State {
     opcode: u32,
     /// Nothing more is taken from a peer that has broken the protocol.
     broken: bool,
+    /// The peer's device has refused a request, which has failed the queue pair. Either the peer broke
+    /// the protocol or it is dying, and the background task waits to see which.
+    pub(super) refusal: Option<Error>,
     tally: Tally,
 }
 
@@ -64,6 +67,7 @@ struct Tally {
     last_send: Option<u64>,
     sends: u64,
     heard_from_peer: bool,
+    refused: bool,
     error: Option<Error>,
 }
 
@@ -77,8 +81,16 @@ impl Reaper {
         let writes = mode == RdmaMode::WriteRing;
         let opcode = if writes { sys::IBV_WC_RECV_RDMA_WITH_IMM } else { sys::IBV_WC_RECV };
         let (receiver, tally) = (Receiver::Reading, Tally::default());
-        let state =
-            State { landing, pulls, finished: false, receiver, opcode, broken: false, tally };
+        let state = State {
+            landing,
+            pulls,
+            finished: false,
+            receiver,
+            opcode,
+            broken: false,
+            refusal: None,
+            tally,
+        };
         let inbox = Inbox { resources: Some(resources), completions: Default::default(), state };
         Self { sleepers: Sleepers::default(), inbox }
     }
@@ -129,7 +141,7 @@ impl State {
     #[inline]
     fn digest(&mut self, completion: &Completion, queue: &Queue, news: &mut News) {
         let result = if completion.status != sys::IBV_WC_SUCCESS {
-            Err(failure(completion.status, queue))
+            self.note_failure(completion.status, queue)
         } else if completion.wr_id & SEND_ID == 0 {
             self.receive(completion, news).inspect_err(|_| self.broken = true)
         } else {
@@ -144,6 +156,22 @@ impl State {
             self.tally.any = true;
             self.tally.error.get_or_insert(error);
         }
+    }
+
+    #[cold]
+    fn note_failure(&mut self, status: u32, queue: &Queue) -> Result<()> {
+        match status {
+            // All that follows a refusal is flushed, which tells nothing new.
+            _ if self.refusal.is_some() => {}
+            // A dead key gives the first for a read or a write, and one of the others for a send.
+            sys::IBV_WC_REM_ACCESS_ERR | sys::IBV_WC_REM_OP_ERR | sys::IBV_WC_REM_INV_REQ_ERR => {
+                self.refusal = Some(failure(status, queue));
+                self.tally.refused = true;
+                self.tally.any = true;
+            }
+            _ => return Err(failure(status, queue)),
+        }
+        Ok(())
     }
 
     #[inline]
@@ -233,6 +261,9 @@ impl State {
         // After the stop, so that an orderly end is never taken for a loss.
         if let Some(error) = tally.error {
             common.fail(error);
+        }
+        if tally.refused {
+            common.job.kick();
         }
         if heard_from_peer && !poster.is_confirmed() {
             poster.confirm(common);

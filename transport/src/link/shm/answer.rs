@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use crate::error::Result;
 use crate::link::lobby::{Lobby, Suspension};
 use crate::link::stream_handshake::{is_too_many_in_flight, send, turn_away};
+use crate::os::log;
 use crate::os::poll::WaitSet;
 use crate::os::unix::UnixSocket;
 use crate::service::{ExitHold, Job, Next, Task};
@@ -64,8 +65,8 @@ impl Task for Retry {
         if is_too_many_in_flight(&error) && Instant::now() < self.deadline {
             return Next::Wait(Some(Instant::now() + RETRY_PERIOD));
         }
-        tracing::info!(%error, "cannot accept");
         turn_away(&self.answer.socket, &Greeting::refusal(&error));
+        log::defer(tracing::Level::INFO, move || tracing::info!(%error, "cannot accept"));
         Next::Done
     }
 }

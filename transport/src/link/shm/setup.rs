@@ -25,6 +25,7 @@ use crate::link::lobby::Door;
 use crate::link::stream_handshake::{Acceptance, Backoff, encode_acceptance, exchange, turn_away};
 use crate::link::{AnyOutlet, Common, Info, Knock, Link, Lobby};
 use crate::os::descriptors::refill_spares;
+use crate::os::log;
 use crate::os::pages::Pages;
 use crate::os::poll::{READABLE, is_ready};
 use crate::os::process::unique;
@@ -73,7 +74,10 @@ impl Drop for SocketFile {
         if self.0.symlink_metadata().is_ok_and(|file| file.ino() == self.1)
             && let Err(error) = std::fs::remove_file(&self.0)
         {
-            tracing::warn!(path = %self.0.display(), %error, "cannot remove the socket file");
+            let path = self.0.clone();
+            log::defer(tracing::Level::WARN, move || {
+                tracing::warn!(path = %path.display(), %error, "cannot remove the socket file");
+            });
         }
     }
 }

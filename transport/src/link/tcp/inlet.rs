@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 
 use ringway_ring::{FRAME_ALIGN, Kind, Look, Reader, Sleep, Wish, frame_size};
 
+use super::input::unread;
 use super::outlet::Piece;
 use super::{Tcp, padding};
 use crate::error::{Error, Result};
@@ -49,6 +50,7 @@ impl TcpInlet {
     /// nothing behind it should be read.
     fn read(&mut self, reader: &mut Reader, upto: Option<usize>) -> Result<bool> {
         let (mut at, size) = (reader.offset(), self.buffer.len());
+        let mut input = lock(&self.tcp.input);
         // After this the longest frame, a quarter of the buffer, always has room.
         if at == self.filled || (at > 0 && self.filled > size / 2) {
             self.buffer.lend_mut(0..self.filled).copy_within(at.., 0);
@@ -56,8 +58,11 @@ impl TcpInlet {
         }
         let end = if self.cautious && self.filled == 0 { CAUTIOUS_READ } else { size };
         let end = upto.map_or(end, |frame| at + frame);
-        let got = self.tcp.read(&mut [IoSliceMut::new(self.buffer.lend_mut(self.filled..end))]);
-        self.filled += got.unwrap_or(0);
+        let room = IoSliceMut::new(self.buffer.lend_mut(self.filled..end));
+        let got = input.read(&self.tcp.socket, &mut [room]);
+        self.filled += got.as_ref().map_or(0, |len| *len);
+        input.unparsed = at..self.filled;
+        let got = self.tcp.after_read(input, got);
         self.cautious &= self.filled == 0;
         self.open(reader, at);
         got.map(|got| got > 0).ok_or_else(|| self.fault())
@@ -70,8 +75,9 @@ impl TcpInlet {
     /// A buffer for the next payload. A lack of memory is not worth waiting out if the stream has
     /// ended before the payload does.
     fn allocate(&self, reader: &Reader, len: usize) -> Result<Buf> {
+        let arrived = || self.filled - reader.offset() + unread(&self.tcp.socket);
         self.tcp.common.pool.landing(len).map_err(|shortage| match self.tcp.common.fault() {
-            Some(fault) if self.filled - reader.offset() + self.tcp.unread() < len => fault.clone(),
+            Some(fault) if arrived() < len => fault.clone(),
             _ => shortage,
         })
     }
@@ -104,7 +110,6 @@ impl Inlet for TcpInlet {
                 Ok(if self.read(reader, upto)? { Refill::Again } else { Refill::Empty })
             }
             Look::Frame(Kind::Finish, _) => Ok(Refill::Finished),
-            // A second one comes only after the finish.
             Look::Frame(Kind::Stop, header) if header.payload_len() == 8 => {
                 reader.advance(header);
                 self.tcp.common.note_peer_stopped();
@@ -131,8 +136,12 @@ impl Inlet for TcpInlet {
         while let left @ 1.. = len + padding(len) - landing.got {
             let payload = &mut landing.buf[landing.got.min(len)..];
             let zeros = &mut [0; FRAME_ALIGN][..left - payload.len()];
+            let mut input = lock(&self.tcp.input);
             let next = self.buffer.lend_mut(0..CAUTIOUS_READ);
-            match self.tcp.read(&mut [payload, zeros, next].map(IoSliceMut::new)) {
+            let got =
+                input.read(&self.tcp.socket, &mut [payload, zeros, next].map(IoSliceMut::new));
+            input.unparsed = 0..got.as_ref().map_or(0, |got| got.saturating_sub(left));
+            match self.tcp.after_read(input, got) {
                 None => {
                     self.landing = Some(landing);
                     return Err(self.fault());

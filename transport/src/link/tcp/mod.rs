@@ -1,24 +1,24 @@
 //! TCP: frames as a byte stream, with each big payload straight after its descriptor.
 //!
 //! A sender must learn that its peer has stopped reading even if nobody on its own side reads up to
-//! the stop frame. So that frame carries a number from the handshake and is always the stream's last,
-//! and it can be recognised at the stream's end without parsing what comes before.
+//! the stop frame. So the background thread searches the unread input for it; see `input`.
 
 mod inlet;
+mod input;
 mod outlet;
 mod setup;
 
-use std::io::IoSliceMut;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
+use input::{Ended, Input};
 use outlet::Outbox;
 pub(crate) use outlet::TcpOutlet;
 use ringway_ring::{FRAME_ALIGN, Header, Kind};
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, Shutdown, sockopt};
+use rustix::net::{self, Shutdown, sockopt};
 pub(super) use setup::{connect, listen};
 
 use super::{Common, Driver};
@@ -31,8 +31,6 @@ use crate::stats::Stats;
 /// A frame with at most 8 bytes of payload.
 type Signoff = [u8; FRAME_ALIGN];
 
-/// How much unread input is looked through for a stop frame while the peer is still there.
-const PEEK_LIMIT: usize = 16 << 10;
 /// Reads of unwanted input in one turn of the background thread.
 const DISCARDS_PER_TURN: usize = 16;
 
@@ -46,76 +44,46 @@ fn padding(len: usize) -> usize {
     len.wrapping_neg() % FRAME_ALIGN
 }
 
-/// Appends `bytes` to the stream whose last bytes are `tail`.
-fn follow(tail: &mut Signoff, bytes: &[u8]) {
-    let new = bytes.len().min(tail.len());
-    tail.copy_within(new.., 0);
-    tail[FRAME_ALIGN - new..].copy_from_slice(&bytes[bytes.len() - new..]);
-}
-
 struct Tcp {
     common: Arc<Common>,
     socket: Arc<OwnedFd>,
     outbox: Mutex<Outbox>,
-    /// The last bytes read. The lock is held across every read.
-    tail: Mutex<Signoff>,
+    input: Mutex<Input>,
     our_stop: Signoff,
-    their_stop: Signoff,
     /// Our receiver has gone, so the background thread throws input away.
     stopped: AtomicBool,
 }
 
 impl Tcp {
-    /// Reads what has come. `None` is the end of the stream, and 0 is nothing yet.
-    fn read(&self, parts: &mut [IoSliceMut<'_>]) -> Option<usize> {
-        let mut tail = lock(&self.tail);
-        let got = match parts {
-            [only] => net::recv(&self.socket, &mut **only, RecvFlags::empty()).map(|(len, _)| len),
-            _ => rustix::io::readv(&self.socket, parts),
-        };
+    /// Passes on what a read has found out, after unlocking the input. Gives the bytes read, or `None`
+    /// at the end of the stream.
+    #[inline]
+    fn after_read(&self, input: MutexGuard<'_, Input>, got: Result<usize, Ended>) -> Option<usize> {
+        self.note_stop(input);
         match got {
-            Err(Errno::AGAIN) => Some(0),
-            Ok(len @ 1..) => {
-                parts.iter().fold(len, |left, part| {
-                    follow(&mut tail, &part[..left.min(part.len())]);
-                    left.saturating_sub(part.len())
-                });
-                if *tail == self.their_stop {
-                    self.common.note_peer_stopped();
-                }
-                Some(len)
-            }
-            Ok(0) | Err(_) => {
-                drop(tail);
-                self.lose_peer(got.err());
+            Ok(len) => Some(len),
+            Err(Ended(cause)) => {
+                self.lose_peer(cause);
                 None
             }
         }
     }
 
-    /// The bytes that wait in the socket.
-    fn unread(&self) -> usize {
-        // It fails only on a listening socket.
-        rustix::io::ioctl_fionread(&self.socket).unwrap_or(0) as usize
+    #[inline]
+    fn note_stop(&self, input: MutexGuard<'_, Input>) {
+        if input.has_found_stop {
+            self.common.note_peer_stopped();
+        }
     }
 
-    /// Looks for the stop frame at the end of the unread input, if that is short enough.
-    fn peek_for_stop(&self, limit: usize) {
-        let tail = lock(&self.tail);
-        let unread = self.unread();
-        if (1..=limit).contains(&unread) && !self.common.peer_stopped() {
-            let (mut bytes, mut tail) = (vec![0; unread], *tail);
-            let peeked = net::recv(&self.socket, &mut bytes[..], RecvFlags::PEEK);
-            follow(&mut tail, &bytes[..peeked.map_or(0, |(len, _)| len)]);
-            if tail == self.their_stop {
-                self.common.note_peer_stopped();
-            }
-        }
+    fn search_for_stop(&self, mut input: MutexGuard<'_, Input>) {
+        input.search(&self.socket);
+        self.note_stop(input);
     }
 
     #[cold]
     fn lose_peer(&self, cause: Option<Errno>) -> Error {
-        self.peek_for_stop(usize::MAX);
+        self.search_for_stop(lock(&self.input));
         self.common.lose_peer(match cause {
             None | Some(Errno::CONNRESET | Errno::PIPE) => {
                 "its process ended, or it aborted the connection".into()
@@ -126,9 +94,13 @@ impl Tcp {
     }
 
     fn discard_input(&self) {
-        let mut sink = [0; 64 << 10];
-        let mut read = |_| self.read(&mut [IoSliceMut::new(&mut sink)]).is_some_and(|len| len > 0);
-        let _ = (0..DISCARDS_PER_TURN).all(&mut read);
+        for _ in 0..DISCARDS_PER_TURN {
+            let mut input = lock(&self.input);
+            let got = input.discard(&self.socket);
+            if self.after_read(input, got).is_none_or(|len| len == 0) {
+                break;
+            }
+        }
     }
 }
 
@@ -145,7 +117,10 @@ impl Driver for Tcp {
             self.discard_input();
             events |= READABLE;
         } else {
-            self.peek_for_stop(PEEK_LIMIT);
+            let input = lock(&self.input);
+            if input.may_search() {
+                self.search_for_stop(input);
+            }
         }
         if lock(&self.outbox).write_in_background(self) {
             events |= WRITABLE;

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, sockopt};
 
 use super::inlet::TcpInlet;
-use super::{Outbox, Tcp, TcpOutlet, signoff};
+use super::{Input, Outbox, Tcp, TcpOutlet, signoff};
 use crate::address::{Address, Backend};
 use crate::config::Config;
 use crate::error::{Context, Error, Result};
@@ -111,6 +111,7 @@ pub(in crate::link) async fn connect(
     if local_addr(&socket)? == to {
         return Err(Error::os("connect", Errno::CONNREFUSED));
     }
+    pause.commit();
     let mut request = config.request(Backend::Tcp, RdmaMode::WriteRing);
     request.address = unique();
     let answer = exchange(&socket, &request, &config.features, &[], pause).await?;
@@ -160,9 +161,8 @@ fn assemble(
         common: common.clone(),
         socket: socket.clone(),
         outbox: Mutex::new(Outbox::new(outgoing.clone())),
-        tail: Mutex::default(),
+        input: Mutex::new(Input::new(signoff(Kind::Stop, Some(theirs.address)), incoming.clone())),
         our_stop: signoff(Kind::Stop, Some(ours.address)),
-        their_stop: signoff(Kind::Stop, Some(theirs.address)),
         stopped: AtomicBool::new(false),
     });
     Ok(Link {

@@ -1,0 +1,98 @@
+//! A back end that panics on the background thread, which nothing public can bring about.
+
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
+use super::*;
+use crate::config::Config;
+use crate::conn::{Rx, Tx, open};
+use crate::link::{Dial, Driver};
+use crate::patience::Patience;
+use crate::stats::Stats;
+use crate::{Connection, Listener};
+
+/// It only catches hangs.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Panics in so many of the background thread's next calls.
+struct Panicking {
+    inner: Arc<dyn Driver>,
+    panics: AtomicU32,
+}
+
+impl Panicking {
+    fn call(&self) -> &dyn Driver {
+        let is_due = self.panics.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok();
+        assert!(!is_due, "the back end panics on purpose");
+        &*self.inner
+    }
+}
+
+impl Driver for Panicking {
+    fn reclaim(&self) {
+        self.inner.reclaim();
+    }
+
+    fn attend(&self, waits: &mut WaitSet) -> Option<Instant> {
+        self.call().attend(waits)
+    }
+
+    fn undelivered(&self) -> Option<u64> {
+        self.call().undelivered()
+    }
+
+    fn hang_up(&self, waits: &mut WaitSet) -> Next {
+        self.call().hang_up(waits)
+    }
+
+    fn count(&self, stats: &mut Stats) {
+        self.inner.count(stats);
+    }
+}
+
+fn connect_with_panics(address: &str, panics: u32) -> (Tx, Rx, Connection) {
+    let (listener, config) = (Listener::bind(address).unwrap(), Config::default());
+    let mut dial = Dial::new(listener.local_addr(), config.clone());
+    let mut peer = None;
+    let mut link = loop {
+        if let Some(link) = dial.step().unwrap() {
+            break link;
+        }
+        peer = peer.or(listener.try_accept().unwrap());
+        std::thread::yield_now();
+    };
+    link.driver = Arc::new(Panicking { inner: link.driver, panics: panics.into() });
+    let (tx, rx) = open(link, &config);
+    (tx, rx, peer.unwrap())
+}
+
+/// The outcome of a close, which is also what lets the process exit.
+fn close(mut tx: Tx) -> Result<()> {
+    let (report, outcome) = std::sync::mpsc::channel();
+    std::thread::spawn(move || report.send(tx.close(None)));
+    outcome.recv_timeout(PATIENCE).expect("the close hangs")
+}
+
+#[test]
+fn a_panic_ends_that_connection_alone_and_wakes_both_ends() {
+    for address in ["shm://", "tcp://127.0.0.1:0"] {
+        let (mut a, mut b) = Connection::pair(address).unwrap();
+        for panics in 1..MAX_PANICS {
+            let (tx, mut rx, mut peer) = connect_with_panics(address, panics);
+            let error = rx.take(Patience::For(PATIENCE)).err().expect("no error");
+            assert!(error.to_string().contains("panicked"), "{error}");
+            assert_eq!(peer.recv_timeout(PATIENCE).unwrap_err().kind(), ErrorKind::PeerLost);
+            assert_eq!(close(tx).unwrap_err().kind(), ErrorKind::Other);
+        }
+        a.send(b"unharmed").unwrap();
+        a.close().unwrap();
+        assert_eq!(&b.recv().unwrap().unwrap()[..], b"unharmed");
+    }
+}
+
+#[test]
+fn a_back_end_that_cannot_even_hang_up_holds_neither_the_close_nor_the_exit() {
+    let (tx, _rx, _peer) = connect_with_panics("shm://", u32::MAX);
+    let end = tx.end.clone();
+    assert_eq!(close(tx).unwrap_err().kind(), ErrorKind::Other);
+    assert!(lock(&end.ending.state).hold.is_none());
+}
