@@ -80,6 +80,7 @@ scenarios!([sockets, device]:
 scenarios!([device]:
     a_buffer_is_sent_from_a_chunk_that_is_too_large_to_lock,
     a_reactor_echoes_more_at_once_than_it_can_lock,
+    a_stuck_reader_leaves_locked_memory_to_a_healthy_one,
 );
 scenarios!([sockets]:
     idle_memory_goes_back_at_once_when_the_system_refuses_more,

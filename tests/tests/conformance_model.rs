@@ -64,5 +64,6 @@ scenarios!([roce_write, e810_send]:
     an_owner_that_panics_blocks_or_uses_its_pool_harms_no_connection,
     a_buffer_is_sent_from_a_chunk_that_is_too_large_to_lock,
     a_reactor_echoes_more_at_once_than_it_can_lock,
+    a_stuck_reader_leaves_locked_memory_to_a_healthy_one,
     a_send_outlasts_more_stuck_readers_than_a_pool_has_buffers,
 );

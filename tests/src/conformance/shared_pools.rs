@@ -240,6 +240,17 @@ pub fn a_reactor_echoes_more_at_once_than_it_can_lock(t: &Target) {
     peer.join();
 }
 
+pub fn a_stuck_reader_leaves_locked_memory_to_a_healthy_one(t: &Target) {
+    super::costs::with_default_limit(t, |t| {
+        super::costs::limit_cards(t);
+        let ((mut stuck, mut reader), (mut a, mut b)) = (t.pair(), t.pair());
+        let count = clog(&mut stuck, MIB, MIB);
+        assert!(count > 1, "it is held to {count}");
+        stream(&mut a, &mut b, 3, |_| MIB);
+        expect_all(&mut reader, 0..count, |_| MIB);
+    });
+}
+
 /// Memory of the application's own, whose owner calls `on_drop`.
 fn owned(pool: &Pool, len: usize, on_drop: impl FnOnce() + Send + Sync + 'static) -> Buf {
     struct Owner<F: FnOnce()>(Option<F>);

@@ -7,9 +7,11 @@
 use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ringway_verbs_sys as sys;
 use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use super::device::{Context, api};
 use super::pages::Pages;
@@ -48,6 +50,20 @@ impl<T> Handle<T> {
 
 pub(crate) fn locked_memory_limit() -> Option<u64> {
     getrlimit(Resource::Memlock).current
+}
+
+/// The limit, unless the process may ignore it, as root does.
+pub(crate) fn enforced_locked_memory_limit() -> Option<usize> {
+    let exempt =
+        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    locked_memory_limit().filter(|_| !exempt).map(|limit| limit as usize)
+}
+
+/// The length of all registrations. A mere count, which orders nothing.
+static REGISTERED_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+pub(crate) fn registered_bytes() -> usize {
+    REGISTERED_BYTES.load(Ordering::Relaxed)
 }
 
 /// The error of a verb that locks about `bytes` of memory.
@@ -144,6 +160,7 @@ impl Registration {
         let handle = Handle::new(api, raw).map_err(|cause| {
             locking_error("register memory with ibv_reg_mr", pages.len(), cause)
         })?;
+        REGISTERED_BYTES.fetch_add(pages.len(), Ordering::Relaxed);
         Ok(Self { handle, pages: pages.clone(), _domain: domain.clone() })
     }
 
@@ -156,6 +173,7 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
+        REGISTERED_BYTES.fetch_sub(self.pages.len(), Ordering::Relaxed);
         // SAFETY: the registration is alive, and is not used again.
         let errno = self.handle.destroy(|api, mr| unsafe { (api.ibv_dereg_mr)(mr) }).unwrap_or(0);
         // EIO: the device is gone, and the kernel has already let go of the pages.

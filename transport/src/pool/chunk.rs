@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::domain::Domain;
-use super::with_reclaim;
+use super::{with_idle_memory, with_spare_descriptor};
 use crate::error::Result;
 use crate::os::descriptors::{Permit, refill_spares};
 use crate::os::lock;
@@ -42,13 +42,13 @@ pub(crate) struct Chunk {
 
 impl Chunk {
     pub(super) fn private(len: usize) -> Result<Arc<Self>> {
-        Ok(Self::new(with_reclaim(|| Region::private(len))?, None, false))
+        Ok(Self::new(with_idle_memory(|| Region::private(len))?, None, false))
     }
 
     pub(super) fn shared(len: usize, mut permit: Option<Permit>) -> Result<Arc<Self>> {
-        let (region, fd) = with_reclaim(|| {
+        let (region, fd) = with_spare_descriptor(|| {
             // After any shortage the file is not kept longer than it must be.
-            Region::shared(len, Writers::Owner).inspect_err(|_| permit = None)
+            with_idle_memory(|| Region::shared(len, Writers::Owner)).inspect_err(|_| permit = None)
         })?;
         Ok(Self::new(region, Some(File { fd, permit, passed: false }), false))
     }

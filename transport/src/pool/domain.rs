@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::{Chunk, Inner, Pool};
@@ -14,7 +14,9 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::os::device::Context;
 use crate::os::lock;
 use crate::os::process::PerProcess;
-use crate::os::verbs::{Access, Keys, ProtectionDomain, Registration, locked_memory_limit};
+use crate::os::verbs::{
+    Access, Keys, ProtectionDomain, Registration, locked_memory_limit, registered_bytes,
+};
 
 /// A chunk that cannot be locked whole is registered in aligned pieces of this size: an eighth of the
 /// usual limit. If that is too much as well, just the pages of the message are.
@@ -24,6 +26,8 @@ const PIECE: usize = 1 << 20;
 static REGISTERED: PerProcess<HashMap<usize, Weak<Domain>>> = PerProcess::new();
 /// Counts the times that locked memory was freed. It is a hint, and orders nothing.
 static RELEASES: AtomicU64 = AtomicU64::new(0);
+/// The RDMA connections of this process. A mere count, which orders nothing.
+static MEMBERS: AtomicUsize = AtomicUsize::new(0);
 
 /// A registration's keys. It stays registered while one is held, or until the domain closes.
 #[derive(Clone)]
@@ -89,7 +93,10 @@ pub(crate) struct Membership {
 impl Membership {
     /// Joins the pool's domain on this device. The caller drops the protection domain first.
     pub(crate) fn join(pool: &Pool, device: &Context) -> Result<(Self, Arc<ProtectionDomain>)> {
-        let member = |domain: &Arc<Domain>| Self { domain: domain.clone(), pool: pool.clone() };
+        let member = |domain: &Arc<Domain>| {
+            MEMBERS.fetch_add(1, Ordering::Relaxed);
+            Self { domain: domain.clone(), pool: pool.clone() }
+        };
         let mut domains = lock(&pool.0.domains);
         domains.retain(|domain| lock(&domain.open).is_some());
         for domain in domains.iter() {
@@ -138,6 +145,7 @@ impl Drop for Membership {
         if !self.pool.birth().is_here() {
             return;
         }
+        MEMBERS.fetch_sub(1, Ordering::Relaxed);
         // Closed under the lock, so no chunk that is being dropped is deregistered later.
         let mut state = lock(&self.domain.open);
         let open = state.as_mut().expect("open while it has a member");
@@ -226,20 +234,32 @@ pub(crate) struct LockedMemory {
     releases: u64,
     /// The bytes that are registered, all of which can be unregistered once their transfers end.
     pub(crate) bytes: usize,
-    has_idle: bool,
+    /// The part of them that no transfer uses.
+    idle: usize,
 }
 
 impl LockedMemory {
     pub(crate) fn now() -> Self {
-        let mut state = Self { releases: 0, bytes: 0, has_idle: false };
+        let mut state = Self { releases: 0, bytes: 0, idle: 0 };
         for_each_registered(|_, open| {
             for ((_, start, end), (_, pin)) in &open.registrations {
                 state.bytes += end - start;
-                state.has_idle |= !pin.is_held();
+                if !pin.is_held() {
+                    state.idle += end - start;
+                }
             }
         });
         state.releases = Self::releases();
         state
+    }
+
+    /// Whether a connection may have `bytes` on their way under this limit: no more than is still free,
+    /// so that one whose peer does not read leaves locked memory to the others.
+    pub(crate) fn is_within_share(bytes: usize, limit: usize) -> bool {
+        let taken = registered_bytes().saturating_add(bytes);
+        taken <= limit
+            || MEMBERS.load(Ordering::Relaxed) == 1
+            || taken.saturating_sub(Self::now().idle) <= limit
     }
 
     /// To be read before an attempt that may lead to a wait.
@@ -249,7 +269,7 @@ impl LockedMemory {
 
     /// Whether an attempt that failed after that count of releases is worth repeating now.
     pub(crate) fn has_improved(self, releases: u64) -> bool {
-        self.has_idle || self.releases != releases
+        self.idle > 0 || self.releases != releases
     }
 
     /// Whether `len` bytes that it failed to lock might be lockable once the transfers under way end.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use super::wait::{self, WaitState};
-use crate::error::{ErrorKind, Result};
+use crate::error::Result;
 use crate::os::descriptors::release_spare;
 use crate::os::lock;
 use crate::os::poll::{earlier, remaining};
@@ -155,24 +155,29 @@ fn run() {
     }
 }
 
-/// Calls `get`, which takes memory, a mapping or a descriptor from the system. If that is refused, it
-/// frees what the whole process can spare and calls `get` again. No lock of a pool may be held.
-pub(crate) fn with_reclaim<T>(mut get: impl FnMut() -> Result<T>) -> Result<T> {
-    let error = match get() {
-        Err(error) if error.kind() == ErrorKind::ResourceLimit => error,
-        outcome => return outcome,
-    };
-    let targets: Vec<_> =
-        lock(STATE.get()).entries.values().filter_map(|entry| entry.target.upgrade()).collect();
-    match error.raw_os_error() {
-        Some(libc::EMFILE | libc::ENFILE) => {
-            targets.iter().for_each(|target| target.release_descriptors());
-            get().or_else(|error| if release_spare() { get() } else { Err(error) })
+/// Calls `get`, which takes memory or a mapping from the system. If that is refused, it frees all the
+/// idle memory of the process and calls `get` again. No lock of a pool may be held.
+pub(crate) fn with_idle_memory<T>(mut get: impl FnMut() -> Result<T>) -> Result<T> {
+    get().or_else(|error| {
+        if !matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::ENOSPC)) {
+            return Err(error);
         }
-        Some(libc::ENOMEM | libc::ENOSPC) => {
-            targets.iter().for_each(|target| target.release_memory());
-            get()
+        listed().iter().for_each(|target| target.release_memory());
+        get()
+    })
+}
+
+/// Likewise for a chunk's descriptor: it closes the files that pools can do without, and then a spare.
+pub(crate) fn with_spare_descriptor<T>(mut get: impl FnMut() -> Result<T>) -> Result<T> {
+    get().or_else(|error| {
+        if !matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
+            return Err(error);
         }
-        _ => Err(error),
-    }
+        listed().iter().for_each(|target| target.release_descriptors());
+        get().or_else(|error| if release_spare() { get() } else { Err(error) })
+    })
+}
+
+fn listed() -> Vec<Arc<dyn Sweep>> {
+    lock(STATE.get()).entries.values().filter_map(|entry| entry.target.upgrade()).collect()
 }

@@ -37,7 +37,7 @@ pub(crate) use class::BLOCK_ALIGN;
 pub(crate) use domain::{LockedMemory, Membership, Pin};
 pub(crate) use idle::DEFAULT_IDLE_TIMEOUT;
 use idle::{IdleState, Usage};
-pub(crate) use maintenance::{Listing, Sweep, with_reclaim};
+pub(crate) use maintenance::{Listing, Sweep, with_idle_memory, with_spare_descriptor};
 pub(crate) use payload::{Payload, Queued};
 #[cfg(feature = "tokio")]
 pub(crate) use shared::Reclaim;

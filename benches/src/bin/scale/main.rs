@@ -1,11 +1,12 @@
 //! What event loops and many connections cost.
 //!
-//! `cargo run --release -p ringway-benches --bin scale -- [loops|idle|rate] [ADDRESS]`
+//! `cargo run --release -p ringway-benches --bin scale -- [loops|idle|rate|pool] [ADDRESS]`
 //!
 //! This process is the client on one core, and each server is a process on another. The distance
 //! between two cores can change within seconds, so rivals take short turns, and each ratio is the
 //! median of the ratios within a round.
 
+mod pool;
 mod servers;
 
 use std::time::{Duration, Instant};
@@ -44,9 +45,12 @@ fn main() -> Result {
         return servers::serve(kind, address, core.parse()?);
     }
     let (addresses, chosen): (Vec<_>, Vec<_>) = args.iter().partition(|arg| arg.contains("://"));
-    let parts: [(_, Part); 3] = [("loops", loops), ("idle", idle), ("rate", rate)];
+    let parts: [(_, Part); 4] =
+        [("loops", loops), ("idle", idle), ("rate", rate), ("pool", pool::shared)];
     if let Some(unknown) = chosen.iter().find(|arg| parts.iter().all(|(name, _)| name != *arg)) {
-        return Err(format!("no part is called {unknown}; there are loops, idle and rate").into());
+        return Err(
+            format!("no part is called {unknown}; there are loops, idle, rate and pool").into()
+        );
     }
     let [client_core, server_core] = two_cores()?;
     let address = addresses.first().map_or("shm://", |address| address).into();

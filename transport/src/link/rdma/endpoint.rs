@@ -21,7 +21,7 @@ use crate::os::poll::{Alias, Signal};
 use crate::os::queue::{Queue, SHALLOW};
 use crate::os::region::Region;
 use crate::os::verbs::{Access, LocalKey, Registration, RemoteKey};
-use crate::pool::{Membership, Pool};
+use crate::pool::{Membership, Pool, with_idle_memory};
 use crate::service::next_beat;
 use crate::wire::handshake::{Greeting, RdmaMode, Terms};
 
@@ -102,7 +102,7 @@ impl Endpoint {
         let pool = config.pool_for(Backend::Rdma);
         let (membership, domain) = Membership::join(&pool, &device)?;
         let register = |len, access| {
-            let pages = Pages::new(Region::private(Pages::ring_region(len))?);
+            let pages = Pages::new(with_idle_memory(|| Region::private(Pages::ring_region(len)))?);
             let registration =
                 Membership::with_room(|| Registration::new(&domain, &pages, access))?;
             Ok::<_, Error>((pages.ring(len), registration))

@@ -8,12 +8,13 @@ use ringway_ring::{Flags, Half, Sleep, Space, Wish, Writer};
 
 use super::poster::Poster;
 use super::{Rdma, device_removed};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::link::{Outlet, Sleeper};
 use crate::os::lock;
 use crate::os::pages::Pages;
 use crate::os::poll::WaitSet;
-use crate::pool::{Chunk, Payload, Pin};
+use crate::os::verbs::enforced_locked_memory_limit;
+use crate::pool::{Chunk, LockedMemory, Payload, Pin};
 use crate::wire::descriptor::Place;
 use crate::wire::handshake::RdmaMode;
 
@@ -26,6 +27,7 @@ pub(crate) struct RdmaOutlet {
     mirror: Pages,
     window: Window,
     max_loans: usize,
+    locked_memory_limit: Option<usize>,
     /// Data has been posted since a stall was last reported.
     unreported: bool,
 }
@@ -79,7 +81,8 @@ impl RdmaOutlet {
             wrapped: Flags::NONE,
         };
         let max_loans = lock(&rdma.poster).max_loans();
-        Self { rdma, mirror, window, max_loans, unreported: false }
+        let locked_memory_limit = enforced_locked_memory_limit();
+        Self { rdma, mirror, window, max_loans, locked_memory_limit, unreported: false }
     }
 
     fn open(&mut self, writer: &mut Writer, size: usize) -> bool {
@@ -141,6 +144,12 @@ impl Outlet for RdmaOutlet {
     }
 
     fn pin(&mut self, chunk: &Chunk, range: Range<usize>) -> Result<Option<Pin>> {
+        if let Some(limit) = self.locked_memory_limit {
+            let on_its_way = self.rdma.common.loans().bytes();
+            if on_its_way > 0 && !LockedMemory::is_within_share(on_its_way + range.len(), limit) {
+                return Err(Error::FULL);
+            }
+        }
         let pinned = (!range.is_empty()).then(|| (self.rdma.registrar)(chunk, range)).transpose();
         let common = &self.rdma.common;
         pinned.map_err(|error| {

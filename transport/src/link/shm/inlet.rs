@@ -21,7 +21,7 @@ use crate::os::poll::{READABLE, WaitSet};
 use crate::os::region::{Region, Writers, is_sparse};
 use crate::os::socket::Stream;
 use crate::os::unix::PeerFd;
-use crate::pool::{BLOCK_ALIGN, Buf, with_reclaim};
+use crate::pool::{BLOCK_ALIGN, Buf, with_idle_memory, with_spare_descriptor};
 use crate::wire::descriptor::Descriptor;
 
 /// The most of one peer's pool that is mapped at once. Sparse files cost a peer nothing, and this
@@ -87,7 +87,7 @@ impl ShmInlet {
         self.broken.clone().map_or(Ok(()), Err)?;
         let mut more = Ok(true);
         if self.files.is_empty() {
-            more = with_reclaim(|| self.receive());
+            more = with_spare_descriptor(|| self.receive());
         }
         if more.is_ok() && !self.files.is_empty() {
             more = self.map_file().map(|()| true);
@@ -122,7 +122,7 @@ impl ShmInlet {
         let mapped = self.imports.bytes() + self.ahead.iter().map(Pages::len).sum::<usize>();
         let file = self.files[0].as_fd();
         let chunk =
-            with_reclaim(|| Region::of_peer(file, 1..=MAX_MAPPED - mapped, Writers::Owner))?;
+            with_idle_memory(|| Region::of_peer(file, 1..=MAX_MAPPED - mapped, Writers::Owner))?;
         if self.shm.common.untrusted && is_sparse(file)? {
             return Err(Error::protocol("shared memory that it has not allocated"));
         }

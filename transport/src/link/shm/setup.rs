@@ -32,6 +32,7 @@ use crate::os::process::unique;
 use crate::os::region::{Region, Writers};
 use crate::os::socket::{self, Listening, Stream};
 use crate::os::unix::{PeerFd, UnixSocket};
+use crate::pool::with_idle_memory;
 use crate::service::Job;
 use crate::wire::handshake::{Greeting, RdmaMode, Terms};
 use crate::wire::named_features::NamedFeatures;
@@ -248,12 +249,12 @@ async fn wait_for_user_change(socket: &UnixSocket, pause: &Pause) -> Result<()> 
 }
 
 fn make_ring(terms: Terms) -> Result<(Region, OwnedFd)> {
-    Region::shared(Pages::ring_region(terms.ring_size), Writers::Owner)
+    with_idle_memory(|| Region::shared(Pages::ring_region(terms.ring_size), Writers::Owner))
 }
 
 fn map_ring(file: &PeerFd, terms: Terms) -> Result<Region> {
     let len = Pages::ring_region(terms.ring_size);
-    Region::of_peer(file.as_fd(), len..=len, Writers::Owner)
+    with_idle_memory(|| Region::of_peer(file.as_fd(), len..=len, Writers::Owner))
 }
 
 /// The lane from client to listener, then the one back.

@@ -25,6 +25,7 @@ use crate::os::poll::{HUNG_UP, WRITABLE, is_ready};
 use crate::os::process::unique;
 use crate::os::region::Region;
 use crate::os::socket::{self, Listening};
+use crate::pool::with_idle_memory;
 use crate::service::Job;
 use crate::wire::handshake::{Greeting, RdmaMode, Terms};
 use crate::wire::named_features::NamedFeatures;
@@ -152,7 +153,7 @@ fn assemble(
 ) -> Result<Link> {
     let local = Address::from_socket(Backend::Tcp, local_addr(socket)?);
     let ring = || {
-        let region = Region::private(Pages::ring_region(terms.ring_size));
+        let region = with_idle_memory(|| Region::private(Pages::ring_region(terms.ring_size)));
         region.map(|region| Pages::new(region).ring(terms.ring_size))
     };
     let (outgoing, incoming) = (ring()?, ring()?);
