@@ -124,6 +124,17 @@ pub fn a_small_buffer_does_not_keep_a_large_one_from_a_small_pool(_: &Target) {
     drop(pool.alloc(7 * MIB).unwrap());
 }
 
+pub fn a_task_gets_memory_from_a_chunk_that_was_about_to_be_freed(_: &Target) {
+    let pool = Pool::with_limit(64 * MIB);
+    drop(pool.alloc(64 * MIB).unwrap());
+    let (half, _small) = (pool.alloc(32 * MIB).unwrap(), pool.alloc(MIB).unwrap());
+    drop(half);
+    pool.set_idle_timeout(Some(IDLE));
+    sleep(4 * IDLE);
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    assert_eq!(runtime.block_on(ringway::tokio::alloc(&pool, 4 * MIB)).unwrap().len(), 4 * MIB);
+}
+
 pub fn idle_memory_goes_back_at_once_when_the_system_refuses_more(t: &Target) {
     t.alone(|t| {
         let (mut a, mut b) = t.pair();

@@ -58,6 +58,15 @@ pub fn stuck_readers_leave_a_shared_pool_to_a_healthy_one(t: &Target) {
     }
 }
 
+pub fn what_one_peer_keeps_does_not_shrink_anothers_allowance(t: &Target) {
+    let pool = Pool::with_limit(32 * MIB);
+    let ((mut a, mut keeper), (mut b, mut reader)) = (pair_on(t, &pool), pair_on(t, &pool));
+    send_all(&mut a, 0..8, |_| MIB);
+    let _kept: Vec<_> = (0..8).map(|_| got(keeper.recv())).collect();
+    (0..16).for_each(|number| b.send_timeout(&pattern(number, MIB), PATIENCE).unwrap());
+    expect_all(&mut reader, 0..16, |_| MIB);
+}
+
 pub fn a_send_outlasts_more_stuck_readers_than_a_pool_has_buffers(t: &Target) {
     let len = 64 * KIB;
     let pool = Pool::with_limit(2 * len);
@@ -93,10 +102,15 @@ pub fn reclaim_waits_for_a_payload_in_a_reactors_queue(t: &Target) {
     let (began, handles) = mpsc::channel();
     let (_reactor, mut client) = serve(t, &t.config(), move |conn, event| {
         if matches!(event, Event::Established) {
+            // Only this thread can send it, so here it must not wait.
+            let shared = filled(conn.pool().unwrap(), 99, BIG).freeze();
+            conn.handle().send_shared(&[], &shared).unwrap();
+            assert_fails(shared.reclaim(), ErrorKind::InUse, &[]);
             began.send(conn.handle().clone()).unwrap();
         }
     });
     let handle = handles.recv_timeout(PATIENCE).unwrap();
+    expect(&mut client, 99, BIG);
     let mut buf = handle.pool().unwrap().alloc(BIG).unwrap();
     let send = move || {
         for number in 0..50 {
@@ -244,6 +258,8 @@ pub fn a_stuck_reader_leaves_locked_memory_to_a_healthy_one(t: &Target) {
     super::costs::with_default_limit(t, |t| {
         super::costs::limit_cards(t);
         let ((mut stuck, mut reader), (mut a, mut b)) = (t.pair(), t.pair());
+        // The messages after this one lie in its chunk, and must not keep all of that locked.
+        stream(&mut stuck, &mut reader, 1, |_| 6 * MIB);
         let count = clog(&mut stuck, MIB, MIB);
         assert!(count > 1, "it is held to {count}");
         stream(&mut a, &mut b, 3, |_| MIB);

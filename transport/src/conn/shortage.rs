@@ -27,12 +27,18 @@ pub(super) enum Limit {
 /// The state of the memory that a send has lacked.
 #[derive(Default)]
 pub(super) struct Shortage {
-    /// Since when the pool has had no room. It outlasts a send that goes beyond the limit, so the next
-    /// one does not wait all over again.
-    pool_since: Option<Instant>,
+    /// It outlasts a send that goes beyond the limit, so the next one does not wait all over again.
+    pool: Option<PoolShortage>,
     locked: Option<LockedShortage>,
     /// What the last send that did not wait would have waited for.
     wait: Option<MemoryWait>,
+}
+
+/// The first and the latest attempt that found no room.
+#[derive(Clone, Copy)]
+struct PoolShortage {
+    since: Instant,
+    latest: Instant,
 }
 
 #[derive(Clone, Copy)]
@@ -155,14 +161,17 @@ impl Tx {
         if lent == Lent::Nothing && !pool.has_returns_since(returns) {
             return Ok(Remedy::None);
         }
-        let since = *self.shortage.pool_since.get_or_insert_with(Instant::now);
+        let now = Instant::now();
+        let earlier = self.shortage.pool.filter(|earlier| now - earlier.latest < 2 * STUCK_AFTER);
+        let since = earlier.map_or(now, |earlier| earlier.since);
+        self.shortage.pool = Some(PoolShortage { since, latest: now });
         let deadline = since + if lent == Lent::Received { KEPT_AFTER } else { STUCK_AFTER };
-        if deadline <= Instant::now() {
+        if deadline <= now {
             return Ok(Remedy::ExceedLimit);
         }
         let source = Source::Pool(pool.clone());
-        self.wait_for_others(source, deadline, move |now| {
-            now != lent || pool.has_returns_since(returns)
+        self.wait_for_others(source, deadline, move |latest| {
+            latest != lent || pool.has_returns_since(returns)
         })
     }
 

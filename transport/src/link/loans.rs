@@ -5,25 +5,33 @@ use std::collections::VecDeque;
 
 use crate::error::{Error, Result};
 use crate::os::descriptors::{Permit, UNREAD};
-use crate::pool::{Enrolment, Lent, Payload, Pin, Pool};
+use crate::pool::{Enrolment, Lent, Payload, Pin, Pool, Tally};
 
 struct Loan {
     pin: Option<Pin>,
     payload: Payload,
     /// Loans are numbered from 0 in the order of sending.
     number: u64,
-    /// It counts towards what peers pin of a shared pool.
-    counted: bool,
+    /// Which of a shared pool's tallies it is in. A loan on its way is in both.
+    tally: Option<Tally>,
 }
 
 impl Loan {
+    fn mark_received(&mut self) {
+        if matches!(self.tally, Some(Tally::OnItsWay)) {
+            self.payload.leave(Tally::OnItsWay);
+            self.tally = Some(Tally::Lent);
+        }
+    }
+
     #[inline]
-    fn into_payload(self) -> Payload {
+    fn into_payload(mut self) -> Payload {
+        if self.tally.is_some() {
+            self.mark_received();
+            self.payload.leave(Tally::Lent);
+        }
         // Before the payload, whose drop may free the chunk.
         drop(self.pin);
-        if self.counted {
-            self.payload.unpin();
-        }
         self.payload
     }
 }
@@ -97,18 +105,17 @@ impl Loans {
     }
 
     /// Whether one more of this [`weight`] is within the connection's share of a pool that is short. One
-    /// may always be on its way, and what the peer keeps does not count against it.
+    /// may always be on its way, and what peers keep does not count against it.
     #[cold]
     pub(crate) fn within_share(&self, pool: &Pool, more: usize) -> bool {
+        let unreceived = || self.iter().filter(|(_, loan)| loan.number >= self.received);
         let mut pinned = 0;
         let mut on_its_way = 0;
-        for (slot, loan) in self.iter() {
-            let mut before = self.iter().take_while(|(other, _)| *other < slot);
+        for (slot, loan) in unreceived() {
+            let mut before = unreceived().take_while(|(other, _)| *other < slot);
             if !before.any(|(_, other)| other.payload.shares_buffer_with(&loan.payload)) {
                 pinned += loan.payload.pins();
-                if loan.number >= self.received {
-                    on_its_way += weight(&loan.payload);
-                }
+                on_its_way += weight(&loan.payload);
             }
         }
         more == 0 || on_its_way == 0 || on_its_way + more <= pool.fair_share(pinned)
@@ -134,7 +141,12 @@ impl Loans {
         if !(self.received..=self.made).contains(&received) {
             return Err(Error::protocol("a count of descriptors that it was not sent"));
         }
-        self.received = received;
+        if std::mem::replace(&mut self.received, received) == received {
+            return Ok(());
+        }
+        for loan in self.slots.iter_mut().flatten().filter(|loan| loan.number < received) {
+            loan.mark_received();
+        }
         while self.unread_files.front().is_some_and(|(number, _)| *number < received) {
             self.unread_files.pop_front();
         }
@@ -168,11 +180,12 @@ impl Loans {
         self.used |= 1 << slot;
         self.bytes += payload.bytes().len();
         self.made += 1;
-        let counted = payload.buf().pool().is_shared();
-        if counted {
-            payload.pin();
+        let tally = payload.buf().pool().is_shared().then_some(Tally::OnItsWay);
+        if tally.is_some() {
+            payload.enter(Tally::Lent);
+            payload.enter(Tally::OnItsWay);
         }
-        self.slots[index] = Some(Loan { pin, payload, number, counted });
+        self.slots[index] = Some(Loan { pin, payload, number, tally });
         number
     }
 

@@ -98,7 +98,7 @@ impl Pool {
         if let Found::Block(block) = self.find(len, Purpose::Send)? {
             return Ok(Buf::new(self.clone(), block, len));
         }
-        if patience == Patience::None {
+        if patience == Patience::None || self.would_wait_for_this_thread() {
             return Err(self.exhausted(len));
         }
         let mut allocation = Allocation::default();
@@ -115,12 +115,15 @@ impl Pool {
     }
 
     /// A buffer for a message that is arriving. Receiving never waits for pool memory, so at the
-    /// limit the buffer lies outside the pool, and is freed when it is dropped. Arriving messages
-    /// leave half of a shared pool to sends.
+    /// limit the buffer lies outside the pool, and is freed when it is dropped. Several arriving
+    /// messages leave half of a shared pool to sends.
     pub(crate) fn landing(&self, len: usize) -> Result<Buf> {
         let class = Class::of(len);
         let mut arena = lock(&self.0.arena);
-        if !self.0.is_shared() || arena.landed + class.size() <= self.limit() / 2 {
+        if !self.0.is_shared()
+            || arena.landed == 0
+            || arena.landed + class.size() <= self.limit() / 2
+        {
             let block = arena.pop(class, Purpose::Land, &self.0.usage);
             drop(arena);
             let found =

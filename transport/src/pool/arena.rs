@@ -267,9 +267,9 @@ impl Arena {
         self.merge_free_lists();
         let mut removed = Vec::new();
         for (index, place) in (0..).zip(&mut self.slots) {
-            let goes = |slot: &mut Slot| {
-                slot.carved == 0 && (slot.written_off == slot.len() || chooses(slot))
-            };
+            // What is written off no longer counts against the limit, so it must not stay for long.
+            let goes =
+                |slot: &mut Slot| slot.carved == 0 && (slot.written_off > 0 || chooses(slot));
             if let Some(slot) = place.take_if(goes) {
                 self.extents.remove_slot(index);
                 self.reserved -= slot.len() - slot.written_off;

@@ -3,6 +3,7 @@
 //! Invariant: a connection is in `all` from its first loan until a scan finds it with none. So no cost
 //! here grows with the number of connections that have nothing out.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, Weak};
 use std::time::{Duration, Instant};
@@ -23,6 +24,23 @@ pub(crate) enum Lent {
     /// A peer's application has it, and may keep it.
     Received,
     OnItsWay,
+}
+
+/// The two sums of capacity that a shared pool keeps. Each counts a buffer once, however many loans it has.
+#[derive(Clone, Copy)]
+pub(crate) enum Tally {
+    Lent,
+    /// Those that some peer has not received yet.
+    OnItsWay,
+}
+
+thread_local! {
+    static SERVES_QUEUES: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Says that the calling thread sends queued buffers, and so must never wait for them.
+pub(crate) fn this_thread_serves_queues() {
+    SERVES_QUEUES.set(true);
 }
 
 /// One of a pool's two lists of connections.
@@ -112,12 +130,17 @@ pub(super) struct Borrowers {
     /// Buffers that wait in a reactor's queues, and buffers that are being made or filled for a send.
     queued: AtomicUsize,
     staged: AtomicUsize,
-    /// On a shared pool, the capacity of the buffers on loan, each counted once. It orders nothing.
-    pub(super) pinned: AtomicUsize,
+    /// By `Tally`. They order nothing.
+    tallies: [AtomicUsize; 2],
     recounted: Mutex<Option<Instant>>,
 }
 
 impl Borrowers {
+    #[inline]
+    pub(super) fn tally(&self, tally: Tally) -> &AtomicUsize {
+        &self.tallies[tally as usize]
+    }
+
     /// Takes back what is likely to have come back, at a cost that each send has paid for.
     pub(super) fn collect_recent(&self) {
         self.recent.scan(Scan::Recent);
@@ -177,19 +200,24 @@ impl Pool {
         self.0.borrowers.collect_all()
     }
 
+    pub(super) fn would_wait_for_this_thread(&self) -> bool {
+        SERVES_QUEUES.get() && self.0.borrowers.queued.load(Ordering::Relaxed) > 0
+    }
+
     /// Whether peers would pin over a quarter of a shared pool with `more` bytes. Below that, no
     /// connection can be over its share.
     #[inline]
     pub(crate) fn is_short(&self, more: usize) -> bool {
         self.is_shared()
-            && self.0.borrowers.pinned.load(Ordering::Relaxed).saturating_add(more)
+            && self.0.borrowers.tally(Tally::Lent).load(Ordering::Relaxed).saturating_add(more)
                 > self.limit() / 4
     }
 
-    /// The most that a connection which pins `own` bytes may have on its way. It is half of the pool
-    /// while no other connection pins anything, and falls with the square of what they leave.
+    /// The most that a connection may have on its way, of which it has `own` bytes. It is half of the pool
+    /// while no other connection has anything on its way, and falls with the square of what they leave.
     pub(crate) fn fair_share(&self, own: usize) -> usize {
-        let others = self.0.borrowers.pinned.load(Ordering::Relaxed).saturating_sub(own);
+        let others =
+            self.0.borrowers.tally(Tally::OnItsWay).load(Ordering::Relaxed).saturating_sub(own);
         let left = self.limit().saturating_sub(others) as u128;
         (left * left / 2 / self.limit().max(1) as u128) as usize
     }

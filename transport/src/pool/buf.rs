@@ -97,7 +97,9 @@ impl Buf {
     /// Drops it where the application's code must not run: under a lock, or on a thread of the library.
     #[inline]
     pub(crate) fn discard(self) {
-        if self.block.as_ref().is_some_and(|block| block.chunk.is_adopted()) {
+        if self.block.as_ref().is_some_and(|block| block.chunk.is_adopted())
+            && self.pool.0.birth.is_here()
+        {
             owner::drop_elsewhere(self);
         }
     }

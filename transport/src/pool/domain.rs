@@ -15,10 +15,11 @@ use crate::os::device::Context;
 use crate::os::lock;
 use crate::os::process::PerProcess;
 use crate::os::verbs::{
-    Access, Keys, ProtectionDomain, Registration, locked_memory_limit, registered_bytes,
+    Access, Keys, ProtectionDomain, Registration, enforced_locked_memory_limit,
+    locked_memory_limit, registered_bytes,
 };
 
-/// A chunk that cannot be locked whole is registered in aligned pieces of this size: an eighth of the
+/// If the first try locks too much, a chunk is registered in aligned pieces of this size: an eighth of the
 /// usual limit. If that is too much as well, just the pages of the message are.
 const PIECE: usize = 1 << 20;
 
@@ -46,6 +47,9 @@ impl Pin {
 pub(super) struct Domain {
     open: Mutex<Option<Open>>,
     pool: Weak<Inner>,
+    /// The piece size to try first. Under a limit it is an eighth of that, so that a small message does
+    /// not lock a large chunk. With none, chunks are registered whole.
+    largest_piece: usize,
 }
 
 /// A chunk's id, and the start and the end of a range in it.
@@ -110,8 +114,14 @@ impl Membership {
         let protection = ProtectionDomain::new(device)?;
         let registrations = BTreeMap::new();
         let open = Open { registrations, protection: protection.clone(), members: 1 };
-        let domain =
-            Arc::new(Domain { open: Mutex::new(Some(open)), pool: Arc::downgrade(&pool.0) });
+        let page = rustix::param::page_size();
+        let largest_piece = enforced_locked_memory_limit()
+            .map_or(usize::MAX, |limit| (limit / 8).max(page).next_multiple_of(page));
+        let domain = Arc::new(Domain {
+            open: Mutex::new(Some(open)),
+            pool: Arc::downgrade(&pool.0),
+            largest_piece,
+        });
         domains.push(domain.clone());
         Ok((member(&domain), protection))
     }
@@ -169,7 +179,9 @@ fn pin(domain: &Arc<Domain>, pool: &Pool, chunk: &Chunk, range: Range<usize>) ->
         let end = range.end.checked_next_multiple_of(unit).map_or(len, |end| end.min(len));
         (chunk.id(), range.start / unit * unit, end)
     };
-    let choices = [(chunk.id(), 0, len), around(PIECE), around(rustix::param::page_size())];
+    let choices =
+        [domain.largest_piece, domain.largest_piece.min(PIECE), rustix::param::page_size()]
+            .map(around);
     {
         let state = lock(&domain.open);
         let registrations = &state.as_ref().ok_or_else(ended)?.registrations;

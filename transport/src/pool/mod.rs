@@ -28,7 +28,9 @@ pub(crate) use alloc::KEPT_AFTER;
 pub(crate) use alloc::{Allocation, Attempt};
 use arena::{Arena, Block};
 use borrowers::Borrowers;
-pub(crate) use borrowers::{Borrower, Enrolment, Lent, Pending, Scan};
+pub(crate) use borrowers::{
+    Borrower, Enrolment, Lent, Pending, Scan, Tally, this_thread_serves_queues,
+};
 pub use buf::Buf;
 #[cfg(feature = "tokio")]
 pub(crate) use buf::Location;

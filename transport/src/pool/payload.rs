@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::{Buf, Pending, SharedBuf};
+use super::{Buf, Pending, SharedBuf, Tally};
 
 /// A buffer of either kind, on its way to a peer.
 pub(crate) enum Payload {
@@ -45,27 +45,31 @@ impl Payload {
 
     /// Whether some connection has its buffer on loan already.
     pub(crate) fn is_on_loan(&self) -> bool {
-        matches!(self, Self::Shared(shared) if shared.frozen.loans.load(Ordering::Relaxed) > 0)
+        matches!(self, Self::Shared(shared) if shared.frozen.loans[Tally::Lent as usize].load(Ordering::Relaxed) > 0)
     }
 
-    /// Counts its buffer as pinned by a peer, until `unpin`.
-    pub(crate) fn pin(&self) {
+    /// Adds its buffer to one of the pool's tallies, unless another loan has, until `leave`.
+    pub(crate) fn enter(&self, tally: Tally) {
         let first = match self {
             Self::Own(_) => true,
-            Self::Shared(shared) => shared.frozen.loans.fetch_add(1, Ordering::Relaxed) == 0,
+            Self::Shared(shared) => {
+                shared.frozen.loans[tally as usize].fetch_add(1, Ordering::Relaxed) == 0
+            }
         };
         if first {
-            self.buf().pool().0.borrowers.pinned.fetch_add(self.pins(), Ordering::Relaxed);
+            self.buf().pool().0.borrowers.tally(tally).fetch_add(self.pins(), Ordering::Relaxed);
         }
     }
 
-    pub(crate) fn unpin(&self) {
+    pub(crate) fn leave(&self, tally: Tally) {
         let last = match self {
             Self::Own(_) => true,
-            Self::Shared(shared) => shared.frozen.loans.fetch_sub(1, Ordering::Relaxed) == 1,
+            Self::Shared(shared) => {
+                shared.frozen.loans[tally as usize].fetch_sub(1, Ordering::Relaxed) == 1
+            }
         };
         if last {
-            self.buf().pool().0.borrowers.pinned.fetch_sub(self.pins(), Ordering::Relaxed);
+            self.buf().pool().0.borrowers.tally(tally).fetch_sub(self.pins(), Ordering::Relaxed);
         }
     }
 

@@ -13,8 +13,8 @@ use crate::patience::Patience;
 /// What the views of one buffer share.
 pub(super) struct Frozen {
     buf: Buf,
-    /// On a shared pool, how many loans it has. A mere count, which orders nothing.
-    pub(super) loans: AtomicUsize,
+    /// On a shared pool, how many loans it has, by `Tally`. Mere counts, which order nothing.
+    pub(super) loans: [AtomicUsize; 2],
     /// A peer whose connection has ended may go on reading it.
     pub(super) written_off: AtomicBool,
 }
@@ -63,8 +63,7 @@ pub struct SharedBuf {
 impl SharedBuf {
     pub(super) fn new(buf: Buf) -> Self {
         let range = 0..buf.len();
-        let frozen =
-            Frozen { buf, loans: AtomicUsize::new(0), written_off: AtomicBool::new(false) };
+        let frozen = Frozen { buf, loans: Default::default(), written_off: AtomicBool::new(false) };
         Self { frozen: Arc::new(frozen), range }
     }
 
@@ -119,7 +118,8 @@ impl SharedBuf {
 
     fn reclaim_within(mut self, mut patience: Patience) -> Result<Buf, Returned<Self>> {
         loop {
-            let (view, wait) = match self.attempt_reclaim(patience != Patience::None) {
+            let may_wait = patience != Patience::None && !self.pool().would_wait_for_this_thread();
+            let (view, wait) = match self.attempt_reclaim(may_wait) {
                 Reclaim::Done(outcome) => return outcome,
                 Reclaim::Wait(view, wait) => (view, wait),
             };

@@ -25,7 +25,9 @@ pub(super) struct Backlog {
     lost: usize,
     /// Since when the first message has been refused.
     stuck: Option<Instant>,
-    /// When to try again, if the first message lacks something whose return wakes nobody.
+    /// Since when it has lacked something whose return wakes nobody.
+    short_since: Option<Instant>,
+    /// When to try again, in that case.
     pub(super) retry: Option<Instant>,
 }
 
@@ -78,16 +80,20 @@ impl Backlog {
             mailbox.release(released);
         }
         (self.stuck, self.retry) = (self.stuck.filter(|_| self.queue.len() == before), None);
+        let short_since = self.short_since.take().filter(|_| self.queue.len() == before);
         let Some(error) = refusal else { return Ok(()) };
-        let since = *self.stuck.get_or_insert_with(Instant::now);
+        let now = Instant::now();
+        self.stuck.get_or_insert(now);
+        let since = short_since.unwrap_or(now);
         match error.kind() {
             ErrorKind::Full => {}
             // The peer's own messages can still be read.
             _ if !tx.end.common.is_open() => self.give_up(mailbox, &error),
             _ if tx.awaits_memory(&error) => {}
             // The message has been accepted, so it outwaits what would fail a send at once.
-            kind if since.elapsed() < patience_for(kind, tx) => {
-                self.retry = Some(Instant::now() + SHORTAGE_RETRY);
+            kind if now - since < patience_for(kind, tx) => {
+                self.short_since = Some(since);
+                self.retry = Some(now + SHORTAGE_RETRY);
             }
             _ => return Err(error),
         }

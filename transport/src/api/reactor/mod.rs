@@ -165,6 +165,7 @@ fn spawn_on(
         let pinned = sched_setaffinity(None, &only).cannot(format_args!("run on core {core}"));
         let _ = report.send(pinned.clone());
         IN_REACTOR.set(true);
+        crate::pool::this_thread_serves_queues();
         pinned.and_then(|()| work())
     };
     let thread = spawn_without_signals(&format!("ringway-core{core}"), body)?;

@@ -24,14 +24,7 @@ pub async fn alloc(pool: &Pool, len: usize) -> Result<Buf> {
     pool.birth().check()?;
     let mut allocation = Allocation::default();
     loop {
-        // Again if another task has taken what was stocked.
-        while pool.could_hold(len) && pool.peek(len).is_err_and(|growth| growth >= SLOW) {
-            let pool = pool.clone();
-            if !matches!(spawn_blocking(move || pool.stock(len).is_some()).await, Ok(true)) {
-                break;
-            }
-        }
-        if let Ok(buf) = pool.try_alloc(len) {
+        if let Some(buf) = alloc_now(pool, len).await {
             return Ok(buf);
         }
         match allocation.attempt(pool, len)? {
@@ -39,6 +32,22 @@ pub async fn alloc(pool: &Pool, len: usize) -> Result<Buf> {
             Attempt::Wait(wait) => until_over(wait).await,
         }
     }
+}
+
+/// A buffer, if there is one without waiting for others to come back.
+async fn alloc_now(pool: &Pool, len: usize) -> Option<Buf> {
+    let is_slow = || pool.could_hold(len) && pool.peek(len).is_err_and(|growth| growth >= SLOW);
+    if is_slow() {
+        // Calls that are cancelled leave this one chunk behind, however many they are.
+        let theirs = pool.clone();
+        spawn_blocking(move || theirs.stock(len)).await.ok()??;
+        // Another task may have taken what was stocked.
+        if is_slow() {
+            let theirs = pool.clone();
+            return spawn_blocking(move || theirs.try_alloc(len).ok()).await.ok()?;
+        }
+    }
+    pool.try_alloc(len).ok()
 }
 
 /// [`SharedBuf::reclaim`] for tasks. If it is cancelled, the view is dropped.

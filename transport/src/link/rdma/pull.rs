@@ -209,3 +209,9 @@ impl Pulls {
         }
     }
 }
+
+impl Drop for Pulls {
+    fn drop(&mut self) {
+        self.truncate(0);
+    }
+}
