@@ -4,4 +4,5 @@ mod clocks;
 mod either_client;
 mod failed_sends;
 mod fork;
+mod receiving;
 mod shortages;

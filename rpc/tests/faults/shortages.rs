@@ -16,22 +16,27 @@ scenarios!([sockets, device]: what_no_pool_has_room_for_fails_its_own_call_alone
 
 const BIG: usize = 100_000;
 /// Long enough for the other end to meet a shortage. If it does not, the test only proves less.
-const A_WHILE: Duration = Duration::from_millis(100);
+pub(super) const A_WHILE: Duration = Duration::from_millis(100);
 
-/// While it lives, the process can open no descriptor. The limit leaves room for `poll`'s arguments.
-struct NoDescriptors(Rlimit);
+/// A limit of the process, which is low for as long as this lives.
+pub(super) struct LoweredLimit(Resource, Rlimit);
 
-impl NoDescriptors {
-    fn begin() -> Self {
-        let usual = getrlimit(Resource::Nofile);
-        setrlimit(Resource::Nofile, Rlimit { current: Some(3), ..usual }).unwrap();
-        Self(usual)
+impl LoweredLimit {
+    pub(super) fn new(resource: Resource, limit: u64) -> Self {
+        let usual = getrlimit(resource);
+        setrlimit(resource, Rlimit { current: Some(limit), ..usual }).unwrap();
+        Self(resource, usual)
+    }
+
+    /// The standard streams take all three. `poll` refuses more descriptors than the limit.
+    pub(super) fn no_descriptors() -> Self {
+        Self::new(Resource::Nofile, 3)
     }
 }
 
-impl Drop for NoDescriptors {
+impl Drop for LoweredLimit {
     fn drop(&mut self) {
-        setrlimit(Resource::Nofile, self.0).unwrap();
+        setrlimit(self.0, self.1).unwrap();
     }
 }
 
@@ -44,7 +49,7 @@ fn a_client_waits_for_room_with_no_descriptor_free(t: &Target) {
         let first = client.start(numbered(HOLD, 1));
         let held = service.state.take(1);
 
-        let _shortage = NoDescriptors::begin();
+        let _shortage = LoweredLimit::no_descriptors();
         let ids: Vec<_> =
             (0..20).map(|n| client.start(Request::new(ECHO, pattern(n, 500)))).collect();
         fails(client.call(numbered(ECHO, 0).timeout(A_WHILE)), ErrorKind::DeadlineExceeded);
