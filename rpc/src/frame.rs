@@ -1,94 +1,28 @@
-//! Putting a header, a body and an attachment on a connection. Invariant: nothing here blocks, so
-//! neither end ever stops reading because it is stuck in a send.
+//! Putting a header, a body and an attachment on a connection. Invariant: nothing here waits longer
+//! than its port does, so neither end ever stops reading because it is stuck in a send.
 
-use ringway::reactor::Context;
-use ringway::{Batch, MAX_HEADER, Pool, SharedBuf, Slot, Ticket};
+use ringway::{Info, MAX_HEADER, SharedBuf, Slot};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::outgoing::Body;
+use crate::port::{Port, Refusal};
 use crate::wire::{HEADER_LEN, Header, Kind};
 
-/// The calls that a batch and a reactor's context have in common.
-pub(crate) trait Port {
-    fn try_reserve(&mut self, len: usize) -> ringway::Result<Slot<'_>>;
-    fn try_send(&mut self, message: &[u8]) -> ringway::Result<()>;
-    fn try_send_shared(&mut self, header: &[u8], payload: &SharedBuf) -> ringway::Result<Ticket>;
-    fn flush(&mut self) -> ringway::Result<()>;
-    fn pool(&self) -> &Pool;
+/// How often a copy of an attachment may lose the pool's memory to another thread before its call fails.
+/// Each attempt follows a successful one of the connection's, so a single loss is rare already.
+const COPY_ATTEMPTS: usize = 4;
+
+/// The lengths that a connection's ends have agreed on.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    pub(crate) message: usize,
+    /// The longest message that needs no pool memory.
+    pub(crate) ring: usize,
 }
 
-macro_rules! sending_calls {
-    () => {
-        #[inline(always)]
-        fn try_reserve(&mut self, len: usize) -> ringway::Result<Slot<'_>> {
-            self.try_reserve(len)
-        }
-
-        fn try_send(&mut self, message: &[u8]) -> ringway::Result<()> {
-            self.try_send(message)
-        }
-
-        fn try_send_shared(
-            &mut self,
-            header: &[u8],
-            payload: &SharedBuf,
-        ) -> ringway::Result<Ticket> {
-            self.try_send_shared(header, payload)
-        }
-
-        #[inline]
-        fn flush(&mut self) -> ringway::Result<()> {
-            self.flush()
-        }
-    };
-}
-
-impl Port for Batch<'_> {
-    sending_calls!();
-
-    fn pool(&self) -> &Pool {
-        self.pool()
-    }
-}
-
-#[cfg(feature = "tokio")]
-impl Port for ringway::tokio::Batch<'_> {
-    sending_calls!();
-
-    fn pool(&self) -> &Pool {
-        self.pool()
-    }
-}
-
-impl<S> Port for Context<'_, S> {
-    sending_calls!();
-
-    fn pool(&self) -> &Pool {
-        self.pool().expect("nothing is sent before the connection is established")
-    }
-}
-
-/// Why a message did not go.
-pub(crate) enum Refusal {
-    /// It will once the peer has read more.
-    Full,
-    /// It cannot, though others can.
-    Unfit(Error),
-    /// The peer takes no more messages.
-    Ended(Error),
-}
-
-impl From<ringway::Error> for Refusal {
-    #[cold]
-    fn from(error: ringway::Error) -> Self {
-        use ringway::ErrorKind::*;
-        match error.kind() {
-            Full => Self::Full,
-            Closed | PeerLost | Aborted | Protocol | DeviceRemoved | Undelivered | Forked => {
-                Self::Ended(error.into())
-            }
-            _ => Self::Unfit(error.into()),
-        }
+impl Limits {
+    pub(crate) fn of(info: &Info) -> Self {
+        Self { message: info.max_message_size, ring: info.max_ring_message_size }
     }
 }
 
@@ -133,6 +67,8 @@ pub(crate) struct Frame {
     /// Room for the header, and the body.
     bytes: Vec<u8>,
     attachment: Option<SharedBuf>,
+    /// What a copy of the attachment has last asked the connection for.
+    copy_room: usize,
     /// Part of it has been handed to the connection, so it cannot go on another.
     pub(crate) begun: bool,
 }
@@ -144,11 +80,17 @@ impl Frame {
         attachment: Option<SharedBuf>,
         limit: usize,
     ) -> Result<Self> {
-        Ok(Self { header, bytes: to_vec(HEADER_LEN, body, limit)?, attachment, begun: false })
+        Ok(Self {
+            header,
+            bytes: to_vec(HEADER_LEN, body, limit)?,
+            attachment,
+            copy_room: 0,
+            begun: false,
+        })
     }
 
     pub(crate) fn bare(header: Header) -> Self {
-        Self { header, bytes: vec![0; HEADER_LEN], attachment: None, begun: false }
+        Self { header, bytes: vec![0; HEADER_LEN], attachment: None, copy_room: 0, begun: false }
     }
 
     /// Tells the caller of call `id` about `error`, in a message of at most `limit` bytes.
@@ -173,34 +115,55 @@ impl Frame {
 
     /// The bytes that its next message needs room for.
     pub(crate) fn room(&self) -> usize {
-        self.attachment.as_ref().map_or(self.bytes.len(), |attachment| attachment.len())
+        let Some(attachment) = &self.attachment else { return self.bytes.len() };
+        attachment.len().max(self.copy_room)
     }
 
-    /// After [`Refusal::Full`], call it again before sending any other body.
-    pub(crate) fn send(&mut self, out: &mut impl Port) -> Result<(), Refusal> {
+    /// After [`Refusal::Full`] or [`Refusal::NoMemory`], call it again before sending any other body.
+    pub(crate) fn send(&mut self, out: &mut impl Port, limits: Limits) -> Result<(), Refusal> {
         self.bytes[..HEADER_LEN].copy_from_slice(&self.header.encode());
-        if let Some(attachment) = &mut self.attachment {
-            if attachment.pool() != out.pool() {
-                *attachment = copy_to_pool(attachment, out)?;
-            }
-            if self.bytes.len() <= MAX_HEADER {
-                return Ok(out.try_send_shared(&self.bytes, attachment).map(drop)?);
-            }
-            out.try_send_shared(
-                &Header::bare(Kind::Attachment, self.header.id).encode(),
-                attachment,
-            )?;
-            (self.attachment, self.begun) = (None, true);
+        if let Some(foreign) = self.attachment.as_ref().filter(|view| view.pool() != out.pool()) {
+            self.attachment = Some(copy_to_pool(foreign, out, limits, &mut self.copy_room)?);
         }
-        Ok(out.try_send(&self.bytes)?)
+        self.send_parts(out).map_err(|error| out.refusal(error))
+    }
+
+    fn send_parts(&mut self, out: &mut impl Port) -> ringway::Result<()> {
+        if let Some(attachment) = &self.attachment {
+            if self.bytes.len() <= MAX_HEADER {
+                return out.try_send_shared(&self.bytes, attachment).map(drop);
+            }
+            let header = Header::bare(Kind::Attachment, self.header.id);
+            out.try_send_shared(&header.encode(), attachment)?;
+            self.attachment = None;
+            self.begun = true;
+        }
+        out.try_send(&self.bytes)
     }
 }
 
+/// Unlike the pool, the connection tells a want of memory that will pass from one that will not, and
+/// wakes its owner. So it is asked first, for the bytes that `room` is left at.
 #[cold]
-fn copy_to_pool(bytes: &[u8], out: &mut impl Port) -> Result<SharedBuf, Refusal> {
-    // Unlike the pool, the connection tells a want of memory that will pass from one that will not.
-    drop(out.try_reserve(bytes.len())?);
-    let mut buf = out.pool().try_alloc(bytes.len())?;
-    buf.copy_from_slice(bytes);
-    Ok(buf.freeze())
+fn copy_to_pool(
+    bytes: &[u8],
+    out: &mut impl Port,
+    limits: Limits,
+    room: &mut usize,
+) -> Result<SharedBuf, Refusal> {
+    *room = bytes.len();
+    let mut attempts = 0;
+    loop {
+        out.try_reserve(*room).map(drop).map_err(|error| out.refusal(error))?;
+        attempts += 1;
+        match out.pool().try_alloc(bytes.len()) {
+            Ok(mut buf) => {
+                buf.copy_from_slice(bytes);
+                return Ok(buf.freeze());
+            }
+            Err(error) if attempts == COPY_ATTEMPTS => return Err(error.into()),
+            // A shorter message would have its room in the ring.
+            Err(_) => *room = bytes.len().max(limits.ring + 1).min(limits.message),
+        }
+    }
 }

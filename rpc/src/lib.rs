@@ -32,6 +32,7 @@ mod incoming;
 mod method;
 mod nesting;
 mod outgoing;
+mod port;
 mod server;
 mod shortage;
 #[cfg(feature = "tokio")]

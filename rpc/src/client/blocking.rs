@@ -12,6 +12,7 @@ use super::options::ClientOptions;
 use super::table::{CallId, Stage};
 use crate::clock::Clock;
 use crate::error::Result;
+use crate::frame::Limits;
 use crate::incoming::{Payload, PayloadRef};
 use crate::method::Method;
 use crate::outgoing::{Body, Request};
@@ -58,7 +59,7 @@ impl Client {
     pub fn connect_with(address: impl AsRef<str>, options: &ClientOptions) -> Result<Self> {
         options.check()?;
         let conn = Connection::connect_with(&address, &options.config)?;
-        let calls = Calls::new(options, conn.info().max_message_size, Clock::System);
+        let calls = Calls::new(options, Limits::of(conn.info()), Clock::System);
         Ok(Self { line: Line::new(conn, options.config.clone(), address.as_ref().into()), calls })
     }
 

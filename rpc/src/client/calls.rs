@@ -11,9 +11,10 @@ use super::options::{ClientOptions, Redial};
 use super::table::{CallId, Stage, Table};
 use crate::clock::Clock;
 use crate::error::{Error, ErrorKind, Result};
-use crate::frame::{Frame, Port, Refusal, message_len, send_in_place};
+use crate::frame::{Frame, Limits, message_len, send_in_place};
 use crate::incoming::{Inbox, PayloadRef};
 use crate::outgoing::{Body, Request};
+use crate::port::{Port, Refusal};
 use crate::wire::{HEADER_LEN, Header, Kind, Malformed};
 
 enum Link {
@@ -21,6 +22,15 @@ enum Link {
     /// The server takes no more calls, though replies may still come.
     Halted(Error),
     Down(Error),
+}
+
+/// What keeps the next message from being sent.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Stall {
+    /// The connection has no room for so many bytes.
+    Room(usize),
+    /// See [`Refusal::NoMemory`].
+    Memory,
 }
 
 pub(crate) struct Calls {
@@ -31,8 +41,7 @@ pub(crate) struct Calls {
     link: Link,
     window: usize,
     timeout: Option<Duration>,
-    /// The connection's largest message.
-    limit: usize,
+    limits: Limits,
     redial: Option<Redial>,
     /// The connection is a reconnected one that has not taken a call yet.
     untried: bool,
@@ -45,14 +54,14 @@ fn shutting_down() -> Error {
 }
 
 impl Calls {
-    pub(crate) fn new(options: &ClientOptions, limit: usize, clock: Clock) -> Self {
+    pub(crate) fn new(options: &ClientOptions, limits: Limits, clock: Clock) -> Self {
         Self {
             table: Table::default(),
             inbox: Inbox::default(),
             link: Link::Open,
             window: options.window,
             timeout: options.timeout,
-            limit,
+            limits,
             redial: options.backoff.map(|backoff| Redial::new(backoff, clock.now())),
             clock,
             untried: false,
@@ -141,7 +150,7 @@ impl Calls {
     ) -> CallId {
         let frame = match &self.link {
             Link::Down(error) | Link::Halted(error) if self.redial.is_none() => Err(error.clone()),
-            _ => Frame::new(header, body, attachment, self.limit),
+            _ => Frame::new(header, body, attachment, self.limits.message),
         };
         match frame {
             Ok(frame) => self.table.add_waiting(frame, deadline),
@@ -166,12 +175,14 @@ impl Calls {
         self.table.waiting > 0 || !self.table.cancelled.is_empty()
     }
 
-    /// Sends what can go. If more could but for want of room, it returns the bytes wanted.
-    pub(crate) fn pump(&mut self, out: &mut impl Port) -> Option<usize> {
+    /// Sends what can go. If more could but for want of room or memory, it says so.
+    pub(crate) fn pump(&mut self, out: &mut impl Port) -> Option<Stall> {
         // These first, since their places in the window have been given to other calls.
         while let Some(id) = self.table.cancelled.front() {
-            match out.try_send(&Header::bare(Kind::Cancel, id.0).encode()).map_err(Refusal::from) {
-                Err(Refusal::Full) => return Some(HEADER_LEN),
+            let sent = out.try_send(&Header::bare(Kind::Cancel, id.0).encode());
+            match sent.map_err(|error| out.refusal(error)) {
+                Err(Refusal::Full) => return Some(Stall::Room(HEADER_LEN)),
+                Err(Refusal::NoMemory) => return Some(Stall::Memory),
                 // After an error the call runs for nothing, and its reply is ignored.
                 _ => self.table.cancelled.pop_front(),
             };
@@ -186,10 +197,11 @@ impl Calls {
                 self.table.give_up(id, Error::deadline());
                 continue;
             }
-            match frame.send(out).and_then(|()| Ok(flush_one_way(out, header.kind)?)) {
+            match frame.send(out, self.limits).and_then(|()| Ok(flush_one_way(out, header.kind)?)) {
                 Ok(()) if header.kind == Kind::Call => self.table.mark_sent(id),
                 Ok(()) => self.table.end(id, Ok(None)),
-                Err(Refusal::Full) => return Some(frame.room()),
+                Err(Refusal::Full) => return Some(Stall::Room(frame.room())),
+                Err(Refusal::NoMemory) => return Some(Stall::Memory),
                 Err(Refusal::Unfit(error)) => self.table.give_up(id, error),
                 Err(Refusal::Ended(error)) => {
                     self.link = Link::Halted(error);
@@ -304,8 +316,10 @@ impl Calls {
         (self.link, self.untried) = (Link::Down(error), false);
     }
 
-    pub(crate) fn connected(&mut self, limit: usize) {
-        (self.link, self.limit, self.untried) = (Link::Open, limit, self.table.waiting > 0);
+    pub(crate) fn connected(&mut self, limits: Limits) {
+        self.link = Link::Open;
+        self.limits = limits;
+        self.untried = self.table.waiting > 0;
     }
 }
 

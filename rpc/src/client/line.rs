@@ -1,5 +1,6 @@
 //! The blocking client's connection, and all its waiting. Invariant: it never waits for room without
-//! also waiting for replies, since the server stops reading while its replies are not read.
+//! also waiting for replies, since the server stops reading while its replies are not read. A wait
+//! for memory cannot be joined with that, so it is cut short to look for them.
 
 use std::time::{Duration, Instant};
 
@@ -8,9 +9,11 @@ use ringway::{
 };
 use rustix::event::{PollFd, PollFlags, poll};
 
-use super::calls::Calls;
+use super::calls::{Calls, Stall};
 use super::table::CallId;
+use super::timed_port::TimedPort;
 use crate::error::{Error, Result};
+use crate::frame::Limits;
 use crate::incoming::PayloadRef;
 use crate::shortage::{RETRY, can_retry_receive};
 
@@ -56,15 +59,15 @@ impl Line {
             self.redial(calls, wait);
             return false;
         };
-        let mut wants_room = false;
+        let mut stall = None;
         if calls.has_backlog() {
             let pending = calls.table.sent + calls.table.waiting;
-            wants_room = calls.pump(&mut conn.batch()).is_some();
+            stall = send_backlog(conn, calls);
             wait &= calls.table.sent + calls.table.waiting == pending;
         }
         wait &= !calls.is_spent();
         let deadline = calls.table.next_deadline();
-        let waits_here = wait && !wants_room;
+        let waits_here = wait && stall.is_none();
         let end = match receive(conn, waits_here, deadline) {
             Ok(TryRecv::Message(message)) => match calls.receive(message, wanted, deliver) {
                 Ok(()) => {
@@ -85,7 +88,7 @@ impl Line {
                 self.pause_receiving(calls, wait, deadline);
             }
             Some(failure) => self.hang_up(calls, failure),
-            None => self.idle(calls, wait && wants_room, deadline),
+            None => self.idle(calls, stall.filter(|_| wait), deadline),
         }
         false
     }
@@ -97,7 +100,7 @@ impl Line {
             return self.hang_up(calls, None);
         }
         if wait {
-            pause(deadline);
+            std::thread::sleep(pause(deadline));
         }
         calls.table.expire(Instant::now());
     }
@@ -109,12 +112,19 @@ impl Line {
     }
 
     #[inline(never)]
-    fn idle(&mut self, calls: &mut Calls, waits_for_room: bool, deadline: Option<Instant>) {
+    fn idle(&mut self, calls: &mut Calls, awaited: Option<Stall>, deadline: Option<Instant>) {
         let conn = self.conn.as_mut().expect("checked by the turn");
-        if waits_for_room && let Err(error) = sleep_on(conn, deadline) {
-            // The connection is sound, but there is no descriptor or memory to watch it with.
-            tracing::debug!(%error, "polling for room");
-            pause(deadline);
+        match awaited {
+            Some(Stall::Room(_)) => {
+                if let Err(error) = sleep_on(conn, deadline) {
+                    // The connection is sound, but there is no descriptor or memory to watch it with.
+                    tracing::debug!(%error, "polling for room");
+                    std::thread::sleep(pause(deadline));
+                }
+            }
+            // The next turn finds what is still left.
+            Some(Stall::Memory) => _ = calls.pump(&mut TimedPort::new(conn, pause(deadline))),
+            None => {}
         }
         if deadline.is_some() {
             calls.table.expire(Instant::now());
@@ -137,7 +147,7 @@ impl Line {
             match self.dial(wait, deadline) {
                 Ok(None) => {}
                 Ok(Some(conn)) => {
-                    calls.connected(conn.info().max_message_size);
+                    calls.connected(Limits::of(conn.info()));
                     (self.pool, self.conn) = (conn.pool().clone(), Some(conn));
                 }
                 Err(error) => calls.dial_failed(error),
@@ -164,9 +174,18 @@ fn left(until: Instant) -> Duration {
     until.saturating_duration_since(Instant::now())
 }
 
-/// Sleeps before another attempt at what a shortage has stopped.
-fn pause(deadline: Option<Instant>) {
-    std::thread::sleep(deadline.map_or(RETRY, |deadline| left(deadline).min(RETRY)));
+/// How long to wait before another attempt at what a shortage has stopped.
+fn pause(deadline: Option<Instant>) -> Duration {
+    deadline.map_or(RETRY, |deadline| left(deadline).min(RETRY))
+}
+
+/// Sends what can go, and fails the calls whose memory will never come. It does not wait.
+fn send_backlog(conn: &mut Connection, calls: &mut Calls) -> Option<Stall> {
+    let stall = calls.pump(&mut conn.batch());
+    if stall != Some(Stall::Memory) {
+        return stall;
+    }
+    calls.pump(&mut TimedPort::new(conn, Duration::ZERO))
 }
 
 #[inline(always)]

@@ -5,6 +5,7 @@ pub(crate) mod calls;
 mod line;
 mod options;
 pub(crate) mod table;
+mod timed_port;
 
 pub use blocking::{CallBatch, Client};
 pub use options::{Backoff, ClientOptions};

@@ -14,8 +14,9 @@ use super::caller::{Caller, Finished};
 use super::router::Router;
 use super::session::{Cancel, Fate};
 use crate::error::{Error, Result};
-use crate::frame::{Port, Refusal, message_len, send_in_place};
+use crate::frame::{message_len, send_in_place};
 use crate::outgoing::{Body, Response};
+use crate::port::{Port, Refusal};
 use crate::wire::{Header, Kind};
 
 /// Takes a finished call to the thread that serves its connection.

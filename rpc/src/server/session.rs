@@ -13,8 +13,9 @@ use ringway::{Info, MessageRef, Pool};
 use super::call::{CallRef, Origin};
 use super::caller::{Caller, Finished};
 use crate::clock::Clock;
-use crate::frame::{Frame, Port, Refusal};
+use crate::frame::{Frame, Limits};
 use crate::incoming::Inbox;
+use crate::port::{Port, Refusal};
 use crate::wire::{Header, Kind, Malformed};
 
 /// How long a server that is shutting down waits for calls that were sent before their client heard of
@@ -57,6 +58,8 @@ pub(crate) enum Need {
     Message,
     /// For so many bytes.
     Room(usize),
+    /// See [`Refusal::NoMemory`].
+    Memory,
     Nothing,
 }
 
@@ -70,7 +73,7 @@ pub(crate) struct Session<T: Cancel> {
     pending: usize,
     max_pending: usize,
     origin: Arc<Origin>,
-    limit: usize,
+    limits: Limits,
     /// The client takes replies.
     writes: bool,
     /// The connection is to be aborted.
@@ -98,7 +101,7 @@ impl<T: Cancel> Session<T> {
             pending: 0,
             max_pending,
             origin: Arc::new(Origin { id, info: info.clone(), pool: pool.clone() }),
-            limit: info.max_message_size,
+            limits: Limits::of(info),
             writes: true,
             broken: false,
             closing: None,
@@ -117,7 +120,7 @@ impl<T: Cancel> Session<T> {
         match Inbox::header(&message) {
             Ok(header) if self.is_new_call(header) => {
                 let one_way = header.kind == Kind::OneWay;
-                let to = Caller { id: header.id, one_way, limit: self.limit };
+                let to = Caller { id: header.id, one_way, limit: self.limits.message };
                 let deadline = header.timeout().map(|timeout| Instant::now() + timeout);
                 let (method, origin) = (header.code, &self.origin);
                 let payload = self.inbox.open(header, message);
@@ -217,16 +220,17 @@ impl<T: Cancel> Session<T> {
 
     fn send(&mut self, out: &mut impl Port) -> Need {
         while let Some(frame) = self.outbox.front_mut().filter(|_| !self.broken) {
-            match frame.send(out) {
+            match frame.send(out, self.limits) {
                 Ok(()) => drop(self.outbox.pop_front()),
                 Err(Refusal::Full) => return Need::Room(frame.room()),
+                Err(Refusal::NoMemory) => return Need::Memory,
                 Err(Refusal::Unfit(error)) if frame.header.kind == Kind::Reply => {
-                    *frame = Frame::failure(frame.header.id, &error, self.limit);
+                    *frame = Frame::failure(frame.header.id, &error, self.limits.message);
                 }
                 Err(Refusal::Unfit(error)) => {
                     // What fits in the ring needs no memory. If even that cannot go, its caller would
                     // wait for ever.
-                    if !frame.cut_text(self.origin.info.max_ring_message_size) {
+                    if !frame.cut_text(self.limits.ring) {
                         tracing::warn!(%error, "ending a connection that cannot report a failure");
                         self.broken = true;
                     }

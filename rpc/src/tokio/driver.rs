@@ -10,11 +10,13 @@ use std::time::Instant;
 use ringway::tokio::{Connection, Receiver, Sender};
 use ringway::{Config, ForkGuard, MessageRef, Pool, Stats, TryRecv};
 
+use super::task_port::TaskPort;
 use super::wait::{Alarm, MESSAGES_PER_TURN, again, now};
 use crate::client::ClientOptions;
-use crate::client::calls::Calls;
+use crate::client::calls::{Calls, Stall};
 use crate::clock::Clock;
 use crate::error::{Error, ErrorKind, Result};
+use crate::frame::Limits;
 use crate::shortage::{RETRY, can_retry_receive};
 
 /// What the task shares with the callers, who send for themselves when nothing waits.
@@ -77,7 +79,7 @@ pub(super) async fn start(address: &str, options: &ClientOptions) -> Result<Shar
     let (address, config) = (address.to_owned(), options.config.clone());
     let (tx, rx) = Connection::connect_with(&address, &config).await?.into_split();
     let state = Arc::new(Mutex::new(State {
-        calls: Calls::new(options, tx.info().max_message_size, Clock::current()),
+        calls: Calls::new(options, Limits::of(tx.info()), Clock::current()),
         pool: tx.pool().clone(),
         tx: Some(tx),
         received: Stats::default(),
@@ -161,7 +163,7 @@ impl Driver {
         let Some(dialling) = &mut self.dialling else { return Poll::Pending };
         match ready!(dialling.as_mut().poll(cx)) {
             Ok(conn) => {
-                state.calls.connected(conn.info().max_message_size);
+                state.calls.connected(Limits::of(conn.info()));
                 let (tx, rx) = conn.into_split();
                 (state.pool, state.tx, self.rx) = (tx.pool().clone(), Some(tx), Some(rx));
             }
@@ -210,9 +212,12 @@ fn exchange(
         }
         outcome => outcome?,
     };
-    let wanted = calls.pump(&mut tx.batch());
+    let mut stall = calls.pump(&mut tx.batch());
+    if stall == Some(Stall::Memory) {
+        stall = calls.pump(&mut TaskPort { tx, cx });
+    }
     // A failure is met again by the next send.
-    let has_room = wanted.is_some_and(|len| tx.poll_writable(cx, len).is_ready());
+    let has_room = matches!(stall, Some(Stall::Room(len)) if tx.poll_writable(cx, len).is_ready());
     Ok(if has_room || calls.is_spent() { Next::Turn } else { next })
 }
 

@@ -23,6 +23,7 @@ mod client;
 mod driver;
 mod router;
 mod server;
+mod task_port;
 mod tasks;
 mod timer;
 mod wait;

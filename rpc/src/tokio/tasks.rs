@@ -11,6 +11,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, JoinSet};
 use tower_service::Service;
 
+use super::task_port::TaskPort;
 use super::wait::{Alarm, MESSAGES_PER_TURN, again, now};
 use crate::clock::Clock;
 use crate::error::{Error, Result};
@@ -204,6 +205,13 @@ impl Peer {
             retry = Some(now() + RETRY);
             // A shutdown waits for the message as for one that is on its way.
             next = session.settle(&mut conn.batch(), false, true);
+        }
+        if let Next::Wait(Need::Memory, _) = next {
+            let arriving = conn.is_arriving();
+            next = session.settle(&mut TaskPort { tx: conn, cx }, false, arriving);
+            if let Next::Wait(Need::Message, _) = next {
+                return again(cx);
+            }
         }
         let Next::Wait(need, alarm) = next else { return Poll::Ready(next) };
         let alarm = alarm.into_iter().chain(retry).min();

@@ -13,8 +13,8 @@ use ringway_rpc::{ErrorKind, InPlace, Request};
 use ringway_tests::{PATIENCE, Target, assert_pattern, eventually, pattern, scenarios};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
-use super::either_client::{EitherClient, pairings};
 use crate::scenarios::calls::{buffer, numbered};
+use crate::scenarios::either_client::{EitherClient, pairings};
 use crate::scenarios::service::*;
 
 scenarios!([sockets]: a_call_fails_if_its_connection_ends_while_it_is_written);

@@ -1,7 +1,6 @@
 //! Calls when something goes wrong in the process itself. Each file lists its own scenarios.
 
 mod clocks;
-mod either_client;
 mod failed_sends;
 mod fork;
 mod receiving;

@@ -7,9 +7,9 @@ use ringway_rpc::{ErrorKind, Request};
 use ringway_tests::{Target, assert_pattern, eventually, pattern, scenarios, status_bytes};
 use rustix::process::Resource;
 
-use super::either_client::EitherClient;
 use super::shortages::{A_WHILE, LoweredLimit};
 use crate::scenarios::calls::numbered;
+use crate::scenarios::either_client::EitherClient;
 use crate::scenarios::service::*;
 
 scenarios!([sockets]:

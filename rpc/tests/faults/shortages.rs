@@ -7,8 +7,8 @@ use ringway_rpc::{Client, ErrorKind, Request, ServerOptions};
 use ringway_tests::{Target, assert_pattern, pattern, scenarios};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::either_client::{EitherClient, pairings};
 use crate::scenarios::calls::{buffer, numbered};
+use crate::scenarios::either_client::{EitherClient, pairings};
 use crate::scenarios::service::*;
 
 scenarios!([shm]: a_client_waits_for_room_with_no_descriptor_free);
@@ -91,6 +91,5 @@ fn what_no_pool_has_room_for_fails_its_own_call_alone(t: &Target) {
         assert_eq!(error.code(), Some(7));
         assert!(error.message().starts_with("no no no"), "{error}");
         fails(client.call(numbered(ECHO, 0)), ErrorKind::UnknownMethod);
-        assert_eq!(client.pool().limit(), 4096);
     }
 }

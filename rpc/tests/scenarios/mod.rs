@@ -3,13 +3,15 @@
 pub(crate) mod asynchronous;
 pub(crate) mod bad_input;
 pub(crate) mod calls;
+pub(crate) mod either_client;
 pub(crate) mod endings;
 pub(crate) mod service;
+pub(crate) mod shared_pools;
 
 /// Lists the scenarios that need no second process.
 macro_rules! common_scenarios {
     ($targets:tt) => {
-        use scenarios::{asynchronous::*, bad_input::*, calls::*, endings::*};
+        use scenarios::{asynchronous::*, bad_input::*, calls::*, endings::*, shared_pools::*};
 
         ringway_tests::scenarios!($targets:
             bodies_of_every_size_come_back_whole_and_aligned,
@@ -31,6 +33,9 @@ macro_rules! common_scenarios {
             a_client_that_leaves_cancels_its_calls,
             reconnecting_gives_up_after_its_attempts_or_at_the_deadline,
             clients_that_leave_together_do_not_harm_the_server,
+            calls_wait_for_a_shared_pool_that_is_briefly_empty,
+            a_call_that_waits_for_memory_meets_its_deadline_and_holds_up_no_reply,
+            replies_wait_for_a_shared_pool_that_is_briefly_empty,
             tasks_share_an_async_client,
             dropping_a_future_cancels_its_call,
             calls_dropped_at_random_get_no_wrong_reply_and_leak_nothing,

@@ -1,23 +1,23 @@
 //! The blocking client and the async one behind the same calls, so that a scenario can try both.
 
-use ringway::{Address, Pool};
+use ringway::Address;
 use ringway_rpc::{Body, Client, ClientOptions, Payload, Request, Result};
 use tokio::runtime::Runtime;
 
-use crate::scenarios::service::{FLAVORS, Flavor, runtime};
+use super::service::{FLAVORS, Flavor, runtime};
 
-pub(super) enum EitherClient {
+pub(crate) enum EitherClient {
     Blocking(Box<Client>),
     Tokio(ringway_rpc::tokio::Client, Runtime),
 }
 
 /// Each kind of client with each kind of server. `Flavor::Reactor` stands for the blocking client.
-pub(super) fn pairings() -> impl Iterator<Item = (Flavor, Flavor)> {
+pub(crate) fn pairings() -> impl Iterator<Item = (Flavor, Flavor)> {
     FLAVORS.into_iter().flat_map(|client| FLAVORS.map(|server| (client, server)))
 }
 
 impl EitherClient {
-    pub(super) fn connect(flavor: Flavor, address: &Address, options: &ClientOptions) -> Self {
+    pub(crate) fn connect(flavor: Flavor, address: &Address, options: &ClientOptions) -> Self {
         if flavor == Flavor::Reactor {
             return Self::Blocking(Box::new(Client::connect_with(address, options).unwrap()));
         }
@@ -26,24 +26,17 @@ impl EitherClient {
         Self::Tokio(client.unwrap(), runtime)
     }
 
-    pub(super) fn call(&mut self, request: Request<impl Body>) -> Result<Payload> {
+    pub(crate) fn call(&mut self, request: Request<impl Body>) -> Result<Payload> {
         match self {
             Self::Blocking(client) => client.call(request),
             Self::Tokio(client, runtime) => runtime.block_on(client.call(request)),
         }
     }
 
-    pub(super) fn notify(&mut self, request: Request<impl Body>) -> Result<()> {
+    pub(crate) fn notify(&mut self, request: Request<impl Body>) -> Result<()> {
         match self {
             Self::Blocking(client) => client.notify(request),
             Self::Tokio(client, runtime) => runtime.block_on(client.notify(request)),
-        }
-    }
-
-    pub(super) fn pool(&self) -> Pool {
-        match self {
-            Self::Blocking(client) => client.pool().clone(),
-            Self::Tokio(client, _) => client.pool(),
         }
     }
 }
