@@ -17,6 +17,7 @@
 
 pub mod conformance;
 pub mod footprint;
+pub mod fork;
 mod harness;
 pub mod loops;
 pub mod traffic;

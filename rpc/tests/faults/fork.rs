@@ -1,15 +1,14 @@
 //! Clients and servers in a forked child.
 
 use std::fmt::Debug;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Mutex, mpsc};
 
 use ringway_rpc::{
     Backoff, Client, ErrorKind, InPlace, Request, Result, Router, Server, ServerOptions,
 };
+use ringway_tests::fork::in_child;
 use ringway_tests::{PATIENCE, Target, scenarios};
-use rustix::process::{self, Pid, Signal, WaitOptions};
 
 use crate::scenarios::calls::numbered;
 use crate::scenarios::service::*;
@@ -20,24 +19,6 @@ scenarios!([sockets, device]:
     a_child_cannot_stop_its_parents_server_or_answer_for_it,
     a_child_cannot_serve_with_its_parents_async_server,
 );
-
-/// Runs `body` in a child with that child's copy of `value`, and gives the parent's back.
-#[track_caller]
-fn in_child<T>(value: T, body: impl FnOnce(T)) -> T {
-    // SAFETY: the child uses only Ringway and the allocator, which are both made for this.
-    let child = unsafe { libc::fork() };
-    if child == 0 {
-        process::set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
-        let failed = catch_unwind(AssertUnwindSafe(|| body(value))).is_err();
-        // SAFETY: it takes no pointers.
-        unsafe { libc::_exit(failed.into()) }
-    }
-    assert!(child > 0, "cannot fork");
-    let (_, status) =
-        process::waitpid(Pid::from_raw(child), WaitOptions::empty()).unwrap().unwrap();
-    assert_eq!(status.exit_status(), Some(0), "the child has failed");
-    value
-}
 
 #[track_caller]
 fn assert_forked(result: Result<impl Debug>) {

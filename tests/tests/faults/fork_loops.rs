@@ -10,10 +10,9 @@ use ringway::reactor::{Event, Placement, Reactor};
 use ringway::{
     ByteStream, Connecting, Connection, Error, ErrorKind, Interest, Listener, Pollable, Poller,
 };
+use ringway_tests::fork::in_child;
 use ringway_tests::{PATIENCE, Target, assert_fails, not_run, scenarios};
 use rustix::event::{PollFd, PollFlags, poll};
-
-use crate::fork::Forked;
 
 scenarios!([sockets, device]:
     a_child_cannot_change_what_its_parents_poller_watches,
@@ -24,15 +23,6 @@ scenarios!([sockets, device]:
 );
 scenarios!([sockets]: a_child_of_a_callback_does_not_go_on_serving);
 scenarios!([shm]: a_child_cannot_take_its_parents_fabric_events);
-
-/// Runs `body` in a child with that child's copy of `value`, and gives the parent's back.
-#[track_caller]
-pub(crate) fn in_child<T>(value: T, body: impl FnOnce(T)) -> T {
-    let mut value = Some(value);
-    let child = Forked::run(|| body(value.take().unwrap()));
-    assert_eq!(child.wait(), Ok(0), "the child has failed");
-    value.unwrap()
-}
 
 #[track_caller]
 pub(crate) fn assert_forked(result: Result<impl Debug, impl Into<Error>>) {

@@ -5,11 +5,12 @@ use std::time::Duration;
 use futures_util::{SinkExt, StreamExt};
 use ringway::ErrorKind;
 use ringway::tokio::{ByteStream, Connection, Listener};
+use ringway_tests::fork::in_child;
 use ringway_tests::{PATIENCE, Target, assert_fails, scenarios};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::Runtime;
 
-use crate::fork_loops::{assert_forked, in_child};
+use crate::fork_loops::assert_forked;
 
 scenarios!([sockets, device]:
     a_child_cannot_use_or_unwatch_its_parents_async_connection,
