@@ -3,4 +3,6 @@
 #[macro_use]
 mod scenarios;
 
+mod faults_model;
+
 common_scenarios!([roce_write, ib_send]);

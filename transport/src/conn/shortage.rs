@@ -114,6 +114,10 @@ impl Tx {
                     self.shortage.wait = Some(wait);
                     return Err(error.about(&self.common.peer));
                 }
+                // So that a caller who must not block can tell it from what will never pass.
+                Remedy::WaitForOthers(_) if *patience == Patience::For(Duration::ZERO) => {
+                    return Err(Error::TIMED_OUT);
+                }
                 Remedy::WaitForOthers(wait) => match wait.block(patience) {
                     true => {}
                     false if error.kind() == ErrorKind::PoolExhausted => {

@@ -111,7 +111,8 @@ macro_rules! async_sending_calls {
 
         /// Waits for room for `len` bytes, so that a buffer need not be given up before it can go: the
         /// next [`try_send_buf`](Self::try_send_buf) or other `try_` send of that length finds room,
-        /// unless memory is short. Cancel safe.
+        /// unless memory is short. After a `try_` send has lacked memory, a `len` too long for the ring
+        /// also waits for that memory, if it will come back. Cancel safe.
         ///
         /// # Errors
         /// As for [`send`](Self::send).
