@@ -7,7 +7,7 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use std::time::Duration;
 
 use ringway::{Connection, ErrorKind, Listener};
-use ringway_tests::{PATIENCE, Target, assert_fails, eventually, not_run, scenarios};
+use ringway_tests::{PATIENCE, Peer, Target, assert_fails, eventually, not_run, scenarios};
 use rustix::process::{self, Resource, Rlimit};
 
 use crate::crowds::{advance, small, start};
@@ -27,9 +27,22 @@ scenarios!([device_write]: a_change_of_user_after_binding_is_explained);
 
 const NOBODY: u32 = 65534;
 
+fn become_user(user: u32) {
+    // SAFETY: it takes no pointers.
+    assert_eq!(unsafe { libc::setuid(user) }, 0);
+}
+
+/// Descriptors in flight are counted for each user but root. The crowd and its server use up one user's
+/// share, so that must not be the one that other tests run as.
+fn become_crowd_user() {
+    if process::geteuid().is_root() {
+        become_user(NOBODY - 77);
+    }
+}
+
 fn a_server_with_1024_descriptors_accepts_400_clients_at_once(t: &Target) {
-    // One user for both, so the descriptors in flight either way count against one limit.
-    let server = t.peer().unprivileged().nofile(1024).spawn(|t| {
+    let server = t.peer().nofile(1024).spawn(|t| {
+        become_crowd_user();
         let listener = t.listen_with(&small(t));
         t.tell(listener.local_addr());
         let mut conns =
@@ -39,7 +52,8 @@ fn a_server_with_1024_descriptors_accepts_400_clients_at_once(t: &Target) {
         }
         t.hear();
     });
-    let crowd = t.peer().unprivileged().nofile(1024).arg(server.hear()).spawn(|t| {
+    let crowd = t.peer().nofile(1024).arg(server.hear()).spawn(|t| {
+        become_crowd_user();
         let mut clients = start(&t.arg, &small(t), 400);
         // The answers lie unread meanwhile.
         std::thread::sleep(Duration::from_millis(500));
@@ -58,16 +72,21 @@ fn a_server_with_1024_descriptors_accepts_400_clients_at_once(t: &Target) {
 }
 
 fn a_lack_of_descriptors_refuses_one_client_at_a_time(t: &Target) {
+    t.alone(meet_a_lack_of_descriptors);
+}
+
+fn meet_a_lack_of_descriptors(t: &Target) {
     const CLIENTS: usize = 300;
     let server = t.peer().spawn(|t| {
         let listener = t.listen_with(&small(t));
         let usual = process::getrlimit(Resource::Nofile);
-        let mut filler = Vec::new();
         process::setrlimit(Resource::Nofile, Rlimit { current: Some(64), ..usual }).unwrap();
-        filler.extend(std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()));
+        let _filler = Vec::from_iter(std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()));
         t.tell(listener.local_addr());
         t.hear();
         assert_fails(listener.accept_timeout(PATIENCE), ErrorKind::ResourceLimit, &["ulimit -n"]);
+        // Long enough to refuse them all, for a listener that would.
+        std::thread::sleep(Duration::from_millis(300));
         process::setrlimit(Resource::Nofile, usual).unwrap();
         loop {
             if let Err(error) = listener.accept() {
@@ -85,6 +104,10 @@ fn a_lack_of_descriptors_refuses_one_client_at_a_time(t: &Target) {
 }
 
 fn a_crowd_of_silent_clients_keeps_nobody_out(t: &Target) {
+    t.alone(connect_behind_silent_clients);
+}
+
+fn connect_behind_silent_clients(t: &Target) {
     let server = t.peer().nofile(256).spawn(|t| {
         let listener = t.listen_with(&t.config().connect_timeout(Duration::MAX));
         t.tell(listener.local_addr());
@@ -171,22 +194,30 @@ fn a_child_that_drops_its_inherited_listener_holds_no_address(t: &Target) {
     peer.join();
 }
 
-fn become_nobody() {
-    // SAFETY: it takes no pointers.
-    assert_eq!(unsafe { libc::setuid(NOBODY) }, 0);
+/// Tells the parent the address afterwards.
+fn listen_and_become_nobody(t: &Target) -> Listener {
+    let listener = t.listen();
+    become_user(NOBODY);
+    t.tell(listener.local_addr());
+    listener
+}
+
+/// Starts `body` in a peer that is root. Gives `None` if this process is not.
+fn spawn_as_root(t: &Target, body: fn(&Target)) -> Option<Peer> {
+    if !process::geteuid().is_root() {
+        not_run("it needs root, to become a second user");
+        return None;
+    }
+    Some(t.peer().spawn(body))
 }
 
 fn a_name_bound_as_root_serves_the_user_that_the_process_becomes(t: &Target) {
-    if !process::geteuid().is_root() {
-        return not_run("it needs root, to become a second user");
-    }
-    let server = t.peer().spawn(|t| {
-        let listener = t.listen();
-        become_nobody();
-        t.tell(listener.local_addr());
+    let serve = |t: &Target| {
+        let listener = listen_and_become_nobody(t);
         let _conn = listener.accept_timeout(PATIENCE).unwrap();
         t.hear();
-    });
+    };
+    let Some(server) = spawn_as_root(t, serve) else { return };
     let address = server.hear();
     t.peer().unprivileged().arg(&address).alone(|t| drop(Connection::connect(&t.arg).unwrap()));
     assert_fails(Connection::connect(&address), ErrorKind::PermissionDenied, &["user 65534"]);
@@ -195,16 +226,12 @@ fn a_name_bound_as_root_serves_the_user_that_the_process_becomes(t: &Target) {
 }
 
 fn a_change_of_user_after_binding_is_explained(t: &Target) {
-    if !process::geteuid().is_root() {
-        return not_run("it needs root, to become a second user");
-    }
-    let server = t.peer().spawn(|t| {
-        let listener = t.listen();
-        become_nobody();
-        t.tell(listener.local_addr());
+    let serve = |t: &Target| {
+        let accepted = listen_and_become_nobody(t).accept_timeout(PATIENCE);
         let words = ["changed its user", "call setuid first"];
-        assert_fails(listener.accept_timeout(PATIENCE), ErrorKind::PermissionDenied, &words);
-    });
+        assert_fails(accepted, ErrorKind::PermissionDenied, &words);
+    };
+    let Some(server) = spawn_as_root(t, serve) else { return };
     Connection::connect_with(server.hear(), &t.config()).unwrap_err();
     server.join();
 }

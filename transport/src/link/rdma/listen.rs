@@ -141,7 +141,7 @@ impl Task for Porter {
                     }
                     continue;
                 }
-                Err(cause) => explain_user_change(verb_failed("read a connection event", cause)),
+                Err(cause) => verb_failed("read a connection event", cause),
             };
             if error.kind() == ErrorKind::DeviceRemoved {
                 self.lobby.close(error);
@@ -162,16 +162,6 @@ impl Task for Porter {
         self.lobby.close(error);
         Next::Done
     }
-}
-
-/// The kernel takes commands on an rdma_cm channel only under the credentials that opened it.
-fn explain_user_change(error: Error) -> Error {
-    if error.raw_os_error() != Some(libc::EACCES) {
-        return error;
-    }
-    let advice = "the process has changed its user or groups since it bound this listener, and the \
-        kernel does not let RDMA go on after that; call setuid first, and then bind";
-    error.explained(ErrorKind::PermissionDenied, advice)
 }
 
 /// A request's id, until its device is removed. It stays on the listener's channel until it is accepted,
@@ -226,7 +216,7 @@ impl RdmaDoor {
         let id = Arc::get_mut(id).expect("shared only once it has been moved");
         id.move_to_own_channel().map_err(|cause| match cause {
             _ if has_lost_its_device(id) => device_removed(),
-            cause => Error::os("accept a connection", cause),
+            cause => verb_failed("accept a connection", cause),
         })
     }
 

@@ -88,6 +88,7 @@ fn device_removed() -> Error {
 fn verb_failed(action: &str, cause: io::Error) -> Error {
     match cause.raw_os_error() {
         Some(libc::EIO | libc::ENODEV) => device_removed(),
+        Some(libc::EACCES) => path::explain_user_change(Error::os(action, cause)),
         _ => Error::os(action, cause),
     }
 }

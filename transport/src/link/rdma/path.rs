@@ -61,6 +61,13 @@ pub(super) fn explain(action: &str, about: IpAddr, cause: io::Error) -> Error {
     }
 }
 
+/// The kernel takes commands on an rdma_cm channel only under the credentials that opened it.
+pub(super) fn explain_user_change(denied: Error) -> Error {
+    let advice = "the process has changed its user or groups since it made this RDMA handle, and the \
+        kernel does not let the handle go on; call setuid first, and then bind or connect";
+    denied.explained(ErrorKind::PermissionDenied, advice)
+}
+
 pub(super) fn refuse_loopback(address: SocketAddr) -> Result<()> {
     if !address.ip().to_canonical().is_loopback() {
         return Ok(());
