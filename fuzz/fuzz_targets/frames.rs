@@ -38,7 +38,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Some(notice) = Notice::from_bits(u32::from_le_bytes(*immediate)) {
         assert_eq!(Notice::new(notice.credit().unwrap_or_default(), notice.flags()), notice);
     }
-    let (ring, mut reader) = (Ring(bytes), Reader::default());
+    let longest = u32::MAX >> (immediate[1] % 32);
+    let (ring, mut reader) = (Ring(bytes), Reader::with_limit(longest));
     let stride = FRAME_ALIGN << (immediate[0] % 12);
     reader.open(0..bytes.len(), stride);
     loop {
@@ -53,7 +54,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         };
         let place = reader.advance(header);
         assert!(at < place.start && place.end <= reader.offset() && reader.offset() <= bytes.len());
-        assert_eq!(quick, (kind == Kind::Data && !header.is_urgent()).then(|| place.clone()));
+        let is_plain = kind == Kind::Data && !header.is_urgent() && place.len() <= longest as usize;
+        assert_eq!(quick, is_plain.then(|| place.clone()));
         let record = bytes[place].first_chunk().filter(|_| kind == Kind::Descriptor);
         if let Some(Ok(descriptor)) = record.map(|record| Descriptor::decode(record, MAX_MESSAGE)) {
             assert_eq!(Some(&descriptor.encode()), record);

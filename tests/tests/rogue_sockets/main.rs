@@ -6,6 +6,9 @@ mod lingering;
 mod padding;
 mod records;
 mod shm;
+mod shm_files;
+mod shm_memory;
+mod shm_script;
 mod tcp;
 mod wire;
 

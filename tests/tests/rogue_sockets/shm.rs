@@ -1,47 +1,24 @@
 //! A raw shared-memory peer: a Unix socket and memfds.
 
 use std::fs::File;
-use std::io::{IoSlice, IoSliceMut, Read};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::linux::net::SocketAddrExt;
+use std::io::Read;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
 use ringway::{Connection, ErrorKind};
 use ringway_tests::{PATIENCE, Target, assert_fails, is_full_run, not_run, seed};
-use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, MapFlags, ProtFlags};
-use rustix::net::{self, RecvAncillaryMessage, RecvFlags, SendAncillaryMessage, SendFlags};
+use rustix::fs::{self, SealFlags};
 
 use crate::handshake::refusal;
+pub(crate) use crate::shm_files::*;
 use crate::wire::{
-    DATA, RING, Victim, assert_prelude_then_protocol_error, descriptor, frame, garbled_frames,
-    greeting, prelude,
+    DATA, Victim, assert_prelude_then_protocol_error, descriptor, frame, garbled_frames, greeting,
+    prelude,
 };
-
-/// Where a ring starts in its file.
-const RING_START: usize = 8;
-const RING_FILE: usize = RING_START + RING;
-const WORDS_FILE: usize = 2048;
-/// The words that a client writes about the listener's messages.
-const CURSOR: u64 = 1024 + 256;
-const RELEASED: u64 = 1024 + 392;
-const NEW_CHUNK: u32 = 1 << 8;
-
-const FIXED: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
-const SEALED: SealFlags = FIXED.union(SealFlags::FUTURE_WRITE);
-
-fn socket_name(address: &str) -> SocketAddr {
-    SocketAddr::from_abstract_name(address.replace("shm://", "ringway/")).unwrap()
-}
-
-pub(crate) fn dial(address: &str) -> UnixStream {
-    UnixStream::connect_addr(&socket_name(address)).unwrap()
-}
 
 /// A raw listener at a fresh address.
 pub(crate) fn pose() -> (String, UnixListener) {
@@ -50,65 +27,26 @@ pub(crate) fn pose() -> (String, UnixListener) {
     (address, listener)
 }
 
-fn unsealed(len: usize) -> File {
-    let file = fs::memfd_create("rogue", MemfdFlags::ALLOW_SEALING | MemfdFlags::CLOEXEC).unwrap();
-    fs::ftruncate(&file, len as u64).unwrap();
-    file.into()
-}
-
-fn sealed(file: File, seals: SealFlags) -> OwnedFd {
-    fs::fcntl_add_seals(&file, seals).unwrap();
-    file.into()
-}
-
-fn memory(len: usize, seals: SealFlags) -> OwnedFd {
-    sealed(unsealed(len), seals)
-}
-
-/// A ring that holds `frames` from the start.
-pub(crate) fn ring_with(frames: &[u8]) -> OwnedFd {
-    let file = unsealed(RING_FILE);
-    file.write_all_at(frames, RING_START as u64).unwrap();
-    sealed(file, SEALED)
-}
-
-fn pipe() -> OwnedFd {
-    std::io::pipe().unwrap().0.into()
-}
-
-pub(crate) fn pass(socket: &UnixStream, bytes: &[u8], files: &[OwnedFd]) {
-    let files = Vec::from_iter(files.iter().map(AsFd::as_fd));
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(16))];
-    let mut control = net::SendAncillaryBuffer::new(&mut space);
-    assert!(control.push(SendAncillaryMessage::ScmRights(&files)));
-    net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL).unwrap();
-}
-
-/// Reads `len` bytes, and gives the files that came with them.
-pub(crate) fn take(socket: impl AsFd, len: usize) -> Vec<File> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
-    let (mut control, mut bytes) = (net::RecvAncillaryBuffer::new(&mut space), vec![0; len]);
-    let bytes = &mut [IoSliceMut::new(&mut bytes)];
-    assert_eq!(
-        net::recvmsg(socket, bytes, &mut control, RecvFlags::CMSG_CLOEXEC).unwrap().bytes,
-        len
-    );
-    let Some(RecvAncillaryMessage::ScmRights(files)) = control.drain().next() else { panic!() };
-    files.map(File::from).collect()
-}
-
 /// A client that has been accepted, and what it was given.
-struct Rogue {
-    socket: UnixStream,
+pub(crate) struct Rogue {
+    pub(crate) socket: UnixStream,
     their_ring: File,
-    words: File,
+    pub(crate) words: File,
     back: File,
 }
 
 impl Rogue {
-    fn connect(victim: &Victim, ring: OwnedFd) -> (Self, Connection) {
+    pub(crate) fn connect(victim: &Victim, ring: OwnedFd) -> (Self, Connection) {
+        Self::connect_with(victim, &greeting(0), ring)
+    }
+
+    pub(crate) fn connect_with(
+        victim: &Victim,
+        request: &[u8],
+        ring: OwnedFd,
+    ) -> (Self, Connection) {
         let socket = dial(victim.listener.local_addr().as_str());
-        pass(&socket, &greeting(0), &[ring]);
+        pass(&socket, request, &[ring]);
         let conn = victim.listener.accept_timeout(PATIENCE).unwrap();
         let [their_ring, words, back] = take(&socket, 32).try_into().unwrap();
         (Self { socket, their_ring, words, back }, conn)
@@ -261,31 +199,6 @@ pub(crate) fn garbage_in_the_cursors_ends_that_connection_alone(t: &Target) {
         assert_fails(conn.recv(), ErrorKind::Protocol, &[]);
     }
     victim.assert_unharmed();
-}
-
-/// A file's words, mapped for as long as this lives.
-#[derive(Debug)]
-struct Mapped(*mut AtomicU64, usize);
-
-fn map(file: &File, len: usize) -> rustix::io::Result<Mapped> {
-    let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
-    let start = unsafe { mm::mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) };
-    start.map(|start| Mapped(start.cast(), len))
-}
-
-impl Mapped {
-    fn words(&self) -> &[AtomicU64] {
-        // SAFETY: the mapping is aligned and this long, and any bits are a valid word.
-        unsafe { std::slice::from_raw_parts(self.0, self.1 / 8) }
-    }
-}
-
-impl Drop for Mapped {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and no borrow of it is left.
-        unsafe { mm::munmap(self.0.cast(), self.1) }.unwrap();
-    }
 }
 
 pub(crate) fn a_peer_that_scribbles_all_the_time_causes_only_errors(t: &Target) {
