@@ -25,6 +25,7 @@ scenarios!([device_write]:
     a_neighbour_that_answers_at_once_or_late_is_connected_to,
     ends_with_different_mtus_deliver_or_refuse,
     a_filtered_roce_port_fails_the_connect_in_words,
+    a_name_is_reached_although_roce_is_filtered_at_its_first_address,
     the_gid_follows_the_address_past_holes_and_ports_that_are_down,
     private_and_link_local_ipv6_addresses_work_as_printed,
     one_listener_serves_two_devices_and_forwards_between_them,
@@ -304,20 +305,29 @@ fn ends_with_different_mtus_deliver_or_refuse(t: &Target) {
     assert!(delivered > 0);
 }
 
-fn a_filtered_roce_port_fails_the_connect_in_words(t: &Target) {
-    /// The guest has no packet filter, but a routing rule ahead of the local table does the same.
-    struct Filter;
-    impl Drop for Filter {
-        fn drop(&mut self) {
-            shell("ip rule add pref 0 table local; ip rule del pref 1; ip rule del pref 2");
-        }
+/// Drops RoCE packets to `NEAR`. The guest has no packet filter, but a routing rule ahead of the local
+/// table does the same.
+struct Filter;
+
+impl Filter {
+    fn new() -> Self {
+        shell(&format!(
+            "ip rule add pref 1 iif near to {NEAR} ipproto 17 dport 4791 blackhole
+             ip rule add pref 2 table local; ip rule del pref 0"
+        ));
+        Self
     }
+}
+
+impl Drop for Filter {
+    fn drop(&mut self) {
+        shell("ip rule add pref 0 table local; ip rule del pref 1; ip rule del pref 2");
+    }
+}
+
+fn a_filtered_roce_port_fails_the_connect_in_words(t: &Target) {
     let rig = Rig::new();
-    shell(
-        "ip rule add pref 1 iif near ipproto 17 dport 4791 blackhole
-         ip rule add pref 2 table local; ip rule del pref 0",
-    );
-    let _filter = Filter;
+    let _filter = Filter::new();
     let config = t.config().source(ip(FAR)).connect_timeout(Duration::from_secs(2));
     exchange(
         &mut Connection::pair_with(format!("tcp://{NEAR}:0"), &Config::default()).unwrap(),
@@ -327,6 +337,34 @@ fn a_filtered_roce_port_fails_the_connect_in_words(t: &Target) {
     let connected = Connection::connect_with(listener.local_addr(), &config);
     assert_fails(connected, ErrorKind::TimedOut, &[NEAR, FAR, "UDP port 4791", "ringway doctor"]);
     assert!(listener.try_request().unwrap().is_none());
+}
+
+fn a_name_is_reached_although_roce_is_filtered_at_its_first_address(t: &Target) {
+    const SECOND: &str = "198.51.100.3";
+    let _rig = Rig::after(&format!(
+        "ip address add {SECOND}/24 dev near
+         echo 'multi on' >/etc/host.conf; printf '%s server\\n' {NEAR} {SECOND} >>/etc/hosts"
+    ));
+    // The resolver reads its settings once in a process.
+    t.alone(|t| {
+        let listener = Listener::bind_with("rdma://0.0.0.0:0", &t.config()).unwrap();
+        let name = format!("rdma://server:{}", listener.local_addr().port().unwrap());
+        let config = t.config().source(ip(FAR)).connect_timeout(PATIENCE);
+        let address_reached = || {
+            let mut pair = thread::scope(|scope| {
+                let server = scope.spawn(|| listener.accept_timeout(PATIENCE).unwrap());
+                (Connection::connect_with(&name, &config).unwrap(), server.join().unwrap())
+            });
+            exchange(&mut pair, &[100]);
+            assert!(listener.try_request().unwrap().is_none());
+            pair.0.info().peer_addr.host().unwrap().to_owned()
+        };
+        assert!([NEAR, SECOND].contains(&address_reached().as_str()));
+        let _filter = Filter::new();
+        let first = std::net::ToSocketAddrs::to_socket_addrs("server:1").unwrap().next().unwrap();
+        assert_eq!(first.ip(), ip(NEAR));
+        assert_eq!(address_reached(), SECOND);
+    });
 }
 
 fn the_gid_follows_the_address_past_holes_and_ports_that_are_down(t: &Target) {
