@@ -49,7 +49,8 @@ pub fn survey() -> Survey {
     };
     devices.sort_by(|a, b| a.name().cmp(b.name()));
     let survey = Survey::explain(&system, library, devices, &failures);
-    for problem in survey.problems.iter().cloned() {
+    for problem in &survey.problems {
+        let problem = problem.clone();
         // The background thread comes here to explain why it refuses a client.
         log::defer(Level::DEBUG, move || tracing::debug!(%problem, "RDMA set-up problem"));
     }
