@@ -294,8 +294,8 @@ pub fn an_owner_that_panics_blocks_or_uses_its_pool_harms_no_connection(t: &Targ
                 }
                 dropped.send(deed).unwrap();
                 assert_ne!(deed, "panic", "this panic is on purpose");
-                while deed == "block" {
-                    std::thread::park();
+                if deed == "block" {
+                    sleep(std::time::Duration::MAX);
                 }
             });
             a.send_buf(buf).unwrap();

@@ -251,7 +251,12 @@ impl Tx {
         let in_ring = if len <= self.ring_limit { len } else { 0 };
         let descriptor = Descriptor::LEN + crate::wire::descriptor::MAX_HEADER;
         let frame = frame_size(in_ring.max(descriptor));
-        self.admit(Need::Loan { frame, len, weight: len }, &mut Patience::None)
+        // The buffer that was just refused may pin more than its length.
+        let weight = match self.wanted {
+            Need::Loan { len: refused, weight, .. } if refused == len => weight,
+            _ => len,
+        };
+        self.admit(Need::Loan { frame, len, weight }, &mut Patience::None)
     }
 
     pub(crate) fn check_len(&self, len: usize) -> Result<()> {

@@ -6,9 +6,14 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use super::arena::Block;
-use super::{Chunk, Pool, SharedBuf, maintenance, owner};
+use super::{Chunk, Pool, SharedBuf, maintenance};
+use crate::os::callbacks::Callbacks;
 use crate::os::lock;
 use crate::os::pages::Pages;
+
+/// Drops the buffers from `Pool::register` that the library lets go of. Their owner's drop is the
+/// application's code: it may block, panic or call into the pool.
+static OWNERS: Callbacks = Callbacks::new("ringway-drop");
 
 /// Where a buffer's bytes lie. It keeps the chunk alive, but does not hold the buffer.
 #[cfg(feature = "tokio")]
@@ -100,7 +105,7 @@ impl Buf {
         if self.block.as_ref().is_some_and(|block| block.chunk.is_adopted())
             && self.pool.0.birth.is_here()
         {
-            owner::drop_elsewhere(self);
+            OWNERS.push(|| drop(self));
         }
     }
 

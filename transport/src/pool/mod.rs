@@ -10,7 +10,6 @@ mod domain;
 mod extents;
 mod idle;
 mod maintenance;
-mod owner;
 mod payload;
 mod shared;
 #[cfg(feature = "tokio")]
