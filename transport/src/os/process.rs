@@ -1,5 +1,8 @@
 //! Forks, exit and signals.
 
+use std::ffi::{CString, c_void};
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::sync::{Mutex, Once};
 use std::thread::JoinHandle;
@@ -84,25 +87,66 @@ pub(crate) fn at_exit(hook: extern "C" fn()) {
 }
 
 /// Starts a thread that takes no signals, and may run wherever the main thread may.
+///
+/// These threads often start during a shortage. A thread of the standard library's maps a signal stack
+/// when it first runs, and aborts the process if that fails. Here every failure is the creator's error.
 pub(crate) fn spawn_quiet(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
-    let unpinned = || {
-        // The creator may be pinned to a core on which it spins. Sharing that core is only slower, so
-        // a refusal does not matter.
+    let name = CString::new(name).expect("a thread's name has no zero byte");
+    let unpinned = move || {
+        // The name only helps in debugging. The creator may be pinned to a core on which it spins, and
+        // sharing that core is only slower. So neither refusal matters.
+        let _ = rustix::thread::set_name(&name);
         if let Ok(cores) = rustix::thread::sched_getaffinity(Some(rustix::process::getpid())) {
             let _ = rustix::thread::sched_setaffinity(None, &cores);
         }
         body();
     };
-    spawn_without_signals(name, unpinned).map(drop)
+    without_signals(|| spawn_detached(unpinned))
 }
 
-/// Starts a thread with all signals blocked. It inherits that mask from its creator, since a thread that
-/// blocked them itself would take signals until it first runs.
+fn spawn_detached<F: FnOnce() + Send + 'static>(body: F) -> io::Result<()> {
+    /// The standard library's default.
+    const STACK_SIZE: usize = 2 << 20;
+
+    extern "C" fn start<F: FnOnce()>(body: *mut c_void) -> *mut c_void {
+        // SAFETY: it is the box that `spawn_detached` gave to this thread alone.
+        let body = unsafe { Box::from_raw(body.cast::<F>()) };
+        // The panic hook has reported a panic, which ends only this thread.
+        let _ = catch_unwind(AssertUnwindSafe(body));
+        std::ptr::null_mut()
+    }
+
+    let body = Box::into_raw(Box::new(body));
+    // SAFETY: the attributes are initialised before their use, and their values are valid. The body is
+    // `Send` and `'static`, and is freed here only if no thread has got it.
+    unsafe {
+        let mut attributes = std::mem::zeroed();
+        let mut thread = std::mem::zeroed();
+        libc::pthread_attr_init(&raw mut attributes);
+        libc::pthread_attr_setstacksize(&raw mut attributes, STACK_SIZE);
+        libc::pthread_attr_setdetachstate(&raw mut attributes, libc::PTHREAD_CREATE_DETACHED);
+        let status =
+            libc::pthread_create(&raw mut thread, &raw const attributes, start::<F>, body.cast());
+        libc::pthread_attr_destroy(&raw mut attributes);
+        if status != 0 {
+            drop(Box::from_raw(body));
+            return Err(io::Error::from_raw_os_error(status));
+        }
+    }
+    Ok(())
+}
+
+/// Starts a thread that takes no signals, and can be joined.
 pub(crate) fn spawn_without_signals<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
-    let builder = std::thread::Builder::new().name(name.into());
+    without_signals(|| std::thread::Builder::new().name(name.into()).spawn(body))
+}
+
+/// Has `spawn` start its thread with all signals blocked. The thread inherits that mask from its
+/// creator, since one that blocked them itself would take signals until it first runs.
+fn without_signals<T>(spawn: impl FnOnce() -> io::Result<T>) -> Result<T> {
     // SAFETY: an all-zero set is valid, and `sigfillset` writes only to it.
     let all = unsafe {
         let mut all = std::mem::zeroed();
@@ -110,10 +154,11 @@ pub(crate) fn spawn_without_signals<T: Send + 'static>(
         all
     };
     let usual = change_signal_mask(libc::SIG_BLOCK, &all);
-    let spawned = builder.spawn(body);
+    let spawned = spawn();
     change_signal_mask(libc::SIG_SETMASK, &usual);
     spawned.map_err(|cause| {
-        Error::os("start a thread", cause).explained(ErrorKind::ResourceLimit, "see `ulimit -u`")
+        let advice = "see `ulimit -u` and `ulimit -v`";
+        Error::os("start a thread", cause).explained(ErrorKind::ResourceLimit, advice)
     })
 }
 
