@@ -95,6 +95,24 @@ impl Address {
         self.rest().parse().ok()
     }
 
+    /// Refuses a link-local address that names no interface, for which the kernel has only `EINVAL`.
+    /// Parsing accepts it, so that `fabric::Survey::route` can explain it.
+    pub(crate) fn check_zone(&self) -> Result<()> {
+        match self.literal() {
+            Some(SocketAddr::V6(socket))
+                if self.backend != Backend::Shm
+                    && socket.ip().is_unicast_link_local()
+                    && socket.scope_id() == 0 =>
+            {
+                let ip = socket.ip();
+                Err(Error::invalid(format_args!(
+                    "{ip} is link-local, and names no interface; write it as [{ip}%INTERFACE]"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn endpoint(&self) -> Option<(&str, u16)> {
         (self.backend != Backend::Shm).then(|| split_endpoint(self.rest()).ok())?
     }
@@ -255,6 +273,16 @@ mod tests {
             ("shm://*:1", "shm://*:1"),
         ] {
             assert_eq!(text.parse::<Address>().unwrap().as_str(), usual);
+        }
+    }
+
+    #[test]
+    fn a_link_local_address_needs_a_zone() {
+        let check = |text: &str| text.parse::<Address>().unwrap().check_zone();
+        let error = check("tcp://[fe80::1]:1").unwrap_err().to_string();
+        assert!(error.contains("[fe80::1%INTERFACE]"), "{error}");
+        for text in ["tcp://[fe80::1%2]:1", "rdma://[fe80::1%eth0]:1", "shm://[fe80::1]:1"] {
+            check(text).unwrap();
         }
     }
 

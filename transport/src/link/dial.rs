@@ -128,6 +128,7 @@ async fn connect(address: Address, config: Config, pause: Pause) -> Result<Link>
     if address.backend() == Backend::Shm {
         return shm::connect(&address, &config, &pause).await;
     }
+    address.check_zone()?;
     if address.port() == Some(0) {
         return Err(Error::invalid(
             "port 0 is for listeners; connect to the port that the listener got",

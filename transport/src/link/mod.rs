@@ -224,6 +224,7 @@ pub(crate) fn listen(
     lobby: &Arc<Lobby>,
     job: &Job,
 ) -> Result<Address> {
+    address.check_zone()?;
     match address.backend() {
         Backend::Shm => shm::listen(address, config, lobby, job),
         Backend::Tcp => dial::first_that_binds(address, |at| tcp::listen(at, config, lobby, job)),
