@@ -20,6 +20,7 @@ pub mod footprint;
 pub mod fork;
 mod harness;
 pub mod loops;
+pub mod mixed;
 pub mod traffic;
 
 pub use harness::*;

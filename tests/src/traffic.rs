@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use fastrand::Rng;
-use ringway::{Connection, ErrorKind, Receiver, Result, Sender, TryRecv};
+use ringway::{Connection, Error, ErrorKind, Receiver, Result, Sender, TryRecv};
 
 /// Several times the default ring's limit, and small enough for 8 MiB of locked memory.
 const LONGEST: usize = 512 << 10;
@@ -68,8 +68,9 @@ impl Traffic {
         &NOISE[bits as usize % STARTS..][..(bits >> 16) as usize & (bound - 1)]
     }
 
+    /// Counts the upcoming message, which has `len` bytes, as sent.
     #[inline]
-    fn advance(&mut self, len: usize) {
+    pub fn advance(&mut self, len: usize) {
         self.done += 1;
         self.bytes += len as u64;
     }
@@ -96,7 +97,7 @@ impl Traffic {
         }
     }
 
-    /// Sends until `total` messages have gone.
+    /// Sends until `total` messages have gone. After a shortage it can be called again.
     pub fn send_until(&mut self, tx: &mut Sender, total: u64) -> Result<()> {
         while self.done < total {
             self.pause();
@@ -123,7 +124,7 @@ impl Traffic {
     }
 
     /// Receives and checks until at least `total` messages have come. Gives false if the sender
-    /// finished before that.
+    /// finished before that. After a shortage it can be called again.
     pub fn receive_until(&mut self, rx: &mut Receiver, total: u64) -> Result<bool> {
         while self.done < total {
             self.pause();
@@ -158,15 +159,27 @@ impl Traffic {
                 Err(error) if error.kind() == ErrorKind::TimedOut => return self.receive_by(0, rx),
                 found => found?.map(|message| self.check(&message)),
             },
+            // An earlier call has begun to fetch it.
+            _ if rx.is_arriving() => return self.receive_by(0, rx),
             _ => {
                 let Some(len) = rx.peek()?.map(|preview| preview.len) else { return Ok(false) };
-                let buf = rx.pool().alloc(len)?;
-                rx.land_in(buf)?;
+                // Waiting for the pool would wait for the peer to read, and it may be doing the same.
+                match rx.pool().try_alloc(len) {
+                    Ok(buf) => rx.land_in(buf)?,
+                    Err(error) if is_shortage(&error) => {}
+                    Err(error) => return Err(error),
+                }
                 return self.receive_by(0, rx);
             }
         };
         Ok(checked.is_some())
     }
+}
+
+/// Whether a call failed for want of something that may come back, and left its connection working.
+pub fn is_shortage(error: &Error) -> bool {
+    use ErrorKind::{LockedMemory, PoolExhausted, ResourceLimit};
+    matches!(error.kind(), LockedMemory | PoolExhausted | ResourceLimit)
 }
 
 fn send_by(path: u8, tx: &mut Sender, message: &[u8]) -> Result<()> {

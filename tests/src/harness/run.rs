@@ -70,7 +70,7 @@ macro_rules! scenarios {
 pub fn run(kind: Kind, path: &'static str, scenario: fn(&Target)) {
     let test = path.split_once("::").expect("a path starts with its crate").1;
     peer::serve_if_child(kind, test);
-    let limit = number("RINGWAY_TEST_TIMEOUT").unwrap_or(if is_full_run() { 3600 } else { 180 });
+    let limit = time_limit().saturating_add(run_time().unwrap_or_default()).as_secs();
     let (running, ended) = mpsc::channel::<()>();
     let body = move || {
         let _running = running;
@@ -97,6 +97,17 @@ pub fn seed() -> u64 {
 /// Whether `RINGWAY_TEST_FULL=1` asks for the long versions of tests.
 pub fn is_full_run() -> bool {
     number("RINGWAY_TEST_FULL") == Some(1)
+}
+
+/// After how long a test counts as hung.
+pub fn time_limit() -> Duration {
+    let usual = if is_full_run() { 3600 } else { 180 };
+    Duration::from_secs(number("RINGWAY_TEST_TIMEOUT").unwrap_or(usual))
+}
+
+/// How long `RINGWAY_TEST_SECONDS` asks a test that can go on for any time to run.
+pub fn run_time() -> Option<Duration> {
+    number("RINGWAY_TEST_SECONDS").map(Duration::from_secs)
 }
 
 /// Waits until `holds` does, and fails after [`PATIENCE`].

@@ -13,6 +13,7 @@ mod fork_memory;
 mod fork_tasks;
 mod listening;
 mod loop_shortages;
+mod mixed;
 #[allow(dead_code, reason = "some of it is for the model")]
 mod names;
 mod peers;
