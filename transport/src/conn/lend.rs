@@ -51,6 +51,8 @@ impl Tx {
 
     #[inline(never)]
     pub(crate) fn stage_slot(&mut self, len: usize, patience: &mut Patience) -> Result<()> {
+        // The buffer of a slot that was forgotten may be all that the pool has.
+        self.staged = None;
         self.staged = Some(self.stage(0, len, patience)?);
         Ok(())
     }
@@ -158,11 +160,11 @@ impl Tx {
         mut patience: Patience,
     ) -> Result<Ticket> {
         let offered = payload.as_ref().expect("something to lend");
-        let len = offered.bytes().len();
+        let (chunk, bytes) = (offered.buf().chunk(), offered.bytes());
+        let len = bytes.len();
         self.check_len(len)?;
         check_loan(header.len(), offered.buf().pool(), &self.common.pool)
             .map_err(|error| error.about(&self.common.peer))?;
-        let (chunk, bytes) = (offered.buf().chunk(), offered.bytes());
         // In a forked child the pool's locks may be held for good.
         self.common.birth.check()?;
         if !self.outlet.get_ref().can_lend(chunk, bytes) {
@@ -170,17 +172,22 @@ impl Tx {
             staged.buf.copy_from_slice(bytes);
             return self.hand_over_copy(header, staged.buf, staged.pin, false);
         }
-        if !offered.is_on_loan()
-            && let Some(mut smaller) = self.smaller_buffer(offered.buf(), len)
-        {
-            let need = Need::loan(header.len(), len);
-            let pin = self.obtain(need, len, &mut patience, |tx, _| tx.pin(&smaller))?;
-            smaller.copy_from_slice(bytes);
-            return self.hand_over_copy(header, smaller, pin, false);
+        let mut need = Need::loan(header.len(), len);
+        if self.common.pool.is_shared() {
+            if !offered.is_on_loan()
+                && let Some(mut smaller) = self.smaller_buffer(offered.buf(), len)
+            {
+                let pin = self.obtain(need, len, &mut patience, |tx, _| tx.pin(&smaller))?;
+                smaller.copy_from_slice(bytes);
+                return self.hand_over_copy(header, smaller, pin, false);
+            }
+            let pinned_already = offered.is_on_loan() && self.common.loans().pins(offered);
+            need = Need::weighed_loan(
+                header.len(),
+                len,
+                if pinned_already { 0 } else { weight(offered) },
+            );
         }
-        let pinned_already = offered.is_on_loan() && self.common.loans().pins(offered);
-        let need =
-            Need::weighed_loan(header.len(), len, if pinned_already { 0 } else { weight(offered) });
         let pin = self.obtain(need, len, &mut patience, |tx, _| {
             tx.outlet.get().pin(chunk, chunk.range_of(bytes))
         })?;

@@ -8,6 +8,7 @@ use crate::os::descriptors::{Permit, UNREAD};
 use crate::pool::{Enrolment, Lent, Payload, Pin, Pool, Tally};
 
 struct Loan {
+    /// Dropped before the payload, which may free the chunk.
     pin: Option<Pin>,
     payload: Payload,
     /// Loans are numbered from 0 in the order of sending.
@@ -25,12 +26,14 @@ impl Loan {
     }
 
     #[inline]
-    fn into_payload(mut self) -> Payload {
+    fn leave_tallies(&mut self) {
         if self.tally.is_some() {
             self.mark_received();
             self.payload.leave(Tally::Lent);
         }
-        // Before the payload, whose drop may free the chunk.
+    }
+
+    fn into_payload(self) -> Payload {
         drop(self.pin);
         self.payload
     }
@@ -50,6 +53,8 @@ pub(crate) struct Loans {
     used: u64,
     bytes: usize,
     made: u64,
+    /// Whether any loan has been in a pool's tallies.
+    tallied: bool,
     /// How many the peer has received and may be keeping. Only shared memory has such loans.
     received: u64,
     /// Shared memory: the peer's word of releases, as it was last seen.
@@ -80,10 +85,12 @@ impl Loans {
     }
 
     pub(crate) fn lent(&self) -> Lent {
-        match self.iter().map(|(_, loan)| loan.number).max() {
-            None => Lent::Nothing,
-            Some(last) if last < self.received => Lent::Received,
-            Some(_) => Lent::OnItsWay,
+        if self.used == 0 {
+            Lent::Nothing
+        } else if self.iter().any(|(_, loan)| loan.number >= self.received) {
+            Lent::OnItsWay
+        } else {
+            Lent::Received
         }
     }
 
@@ -144,8 +151,9 @@ impl Loans {
         if std::mem::replace(&mut self.received, received) == received {
             return Ok(());
         }
-        for loan in self.slots.iter_mut().flatten().filter(|loan| loan.number < received) {
-            loan.mark_received();
+        if self.tallied {
+            let loans = self.slots.iter_mut().flatten();
+            loans.filter(|loan| loan.number < received).for_each(Loan::mark_received);
         }
         while self.unread_files.front().is_some_and(|(number, _)| *number < received) {
             self.unread_files.pop_front();
@@ -182,6 +190,7 @@ impl Loans {
         self.made += 1;
         let tally = payload.buf().pool().is_shared().then_some(Tally::OnItsWay);
         if tally.is_some() {
+            self.tallied = true;
             payload.enter(Tally::Lent);
             payload.enter(Tally::OnItsWay);
         }
@@ -198,28 +207,40 @@ impl Loans {
     pub(super) fn end(&mut self, slots: u64) -> bool {
         let sound = slots & !self.used == 0;
         if sound {
-            self.remove(slots, Payload::discard);
+            self.remove(slots, |place| {
+                if let Some(loan) = place.take_if(|loan| loan.payload.buf().has_owner()) {
+                    loan.into_payload().discard();
+                }
+            });
         }
         sound
     }
 
     /// Ends every loan although the peer may still read them, so their memory is never used again.
     pub(super) fn write_off(&mut self) {
-        self.remove(self.used, Payload::write_off);
+        self.remove(self.used, |place| {
+            if let Some(loan) = place.take() {
+                loan.into_payload().write_off();
+            }
+        });
     }
 
+    /// A loan that `take` leaves in its place is dropped there, which spares moving it.
     #[inline]
-    fn remove(&mut self, mut slots: u64, let_go: impl Fn(Payload)) {
+    fn remove(&mut self, mut slots: u64, take: impl Fn(&mut Option<Loan>)) {
         self.used &= !slots;
         if self.used == 0 {
             // A buffer can come back before its descriptor is counted as taken.
             self.unread_files.clear();
         }
         while slots != 0 {
-            if let Some(loan) = self.slots[slots.trailing_zeros() as usize].take() {
+            let place = &mut self.slots[slots.trailing_zeros() as usize];
+            if let Some(loan) = place {
                 self.bytes -= loan.payload.bytes().len();
-                let_go(loan.into_payload());
+                loan.leave_tallies();
             }
+            take(place);
+            *place = None;
             slots &= slots - 1;
         }
     }

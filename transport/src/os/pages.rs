@@ -7,8 +7,8 @@
 
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use ringway_ring::{HEADER_LEN, Memory};
@@ -58,9 +58,26 @@ unsafe impl Send for Pages {}
 // SAFETY: as above.
 unsafe impl Sync for Pages {}
 
+/// Names a region without keeping it mapped.
+pub(crate) struct WeakRegion(Weak<Region>);
+
+impl WeakRegion {
+    /// The bytes at `range`, if the region is still mapped and has them.
+    #[inline]
+    pub(crate) fn part(&self, range: Range<usize>) -> Option<Pages> {
+        let region = self.0.upgrade().filter(|region| range.end <= region.len())?;
+        let whole = Pages { start: region.start(), len: region.len(), region };
+        Some(Pages { start: whole.at(&range), len: range.len(), region: whole.region })
+    }
+}
+
 impl Pages {
     pub(crate) fn new(region: Region) -> Self {
         Self { start: region.start(), len: region.len(), region: Arc::new(region) }
+    }
+
+    pub(crate) fn weak_region(&self) -> WeakRegion {
+        WeakRegion(Arc::downgrade(&self.region))
     }
 
     /// The length of a region that holds a ring of `size` bytes.

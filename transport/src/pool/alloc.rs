@@ -172,6 +172,9 @@ impl Pool {
     /// A block that needs no growth. What comes back is taken first, since it is still in the cache.
     pub(super) fn find_idle(&self, class: Class, purpose: Purpose) -> Result<Block, Lent> {
         let take = || lock(&self.0.arena).take(class, purpose, &self.0.usage);
+        if let Some(block) = lock(&self.0.arena).take_spare(class, purpose, &self.0.usage) {
+            return Ok(block);
+        }
         self.0.borrowers.collect_recent();
         if let Some(block) = take() {
             return Ok(block);

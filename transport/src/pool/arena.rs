@@ -6,6 +6,8 @@
 //! Invariant: each byte of a chunk is in an extent, on a free list, in exactly one `Buf`, or written
 //! off. All that is known about it lies outside the chunk.
 
+use std::num::NonZeroU64;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::chunk::Chunk;
@@ -13,6 +15,10 @@ use super::class::Class;
 use super::extents::{Extent, Extents};
 use super::idle::{Usage, ample_for};
 use crate::os::pages::Pages;
+
+/// Collecting returns reads a cache line of the peer's, so each class has blocks to spare and collects
+/// many at once: at least this many bytes of them, and at most this many beyond those in use.
+const SPARE_BYTES: RangeInclusive<usize> = 64 << 10..=2 << 20;
 
 /// What a buffer is wanted for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,11 +35,32 @@ pub(super) struct Block {
     pub(super) origin: Option<Origin>,
 }
 
+/// A block's slot, class and purpose in one word, which keeps a block small to move.
 #[derive(Clone, Copy)]
-pub(super) struct Origin {
-    slot: u32,
-    class: Class,
-    purpose: Purpose,
+pub(super) struct Origin(NonZeroU64);
+
+impl Origin {
+    const LANDED: u64 = 2;
+
+    #[inline(always)]
+    fn new(slot: u32, class: Class) -> Self {
+        Self(NonZeroU64::MIN | u64::from(slot) << 32 | (class.index() as u64) << 8)
+    }
+
+    #[inline(always)]
+    fn slot(self) -> u32 {
+        (self.0.get() >> 32) as u32
+    }
+
+    #[inline(always)]
+    fn class(self) -> Class {
+        Class::from_index((self.0.get() >> 8) as u8)
+    }
+
+    #[inline(always)]
+    fn is_landed(self) -> bool {
+        self.0.get() & Self::LANDED != 0
+    }
 }
 
 #[derive(Default)]
@@ -42,6 +69,8 @@ struct FreeList {
     blocks: Vec<Block>,
     /// The blocks of this class that are here or in use.
     carved: usize,
+    /// Up to this many may be cut without first collecting what peers have returned.
+    wanted: usize,
 }
 
 /// A chunk and its state.
@@ -52,8 +81,8 @@ struct Slot {
     /// The bytes that are on free lists or in use.
     carved: usize,
     written_off: usize,
-    /// The sweep period in which a block was last taken from it.
-    last_used: u32,
+    /// A block has been cut from it since the last `shrink`, which empties the free lists.
+    active: bool,
     /// It is far larger than what the pool needs, so it gets no new blocks and can be freed soon.
     draining: bool,
     /// It has no file to pass to a shared-memory peer, so it serves `Purpose::Land` alone.
@@ -65,6 +94,11 @@ impl Slot {
         self.chunk.pages().len()
     }
 
+    /// Whether its blocks must stay off the free lists, which serve any request.
+    fn is_restricted(&self) -> bool {
+        self.draining || self.landing_only
+    }
+
     fn serves(&self, size: usize, purpose: Purpose) -> bool {
         size >= self.smallest && !self.draining && (purpose == Purpose::Land || !self.landing_only)
     }
@@ -74,6 +108,8 @@ impl Slot {
 pub(super) struct Arena {
     free_lists: Vec<FreeList>,
     slots: Vec<Option<Slot>>,
+    /// False if no slot `is_restricted`.
+    has_restricted: bool,
     extents: Extents,
     /// Includes chunks that are being made, and leaves out what is written off.
     pub(super) reserved: usize,
@@ -95,6 +131,21 @@ impl Arena {
         Some(self.hand_out(block, purpose, usage))
     }
 
+    /// A block cut from an extent, if the class has fewer than it should have to spare.
+    pub(super) fn take_spare(
+        &mut self,
+        class: Class,
+        purpose: Purpose,
+        usage: &Usage,
+    ) -> Option<Block> {
+        let list = self.free_lists.get(class.index())?;
+        if list.carved >= list.wanted {
+            return None;
+        }
+        let block = self.carve(class, |slot| slot.serves(class.size(), purpose))?;
+        Some(self.hand_out(block, purpose, usage))
+    }
+
     /// A block from the free list, or else cut from an extent.
     pub(super) fn take(&mut self, class: Class, purpose: Purpose, usage: &Usage) -> Option<Block> {
         if let Some(block) = self.pop(class, purpose, usage) {
@@ -109,6 +160,10 @@ impl Arena {
             }
             self.carve(class, serves)
         })?;
+        let list = &mut self.free_lists[class.index()];
+        let spare =
+            ((list.carved - 1) * class.size()).clamp(*SPARE_BYTES.start(), *SPARE_BYTES.end());
+        list.wanted = list.carved - 1 + spare / class.size();
         Some(self.hand_out(block, purpose, usage))
     }
 
@@ -126,24 +181,25 @@ impl Arena {
 
     #[inline(always)]
     fn hand_out(&mut self, mut block: Block, purpose: Purpose, usage: &Usage) -> Block {
-        let origin = block.origin.as_mut().expect("cut from this arena");
-        origin.purpose = purpose;
         self.used += block.pages.len();
         if purpose == Purpose::Land {
             self.landed += block.pages.len();
+            block.origin = block.origin.map(|origin| Origin(origin.0 | Origin::LANDED));
         }
-        self.slot_mut(origin.slot).last_used = usage.record(self.used);
+        usage.record(self.used);
         block
     }
 
     #[inline(always)]
-    pub(super) fn put(&mut self, origin: Origin, block: Block) {
+    pub(super) fn put(&mut self, origin: Origin, mut block: Block) {
         self.count_return(origin, block.pages.len());
-        let slot = self.slot_mut(origin.slot);
-        if slot.draining || slot.landing_only {
+        if origin.is_landed() {
+            block.origin = Some(Origin::new(origin.slot(), origin.class()));
+        }
+        if self.has_restricted && self.slot_mut(origin.slot()).is_restricted() {
             self.merge(block);
         } else {
-            self.free_lists[origin.class.index()].blocks.push(block);
+            self.free_lists[origin.class().index()].blocks.push(block);
         }
     }
 
@@ -151,9 +207,9 @@ impl Arena {
     /// counting against the limit. Its memory is freed with its chunk.
     pub(super) fn write_off(&mut self, origin: Origin, size: usize) {
         self.count_return(origin, size);
-        self.free_lists[origin.class.index()].carved -= 1;
+        self.free_lists[origin.class().index()].carved -= 1;
         self.reserved -= size;
-        let slot = self.slot_mut(origin.slot);
+        let slot = self.slot_mut(origin.slot());
         slot.carved -= size;
         slot.written_off += size;
     }
@@ -161,7 +217,7 @@ impl Arena {
     #[inline(always)]
     fn count_return(&mut self, origin: Origin, size: usize) {
         self.used -= size;
-        if origin.purpose == Purpose::Land {
+        if origin.is_landed() {
             self.landed -= size;
         }
         self.returns += 1;
@@ -182,16 +238,18 @@ impl Arena {
         list.carved += 1;
         // Room for every block, so that freeing one does not allocate.
         list.blocks.reserve(list.carved - list.blocks.len());
-        let origin = Some(Origin { slot, class, purpose: Purpose::Send });
+        let origin = Some(Origin::new(slot, class));
         let slot = self.slot_mut(slot);
         slot.carved += len;
+        slot.active = true;
         let pages = slot.chunk.pages().part(offset..offset + len);
         Some(Block { pages, chunk: slot.chunk.clone(), origin })
     }
 
     #[inline(never)]
     fn merge(&mut self, block: Block) {
-        let Origin { slot, class, .. } = block.origin.expect("cut from this arena");
+        let origin = block.origin.expect("cut from this arena");
+        let (slot, class) = (origin.slot(), origin.class());
         let len = block.pages.len();
         self.free_lists[class.index()].carved -= 1;
         self.slot_mut(slot).carved -= len;
@@ -222,10 +280,11 @@ impl Arena {
             smallest,
             carved: 0,
             written_off: 0,
-            last_used: 0,
+            active: true,
             draining: false,
             landing_only,
         });
+        self.has_restricted |= landing_only;
         self.growths += 1;
     }
 
@@ -243,6 +302,7 @@ impl Arena {
             }
         }
         if changed {
+            self.has_restricted = true;
             self.merge_free_lists();
         }
     }
@@ -253,14 +313,20 @@ impl Arena {
         self.remove(|slot| chooses(slot.len()))
     }
 
-    /// Drains the chunks that are far larger than `peak` bytes need, and removes those that are
-    /// drained or were last used before the period `since`.
-    pub(super) fn shrink(&mut self, peak: usize, since: u32) -> Vec<Arc<Chunk>> {
+    /// Drains the chunks that are far larger than a `peak` of so many bytes needs, and removes those that
+    /// are drained or have not been used.
+    pub(super) fn shrink(&mut self, peak: usize) -> Vec<Arc<Chunk>> {
         let ample = ample_for(peak.max(self.used));
         for slot in self.slots.iter_mut().flatten() {
             slot.draining = slot.len() > ample;
         }
-        self.remove(|slot| slot.draining || slot.last_used < since)
+        let removed = self.remove(|slot| peak == 0 || slot.draining || !slot.active);
+        self.has_restricted = false;
+        for slot in self.slots.iter_mut().flatten() {
+            slot.active = slot.carved > 0;
+            self.has_restricted |= slot.is_restricted();
+        }
+        removed
     }
 
     fn remove(&mut self, chooses: impl Fn(&Slot) -> bool) -> Vec<Arc<Chunk>> {

@@ -99,12 +99,16 @@ impl Buf {
         Self { block: self.block.take(), len: self.len, pool: self.pool.clone() }
     }
 
+    /// Whether it is from `Pool::register`.
+    #[inline]
+    pub(crate) fn has_owner(&self) -> bool {
+        self.block.as_ref().is_some_and(|block| block.origin.is_none() && block.chunk.is_adopted())
+    }
+
     /// Drops it where the application's code must not run: under a lock, or on a thread of the library.
     #[inline]
     pub(crate) fn discard(self) {
-        if self.block.as_ref().is_some_and(|block| block.chunk.is_adopted())
-            && self.pool.0.birth.is_here()
-        {
+        if self.has_owner() && self.pool.0.birth.is_here() {
             OWNERS.push(|| drop(self));
         }
     }

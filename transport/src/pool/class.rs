@@ -16,6 +16,11 @@ impl Class {
     }
 
     #[inline]
+    pub(super) fn from_index(index: u8) -> Self {
+        Self(index)
+    }
+
+    #[inline]
     pub(super) fn index(self) -> usize {
         self.0.into()
     }

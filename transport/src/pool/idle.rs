@@ -3,7 +3,7 @@
 //! The pool thread sweeps each pool twice per idle timeout. It takes no lock of a pool whose size suits
 //! its recent use, so a steady stream never contends with it.
 
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
@@ -27,9 +27,7 @@ pub(super) fn ample_for(used: usize) -> usize {
 /// What the pool thread reads without the arena's lock. These are hints that order nothing.
 #[derive(Default)]
 pub(super) struct Usage {
-    /// Counts sweeps.
-    period: AtomicU32,
-    /// The most bytes in use when a block was taken, in this period and in the one before.
+    /// The most bytes in use when a block was taken, since the last sweep and before that one.
     peak: AtomicUsize,
     previous_peak: AtomicUsize,
     /// The bytes in chunks, with those that are written off.
@@ -37,13 +35,12 @@ pub(super) struct Usage {
 }
 
 impl Usage {
-    /// Notes that a block was taken, under the arena's lock. Returns the period.
+    /// Notes that a block was taken, under the arena's lock.
     #[inline(always)]
-    pub(super) fn record(&self, used: usize) -> u32 {
+    pub(super) fn record(&self, used: usize) {
         if used > self.peak.load(Relaxed) {
             self.peak.store(used, Relaxed);
         }
-        self.period.load(Relaxed)
     }
 }
 
@@ -100,7 +97,6 @@ impl Pool {
 
 impl Sweep for Inner {
     fn sweep(&self) {
-        let ended = self.usage.period.fetch_add(1, Relaxed);
         let latest = self.usage.peak.swap(0, Relaxed);
         let peak = latest.max(self.usage.previous_peak.swap(latest, Relaxed));
         if peak > 0 && self.usage.mapped.load(Relaxed) <= ample_for(peak) {
@@ -110,7 +106,7 @@ impl Sweep for Inner {
         let mut arena = lock(&self.arena);
         // A burst may have begun since the swap above.
         let peak = peak.max(self.usage.peak.load(Relaxed));
-        let removed = arena.shrink(peak, ended.saturating_sub(1));
+        let removed = arena.shrink(peak);
         self.chunks_changed(arena, removed);
     }
 

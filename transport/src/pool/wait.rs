@@ -3,18 +3,19 @@
 //! A waiter sleeps until the pool thread wakes it. A buffer that is dropped in this process notifies
 //! that thread at once. A peer that is done with a buffer tells only the connection that sent it, whose
 //! owner may be elsewhere, so while anyone waits the thread also collects from the connections that have
-//! buffers out. Wakers are called on that thread alone, under no lock.
+//! buffers out. A task's waker is the application's code, so yet another thread calls it.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, Weak};
-use std::task::{Poll, Wake, Waker};
+use std::task::{Poll, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use super::{Lent, Pool, domain, maintenance};
 use crate::error::Result;
+use crate::os::callbacks::Callbacks;
 use crate::os::lock;
-use crate::os::poll::remaining;
+use crate::os::poll::{earlier, remaining};
 use crate::patience::Patience;
 
 /// How long a blocking caller checks for itself before it sleeps: what two wake-ups take.
@@ -23,6 +24,8 @@ const SPIN: Duration = Duration::from_micros(100);
 /// The first is the kernel's timer slack, and the second keeps a long wait under 1% of a core.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(5);
+
+static WAKERS: Callbacks = Callbacks::new("ringway-wake");
 
 /// Whose returned buffers can end a wait.
 #[derive(Clone, PartialEq)]
@@ -58,7 +61,8 @@ pub(super) struct WaitState {
 
 enum Progress {
     New,
-    Waiting(Waker),
+    Thread(Thread),
+    Task(Waker),
     Over,
 }
 
@@ -69,8 +73,10 @@ impl WaitState {
 
     fn end(&self) {
         let before = std::mem::replace(&mut *lock(&self.progress), Progress::Over);
-        if let Progress::Waiting(waker) = before {
-            waker.wake();
+        match before {
+            Progress::Thread(thread) => thread.unpark(),
+            Progress::Task(waker) => WAKERS.push(|| waker.wake()),
+            Progress::New | Progress::Over => {}
         }
     }
 }
@@ -96,7 +102,10 @@ impl MemoryWait {
     }
 
     pub(crate) fn poll(&self, waker: &Waker) -> Poll<()> {
-        let waiting = Progress::Waiting(waker.clone());
+        self.register(Progress::Task(waker.clone()))
+    }
+
+    fn register(&self, waiting: Progress) -> Poll<()> {
         let mut progress = lock(&self.0.progress);
         if matches!(*progress, Progress::Over) {
             return Poll::Ready(());
@@ -120,22 +129,13 @@ impl MemoryWait {
                 return true;
             }
         }
-        let waker = Waker::from(Arc::new(Unpark(thread::current())));
         while !patience.is_spent() {
-            if self.poll(&waker).is_ready() {
+            if self.register(Progress::Thread(thread::current())).is_ready() {
                 return true;
             }
             thread::park_timeout(remaining(patience.deadline()).unwrap_or(Duration::MAX));
         }
         false
-    }
-}
-
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
     }
 }
 
@@ -159,11 +159,14 @@ pub(super) fn check_all(waits: &mut Vec<Weak<WaitState>>) -> Option<Instant> {
         true
     };
     waits.retain(|wait| {
-        // A waker is the application's code, and its panic must not end the other waits.
+        // A panic, which the hook has reported, must not end the other waits.
         let check = AssertUnwindSafe(|| wait.upgrade().is_some_and(|wait| goes_on(&wait)));
         catch_unwind(check).unwrap_or(false)
     });
-    let pause = (newest?.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-    // With thousands of connections to collect from, the thread still rests most of the time.
-    Some(Instant::now() + pause.max(4 * start.elapsed()))
+    let next_check = newest.map(|since: Instant| {
+        let pause = (since.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        // With thousands of connections to collect from, the thread still rests most of the time.
+        Instant::now() + pause.max(4 * start.elapsed())
+    });
+    earlier(next_check, WAKERS.supervise())
 }

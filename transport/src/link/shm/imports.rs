@@ -4,7 +4,6 @@
 //! ours for that without a further descriptor for each connection, so the pool thread reads the words
 //! once a second while any chunk is mapped. A message keeps its own chunk mapped in any case.
 
-use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -47,24 +46,11 @@ impl Imports {
         })
     }
 
-    /// The bytes at `range` of a chunk, if there is such a chunk and it has them.
-    #[inline]
-    pub(super) fn part(&self, index: usize, range: Range<usize>) -> Option<Pages> {
-        let table = lock(&self.table);
-        let chunk = table.chunks.get(index)?.as_ref()?;
-        (range.end <= chunk.len()).then(|| chunk.part(range))
-    }
-
-    /// Whether a new chunk may take this index.
-    pub(super) fn accepts(&self, index: usize) -> bool {
-        index < CHUNK_TABLE && index <= lock(&self.table).chunks.len()
-    }
-
     pub(super) fn bytes(&self) -> usize {
         lock(&self.table).chunks.iter().flatten().map(Pages::len).sum()
     }
 
-    /// The index has been accepted and vacated.
+    /// The index has been vacated, or is the next one.
     pub(super) fn insert(&self, index: usize, chunk: Pages) {
         let mut table = lock(&self.table);
         if index == table.chunks.len() {

@@ -9,14 +9,14 @@ use std::time::Instant;
 use ringway_ring::{Half, Kind, Look, Memory, Reader, Sleep, Wish};
 use rustix::io::Errno;
 
-use super::Shm;
 use super::imports::Imports;
 use super::lane::{self, Lane, bell};
 use super::lease::{Lease, Leases};
+use super::{CHUNK_TABLE, Shm};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Fetched, Inlet, Refill, Sleeper};
 use crate::os::descriptors::refill_spares;
-use crate::os::pages::Pages;
+use crate::os::pages::{Pages, WeakRegion};
 use crate::os::poll::{READABLE, WaitSet};
 use crate::os::region::{Region, Writers, is_sparse};
 use crate::os::socket::Stream;
@@ -40,6 +40,8 @@ pub(super) struct ShmInlet {
     lap: u64,
     leases: Arc<Leases>,
     imports: Arc<Imports>,
+    /// The same chunks by index, to be reached without the lock of `imports`.
+    chunks: Vec<WeakRegion>,
     /// Chunks that have come over the socket ahead of their descriptors.
     ahead: VecDeque<Pages>,
     /// Files that come after those, and that there was no room to map.
@@ -61,6 +63,7 @@ impl ShmInlet {
             lane,
             ring,
             lap: 0,
+            chunks: Vec::new(),
             ahead: VecDeque::new(),
             files: VecDeque::new(),
             received: 0,
@@ -135,7 +138,7 @@ impl ShmInlet {
     #[cold]
     fn import(&mut self, index: usize) -> Result<()> {
         let missing = || Error::protocol("a descriptor without its memory");
-        if !self.imports.accepts(index) {
+        if index > self.chunks.len() || index >= CHUNK_TABLE {
             return Err(missing());
         }
         self.imports.vacate(index);
@@ -145,7 +148,12 @@ impl ShmInlet {
                 break;
             }
         }
-        self.imports.insert(index, self.ahead.pop_front().ok_or_else(missing)?);
+        let chunk = self.ahead.pop_front().ok_or_else(missing)?;
+        match self.chunks.get_mut(index) {
+            Some(old) => *old = chunk.weak_region(),
+            None => self.chunks.push(chunk.weak_region()),
+        }
+        self.imports.insert(index, chunk);
         Ok(())
     }
 
@@ -224,7 +232,8 @@ impl Inlet for ShmInlet {
         if descriptor.place.new_chunk {
             self.import(index)?;
         }
-        let pages = self.imports.part(index, start..start + descriptor.len);
+        let pages =
+            self.chunks.get(index).and_then(|chunk| chunk.part(start..start + descriptor.len));
         let Some(pages) = pages.filter(|_| start % BLOCK_ALIGN == 0) else {
             return Err(Error::protocol("a descriptor outside its memory"));
         };

@@ -145,7 +145,8 @@ impl Outbox {
                         break;
                     }
                 }
-                Err(Errno::AGAIN) => break,
+                // A lack of kernel memory passes, and has taken no byte.
+                Err(Errno::AGAIN | Errno::NOMEM | Errno::NOBUFS) => break,
                 Err(cause) => return Err(tcp.lose_peer(Some(cause))),
             }
         }
