@@ -86,17 +86,16 @@ impl Pool {
     #[inline(always)]
     pub(crate) fn alloc_within(&self, len: usize, patience: Patience) -> Result<Buf> {
         self.0.birth.check()?;
-        let block = lock(&self.0.arena).pop(Class::of(len), Purpose::Send, &self.0.usage);
-        match block {
-            Some(block) => Ok(Buf::new(self.clone(), block, len)),
-            None => self.alloc_slowly(len, patience),
+        if let Some(block) = lock(&self.0.arena).pop(Class::of(len), Purpose::Send, &self.0.usage) {
+            return Ok(Buf::new(self.clone(), block, len));
         }
+        self.alloc_slowly(len, patience).map(|block| Buf::new(self.clone(), block, len))
     }
 
     #[inline(never)]
-    fn alloc_slowly(&self, len: usize, mut patience: Patience) -> Result<Buf> {
+    fn alloc_slowly(&self, len: usize, mut patience: Patience) -> Result<Block> {
         if let Found::Block(block) = self.find(len, Purpose::Send)? {
-            return Ok(Buf::new(self.clone(), block, len));
+            return Ok(block);
         }
         if patience == Patience::None || self.would_wait_for_this_thread() {
             return Err(self.exhausted(len));
@@ -104,7 +103,7 @@ impl Pool {
         let mut allocation = Allocation::default();
         loop {
             match allocation.attempt(self, len)? {
-                Attempt::Done(buf) => return Ok(buf),
+                Attempt::Done(buf) => return Ok(buf.into_block()),
                 Attempt::Wait(wait) => {
                     if !wait.block(&mut patience) {
                         return Err(Error::TIMED_OUT);

@@ -94,6 +94,10 @@ impl Buf {
         if self.block().origin.is_some() { self.capacity() } else { 0 }
     }
 
+    pub(super) fn into_block(mut self) -> Block {
+        self.block.take().expect("present until drop")
+    }
+
     /// Moves the buffer out, and leaves something that may only be dropped.
     pub(super) fn take(&mut self) -> Self {
         Self { block: self.block.take(), len: self.len, pool: self.pool.clone() }
