@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
+use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use tracing::Level;
@@ -119,7 +120,7 @@ pub(crate) struct Lobby {
     enough: usize,
     /// The task that brings the requests, and the descriptor that holds its address.
     job: Job,
-    listening: OnceLock<Weak<dyn AsFd + Send + Sync>>,
+    listening: OnceLock<AssertUnwindSafe<Weak<dyn AsFd + Send + Sync>>>,
 }
 
 #[derive(Default)]
@@ -154,13 +155,13 @@ impl Lobby {
 
     /// Called when the listener has been set up.
     pub(super) fn note_listening(&self, fd: SharedFd) {
-        self.listening.get_or_init(|| Arc::downgrade(&fd));
+        self.listening.get_or_init(|| AssertUnwindSafe(Arc::downgrade(&fd)));
     }
 
     /// In a forked child, where the task neither runs nor is dropped, lets go of the parent's address
     /// and of the clients that wait.
     pub(crate) fn release_inherited(&self) {
-        if let Some(fd) = self.listening.get().and_then(Weak::upgrade) {
+        if let Some(fd) = self.listening.get().and_then(|fd| fd.upgrade()) {
             socket::release_inherited(fd.as_fd(), &self.signal);
         }
         // One of the parent's threads may have held the lock at the fork.

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use super::{Buf, Lent, MemoryWait, Pool, Source};
-use crate::error::{Error, Result, Returned};
+use crate::error::{Error, Returned};
 use crate::patience::Patience;
 
 /// What the views of one buffer share.
