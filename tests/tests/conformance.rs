@@ -91,6 +91,7 @@ scenarios!([shm]:
     a_small_buffer_does_not_keep_a_large_one_from_a_small_pool,
     a_task_gets_memory_from_a_chunk_that_was_about_to_be_freed,
     what_one_peer_keeps_does_not_shrink_anothers_allowance,
+    trimming_at_both_ends_unmaps_at_once,
     a_message_that_cannot_be_mapped_waits_until_it_can,
     the_limit_on_file_size_fails_a_send_and_is_named,
     a_reactor_echoes_random_sizes_for_400_clients,

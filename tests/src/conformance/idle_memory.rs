@@ -107,6 +107,22 @@ pub fn a_receiver_unmaps_what_its_sender_has_freed(t: &Target) {
     });
 }
 
+pub fn trimming_at_both_ends_unmaps_at_once(t: &Target) {
+    t.alone(|t| {
+        let (mut a, mut b) = t.pair();
+        let rings = mapped();
+        // Once a second the pool thread unmaps too, and may be in the middle of that.
+        let rounds_unmapped = (0..4).filter(|&number| {
+            a.send(&pattern(number, MIB)).unwrap();
+            expect(&mut b, number, MIB);
+            a.pool().trim();
+            b.pool().trim();
+            mapped() == rings
+        });
+        assert!(rounds_unmapped.count() >= 3);
+    });
+}
+
 pub fn rising_sizes_leave_no_chunks_behind(t: &Target) {
     let (mut a, mut b) = t.pair();
     for (n, len) in (0..).zip([2, 3, 4, 6].map(|len| len * MIB)) {

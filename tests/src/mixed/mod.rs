@@ -2,7 +2,7 @@
 //! settings, send paths, receive styles and endings. Meanwhile their descriptors, address space and
 //! locked memory run out and come back, and they are stopped and killed.
 //!
-//! The test's own process only supervises. A round's whole [`plan`] follows from its seed, so the
+//! The test's own process only supervises. A round's whole plan follows from its seed, so the
 //! workers need only that. They check every byte, and report how each of their ends fared; the
 //! supervisor holds those reports to the contract.
 

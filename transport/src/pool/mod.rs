@@ -91,6 +91,8 @@ struct Inner {
     needs_files: AtomicBool,
     borrowers: Borrowers,
     idle: Mutex<IdleState>,
+    /// What its shared-memory connections have mapped of their peers' pools.
+    imports: Mutex<Vec<Weak<dyn Sweep>>>,
     domains: Mutex<Vec<Arc<domain::Domain>>>,
     registrations: AtomicU64,
     /// Held while a chunk is made ahead of need, so that all who ask meanwhile share that chunk.
@@ -130,6 +132,7 @@ impl Pool {
             needs_files: AtomicBool::new(needs_files),
             borrowers: Borrowers::default(),
             idle: Mutex::new(IdleState::new(idle_timeout)),
+            imports: Mutex::default(),
             domains: Mutex::default(),
             registrations: AtomicU64::new(0),
             #[cfg(feature = "tokio")]
@@ -211,11 +214,18 @@ impl Pool {
     }
 
     /// Gives chunks in which no buffer is in use back to the system now. Shared-memory peers unmap
-    /// them within a second.
+    /// them within a second, or when they call this themselves.
     pub fn trim(&self) {
         if self.0.birth.is_here() {
             self.0.trim();
+            let imports: Vec<_> = lock(&self.0.imports).iter().filter_map(Weak::upgrade).collect();
+            imports.iter().for_each(|imports| imports.release_memory());
         }
+    }
+
+    /// Has `trim` also unmap what a connection's peer has freed.
+    pub(crate) fn add_imports(&self, imports: Weak<dyn Sweep>) {
+        chunk::push_pruned(&mut lock(&self.0.imports), imports);
     }
 
     /// The most memory that the pool takes, in bytes.

@@ -56,9 +56,11 @@ pub(super) struct ShmInlet {
 impl ShmInlet {
     pub(super) fn new(shm: Arc<Shm>, ring: Pages) -> Self {
         let lane = shm.incoming.clone();
+        let imports = Imports::new(shm.releases_chunks().then(|| lane.words.clone()));
+        shm.common.pool.add_imports(Arc::<Imports>::downgrade(&imports));
         Self {
             leases: Leases::new(&shm),
-            imports: Imports::new(shm.releases_chunks().then(|| lane.words.clone())),
+            imports,
             shm,
             lane,
             ring,
