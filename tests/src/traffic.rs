@@ -163,6 +163,8 @@ impl Traffic {
             _ if rx.is_arriving() => return self.receive_by(0, rx),
             _ => {
                 let Some(len) = rx.peek()?.map(|preview| preview.len) else { return Ok(false) };
+                // A receive that met a shortage has left its buffer, and a lost peer hides that above.
+                drop(rx.take_landing());
                 // Waiting for the pool would wait for the peer to read, and it may be doing the same.
                 match rx.pool().try_alloc(len) {
                     Ok(buf) => rx.land_in(buf)?,
