@@ -9,6 +9,11 @@ use rustix::process::{Resource, getrlimit};
 use super::lock;
 use super::process::PerProcess;
 
+/// The process's limit on open descriptors.
+pub(crate) fn descriptor_limit() -> usize {
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
+}
+
 /// A part of the descriptor limit, for the whole process. The count orders nothing.
 pub(crate) struct Quota {
     divisor: u64,
@@ -24,8 +29,7 @@ pub(crate) static UNREAD: Quota = Quota { divisor: 2, taken: AtomicU64::new(0) }
 
 impl Quota {
     pub(crate) fn has_room(&self) -> bool {
-        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        self.taken.load(Ordering::Relaxed) < limit / self.divisor
+        self.taken.load(Ordering::Relaxed) < descriptor_limit() as u64 / self.divisor
     }
 }
 

@@ -12,7 +12,7 @@ use rustix::net::{
     self, AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
     SocketFlags, SocketType,
 };
-use rustix::process::{Resource, geteuid, getrlimit};
+use rustix::process::geteuid;
 
 use super::poll::Signal;
 use super::unix::PeerFd;
@@ -99,11 +99,6 @@ impl<S: Stream> Drop for Listening<S> {
         let _ = net::shutdown(&fd, net::Shutdown::Both);
         S::close_listener(fd);
     }
-}
-
-/// The process's limit on open descriptors.
-pub(crate) fn descriptor_limit() -> usize {
-    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
 }
 
 /// In a forked child, lets go of the file behind a descriptor whose owner will never be dropped there.

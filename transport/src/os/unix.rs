@@ -26,6 +26,11 @@ use crate::error::{Context, Error, Result};
 /// unread, each of which ends a read, and a few bytes.
 const DRAIN_READS: usize = 128;
 
+/// Only files in memory have seals, and asking for them reaches no file system's code.
+fn is_memory_file(fd: impl AsFd) -> bool {
+    rustix::fs::fcntl_get_seals(fd).is_ok()
+}
+
 /// A descriptor that a peer passed. Dropping it never blocks.
 pub(crate) struct PeerFd(Option<OwnedFd>);
 
@@ -48,8 +53,7 @@ impl AsFd for PeerFd {
 
 impl Drop for PeerFd {
     fn drop(&mut self) {
-        // Only files in memory have seals, and asking for them reaches no file system's code.
-        if let Some(fd) = self.0.take().filter(|fd| rustix::fs::fcntl_get_seals(fd).is_err()) {
+        if let Some(fd) = self.0.take().filter(|fd| !is_memory_file(fd)) {
             close_in_background(fd);
         }
     }
@@ -90,7 +94,7 @@ impl UnixSocket {
             match self.receive(&mut [0; 256], &mut fds) {
                 Ok(0) => return true,
                 // One thread can close the socket with all that is left in it.
-                Ok(_) if fds.iter().any(|fd| rustix::fs::fcntl_get_seals(fd).is_err()) => break,
+                Ok(_) if !fds.iter().all(is_memory_file) => break,
                 Ok(_) | Err(Errno::CONNRESET) => {}
                 // It was never connected.
                 Err(Errno::INVAL) => return sockopt::socket_acceptconn(self) == Ok(false),

@@ -13,7 +13,7 @@ use super::gate::Gate;
 use super::memory;
 use crate::api::{Message, MessageRef, Preview};
 use crate::conn::{Interest, Rx, Source, Taken, TryRecv, Watched};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::patience::Patience;
 use crate::stats::Stats;
 
@@ -67,13 +67,6 @@ impl Inbound {
     #[inline]
     pub(super) fn poll_take(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Taken>>> {
         self.poll(context, |rx| rx.take(Patience::None))
-    }
-
-    /// Whether every later receive would repeat `error`. A shortage passes, unless the connection has
-    /// failed with it.
-    fn is_final(&self, error: &Error) -> bool {
-        let is_shortage = |error: &Error| error.kind() == ErrorKind::ResourceLimit;
-        !is_shortage(error) || self.rx.end.common.fault().is_some_and(is_shortage)
     }
 
     pub(super) fn poll_urgent(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
@@ -302,7 +295,7 @@ macro_rules! stream {
                     return Poll::Ready(None);
                 }
                 let received = ready!(self.poll_recv(context));
-                self.inbound.failed = received.as_ref().is_err_and(|error| self.inbound.is_final(error));
+                self.inbound.failed = received.as_ref().is_err_and(|error| !self.inbound.rx.can_retry(error));
                 Poll::Ready(received.transpose())
             }
         }

@@ -148,12 +148,17 @@ impl Rx {
         Ok(self.arrivals[0].fetched.is_some())
     }
 
+    /// Whether a receive that gave `error` can be tried again. A shortage passes, unless the connection
+    /// has failed with it: a back end repeats the connection's fault, which is final whatever its kind.
+    pub(crate) fn can_retry(&self, error: &Error) -> bool {
+        let is_shortage = |error: &Error| error.kind() == ErrorKind::ResourceLimit;
+        is_shortage(error) && !self.end.common.fault().is_some_and(is_shortage)
+    }
+
     /// A shortage leaves the arrival at the front for a later call. Any other error ends the connection.
     #[cold]
     fn fetch_failed(&mut self, error: Error) -> Error {
-        let is_shortage = |error: &Error| error.kind() == ErrorKind::ResourceLimit;
-        // A back end repeats the connection's fault, which is final whatever its kind.
-        if is_shortage(&error) && !self.end.common.fault().is_some_and(is_shortage) {
+        if self.can_retry(&error) {
             self.end.arriving.store(true, Ordering::Relaxed);
             // No descriptor will tell an event loop of this message again.
             self.nudge();

@@ -24,7 +24,7 @@ use crate::link::doorman::Doorman;
 use crate::link::lobby::Door;
 use crate::link::stream_handshake::{Acceptance, Backoff, encode_acceptance, exchange, turn_away};
 use crate::link::{AnyOutlet, Common, Info, Knock, Link, Lobby};
-use crate::os::descriptors::refill_spares;
+use crate::os::descriptors::{descriptor_limit, refill_spares};
 use crate::os::log;
 use crate::os::pages::Pages;
 use crate::os::poll::{READABLE, is_ready};
@@ -143,7 +143,7 @@ pub(crate) fn listen(
         Ok(Knock::new(request, ours.clone(), door))
     };
     // Each queued client has passed its ring, which counts against the limit when we pass our files.
-    let listener = Listening::new(listener, socket::descriptor_limit() / 2)?;
+    let listener = Listening::new(listener, descriptor_limit() / 2)?;
     Doorman::start(listener, Box::new(screen), config, lobby, job)?;
     Ok(address)
 }
