@@ -23,7 +23,7 @@ pub enum Sleep {
 
 /// What a sleeper wants to be woken for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wish {
+pub enum WakeOn {
     /// Any news.
     Anything,
     /// Urgent news alone.
@@ -46,14 +46,14 @@ impl Bell {
     }
 
     /// What the word holds while a sleeper is armed in this way.
-    pub const fn word(sleep: Sleep, wish: Wish) -> u32 {
+    pub const fn word(sleep: Sleep, wake_on: WakeOn) -> u32 {
         let how = if matches!(sleep, Sleep::Blocked) { BLOCKED } else { POLLING };
-        (if matches!(wish, Wish::Urgent) { how | URGENT_ONLY } else { how }) as u32
+        (if matches!(wake_on, WakeOn::Urgent) { how | URGENT_ONLY } else { how }) as u32
     }
 
     /// Asks to be woken. The caller must look for work once more before it sleeps.
-    pub fn arm(self, memory: &impl Memory, sleep: Sleep, wish: Wish) {
-        memory.store(self.0, Self::word(sleep, wish).into(), Relaxed);
+    pub fn arm(self, memory: &impl Memory, sleep: Sleep, wake_on: WakeOn) {
+        memory.store(self.0, Self::word(sleep, wake_on).into(), Relaxed);
         // Pairs with the fence in `ring`.
         memory.fence();
     }

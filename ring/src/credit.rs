@@ -12,11 +12,11 @@ const RING_UNITS: usize = 64;
 
 /// The sizes that follow from the number of receives that two ends agreed on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Budget {
+pub struct CreditLimits {
     receives: u32,
 }
 
-impl Budget {
+impl CreditLimits {
     /// The fewest receives for which a quarter held back still leaves the sender room.
     pub const MIN_RECEIVES: u32 = 8;
     /// The most, which keeps a credit within its 10 bits.
@@ -65,7 +65,7 @@ impl Credit {
     }
 }
 
-/// The flags of a [`Notice`].
+/// The flags of a [`Immediate`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Flags(u32);
 
@@ -104,9 +104,9 @@ impl BitOr for Flags {
 /// The 32 bits that go with every post: ring credit in bits 0 to 6, receives in 7 to 16,
 /// descriptors in 17 to 22, and flags in 23 to 28.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Notice(u32);
+pub struct Immediate(u32);
 
-impl Notice {
+impl Immediate {
     const CREDIT: u32 = (1 << 23) - 1;
 
     /// Packs a notice.
@@ -147,7 +147,7 @@ impl Notice {
 
 /// What this end has finished with and not yet told the peer.
 #[derive(Debug)]
-pub struct Debts {
+pub struct PendingCredits {
     /// Ring bytes read or skipped.
     pub bytes: u64,
     /// Data receives posted again.
@@ -158,9 +158,9 @@ pub struct Debts {
     receive_quarter: u32,
 }
 
-impl Debts {
+impl PendingCredits {
     /// No debts, for a ring whose size is a power of two.
-    pub fn new(ring_size: usize, budget: Budget) -> Self {
+    pub fn new(ring_size: usize, budget: CreditLimits) -> Self {
         Self {
             bytes: 0,
             receives: 0,

@@ -10,7 +10,7 @@
 //! | [`Header`] | The word in front of every payload |
 //! | [`Writer`], [`Reader`] | Cursors over one contiguous window of frames |
 //! | [`Space`] | Which part of a ring the writer may use next |
-//! | [`Budget`], [`Notice`], [`Debts`] | Credits, as they ride in an RDMA immediate |
+//! | [`CreditLimits`], [`Immediate`], [`PendingCredits`] | Credits, as they ride in an RDMA immediate |
 //! | [`Bell`] | Sleep and wake between two processes |
 //! | [`Sleepers`] | Sleep and wake between two halves that share one completion queue |
 #![no_std]
@@ -31,12 +31,12 @@ mod writer;
 
 use core::sync::atomic::Ordering;
 
-pub use bell::{Bell, Sleep, Wish};
-pub use credit::{Budget, Credit, Debts, Flags, Notice};
+pub use bell::{Bell, Sleep, WakeOn};
+pub use credit::{Credit, CreditLimits, Flags, Immediate, PendingCredits};
 pub use frame::{FRAME_ALIGN, HEADER_LEN, Header, Kind, frame_size};
 pub use reader::{Look, Reader};
-pub use sleepers::{Completions, Half, News, Sleepers};
-pub use space::{Overdraft, Space};
+pub use sleepers::{Completions, Half, Sleepers, Wakeups};
+pub use space::{InvalidPosition, Space};
 pub use writer::Writer;
 
 /// Atomic 8-byte words at byte offsets. Another party may write them at any time.
@@ -53,3 +53,10 @@ pub trait Memory {
         core::sync::atomic::fence(Ordering::SeqCst);
     }
 }
+
+// The names under which 0.1.0 exported these types.
+#[doc(hidden)]
+pub use {
+    CreditLimits as Budget, Immediate as Notice, InvalidPosition as Overdraft,
+    PendingCredits as Debts, WakeOn as Wish, Wakeups as News,
+};

@@ -4,7 +4,7 @@
 //! lock. Invariant: while a half is listed, the queue is armed or an event waits in the channel; and
 //! whoever reaps that half's news signals it.
 
-use crate::Wish;
+use crate::WakeOn;
 
 /// One half of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub enum Half {
 
 /// Whom the completions of one reaping concern.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct News {
+pub struct Wakeups {
     /// The sending half may be able to go on.
     pub send: bool,
     /// Something came for the receiving half.
@@ -26,7 +26,7 @@ pub struct News {
     pub urgent: bool,
 }
 
-impl News {
+impl Wakeups {
     /// News that wakes everyone, such as the end of the connection.
     pub const ALL: Self = Self { send: true, receive: true, urgent: true };
 }
@@ -36,9 +36,9 @@ pub trait Completions {
     /// Empties the channel.
     fn take_events(&mut self);
     /// Asks for one event at the next completion. Those already in the queue raise none.
-    fn request_event(&mut self, wish: Wish);
+    fn request_event(&mut self, wake_on: WakeOn);
     /// Empties the queue, and records what it held for both halves.
-    fn reap(&mut self) -> News;
+    fn reap(&mut self) -> Wakeups;
     /// Raises or clears a half's own signal.
     fn signal(&mut self, half: Half, raised: bool);
 }
@@ -46,44 +46,44 @@ pub trait Completions {
 /// Who is asleep, and whose signal is raised.
 #[derive(Debug, Default)]
 pub struct Sleepers {
-    wishes: [Option<Wish>; 2],
+    wake_on: [Option<WakeOn>; 2],
     raised: [bool; 2],
 }
 
 impl Sleepers {
     /// Lists `half` as asleep. The caller must look for work once more before it sleeps.
-    pub fn arm(&mut self, queue: &mut impl Completions, half: Half, wish: Wish) {
+    pub fn arm(&mut self, queue: &mut impl Completions, half: Half, wake_on: WakeOn) {
         if core::mem::take(&mut self.raised[half as usize]) {
             queue.signal(half, false);
         }
-        self.wishes[half as usize] = Some(wish);
+        self.wake_on[half as usize] = Some(wake_on);
         // The event may have been the other half's, so the new request must serve it too.
         queue.take_events();
-        let anything = self.wishes.contains(&Some(Wish::Anything));
-        queue.request_event(if anything { Wish::Anything } else { Wish::Urgent });
+        let anything = self.wake_on.contains(&Some(WakeOn::Anything));
+        queue.request_event(if anything { WakeOn::Anything } else { WakeOn::Urgent });
         self.reap(queue, Some(half));
     }
 
     /// Takes `half` off the list.
     pub fn disarm(&mut self, half: Half) {
-        self.wishes[half as usize] = None;
+        self.wake_on[half as usize] = None;
     }
 
     /// Reaps for both halves, and wakes those that sleep, except the one that calls.
     #[inline]
     pub fn reap(&mut self, queue: &mut impl Completions, caller: Option<Half>) {
         let news = queue.reap();
-        if self.wishes != [None, None] {
+        if self.wake_on != [None, None] {
             self.announce(queue, news, caller);
         }
     }
 
     /// Wakes the sleepers whom `news` concerns, except the one that calls.
     #[cold]
-    pub fn announce(&mut self, queue: &mut impl Completions, news: News, caller: Option<Half>) {
+    pub fn announce(&mut self, queue: &mut impl Completions, news: Wakeups, caller: Option<Half>) {
         for (half, concerned) in [(Half::Send, news.send), (Half::Receive, news.receive)] {
-            let Some(wish) = self.wishes[half as usize] else { continue };
-            if concerned && caller != Some(half) && (news.urgent || wish == Wish::Anything) {
+            let Some(wake_on) = self.wake_on[half as usize] else { continue };
+            if concerned && caller != Some(half) && (news.urgent || wake_on == WakeOn::Anything) {
                 self.disarm(half);
                 self.raised[half as usize] = true;
                 queue.signal(half, true);

@@ -7,7 +7,7 @@ use crate::{FRAME_ALIGN, Writer};
 
 /// The other side gave back more than it was given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Overdraft;
+pub struct InvalidPosition;
 
 /// Hands a [`Writer`] its windows.
 #[derive(Debug)]
@@ -42,10 +42,10 @@ impl Space {
     /// # Errors
     /// If the position goes back, or past what was written, or is no frame boundary.
     #[inline]
-    pub fn free_to(&mut self, writer: &Writer, position: u64) -> Result<(), Overdraft> {
+    pub fn free_to(&mut self, writer: &Writer, position: u64) -> Result<(), InvalidPosition> {
         let known = (self.freed..=self.position(writer)).contains(&position);
         if !known || !position.is_multiple_of(FRAME_ALIGN as u64) {
-            return Err(Overdraft);
+            return Err(InvalidPosition);
         }
         self.freed = position;
         Ok(())

@@ -9,8 +9,8 @@ use loom::sync::atomic::{AtomicU64, fence};
 use loom::sync::{Condvar, Mutex};
 use loom::thread;
 use ringway_ring::{
-    Bell, Completions, Half, Header, Kind, Look, Memory, News, Reader, Sleep, Sleepers, Space,
-    Wish, Writer,
+    Bell, Completions, Half, Header, Kind, Look, Memory, Reader, Sleep, Sleepers, Space, WakeOn,
+    Wakeups, Writer,
 };
 
 /// Room for two frames of 16 bytes and the next header, so the third message wraps.
@@ -68,13 +68,13 @@ impl Memory for Ring {
 }
 
 impl Ring {
-    fn until(&self, half: Half, sleeps: bool, wish: Wish, mut ready: impl FnMut() -> bool) {
+    fn until(&self, half: Half, sleeps: bool, wake_on: WakeOn, mut ready: impl FnMut() -> bool) {
         while !ready() {
             if !sleeps {
                 thread::yield_now();
                 continue;
             }
-            BELLS[half as usize].arm(self, Sleep::Polling, wish);
+            BELLS[half as usize].arm(self, Sleep::Polling, wake_on);
             if ready() {
                 return;
             }
@@ -91,7 +91,7 @@ impl Ring {
     fn write(&self, count: u64, batch: u64, sleeps: bool) {
         let (mut writer, mut space) = (Writer::default(), Space::polled(SIZE));
         for serial in 1..=count {
-            self.until(Half::Send, sleeps, Wish::Anything, || {
+            self.until(Half::Send, sleeps, WakeOn::Anything, || {
                 space.free_to(&writer, self.load(CURSOR, Acquire)).unwrap();
                 if space.should_wrap(&writer, 16) {
                     writer.terminate(self, Kind::Pad);
@@ -112,7 +112,7 @@ impl Ring {
     fn read(&self, count: u64, sleeps: bool) {
         let (mut reader, mut lap, mut next) = (Reader::default(), 0, 1);
         while next <= count {
-            self.until(Half::Receive, sleeps, Wish::Anything, || !reader.is_blank(self));
+            self.until(Half::Receive, sleeps, WakeOn::Anything, || !reader.is_blank(self));
             match reader.look(self) {
                 Look::Frame(Kind::Data, header) => {
                     let cell = &self.payloads[reader.advance(header).start / 16];
@@ -177,7 +177,7 @@ fn an_urgent_ring_reaches_a_sleeper_that_ignores_the_rest() {
             theirs.store(CURSOR, 1, Relaxed);
             theirs.wake(Half::Receive, true);
         });
-        ring.until(Half::Receive, true, Wish::Urgent, || ring.load(CURSOR, Relaxed) == 1);
+        ring.until(Half::Receive, true, WakeOn::Urgent, || ring.load(CURSOR, Relaxed) == 1);
         writer.join().unwrap();
     });
 }
@@ -186,7 +186,7 @@ fn an_urgent_ring_reaches_a_sleeper_that_ignores_the_rest() {
 #[derive(Default)]
 struct Card {
     queue: Vec<(Half, bool)>,
-    armed: Option<Wish>,
+    armed: Option<WakeOn>,
     event: bool,
     raised: [bool; 2],
 }
@@ -205,11 +205,11 @@ impl Completions for Queue<'_> {
     fn take_events(&mut self) {
         self.0.card.lock().unwrap().event = false;
     }
-    fn request_event(&mut self, wish: Wish) {
-        self.0.card.lock().unwrap().armed = Some(wish);
+    fn request_event(&mut self, wake_on: WakeOn) {
+        self.0.card.lock().unwrap().armed = Some(wake_on);
     }
-    fn reap(&mut self) -> News {
-        let mut news = News::default();
+    fn reap(&mut self) -> Wakeups {
+        let mut news = Wakeups::default();
         for (half, urgent) in self.0.card.lock().unwrap().queue.drain(..) {
             self.1[half as usize] = true;
             news.send |= half == Half::Send;
@@ -228,17 +228,17 @@ impl Duplex {
     fn complete(&self, half: Half, urgent: bool) {
         let mut card = self.card.lock().unwrap();
         card.queue.push((half, urgent));
-        if card.armed.take_if(|wish| urgent || *wish == Wish::Anything).is_some() {
+        if card.armed.take_if(|wake_on| urgent || *wake_on == WakeOn::Anything).is_some() {
             card.event = true;
             self.readable.notify_all();
         }
     }
 
-    fn wait(&self, half: Half, wish: Wish) {
+    fn wait(&self, half: Half, wake_on: WakeOn) {
         loop {
             {
                 let (sleepers, done) = &mut *self.reaper.lock().unwrap();
-                sleepers.arm(&mut Queue(self, done), half, wish);
+                sleepers.arm(&mut Queue(self, done), half, wake_on);
                 if done[half as usize] {
                     return sleepers.disarm(half);
                 }
@@ -251,15 +251,16 @@ impl Duplex {
     }
 }
 
-fn duplex(wish: Wish, order: [Half; 2], bystander_reaps: bool) {
+fn duplex(wake_on: WakeOn, order: [Half; 2], bystander_reaps: bool) {
     model(2, move || {
         let duplex = Arc::new(Duplex::default());
-        let halves = [(Half::Send, Wish::Anything), (Half::Receive, wish)].map(|(half, wish)| {
-            let duplex = duplex.clone();
-            thread::spawn(move || duplex.wait(half, wish))
-        });
+        let halves =
+            [(Half::Send, WakeOn::Anything), (Half::Receive, wake_on)].map(|(half, wake_on)| {
+                let duplex = duplex.clone();
+                thread::spawn(move || duplex.wait(half, wake_on))
+            });
         for half in order {
-            duplex.complete(half, half == Half::Receive && wish == Wish::Urgent);
+            duplex.complete(half, half == Half::Receive && wake_on == WakeOn::Urgent);
             if bystander_reaps {
                 let (sleepers, done) = &mut *duplex.reaper.lock().unwrap();
                 sleepers.reap(&mut Queue(&duplex, done), None);
@@ -273,16 +274,16 @@ fn duplex(wish: Wish, order: [Half; 2], bystander_reaps: bool) {
 
 #[test]
 fn two_halves_on_one_queue_both_wake() {
-    duplex(Wish::Anything, [Half::Send, Half::Receive], false);
-    duplex(Wish::Anything, [Half::Receive, Half::Send], false);
+    duplex(WakeOn::Anything, [Half::Send, Half::Receive], false);
+    duplex(WakeOn::Anything, [Half::Receive, Half::Send], false);
 }
 
 #[test]
 fn an_urgent_sleeper_does_not_narrow_the_other_half_s_request() {
-    duplex(Wish::Urgent, [Half::Receive, Half::Send], false);
+    duplex(WakeOn::Urgent, [Half::Receive, Half::Send], false);
 }
 
 #[test]
 fn a_third_thread_that_reaps_wakes_both_halves() {
-    duplex(Wish::Anything, [Half::Send, Half::Receive], true);
+    duplex(WakeOn::Anything, [Half::Send, Half::Receive], true);
 }

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering;
 
 use fastrand::Rng;
 use ringway_ring::{
-    Budget, Credit, Debts, Flags, Header, Kind, Look, Memory, Notice, Overdraft, Reader, Space,
-    Writer, frame_size,
+    Credit, CreditLimits, Flags, Header, Immediate, InvalidPosition, Kind, Look, Memory,
+    PendingCredits, Reader, Space, Writer, frame_size,
 };
 
 const SIZE: usize = 4096;
@@ -114,19 +114,19 @@ fn a_cursor_that_goes_back_or_runs_ahead_is_refused() {
     let (mut writer, mut space) = (Writer::default(), Space::polled(SIZE));
     assert!(space.widen(&mut writer, 80));
     writer.commit(&memory, Header::new(Kind::Data, 64));
-    assert_eq!(space.free_to(&writer, 96), Err(Overdraft));
-    assert_eq!(space.free_to(&writer, 7), Err(Overdraft));
+    assert_eq!(space.free_to(&writer, 96), Err(InvalidPosition));
+    assert_eq!(space.free_to(&writer, 7), Err(InvalidPosition));
     assert_eq!(space.free_to(&writer, 80), Ok(()));
-    assert_eq!(space.free_to(&writer, 64), Err(Overdraft));
+    assert_eq!(space.free_to(&writer, 64), Err(InvalidPosition));
 }
 
 /// One end of a link with posted receives, in virtual time.
 struct End {
     posted: u32,
     /// Posts that have landed here: the notice, ring bytes, and whether it is a descriptor.
-    landed: VecDeque<(Notice, u64, bool)>,
+    landed: VecDeque<(Immediate, u64, bool)>,
     unread: VecDeque<(u64, bool)>,
-    debts: Debts,
+    pending_credits: PendingCredits,
     receives: u32,
     bytes: u64,
     descriptors: u32,
@@ -135,7 +135,11 @@ struct End {
 impl End {
     fn post(&mut self, peer: &mut End, flags: Flags, bytes: u64, descriptor: bool) {
         peer.posted = peer.posted.checked_sub(1).expect("receiver not ready");
-        peer.landed.push_back((Notice::new(self.debts.repay(), flags), bytes, descriptor));
+        peer.landed.push_back((
+            Immediate::new(self.pending_credits.repay(), flags),
+            bytes,
+            descriptor,
+        ));
     }
 
     fn step(&mut self, peer: &mut End, rng: &mut Rng, weights: [u8; 2]) -> bool {
@@ -152,21 +156,21 @@ impl End {
             return true;
         } else if roll < weights[1] {
             if let Some((bytes, descriptor)) = self.unread.pop_front() {
-                self.debts.bytes += bytes;
-                self.debts.descriptors += u32::from(descriptor);
+                self.pending_credits.bytes += bytes;
+                self.pending_credits.descriptors += u32::from(descriptor);
             }
-        } else if let Some((notice, bytes, descriptor)) = self.landed.pop_front() {
-            let credit = notice.credit().unwrap_or_default();
+        } else if let Some((immediate, bytes, descriptor)) = self.landed.pop_front() {
+            let credit = immediate.credit().unwrap_or_default();
             self.receives += credit.receives;
             self.bytes += credit.ring_bytes(SIZE);
             self.descriptors += credit.descriptors;
             self.posted += 1;
-            if !notice.flags().any(Flags::CONTROL) {
-                self.debts.receives += 1;
+            if !immediate.flags().any(Flags::CONTROL) {
+                self.pending_credits.receives += 1;
                 self.unread.push_back((bytes, descriptor));
             }
         }
-        if self.debts.are_due() {
+        if self.pending_credits.are_due() {
             self.post(peer, Flags::CONTROL, 0, false);
         }
         false
@@ -177,13 +181,13 @@ impl End {
 fn a_post_always_finds_a_receive_and_traffic_never_stops() {
     for seed in 0..200 {
         let mut rng = Rng::with_seed(seed);
-        let budget = Budget::new(rng.u32(..100));
+        let budget = CreditLimits::new(rng.u32(..100));
         let [mut a, mut b] = [(); 2].map(|()| End {
             // The three posts that are made once may come at any time.
             posted: budget.receives() + budget.reserve(true) - 3,
             landed: VecDeque::new(),
             unread: VecDeque::new(),
-            debts: Debts::new(SIZE, budget),
+            pending_credits: PendingCredits::new(SIZE, budget),
             receives: budget.receives(),
             bytes: SIZE as u64,
             descriptors: budget.descriptors(),
@@ -214,8 +218,8 @@ fn headers_and_notices_keep_their_released_bits() {
     assert_eq!([0, 8, 9, 64].map(frame_size), [16, 16, 32, 80]);
 
     let credit = Credit { ring: 64, receives: 512, descriptors: 32 };
-    assert_eq!(Notice::new(credit, Flags::NONE).bits(), 0x0041_0040);
-    assert_eq!(Notice::from_bits(0x0041_0040).unwrap().credit(), Some(credit));
+    assert_eq!(Immediate::new(credit, Flags::NONE).bits(), 0x0041_0040);
+    assert_eq!(Immediate::from_bits(0x0041_0040).unwrap().credit(), Some(credit));
     let flags = [
         Flags::CONTROL,
         Flags::WRAP,
@@ -224,7 +228,7 @@ fn headers_and_notices_keep_their_released_bits() {
         Flags::STOP,
         Flags::REPORT_STALLS,
     ];
-    let bits = flags.map(|flag| Notice::new(Credit::default(), flag).bits().ilog2());
+    let bits = flags.map(|flag| Immediate::new(Credit::default(), flag).bits().ilog2());
     assert_eq!(bits, [23, 24, 25, 26, 27, 28]);
-    assert_eq!(Notice::from_bits(1 << 29), None);
+    assert_eq!(Immediate::from_bits(1 << 29), None);
 }

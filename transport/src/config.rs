@@ -1,20 +1,15 @@
-//! Settings, and the terms that follow from them.
+//! Settings, and their checks.
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringway_ring::Budget;
-
-use crate::address::Backend;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::RoceVersion;
-use crate::os::descriptors::refill_spares;
 use crate::pool::{DEFAULT_IDLE_TIMEOUT, DEFAULT_LIMIT, Pool};
-use crate::wire::features::Features;
 use crate::wire::handshake::{
-    ALLOWANCES, BUFFER_SIZES, Greeting, MAX_REQUEST_DATA, RING_SIZES, RdmaMode, Terms, Verdict,
+    BUFFER_SIZES, MAX_IN_FLIGHT_SIZES, MAX_REQUEST_DATA, RING_SIZES, RdmaMode,
 };
 use crate::wire::named_features::{Feature, NamedFeatures};
 use crate::wire::records::check_features;
@@ -63,14 +58,14 @@ pub(crate) enum Vector {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Config {
-    ring_size: usize,
-    receive_buffer_size: usize,
-    max_message_size: usize,
-    max_in_flight: usize,
-    pool: Option<Pool>,
-    pool_limit: usize,
-    pool_idle_timeout: Option<Duration>,
-    rdma_mode: RdmaMode,
+    pub(crate) ring_size: usize,
+    pub(crate) receive_buffer_size: usize,
+    pub(crate) max_message_size: usize,
+    pub(crate) max_in_flight: usize,
+    pub(crate) pool: Option<Pool>,
+    pub(crate) pool_limit: usize,
+    pub(crate) pool_idle_timeout: Option<Duration>,
+    pub(crate) rdma_mode: RdmaMode,
     pub(crate) wait: Wait,
     pub(crate) untrusted: bool,
     pub(crate) user_data: UserData,
@@ -277,7 +272,7 @@ impl Config {
     pub(crate) fn check(&self) -> Result<()> {
         check_size("ring_size", self.ring_size, RING_SIZES)?;
         check_size("receive_buffer_size", self.receive_buffer_size, BUFFER_SIZES)?;
-        check_size("max_in_flight", self.max_in_flight, ALLOWANCES)?;
+        check_size("max_in_flight", self.max_in_flight, MAX_IN_FLIGHT_SIZES)?;
         check_range("max_message_size", self.max_message_size, 0..=u32::MAX as usize)?;
         check_range("backlog", self.most_waiting(), 1..=1 << 20)?;
         // TCP's keep-alive counts in whole seconds, and needs one to idle and one to probe.
@@ -288,7 +283,7 @@ impl Config {
         if self.pool_idle_timeout == Some(Duration::ZERO) {
             return Err(Error::invalid("Config::pool_idle_timeout must not be zero"));
         }
-        self.pool.as_ref().map_or(Ok(()), |pool| pool.birth().check())?;
+        self.pool.as_ref().map_or(Ok(()), |pool| pool.fork_generation().check())?;
         check_features(&self.features)?;
         check_user_data("a request", &self.user_data, MAX_REQUEST_DATA)
     }
@@ -297,59 +292,6 @@ impl Config {
     pub(crate) fn most_waiting(&self) -> usize {
         // The default of the sysctl net.core.somaxconn, which bounds a socket's queue.
         self.backlog.unwrap_or(4096)
-    }
-
-    /// What this end offers.
-    pub(crate) fn terms(&self, backend: Backend, peer_mode: RdmaMode) -> Terms {
-        let asked = backend == Backend::Rdma && self.rdma_mode != RdmaMode::WriteRing;
-        let mode = if asked { self.rdma_mode } else { peer_mode };
-        let buffer_size = self.receive_buffer_size.min(self.ring_size / 8);
-        let receives = match mode {
-            // They cost no memory; this keeps a card's own queues well under the ring's size.
-            RdmaMode::WriteRing => (self.ring_size / 1024).max(12),
-            // Enough that credits add under a tenth to the posts.
-            RdmaMode::SendReceive => self.ring_size / buffer_size * 3 / 2,
-        };
-        // What a shared-memory peer keeps is bounded by this, and must leave the pool some room.
-        let limit = self.pool.as_ref().map_or(self.pool_limit, Pool::limit);
-        let allowance = self.max_in_flight.min(1 << (limit / 2).max(*ALLOWANCES.start()).ilog2());
-        let features = match backend {
-            Backend::Shm => Features::CHUNK_RELEASE,
-            _ => Features::NONE,
-        };
-        Terms {
-            mode,
-            ring_size: self.ring_size,
-            buffer_size,
-            allowance,
-            receives: Budget::new(receives as u32).receives() as u16,
-            max_message: self.max_message_size,
-            features: features.union(Features::RECORDS),
-        }
-    }
-
-    /// A client's greeting. It offers records only if it has some, since they cost a round trip.
-    pub(crate) fn request(&self, backend: Backend, mode: RdmaMode) -> Greeting {
-        let mut terms = self.terms(backend, mode);
-        if self.features.is_empty() {
-            terms.features = terms.features.difference(Features::RECORDS);
-        }
-        Greeting::new(Verdict::Request, terms, &self.user_data)
-    }
-
-    /// The pool for a new connection.
-    pub(crate) fn pool_for(&self, backend: Backend) -> Pool {
-        let needs_files = backend == Backend::Shm;
-        if needs_files {
-            refill_spares();
-        }
-        match &self.pool {
-            Some(pool) => {
-                pool.share(needs_files);
-                pool.clone()
-            }
-            None => Pool::private(self.pool_limit, self.pool_idle_timeout, needs_files),
-        }
     }
 }
 

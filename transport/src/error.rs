@@ -299,12 +299,12 @@ impl<T> From<Returned<T>> for io::Error {
 }
 
 /// Names the action that a failed system call belongs to.
-pub(crate) trait Context<T> {
+pub(crate) trait ErrorContext<T> {
     /// `action` completes "cannot ...".
     fn cannot(self, action: impl fmt::Display) -> Result<T>;
 }
 
-impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+impl<T, E: Into<io::Error>> ErrorContext<T> for Result<T, E> {
     fn cannot(self, action: impl fmt::Display) -> Result<T> {
         self.map_err(|cause| Error::os(action, cause))
     }

@@ -55,32 +55,36 @@
 
 mod address;
 mod api;
+mod backend;
+mod background;
 mod config;
 mod conn;
 mod error;
 pub mod fabric;
-mod link;
 #[cfg(doctest)]
 mod misuse;
-mod os;
-mod patience;
+mod poll;
 mod pool;
-mod service;
+pub mod reactor;
+mod setup;
 mod stats;
+mod sys;
+mod timeout;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 mod wire;
 
 pub use address::{Address, Backend};
-#[cfg(feature = "tokio")]
-pub use api::tokio;
 pub use api::{
-    Batch, Connecting, Connection, Listener, Message, MessageRef, MessageWriter, Pollable, Preview,
+    Batch, Connecting, Connection, Listener, Message, MessageRef, MessageWriter, Preview,
     ReceiveHalf, Receiver, Request, SendHalf, Sender, Slot,
 };
-pub use api::{ByteReader, ByteStream, ByteWriter, ForkGuard, Key, Poller, Ready, Waker, reactor};
+pub use api::{ByteReader, ByteStream, ByteWriter, ForkGuard};
+pub use backend::{Info, RdmaInfo};
 pub use config::{Config, Wait};
 pub use conn::{Interest, Ticket, TryRecv};
 pub use error::{Error, ErrorKind, Result, Returned};
-pub use link::{Info, RdmaInfo};
+pub use poll::{Key, Pollable, Poller, Ready, Waker};
 pub use pool::{Buf, Pool, SharedBuf};
 pub use stats::{PoolStats, Stats};
 pub use wire::descriptor::MAX_HEADER;

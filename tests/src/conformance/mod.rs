@@ -16,6 +16,6 @@ pub mod shared_pools;
 pub mod sockets;
 pub mod starving;
 mod support;
-#[path = "../../../card-model/tests/common/mod.rs"]
+#[path = "../../card-model/tests/common/mod.rs"]
 #[allow(unused_macros)]
 mod verbs;

@@ -3,7 +3,7 @@
 
 #[macro_use]
 #[allow(unused_macros, reason = "some are for the tests of the model itself")]
-#[path = "../../../card-model/tests/common/mod.rs"]
+#[path = "../../card-model/tests/common/mod.rs"]
 mod verbs;
 
 #[allow(dead_code, reason = "some of it is for real threads and processes")]

@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::Slot;
 use crate::conn::{Ticket, Tx};
 use crate::error::Result;
-use crate::patience::Patience;
 use crate::pool::{Pool, SharedBuf};
+use crate::timeout::Timeout;
 
 /// Queues messages, and rings the doorbell once: on [`flush`](Self::flush), on drop, and before it
 /// would block or refuse. That is one post on RDMA, one write on TCP, and one fence on shared memory.
@@ -40,7 +40,7 @@ impl<'a> Batch<'a> {
     /// As for [`Sender::send`](crate::Sender::send).
     #[inline(always)]
     pub fn send(&mut self, message: &[u8]) -> Result<()> {
-        self.tx.queue(message, Patience::Forever)
+        self.tx.queue(message, Timeout::Never)
     }
 
     /// Like [`send`](Self::send), but never blocks.
@@ -49,7 +49,7 @@ impl<'a> Batch<'a> {
     /// As for [`Sender::try_send`](crate::Sender::try_send).
     #[inline(always)]
     pub fn try_send(&mut self, message: &[u8]) -> Result<()> {
-        self.tx.queue(message, Patience::None)
+        self.tx.queue(message, Timeout::Zero)
     }
 
     /// Like [`send`](Self::send), but blocks for at most `timeout`.
@@ -57,7 +57,7 @@ impl<'a> Batch<'a> {
     /// # Errors
     /// As for [`Sender::send_timeout`](crate::Sender::send_timeout).
     pub fn send_timeout(&mut self, message: &[u8], timeout: Duration) -> Result<()> {
-        self.tx.queue(message, Patience::For(timeout))
+        self.tx.queue(message, Timeout::After(timeout))
     }
 
     /// Lends room to build a message in, with no copy. Its `send` queues it.
@@ -66,7 +66,7 @@ impl<'a> Batch<'a> {
     /// As for [`Sender::reserve`](crate::Sender::reserve).
     #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Result<Slot<'_>> {
-        Slot::new(self.tx, len, false, Patience::Forever)
+        Slot::new(self.tx, len, false, Timeout::Never)
     }
 
     /// Like [`reserve`](Self::reserve), but never blocks.
@@ -75,7 +75,7 @@ impl<'a> Batch<'a> {
     /// As for [`Sender::try_reserve`](crate::Sender::try_reserve).
     #[inline(always)]
     pub fn try_reserve(&mut self, len: usize) -> Result<Slot<'_>> {
-        Slot::new(self.tx, len, false, Patience::None)
+        Slot::new(self.tx, len, false, Timeout::Zero)
     }
 
     /// Like [`reserve`](Self::reserve), but blocks for at most `timeout`.
@@ -83,7 +83,7 @@ impl<'a> Batch<'a> {
     /// # Errors
     /// As for [`Sender::reserve_timeout`](crate::Sender::reserve_timeout).
     pub fn reserve_timeout(&mut self, len: usize, timeout: Duration) -> Result<Slot<'_>> {
-        Slot::new(self.tx, len, false, Patience::For(timeout))
+        Slot::new(self.tx, len, false, Timeout::After(timeout))
     }
 
     /// Sends `payload` with no copy, and `header` beside it. It goes out at once, behind the messages
@@ -92,7 +92,7 @@ impl<'a> Batch<'a> {
     /// # Errors
     /// As for [`Sender::send_shared`](crate::Sender::send_shared).
     pub fn send_shared(&mut self, header: &[u8], payload: &SharedBuf) -> Result<Ticket> {
-        self.tx.send_shared(header, payload, Patience::Forever)
+        self.tx.send_shared(header, payload, Timeout::Never)
     }
 
     /// Like [`send_shared`](Self::send_shared), but never blocks.
@@ -100,7 +100,7 @@ impl<'a> Batch<'a> {
     /// # Errors
     /// As for [`Sender::try_send_shared`](crate::Sender::try_send_shared).
     pub fn try_send_shared(&mut self, header: &[u8], payload: &SharedBuf) -> Result<Ticket> {
-        self.tx.send_shared(header, payload, Patience::None)
+        self.tx.send_shared(header, payload, Timeout::Zero)
     }
 
     /// Like [`send_shared`](Self::send_shared), but blocks for at most `timeout`.
@@ -113,7 +113,7 @@ impl<'a> Batch<'a> {
         payload: &SharedBuf,
         timeout: Duration,
     ) -> Result<Ticket> {
-        self.tx.send_shared(header, payload, Patience::For(timeout))
+        self.tx.send_shared(header, payload, Timeout::After(timeout))
     }
 
     /// The connection's pool.

@@ -9,17 +9,17 @@ use ringway_ring::Half;
 use super::{Connection, Listener};
 use crate::address::Address;
 use crate::config::Config;
-use crate::conn::Beacon;
+use crate::conn::ReadinessFd;
 use crate::error::{Error, Result};
-use crate::link::Dial;
-use crate::os::poll::{Alarm, READABLE, WaitSet};
-use crate::os::process::Birth;
+use crate::setup::Connector;
+use crate::sys::linux::poll::{READABLE, TimerFd, WaitSet};
+use crate::sys::linux::process::ForkGeneration;
 
 enum Stage {
     /// In a mutex only to be `Sync`.
-    Dialling(Mutex<Dial>),
+    Dialling(Mutex<Connector>),
     Done(Box<Result<Connection>>),
-    Taken,
+    Received,
 }
 
 /// A connect that does not block, name resolution included. It moves on only inside its own calls, so
@@ -46,8 +46,8 @@ pub struct Connecting {
     address: Address,
     config: Config,
     /// One descriptor for all stages, and the timer behind it.
-    watch: Option<(Arc<Beacon>, Arc<Alarm>)>,
-    birth: Birth,
+    watch: Option<(Arc<ReadinessFd>, Arc<TimerFd>)>,
+    fork_generation: ForkGeneration,
 }
 
 impl Connecting {
@@ -67,9 +67,14 @@ impl Connecting {
     pub fn start_with(address: impl AsRef<str>, config: &Config) -> Result<Self> {
         let address: Address = address.as_ref().parse()?;
         config.check()?;
-        let stage = Stage::Dialling(Mutex::new(Dial::new(address.clone(), config.clone())));
-        let mut connecting =
-            Self { stage, address, config: config.clone(), watch: None, birth: Birth::here() };
+        let stage = Stage::Dialling(Mutex::new(Connector::new(address.clone(), config.clone())));
+        let mut connecting = Self {
+            stage,
+            address,
+            config: config.clone(),
+            watch: None,
+            fork_generation: ForkGeneration::current(),
+        };
         connecting.step(&mut WaitSet::default());
         Ok(connecting)
     }
@@ -80,11 +85,11 @@ impl Connecting {
     /// As for [`Connection::connect`], or [`InvalidInput`](crate::ErrorKind::InvalidInput) if the
     /// outcome has been taken already.
     pub fn try_wait(&mut self) -> Result<Option<Connection>> {
-        self.birth.check()?;
+        self.fork_generation.check()?;
         if !self.advance() {
             return Ok(None);
         }
-        match std::mem::replace(&mut self.stage, Stage::Taken) {
+        match std::mem::replace(&mut self.stage, Stage::Received) {
             Stage::Done(outcome) => outcome.map(Some),
             _ => Err(Error::invalid("this connect has finished already")),
         }
@@ -103,7 +108,7 @@ impl Connecting {
     }
 
     /// Finishes while also doing the listener's part.
-    pub(super) fn wait_with(mut self, listener: &Listener) -> Result<(Connection, Connection)> {
+    pub(crate) fn wait_with(mut self, listener: &Listener) -> Result<(Connection, Connection)> {
         loop {
             if let Some(accepted) = listener.try_accept()? {
                 return Ok((self.wait()?, accepted));
@@ -129,22 +134,25 @@ impl Connecting {
 
     /// Returns `None` once there is an outcome, else when to step again at the latest.
     fn step(&mut self, waits: &mut WaitSet) -> Option<Option<Instant>> {
-        let Stage::Dialling(dial) = &mut self.stage else { return None };
-        let dial = dial.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let Some(outcome) = dial.step().transpose() else { return Some(dial.watch(waits)) };
-        self.stage = Stage::Done(Box::new(outcome.map(|link| Connection::new(link, &self.config))));
+        let Stage::Dialling(connector) = &mut self.stage else { return None };
+        let connector = connector.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let Some(outcome) = connector.step().transpose() else {
+            return Some(connector.watch(waits));
+        };
+        self.stage =
+            Stage::Done(Box::new(outcome.map(|parts| Connection::new(parts, &self.config))));
         None
     }
 
     /// Steps, and keeps the descriptor true. Returns whether there is an outcome.
-    pub(super) fn advance(&mut self) -> bool {
+    pub(crate) fn advance(&mut self) -> bool {
         let mut waits = WaitSet::default();
         let pending = self.step(&mut waits);
-        if let Some((beacon, alarm)) = &self.watch {
+        if let Some((readiness_fd, alarm)) = &self.watch {
             waits.add(alarm.clone(), READABLE);
             let shown = alarm
                 .set(pending.flatten())
-                .and_then(|()| beacon.show(Half::Receive, waits, pending.is_none()));
+                .and_then(|()| readiness_fd.show(Half::Receive, waits, pending.is_none()));
             if let (Err(error), Some(_)) = (shown, pending) {
                 self.fail(error);
             }
@@ -152,18 +160,18 @@ impl Connecting {
         !matches!(self.stage, Stage::Dialling(_))
     }
 
-    pub(super) fn fail(&mut self, error: Error) {
+    pub(crate) fn fail(&mut self, error: Error) {
         if matches!(self.stage, Stage::Dialling(_)) {
             self.stage = Stage::Done(Box::new(Err(error.about(&self.address))));
         }
     }
 
-    pub(super) fn beacon(&mut self) -> Result<&Arc<Beacon>> {
-        self.birth.check()?;
+    pub(crate) fn readiness_fd(&mut self) -> Result<&Arc<ReadinessFd>> {
+        self.fork_generation.check()?;
         let watch = &mut self.watch;
         match watch {
-            Some((beacon, _)) => Ok(beacon),
-            None => Ok(&watch.insert((Beacon::new()?, Alarm::new()?)).0),
+            Some((readiness_fd, _)) => Ok(readiness_fd),
+            None => Ok(&watch.insert((ReadinessFd::new()?, TimerFd::new()?)).0),
         }
     }
 }

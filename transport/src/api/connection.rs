@@ -4,10 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 use super::{Connecting, Listener, ReceiveHalf, Receiver, SendHalf, Sender};
+use crate::backend::ConnParts;
 use crate::config::Config;
 use crate::conn::{self, Rx, Tx};
 use crate::error::Result;
-use crate::link::Link;
 use crate::stats::Stats;
 
 /// A two-way channel for messages, which arrive whole, once and in order, or else the connection ends
@@ -43,8 +43,8 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub(crate) fn new(link: Link, config: &Config) -> Self {
-        let (tx, rx) = conn::open(link, config);
+    pub(crate) fn new(parts: ConnParts, config: &Config) -> Self {
+        let (tx, rx) = conn::open(parts, config);
         Self { tx, rx }
     }
 

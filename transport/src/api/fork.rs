@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::error::Result;
-use crate::os::process::Birth;
+use crate::sys::linux::process::ForkGeneration;
 
 /// Remembers the process that it was made in. A layer of your own can check it before it takes a lock,
 /// waits for a thread or connects again, and so fail in a forked child as Ringway's handles do.
@@ -14,12 +14,12 @@ use crate::os::process::Birth;
 /// # Ok::<(), ringway::Error>(())
 /// ```
 #[derive(Clone, Copy)]
-pub struct ForkGuard(Birth);
+pub struct ForkGuard(ForkGeneration);
 
 impl ForkGuard {
     /// A guard of the calling process.
     pub fn new() -> Self {
-        Self(Birth::here())
+        Self(ForkGeneration::current())
     }
 
     /// Checks that this is still that process. It takes one load, and no system call.

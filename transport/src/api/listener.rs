@@ -7,14 +7,17 @@ use std::time::Duration;
 
 use super::Connection;
 use crate::address::Address;
+use crate::background::TaskHandle;
 use crate::config::{Config, check_user_data};
 use crate::error::{Error, ErrorKind, Result};
-use crate::link::{self, Knock, Lobby, inherited};
-use crate::os::poll::{READABLE, WaitSet};
-use crate::os::process::Birth;
-use crate::patience::Patience;
-use crate::service::Job;
-use crate::wire::handshake::{Greeting, MAX_REPLY_DATA, Verdict};
+use crate::setup;
+use crate::setup::AcceptQueue;
+use crate::setup::Incoming;
+use crate::setup::inherited;
+use crate::sys::linux::poll::{READABLE, WaitSet};
+use crate::sys::linux::process::ForkGeneration;
+use crate::timeout::Timeout;
+use crate::wire::handshake::{Handshake, HandshakeKind, MAX_REPLY_DATA};
 use crate::wire::named_features::NamedFeatures;
 
 /// A client that gave up, sent garbage, came by a path that the settings rule out, or does not agree
@@ -45,11 +48,11 @@ const CLIENT_FAULTS: [ErrorKind; 4] =
 /// # Ok::<(), ringway::Error>(())
 /// ```
 pub struct Listener {
-    lobby: Arc<Lobby>,
+    accept_queue: Arc<AcceptQueue>,
     address: Address,
     config: Config,
-    job: Job,
-    pub(super) birth: Birth,
+    task_handle: TaskHandle,
+    pub(crate) fork_generation: ForkGeneration,
 }
 
 impl Listener {
@@ -72,13 +75,19 @@ impl Listener {
     pub fn bind_with(address: impl AsRef<str>, config: &Config) -> Result<Self> {
         let asked: Address = address.as_ref().parse()?;
         config.check()?;
-        let job = Job::new()?;
-        let lobby = Lobby::new(config, &job)?;
-        let listen = || link::listen(&asked, config, &lobby, &job);
+        let task_handle = TaskHandle::new()?;
+        let accept_queue = AcceptQueue::new(config, &task_handle)?;
+        let listen = || setup::listen(&asked, config, &accept_queue, &task_handle);
         let address =
             inherited::bind_after_parent(&asked, listen).map_err(|error| error.about(&asked))?;
         tracing::debug!(%address, "listening");
-        Ok(Self { lobby, address, config: config.clone(), job, birth: Birth::here() })
+        Ok(Self {
+            accept_queue,
+            address,
+            config: config.clone(),
+            task_handle,
+            fork_generation: ForkGeneration::current(),
+        })
     }
 
     /// Where it listens, with the port or the name that was picked. `connect` takes it as it is.
@@ -95,7 +104,7 @@ impl Listener {
     /// before the process changed its user can take no client, and gives
     /// [`PermissionDenied`](ErrorKind::PermissionDenied) every second from the first that calls.
     pub fn accept(&self) -> Result<Connection> {
-        self.accept_within(Patience::Forever)?.ok_or(Error::TIMED_OUT)
+        self.accept_within(Timeout::Never)?.ok_or(Error::TIMED_OUT)
     }
 
     /// Like [`accept`](Self::accept), but gives `None` in place of blocking.
@@ -103,7 +112,7 @@ impl Listener {
     /// # Errors
     /// As for `accept`.
     pub fn try_accept(&self) -> Result<Option<Connection>> {
-        self.accept_within(Patience::None)
+        self.accept_within(Timeout::Zero)
     }
 
     /// Like [`accept`](Self::accept), but blocks for at most `timeout`.
@@ -111,7 +120,7 @@ impl Listener {
     /// # Errors
     /// As for `accept`, and [`TimedOut`](ErrorKind::TimedOut).
     pub fn accept_timeout(&self, timeout: Duration) -> Result<Connection> {
-        self.accept_within(Patience::For(timeout))?.ok_or(Error::TIMED_OUT)
+        self.accept_within(Timeout::After(timeout))?.ok_or(Error::TIMED_OUT)
     }
 
     /// Blocks for the next client, and shows its request before it is answered.
@@ -119,7 +128,7 @@ impl Listener {
     /// # Errors
     /// As for [`accept`](Self::accept).
     pub fn request(&self) -> Result<Request> {
-        self.request_within(&mut Patience::Forever)?.ok_or(Error::TIMED_OUT)
+        self.request_within(&mut Timeout::Never)?.ok_or(Error::TIMED_OUT)
     }
 
     /// Like [`request`](Self::request), but gives `None` in place of blocking.
@@ -127,7 +136,7 @@ impl Listener {
     /// # Errors
     /// As for [`accept`](Self::accept).
     pub fn try_request(&self) -> Result<Option<Request>> {
-        self.request_within(&mut Patience::None)
+        self.request_within(&mut Timeout::Zero)
     }
 
     /// Like [`request`](Self::request), but blocks for at most `timeout`.
@@ -135,11 +144,11 @@ impl Listener {
     /// # Errors
     /// As for [`accept_timeout`](Self::accept_timeout).
     pub fn request_timeout(&self, timeout: Duration) -> Result<Request> {
-        self.request_within(&mut Patience::For(timeout))?.ok_or(Error::TIMED_OUT)
+        self.request_within(&mut Timeout::After(timeout))?.ok_or(Error::TIMED_OUT)
     }
 
-    fn accept_within(&self, mut patience: Patience) -> Result<Option<Connection>> {
-        while let Some(request) = self.request_within(&mut patience)? {
+    fn accept_within(&self, mut timeout: Timeout) -> Result<Option<Connection>> {
+        while let Some(request) = self.request_within(&mut timeout)? {
             match request.accept() {
                 // The client's own doing is no reason to end the application's loop.
                 Err(error) if CLIENT_FAULTS.contains(&error.kind()) => {}
@@ -149,48 +158,50 @@ impl Listener {
         Ok(None)
     }
 
-    fn request_within(&self, patience: &mut Patience) -> Result<Option<Request>> {
-        self.birth.check()?;
+    fn request_within(&self, timeout: &mut Timeout) -> Result<Option<Request>> {
+        self.fork_generation.check()?;
         loop {
-            if let Some(knock) = self.lobby.take().map_err(|error| error.about(&self.address))? {
+            if let Some(incoming) =
+                self.accept_queue.take().map_err(|error| error.about(&self.address))?
+            {
                 let features = self.config.features.clone();
-                return Ok(Some(Request { knock, features, config: self.config.clone() }));
+                return Ok(Some(Request { incoming, features, config: self.config.clone() }));
             }
-            if patience.is_spent() {
+            if timeout.has_expired() {
                 return Ok(None);
             }
             let mut waits = WaitSet::default();
             self.watch(&mut waits);
-            waits.wait(patience.deadline());
+            waits.wait(timeout.deadline());
         }
     }
 
-    pub(super) fn has_news(&self) -> bool {
-        !self.birth.is_here() || self.lobby.has_news()
+    pub(crate) fn is_ready(&self) -> bool {
+        !self.fork_generation.is_current() || self.accept_queue.is_ready()
     }
 
-    pub(super) fn remind(&self) -> bool {
-        self.lobby.remind()
+    pub(crate) fn raise_if_ready(&self) -> bool {
+        self.accept_queue.raise_if_ready()
     }
 
-    pub(super) fn watch(&self, waits: &mut WaitSet) {
-        waits.add(self.lobby.signal.clone(), READABLE);
+    pub(crate) fn watch(&self, waits: &mut WaitSet) {
+        waits.add(self.accept_queue.signal.clone(), READABLE);
     }
 }
 
 /// Readable exactly while a request waits. A level-triggered loop need not arm it.
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.lobby.signal.as_fd()
+        self.accept_queue.signal.as_fd()
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if self.birth.is_here() {
-            self.job.cancel();
+        if self.fork_generation.is_current() {
+            self.task_handle.cancel();
         } else {
-            self.lobby.release_inherited();
+            self.accept_queue.release_inherited();
             inherited::note_dropped(&self.address);
         }
     }
@@ -204,7 +215,7 @@ impl fmt::Debug for Listener {
 
 /// A client that waits for its answer. No call blocks, and dropping it refuses the client.
 pub struct Request {
-    knock: Knock,
+    incoming: Incoming,
     /// The listener's, which an RDMA client has been told before its request arrives.
     features: NamedFeatures,
     pub(crate) config: Config,
@@ -213,12 +224,12 @@ pub struct Request {
 impl Request {
     /// Exactly the bytes that the client set with [`Config::user_data`].
     pub fn user_data(&self) -> &[u8] {
-        &self.knock.request.data
+        &self.incoming.request.data
     }
 
     /// The client's address; see [`Info::peer_addr`](crate::Info::peer_addr).
     pub fn peer_addr(&self) -> &Address {
-        &self.knock.peer
+        &self.incoming.peer
     }
 
     /// Gives this connection other settings than the listener's, such as a shared pool. The
@@ -229,8 +240,8 @@ impl Request {
     }
 
     /// Replaces what the connection will show as its peer's data.
-    pub(super) fn set_user_data(&mut self, data: &[u8]) {
-        self.knock.request.data = data.into();
+    pub(crate) fn set_user_data(&mut self, data: &[u8]) {
+        self.incoming.request.data = data.into();
     }
 
     /// Says yes.
@@ -251,7 +262,7 @@ impl Request {
     pub fn accept_with(self, reply: &[u8]) -> Result<Connection> {
         check_user_data("a reply", reply, MAX_REPLY_DATA)?;
         self.config.check()?;
-        Ok(Connection::new(self.knock.admit(reply, &self.features, &self.config)?, &self.config))
+        Ok(Connection::new(self.incoming.admit(reply, &self.features, &self.config)?, &self.config))
     }
 
     /// Says no, with up to [`MAX_REPLY_DATA`] bytes that the client finds in [`Error::rejection`].
@@ -259,9 +270,9 @@ impl Request {
     /// # Errors
     /// [`TooLarge`](ErrorKind::TooLarge), which refuses the client without the reason.
     pub fn reject(mut self, reason: &[u8]) -> Result<()> {
-        self.knock.birth.check()?;
+        self.incoming.fork_generation.check()?;
         check_user_data("a rejection", reason, MAX_REPLY_DATA)?;
-        self.knock.deny(&Greeting::denial(Verdict::Reject, reason));
+        self.incoming.deny(&Handshake::denial(HandshakeKind::Reject, reason));
         Ok(())
     }
 }

@@ -4,10 +4,10 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, Range};
 
-use crate::conn::{Body, Rx, Taken, TryRecv};
+use crate::conn::{Body, Received, Rx, TryRecv};
 use crate::error::Result;
-use crate::patience::Patience;
 use crate::pool::Buf;
+use crate::timeout::Timeout;
 
 /// A received message, to keep for any time and on any thread. It outlives its connection.
 ///
@@ -17,8 +17,8 @@ pub struct Message(Body);
 
 impl Message {
     #[inline(always)]
-    pub(crate) fn take(rx: &mut Rx, patience: Patience) -> Result<TryRecv<Self>> {
-        Ok(rx.take(patience)?.map(|taken| Self(rx.own(taken))))
+    pub(crate) fn take(rx: &mut Rx, timeout: Timeout) -> Result<TryRecv<Self>> {
+        Ok(rx.take(timeout)?.map(|taken| Self(rx.own(taken))))
     }
 
     /// The header that was sent beside a shared payload, aligned to 16 bytes. Else it is empty.
@@ -62,7 +62,7 @@ pub struct MessageRef<'a> {
     place: Place,
 }
 
-/// A [`Taken`] in one word, so that a `MessageRef` moves in two registers. Moved through memory, it
+/// A [`Received`] in one word, so that a `MessageRef` moves in two registers. Moved through memory, it
 /// would make the processor wait for every store before it, those to a shared ring included.
 #[derive(Clone, Copy, PartialEq)]
 struct Place(u64);
@@ -72,28 +72,30 @@ impl Place {
     const HELD: Self = Self(u64::MAX);
 
     #[inline(always)]
-    fn new(taken: Taken) -> Self {
+    fn new(taken: Received) -> Self {
         match taken {
-            Taken::Ring(Range { start, end }) => Self((start as u64) << 32 | (end - start) as u64),
-            Taken::Held => Self::HELD,
+            Received::Ring(Range { start, end }) => {
+                Self((start as u64) << 32 | (end - start) as u64)
+            }
+            Received::Held => Self::HELD,
         }
     }
 
     #[inline(always)]
-    fn taken(self) -> Taken {
+    fn taken(self) -> Received {
         let (start, len) = ((self.0 >> 32) as usize, self.0 as u32 as usize);
-        if self == Self::HELD { Taken::Held } else { Taken::Ring(start..start + len) }
+        if self == Self::HELD { Received::Held } else { Received::Ring(start..start + len) }
     }
 }
 
 impl<'a> MessageRef<'a> {
     #[inline(always)]
-    pub(crate) fn take(rx: &'a mut Rx, patience: Patience) -> Result<TryRecv<Self>> {
-        Ok(rx.take(patience)?.map(|taken| Self::new(rx, taken)))
+    pub(crate) fn take(rx: &'a mut Rx, timeout: Timeout) -> Result<TryRecv<Self>> {
+        Ok(rx.take(timeout)?.map(|taken| Self::new(rx, taken)))
     }
 
     #[inline(always)]
-    pub(crate) fn new(rx: &'a mut Rx, taken: Taken) -> Self {
+    pub(crate) fn new(rx: &'a mut Rx, taken: Received) -> Self {
         Self { rx, place: Place::new(taken) }
     }
 
@@ -121,8 +123,8 @@ impl Deref for MessageRef<'_> {
     #[inline(always)]
     fn deref(&self) -> &[u8] {
         match self.place.taken() {
-            Taken::Ring(place) => self.rx.lend(place),
-            Taken::Held => self.body().payload(),
+            Received::Ring(place) => self.rx.lend(place),
+            Received::Held => self.body().payload(),
         }
     }
 }
@@ -131,7 +133,7 @@ impl Drop for MessageRef<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.place == Place::HELD {
-            self.rx.let_go();
+            self.rx.release_held();
         }
     }
 }
@@ -167,7 +169,7 @@ pub struct Preview<'a> {
 }
 
 impl<'a> Preview<'a> {
-    pub(crate) fn take(rx: &'a mut Rx, patience: Patience) -> Result<TryRecv<Self>> {
-        Ok(rx.peek(patience)?.map(|(header, len)| Self { header, len }))
+    pub(crate) fn take(rx: &'a mut Rx, timeout: Timeout) -> Result<TryRecv<Self>> {
+        Ok(rx.peek(timeout)?.map(|(header, len)| Self { header, len }))
     }
 }

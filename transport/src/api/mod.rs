@@ -12,14 +12,9 @@ mod connection;
 mod fork;
 mod listener;
 mod message;
-mod pollable;
-mod poller;
-pub mod reactor;
-mod rendezvous;
+pub(crate) mod rendezvous;
 mod slot;
-mod stream;
-#[cfg(feature = "tokio")]
-pub mod tokio;
+pub(crate) mod stream;
 mod writer;
 
 pub use batch::Batch;
@@ -28,9 +23,6 @@ pub use connection::Connection;
 pub use fork::ForkGuard;
 pub use listener::{Listener, Request};
 pub use message::{Message, MessageRef, Preview};
-pub use pollable::Pollable;
-pub(crate) use poller::Roster;
-pub use poller::{Key, Poller, Ready, Waker};
 pub use receiver::{ReceiveHalf, Receiver};
 pub use sender::{SendHalf, Sender};
 pub use slot::Slot;

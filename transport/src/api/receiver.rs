@@ -24,7 +24,7 @@ macro_rules! receiving_calls {
         /// so pause before trying again.
         #[inline]
         pub fn recv(&mut self) -> crate::Result<Option<crate::Message>> {
-            crate::Message::take(&mut self.rx, crate::patience::Patience::Forever)?.waited()
+            crate::Message::take(&mut self.rx, crate::timeout::Timeout::Never)?.waited()
         }
 
         /// Like [`recv`](Self::recv), but never blocks.
@@ -33,7 +33,7 @@ macro_rules! receiving_calls {
         /// As for `recv`.
         #[inline]
         pub fn try_recv(&mut self) -> crate::Result<crate::TryRecv<crate::Message>> {
-            crate::Message::take(&mut self.rx, crate::patience::Patience::None)
+            crate::Message::take(&mut self.rx, crate::timeout::Timeout::Zero)
         }
 
         /// Like [`recv`](Self::recv), but blocks for at most `timeout`.
@@ -44,7 +44,7 @@ macro_rules! receiving_calls {
             &mut self,
             timeout: std::time::Duration,
         ) -> crate::Result<Option<crate::Message>> {
-            crate::Message::take(&mut self.rx, crate::patience::Patience::For(timeout))?.waited()
+            crate::Message::take(&mut self.rx, crate::timeout::Timeout::After(timeout))?.waited()
         }
 
         /// Blocks for the next message, and lends it where it landed, with no copy. This trusts the
@@ -54,7 +54,7 @@ macro_rules! receiving_calls {
         /// As for [`recv`](Self::recv).
         #[inline(always)]
         pub fn recv_ref(&mut self) -> crate::Result<Option<crate::MessageRef<'_>>> {
-            crate::MessageRef::take(&mut self.rx, crate::patience::Patience::Forever)?.waited()
+            crate::MessageRef::take(&mut self.rx, crate::timeout::Timeout::Never)?.waited()
         }
 
         /// Like [`recv_ref`](Self::recv_ref), but never blocks.
@@ -63,7 +63,7 @@ macro_rules! receiving_calls {
         /// As for [`recv`](Self::recv).
         #[inline(always)]
         pub fn try_recv_ref(&mut self) -> crate::Result<crate::TryRecv<crate::MessageRef<'_>>> {
-            crate::MessageRef::take(&mut self.rx, crate::patience::Patience::None)
+            crate::MessageRef::take(&mut self.rx, crate::timeout::Timeout::Zero)
         }
 
         /// Like [`recv_ref`](Self::recv_ref), but blocks for at most `timeout`.
@@ -74,7 +74,7 @@ macro_rules! receiving_calls {
             &mut self,
             timeout: std::time::Duration,
         ) -> crate::Result<Option<crate::MessageRef<'_>>> {
-            crate::MessageRef::take(&mut self.rx, crate::patience::Patience::For(timeout))?.waited()
+            crate::MessageRef::take(&mut self.rx, crate::timeout::Timeout::After(timeout))?.waited()
         }
 
         /// Blocks for a message, then lends `each` the payload of every one that has come, up to about
@@ -85,7 +85,7 @@ macro_rules! receiving_calls {
         /// As for `recv`. A call that has handed over a message leaves any error to the next call.
         #[inline]
         pub fn drain(&mut self, each: impl FnMut(&[u8])) -> crate::Result<Option<usize>> {
-            self.rx.drain(crate::patience::Patience::Forever, each)?.waited()
+            self.rx.drain(crate::timeout::Timeout::Never, each)?.waited()
         }
 
         /// Like [`drain`](Self::drain), but never blocks.
@@ -97,7 +97,7 @@ macro_rules! receiving_calls {
             &mut self,
             each: impl FnMut(&[u8]),
         ) -> crate::Result<crate::TryRecv<usize>> {
-            self.rx.drain(crate::patience::Patience::None, each)
+            self.rx.drain(crate::timeout::Timeout::Zero, each)
         }
 
         /// Like [`drain`](Self::drain), but blocks for at most `timeout`.
@@ -109,7 +109,7 @@ macro_rules! receiving_calls {
             timeout: std::time::Duration,
             each: impl FnMut(&[u8]),
         ) -> crate::Result<Option<usize>> {
-            self.rx.drain(crate::patience::Patience::For(timeout), each)?.waited()
+            self.rx.drain(crate::timeout::Timeout::After(timeout), each)?.waited()
         }
 
         /// Blocks for the next message's header and length. It consumes nothing, and does not yet
@@ -118,7 +118,7 @@ macro_rules! receiving_calls {
         /// # Errors
         /// As for [`recv`](Self::recv).
         pub fn peek(&mut self) -> crate::Result<Option<crate::Preview<'_>>> {
-            crate::Preview::take(&mut self.rx, crate::patience::Patience::Forever)?.waited()
+            crate::Preview::take(&mut self.rx, crate::timeout::Timeout::Never)?.waited()
         }
 
         /// Like [`peek`](Self::peek), but never blocks.
@@ -126,7 +126,7 @@ macro_rules! receiving_calls {
         /// # Errors
         /// As for [`recv`](Self::recv).
         pub fn try_peek(&mut self) -> crate::Result<crate::TryRecv<crate::Preview<'_>>> {
-            crate::Preview::take(&mut self.rx, crate::patience::Patience::None)
+            crate::Preview::take(&mut self.rx, crate::timeout::Timeout::Zero)
         }
 
         /// Like [`peek`](Self::peek), but blocks for at most `timeout`.
@@ -137,7 +137,7 @@ macro_rules! receiving_calls {
             &mut self,
             timeout: std::time::Duration,
         ) -> crate::Result<Option<crate::Preview<'_>>> {
-            crate::Preview::take(&mut self.rx, crate::patience::Patience::For(timeout))?.waited()
+            crate::Preview::take(&mut self.rx, crate::timeout::Timeout::After(timeout))?.waited()
         }
 
         /// Has the message that [`peek`](Self::peek) showed land in `buf`. It never blocks: the next
@@ -182,7 +182,7 @@ macro_rules! receiving_calls {
         /// # Errors
         /// [`Forked`](crate::ErrorKind::Forked). The connection's own end is left to the next receive.
         pub fn wait_urgent(&mut self) -> crate::Result<()> {
-            self.rx.wait_urgent(crate::patience::Patience::Forever)
+            self.rx.wait_urgent(crate::timeout::Timeout::Never)
         }
 
         /// Like [`wait_urgent`](Self::wait_urgent), but blocks for at most `timeout`, which may be
@@ -191,7 +191,7 @@ macro_rules! receiving_calls {
         /// # Errors
         /// As for `wait_urgent`, and [`TimedOut`](crate::ErrorKind::TimedOut).
         pub fn wait_urgent_timeout(&mut self, timeout: std::time::Duration) -> crate::Result<()> {
-            self.rx.wait_urgent(crate::patience::Patience::For(timeout))
+            self.rx.wait_urgent(crate::timeout::Timeout::After(timeout))
         }
     };
 }

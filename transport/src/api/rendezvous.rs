@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use super::{Connecting, Connection, Listener, Request};
 use crate::address::Address;
 use crate::config::Config;
-use crate::conn::{Interest, Source};
+use crate::conn::{EventSource, Interest};
 use crate::error::{Error, ErrorKind, Result};
-use crate::os::poll::{READABLE, SharedFd, WaitSet, earlier, is_ready};
-use crate::os::process::unique;
+use crate::sys::linux::poll::{READABLE, SharedFd, WaitSet, earlier, is_ready};
+use crate::sys::linux::process::unique;
 use crate::wire::user_data::UserData;
 
 const MAGIC: &[u8; 8] = b"RWEQUAL1";
@@ -121,7 +121,7 @@ impl Meeting<'_> {
 }
 
 /// Blocks until the two have met, or `cancel` is readable.
-pub(super) fn meet(
+pub(crate) fn meet(
     local: &str,
     remote: &str,
     config: &Config,

@@ -21,7 +21,7 @@ macro_rules! sending_calls {
         /// [`LockedMemory`](crate::ErrorKind::LockedMemory) the connection goes on working.
         #[inline]
         pub fn send(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.tx.send(message, false, crate::patience::Patience::Forever)
+            self.tx.send(message, false, crate::timeout::Timeout::Never)
         }
 
         /// Like [`send`](Self::send), but never blocks.
@@ -30,7 +30,7 @@ macro_rules! sending_calls {
         /// As for `send`, and [`Full`](crate::ErrorKind::Full).
         #[inline]
         pub fn try_send(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.tx.send(message, false, crate::patience::Patience::None)
+            self.tx.send(message, false, crate::timeout::Timeout::Zero)
         }
 
         /// Like [`send`](Self::send), but blocks for at most `timeout`.
@@ -42,7 +42,7 @@ macro_rules! sending_calls {
             message: &[u8],
             timeout: std::time::Duration,
         ) -> crate::Result<()> {
-            self.tx.send(message, false, crate::patience::Patience::For(timeout))
+            self.tx.send(message, false, crate::timeout::Timeout::After(timeout))
         }
 
         /// Like [`send`](Self::send), and also wakes a receiver that waits for urgent messages alone.
@@ -51,7 +51,7 @@ macro_rules! sending_calls {
         /// # Errors
         /// As for `send`.
         pub fn send_urgent(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.tx.send(message, true, crate::patience::Patience::Forever)
+            self.tx.send(message, true, crate::timeout::Timeout::Never)
         }
 
         /// Like [`send_urgent`](Self::send_urgent), but never blocks.
@@ -59,7 +59,7 @@ macro_rules! sending_calls {
         /// # Errors
         /// As for [`try_send`](Self::try_send).
         pub fn try_send_urgent(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.tx.send(message, true, crate::patience::Patience::None)
+            self.tx.send(message, true, crate::timeout::Timeout::Zero)
         }
 
         /// Like [`send_urgent`](Self::send_urgent), but blocks for at most `timeout`.
@@ -71,7 +71,7 @@ macro_rules! sending_calls {
             message: &[u8],
             timeout: std::time::Duration,
         ) -> crate::Result<()> {
-            self.tx.send(message, true, crate::patience::Patience::For(timeout))
+            self.tx.send(message, true, crate::timeout::Timeout::After(timeout))
         }
 
         /// Lends `len` bytes to build a message in, with no copy: in the ring if it fits there, else
@@ -81,7 +81,7 @@ macro_rules! sending_calls {
         /// As for [`send`](Self::send).
         #[inline(always)]
         pub fn reserve(&mut self, len: usize) -> crate::Result<crate::Slot<'_>> {
-            crate::Slot::new(&mut self.tx, len, true, crate::patience::Patience::Forever)
+            crate::Slot::new(&mut self.tx, len, true, crate::timeout::Timeout::Never)
         }
 
         /// Like [`reserve`](Self::reserve), but never blocks.
@@ -90,7 +90,7 @@ macro_rules! sending_calls {
         /// As for [`try_send`](Self::try_send).
         #[inline(always)]
         pub fn try_reserve(&mut self, len: usize) -> crate::Result<crate::Slot<'_>> {
-            crate::Slot::new(&mut self.tx, len, true, crate::patience::Patience::None)
+            crate::Slot::new(&mut self.tx, len, true, crate::timeout::Timeout::Zero)
         }
 
         /// Like [`reserve`](Self::reserve), but blocks for at most `timeout`.
@@ -102,7 +102,7 @@ macro_rules! sending_calls {
             len: usize,
             timeout: std::time::Duration,
         ) -> crate::Result<crate::Slot<'_>> {
-            crate::Slot::new(&mut self.tx, len, true, crate::patience::Patience::For(timeout))
+            crate::Slot::new(&mut self.tx, len, true, crate::timeout::Timeout::After(timeout))
         }
 
         /// Sends a buffer of this connection's [`pool`](Self::pool) with no copy. It goes back to the
@@ -115,7 +115,7 @@ macro_rules! sending_calls {
             &mut self,
             buf: crate::Buf,
         ) -> crate::Result<(), crate::Returned<crate::Buf>> {
-            self.tx.send_buf(buf, crate::patience::Patience::Forever)
+            self.tx.send_buf(buf, crate::timeout::Timeout::Never)
         }
 
         /// Like [`send_buf`](Self::send_buf), but never blocks.
@@ -126,7 +126,7 @@ macro_rules! sending_calls {
             &mut self,
             buf: crate::Buf,
         ) -> crate::Result<(), crate::Returned<crate::Buf>> {
-            self.tx.send_buf(buf, crate::patience::Patience::None)
+            self.tx.send_buf(buf, crate::timeout::Timeout::Zero)
         }
 
         /// Like [`send_buf`](Self::send_buf), but blocks for at most `timeout`.
@@ -138,7 +138,7 @@ macro_rules! sending_calls {
             buf: crate::Buf,
             timeout: std::time::Duration,
         ) -> crate::Result<(), crate::Returned<crate::Buf>> {
-            self.tx.send_buf(buf, crate::patience::Patience::For(timeout))
+            self.tx.send_buf(buf, crate::timeout::Timeout::After(timeout))
         }
 
         /// Sends `payload` with no copy, and beside it a copy of `header`, which may have
@@ -152,7 +152,7 @@ macro_rules! sending_calls {
             header: &[u8],
             payload: &crate::SharedBuf,
         ) -> crate::Result<crate::Ticket> {
-            self.tx.send_shared(header, payload, crate::patience::Patience::Forever)
+            self.tx.send_shared(header, payload, crate::timeout::Timeout::Never)
         }
 
         /// Like [`send_shared`](Self::send_shared), but never blocks.
@@ -164,7 +164,7 @@ macro_rules! sending_calls {
             header: &[u8],
             payload: &crate::SharedBuf,
         ) -> crate::Result<crate::Ticket> {
-            self.tx.send_shared(header, payload, crate::patience::Patience::None)
+            self.tx.send_shared(header, payload, crate::timeout::Timeout::Zero)
         }
 
         /// Like [`send_shared`](Self::send_shared), but blocks for at most `timeout`.
@@ -177,7 +177,7 @@ macro_rules! sending_calls {
             payload: &crate::SharedBuf,
             timeout: std::time::Duration,
         ) -> crate::Result<crate::Ticket> {
-            self.tx.send_shared(header, payload, crate::patience::Patience::For(timeout))
+            self.tx.send_shared(header, payload, crate::timeout::Timeout::After(timeout))
         }
 
         /// Whether this connection has let go of the payload that `ticket` was given for. It never
@@ -192,7 +192,7 @@ macro_rules! sending_calls {
         /// # Errors
         /// If the connection ends while the peer still holds the payload, which is let go of later.
         pub fn wait_complete(&mut self, ticket: crate::Ticket) -> crate::Result<()> {
-            self.tx.wait_complete(ticket, crate::patience::Patience::Forever)
+            self.tx.wait_complete(ticket, crate::timeout::Timeout::Never)
         }
 
         /// Like [`wait_complete`](Self::wait_complete), but blocks for at most `timeout`.
@@ -204,7 +204,7 @@ macro_rules! sending_calls {
             ticket: crate::Ticket,
             timeout: std::time::Duration,
         ) -> crate::Result<()> {
-            self.tx.wait_complete(ticket, crate::patience::Patience::For(timeout))
+            self.tx.wait_complete(ticket, crate::timeout::Timeout::After(timeout))
         }
 
         /// Starts a batch, which rings the doorbell once for many messages.

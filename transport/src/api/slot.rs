@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 
 use crate::conn::{Staged, Tx};
 use crate::error::Result;
-use crate::patience::Patience;
+use crate::timeout::Timeout;
 
 /// Room for one message, from [`reserve`](crate::Sender::reserve), aligned to 16 bytes. It holds
 /// whatever this end sent from there before. Dropping it sends nothing.
@@ -31,24 +31,19 @@ pub struct Slot<'a> {
 
 impl<'a> Slot<'a> {
     #[inline(always)]
-    pub(crate) fn new(
-        tx: &'a mut Tx,
-        len: usize,
-        flushes: bool,
-        patience: Patience,
-    ) -> Result<Self> {
-        Self::make_room(tx, len, patience)?;
+    pub(crate) fn new(tx: &'a mut Tx, len: usize, flushes: bool, timeout: Timeout) -> Result<Self> {
+        Self::make_room(tx, len, timeout)?;
         Ok(Self::in_room(tx, len, flushes))
     }
 
     #[inline(always)]
-    pub(super) fn make_room(tx: &mut Tx, len: usize, patience: Patience) -> Result<()> {
-        if tx.reserve(len, patience)? { Ok(()) } else { tx.stage_slot(len, &mut { patience }) }
+    pub(crate) fn make_room(tx: &mut Tx, len: usize, timeout: Timeout) -> Result<()> {
+        if tx.reserve(len, timeout)? { Ok(()) } else { tx.stage_slot(len, &mut { timeout }) }
     }
 
     /// To be called straight after `make_room`.
     #[inline(always)]
-    pub(super) fn in_room(tx: &'a mut Tx, len: usize, flushes: bool) -> Self {
+    pub(crate) fn in_room(tx: &'a mut Tx, len: usize, flushes: bool) -> Self {
         Self { pooled: len > tx.ring_limit, tx, len, flushes }
     }
 

@@ -8,49 +8,49 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::{Connection, Receiver, Sender};
-use crate::conn::{Rx, Taken, TryRecv, Tx};
+use crate::backend::Info;
+use crate::conn::{Received, Rx, TryRecv, Tx};
 use crate::error::{Error, Result};
-use crate::link::Info;
-use crate::patience::Patience;
+use crate::timeout::Timeout;
 
 /// What is left of the last message.
 #[derive(Debug, Default)]
-pub(super) struct Unread {
+pub(crate) struct Unread {
     /// In the ring, or else in the payload that the receiving half holds.
     place: Range<usize>,
     held: bool,
 }
 
 impl Unread {
-    pub(super) fn new(rx: &mut Rx, taken: Taken) -> Self {
+    pub(crate) fn new(rx: &mut Rx, taken: Received) -> Self {
         let mut unread = match taken {
-            Taken::Ring(place) => Self { place, held: false },
-            Taken::Held => Self { place: 0..held(rx).len(), held: true },
+            Received::Ring(place) => Self { place, held: false },
+            Received::Held => Self { place: 0..held(rx).len(), held: true },
         };
         unread.consume(rx, 0);
         unread
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.place.is_empty()
     }
 
-    pub(super) fn bytes<'a>(&self, rx: &'a Rx) -> &'a [u8] {
+    pub(crate) fn bytes<'a>(&self, rx: &'a Rx) -> &'a [u8] {
         if self.held { &held(rx)[self.place.clone()] } else { rx.lend(self.place.clone()) }
     }
 
-    pub(super) fn consume(&mut self, rx: &mut Rx, len: usize) {
+    pub(crate) fn consume(&mut self, rx: &mut Rx, len: usize) {
         self.place.start += len.min(self.place.len());
         if self.is_empty() {
             if self.held {
-                rx.let_go();
+                rx.release_held();
             }
             *self = Self::default();
         }
     }
 
     /// Hands `put` up to `room` bytes: these, and those of messages that are in sight behind them.
-    pub(super) fn drain(&mut self, rx: &mut Rx, room: usize, mut put: impl FnMut(&[u8])) -> usize {
+    pub(crate) fn drain(&mut self, rx: &mut Rx, room: usize, mut put: impl FnMut(&[u8])) -> usize {
         let mut done = 0;
         while done < room && !self.is_empty() {
             let len = self.place.len().min(room - done);
@@ -72,14 +72,14 @@ fn held(rx: &Rx) -> &[u8] {
 }
 
 /// Sends as much of `parts` as there is room for, with one doorbell. It waits only for the first byte.
-pub(super) fn write(tx: &mut Tx, parts: &[IoSlice<'_>], patience: Patience) -> Result<usize> {
+pub(crate) fn write(tx: &mut Tx, parts: &[IoSlice<'_>], timeout: Timeout) -> Result<usize> {
     // A fast reader must not keep one call going for ever.
     let total = parts.iter().map(|part| part.len()).sum::<usize>().min(tx.end.info.ring_size);
     let (mut parts, mut part, mut done) = (parts.iter(), &[][..], 0);
     while done < total {
         let len = (total - done).min(tx.ring_limit).max(1);
         tx.check_len(len)?;
-        let room = tx.reserve(len, if done == 0 { patience } else { Patience::None });
+        let room = tx.reserve(len, if done == 0 { timeout } else { Timeout::Zero });
         let sent = room.and_then(|_| {
             let mut to = tx.payload_mut(len);
             while !to.is_empty() {
@@ -100,8 +100,8 @@ pub(super) fn write(tx: &mut Tx, parts: &[IoSlice<'_>], patience: Patience) -> R
     tx.flush().map(|()| done)
 }
 
-fn patience(timeout: Option<Duration>) -> Patience {
-    timeout.map_or(Patience::Forever, Patience::For)
+fn timeout(timeout: Option<Duration>) -> Timeout {
+    timeout.map_or(Timeout::Never, Timeout::After)
 }
 
 /// The reading half of a [`ByteStream`].
@@ -126,13 +126,13 @@ impl ByteReader {
 
 impl BufRead for ByteReader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        let (rx, mut patience) = (&mut self.half.rx, patience(self.timeout));
+        let (rx, mut timeout) = (&mut self.half.rx, timeout(self.timeout));
         // What is left of a message lies in memory that a parent goes on using.
-        rx.end.common.birth.check()?;
+        rx.end.common.fork_generation.check()?;
         while self.unread.is_empty() {
             // Fixed now, so that empty messages do not renew it.
-            patience.deadline();
-            match rx.take(patience)? {
+            timeout.deadline();
+            match rx.take(timeout)? {
                 TryRecv::Message(taken) => self.unread = Unread::new(rx, taken),
                 TryRecv::Empty => return Err(Error::TIMED_OUT.into()),
                 TryRecv::Closed => break,
@@ -196,7 +196,7 @@ impl Write for ByteWriter {
     }
 
     fn write_vectored(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        Ok(write(&mut self.half.tx, parts, patience(self.timeout))?)
+        Ok(write(&mut self.half.tx, parts, timeout(self.timeout))?)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -4,7 +4,7 @@ use std::{fmt, io};
 
 use crate::conn::{Draft, Rest, Tx};
 use crate::error::Result;
-use crate::patience::Patience;
+use crate::timeout::Timeout;
 
 /// One message of unknown length, as an [`io::Write`]; from [`writer`](crate::Sender::writer).
 ///
@@ -41,17 +41,15 @@ impl<'a> MessageWriter<'a> {
     pub fn send(self) -> Result<()> {
         match self.draft.finish(self.tx)? {
             Rest::Nothing => Ok(()),
-            Rest::Copy(buf) => {
-                self.tx.send(buf.as_deref().unwrap_or(&[]), false, Patience::Forever)
-            }
-            Rest::Lend(buf) => Ok(self.tx.send_buf(buf, Patience::Forever)?),
+            Rest::Copy(buf) => self.tx.send(buf.as_deref().unwrap_or(&[]), false, Timeout::Never),
+            Rest::Lend(buf) => Ok(self.tx.send_buf(buf, Timeout::Never)?),
         }
     }
 }
 
 impl io::Write for MessageWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(self.draft.write(self.tx, bytes, Patience::Forever)?)
+        Ok(self.draft.write(self.tx, bytes, Timeout::Never)?)
     }
 
     fn flush(&mut self) -> io::Result<()> {

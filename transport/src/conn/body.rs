@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::link::{Fetched, Lease};
+use crate::backend::{Fetched, PeerBuf};
 use crate::pool::{Buf, Pool};
 
 /// Bytes aligned to 16, the first `16 * N` of them without an allocation.
@@ -38,7 +38,7 @@ pub(crate) enum Body {
     /// Copied out of the ring. Two cache lines cover most small messages.
     Copied(Aligned<8>),
     Landed(HeaderBytes, Buf),
-    Lent(HeaderBytes, Lease),
+    Lent(HeaderBytes, PeerBuf),
 }
 
 impl Body {

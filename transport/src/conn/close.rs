@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use ringway_ring::Half;
 
 use super::End;
+use crate::background::{ExitHold, Task, TaskStatus, is_exiting, wake};
 use crate::error::{Error, ErrorKind, Result};
-use crate::os::lock;
-use crate::os::poll::{WaitSet, earlier};
-use crate::service::{ExitHold, Next, Task, is_exiting, wake};
+use crate::sys::linux::poll::{WaitSet, earlier};
+use crate::sys::lock;
 
 /// No descriptor tells of an acknowledgement, so delivery is looked at after a quarter of the time
 /// that it has taken so far, within these bounds.
@@ -59,18 +59,18 @@ impl End {
         state.closed[half as usize] = true;
         if state.closed[Half::Send as usize] {
             state.outcome = None;
-            state.hold.get_or_insert_with(|| ExitHold::new(&self.common.job));
+            state.hold.get_or_insert_with(|| ExitHold::new(&self.common.task_handle));
         }
-        self.common.job.kick();
+        self.common.task_handle.schedule();
     }
 
     /// Puts the linger time on delivery, after the sender has finished. `timeout` bounds it further.
     pub(crate) fn begin_close(&self, timeout: Option<Duration>) -> Result<()> {
-        self.common.birth.check()?;
+        self.common.fork_generation.check()?;
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let mut state = lock(&self.ending.state);
         state.close = state.outcome.clone().map_or(Close::Waiting(deadline), Close::Done);
-        self.common.job.kick();
+        self.common.task_handle.schedule();
         Ok(())
     }
 
@@ -101,7 +101,7 @@ impl End {
 }
 
 /// A connection's background task.
-pub(super) struct Keeper {
+pub(super) struct ConnTask {
     end: Arc<End>,
     /// The back end's progress, and when it last changed.
     progress: Option<(u64, Instant)>,
@@ -111,7 +111,7 @@ pub(super) struct Keeper {
     panics: u32,
 }
 
-impl Keeper {
+impl ConnTask {
     pub(super) fn new(end: Arc<End>) -> Self {
         Self { end, progress: None, lingering: None, hung_up: false, panics: 0 }
     }
@@ -170,8 +170,8 @@ impl Keeper {
     }
 }
 
-impl Task for Keeper {
-    fn run(&mut self, waits: &mut WaitSet) -> Next {
+impl Task for ConnTask {
+    fn run(&mut self, waits: &mut WaitSet) -> TaskStatus {
         let end = self.end.clone();
         let (closed, close, settled) = {
             let state = lock(&end.ending.state);
@@ -180,7 +180,7 @@ impl Task for Keeper {
         let mut over = closed == [true; 2] && settled;
         let (mut deadline, mut outcome) = (None, None);
         if !over && end.common.fault().is_none() {
-            deadline = end.driver.attend(waits);
+            deadline = end.driver.run_background(waits);
         }
         if closed[Half::Send as usize] && !settled {
             match self.look_at_delivery(&close) {
@@ -194,8 +194,8 @@ impl Task for Keeper {
             deadline = None;
             if !self.hung_up {
                 match end.driver.hang_up(waits) {
-                    Next::Wait(again) => deadline = again,
-                    Next::Done => self.hung_up = true,
+                    TaskStatus::Wait(again) => deadline = again,
+                    TaskStatus::Done => self.hung_up = true,
                 }
             }
         }
@@ -203,16 +203,16 @@ impl Task for Keeper {
         if let Some(outcome) = outcome {
             self.settle(closed, outcome);
         }
-        if over && self.hung_up { Next::Done } else { Next::Wait(deadline) }
+        if over && self.hung_up { TaskStatus::Done } else { TaskStatus::Wait(deadline) }
     }
 
     /// With the connection failed, the next run asks nothing of the back end but to hang up, and then
     /// gives `close` and the exit their outcome.
-    fn handle_panic(&mut self, error: Error) -> Next {
+    fn handle_panic(&mut self, error: Error) -> TaskStatus {
         self.end.common.fail(error);
         self.panics += 1;
         self.hung_up |= self.panics >= MAX_PANICS;
-        Next::Wait(Some(Instant::now()))
+        TaskStatus::Wait(Some(Instant::now()))
     }
 }
 

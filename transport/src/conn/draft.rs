@@ -3,8 +3,8 @@
 
 use super::Tx;
 use crate::error::{Error, ErrorKind, Result};
-use crate::patience::Patience;
 use crate::pool::Buf;
+use crate::timeout::Timeout;
 
 /// The ring room to start with, so that a short message is not moved for want of a few bytes.
 const START: usize = 1024;
@@ -28,9 +28,9 @@ pub(crate) enum Rest {
 }
 
 impl Draft {
-    pub(crate) fn write(&mut self, tx: &mut Tx, bytes: &[u8], patience: Patience) -> Result<usize> {
+    pub(crate) fn write(&mut self, tx: &mut Tx, bytes: &[u8], timeout: Timeout) -> Result<usize> {
         let start = self.len;
-        match self.grow(tx, start + bytes.len(), patience) {
+        match self.grow(tx, start + bytes.len(), timeout) {
             Ok(message) => message[start..].copy_from_slice(bytes),
             Err(error) => return Err(self.failed.insert(error).clone()),
         }
@@ -56,12 +56,12 @@ impl Draft {
         &'a mut self,
         tx: &'a mut Tx,
         len: usize,
-        patience: Patience,
+        timeout: Timeout,
     ) -> Result<&'a mut [u8]> {
-        tx.end.common.birth.check()?;
+        tx.end.common.fork_generation.check()?;
         if self.buf.is_none() && !self.avoids_ring {
             if self.len == 0 {
-                match tx.reserve(len.max(START.min(tx.ring_limit)), patience) {
+                match tx.reserve(len.max(START.min(tx.ring_limit)), timeout) {
                     Err(error) if error.kind() != ErrorKind::Full => return Err(error),
                     _ => {}
                 }
@@ -73,8 +73,8 @@ impl Draft {
         if self.buf.as_ref().is_none_or(|buf| buf.len() < len) {
             tx.check_len(len)?;
             let pool = &tx.end.common.pool;
-            let ample = len.max(2 * self.len).min(tx.end.common.terms.max_message);
-            let mut larger = pool.try_alloc(ample).or_else(|_| pool.alloc_within(len, patience))?;
+            let ample = len.max(2 * self.len).min(tx.end.common.params.max_message);
+            let mut larger = pool.try_alloc(ample).or_else(|_| pool.alloc_within(len, timeout))?;
             if self.len > 0 {
                 let written = self.buf.as_deref().unwrap_or_else(|| tx.payload(self.len));
                 larger[..self.len].copy_from_slice(&written[..self.len]);

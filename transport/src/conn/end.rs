@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use super::close::{Ending, Keeper};
+use super::close::{ConnTask, Ending};
+use crate::backend::{CommonState, Driver, Info, Properties};
 use crate::error::{Error, ErrorKind};
-use crate::link::{Common, Driver, Info};
 use crate::pool::{Borrower, Lent, Scan};
 
 pub(crate) struct End {
-    pub(crate) common: Arc<Common>,
+    pub(crate) common: Arc<CommonState>,
     pub(crate) info: Info,
     pub(crate) driver: Arc<dyn Driver>,
     pub(crate) linger: Duration,
@@ -21,14 +21,14 @@ pub(crate) struct End {
 
 impl End {
     pub(super) fn start(
-        common: Arc<Common>,
+        common: Arc<CommonState>,
         info: Info,
         driver: Arc<dyn Driver>,
         linger: Duration,
     ) -> Arc<Self> {
         let (ending, arriving) = Default::default();
         let end = Arc::new(Self { common, info, driver, linger, ending, arriving });
-        end.common.job.start(Keeper::new(end.clone()));
+        end.common.task_handle.start(ConnTask::new(end.clone()));
         end
     }
 
@@ -37,24 +37,29 @@ impl End {
     }
 
     pub(crate) fn abort(&self) {
-        if self.common.birth.is_here() {
+        if self.common.fork_generation.is_current() {
             self.common.fail(Error::new(ErrorKind::Aborted, "this end aborted the connection"));
         }
     }
 
     /// Takes back the buffers that the peer is done with.
     pub(super) fn reclaim(&self) {
-        if self.common.loans().count() > 0 {
+        if self.common.in_flight().count() > 0 {
             self.driver.reclaim();
         }
+    }
+
+    #[inline]
+    pub(crate) fn properties(&self) -> &'static Properties {
+        self.info.backend.properties()
     }
 }
 
 impl Borrower for End {
     fn visit(&self, scan: Scan) -> Option<Lent> {
         self.reclaim();
-        let mut loans = self.common.loans();
-        let lent = loans.lent();
-        loans.enrolment.scanned(scan, lent)
+        let mut in_flight = self.common.in_flight();
+        let lent = in_flight.lent();
+        in_flight.borrower_entry.scanned(scan, lent)
     }
 }

@@ -8,35 +8,36 @@ mod body;
 mod close;
 mod draft;
 mod end;
-mod lend;
+mod readiness;
 mod rx;
 mod shortage;
 mod try_recv;
 mod tx;
 mod wait;
-mod watch;
+mod zero_copy;
 
 pub(crate) use body::Body;
 pub(crate) use draft::{Draft, Rest};
 pub(crate) use end::End;
-pub use lend::Ticket;
-pub(crate) use lend::{Staged, check_loan};
-pub(crate) use rx::{Rx, Taken};
+pub use readiness::Interest;
+pub(crate) use readiness::{Armable, EventSource, ReadinessFd};
+pub(crate) use rx::{Received, Rx};
 pub use try_recv::TryRecv;
 pub(crate) use tx::{Need, Tx, check_len};
 pub(crate) use wait::{Spin, Waiter};
-pub use watch::Interest;
-pub(crate) use watch::{Beacon, Source, Watched};
+pub use zero_copy::Ticket;
+pub(crate) use zero_copy::{Staged, check_zero_copy_send};
 
+use crate::backend::ConnParts;
 use crate::config::Config;
-use crate::link::Link;
 
 /// Makes the two halves of a new connection, and starts its background task.
-pub(crate) fn open(link: Link, config: &Config) -> (Tx, Rx) {
-    let Link { common, info, driver, outlet, outgoing, inlet, incoming, exposed } = link;
+pub(crate) fn open(parts: ConnParts, config: &Config) -> (Tx, Rx) {
+    let ConnParts { common, info, driver, send_backend, outgoing, recv_backend, incoming, exposed } =
+        parts;
     tracing::debug!(?info, "connected");
-    let waiter = Waiter::new(config.wait, info.backend);
+    let waiter = Waiter::new(config.wait, info.backend.properties().polls_per_clock_read);
     let end = End::start(common, info, driver, config.linger);
-    let tx = Tx::new(end.clone(), outlet, outgoing, waiter.clone());
-    (tx, Rx::new(end, inlet, incoming, exposed && config.untrusted, waiter))
+    let tx = Tx::new(end.clone(), send_backend, outgoing, waiter.clone());
+    (tx, Rx::new(end, recv_backend, incoming, exposed && config.untrusted, waiter))
 }

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use super::{Need, Tx};
 use crate::error::{Error, ErrorKind, Result};
-use crate::patience::Patience;
-use crate::pool::{KEPT_AFTER, Lent, LockedMemory, MemoryWait, Source};
+use crate::pool::{KEPT_AFTER, Lent, LockedMemory, MemorySource, MemoryWait};
+use crate::timeout::Timeout;
 
 /// How long other connections' peers may hold a whole shared pool unread before a send goes beyond its
 /// limit. Readers that are only slow return something far sooner.
@@ -69,18 +69,18 @@ impl Tx {
         &mut self,
         need: Need,
         len: usize,
-        patience: &mut Patience,
+        timeout: &mut Timeout,
         mut get: impl FnMut(&mut Self, Limit) -> Result<T>,
     ) -> Result<T> {
         // A batch rings its doorbell before it would block, and the pool can block too.
         self.flush()?;
-        self.admit(need, patience)?;
+        self.admit(need, timeout)?;
         match get(self, Limit::Keep) {
             Ok(got) => {
                 self.shortage = Shortage::default();
                 Ok(got)
             }
-            Err(_) => self.obtain_scarce(need, len, patience, &mut get),
+            Err(_) => self.obtain_scarce(need, len, timeout, &mut get),
         }
     }
 
@@ -89,7 +89,7 @@ impl Tx {
         &mut self,
         need: Need,
         len: usize,
-        patience: &mut Patience,
+        timeout: &mut Timeout,
         get: &mut dyn FnMut(&mut Self, Limit) -> Result<T>,
     ) -> Result<T> {
         self.shortage.wait = None;
@@ -109,16 +109,16 @@ impl Tx {
                 Err(error) => error,
             };
             match self.remedy(&error, len, &before)? {
-                Remedy::WaitForOwn => self.admit(Need::Progress(before.progress), patience)?,
-                Remedy::WaitForOthers(wait) if *patience == Patience::None => {
+                Remedy::WaitForOwn => self.admit(Need::Progress(before.progress), timeout)?,
+                Remedy::WaitForOthers(wait) if *timeout == Timeout::Zero => {
                     self.shortage.wait = Some(wait);
                     return Err(error.about(&self.common.peer));
                 }
                 // So that a caller who must not block can tell it from what will never pass.
-                Remedy::WaitForOthers(_) if *patience == Patience::For(Duration::ZERO) => {
+                Remedy::WaitForOthers(_) if *timeout == Timeout::After(Duration::ZERO) => {
                     return Err(Error::TIMED_OUT);
                 }
-                Remedy::WaitForOthers(wait) => match wait.block(patience) {
+                Remedy::WaitForOthers(wait) => match wait.block(timeout) {
                     true => {}
                     false if error.kind() == ErrorKind::PoolExhausted => {
                         return Err(Error::TIMED_OUT);
@@ -128,15 +128,15 @@ impl Tx {
                 Remedy::ExceedLimit => limit = Limit::Exceed,
                 Remedy::None => return Err(error.about(&self.common.peer)),
             }
-            self.admit(need, patience)?;
+            self.admit(need, timeout)?;
         }
     }
 
     fn remedy(&mut self, error: &Error, len: usize, before: &Before) -> Result<Remedy> {
-        let loans = self.common.loans();
-        let own = loans.lent();
-        let progressed = loans.progress() != before.progress;
-        drop(loans);
+        let in_flight = self.common.in_flight();
+        let own = in_flight.lent();
+        let progressed = in_flight.progress() != before.progress;
+        drop(in_flight);
         let own_may_help = own == Lent::OnItsWay || progressed;
         let pool = &self.common.pool;
         Ok(match error.kind() {
@@ -173,7 +173,7 @@ impl Tx {
         if deadline <= now {
             return Ok(Remedy::ExceedLimit);
         }
-        let source = Source::Pool(pool.clone());
+        let source = MemorySource::Pool(pool.clone());
         self.wait_for_others(source, deadline, move |latest| {
             latest != lent || pool.has_returns_since(returns)
         })
@@ -205,13 +205,13 @@ impl Tx {
         };
         self.shortage.locked = Some(LockedShortage { since, latest: now, releases });
         let improved = move |_| LockedMemory::now().has_improved(releases);
-        self.wait_for_others(Source::LockedMemory, now + left.min(LOCKED_RECHECK), improved)
+        self.wait_for_others(MemorySource::LockedMemory, now + left.min(LOCKED_RECHECK), improved)
     }
 
     /// The wait also ends with the connection.
     fn wait_for_others(
         &self,
-        source: Source,
+        source: MemorySource,
         deadline: Instant,
         improved: impl Fn(Lent) -> bool + Send + Sync + 'static,
     ) -> Result<Remedy> {
@@ -234,7 +234,7 @@ impl Tx {
     #[inline]
     pub(crate) fn poll_memory(&mut self, waker: impl FnOnce() -> Waker) -> Poll<()> {
         if let Some(wait) = &self.shortage.wait
-            && self.common.birth.is_here()
+            && self.common.fork_generation.is_current()
         {
             std::task::ready!(wait.poll(&waker()));
             self.shortage.wait = None;

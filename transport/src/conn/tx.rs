@@ -4,18 +4,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringway_ring::{FRAME_ALIGN, Half, Header, Kind, Wish, Writer, frame_size};
+use ringway_ring::{FRAME_ALIGN, Half, Header, Kind, WakeOn, Writer, frame_size};
 
+use super::readiness::{ArmState, Armable};
 use super::shortage::Shortage;
 use super::wait::Blocking;
-use super::watch::{Watch, Watched};
 use super::{End, Interest, Staged, Waiter};
 use crate::address::Address;
+use crate::backend::{AnySendBackend, CommonState, Sleeper};
 use crate::error::{Error, ErrorKind, Result};
-use crate::link::{AnyOutlet, Common, Sleeper};
-use crate::os::pages::{CACHE_LINE, Pages, WRITE_AHEAD};
-use crate::patience::Patience;
 use crate::stats::Stats;
+use crate::sys::linux::pages::{CACHE_LINE, Pages, WRITE_AHEAD};
+use crate::timeout::Timeout;
 use crate::wire::descriptor::Descriptor;
 
 /// What a send is waiting for.
@@ -25,7 +25,7 @@ pub(crate) enum Need {
     Frame(usize),
     /// Ring space for a descriptor, allowance for its payload, and so much of the connection's share of
     /// the pool.
-    Loan { frame: usize, len: usize, weight: usize },
+    Descriptor { frame: usize, len: usize, weight: usize },
     /// The loans' progress to pass this.
     Progress(u64),
 }
@@ -33,12 +33,12 @@ pub(crate) enum Need {
 impl Need {
     const LEAST: Self = Self::Frame(FRAME_ALIGN);
 
-    pub(crate) fn loan(header_len: usize, len: usize) -> Self {
-        Self::weighed_loan(header_len, len, len)
+    pub(crate) fn descriptor(header_len: usize, len: usize) -> Self {
+        Self::weighted_descriptor(header_len, len, len)
     }
 
-    pub(super) fn weighed_loan(header_len: usize, len: usize, weight: usize) -> Self {
-        Self::Loan { frame: frame_size(Descriptor::LEN + header_len), len, weight }
+    pub(super) fn weighted_descriptor(header_len: usize, len: usize, weight: usize) -> Self {
+        Self::Descriptor { frame: frame_size(Descriptor::LEN + header_len), len, weight }
     }
 }
 
@@ -47,8 +47,8 @@ pub(crate) struct Tx {
     pub(super) ring: Pages,
     /// The longest message that travels in the ring.
     pub(crate) ring_limit: usize,
-    pub(super) common: Arc<Common>,
-    pub(super) outlet: AnyOutlet,
+    pub(super) common: Arc<CommonState>,
+    pub(super) send_backend: AnySendBackend,
     /// Its `copies` holds the difference from one copy per message, which the hot path need not count.
     pub(super) stats: Stats,
     pub(crate) end: Arc<End>,
@@ -60,17 +60,22 @@ pub(crate) struct Tx {
     pub(super) returns_reported: u64,
     finished: bool,
     pub(crate) waiter: Waiter,
-    watch: Watch,
+    watch: ArmState,
 }
 
 impl Tx {
-    pub(super) fn new(end: Arc<End>, outlet: AnyOutlet, ring: Pages, waiter: Waiter) -> Self {
+    pub(super) fn new(
+        end: Arc<End>,
+        send_backend: AnySendBackend,
+        ring: Pages,
+        waiter: Waiter,
+    ) -> Self {
         Self {
             writer: Writer::default(),
             ring,
             ring_limit: end.info.max_ring_message_size,
             common: end.common.clone(),
-            outlet,
+            send_backend,
             stats: Stats::default(),
             end,
             staged: None,
@@ -79,24 +84,24 @@ impl Tx {
             returns_reported: 0,
             finished: false,
             waiter,
-            watch: Watch::default(),
+            watch: ArmState::default(),
         }
     }
 
     #[inline(always)]
-    pub(crate) fn send(&mut self, bytes: &[u8], urgent: bool, patience: Patience) -> Result<()> {
-        if !self.reserve(bytes.len(), patience)? {
-            return self.send_copy(bytes, urgent, &mut { patience });
+    pub(crate) fn send(&mut self, bytes: &[u8], urgent: bool, timeout: Timeout) -> Result<()> {
+        if !self.reserve(bytes.len(), timeout)? {
+            return self.send_copy(bytes, urgent, &mut { timeout });
         }
         self.append(bytes, urgent);
-        self.outlet.flush(&mut self.writer, urgent)
+        self.send_backend.flush(&mut self.writer, urgent)
     }
 
     /// Like `send`, but a ring message waits for `flush`.
     #[inline(always)]
-    pub(crate) fn queue(&mut self, bytes: &[u8], patience: Patience) -> Result<()> {
-        if !self.reserve(bytes.len(), patience)? {
-            return self.send_copy(bytes, false, &mut { patience });
+    pub(crate) fn queue(&mut self, bytes: &[u8], timeout: Timeout) -> Result<()> {
+        if !self.reserve(bytes.len(), timeout)? {
+            return self.send_copy(bytes, false, &mut { timeout });
         }
         self.append(bytes, false);
         Ok(())
@@ -104,21 +109,21 @@ impl Tx {
 
     /// Makes room in the ring for a message, or returns false if it is too long to travel there.
     #[inline(always)]
-    pub(crate) fn reserve(&mut self, len: usize, patience: Patience) -> Result<bool> {
+    pub(crate) fn reserve(&mut self, len: usize, timeout: Timeout) -> Result<bool> {
         if len > self.ring_limit {
             return Ok(false);
         }
         let size = frame_size(len);
-        self.outlet.prepare(&self.writer, size);
+        self.send_backend.prepare(&self.writer, size);
         if !(self.writer.fits(size) && self.is_open()) {
-            self.admit(Need::Frame(size), &mut { patience })?;
+            self.admit(Need::Frame(size), &mut { timeout })?;
         }
         Ok(true)
     }
 
     #[inline(always)]
     fn is_open(&self) -> bool {
-        self.common.is_open() && !self.outlet.sees_stop()
+        self.common.is_open() && !self.send_backend.sees_stop()
     }
 
     #[inline(always)]
@@ -150,7 +155,7 @@ impl Tx {
     /// forked child a shared ring is still the parent's, so the child writes to a copy.
     #[inline(always)]
     pub(crate) fn copy_ring_after_fork(&mut self) {
-        if !self.common.birth.is_here() && self.ring.is_shared_with_parent() {
+        if !self.common.fork_generation.is_current() && self.ring.is_shared_with_parent() {
             self.ring = self.ring.private_copy();
         }
     }
@@ -166,7 +171,7 @@ impl Tx {
         self.commit_frame(len, urgent);
         self.count_copies(-1);
         if flush {
-            return self.outlet.flush(&mut self.writer, urgent);
+            return self.send_backend.flush(&mut self.writer, urgent);
         }
         if follows && self.writer.fits(WRITE_AHEAD + CACHE_LINE) {
             self.ring.prepare_to_write(self.writer.offset() + WRITE_AHEAD);
@@ -185,7 +190,7 @@ impl Tx {
     #[inline(always)]
     pub(super) fn end_frame(&mut self, header: Header) {
         // A shared-memory peer can read the whole ring in any case.
-        if !matches!(self.outlet, AnyOutlet::Shm(_)) {
+        if !self.send_backend.properties().has_shared_rings {
             self.clear_padding(header);
         }
         self.writer.commit(&self.ring, header);
@@ -216,20 +221,20 @@ impl Tx {
         if !self.common.is_open() {
             return Err(self.common.send_error());
         }
-        self.outlet.flush(&mut self.writer, false)
+        self.send_backend.flush(&mut self.writer, false)
     }
 
     /// Waits until `need` is met.
     #[inline(never)]
-    pub(crate) fn admit(&mut self, need: Need, patience: &mut Patience) -> Result<()> {
+    pub(crate) fn admit(&mut self, need: Need, timeout: &mut Timeout) -> Result<()> {
         if self.has_room(need)? {
             return Ok(());
         }
         self.stats.stalls += 1;
         self.flush()?;
-        self.outlet.get().report_stall(&mut self.writer);
+        self.send_backend.get().report_stall(&mut self.writer);
         let look = |tx: &mut Self| Ok(tx.look_for_room(need)?.then_some(()));
-        if self.wait(patience, Wish::Anything, look)?.is_some() {
+        if self.wait(timeout, WakeOn::Anything, look)?.is_some() {
             return Ok(());
         }
         self.wanted = need;
@@ -237,7 +242,7 @@ impl Tx {
         let reported = self.returns_reported;
         self.rearm(Interest::WRITABLE);
         self.returns_reported = reported;
-        Err(if *patience == Patience::None { Error::FULL } else { Error::TIMED_OUT })
+        Err(if *timeout == Timeout::Zero { Error::FULL } else { Error::TIMED_OUT })
     }
 
     /// Finds room for `len` bytes, whichever way they are sent. It never waits.
@@ -246,28 +251,28 @@ impl Tx {
         self.check_len(len)?;
         // The last send lacked memory that is in flight, and this one would too.
         if matches!(self.wanted, Need::Progress(_)) {
-            self.admit(self.wanted, &mut Patience::None)?;
+            self.admit(self.wanted, &mut Timeout::Zero)?;
         }
         let in_ring = if len <= self.ring_limit { len } else { 0 };
         let descriptor = Descriptor::LEN + crate::wire::descriptor::MAX_HEADER;
         let frame = frame_size(in_ring.max(descriptor));
         // The buffer that was just refused may pin more than its length.
         let weight = match self.wanted {
-            Need::Loan { len: refused, weight, .. } if refused == len => weight,
+            Need::Descriptor { len: refused, weight, .. } if refused == len => weight,
             _ => len,
         };
-        self.admit(Need::Loan { frame, len, weight }, &mut Patience::None)
+        self.admit(Need::Descriptor { frame, len, weight }, &mut Timeout::Zero)
     }
 
     pub(crate) fn check_len(&self, len: usize) -> Result<()> {
-        check_len(len, self.common.terms.max_message, &self.common.peer)
+        check_len(len, self.common.params.max_message, &self.common.peer)
     }
 
     fn look_for_room(&mut self, need: Need) -> Result<bool> {
         let room = self.has_room(need)?;
         if !room {
             // The receiver may have asked for such reports only since the last look.
-            self.outlet.get().report_stall(&mut self.writer);
+            self.send_backend.get().report_stall(&mut self.writer);
         }
         Ok(room)
     }
@@ -279,13 +284,13 @@ impl Tx {
         }
         let size = match need {
             Need::Frame(size) => size,
-            Need::Loan { frame, len, weight } if self.may_lend(len, weight) => frame,
-            Need::Loan { .. } => return self.no_room(),
+            Need::Descriptor { frame, len, weight } if self.may_lend(len, weight) => frame,
+            Need::Descriptor { .. } => return self.no_room(),
             Need::Progress(seen) => {
                 return if self.loan_progress() > seen { Ok(true) } else { self.no_room() };
             }
         };
-        if self.writer.fits(size) || self.outlet.get().make_room(&mut self.writer, size)? {
+        if self.writer.fits(size) || self.send_backend.get().make_room(&mut self.writer, size)? {
             return Ok(true);
         }
         self.no_room()
@@ -298,7 +303,7 @@ impl Tx {
 
     #[cold]
     fn closed(&self) -> Error {
-        if self.common.birth.is_here() {
+        if self.common.fork_generation.is_current() {
             // Has the back end record a stop that only its flag shows so far.
             self.end.driver.reclaim();
         }
@@ -314,12 +319,12 @@ impl Tx {
     }
 
     pub(crate) fn finish(&mut self) -> Result<()> {
-        self.common.birth.check()?;
+        self.common.fork_generation.check()?;
         if !std::mem::replace(&mut self.finished, true) {
             // A failure is recorded in `common`, and after one the peer must not see a finish.
             let _ = self.flush();
             if self.common.fault().is_none() && self.writer.pending() == 0 {
-                self.outlet.get().finish(&mut self.writer);
+                self.send_backend.get().finish(&mut self.writer);
             }
             self.common.shut();
             self.end.close_half(Half::Send);
@@ -340,13 +345,13 @@ impl Tx {
         let mut stats = self.stats;
         stats.copies = stats.copies.wrapping_add(stats.messages_sent);
         stats.sleeps = self.waiter.sleeps;
-        if self.common.birth.is_here() {
+        if self.common.fork_generation.is_current() {
             self.end.driver.reclaim();
             self.end.driver.count(&mut stats);
-            stats.backlog_bytes = self.outlet.get_ref().backlog(&self.writer);
-            let loans = self.common.loans();
-            stats.backlog_bytes += loans.bytes() as u64;
-            stats.buffers_in_flight = loans.count() as u64;
+            stats.backlog_bytes = self.send_backend.get_ref().backlog(&self.writer);
+            let in_flight = self.common.in_flight();
+            stats.backlog_bytes += in_flight.bytes() as u64;
+            stats.buffers_in_flight = in_flight.count() as u64;
         }
         stats
     }
@@ -381,7 +386,7 @@ impl Blocking for Tx {
     }
 
     fn sleeper(&mut self) -> &mut dyn Sleeper {
-        self.outlet.get()
+        self.send_backend.get()
     }
 
     fn lose_arming(&mut self) {
@@ -389,11 +394,11 @@ impl Blocking for Tx {
     }
 }
 
-impl Watched for Tx {
+impl Armable for Tx {
     const HALF: Half = Half::Send;
 
     #[inline]
-    fn watch(&mut self) -> &mut Watch {
+    fn watch(&mut self) -> &mut ArmState {
         &mut self.watch
     }
 }

@@ -6,13 +6,12 @@
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use ringway_ring::{Sleep, Wish};
+use ringway_ring::{Sleep, WakeOn};
 
-use crate::address::Backend;
+use crate::backend::Sleeper;
 use crate::config::Wait;
 use crate::error::Result;
-use crate::link::Sleeper;
-use crate::patience::Patience;
+use crate::timeout::Timeout;
 
 /// How many waits go without yielding after a yield lost a whole time slice to some other program.
 const WAITS_AFTER_LOST_SLICE: u8 = 32;
@@ -76,13 +75,7 @@ impl Spin {
 }
 
 impl Waiter {
-    pub(crate) fn new(strategy: Wait, backend: Backend) -> Self {
-        // A look costs a load, a poll of the queue, or a system call.
-        let stride = match backend {
-            Backend::Shm => 64,
-            Backend::Rdma => 16,
-            Backend::Tcp => 2,
-        };
+    pub(crate) fn new(strategy: Wait, stride: u32) -> Self {
         let scale = scale();
         let budget = scale.longest;
         Self { strategy, scale, budget, stride, crowded: false, waits_without_yield: 0, sleeps: 0 }
@@ -101,17 +94,17 @@ impl Waiter {
 
     /// Passes the time between two looks. Returns false when it is time to sleep or to give up.
     #[inline]
-    pub(crate) fn pause(&mut self, spin: &mut Spin, patience: &mut Patience) -> bool {
+    pub(crate) fn pause(&mut self, spin: &mut Spin, timeout: &mut Timeout) -> bool {
         spin.looks += 1;
         if spin.looks < self.stride && self.spins() {
             std::hint::spin_loop();
             return true;
         }
-        self.consult_clock(spin, patience)
+        self.consult_clock(spin, timeout)
     }
 
     #[cold]
-    fn consult_clock(&mut self, spin: &mut Spin, patience: &mut Patience) -> bool {
+    fn consult_clock(&mut self, spin: &mut Spin, timeout: &mut Timeout) -> bool {
         let now = Instant::now();
         let spun = now - *spin.started.get_or_insert(now);
         let budget = match self.strategy {
@@ -121,7 +114,7 @@ impl Waiter {
             // Arming a crowd takes longer than its peers spin. They would sleep in turn, and so on.
             Wait::Adaptive => self.budget + self.scale.unbroken * spin.others,
         };
-        spin.spent = spun >= budget || patience.deadline().is_some_and(|deadline| deadline <= now);
+        spin.spent = spun >= budget || timeout.deadline().is_some_and(|deadline| deadline <= now);
         if spin.spent {
             return false;
         }
@@ -161,17 +154,17 @@ pub(super) trait Blocking: Sized {
     #[inline]
     fn wait<T>(
         &mut self,
-        patience: &mut Patience,
-        wish: Wish,
+        timeout: &mut Timeout,
+        wake_on: WakeOn,
         mut look: impl FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        if matches!(*patience, Patience::None | Patience::For(Duration::ZERO)) {
+        if matches!(*timeout, Timeout::Zero | Timeout::After(Duration::ZERO)) {
             return Ok(None);
         }
         let mut spin = Spin::default();
         let found = loop {
-            if !self.waiter().pause(&mut spin, patience) {
-                break self.sleep(patience, wish, &mut look);
+            if !self.waiter().pause(&mut spin, timeout) {
+                break self.sleep(timeout, wake_on, &mut look);
             }
             match look(self) {
                 Ok(None) => {}
@@ -185,18 +178,18 @@ pub(super) trait Blocking: Sized {
     #[cold]
     fn sleep<T>(
         &mut self,
-        patience: &mut Patience,
-        wish: Wish,
+        timeout: &mut Timeout,
+        wake_on: WakeOn,
         look: &mut dyn FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         let found = loop {
-            self.sleeper().arm(Sleep::Blocked, wish);
+            self.sleeper().arm(Sleep::Blocked, wake_on);
             match look(self) {
-                Ok(None) if !patience.is_spent() => {}
+                Ok(None) if !timeout.has_expired() => {}
                 found => break found,
             }
             self.waiter().sleeps += 1;
-            self.sleeper().block(wish, patience.deadline());
+            self.sleeper().block(wake_on, timeout.deadline());
             match look(self) {
                 Ok(None) => {}
                 found => break found,

@@ -7,7 +7,7 @@ use super::port::{Port, PortState};
 use super::system::{DEVICES, System};
 use super::vectors::{self, CompletionVector};
 use crate::error::Result;
-use crate::os::device::{Context, text};
+use crate::sys::verbs::device::{DeviceContext, text};
 
 /// The most that a device can hold, over all processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +55,7 @@ pub struct Device {
 impl Device {
     pub(super) fn read(
         system: &System,
-        context: &Context,
+        context: &DeviceContext,
         addresses: &[(String, IpAddr)],
     ) -> Result<Self> {
         let (name, attr) = (context.name(), context.attributes()?);

@@ -14,10 +14,10 @@ use ringway_verbs_sys::*;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netlink};
 
-use crate::error::{Context as _, Error, Result};
-use crate::os::device::{Context, DeviceList};
-use crate::os::log;
-use crate::os::process::{Birth, spawn_without_signals};
+use crate::error::{Error, ErrorContext, Result};
+use crate::sys::linux::log;
+use crate::sys::linux::process::{ForkGeneration, spawn_without_signals};
+use crate::sys::verbs::device::{DeviceContext, DeviceList};
 
 /// How often the device list is read again. The kernel announces devices at once, but not into
 /// every container, and before udev has made their nodes usable.
@@ -113,7 +113,7 @@ impl fmt::Display for Event {
 pub struct Events {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
-    birth: Birth,
+    fork_generation: ForkGeneration,
 }
 
 #[derive(Debug)]
@@ -144,7 +144,7 @@ impl Events {
             Watcher { shared: shared.clone(), hotplug: hotplug().ok(), open: Vec::new() };
         watcher.open_new(&DeviceList::new()?);
         let thread = Some(spawn_without_signals("ringway-fabric", || watcher.run())?);
-        Ok(Self { shared, thread, birth: Birth::here() })
+        Ok(Self { shared, thread, fork_generation: ForkGeneration::current() })
     }
 
     /// Blocks until the next event.
@@ -153,7 +153,7 @@ impl Events {
     ///
     /// [`Forked`](crate::ErrorKind::Forked).
     pub fn recv(&self) -> Result<Event> {
-        self.birth.check()?;
+        self.fork_generation.check()?;
         let mut queue = self.shared.lock();
         loop {
             if let Some(event) = self.shared.pop(&mut queue) {
@@ -169,7 +169,7 @@ impl Events {
     ///
     /// As for [`recv`](Self::recv).
     pub fn try_recv(&self) -> Result<Option<Event>> {
-        self.birth.check().map(|()| self.shared.pop(&mut self.shared.lock()))
+        self.fork_generation.check().map(|()| self.shared.pop(&mut self.shared.lock()))
     }
 
     /// Blocks until the next event, for `timeout` at most.
@@ -178,7 +178,7 @@ impl Events {
     ///
     /// As for [`recv`](Self::recv), and [`TimedOut`](crate::ErrorKind::TimedOut).
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Event> {
-        self.birth.check()?;
+        self.fork_generation.check()?;
         let waited =
             self.shared.filled.wait_timeout_while(self.shared.lock(), timeout, |q| q.is_empty());
         let (mut queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
@@ -195,7 +195,7 @@ impl AsFd for Events {
 impl Drop for Events {
     fn drop(&mut self) {
         let thread = self.thread.take();
-        if !self.birth.is_here() {
+        if !self.fork_generation.is_current() {
             // After a fork the thread is the parent's, and must go on.
             return std::mem::forget(thread);
         }
@@ -211,7 +211,7 @@ fn raise(flag: &OwnedFd) {
 
 impl Shared {
     fn lock(&self) -> MutexGuard<'_, VecDeque<Event>> {
-        crate::os::lock(&self.queue)
+        crate::sys::lock(&self.queue)
     }
 
     fn push(&self, kind: EventKind, device: String, port: Option<u8>) {
@@ -256,7 +256,7 @@ struct Watcher {
 }
 
 struct Watched {
-    context: Context,
+    context: DeviceContext,
     /// Its descriptor gave an error, and would wake `poll` for ever.
     dead: bool,
 }
@@ -314,7 +314,7 @@ impl Watcher {
 }
 
 /// Queues all the events that a device has.
-fn forward(context: &Context, shared: &Shared) -> Result<()> {
+fn forward(context: &DeviceContext, shared: &Shared) -> Result<()> {
     while let Some((code, port)) = context.next_event()? {
         let kind = match code {
             IBV_EVENT_PORT_ACTIVE => EventKind::PortUp,

@@ -8,7 +8,7 @@ use ringway_verbs_sys::*;
 
 use super::system::System;
 use crate::error::Result;
-use crate::os::device::{Context, interface_name};
+use crate::sys::verbs::device::{DeviceContext, interface_name};
 
 /// A version of RDMA over Converged Ethernet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -126,13 +126,13 @@ impl fmt::Display for Gid {
 }
 
 /// A port's GIDs, holes skipped. It asks the kernel once for each slot, of which there may be 1,024.
-pub(super) fn gids(context: &Context, port: u8) -> Result<Vec<Gid>> {
+pub(super) fn gids(context: &DeviceContext, port: u8) -> Result<Vec<Gid>> {
     let slots = context.port(port)?.gid_tbl_len.max(0) as u32;
     (0..slots).filter_map(|index| gid_at(context, port, index).transpose()).collect()
 }
 
 /// One slot of a port's table, or `None` for a hole.
-pub(crate) fn gid_at(context: &Context, port: u8, index: u32) -> Result<Option<Gid>> {
+pub(crate) fn gid_at(context: &DeviceContext, port: u8, index: u32) -> Result<Option<Gid>> {
     let attribute = |name: &str| {
         System::real().port_file(&context.name(), port, &format!("gid_attrs/{name}/{index}"))
     };

@@ -8,7 +8,7 @@ use ringway_verbs_sys::*;
 use super::gid::{Gid, RoceVersion, gids};
 use super::system::System;
 use crate::error::Result;
-use crate::os::device::Context;
+use crate::sys::verbs::device::DeviceContext;
 
 /// How far a port has come up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -145,7 +145,7 @@ impl Port {
     /// `addresses` are those of all interfaces.
     pub(super) fn read(
         system: &System,
-        context: &Context,
+        context: &DeviceContext,
         number: u8,
         addresses: &[(String, IpAddr)],
     ) -> Result<Self> {

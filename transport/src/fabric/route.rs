@@ -10,7 +10,7 @@ use super::port::{LinkLayer, Port};
 use super::problem::{Problem, ProblemKind};
 use super::survey::{Survey, survey};
 use crate::error::Error;
-use crate::os::device::interface_addresses;
+use crate::sys::verbs::device::interface_addresses;
 
 /// Where a connection to some address would leave this machine. See [`Survey::route`].
 #[derive(Clone, Copy, Debug)]

@@ -11,8 +11,8 @@ use super::device::Device;
 use super::problem::{Problem, ProblemKind};
 use super::system::{DEVICES, System};
 use crate::error::{Error, Result};
-use crate::os::device::{DeviceList, interface_addresses};
-use crate::os::log;
+use crate::sys::linux::log;
+use crate::sys::verbs::device::{DeviceList, interface_addresses};
 
 const VERBS_NODES: &str = "sys/class/infiniband_verbs";
 

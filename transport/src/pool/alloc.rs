@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use super::arena::{Arena, Block, Purpose};
 use super::chunk::Chunk;
 use super::class::Class;
-use super::{Buf, Lent, MemoryWait, Pending, Pool, Source};
+use super::{Buf, Lent, MemorySource, MemoryWait, Pending, Pool};
 use crate::error::{Error, ErrorKind, Result};
-use crate::os::descriptors::{OPTIONAL, Permit};
-use crate::os::lock;
-use crate::os::region::HUGE_PAGE;
-use crate::patience::Patience;
+use crate::sys::linux::descriptors::{OPTIONAL, Permit};
+use crate::sys::linux::mapping::HUGE_PAGE;
+use crate::sys::lock;
+use crate::timeout::Timeout;
 
 /// Small enough that ten RDMA connections with a first chunk each fit in 8 MiB of locked memory.
 const FIRST_CHUNK: usize = 128 << 10;
@@ -72,7 +72,7 @@ impl Allocation {
         }
         let theirs = pool.clone();
         let changed = move |now| now != lent || theirs.has_returns_since(returns);
-        MemoryWait::new(Source::Pool(pool.clone()), deadline, changed).map(Attempt::Wait)
+        MemoryWait::new(MemorySource::Pool(pool.clone()), deadline, changed).map(Attempt::Wait)
     }
 }
 
@@ -84,20 +84,20 @@ enum Found {
 
 impl Pool {
     #[inline(always)]
-    pub(crate) fn alloc_within(&self, len: usize, patience: Patience) -> Result<Buf> {
-        self.0.birth.check()?;
+    pub(crate) fn alloc_within(&self, len: usize, timeout: Timeout) -> Result<Buf> {
+        self.0.fork_generation.check()?;
         if let Some(block) = lock(&self.0.arena).pop(Class::of(len), Purpose::Send, &self.0.usage) {
             return Ok(Buf::new(self.clone(), block, len));
         }
-        self.alloc_slowly(len, patience).map(|block| Buf::new(self.clone(), block, len))
+        self.alloc_slowly(len, timeout).map(|block| Buf::new(self.clone(), block, len))
     }
 
     #[inline(never)]
-    fn alloc_slowly(&self, len: usize, mut patience: Patience) -> Result<Block> {
+    fn alloc_slowly(&self, len: usize, mut timeout: Timeout) -> Result<Block> {
         if let Found::Block(block) = self.find(len, Purpose::Send)? {
             return Ok(block);
         }
-        if patience == Patience::None || self.would_wait_for_this_thread() {
+        if timeout == Timeout::Zero || self.would_wait_for_this_thread() {
             return Err(self.exhausted(len));
         }
         let mut allocation = Allocation::default();
@@ -105,7 +105,7 @@ impl Pool {
             match allocation.attempt(self, len)? {
                 Attempt::Done(buf) => return Ok(buf.into_block()),
                 Attempt::Wait(wait) => {
-                    if !wait.block(&mut patience) {
+                    if !wait.block(&mut timeout) {
                         return Err(Error::TIMED_OUT);
                     }
                 }

@@ -14,7 +14,7 @@ use super::chunk::Chunk;
 use super::class::Class;
 use super::extents::{Extent, Extents};
 use super::idle::{Usage, ample_for};
-use crate::os::pages::Pages;
+use crate::sys::linux::pages::Pages;
 
 /// Collecting returns reads a cache line of the peer's, so each class has blocks to spare and collects
 /// many at once: at least this many bytes of them, and at most this many beyond those in use.

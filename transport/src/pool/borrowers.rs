@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::Pool;
 use super::chunk::push_pruned;
-use crate::os::lock;
+use crate::sys::lock;
 
 /// How often at most a send that is over its share has all connections scanned.
 const RECOUNT_PERIOD: Duration = Duration::from_millis(1);
@@ -28,7 +28,7 @@ pub(crate) enum Lent {
 
 /// The two sums of capacity that a shared pool keeps. Each counts a buffer once, however many loans it has.
 #[derive(Clone, Copy)]
-pub(crate) enum Tally {
+pub(crate) enum PoolCounter {
     Lent,
     /// Those that some peer has not received yet.
     OnItsWay,
@@ -53,19 +53,19 @@ pub(crate) enum Scan {
 
 /// A connection, as its pool sees it.
 pub(crate) trait Borrower: Send + Sync {
-    /// Takes back the buffers that the peer is done with. Returns what [`Enrolment::scanned`] does.
+    /// Takes back the buffers that the peer is done with. Returns what [`BorrowerEntry::scanned`] does.
     fn visit(&self, scan: Scan) -> Option<Lent>;
 }
 
 /// Which lists a connection is in. It lies under the lock of that connection's loans.
 #[derive(Default)]
-pub(crate) struct Enrolment {
+pub(crate) struct BorrowerEntry {
     in_all: bool,
     in_recent: bool,
     lent_since_scan: bool,
 }
 
-impl Enrolment {
+impl BorrowerEntry {
     /// To be called with each new loan.
     #[inline]
     pub(crate) fn lend(&mut self, pool: &Pool, borrower: impl Fn() -> Weak<dyn Borrower>) {
@@ -130,14 +130,14 @@ pub(super) struct Borrowers {
     /// Buffers that wait in a reactor's queues, and buffers that are being made or filled for a send.
     queued: AtomicUsize,
     staged: AtomicUsize,
-    /// By `Tally`. They order nothing.
+    /// By `PoolCounter`. They order nothing.
     tallies: [AtomicUsize; 2],
     recounted: Mutex<Option<Instant>>,
 }
 
 impl Borrowers {
     #[inline]
-    pub(super) fn tally(&self, tally: Tally) -> &AtomicUsize {
+    pub(super) fn tally(&self, tally: PoolCounter) -> &AtomicUsize {
         &self.tallies[tally as usize]
     }
 
@@ -209,15 +209,24 @@ impl Pool {
     #[inline]
     pub(crate) fn is_short(&self, more: usize) -> bool {
         self.is_shared()
-            && self.0.borrowers.tally(Tally::Lent).load(Ordering::Relaxed).saturating_add(more)
+            && self
+                .0
+                .borrowers
+                .tally(PoolCounter::Lent)
+                .load(Ordering::Relaxed)
+                .saturating_add(more)
                 > self.limit() / 4
     }
 
     /// The most that a connection may have on its way, of which it has `own` bytes. It is half of the pool
     /// while no other connection has anything on its way, and falls with the square of what they leave.
     pub(crate) fn fair_share(&self, own: usize) -> usize {
-        let others =
-            self.0.borrowers.tally(Tally::OnItsWay).load(Ordering::Relaxed).saturating_sub(own);
+        let others = self
+            .0
+            .borrowers
+            .tally(PoolCounter::OnItsWay)
+            .load(Ordering::Relaxed)
+            .saturating_sub(own);
         let left = self.limit().saturating_sub(others) as u128;
         (left * left / 2 / self.limit().max(1) as u128) as usize
     }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use super::arena::Block;
 use super::{Chunk, Pool, SharedBuf, maintenance};
-use crate::os::callbacks::Callbacks;
-use crate::os::lock;
-use crate::os::pages::Pages;
+use crate::sys::linux::callbacks::Callbacks;
+use crate::sys::linux::pages::Pages;
+use crate::sys::lock;
 
 /// Drops the buffers from `Pool::register` that the library lets go of. Their owner's drop is the
 /// application's code: it may block, panic or call into the pool.
@@ -112,7 +112,7 @@ impl Buf {
     /// Drops it where the application's code must not run: under a lock, or on a thread of the library.
     #[inline]
     pub(crate) fn discard(self) {
-        if self.has_owner() && self.pool.0.birth.is_here() {
+        if self.has_owner() && self.pool.0.fork_generation.is_current() {
             OWNERS.push(|| drop(self));
         }
     }
@@ -120,7 +120,7 @@ impl Buf {
     /// Keeps its block from ever being used again. Afterwards it may only be dropped.
     pub(super) fn write_off(&mut self) {
         if let Some(Block { origin: Some(origin), pages, .. }) = self.block.take()
-            && self.pool.0.birth.is_here()
+            && self.pool.0.fork_generation.is_current()
         {
             lock(&self.pool.0.arena).write_off(origin, pages.len());
         }
@@ -158,7 +158,7 @@ impl Deref for Buf {
 impl DerefMut for Buf {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        if !self.pool.0.birth.is_here() {
+        if !self.pool.0.fork_generation.is_current() {
             self.copy_after_fork();
         }
         self.block.as_mut().expect("present until drop").pages.lend_mut(0..self.len)
@@ -181,7 +181,7 @@ impl Drop for Buf {
     #[inline(always)]
     fn drop(&mut self) {
         if let Some(block @ Block { origin: Some(origin), .. }) = self.block.take()
-            && self.pool.0.birth.is_here()
+            && self.pool.0.fork_generation.is_current()
         {
             let mut arena = lock(&self.pool.0.arena);
             arena.put(origin, block);

@@ -8,11 +8,11 @@ use std::sync::{Arc, Mutex, Weak};
 use super::domain::Domain;
 use super::{with_idle_memory, with_spare_descriptor};
 use crate::error::Result;
-use crate::os::descriptors::{Permit, refill_spares};
-use crate::os::lock;
-use crate::os::pages::Pages;
-use crate::os::process::Birth;
-use crate::os::region::{Region, Writers};
+use crate::sys::linux::descriptors::{Permit, refill_spares};
+use crate::sys::linux::mapping::{Mapping, Writers};
+use crate::sys::linux::pages::Pages;
+use crate::sys::linux::process::ForkGeneration;
+use crate::sys::lock;
 
 /// A connection whose shared-memory peer has mapped a chunk.
 pub(crate) trait Exporter: Send + Sync {
@@ -37,36 +37,36 @@ pub(crate) struct Chunk {
     exporters: Mutex<Vec<Weak<dyn Exporter>>>,
     /// The domains that have been asked to register it.
     domains: Mutex<Vec<Arc<Domain>>>,
-    birth: Birth,
+    fork_generation: ForkGeneration,
 }
 
 impl Chunk {
     pub(super) fn private(len: usize) -> Result<Arc<Self>> {
-        Ok(Self::new(with_idle_memory(|| Region::private(len))?, None, false))
+        Ok(Self::new(with_idle_memory(|| Mapping::private(len))?, None, false))
     }
 
     pub(super) fn shared(len: usize, mut permit: Option<Permit>) -> Result<Arc<Self>> {
-        let (region, fd) = with_spare_descriptor(|| {
+        let (mapping, fd) = with_spare_descriptor(|| {
             // After any shortage the file is not kept longer than it must be.
-            with_idle_memory(|| Region::shared(len, Writers::Owner)).inspect_err(|_| permit = None)
+            with_idle_memory(|| Mapping::shared(len, Writers::Owner)).inspect_err(|_| permit = None)
         })?;
-        Ok(Self::new(region, Some(File { fd, permit, passed: false }), false))
+        Ok(Self::new(mapping, Some(File { fd, permit, passed: false }), false))
     }
 
-    pub(super) fn adopt(region: Region) -> Arc<Self> {
-        Self::new(region, None, true)
+    pub(super) fn adopt(mapping: Mapping) -> Arc<Self> {
+        Self::new(mapping, None, true)
     }
 
-    fn new(region: Region, file: Option<File>, adopted: bool) -> Arc<Self> {
+    fn new(mapping: Mapping, file: Option<File>, adopted: bool) -> Arc<Self> {
         static LAST_ID: AtomicU64 = AtomicU64::new(0);
         Arc::new(Self {
             id: LAST_ID.fetch_add(1, Ordering::Relaxed),
-            pages: Pages::new(region),
+            pages: Pages::new(mapping),
             adopted,
             file: Mutex::new(file),
             exporters: Mutex::default(),
             domains: Mutex::default(),
-            birth: Birth::here(),
+            fork_generation: ForkGeneration::current(),
         })
     }
 
@@ -150,7 +150,7 @@ pub(super) fn push_pruned<T: ?Sized>(list: &mut Vec<Weak<T>>, entry: Weak<T>) {
 
 impl Drop for Chunk {
     fn drop(&mut self) {
-        if !self.birth.is_here() {
+        if !self.fork_generation.is_current() {
             return;
         }
         for domain in lock(&self.domains).iter() {

@@ -11,11 +11,11 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::{Chunk, Inner, Pool};
 use crate::error::{Error, ErrorKind, Result};
-use crate::os::device::Context;
-use crate::os::lock;
-use crate::os::process::PerProcess;
-use crate::os::verbs::{
-    Access, Keys, ProtectionDomain, Registration, enforced_locked_memory_limit,
+use crate::sys::linux::process::PerProcess;
+use crate::sys::lock;
+use crate::sys::verbs::device::DeviceContext;
+use crate::sys::verbs::memory::{
+    Access, Keys, MemoryRegion, ProtectionDomain, enforced_locked_memory_limit,
     locked_memory_limit, registered_bytes,
 };
 
@@ -32,9 +32,9 @@ static MEMBERS: AtomicUsize = AtomicUsize::new(0);
 
 /// A registration's keys. It stays registered while one is held, or until the domain closes.
 #[derive(Clone)]
-pub(crate) struct Pin(Arc<Keys>);
+pub(crate) struct MrRef(Arc<Keys>);
 
-impl Pin {
+impl MrRef {
     pub(crate) fn keys(&self) -> Keys {
         *self.0
     }
@@ -56,7 +56,7 @@ pub(super) struct Domain {
 type Key = (u64, usize, usize);
 
 struct Open {
-    registrations: BTreeMap<Key, (Registration, Pin)>,
+    registrations: BTreeMap<Key, (MemoryRegion, MrRef)>,
     protection: Arc<ProtectionDomain>,
     members: usize,
 }
@@ -89,14 +89,17 @@ impl Domain {
 
 /// One connection's share in a domain. It must be dropped after the connection's queue pair, and
 /// before its id.
-pub(crate) struct Membership {
+pub(crate) struct DomainRef {
     domain: Arc<Domain>,
     pool: Pool,
 }
 
-impl Membership {
+impl DomainRef {
     /// Joins the pool's domain on this device. The caller drops the protection domain first.
-    pub(crate) fn join(pool: &Pool, device: &Context) -> Result<(Self, Arc<ProtectionDomain>)> {
+    pub(crate) fn join(
+        pool: &Pool,
+        device: &DeviceContext,
+    ) -> Result<(Self, Arc<ProtectionDomain>)> {
         let member = |domain: &Arc<Domain>| {
             MEMBERS.fetch_add(1, Ordering::Relaxed);
             Self { domain: domain.clone(), pool: pool.clone() }
@@ -129,9 +132,9 @@ impl Membership {
     /// A handle that registers a range of a chunk, and may outlive the membership.
     pub(crate) fn registrar(
         &self,
-    ) -> impl Fn(&Chunk, Range<usize>) -> Result<Pin> + Send + Sync + use<> {
+    ) -> impl Fn(&Chunk, Range<usize>) -> Result<MrRef> + Send + Sync + use<> {
         let (domain, pool) = (self.domain.clone(), self.pool.clone());
-        move |chunk, range| pin(&domain, &pool, chunk, range)
+        move |chunk, range| register_range(&domain, &pool, chunk, range)
     }
 
     /// Calls `register`, and once more after unregistering what is idle if locked memory ran short.
@@ -142,7 +145,7 @@ impl Membership {
                 return Err(error);
             }
             for_each_registered(|domain, open| {
-                let idle = open.registrations.iter().filter(|(_, (_, pin))| !pin.is_held());
+                let idle = open.registrations.iter().filter(|(_, (_, mr))| !mr.is_held());
                 domain.unregister(idle.map(|(key, _)| *key).collect(), open);
             });
             if RELEASES.load(Ordering::Relaxed) == releases { Err(error) } else { register() }
@@ -150,9 +153,9 @@ impl Membership {
     }
 }
 
-impl Drop for Membership {
+impl Drop for DomainRef {
     fn drop(&mut self) {
-        if !self.pool.birth().is_here() {
+        if !self.pool.fork_generation().is_current() {
             return;
         }
         MEMBERS.fetch_sub(1, Ordering::Relaxed);
@@ -173,7 +176,12 @@ fn ended() -> Error {
     Error::new(ErrorKind::PeerLost, "the connection has ended")
 }
 
-fn pin(domain: &Arc<Domain>, pool: &Pool, chunk: &Chunk, range: Range<usize>) -> Result<Pin> {
+fn register_range(
+    domain: &Arc<Domain>,
+    pool: &Pool,
+    chunk: &Chunk,
+    range: Range<usize>,
+) -> Result<MrRef> {
     let len = chunk.pages().len();
     let around = |unit: usize| {
         let end = range.end.checked_next_multiple_of(unit).map_or(len, |end| end.min(len));
@@ -185,8 +193,8 @@ fn pin(domain: &Arc<Domain>, pool: &Pool, chunk: &Chunk, range: Range<usize>) ->
     {
         let state = lock(&domain.open);
         let registrations = &state.as_ref().ok_or_else(ended)?.registrations;
-        if let Some((_, pin)) = choices.iter().find_map(|key| registrations.get(key)) {
-            return Ok(pin.clone());
+        if let Some((_, mr)) = choices.iter().find_map(|key| registrations.get(key)) {
+            return Ok(mr.clone());
         }
     }
     chunk.remember(domain);
@@ -194,7 +202,7 @@ fn pin(domain: &Arc<Domain>, pool: &Pool, chunk: &Chunk, range: Range<usize>) ->
         let once = || register(domain, pool, chunk, key);
         // Unregistering others makes no room for what is over the limit by itself.
         let needed = if key == choices[2] { range.len() } else { end - start };
-        if is_within_limit(needed) { Membership::with_room(once) } else { once() }
+        if is_within_limit(needed) { DomainRef::with_room(once) } else { once() }
     };
     let mut outcome = attempt(choices[0]);
     for pair in choices.windows(2).filter(|pair| pair[0] != pair[1]) {
@@ -205,19 +213,19 @@ fn pin(domain: &Arc<Domain>, pool: &Pool, chunk: &Chunk, range: Range<usize>) ->
     outcome
 }
 
-fn register(domain: &Arc<Domain>, pool: &Pool, chunk: &Chunk, key: Key) -> Result<Pin> {
+fn register(domain: &Arc<Domain>, pool: &Pool, chunk: &Chunk, key: Key) -> Result<MrRef> {
     let mut state = lock(&domain.open);
     let open = state.as_mut().ok_or_else(ended)?;
-    if let Some((_, pin)) = open.registrations.get(&key) {
-        return Ok(pin.clone());
+    if let Some((_, mr)) = open.registrations.get(&key) {
+        return Ok(mr.clone());
     }
     let pages = chunk.pages().part(key.1..key.2);
-    let registration = Registration::new(&open.protection, &pages, Access::PeerReads)?;
-    let pin = Pin(Arc::new(registration.keys()));
-    open.registrations.insert(key, (registration, pin.clone()));
+    let registration = MemoryRegion::new(&open.protection, &pages, Access::PeerReads)?;
+    let mr = MrRef(Arc::new(registration.keys()));
+    open.registrations.insert(key, (registration, mr.clone()));
     lock(REGISTERED.get()).insert(domain.address(), Arc::downgrade(domain));
     pool.0.registrations.fetch_add(1, Ordering::Relaxed);
-    Ok(pin)
+    Ok(mr)
 }
 
 fn is_within_limit(len: usize) -> bool {
@@ -254,9 +262,9 @@ impl LockedMemory {
     pub(crate) fn now() -> Self {
         let mut state = Self { releases: 0, bytes: 0, idle: 0 };
         for_each_registered(|_, open| {
-            for ((_, start, end), (_, pin)) in &open.registrations {
+            for ((_, start, end), (_, mr)) in &open.registrations {
                 state.bytes += end - start;
-                if !pin.is_held() {
+                if !mr.is_held() {
                     state.idle += end - start;
                 }
             }

@@ -11,8 +11,8 @@ use super::arena::Arena;
 use super::chunk::Chunk;
 use super::maintenance::{Listing, Sweep};
 use super::{Inner, Pool};
-use crate::os::lock;
-use crate::os::region::HUGE_PAGE;
+use crate::sys::linux::mapping::HUGE_PAGE;
+use crate::sys::lock;
 
 /// Long enough that memory outlasts the pauses of a busy program, and short enough that an operator
 /// sees it come back.
@@ -87,7 +87,7 @@ impl Pool {
     ///
     /// For a private pool, [`Config::pool_idle_timeout`](crate::Config::pool_idle_timeout) sets this.
     pub fn set_idle_timeout(&self, timeout: Option<Duration>) {
-        if self.0.birth.is_here() {
+        if self.0.fork_generation.is_current() {
             let arena = lock(&self.0.arena);
             *lock(&self.0.idle) = IdleState::new(timeout);
             self.0.chunks_changed(arena, Vec::new());

@@ -7,12 +7,12 @@ use std::sync::{Arc, Condvar, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use super::wait::{self, WaitState};
+use crate::background::next_tick;
 use crate::error::Result;
-use crate::os::descriptors::release_spare;
-use crate::os::lock;
-use crate::os::poll::{earlier, remaining};
-use crate::os::process::{Birth, PerProcess, spawn_quiet};
-use crate::service::next_beat;
+use crate::sys::linux::descriptors::release_spare;
+use crate::sys::linux::poll::{earlier, remaining};
+use crate::sys::linux::process::{ForkGeneration, PerProcess, spawn_background};
+use crate::sys::lock;
 
 /// Bounds the thread's work when the idle timeout is set very low.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(5);
@@ -51,7 +51,7 @@ static STATE: PerProcess<State> = PerProcess::new();
 impl State {
     fn start(&mut self) -> Result<()> {
         if !self.started {
-            spawn_quiet("ringway-pool", run)?;
+            spawn_background("ringway-pool", run)?;
             self.started = true;
         }
         Ok(())
@@ -70,7 +70,7 @@ impl State {
             for entry in self.entries.values_mut() {
                 if entry.due.is_some_and(|due| due <= now) {
                     due.push(entry.target.clone());
-                    entry.due = entry.period.and_then(next_beat);
+                    entry.due = entry.period.and_then(next_tick);
                 }
                 self.next_sweep = earlier(self.next_sweep, entry.due);
             }
@@ -82,13 +82,13 @@ impl State {
 /// Has its target swept once per period, and asked to release what it can in a shortage, until dropped.
 pub(crate) struct Listing {
     id: u64,
-    birth: Birth,
+    fork_generation: ForkGeneration,
 }
 
 impl Listing {
     pub(crate) fn new(target: Weak<dyn Sweep>, period: Option<Duration>) -> Self {
         let period = period.map(|period| period.max(SHORTEST_PERIOD));
-        let due = period.and_then(next_beat);
+        let due = period.and_then(next_tick);
         let mut state = lock(STATE.get());
         state.last_id += 1;
         let id = state.last_id;
@@ -104,13 +104,13 @@ impl Listing {
             // The next listing or wait tries again.
             tracing::warn!(%error, "idle pool memory is not given back for now");
         }
-        Self { id, birth: Birth::here() }
+        Self { id, fork_generation: ForkGeneration::current() }
     }
 }
 
 impl Drop for Listing {
     fn drop(&mut self) {
-        if self.birth.is_here() {
+        if self.fork_generation.is_current() {
             lock(STATE.get()).entries.remove(&self.id);
         }
     }

@@ -28,14 +28,14 @@ pub(crate) use alloc::{Allocation, Attempt};
 use arena::{Arena, Block};
 use borrowers::Borrowers;
 pub(crate) use borrowers::{
-    Borrower, Enrolment, Lent, Pending, Scan, Tally, this_thread_serves_queues,
+    Borrower, BorrowerEntry, Lent, Pending, PoolCounter, Scan, this_thread_serves_queues,
 };
 pub use buf::Buf;
 #[cfg(feature = "tokio")]
 pub(crate) use buf::Location;
 pub(crate) use chunk::{Chunk, Exporter};
 pub(crate) use class::BLOCK_ALIGN;
-pub(crate) use domain::{LockedMemory, Membership, Pin};
+pub(crate) use domain::{DomainRef, LockedMemory, MrRef};
 pub(crate) use idle::DEFAULT_IDLE_TIMEOUT;
 use idle::{IdleState, Usage};
 pub(crate) use maintenance::{Listing, Sweep, with_idle_memory, with_spare_descriptor};
@@ -43,14 +43,14 @@ pub(crate) use payload::{Payload, Queued};
 #[cfg(feature = "tokio")]
 pub(crate) use shared::Reclaim;
 pub use shared::SharedBuf;
-pub(crate) use wait::{MemoryWait, Source};
+pub(crate) use wait::{MemorySource, MemoryWait};
 
 use crate::error::Result;
-use crate::os::lock;
-use crate::os::process::Birth;
-use crate::os::region::Region;
-use crate::patience::Patience;
 use crate::stats::PoolStats;
+use crate::sys::linux::mapping::Mapping;
+use crate::sys::linux::process::ForkGeneration;
+use crate::sys::lock;
+use crate::timeout::Timeout;
 
 /// Room for the largest default message being filled, one in flight and one held by the peer.
 pub(crate) const DEFAULT_LIMIT: usize = 4 << 30;
@@ -99,7 +99,7 @@ struct Inner {
     #[cfg(feature = "tokio")]
     stocking: Mutex<()>,
     this: Weak<Self>,
-    birth: Birth,
+    fork_generation: ForkGeneration,
 }
 
 impl Inner {
@@ -138,7 +138,7 @@ impl Pool {
             #[cfg(feature = "tokio")]
             stocking: Mutex::default(),
             this: this.clone(),
-            birth: Birth::here(),
+            fork_generation: ForkGeneration::current(),
         }))
     }
 
@@ -167,7 +167,7 @@ impl Pool {
     /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit) if the system has no memory.
     #[inline(always)]
     pub fn alloc(&self, len: usize) -> Result<Buf> {
-        self.alloc_within(len, Patience::Forever)
+        self.alloc_within(len, Timeout::Never)
     }
 
     /// Like [`alloc`](Self::alloc), but never waits for buffers in flight.
@@ -176,7 +176,7 @@ impl Pool {
     /// As for `alloc`, with [`PoolExhausted`](crate::ErrorKind::PoolExhausted) in place of waiting.
     #[inline(always)]
     pub fn try_alloc(&self, len: usize) -> Result<Buf> {
-        self.alloc_within(len, Patience::None)
+        self.alloc_within(len, Timeout::Zero)
     }
 
     /// Like [`alloc`](Self::alloc), but waits for at most `timeout`.
@@ -184,7 +184,7 @@ impl Pool {
     /// # Errors
     /// As for `alloc`, and [`TimedOut`](crate::ErrorKind::TimedOut).
     pub fn alloc_timeout(&self, len: usize, timeout: Duration) -> Result<Buf> {
-        self.alloc_within(len, Patience::For(timeout))
+        self.alloc_within(len, Timeout::After(timeout))
     }
 
     /// Takes in memory that the application owns, as a buffer of this pool. It does not count
@@ -209,14 +209,14 @@ impl Pool {
     /// ```
     pub unsafe fn register(&self, memory: NonNull<[u8]>, owner: impl Send + Sync + 'static) -> Buf {
         // SAFETY: the caller promises what `adopt` asks for.
-        let region = unsafe { Region::adopt(memory, Box::new(owner)) };
-        self.whole(Chunk::adopt(region), memory.len())
+        let mapping = unsafe { Mapping::adopt(memory, Box::new(owner)) };
+        self.whole(Chunk::adopt(mapping), memory.len())
     }
 
     /// Gives chunks in which no buffer is in use back to the system now. Shared-memory peers unmap
     /// them within a second, or when they call this themselves.
     pub fn trim(&self) {
-        if self.0.birth.is_here() {
+        if self.0.fork_generation.is_current() {
             self.0.trim();
             let imports: Vec<_> = lock(&self.0.imports).iter().filter_map(Weak::upgrade).collect();
             imports.iter().for_each(|imports| imports.release_memory());
@@ -235,7 +235,7 @@ impl Pool {
 
     /// Takes back the buffers that peers are done with, and reports the pool's state.
     pub fn stats(&self) -> PoolStats {
-        if !self.0.birth.is_here() {
+        if !self.0.fork_generation.is_current() {
             return PoolStats::default();
         }
         self.collect();
@@ -253,8 +253,8 @@ impl Pool {
         Buf::new(self.clone(), Block { pages: chunk.pages().clone(), chunk, origin: None }, len)
     }
 
-    pub(crate) fn birth(&self) -> Birth {
-        self.0.birth
+    pub(crate) fn fork_generation(&self) -> ForkGeneration {
+        self.0.fork_generation
     }
 }
 

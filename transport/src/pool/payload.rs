@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::{Buf, Pending, SharedBuf, Tally};
+use super::{Buf, Pending, PoolCounter, SharedBuf};
 
 /// A buffer of either kind, on its way to a peer.
 pub(crate) enum Payload {
@@ -45,15 +45,15 @@ impl Payload {
 
     /// Whether some connection has its buffer on loan already.
     pub(crate) fn is_on_loan(&self) -> bool {
-        matches!(self, Self::Shared(shared) if shared.frozen.loans[Tally::Lent as usize].load(Ordering::Relaxed) > 0)
+        matches!(self, Self::Shared(shared) if shared.frozen.in_flight[PoolCounter::Lent as usize].load(Ordering::Relaxed) > 0)
     }
 
     /// Adds its buffer to one of the pool's tallies, unless another loan has, until `leave`.
-    pub(crate) fn enter(&self, tally: Tally) {
+    pub(crate) fn enter(&self, tally: PoolCounter) {
         let first = match self {
             Self::Own(_) => true,
             Self::Shared(shared) => {
-                shared.frozen.loans[tally as usize].fetch_add(1, Ordering::Relaxed) == 0
+                shared.frozen.in_flight[tally as usize].fetch_add(1, Ordering::Relaxed) == 0
             }
         };
         if first {
@@ -61,11 +61,11 @@ impl Payload {
         }
     }
 
-    pub(crate) fn leave(&self, tally: Tally) {
+    pub(crate) fn leave(&self, tally: PoolCounter) {
         let last = match self {
             Self::Own(_) => true,
             Self::Shared(shared) => {
-                shared.frozen.loans[tally as usize].fetch_sub(1, Ordering::Relaxed) == 1
+                shared.frozen.in_flight[tally as usize].fetch_sub(1, Ordering::Relaxed) == 1
             }
         };
         if last {

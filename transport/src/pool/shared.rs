@@ -6,15 +6,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use super::{Buf, Lent, MemoryWait, Pool, Source};
+use super::{Buf, Lent, MemorySource, MemoryWait, Pool};
 use crate::error::{Error, Returned};
-use crate::patience::Patience;
+use crate::timeout::Timeout;
 
 /// What the views of one buffer share.
 pub(super) struct Frozen {
     buf: Buf,
-    /// On a shared pool, how many loans it has, by `Tally`. Mere counts, which order nothing.
-    pub(super) loans: [AtomicUsize; 2],
+    /// On a shared pool, how many loans it has, by `PoolCounter`. Mere counts, which order nothing.
+    pub(super) in_flight: [AtomicUsize; 2],
     /// A peer whose connection has ended may go on reading it.
     pub(super) written_off: AtomicBool,
 }
@@ -63,7 +63,8 @@ pub struct SharedBuf {
 impl SharedBuf {
     pub(super) fn new(buf: Buf) -> Self {
         let range = 0..buf.len();
-        let frozen = Frozen { buf, loans: Default::default(), written_off: AtomicBool::new(false) };
+        let frozen =
+            Frozen { buf, in_flight: Default::default(), written_off: AtomicBool::new(false) };
         Self { frozen: Arc::new(frozen), range }
     }
 
@@ -88,7 +89,7 @@ impl SharedBuf {
     /// [`InUse`](crate::ErrorKind::InUse) if the application holds another view and nothing of the pool is
     /// in flight. The view comes back in the error.
     pub fn reclaim(self) -> Result<Buf, Returned<Self>> {
-        self.reclaim_within(Patience::Forever)
+        self.reclaim_within(Timeout::Never)
     }
 
     /// Like [`reclaim`](Self::reclaim), but never waits.
@@ -96,7 +97,7 @@ impl SharedBuf {
     /// # Errors
     /// [`InUse`](crate::ErrorKind::InUse) if a peer or the application holds another view.
     pub fn try_reclaim(self) -> Result<Buf, Returned<Self>> {
-        self.reclaim_within(Patience::None)
+        self.reclaim_within(Timeout::Zero)
     }
 
     /// Like [`reclaim`](Self::reclaim), but waits for at most `timeout`.
@@ -104,7 +105,7 @@ impl SharedBuf {
     /// # Errors
     /// As for `reclaim`, and [`TimedOut`](crate::ErrorKind::TimedOut).
     pub fn reclaim_timeout(self, timeout: Duration) -> Result<Buf, Returned<Self>> {
-        self.reclaim_within(Patience::For(timeout))
+        self.reclaim_within(Timeout::After(timeout))
     }
 
     /// The pool that it belongs to.
@@ -116,14 +117,14 @@ impl SharedBuf {
         &self.frozen.buf
     }
 
-    fn reclaim_within(mut self, mut patience: Patience) -> Result<Buf, Returned<Self>> {
+    fn reclaim_within(mut self, mut timeout: Timeout) -> Result<Buf, Returned<Self>> {
         loop {
-            let may_wait = patience != Patience::None && !self.pool().would_wait_for_this_thread();
+            let may_wait = timeout != Timeout::Zero && !self.pool().would_wait_for_this_thread();
             let (view, wait) = match self.attempt_reclaim(may_wait) {
                 Reclaim::Done(outcome) => return outcome,
                 Reclaim::Wait(view, wait) => (view, wait),
             };
-            if !wait.block(&mut patience) {
+            if !wait.block(&mut timeout) {
                 return Err(Returned::new(Error::TIMED_OUT, view));
             }
             self = view;
@@ -131,7 +132,7 @@ impl SharedBuf {
     }
 
     pub(crate) fn attempt_reclaim(mut self, may_wait: bool) -> Reclaim {
-        if let Err(error) = self.pool().birth().check() {
+        if let Err(error) = self.pool().fork_generation().check() {
             return Reclaim::Done(Err(Returned::new(error, self)));
         }
         let in_flight = Arc::strong_count(&self.frozen) > 1 && self.pool().collect() > Lent::Staged;
@@ -144,7 +145,7 @@ impl SharedBuf {
         }
         let views = Arc::downgrade(&self.frozen);
         let is_over = move |lent| views.strong_count() == 1 || lent <= Lent::Staged;
-        match MemoryWait::new(Source::Pool(self.pool().clone()), None, is_over) {
+        match MemoryWait::new(MemorySource::Pool(self.pool().clone()), None, is_over) {
             Ok(wait) => Reclaim::Wait(self, wait),
             Err(error) => Reclaim::Done(Err(Returned::new(error, self))),
         }

@@ -3,7 +3,7 @@
 use super::arena::Purpose;
 use super::class::Class;
 use super::{Buf, Location, Pool};
-use crate::os::lock;
+use crate::sys::lock;
 
 impl Pool {
     /// Where a buffer of `len` bytes would lie, or else the bytes that the pool would grow by.

@@ -13,10 +13,10 @@ use std::time::{Duration, Instant};
 
 use super::{Lent, Pool, domain, maintenance};
 use crate::error::Result;
-use crate::os::callbacks::Callbacks;
-use crate::os::lock;
-use crate::os::poll::{earlier, remaining};
-use crate::patience::Patience;
+use crate::sys::linux::callbacks::Callbacks;
+use crate::sys::linux::poll::{earlier, remaining};
+use crate::sys::lock;
+use crate::timeout::Timeout;
 
 /// How long a blocking caller checks for itself before it sleeps: what two wake-ups take.
 const SPIN: Duration = Duration::from_micros(100);
@@ -29,13 +29,13 @@ static WAKERS: Callbacks = Callbacks::new("ringway-wake");
 
 /// Whose returned buffers can end a wait.
 #[derive(Clone, PartialEq)]
-pub(crate) enum Source {
+pub(crate) enum MemorySource {
     Pool(Pool),
     /// Every pool that has memory registered with a device.
     LockedMemory,
 }
 
-impl Source {
+impl MemorySource {
     fn collect(&self) -> Lent {
         match self {
             Self::Pool(pool) => pool.collect(),
@@ -52,7 +52,7 @@ impl Source {
 type Condition = Box<dyn Fn(Lent) -> bool + Send + Sync>;
 
 pub(super) struct WaitState {
-    source: Source,
+    source: MemorySource,
     condition: Condition,
     deadline: Option<Instant>,
     since: Instant,
@@ -87,7 +87,7 @@ pub(crate) struct MemoryWait(Arc<WaitState>);
 impl MemoryWait {
     /// It ends when `condition` holds, or at `deadline`.
     pub(crate) fn new(
-        source: Source,
+        source: MemorySource,
         deadline: Option<Instant>,
         condition: impl Fn(Lent) -> bool + Send + Sync + 'static,
     ) -> Result<Self> {
@@ -119,9 +119,9 @@ impl MemoryWait {
     }
 
     /// Blocks the thread. Returns false if patience runs out first.
-    pub(crate) fn block(self, patience: &mut Patience) -> bool {
+    pub(crate) fn block(self, timeout: &mut Timeout) -> bool {
         while self.0.since.elapsed() < SPIN {
-            if patience.is_spent() {
+            if timeout.has_expired() {
                 return false;
             }
             thread::yield_now();
@@ -129,11 +129,11 @@ impl MemoryWait {
                 return true;
             }
         }
-        while !patience.is_spent() {
+        while !timeout.has_expired() {
             if self.register(Progress::Thread(thread::current())).is_ready() {
                 return true;
             }
-            thread::park_timeout(remaining(patience.deadline()).unwrap_or(Duration::MAX));
+            thread::park_timeout(remaining(timeout.deadline()).unwrap_or(Duration::MAX));
         }
         false
     }
@@ -142,7 +142,7 @@ impl MemoryWait {
 /// Ends the waits that are over, oldest first, and returns when to check the rest.
 pub(super) fn check_all(waits: &mut Vec<Weak<WaitState>>) -> Option<Instant> {
     let start = Instant::now();
-    let mut collected: Vec<(Source, Lent)> = Vec::new();
+    let mut collected: Vec<(MemorySource, Lent)> = Vec::new();
     let mut newest = None;
     let mut goes_on = |wait: &WaitState| {
         let known = collected.iter().find(|(source, _)| *source == wait.source);

@@ -8,7 +8,7 @@ pub const MAX_HEADER: usize = 256;
 
 /// Where a payload lies, in the back end's own terms. All zero on TCP.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Place {
+pub(crate) struct PayloadAddress {
     /// RDMA: the address. Shared memory: the offset in the chunk.
     pub(crate) address: u64,
     /// RDMA: the remote key. Shared memory: the chunk's index.
@@ -20,7 +20,7 @@ pub(crate) struct Place {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Descriptor {
     pub(crate) len: usize,
-    pub(crate) place: Place,
+    pub(crate) place: PayloadAddress,
     /// Which of the sender's loans this is.
     pub(crate) slot: u8,
 }
@@ -56,7 +56,11 @@ impl Descriptor {
             return Err(Error::protocol("a malformed descriptor"));
         }
         let key = u32::from_le_bytes(field(record, 16));
-        Ok(Self { len: len as usize, place: Place { address, key, new_chunk: flags == 1 }, slot })
+        Ok(Self {
+            len: len as usize,
+            place: PayloadAddress { address, key, new_chunk: flags == 1 },
+            slot,
+        })
     }
 }
 
@@ -69,7 +73,7 @@ mod tests {
 
     #[test]
     fn a_descriptor_keeps_its_released_bytes() {
-        let place = Place { address: 0x7f00_1020_3040, key: 0x0102_0304, new_chunk: true };
+        let place = PayloadAddress { address: 0x7f00_1020_3040, key: 0x0102_0304, new_chunk: true };
         let descriptor = Descriptor { len: 1 << 20, place, slot: 63 };
         assert_eq!(descriptor.encode(), GOLDEN);
         assert_eq!(Descriptor::decode(&GOLDEN, 1 << 20).unwrap(), descriptor);

@@ -142,7 +142,7 @@ impl ListenerExchange {
 
 #[cfg(test)]
 mod tests {
-    use super::super::handshake::Greeting;
+    use super::super::handshake::Handshake;
     use super::super::named_features::Feature;
     use super::*;
 
@@ -157,7 +157,7 @@ mod tests {
         let request = ClientExchange::new(&Records::of(features(1, 7))).request();
         let golden = b"RWAY\x01\x06\0\0\0\0\0\0\0\0\0\0\x08\x00\x01\x00\x04\x00\x00\x01f\x07";
         assert_eq!(request.encode(), golden);
-        assert!(Greeting::decode(&[&golden[..], &[0; 30]].concat()).is_err());
+        assert!(Handshake::decode(&[&golden[..], &[0; 30]].concat()).is_err());
 
         let mut listener = ListenerExchange::default();
         let answer = listener.handle_request(&request, 0x0102, &features(0, 0)).unwrap();

@@ -16,7 +16,7 @@ pub const MAX_REPLY_DATA: usize = 116;
 pub(crate) const RING_SIZES: std::ops::RangeInclusive<usize> = 4 << 10..=1 << 30;
 /// The least still holds a descriptor with the longest header.
 pub(crate) const BUFFER_SIZES: std::ops::RangeInclusive<usize> = 512..=1 << 20;
-pub(crate) const ALLOWANCES: std::ops::RangeInclusive<usize> = 4 << 10..=1 << 40;
+pub(crate) const MAX_IN_FLIGHT_SIZES: std::ops::RangeInclusive<usize> = 4 << 10..=1 << 40;
 
 pub(super) const MAGIC: [u8; 4] = *b"RWAY";
 pub(super) const VERSION: u8 = 1;
@@ -36,7 +36,7 @@ pub enum RdmaMode {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum HandshakeKind {
     Request = 0,
     Accept = 1,
     /// By the application. The user data is its reason.
@@ -51,23 +51,23 @@ pub(crate) enum Verdict {
 
 /// The sizes and features that two ends agree on. Sizes sent as logarithms are powers of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Terms {
+pub(crate) struct Params {
     pub(crate) mode: RdmaMode,
     pub(crate) ring_size: usize,
     pub(crate) buffer_size: usize,
-    pub(crate) allowance: usize,
+    pub(crate) max_in_flight: usize,
     pub(crate) receives: u16,
     pub(crate) max_message: usize,
     pub(crate) features: Features,
 }
 
-impl Terms {
+impl Params {
     const LEAST: Self = Self {
         mode: RdmaMode::WriteRing,
         ring_size: *RING_SIZES.start(),
         buffer_size: *BUFFER_SIZES.start(),
-        allowance: *ALLOWANCES.start(),
-        receives: ringway_ring::Budget::MIN_RECEIVES as u16,
+        max_in_flight: *MAX_IN_FLIGHT_SIZES.start(),
+        receives: ringway_ring::CreditLimits::MIN_RECEIVES as u16,
         max_message: 0,
         features: Features::RECORDS,
     };
@@ -78,7 +78,7 @@ impl Terms {
             mode: if self.mode == RdmaMode::WriteRing { other.mode } else { self.mode },
             ring_size: self.ring_size.min(other.ring_size),
             buffer_size: self.buffer_size.min(other.buffer_size),
-            allowance: self.allowance.min(other.allowance),
+            max_in_flight: self.max_in_flight.min(other.max_in_flight),
             receives: self.receives.min(other.receives),
             max_message: self.max_message.min(other.max_message),
             features: self.features.intersection(other.features),
@@ -87,26 +87,26 @@ impl Terms {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Greeting {
-    pub(crate) verdict: Verdict,
-    pub(crate) terms: Terms,
+pub(crate) struct Handshake {
+    pub(crate) verdict: HandshakeKind,
+    pub(crate) params: Params,
     /// RDMA: where the sender's ring is. TCP: the number that marks its stop frames.
     pub(crate) address: u64,
     pub(crate) key: u32,
     pub(crate) data: UserData,
 }
 
-impl Greeting {
+impl Handshake {
     pub(crate) const LEN: usize = 32;
 
-    pub(crate) fn new(verdict: Verdict, terms: Terms, data: &[u8]) -> Self {
-        Self { verdict, terms, address: 0, key: 0, data: data.into() }
+    pub(crate) fn new(verdict: HandshakeKind, params: Params, data: &[u8]) -> Self {
+        Self { verdict, params, address: 0, key: 0, data: data.into() }
     }
 
     /// Any answer but a yes. Data beyond the limit is cut off. It has the bit for records, by which
     /// an RDMA client tells a refusal of its records from one by a listener that knows none.
-    pub(crate) fn denial(verdict: Verdict, data: &[u8]) -> Self {
-        Self::new(verdict, Terms::LEAST, &data[..data.len().min(MAX_REPLY_DATA)])
+    pub(crate) fn denial(verdict: HandshakeKind, data: &[u8]) -> Self {
+        Self::new(verdict, Params::LEAST, &data[..data.len().min(MAX_REPLY_DATA)])
     }
 
     /// Tells a client why the library could not take its connection. A text that is too long loses
@@ -120,14 +120,15 @@ impl Greeting {
             text += CUT;
         }
         let key = if error.kind() == ErrorKind::Incompatible { INCOMPATIBLE } else { 0 };
-        Self { key, ..Self::denial(Verdict::Refuse, text.as_bytes()) }
+        Self { key, ..Self::denial(HandshakeKind::Refuse, text.as_bytes()) }
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let terms = &self.terms;
-        let mode = u8::from(terms.mode == RdmaMode::SendReceive);
-        let logs = [terms.ring_size, terms.buffer_size, terms.allowance].map(|n| n.ilog2() as u8);
-        let features = terms.features.to_le_bytes();
+        let params = &self.params;
+        let mode = u8::from(params.mode == RdmaMode::SendReceive);
+        let logs =
+            [params.ring_size, params.buffer_size, params.max_in_flight].map(|n| n.ilog2() as u8);
+        let features = params.features.to_le_bytes();
         [
             &MAGIC[..],
             &[VERSION, self.verdict as u8, mode, self.data.len() as u8],
@@ -135,9 +136,9 @@ impl Greeting {
             &self.key.to_le_bytes(),
             &logs,
             &features[..1],
-            &terms.receives.to_le_bytes(),
+            &params.receives.to_le_bytes(),
             &features[1..],
-            &(terms.max_message as u32).to_le_bytes(),
+            &(params.max_message as u32).to_le_bytes(),
             &self.data,
         ]
         .concat()
@@ -167,18 +168,18 @@ impl Greeting {
     }
 
     fn parse(bytes: &[u8], len: usize) -> Option<Self> {
-        use Verdict::{Accept, Continue, Refuse, Reject, Request, WrongMode};
+        use HandshakeKind::{Accept, Continue, Refuse, Reject, Request, WrongMode};
         let data = bytes.get(Self::LEN..len)?;
         let verdict =
             *[Request, Accept, Reject, Refuse, WrongMode, Continue].get(usize::from(bytes[5]))?;
         let size = |offset: usize, sizes: std::ops::RangeInclusive<usize>| {
             1usize.checked_shl(bytes[offset].into()).filter(|size| sizes.contains(size))
         };
-        let terms = Terms {
+        let params = Params {
             mode: *[RdmaMode::WriteRing, RdmaMode::SendReceive].get(usize::from(bytes[6]))?,
             ring_size: size(20, RING_SIZES)?,
             buffer_size: size(21, BUFFER_SIZES)?,
-            allowance: size(22, ALLOWANCES)?,
+            max_in_flight: size(22, MAX_IN_FLIGHT_SIZES)?,
             receives: u16::from_le_bytes(field(bytes, 24)),
             max_message: u32::from_le_bytes(field(bytes, 28)) as usize,
             features: Features::from_le_bytes([bytes[23], bytes[26], bytes[27]]),
@@ -186,29 +187,29 @@ impl Greeting {
         let limit = if verdict == Request { MAX_REQUEST_DATA } else { MAX_REPLY_DATA };
         let address = u64::from_le_bytes(field(bytes, 8));
         let sound = data.len() <= limit
-            && terms.buffer_size <= terms.ring_size / 8
-            && terms.receives >= Terms::LEAST.receives;
+            && params.buffer_size <= params.ring_size / 8
+            && params.receives >= Params::LEAST.receives;
         let key = u32::from_le_bytes(field(bytes, 16));
-        sound.then(|| Self { verdict, terms, address, key, data: data.into() })
+        sound.then(|| Self { verdict, params, address, key, data: data.into() })
     }
 
     /// Passes a client's greeting.
     pub(crate) fn into_request(self) -> Result<Self> {
         match self.verdict {
-            Verdict::Request => Ok(self),
+            HandshakeKind::Request => Ok(self),
             _ => Err(Error::protocol("an answer in place of a request")),
         }
     }
 
     /// Passes a listener's yes to `offer`, and turns any no into its error.
-    pub(crate) fn into_acceptance(self, offer: Terms) -> Result<Self> {
+    pub(crate) fn into_acceptance(self, offer: Params) -> Result<Self> {
         match self.verdict {
-            Verdict::Accept if !offer.features.contains(self.terms.features) => {
+            HandshakeKind::Accept if !offer.features.contains(self.params.features) => {
                 Err(Error::protocol("a feature that was not offered"))
             }
-            Verdict::Accept if self.terms.meet(offer) == self.terms => Ok(self),
-            Verdict::Reject => Err(Error::rejected(&self.data)),
-            Verdict::Refuse => Err(self.into_refusal()),
+            HandshakeKind::Accept if self.params.meet(offer) == self.params => Ok(self),
+            HandshakeKind::Reject => Err(Error::rejected(&self.data)),
+            HandshakeKind::Refuse => Err(self.into_refusal()),
             _ => Err(Error::protocol("an answer that does not match the request")),
         }
     }
@@ -230,24 +231,24 @@ mod tests {
     const GOLDEN: &[u8] = b"RWAY\x01\x00\x01\x03\x38\x30\x20\x10\x00\x7f\x00\x00\
         \x04\x03\x02\x01\x11\x0c\x18\x00\x30\x00\x00\x00\x00\x00\x00\x40hi\0";
 
-    fn sample() -> Greeting {
-        let terms = Terms {
+    fn sample() -> Handshake {
+        let params = Params {
             mode: RdmaMode::SendReceive,
             ring_size: 128 << 10,
             buffer_size: 4096,
-            allowance: 16 << 20,
+            max_in_flight: 16 << 20,
             receives: 48,
             max_message: 1 << 30,
             features: Features::NONE,
         };
-        let plain = Greeting::new(Verdict::Request, terms, b"hi\0");
-        Greeting { address: 0x7f00_1020_3038, key: 0x0102_0304, ..plain }
+        let plain = Handshake::new(HandshakeKind::Request, params, b"hi\0");
+        Handshake { address: 0x7f00_1020_3038, key: 0x0102_0304, ..plain }
     }
 
     #[test]
     fn a_long_refusal_loses_whole_words() {
         let sent =
-            |text: &str| Greeting::refusal(&Error::new(ErrorKind::Other, text)).data.to_vec();
+            |text: &str| Handshake::refusal(&Error::new(ErrorKind::Other, text)).data.to_vec();
         let cause = "é".repeat((MAX_REPLY_DATA - 20) / 2) + " the limit is";
         assert_eq!(sent(&format!("{cause} 1048576")), format!("{cause} ...").as_bytes());
         assert_eq!(sent("short and whole"), b"short and whole");
@@ -257,16 +258,16 @@ mod tests {
     fn a_greeting_keeps_its_released_bytes_and_ignores_padding() {
         assert_eq!(sample().encode(), GOLDEN);
         let padded = [GOLDEN, &[0; 21]].concat();
-        assert_eq!(Greeting::decode(&padded).unwrap(), sample());
+        assert_eq!(Handshake::decode(&padded).unwrap(), sample());
     }
 
     #[test]
     fn feature_bits_keep_their_places() {
         let encoded = |features| {
-            let mut greeting = sample();
-            greeting.terms.features = features;
-            assert_eq!(Greeting::decode(&greeting.encode()).unwrap(), greeting);
-            greeting.encode()[20..28].to_vec()
+            let mut handshake = sample();
+            handshake.params.features = features;
+            assert_eq!(Handshake::decode(&handshake.encode()).unwrap(), handshake);
+            handshake.encode()[20..28].to_vec()
         };
         assert_eq!(encoded(Features::CHUNK_RELEASE), b"\x11\x0c\x18\x01\x30\x00\x00\x00");
         assert_eq!(encoded(Features::RECORDS), b"\x11\x0c\x18\x02\x30\x00\x00\x00");
@@ -276,16 +277,17 @@ mod tests {
 
     #[test]
     fn unknown_features_are_ignored_in_an_offer_and_an_error_in_an_answer() {
-        let terms = |features| Terms { features, ..sample().terms };
-        let ours = terms(Features::CHUNK_RELEASE);
-        let newer = terms(Features::from_le_bytes([0xff; 3]));
-        let older = terms(Features::NONE);
+        let params = |features| Params { features, ..sample().params };
+        let ours = params(Features::CHUNK_RELEASE);
+        let newer = params(Features::from_le_bytes([0xff; 3]));
+        let older = params(Features::NONE);
         assert_eq!(ours.meet(newer), ours);
         assert_eq!(ours.meet(older), older);
 
-        let answer = |terms| Greeting::new(Verdict::Accept, terms, b"").into_acceptance(ours);
-        assert_eq!(answer(ours).unwrap().terms, ours);
-        assert_eq!(answer(older).unwrap().terms, older);
+        let answer =
+            |params| Handshake::new(HandshakeKind::Accept, params, b"").into_acceptance(ours);
+        assert_eq!(answer(ours).unwrap().params, ours);
+        assert_eq!(answer(older).unwrap().params, older);
         assert_eq!(answer(newer).unwrap_err().kind(), ErrorKind::Protocol);
     }
 
@@ -293,11 +295,12 @@ mod tests {
     fn the_answers_that_records_add_keep_their_bytes() {
         let sizes = b"\x0c\x09\x0c\x02\x08\0\0\0\0\0\0\0";
         let golden = [&b"RWAY\x01\x05\0\0"[..], &[0; 12], sizes].concat();
-        assert_eq!(Greeting::denial(Verdict::Continue, &[]).encode(), golden);
+        assert_eq!(Handshake::denial(HandshakeKind::Continue, &[]).encode(), golden);
 
         let golden = [&b"RWAY\x01\x03\0\x02"[..], &[0; 8], &[1, 0, 0, 0], sizes, b"no"].concat();
-        assert_eq!(Greeting::refusal(&Error::new(ErrorKind::Incompatible, "no")).encode(), golden);
-        let error = Greeting::decode(&golden).unwrap().into_acceptance(sample().terms).unwrap_err();
+        assert_eq!(Handshake::refusal(&Error::new(ErrorKind::Incompatible, "no")).encode(), golden);
+        let error =
+            Handshake::decode(&golden).unwrap().into_acceptance(sample().params).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Incompatible);
     }
 
@@ -308,7 +311,7 @@ mod tests {
 
     #[test]
     fn another_version_is_named_beside_ours() {
-        let error = Greeting::decode(b"RWAY\x07").unwrap_err();
+        let error = Handshake::decode(b"RWAY\x07").unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Incompatible);
         assert!(error.to_string().contains("version 7") && error.to_string().contains("version 1"));
     }
@@ -316,21 +319,22 @@ mod tests {
     #[test]
     fn a_greeting_that_is_cut_or_out_of_range_is_an_error() {
         for len in 0..GOLDEN.len() {
-            assert_eq!(Greeting::decode(&GOLDEN[..len]).unwrap_err().kind(), ErrorKind::Protocol);
+            assert_eq!(Handshake::decode(&GOLDEN[..len]).unwrap_err().kind(), ErrorKind::Protocol);
         }
         for (offset, byte) in [(5, 6), (6, 2), (7, 25), (20, 31), (20, 200), (21, 15), (24, 0)] {
             let mut bytes = [GOLDEN, &[0; 40]].concat();
             bytes[offset] = byte;
-            assert_eq!(Greeting::decode(&bytes).unwrap_err().kind(), ErrorKind::Protocol);
+            assert_eq!(Handshake::decode(&bytes).unwrap_err().kind(), ErrorKind::Protocol);
         }
     }
 
     #[test]
     fn a_listener_cannot_raise_what_the_client_offered() {
-        let offer = sample().terms;
-        let answer = |terms| Greeting::new(Verdict::Accept, terms, b"").into_acceptance(offer);
-        assert!(answer(Terms { ring_size: 64 << 10, ..offer }).is_ok());
-        assert!(answer(Terms { ring_size: 256 << 10, ..offer }).is_err());
-        assert!(answer(Terms { mode: RdmaMode::WriteRing, ..offer }).is_err());
+        let offer = sample().params;
+        let answer =
+            |params| Handshake::new(HandshakeKind::Accept, params, b"").into_acceptance(offer);
+        assert!(answer(Params { ring_size: 64 << 10, ..offer }).is_ok());
+        assert!(answer(Params { ring_size: 256 << 10, ..offer }).is_err());
+        assert!(answer(Params { mode: RdmaMode::WriteRing, ..offer }).is_err());
     }
 }

@@ -3,11 +3,12 @@
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use super::*;
+use crate::backend::Driver;
 use crate::config::Config;
 use crate::conn::{Rx, Tx, open};
-use crate::link::{Dial, Driver};
-use crate::patience::Patience;
+use crate::setup::Connector;
 use crate::stats::Stats;
+use crate::timeout::Timeout;
 use crate::{Connection, Listener};
 
 /// It only catches hangs.
@@ -32,15 +33,15 @@ impl Driver for Panicking {
         self.inner.reclaim();
     }
 
-    fn attend(&self, waits: &mut WaitSet) -> Option<Instant> {
-        self.call().attend(waits)
+    fn run_background(&self, waits: &mut WaitSet) -> Option<Instant> {
+        self.call().run_background(waits)
     }
 
     fn undelivered(&self) -> Option<u64> {
         self.call().undelivered()
     }
 
-    fn hang_up(&self, waits: &mut WaitSet) -> Next {
+    fn hang_up(&self, waits: &mut WaitSet) -> TaskStatus {
         self.call().hang_up(waits)
     }
 
@@ -51,17 +52,17 @@ impl Driver for Panicking {
 
 fn connect_with_panics(address: &str, panics: u32) -> (Tx, Rx, Connection) {
     let (listener, config) = (Listener::bind(address).unwrap(), Config::default());
-    let mut dial = Dial::new(listener.local_addr(), config.clone());
+    let mut dial = Connector::new(listener.local_addr(), config.clone());
     let mut peer = None;
-    let mut link = loop {
-        if let Some(link) = dial.step().unwrap() {
-            break link;
+    let mut parts = loop {
+        if let Some(parts) = dial.step().unwrap() {
+            break parts;
         }
         peer = peer.or(listener.try_accept().unwrap());
         std::thread::yield_now();
     };
-    link.driver = Arc::new(Panicking { inner: link.driver, panics: panics.into() });
-    let (tx, rx) = open(link, &config);
+    parts.driver = Arc::new(Panicking { inner: parts.driver, panics: panics.into() });
+    let (tx, rx) = open(parts, &config);
     (tx, rx, peer.unwrap())
 }
 
@@ -78,7 +79,7 @@ fn a_panic_ends_that_connection_alone_and_wakes_both_ends() {
         let (mut a, mut b) = Connection::pair(address).unwrap();
         for panics in 1..MAX_PANICS {
             let (tx, mut rx, mut peer) = connect_with_panics(address, panics);
-            let error = rx.take(Patience::For(PATIENCE)).err().expect("no error");
+            let error = rx.take(Timeout::After(PATIENCE)).err().expect("no error");
             assert!(error.to_string().contains("panicked"), "{error}");
             assert_eq!(peer.recv_timeout(PATIENCE).unwrap_err().kind(), ErrorKind::PeerLost);
             assert_eq!(close(tx).unwrap_err().kind(), ErrorKind::Other);

@@ -5,15 +5,15 @@ use std::sync::atomic::Ordering;
 
 use ringway_ring::{Header, Kind, Look};
 
-use super::{Front, Rx, Taken};
+use super::{Front, Received, Rx};
+use crate::backend::{Fetched, Refill};
 use crate::conn::body::{Aligned, HeaderBytes};
-use crate::conn::lend::foreign;
-use crate::conn::{Body, TryRecv, Watched};
+use crate::conn::zero_copy::foreign;
+use crate::conn::{Armable, Body, TryRecv};
 use crate::error::{Error, ErrorKind, Result, Returned};
-use crate::link::{Fetched, Refill};
-use crate::os::process::Birth;
-use crate::patience::Patience;
 use crate::pool::Buf;
+use crate::sys::linux::process::ForkGeneration;
+use crate::timeout::Timeout;
 use crate::wire::descriptor::{Descriptor, MAX_HEADER};
 
 /// A descriptor that has left the ring.
@@ -26,9 +26,9 @@ pub(super) struct Arrival {
 
 impl Rx {
     /// The next message's header and length. It consumes nothing.
-    pub(crate) fn peek(&mut self, patience: Patience) -> Result<TryRecv<(&[u8], usize)>> {
+    pub(crate) fn peek(&mut self, timeout: Timeout) -> Result<TryRecv<(&[u8], usize)>> {
         self.chooses = true;
-        Ok(self.await_with(&mut { patience }, Self::front)?.map(|front| match front {
+        Ok(self.await_with(&mut { timeout }, Self::front)?.map(|front| match front {
             Front::Ring(_) => (&[][..], self.len_of(front)),
             Front::Big => (self.arrivals[0].header.bytes(), self.len_of(front)),
         }))
@@ -60,7 +60,7 @@ impl Rx {
             Ok(Some(len)) => {
                 buf.set_len(len);
                 (self.destination, self.has_landing, self.direct) =
-                    (Some(buf), true, Birth::NOWHERE);
+                    (Some(buf), true, ForkGeneration::NONE);
                 return Ok(());
             }
         };
@@ -75,7 +75,7 @@ impl Rx {
     }
 
     #[inline(never)]
-    pub(super) fn take_held(&mut self, front: Front) -> Result<TryRecv<Taken>> {
+    pub(super) fn take_held(&mut self, front: Front) -> Result<TryRecv<Received>> {
         let (mut body, copied) = match front {
             Front::Ring(header) => (self.copy_frame(header), true),
             Front::Big if !self.fetch()? => return Ok(TryRecv::Empty),
@@ -96,8 +96,8 @@ impl Rx {
         self.count(body.payload().len());
         (self.held, self.has_landing) = (Some(body), false);
         let plain = !self.distrusts_ring && self.arrivals.is_empty() && self.ended.is_none();
-        self.direct = self.end.common.birth.only_if(plain);
-        Ok(TryRecv::Message(Taken::Held))
+        self.direct = self.end.common.fork_generation.only_if(plain);
+        Ok(TryRecv::Message(Received::Held))
     }
 
     fn copy_frame(&mut self, header: Header) -> Body {
@@ -122,9 +122,9 @@ impl Rx {
             return Ok(false);
         }
         let mut here = self.fetch_first()?;
-        if !self.chooses && self.inlet.wants_prefetch() {
+        if !self.chooses && self.recv_backend.wants_prefetch() {
             // What is wrong further on is met again in its turn, after the messages before it.
-            while self.prefetch() && self.inlet.wants_prefetch() {}
+            while self.prefetch() && self.recv_backend.wants_prefetch() {}
             // Looking ahead may have reaped the first one's completion, which then wakes nobody.
             here = self.fetch_first()?;
         }
@@ -137,7 +137,11 @@ impl Rx {
         if first.fetched.is_none() {
             // The peer can rewrite a frame between `land_in` and now.
             self.destination.take_if(|buf| buf.len() != first.descriptor.len);
-            match self.inlet.fetch(&mut self.reader, &first.descriptor, &mut self.destination) {
+            match self.recv_backend.fetch(
+                &mut self.reader,
+                &first.descriptor,
+                &mut self.destination,
+            ) {
                 Ok(fetched) => {
                     first.started = true;
                     first.fetched = fetched;
@@ -165,7 +169,7 @@ impl Rx {
             let advice = "the message waits, so receive again when there is room";
             return error.explained(ErrorKind::ResourceLimit, advice).about(&self.end.common.peer);
         }
-        let unfinished = self.inlet.take_unfinished();
+        let unfinished = self.recv_backend.take_unfinished();
         if self.has_landing && self.destination.is_none() {
             self.destination = unfinished;
         }
@@ -176,13 +180,13 @@ impl Rx {
         let found = self.reader.look(&self.ring);
         let Look::Frame(Kind::Descriptor, header) = found else {
             return found == Look::Pause
-                && matches!(self.inlet.refill(&mut self.reader, found), Ok(Refill::Again));
+                && matches!(self.recv_backend.refill(&mut self.reader, found), Ok(Refill::Again));
         };
         let before = self.reader.clone();
         match self.read_descriptor(header) {
             Ok(arrival)
                 if !(self.is_slow_to_land)(&self.end, arrival.descriptor.len)
-                    && self.inlet.prefetch(&arrival.descriptor).is_ok() =>
+                    && self.recv_backend.prefetch(&arrival.descriptor).is_ok() =>
             {
                 self.arrivals.push_back(Arrival { started: true, ..arrival });
                 true
@@ -201,7 +205,7 @@ impl Rx {
         let mut record = [0; Descriptor::LEN];
         self.ring.copy_out(place.start, &mut record);
         Ok(Arrival {
-            descriptor: Descriptor::decode(&record, self.end.common.terms.max_message)?,
+            descriptor: Descriptor::decode(&record, self.end.common.params.max_message)?,
             header: Aligned::filled(header_len, |to| {
                 self.ring.copy_out(place.end - header_len, to)
             }),
@@ -214,7 +218,7 @@ impl Rx {
     pub(super) fn arrive(&mut self, header: Header) -> Result<TryRecv<Front>> {
         let arrival = self.read_descriptor(header).map_err(|error| self.fail(error))?;
         self.arrivals.push_back(arrival);
-        self.direct = Birth::NOWHERE;
+        self.direct = ForkGeneration::NONE;
         Ok(TryRecv::Message(Front::Big))
     }
 }

@@ -11,20 +11,19 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use ringway_ring::{FRAME_ALIGN, Half, Header, Kind, Look, Reader, Wish};
+use ringway_ring::{FRAME_ALIGN, Half, Header, Kind, Look, Reader, WakeOn};
 
 use self::held::Arrival;
+use super::readiness::{ArmState, Armable};
 use super::wait::Blocking;
-use super::watch::{Watch, Watched};
 use super::{Body, End, Interest, TryRecv, Waiter};
-use crate::address::Backend;
+use crate::backend::{AnyRecvBackend, Refill, Sleeper};
 use crate::error::{Error, Result};
-use crate::link::{AnyInlet, Refill, Sleeper};
-use crate::os::pages::{CACHE_LINE, Pages};
-use crate::os::process::Birth;
-use crate::patience::Patience;
 use crate::pool::Buf;
 use crate::stats::Stats;
+use crate::sys::linux::pages::{CACHE_LINE, Pages};
+use crate::sys::linux::process::ForkGeneration;
+use crate::timeout::Timeout;
 
 /// Frames that carry no message come a few in a row at most. Far more than that end the connection, so a
 /// peer cannot hold a thread with them.
@@ -36,7 +35,7 @@ const STAND_BACK: u64 = 64;
 const HEADER_LOOKS: u32 = 96;
 
 /// Where a message that has been consumed is.
-pub(crate) enum Taken {
+pub(crate) enum Received {
     Ring(Range<usize>),
     /// In `Rx::held`.
     Held,
@@ -54,13 +53,13 @@ pub(crate) struct Rx {
     reader: Reader,
     ring: Pages,
     /// Set while the next ring message can simply be lent, to the process in which that is so.
-    direct: Birth,
+    direct: ForkGeneration,
     /// Whether frames appear in the ring by themselves, as on shared memory.
     polled: bool,
     stats: Stats,
     received_at_wait: u64,
     pub(crate) held: Option<Body>,
-    inlet: AnyInlet,
+    recv_backend: AnyRecvBackend,
     pub(crate) end: Arc<End>,
     arrivals: VecDeque<Arrival>,
     /// Where the application wants the next message, while the back end is not landing it there.
@@ -79,13 +78,13 @@ pub(crate) struct Rx {
     ended: Option<Result<()>>,
     stopped: bool,
     pub(crate) waiter: Waiter,
-    watch: Watch,
+    watch: ArmState,
 }
 
 impl Rx {
     pub(super) fn new(
         end: Arc<End>,
-        inlet: AnyInlet,
+        recv_backend: AnyRecvBackend,
         ring: Pages,
         distrusts_ring: bool,
         waiter: Waiter,
@@ -93,12 +92,12 @@ impl Rx {
         Self {
             reader: Reader::with_limit(end.info.max_ring_message_size as u32),
             ring,
-            direct: end.common.birth.only_if(!distrusts_ring),
-            polled: end.info.backend == Backend::Shm,
+            direct: end.common.fork_generation.only_if(!distrusts_ring),
+            polled: end.properties().has_shared_rings,
             stats: Stats::default(),
             received_at_wait: 0,
             held: None,
-            inlet,
+            recv_backend,
             end,
             arrivals: VecDeque::new(),
             destination: None,
@@ -110,24 +109,24 @@ impl Rx {
             ended: None,
             stopped: false,
             waiter,
-            watch: Watch::default(),
+            watch: ArmState::default(),
         }
     }
 
     /// Consumes the next message.
     #[inline(always)]
-    pub(crate) fn take(&mut self, patience: Patience) -> Result<TryRecv<Taken>> {
+    pub(crate) fn take(&mut self, timeout: Timeout) -> Result<TryRecv<Received>> {
         if let Some(place) = self.take_direct() {
-            return Ok(TryRecv::Message(Taken::Ring(place)));
+            return Ok(TryRecv::Message(Received::Ring(place)));
         }
-        if patience != Patience::None
+        if timeout != Timeout::Zero
             && self.polled
             && self.watch_header()
             && let Some(place) = self.take_direct()
         {
-            return Ok(TryRecv::Message(Taken::Ring(place)));
+            return Ok(TryRecv::Message(Received::Ring(place)));
         }
-        self.await_with(&mut { patience }, Self::try_take)
+        self.await_with(&mut { timeout }, Self::try_take)
     }
 
     /// The first microseconds of a wait on a polled ring, with nothing in the loop but the load.
@@ -139,12 +138,12 @@ impl Rx {
         }
         let burst = self.stats.messages_received - self.received_at_wait;
         self.received_at_wait = self.stats.messages_received;
-        if burst > 1 && !self.end.common.turns.sent.take() {
+        if burst > 1 && !self.end.common.traffic_hints.sent.take() {
             // We have caught up with a one-way stream. Polling now would take each cache line away
             // from the writer while it is being filled, which cuts the rate to a third.
             (0..STAND_BACK.min(8 * burst)).for_each(|_| std::hint::spin_loop());
         }
-        self.end.common.turns.heard.give();
+        self.end.common.traffic_hints.heard.give();
         (0..HEADER_LOOKS).any(|_| {
             std::hint::spin_loop();
             self.look_past_header();
@@ -161,7 +160,7 @@ impl Rx {
 
     #[inline(always)]
     pub(crate) fn take_direct(&mut self) -> Option<Range<usize>> {
-        if !self.direct.is_here() {
+        if !self.direct.is_current() {
             return None;
         }
         let place = self.reader.take_data(&self.ring)?;
@@ -182,14 +181,14 @@ impl Rx {
 
     /// Drops the message that was lent from outside the ring.
     #[inline(never)]
-    pub(crate) fn let_go(&mut self) {
+    pub(crate) fn release_held(&mut self) {
         self.held = None;
     }
 
     /// Makes a consumed message independent of the ring and, if need be, of the sender's pool.
     #[inline]
-    pub(crate) fn own(&mut self, taken: Taken) -> Body {
-        if let Taken::Ring(place) = taken {
+    pub(crate) fn own(&mut self, taken: Received) -> Body {
+        if let Received::Ring(place) = taken {
             self.stats.copies += 1;
             return Body::copy_of(self.ring.lend(place));
         }
@@ -203,21 +202,21 @@ impl Rx {
     #[inline(always)]
     pub(crate) fn drain(
         &mut self,
-        patience: Patience,
+        timeout: Timeout,
         mut each: impl FnMut(&[u8]),
     ) -> Result<TryRecv<usize>> {
         let weight =
             |stats: &Stats| stats.bytes_received + stats.messages_received * FRAME_ALIGN as u64;
         let (before, enough) =
             (self.stats.messages_received, weight(&self.stats) + self.ring.len() as u64);
-        let mut taken = match self.take(patience)? {
+        let mut taken = match self.take(timeout)? {
             TryRecv::Message(taken) => taken,
             other => return Ok(other.map(|_| 0)),
         };
         loop {
             match taken {
-                Taken::Ring(place) => each(self.ring.lend(place)),
-                Taken::Held => each(self.held.take().expect("just taken").payload()),
+                Received::Ring(place) => each(self.ring.lend(place)),
+                Received::Held => each(self.held.take().expect("just taken").payload()),
             }
             while let Some(place) = self.take_direct() {
                 each(self.ring.lend(place));
@@ -230,25 +229,25 @@ impl Rx {
         }
     }
 
-    pub(crate) fn wait_urgent(&mut self, mut patience: Patience) -> Result<()> {
-        let look = |rx: &mut Self| Ok(rx.is_pressing().then_some(()));
-        self.end.common.birth.check()?;
-        if self.is_pressing() {
+    pub(crate) fn wait_urgent(&mut self, mut timeout: Timeout) -> Result<()> {
+        let look = |rx: &mut Self| Ok(rx.has_urgent().then_some(()));
+        self.end.common.fork_generation.check()?;
+        if self.has_urgent() {
             return Ok(());
         }
-        self.wait(&mut patience, Wish::Urgent, look)?.ok_or(Error::TIMED_OUT)
+        self.wait(&mut timeout, WakeOn::Urgent, look)?.ok_or(Error::TIMED_OUT)
     }
 
     #[inline(never)]
     fn await_with<T>(
         &mut self,
-        patience: &mut Patience,
+        timeout: &mut Timeout,
         attempt: impl Fn(&mut Self) -> Result<TryRecv<T>>,
     ) -> Result<TryRecv<T>> {
         let look =
             |rx: &mut Self| Ok(Some(attempt(rx)?).filter(|got| !matches!(got, TryRecv::Empty)));
         let found = match look(self)? {
-            None => self.wait(patience, Wish::Anything, look)?,
+            None => self.wait(timeout, WakeOn::Anything, look)?,
             found => found,
         };
         Ok(found.unwrap_or_else(|| {
@@ -258,21 +257,21 @@ impl Rx {
     }
 
     #[inline]
-    fn try_take(&mut self) -> Result<TryRecv<Taken>> {
+    fn try_take(&mut self) -> Result<TryRecv<Received>> {
         match self.front()? {
-            TryRecv::Message(Front::Ring(header)) if self.direct.is_here() => {
+            TryRecv::Message(Front::Ring(header)) if self.direct.is_current() => {
                 self.count(header.payload_len());
-                Ok(TryRecv::Message(Taken::Ring(self.reader.advance(header))))
+                Ok(TryRecv::Message(Received::Ring(self.reader.advance(header))))
             }
             TryRecv::Message(front) => self.take_held(front),
-            other => Ok(other.map(|_| Taken::Held)),
+            other => Ok(other.map(|_| Received::Held)),
         }
     }
 
     /// Finds the next message.
     #[inline]
     fn front(&mut self) -> Result<TryRecv<Front>> {
-        self.end.common.birth.check()?;
+        self.end.common.fork_generation.check()?;
         self.release_forgotten();
         if let Some(ended) = &self.ended {
             return ended.clone().map(|()| TryRecv::Closed);
@@ -287,13 +286,13 @@ impl Rx {
                     return Ok(TryRecv::Message(Front::Ring(header)));
                 }
                 Look::Frame(Kind::Descriptor, header) => return self.arrive(header),
-                found => self.inlet.refill(&mut self.reader, found),
+                found => self.recv_backend.refill(&mut self.reader, found),
             };
             match refill {
                 Ok(Refill::Again) => {}
                 Ok(Refill::Empty) => return Ok(TryRecv::Empty),
                 Ok(Refill::Finished) => {
-                    (self.ended, self.direct) = (Some(Ok(())), Birth::NOWHERE);
+                    (self.ended, self.direct) = (Some(Ok(())), ForkGeneration::NONE);
                     return Ok(TryRecv::Closed);
                 }
                 Err(error) => return Err(self.fail(error)),
@@ -307,7 +306,7 @@ impl Rx {
     #[inline]
     fn release_forgotten(&mut self) {
         if self.held.is_some() {
-            self.let_go();
+            self.release_held();
         }
     }
 
@@ -327,7 +326,7 @@ impl Rx {
         let first = common.fail(error.clone());
         // Garbage from a peer that has since hung up is still garbage.
         let error = if first.kind() == error.kind() { first } else { error.about(&common.peer) };
-        (self.ended, self.direct) = (Some(Err(error.clone())), Birth::NOWHERE);
+        (self.ended, self.direct) = (Some(Err(error.clone())), ForkGeneration::NONE);
         error
     }
 
@@ -335,10 +334,10 @@ impl Rx {
     /// that the application can choose where it lands.
     #[inline(always)]
     pub(super) fn is_readable(&mut self) -> bool {
-        if self.polled && self.direct.is_here() {
+        if self.polled && self.direct.is_current() {
             self.look_past_header();
             if self.reader.clone().take_data(&self.ring).is_some() {
-                self.end.common.turns.heard.give();
+                self.end.common.traffic_hints.heard.give();
                 return true;
             }
         }
@@ -356,25 +355,27 @@ impl Rx {
         }
     }
 
-    pub(super) fn is_pressing(&mut self) -> bool {
-        if !self.end.common.birth.is_here() {
+    pub(super) fn has_urgent(&mut self) -> bool {
+        if !self.end.common.fork_generation.is_current() {
             return true;
         }
         self.release_forgotten();
         self.ended.is_some()
             || !self.arrivals.is_empty()
-            || self.inlet.is_pressing(&mut self.reader).unwrap_or(true)
+            || self.recv_backend.has_urgent(&mut self.reader).unwrap_or(true)
             || self.end.common.fault().is_some()
     }
 
     pub(crate) fn stop(&mut self) {
-        if self.end.common.birth.is_here() && !std::mem::replace(&mut self.stopped, true) {
+        if self.end.common.fork_generation.is_current()
+            && !std::mem::replace(&mut self.stopped, true)
+        {
             self.ended.get_or_insert(Ok(()));
-            (self.direct, self.held, self.destination) = (Birth::NOWHERE, None, None);
+            (self.direct, self.held, self.destination) = (ForkGeneration::NONE, None, None);
             self.arrivals.clear();
             // After a failure the peer must not take our end for an orderly one.
             if self.end.common.fault().is_none() {
-                self.inlet.stop();
+                self.recv_backend.stop();
             }
             self.end.close_half(Half::Receive);
         }
@@ -402,7 +403,7 @@ impl Blocking for Rx {
     }
 
     fn sleeper(&mut self) -> &mut dyn Sleeper {
-        &mut *self.inlet
+        &mut *self.recv_backend
     }
 
     fn lose_arming(&mut self) {
@@ -410,11 +411,11 @@ impl Blocking for Rx {
     }
 }
 
-impl Watched for Rx {
+impl Armable for Rx {
     const HALF: Half = Half::Receive;
 
     #[inline]
-    fn watch(&mut self) -> &mut Watch {
+    fn watch(&mut self) -> &mut ArmState {
         &mut self.watch
     }
 }

@@ -1,0 +1,221 @@
+//! The three back ends, behind one narrow interface.
+//!
+//! Frames are written and read by `conn`, through cursors that a back end never has to look inside.
+//! A back end only moves the *windows* of those cursors, carries what is flushed, and wakes
+//! sleepers. Each has an [`SendBackend`] for the sending half, an [`RecvBackend`] for the receiving half, and a
+//! [`Driver`] that any thread may call.
+
+mod common;
+mod in_flight;
+mod info;
+mod params;
+mod properties;
+pub(crate) mod rdma;
+pub(crate) mod shm;
+pub(crate) mod tcp;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+pub(crate) use common::CommonState;
+pub(crate) use in_flight::weight;
+pub use info::{Info, RdmaInfo};
+pub(crate) use properties::Properties;
+use ringway_ring::{Look, Reader, Sleep, WakeOn, Writer};
+pub(crate) use shm::PeerBuf;
+
+use crate::address::Backend;
+use crate::background::TaskStatus;
+use crate::error::Result;
+use crate::pool::{Buf, Chunk, MrRef, Payload};
+use crate::stats::Stats;
+use crate::sys::linux::pages::Pages;
+use crate::sys::linux::poll::WaitSet;
+use crate::wire::descriptor::{Descriptor, PayloadAddress};
+
+/// One end of a connection, fresh from the handshake.
+pub(crate) struct ConnParts {
+    pub(crate) common: Arc<CommonState>,
+    pub(crate) info: Info,
+    pub(crate) driver: Arc<dyn Driver>,
+    pub(crate) send_backend: AnySendBackend,
+    /// Where outgoing frames are built.
+    pub(crate) outgoing: Pages,
+    pub(crate) recv_backend: AnyRecvBackend,
+    /// Where incoming frames land.
+    pub(crate) incoming: Pages,
+    /// Whether the peer can write `incoming` at will.
+    pub(crate) exposed: bool,
+}
+
+/// How a half goes to sleep. After `arm` the caller looks for work once more.
+pub(crate) trait Sleeper {
+    fn arm(&mut self, sleep: Sleep, wake_on: WakeOn);
+    fn disarm(&mut self);
+    /// Adds the descriptors that end the sleep.
+    fn watch(&self, waits: &mut WaitSet);
+    /// Sleeps after `arm(Sleep::Blocked, wake_on)`. It may return early for no reason.
+    fn block(&mut self, _wish: WakeOn, deadline: Option<Instant>) {
+        let mut waits = WaitSet::default();
+        self.watch(&mut waits);
+        waits.wait(deadline);
+    }
+}
+
+/// A back end's sending half. No call blocks, and an error means that the connection has failed
+/// unless the call says otherwise.
+pub(crate) trait SendBackend: Sleeper {
+    /// Moves the writer's window so that a frame of `size` bytes fits, if it can. It may flush.
+    fn make_room(&mut self, writer: &mut Writer, size: usize) -> Result<bool>;
+    /// Has the committed frames reach the peer with no further call.
+    fn flush(&mut self, writer: &mut Writer, urgent: bool) -> Result<()>;
+    /// A send was refused, so a receiver that waits for urgent messages must wake.
+    fn report_stall(&mut self, _writer: &mut Writer) {}
+    /// How many loans may be out at once.
+    fn max_descriptors(&self) -> usize {
+        Descriptor::SLOTS
+    }
+    /// Whether the peer can be given `bytes`, which lie in `chunk`, where they are.
+    fn can_lend(&self, _chunk: &Chunk, _bytes: &[u8]) -> bool {
+        true
+    }
+    /// Gets a range of a chunk ready to be lent: on RDMA, reachable by the device. An error leaves the
+    /// connection working, and `Full` means that the peer must take an earlier loan first.
+    fn register_range(&mut self, _chunk: &Chunk, _range: Range<usize>) -> Result<Option<MrRef>> {
+        Ok(None)
+    }
+    /// Says where a payload lies. A descriptor for it must be the next frame. An error leaves the
+    /// connection working.
+    fn place(&mut self, payload: &Payload, mr: Option<&MrRef>, slot: u8) -> Result<PayloadAddress>;
+    /// Ends the stream. Everything has been flushed.
+    fn finish(&mut self, writer: &mut Writer);
+    /// Ring bytes that were written and not given back.
+    fn backlog(&self, writer: &Writer) -> u64;
+}
+
+/// What a back end can say when the reader has no whole message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Refill {
+    /// The window has moved: look again.
+    Again,
+    Empty,
+    Finished,
+}
+
+/// A big message's payload.
+pub(crate) enum Fetched {
+    /// In a buffer of ours, with whether the library copied it there.
+    Landed(Buf, bool),
+    /// In the peer's pages.
+    Lent(PeerBuf),
+}
+
+/// A back end's receiving half. No call blocks. An error ends the connection, unless the call says
+/// otherwise.
+pub(crate) trait RecvBackend: Sleeper {
+    /// Deals with what the reader found in place of a message. All that was lent is back by now.
+    fn refill(&mut self, reader: &mut Reader, found: Look) -> Result<Refill>;
+    /// Gets the payload of the oldest descriptor, over as many calls as that takes. It may take
+    /// `into` to land in. `ResourceLimit` leaves the connection working: nothing has changed, `into`
+    /// included, and the call will be repeated.
+    fn fetch(
+        &mut self,
+        reader: &mut Reader,
+        descriptor: &Descriptor,
+        into: &mut Option<Buf>,
+    ) -> Result<Option<Fetched>>;
+    /// After `fetch` has ended the connection: the buffer that it took from `into`, if any. No device
+    /// can touch it any more.
+    fn take_unfinished(&mut self) -> Option<Buf> {
+        None
+    }
+    /// Whether to `prefetch` one more descriptor, if it is the next frame.
+    fn wants_prefetch(&self) -> bool {
+        false
+    }
+    fn prefetch(&mut self, _descriptor: &Descriptor) -> Result<()> {
+        Ok(())
+    }
+    /// Whether an urgent message or the end of the stream waits, or the sender has stalled.
+    fn has_urgent(&mut self, reader: &mut Reader) -> Result<bool>;
+    /// Tells the peer that nothing more will be read.
+    fn stop(&mut self);
+}
+
+/// The part of a back end that works while the application is elsewhere.
+pub(crate) trait Driver: Send + Sync {
+    /// Ends the loans that the peer is done with.
+    fn reclaim(&self);
+    /// Background work on a sound connection. Returns when to be called again at the latest.
+    fn run_background(&self, waits: &mut WaitSet) -> Option<Instant>;
+    /// `None` once the peer can read everything without us; else a number that changes with progress.
+    fn undelivered(&self) -> Option<u64>;
+    /// Hangs up, wakes every waiter and frees what it can, over as many calls as that takes.
+    fn hang_up(&self, waits: &mut WaitSet) -> TaskStatus;
+    /// Makes a buffer reachable by the device ahead of its use, which reports any failure.
+    #[cfg(feature = "tokio")]
+    fn register(&self, _location: &crate::pool::Location) {}
+    /// Fills in the back end's share of the sending half's counters.
+    fn count(&self, stats: &mut Stats);
+}
+
+/// An enum, so that the calls on the hot path can be inlined.
+pub(crate) enum AnySendBackend {
+    Shm(shm::ShmSend),
+    Tcp(tcp::TcpSend),
+    Rdma(rdma::RdmaSend),
+}
+
+impl AnySendBackend {
+    #[inline]
+    pub(crate) fn get(&mut self) -> &mut dyn SendBackend {
+        match self {
+            Self::Shm(send_backend) => send_backend,
+            Self::Tcp(send_backend) => send_backend,
+            Self::Rdma(send_backend) => send_backend,
+        }
+    }
+
+    pub(crate) fn get_ref(&self) -> &dyn SendBackend {
+        match self {
+            Self::Shm(send_backend) => send_backend,
+            Self::Tcp(send_backend) => send_backend,
+            Self::Rdma(send_backend) => send_backend,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn properties(&self) -> &'static Properties {
+        match self {
+            Self::Shm(_) => Backend::Shm.properties(),
+            Self::Tcp(_) => Backend::Tcp.properties(),
+            Self::Rdma(_) => Backend::Rdma.properties(),
+        }
+    }
+
+    /// Whether the peer's receiver is known to have gone, by a flag that costs nothing to read.
+    #[inline]
+    pub(crate) fn sees_stop(&self) -> bool {
+        matches!(self, Self::Shm(send_backend) if send_backend.sees_stop())
+    }
+
+    /// A hint that a frame of `size` bytes comes next.
+    #[inline(always)]
+    pub(crate) fn prepare(&self, writer: &Writer, size: usize) {
+        if let Self::Shm(send_backend) = self {
+            send_backend.prepare(writer, size);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn flush(&mut self, writer: &mut Writer, urgent: bool) -> Result<()> {
+        match self {
+            Self::Shm(send_backend) => send_backend.flush(writer, urgent),
+            Self::Tcp(send_backend) => send_backend.flush(writer, urgent),
+            Self::Rdma(send_backend) => send_backend.flush(writer, urgent),
+        }
+    }
+}
+
+pub(crate) type AnyRecvBackend = Box<dyn RecvBackend + Send + Sync>;

@@ -1,0 +1,73 @@
+//! How the back ends differ, for the layers above, which never compare a back end's name.
+
+use crate::address::Backend;
+
+/// What the layers above may need to know of a back end.
+#[derive(Debug)]
+pub(crate) struct Properties {
+    /// Both processes map the rings. A frame shows up with no call to the back end, a flush is one
+    /// store, and the peer can read all of our ring, padding included.
+    pub(crate) has_shared_rings: bool,
+    /// Checking for work makes no system call, so spinning beats waiting on a descriptor.
+    pub(crate) is_cheap_to_poll: bool,
+    /// How many checks for work a spinning wait makes between two readings of the clock.
+    pub(crate) polls_per_clock_read: u32,
+    /// Each of the peer's flushes is announced by a completion of its own, so the end of the reader's
+    /// window does not mean that nothing more has arrived.
+    pub(crate) has_completions: bool,
+    /// The peer maps pool chunks through their files, and reads a large payload where it is.
+    pub(crate) maps_peer_pool: bool,
+    /// Pool memory must be registered with a device before it is sent or received into.
+    pub(crate) registers_memory: bool,
+    /// `Config::rdma_mode` applies.
+    pub(crate) has_modes: bool,
+}
+
+const SHM: Properties = Properties {
+    has_shared_rings: true,
+    is_cheap_to_poll: true,
+    // A check is one load.
+    polls_per_clock_read: 64,
+    has_completions: false,
+    maps_peer_pool: true,
+    registers_memory: false,
+    has_modes: false,
+};
+
+const RDMA: Properties = Properties {
+    has_shared_rings: false,
+    is_cheap_to_poll: true,
+    // A check polls the completion queue.
+    polls_per_clock_read: 16,
+    has_completions: true,
+    maps_peer_pool: false,
+    registers_memory: true,
+    has_modes: true,
+};
+
+const TCP: Properties = Properties {
+    has_shared_rings: false,
+    is_cheap_to_poll: false,
+    // A check is a system call.
+    polls_per_clock_read: 2,
+    has_completions: false,
+    maps_peer_pool: false,
+    registers_memory: false,
+    has_modes: false,
+};
+
+impl Properties {
+    /// `polls_per_clock_read` for an event loop, which may watch any mix of back ends.
+    pub(crate) const EVENT_LOOP_POLLS_PER_CLOCK_READ: u32 = SHM.polls_per_clock_read;
+}
+
+impl Backend {
+    #[inline]
+    pub(crate) const fn properties(self) -> &'static Properties {
+        match self {
+            Self::Shm => &SHM,
+            Self::Rdma => &RDMA,
+            Self::Tcp => &TCP,
+        }
+    }
+}

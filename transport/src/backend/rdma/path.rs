@@ -1,0 +1,222 @@
+//! The device, port, GID and vector of a connection: chosen, checked and reported.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use crate::backend::RdmaInfo;
+use crate::background::{Task, TaskHandle, TaskStatus, next_tick};
+use crate::config::{Config, Vector};
+use crate::error::{Error, ErrorContext, ErrorKind, Result};
+use crate::fabric::{self, PortState, RoceVersion};
+use crate::sys::linux::poll::WaitSet;
+use crate::sys::linux::process::{ForkGeneration, PerProcess};
+use crate::sys::lock;
+use crate::sys::verbs::cm::{self, CmId, release_removed_devices};
+use crate::sys::verbs::device::DeviceContext;
+use crate::sys::verbs::queue::Queue;
+use crate::wire::handshake::RdmaMode;
+
+/// How often to look for removed devices that librdmacm holds open although we have no id on them.
+/// Nothing announces those, and their removal blocks until we look.
+pub(crate) const RESCAN: Duration = Duration::from_secs(2);
+
+struct Rescan;
+
+impl Task for Rescan {
+    fn run(&mut self, _: &mut WaitSet) -> TaskStatus {
+        release_removed_devices();
+        TaskStatus::Wait(next_tick(RESCAN))
+    }
+}
+
+pub(crate) fn new_id(about: IpAddr) -> Result<CmId> {
+    static RESCANNING: PerProcess<bool> = PerProcess::new();
+    static FIRST_USER: OnceLock<ForkGeneration> = OnceLock::new();
+    if !FIRST_USER.get_or_init(ForkGeneration::current).is_current() {
+        // librdmacm would hand out the parent's device context, whose doorbell is not ours.
+        let text = "the parent process used RDMA before the fork, so this one cannot; fork before \
+            the first RDMA call, or exec";
+        return Err(Error::new(ErrorKind::Forked, text));
+    }
+    let id =
+        CmId::new(cm::load()?).map_err(|cause| explain("create an rdma_cm id", about, cause))?;
+    let mut rescanning = lock(RESCANNING.get());
+    if !*rescanning {
+        TaskHandle::new()?.start(Rescan);
+        *rescanning = true;
+    }
+    Ok(id)
+}
+
+/// rdma_cm has one number for many causes, so the fabric is asked which it is.
+pub(crate) fn explain(action: &str, about: IpAddr, cause: io::Error) -> Error {
+    match cause.raw_os_error() {
+        // An event for a device that librdmacm cannot open has status -1, which reads as EPERM.
+        Some(libc::ENODEV | libc::ENOENT | libc::EACCES | libc::EPERM | libc::EADDRNOTAVAIL) => {
+            fabric::explain_no_device(Some(about).filter(|about| !about.is_unspecified()))
+        }
+        _ => Error::os(action, cause),
+    }
+}
+
+/// The kernel takes commands on an rdma_cm channel only under the credentials that opened it.
+pub(crate) fn explain_user_change(denied: Error) -> Error {
+    let advice = "the process has changed its user or groups since it made this RDMA handle, and the \
+        kernel does not let the handle go on; call setuid first, and then bind or connect";
+    denied.explained(ErrorKind::PermissionDenied, advice)
+}
+
+pub(crate) fn refuse_loopback(address: SocketAddr) -> Result<()> {
+    if !address.ip().to_canonical().is_loopback() {
+        return Ok(());
+    }
+    let text = "RDMA does not run over loopback, and a listener there would be open to every host; \
+        use the address of an RDMA interface (see `ringway devices`), or shm:// on one host";
+    Err(Error::new(ErrorKind::InvalidInput, text))
+}
+
+/// An address of `device`, or of any device, in the family of `like`.
+pub(crate) fn own_address(device: Option<&str>, like: IpAddr) -> Result<Option<IpAddr>> {
+    let mut devices = fabric::devices()?;
+    let names: Vec<_> = devices.iter().map(|device| device.name().to_owned()).collect();
+    if let Some(name) = device {
+        devices.retain(|device| device.name() == name);
+        if devices.is_empty() {
+            let text = format!("there is no RDMA device {name:?}; this machine has {names:?}");
+            return Err(Error::new(ErrorKind::Unavailable, text));
+        }
+    }
+    let scope = |address: IpAddr| match address {
+        IpAddr::V4(_) => None,
+        IpAddr::V6(address) => Some(address.is_unicast_link_local()),
+    };
+    let ports = devices.iter().flat_map(|device| device.ports());
+    let active = ports.filter(|port| port.state() == PortState::Active);
+    let addresses = active.flat_map(|port| {
+        // A RoCE GID is its address, even where no interface is seen to have it.
+        let roce = port.gids().iter().filter(|gid| gid.network().roce_version().is_some());
+        port.addresses().map(|(_, address)| address).chain(roce.map(|gid| gid.address()))
+    });
+    // The one that shares the longest prefix is likeliest to be on the peer's network.
+    let bits = |address: IpAddr| match address {
+        IpAddr::V4(address) => address.to_bits().into(),
+        IpAddr::V6(address) => address.to_bits(),
+    };
+    Ok(addresses
+        .filter(|&address| scope(address) == scope(like))
+        .min_by_key(|&address| bits(address) ^ bits(like)))
+}
+
+/// The device that `id` has been given, if it will do.
+pub(crate) fn check_device(id: &CmId, config: &Config) -> Result<DeviceContext> {
+    let unavailable = |text: String| Err(Error::new(ErrorKind::Unavailable, text));
+    let Some((device, _)) = id.device() else { return Err(fabric::explain_no_device(None)) };
+    match (device.name(), &config.device) {
+        (name, _) if device.is_iwarp() => {
+            unavailable(format!("{name} is an iWARP device, which is not supported; use tcp://"))
+        }
+        (name, Some(wanted)) if name != *wanted => unavailable(format!(
+            "the address leads to {name}, and Config::device asks for {wanted}; use an address of \
+             that device, or set Config::source to one"
+        )),
+        _ => Ok(device),
+    }
+}
+
+/// On RoCE a client takes the path's MTU from its own port, and nothing checks that ours carries it.
+/// The connection would come up, and die at its first long message.
+pub(crate) fn check_mtu(request: &CmId) -> Result<()> {
+    let Some(((device, port), theirs)) = request.device().zip(request.path_mtu()) else {
+        return Ok(());
+    };
+    let [ours, theirs] = [device.port(port)?.active_mtu, theirs].map(|mtu| 128 << mtu.min(5));
+    if theirs <= ours {
+        return Ok(());
+    }
+    let text = format!(
+        "the RDMA MTU is {theirs} at the client but {ours} at the listener; give both interfaces \
+         the same MTU"
+    );
+    Err(Error::new(ErrorKind::Unavailable, text))
+}
+
+pub(crate) fn choose_vector(device: &DeviceContext, config: &Config) -> Result<u32> {
+    static DEALT: AtomicU32 = AtomicU32::new(0);
+    let count = device.completion_vectors().max(1);
+    match &config.vector {
+        Vector::Any => Ok(DEALT.fetch_add(1, Ordering::Relaxed) % count),
+        Vector::ForCore { cores, index } => {
+            Ok(fabric::vector_for_core(&device.name(), count, cores, *index))
+        }
+        &Vector::Fixed(vector) if vector < count => Ok(vector),
+        Vector::Fixed(vector) => Err(Error::invalid(format_args!(
+            "Config::completion_vector is {vector}, and {} has vectors 0 to {}",
+            device.name(),
+            count - 1
+        ))),
+    }
+}
+
+/// What a connected queue pair really uses, if that meets the requirements.
+pub(crate) fn describe(
+    id: &CmId,
+    queue: &Queue,
+    mode: RdmaMode,
+    vector: u32,
+    config: &Config,
+) -> Result<RdmaInfo> {
+    let (device, port) = id.device().expect("a connected id has a device");
+    // Some drivers, the E810's among them, do not report a queue pair's path. But they are all that
+    // is left to ask if the peer has come and gone already, and its messages must still be read.
+    let path = id.path().or_else(|_| queue.path())?;
+    let gid = fabric::gid_at(&device, port, path.ah_attr.grh.sgid_index.into())?;
+    let info = RdmaInfo {
+        mode,
+        device: device.name(),
+        port,
+        roce_version: gid.as_ref().and_then(|gid| gid.network().roce_version()),
+        gid,
+        completion_vector: vector,
+        mtu: 128 << path.path_mtu.min(5),
+        traffic_class: path.ah_attr.grh.traffic_class,
+        max_inline: queue.max_inline(),
+    };
+    check_version(&device, port, info.roce_version, config).map(|()| info)
+}
+
+/// Checks a request's RoCE version while the client can still be told why it is refused.
+pub(crate) fn check_request(request: &CmId, config: &Config) -> Result<()> {
+    let Some((device, port)) = request.device().filter(|_| config.roce_version.is_some()) else {
+        return Ok(());
+    };
+    let path = request.path().cannot("examine the request's path")?;
+    let gid = fabric::gid_at(&device, port, path.ah_attr.grh.sgid_index.into())?;
+    check_version(&device, port, gid.and_then(|gid| gid.network().roce_version()), config)
+}
+
+fn check_version(
+    device: &DeviceContext,
+    port: u8,
+    used: Option<RoceVersion>,
+    config: &Config,
+) -> Result<()> {
+    let Some(wanted) = config.roce_version.filter(|&wanted| used != Some(wanted)) else {
+        return Ok(());
+    };
+    let device = device.name();
+    let mode = if wanted == RoceVersion::V1 { "IB/RoCE v1" } else { "RoCE v2" };
+    // A refused client is shown only the first hundred bytes or so.
+    let text = match used {
+        None => format!("{wanted} is required, and port {port} of {device} is InfiniBand"),
+        Some(used) => format!(
+            "{wanted} is required, and the connecting host's rdma_cm setting default_roce_mode \
+             chose {used}. That holds for a whole port: if the port has the other version (see \
+             `ringway devices`), run there `mkdir -p /sys/kernel/config/rdma_cm/{device} && echo \
+             '{mode}' > /sys/kernel/config/rdma_cm/{device}/ports/{port}/default_roce_mode`"
+        ),
+    };
+    Err(Error::new(ErrorKind::Unavailable, text))
+}

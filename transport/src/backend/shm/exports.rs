@@ -1,0 +1,75 @@
+//! Which chunks of our pool the peer has mapped, and telling it when one is gone.
+//!
+//! Invariant: an index is marked retired only while no descriptor that names it is unread.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+
+use super::CHUNK_TABLE;
+use super::lane::retired_bit;
+use crate::pool::Exporter;
+use crate::sys::linux::pages::Pages;
+use crate::sys::lock;
+
+pub(super) struct Exports {
+    /// The lane's words, if the peer has `Features::CHUNK_RELEASE`.
+    words: Option<Pages>,
+    /// The id of the chunk at each index of the peer's table, until that chunk is freed.
+    ids: Mutex<Vec<Option<u64>>>,
+}
+
+impl Exports {
+    pub(super) fn new(words: Option<Pages>) -> Arc<Self> {
+        Arc::new(Self { words, ids: Mutex::default() })
+    }
+
+    /// Gives a chunk whose file has been passed an index. `least_used` picks one from a full table.
+    pub(super) fn insert(&self, chunk: u64, least_used: impl FnOnce() -> usize) -> usize {
+        let mut ids = lock(&self.ids);
+        let index = match ids.iter().position(Option::is_none) {
+            Some(vacant) => vacant,
+            None if ids.len() == CHUNK_TABLE => least_used(),
+            None => {
+                ids.push(None);
+                ids.len() - 1
+            }
+        };
+        ids[index] = Some(chunk);
+        if let Some(words) = &self.words {
+            let (offset, bit) = retired_bit(index);
+            // The descriptor that follows publishes this.
+            words.word(offset).fetch_and(!bit, Ordering::Relaxed);
+        }
+        index
+    }
+
+    /// The connection has ended, and the peer is done with every buffer.
+    pub(super) fn retire_all(&self) {
+        let mut ids = lock(&self.ids);
+        (0..ids.len()).for_each(|index| self.mark_retired(index));
+        ids.clear();
+    }
+
+    /// The connection has ended, and the peer may yet read from chunks that we go on to free.
+    pub(super) fn forget_all(&self) {
+        lock(&self.ids).clear();
+    }
+
+    fn mark_retired(&self, index: usize) {
+        if let Some(words) = &self.words {
+            let (offset, bit) = retired_bit(index);
+            // It publishes no data: the peer only unmaps.
+            words.word(offset).fetch_or(bit, Ordering::Relaxed);
+        }
+    }
+}
+
+impl Exporter for Exports {
+    fn retire(&self, chunk: u64) {
+        let mut ids = lock(&self.ids);
+        if let Some(index) = ids.iter().position(|id| *id == Some(chunk)) {
+            ids[index] = None;
+            self.mark_retired(index);
+        }
+    }
+}

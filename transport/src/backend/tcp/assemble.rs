@@ -1,0 +1,60 @@
+//! Building a connection on a socket whose handshake has finished.
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+
+use ringway_ring::Kind;
+use rustix::net;
+
+use super::recv::TcpRecv;
+use super::{Input, Outbox, Tcp, TcpSend, signoff};
+use crate::address::{Address, Backend};
+use crate::backend::{AnySendBackend, CommonState, ConnParts, Info};
+use crate::config::Config;
+use crate::error::{ErrorContext, Result};
+use crate::pool::with_idle_memory;
+use crate::sys::linux::mapping::Mapping;
+use crate::sys::linux::pages::Pages;
+use crate::wire::handshake::{Handshake, Params};
+
+pub(crate) fn local_addr(socket: &OwnedFd) -> Result<SocketAddr> {
+    net::getsockname(socket).and_then(SocketAddr::try_from).cannot("learn the socket's address")
+}
+
+pub(crate) fn assemble(
+    socket: &Arc<OwnedFd>,
+    peer: Address,
+    params: Params,
+    ours: &Handshake,
+    theirs: &Handshake,
+    config: &Config,
+) -> Result<ConnParts> {
+    let local = Address::from_socket(Backend::Tcp, local_addr(socket)?);
+    let ring = || {
+        let mapping =
+            with_idle_memory(|| Mapping::private(Pages::ring_mapping_len(params.ring_size)));
+        mapping.map(|mapping| Pages::new(mapping).ring(params.ring_size))
+    };
+    let (outgoing, incoming) = (ring()?, ring()?);
+    let common = CommonState::new(peer.clone(), params, config.pool_for(Backend::Tcp), config)?;
+    let tcp = Arc::new(Tcp {
+        common: common.clone(),
+        socket: socket.clone(),
+        outbox: Mutex::new(Outbox::new(outgoing.clone())),
+        input: Mutex::new(Input::new(signoff(Kind::Stop, Some(theirs.address)), incoming.clone())),
+        our_stop: signoff(Kind::Stop, Some(ours.address)),
+        stopped: AtomicBool::new(false),
+    });
+    Ok(ConnParts {
+        common,
+        info: Info::new(local, peer, params, &theirs.data),
+        send_backend: AnySendBackend::Tcp(TcpSend::new(tcp.clone(), outgoing.clone())),
+        outgoing,
+        recv_backend: Box::new(TcpRecv::new(tcp.clone(), incoming.clone())),
+        incoming,
+        exposed: false,
+        driver: tcp,
+    })
+}

@@ -1,0 +1,150 @@
+//! Reading the socket, and finding the peer's stop frame in what the application has not parsed.
+//!
+//! That frame holds a number from the handshake and starts at a multiple of 16 bytes, as every frame
+//! does, so it can be recognised without parsing what comes before it.
+
+use std::io::IoSliceMut;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use ringway_ring::FRAME_ALIGN;
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags};
+
+use super::Signoff;
+use crate::sys::linux::pages::Pages;
+
+/// The bytes a second that are searched on one connection. A search copies all unread input, so this
+/// keeps it to about a thousandth of the background thread's time. Linux buffers 6 MiB at most by
+/// default, which is then searched every 1.5 s.
+const SEARCH_RATE: f64 = (4 << 20) as f64;
+/// Input that is thrown away in one read: a few of the largest segments' worth.
+const DISCARD_BYTES: usize = 64 << 10;
+
+/// Why nothing more can be read. `None` is the end of the stream.
+pub(super) struct Ended(pub(super) Option<Errno>);
+
+/// It is locked across every read, and every change to the receiving half's buffer.
+pub(super) struct Input {
+    stop: Signoff,
+    pub(super) has_found_stop: bool,
+    buffer: Pages,
+    /// The frames in `buffer` that may not have been parsed yet.
+    pub(super) unparsed: Range<usize>,
+    /// How many bytes have been read, and the last of them.
+    read: u64,
+    tail: Signoff,
+    /// How many bytes had arrived at the last search, and when the next may be.
+    searched: u64,
+    next_search: Instant,
+}
+
+impl Input {
+    pub(super) fn new(stop: Signoff, buffer: Pages) -> Self {
+        Self {
+            stop,
+            has_found_stop: false,
+            buffer,
+            unparsed: 0..0,
+            read: 0,
+            tail: Signoff::default(),
+            searched: 0,
+            next_search: Instant::now(),
+        }
+    }
+
+    /// Reads what has come, which may be nothing.
+    pub(super) fn read(
+        &mut self,
+        socket: &OwnedFd,
+        parts: &mut [IoSliceMut<'_>],
+    ) -> Result<usize, Ended> {
+        let got = match parts {
+            [only] => net::recv(socket, &mut **only, RecvFlags::empty()).map(|(len, _)| len),
+            _ => rustix::io::readv(socket, parts),
+        };
+        let len = match got {
+            Ok(0) => return Err(Ended(None)),
+            Ok(len) => len,
+            // The kernel's lack of memory passes, and the input waits for it.
+            Err(Errno::AGAIN | Errno::NOMEM | Errno::NOBUFS) => return Ok(0),
+            Err(cause) => return Err(Ended(Some(cause))),
+        };
+        let mut left = len;
+        for part in parts.iter() {
+            let filled = left.min(part.len());
+            self.follow(&part[..filled]);
+            left -= filled;
+        }
+        self.read += len as u64;
+        // It is the last frame more often than not, and this look costs nothing.
+        self.has_found_stop |= self.tail == self.stop;
+        Ok(len)
+    }
+
+    fn follow(&mut self, bytes: &[u8]) {
+        let new = bytes.len().min(FRAME_ALIGN);
+        self.tail.copy_within(new.., 0);
+        self.tail[FRAME_ALIGN - new..].copy_from_slice(&bytes[bytes.len() - new..]);
+    }
+
+    /// Reads and searches input that nobody wants. Returns how many bytes.
+    pub(super) fn discard(&mut self, socket: &OwnedFd) -> Result<usize, Ended> {
+        let unparsed = std::mem::take(&mut self.unparsed);
+        self.has_found_stop |= self.holds_stop(self.buffer.lend(unparsed));
+        let mut sink = [0; DISCARD_BYTES];
+        let start = self.put_partial_frame(&mut sink);
+        let len = self.read(socket, &mut [IoSliceMut::new(&mut sink[start..])])?;
+        self.has_found_stop |= self.holds_stop(&sink[..start + len]);
+        Ok(len)
+    }
+
+    pub(super) fn may_search(&self) -> bool {
+        self.next_search <= Instant::now()
+    }
+
+    /// Searches all that has arrived and may be unparsed, if any of it is new. It consumes nothing.
+    pub(super) fn search(&mut self, socket: &OwnedFd) {
+        let unread = unread(socket);
+        if self.has_found_stop || self.read + unread as u64 == self.searched {
+            return;
+        }
+        let mut bytes = Vec::new();
+        if bytes.try_reserve_exact(FRAME_ALIGN + unread).is_err() {
+            // The next search tries again.
+            return;
+        }
+        bytes.resize(FRAME_ALIGN + unread, 0);
+        let start = self.put_partial_frame(&mut bytes);
+        // A peek of no input would take the socket's error, which the reader must get.
+        let peeked = match unread {
+            0 => 0,
+            _ => net::recv(socket, &mut bytes[start..], RecvFlags::PEEK).map_or(0, |(len, _)| len),
+        };
+        let buffered = self.buffer.lend(self.unparsed.clone());
+        let cost = (buffered.len() + peeked) as f64;
+        self.has_found_stop =
+            self.holds_stop(buffered) || self.holds_stop(&bytes[..start + peeked]);
+        self.searched = self.read + peeked as u64;
+        self.next_search = Instant::now() + Duration::from_secs_f64(cost / SEARCH_RATE);
+    }
+
+    /// Starts `to` with what has been read since the last multiple of 16, and returns its length.
+    fn put_partial_frame(&self, to: &mut [u8]) -> usize {
+        let len = self.read as usize % FRAME_ALIGN;
+        to[..len].copy_from_slice(&self.tail[FRAME_ALIGN - len..]);
+        len
+    }
+
+    /// `bytes` start at a multiple of 16 in the stream.
+    fn holds_stop(&self, bytes: &[u8]) -> bool {
+        bytes.as_chunks().0.contains(&self.stop)
+    }
+}
+
+/// The bytes that wait in the socket.
+pub(super) fn unread(socket: &OwnedFd) -> usize {
+    // It fails only on a listening socket.
+    rustix::io::ioctl_fionread(socket).unwrap_or(0) as usize
+}

@@ -1,0 +1,214 @@
+//! What a handler can do from inside a callback. Nothing here blocks.
+
+use std::fmt;
+use std::time::Instant;
+
+use super::conn_state::{ConnState, Ending};
+use super::handle::closed_here;
+use super::{Control, Handle};
+use crate::api::Slot;
+use crate::backend::Info;
+use crate::conn::{Ticket, Tx};
+use crate::error::{Error, ErrorKind, Result, Returned};
+use crate::pool::{Buf, Pool, SharedBuf};
+use crate::timeout::Timeout;
+
+/// The connection that an [`Event`](super::Event) is about. No call blocks.
+///
+/// Messages that are sent during one turn on the connection share one doorbell, which rings when the
+/// turn ends. On shared memory, where it costs little, it may ring sooner too.
+pub struct Context<'a, S> {
+    /// `None` before the connection is established, and once it has finished sending.
+    pub(super) tx: Option<&'a mut Tx>,
+    pub(super) conn_state: &'a mut ConnState,
+    pub(super) control: &'a Control<S>,
+    pub(super) core: usize,
+}
+
+impl<S> Context<'_, S> {
+    /// Sends a copy of `message`. If there is no room, or no memory for now, it waits in a bounded queue, and no further
+    /// [`Message`](super::Event::Message) is shown until it has gone. So a handler that only answers
+    /// needs no other back-pressure.
+    ///
+    /// If both ends can fill their rings unasked, one of them must go on reading: use
+    /// [`try_send`](Self::try_send) there.
+    ///
+    /// # Errors
+    /// As for `try_send`, but [`Full`](ErrorKind::Full) only at the
+    /// [queue's limit](super::Builder::queue_limit).
+    #[inline]
+    pub fn send(&mut self, message: &[u8]) -> Result<()> {
+        let queue =
+            |tx: &mut Tx| tx.queue(message, Timeout::Zero).map_err(|error| as_full(tx, error));
+        match usable(&mut self.tx, self.conn_state).and_then(queue) {
+            Err(error) if error.kind() == ErrorKind::Full => self.conn_state.overflow(message),
+            sent => sent,
+        }
+    }
+
+    /// Sends a message with one copy, or not at all.
+    ///
+    /// # Errors
+    /// [`Full`](ErrorKind::Full), after which [`Writable`](super::Event::Writable) comes, wherever a
+    /// blocking send would wait: for room, or for memory that is in flight. Or as for
+    /// [`Sender::send`](crate::Sender::send).
+    #[inline]
+    pub fn try_send(&mut self, message: &[u8]) -> Result<()> {
+        self.attempt(|tx| tx.queue(message, Timeout::Zero))
+    }
+
+    /// Like [`try_send`](Self::try_send), and marks the message [urgent](crate::Sender::send_urgent).
+    ///
+    /// # Errors
+    /// As for `try_send`.
+    pub fn try_send_urgent(&mut self, message: &[u8]) -> Result<()> {
+        self.attempt(|tx| tx.send(message, true, Timeout::Zero))
+    }
+
+    /// Lends `len` bytes to build a message in, with no copy.
+    ///
+    /// # Errors
+    /// As for [`try_send`](Self::try_send).
+    #[inline]
+    pub fn try_reserve(&mut self, len: usize) -> Result<Slot<'_>> {
+        self.attempt(|tx| Slot::make_room(tx, len, Timeout::Zero))?;
+        Ok(Slot::in_room(self.tx.as_mut().expect("it has just made room"), len, false))
+    }
+
+    /// Sends a buffer of the connection's pool with no copy. It goes back to the pool afterwards.
+    ///
+    /// # Errors
+    /// As for [`try_send`](Self::try_send). The buffer comes back in the error.
+    pub fn try_send_buf(&mut self, buf: Buf) -> Result<(), Returned<Buf>> {
+        let sent = match usable(&mut self.tx, self.conn_state) {
+            Ok(tx) => tx.send_buf(buf, Timeout::Zero).map_err(|refused| {
+                let (error, buf) = refused.into_parts();
+                Returned::new(as_full(tx, error), buf)
+            }),
+            Err(error) => Err(Returned::new(error, buf)),
+        };
+        sent.inspect_err(|refused| self.conn_state.note(refused.error()))
+    }
+
+    /// Sends as [`Sender::send_shared`](crate::Sender::send_shared) does. The payload comes back in
+    /// [`SendCompleted`](super::Event::SendCompleted).
+    ///
+    /// # Errors
+    /// As for [`try_send`](Self::try_send).
+    pub fn try_send_shared(&mut self, header: &[u8], payload: &SharedBuf) -> Result<Ticket> {
+        let ticket = self.attempt(|tx| tx.send_shared(header, payload, Timeout::Zero))?;
+        self.conn_state.change().in_flight.push((ticket, payload.clone()));
+        Ok(ticket)
+    }
+
+    /// Rings the doorbell now, ahead of long work.
+    ///
+    /// # Errors
+    /// If the connection has ended. `Closed` tells of that too.
+    pub fn flush(&mut self) -> Result<()> {
+        self.tx.as_mut().map_or(Ok(()), |tx| tx.flush())
+    }
+
+    /// Shows no more messages until [`resume_reading`](Self::resume_reading), which slows the peer
+    /// down. The end of the peer's stream, orderly or not, waits behind them.
+    pub fn pause_reading(&mut self) {
+        self.conn_state.change().paused = true;
+    }
+
+    /// Undoes [`pause_reading`](Self::pause_reading).
+    pub fn resume_reading(&mut self) {
+        self.conn_state.change().paused = false;
+    }
+
+    /// Has [`Timer`](super::Event::Timer) come once at `when`, in place of any earlier setting.
+    pub fn set_timer(&mut self, when: Option<Instant>) {
+        self.conn_state.change().timer = when;
+    }
+
+    /// Keeps the connection open for sending after [`Finished`](super::Event::Finished), until either
+    /// end closes it.
+    pub fn keep_open(&mut self) {
+        self.conn_state.kept_open = true;
+    }
+
+    /// Discards input, sends what is queued, and closes in order, as
+    /// [`Connection::close`](crate::Connection::close) does. `Closed` tells how that went.
+    pub fn close(&mut self) {
+        self.conn_state.close();
+    }
+
+    /// Ends the connection at once; see [`Connection::abort`](crate::Connection::abort).
+    pub fn abort(&mut self) {
+        self.conn_state.abort();
+    }
+
+    /// The connection's handle. Clone it for other threads, or for other connections' callbacks.
+    pub fn handle(&self) -> &Handle {
+        &self.conn_state.handle
+    }
+
+    /// What the two ends agreed on. It is there from `Established` on.
+    pub fn info(&self) -> Option<&Info> {
+        self.conn_state.handle.info()
+    }
+
+    /// The connection's pool, from `Established` on. Allocate with [`Pool::try_alloc`] here.
+    pub fn pool(&self) -> Option<&Pool> {
+        self.conn_state.handle.pool()
+    }
+
+    /// Whether a big message's payload is still on its way; see
+    /// [`Receiver::is_arriving`](crate::Receiver::is_arriving).
+    pub fn is_arriving(&self) -> bool {
+        self.tx.as_ref().is_some_and(|tx| tx.end.is_arriving())
+    }
+
+    /// The core that this callback runs on.
+    pub fn core(&self) -> usize {
+        self.core
+    }
+
+    /// The reactor, to connect or listen with.
+    pub fn control(&self) -> &Control<S> {
+        self.control
+    }
+
+    #[inline]
+    fn attempt<T>(&mut self, send: impl FnOnce(&mut Tx) -> Result<T>) -> Result<T> {
+        usable(&mut self.tx, self.conn_state)
+            .and_then(|tx| send(tx).map_err(|error| as_full(tx, error)))
+            .inspect_err(|error| self.conn_state.note(error))
+    }
+}
+
+/// A lack of memory that will pass is a lack of room like any other.
+#[cold]
+fn as_full(tx: &Tx, error: Error) -> Error {
+    if tx.awaits_memory(&error) { Error::FULL } else { error }
+}
+
+/// The sending half, if a message may go into it now.
+#[inline]
+fn usable<'t>(tx: &'t mut Option<&mut Tx>, conn_state: &ConnState) -> Result<&'t mut Tx> {
+    let established = tx.is_some();
+    match tx {
+        Some(tx) if conn_state.ending.is_none() && conn_state.backlog.is_empty() => Ok(tx),
+        _ => Err(refusal(established, conn_state)),
+    }
+}
+
+#[cold]
+fn refusal(established: bool, conn_state: &ConnState) -> Error {
+    match &conn_state.ending {
+        Some(Ending::Failed(error)) => error.clone(),
+        Some(Ending::Orderly) => closed_here(),
+        None if established => Error::FULL,
+        None => Error::invalid("the connection is not established; wait, or send with its Handle"),
+    }
+}
+
+impl<S> fmt::Debug for Context<'_, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context").field("handle", self.handle()).field("core", &self.core).finish()
+    }
+}

@@ -1,0 +1,314 @@
+//! Owned rdma_cm ids and channels. Invariant: every event is acknowledged before the call that fetched
+//! it returns, so destroying an id never blocks.
+
+use std::collections::HashSet;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::null_mut;
+use std::sync::{Arc, Once};
+
+use ringway_verbs_sys as ffi;
+use rustix::net::SocketAddrAny;
+
+use super::device::{DeviceContext, DeviceList, api};
+use super::memory::Handle;
+use crate::error::Result;
+use crate::sys::linux::process::PerProcess;
+use crate::sys::lock;
+
+/// Turns the result of a call that reports failure by -1 and `errno`.
+pub(super) fn checked(result: libc::c_int) -> io::Result<()> {
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Loads the libraries, and makes registered memory safe from forks where the kernel does not.
+pub(crate) fn load() -> Result<&'static ffi::Api> {
+    static FORK: Once = Once::new();
+    let api = api()?;
+    // SAFETY: neither call takes an argument. The second fails, harmlessly, if it comes too late.
+    FORK.call_once(|| unsafe {
+        if api.ibv_is_fork_initialized.is_none_or(|state| state() == ffi::IBV_FORK_DISABLED) {
+            (api.ibv_fork_init)();
+        }
+    });
+    Ok(api)
+}
+
+/// The devices on which librdmacm may have a context open with no id of ours.
+static OPENED: PerProcess<HashSet<usize>> = PerProcess::new();
+
+/// Makes librdmacm close the context of any device that has gone and has no id left. Until it does,
+/// the device's removal blocks. It is asked only when one has gone: asking opens every device, and
+/// one that fails to open, even for want of a descriptor, is dead to it for good.
+pub(crate) fn release_removed_devices() {
+    // Read first, so that a device which comes in between is not taken for one that has gone.
+    let opened = lock(OPENED.get()).clone();
+    let (Ok(api), Ok(list)) = (api(), DeviceList::new()) else { return };
+    let listed: HashSet<_> = list.iter().map(|device| device.identity()).collect();
+    // It cannot let go of the last device.
+    if listed.is_empty() || opened.is_subset(&listed) {
+        return;
+    }
+    let mut known = lock(OPENED.get());
+    known.retain(|device| !opened.contains(device));
+    known.extend(listed);
+    drop(known);
+    // SAFETY: the list is freed at once, and nothing is taken from it.
+    unsafe {
+        let list = (api.rdma_get_devices)(null_mut());
+        if !list.is_null() {
+            (api.rdma_free_devices)(list);
+        }
+    }
+}
+
+/// An event channel that never blocks.
+pub(crate) struct CmChannel(Handle<ffi::rdma_event_channel>);
+
+impl CmChannel {
+    fn new(api: &'static ffi::Api) -> io::Result<Arc<Self>> {
+        // SAFETY: it takes no argument.
+        let channel = Self(Handle::new(api, unsafe { (api.rdma_create_event_channel)() })?);
+        rustix::fs::fcntl_setfl(&channel, rustix::fs::OFlags::NONBLOCK)?;
+        Ok(Arc::new(channel))
+    }
+}
+
+impl AsFd for CmChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel keeps its descriptor open for as long as it lives.
+        unsafe { BorrowedFd::borrow_raw((*self.0.raw()).fd) }
+    }
+}
+
+impl Drop for CmChannel {
+    fn drop(&mut self) {
+        // SAFETY: its ids hold it alive, so they are gone.
+        self.0.destroy(|api, channel| unsafe { (api.rdma_destroy_event_channel)(channel) });
+    }
+}
+
+/// How many RDMA reads may be in flight in each direction.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ReadDepths {
+    pub(crate) incoming: u8,
+    pub(crate) outgoing: u8,
+}
+
+pub(crate) struct CmEvent {
+    pub(crate) kind: u32,
+    pub(crate) status: i32,
+    /// With the transport's padding.
+    pub(crate) data: Vec<u8>,
+    pub(crate) reads: ReadDepths,
+    /// The new id of a connect request. It is still on the listener's channel.
+    pub(crate) request: Option<CmId>,
+}
+
+pub(crate) enum CmIdOption {
+    TrafficClass(u8),
+    /// 4.096 µs times two to this power.
+    AckTimeout(u8),
+}
+
+pub(crate) struct CmId {
+    pub(super) handle: Handle<ffi::rdma_cm_id>,
+    channel: Arc<CmChannel>,
+}
+
+impl CmId {
+    /// An id on a channel of its own.
+    pub(crate) fn new(api: &'static ffi::Api) -> io::Result<Self> {
+        let (channel, mut id) = (CmChannel::new(api)?, null_mut());
+        // SAFETY: the channel is alive, and `id` is written on success.
+        checked(unsafe {
+            (api.rdma_create_id)(channel.0.raw(), &raw mut id, null_mut(), ffi::RDMA_PS_TCP)
+        })?;
+        Ok(Self { handle: Handle::new(api, id)?, channel })
+    }
+
+    /// Moves a request's id off the listener's channel.
+    pub(crate) fn move_to_own_channel(&mut self) -> io::Result<()> {
+        let channel = CmChannel::new(self.handle.api)?;
+        // SAFETY: both are alive, and a request's id has no events before it is accepted.
+        checked(unsafe { (self.handle.api.rdma_migrate_id)(self.handle.raw(), channel.0.raw()) })?;
+        self.channel = channel;
+        Ok(())
+    }
+
+    pub(crate) fn channel(&self) -> &Arc<CmChannel> {
+        &self.channel
+    }
+
+    /// Not to be called while another thread destroys this id's queue pair.
+    pub(crate) fn next_event(&self) -> io::Result<Option<CmEvent>> {
+        let (api, mut raw) = (self.handle.api, null_mut());
+        // SAFETY: the channel is alive, and `raw` is written on success.
+        match checked(unsafe { (api.rdma_get_cm_event)(self.channel.0.raw(), &raw mut raw) }) {
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+            other => other?,
+        }
+        // SAFETY: the event and its data are valid until the acknowledgement, and on a connected
+        // port space `conn` is the union's member.
+        let (event, param, data) = unsafe {
+            let (event, param) = (*raw, (*raw).param.conn);
+            let data = match param.private_data.cast::<u8>() {
+                data if data.is_null() => Vec::new(),
+                data => std::slice::from_raw_parts(data, param.private_data_len.into()).to_vec(),
+            };
+            (api.rdma_ack_cm_event)(raw);
+            (event, param, data)
+        };
+        let request = match event.event {
+            ffi::RDMA_CM_EVENT_CONNECT_REQUEST => {
+                Some(Self { handle: Handle::new(api, event.id)?, channel: self.channel.clone() })
+            }
+            _ => None,
+        };
+        let reads =
+            ReadDepths { incoming: param.responder_resources, outgoing: param.initiator_depth };
+        Ok(Some(CmEvent { kind: event.event, status: event.status, data, reads, request }))
+    }
+
+    pub(crate) fn set(&self, option: CmIdOption) -> io::Result<()> {
+        let (name, mut value) = match option {
+            CmIdOption::TrafficClass(class) => (ffi::RDMA_OPTION_ID_TOS, class),
+            CmIdOption::AckTimeout(power) => (ffi::RDMA_OPTION_ID_ACK_TIMEOUT, power),
+        };
+        let (set, value) = (self.handle.api.rdma_set_option, (&raw mut value).cast());
+        // SAFETY: the id is alive, and both options are one byte.
+        checked(unsafe { set(self.handle.raw(), ffi::RDMA_OPTION_ID, name, value, 1) })
+    }
+
+    pub(crate) fn bind(&self, at: SocketAddr) -> io::Result<()> {
+        let at = SocketAddrAny::from(at);
+        // SAFETY: the id is alive, and the address is only read.
+        checked(unsafe { (self.handle.api.rdma_bind_addr)(self.handle.raw(), sockaddr(&at)) })
+    }
+
+    pub(crate) fn listen(&self) -> io::Result<()> {
+        // SAFETY: the id is alive. A backlog of 0 is the system's maximum.
+        checked(unsafe { (self.handle.api.rdma_listen)(self.handle.raw(), 0) })
+    }
+
+    pub(crate) fn resolve_addr(
+        &self,
+        from: Option<SocketAddr>,
+        to: SocketAddr,
+        ms: i32,
+    ) -> io::Result<()> {
+        let (from, to) = (from.map(SocketAddrAny::from), SocketAddrAny::from(to));
+        let from = from.as_ref().map_or(null_mut(), sockaddr);
+        // SAFETY: the id is alive, and the addresses are only read.
+        checked(unsafe {
+            (self.handle.api.rdma_resolve_addr)(self.handle.raw(), from, sockaddr(&to), ms)
+        })
+    }
+
+    pub(crate) fn resolve_route(&self, ms: i32) -> io::Result<()> {
+        // SAFETY: the id is alive.
+        checked(unsafe { (self.handle.api.rdma_resolve_route)(self.handle.raw(), ms) })
+    }
+
+    pub(crate) fn connect(&self, data: &[u8], reads: ReadDepths) -> io::Result<()> {
+        // SAFETY: the id is alive, and the data is copied during the call.
+        checked(unsafe {
+            (self.handle.api.rdma_connect)(self.handle.raw(), &mut parameters(data, reads))
+        })
+    }
+
+    pub(crate) fn accept(&self, data: &[u8], reads: ReadDepths) -> io::Result<()> {
+        // SAFETY: as in `connect`.
+        checked(unsafe {
+            (self.handle.api.rdma_accept)(self.handle.raw(), &mut parameters(data, reads))
+        })
+    }
+
+    /// If this fails, dropping the id rejects without data.
+    pub(crate) fn reject(&self, data: &[u8]) {
+        // SAFETY: as in `connect`.
+        unsafe {
+            (self.handle.api.rdma_reject)(self.handle.raw(), data.as_ptr().cast(), data.len() as u8)
+        };
+    }
+
+    /// Puts the queue pair in error and tells the peer, without waiting for its answer. If this
+    /// fails, dropping the id tells the peer.
+    pub(crate) fn disconnect(&self) {
+        // SAFETY: the id is alive.
+        unsafe { (self.handle.api.rdma_disconnect)(self.handle.raw()) };
+    }
+
+    /// The device and port, once an address has chosen them. The context lives as long as the id.
+    pub(crate) fn device(&self) -> Option<(DeviceContext, u8)> {
+        // SAFETY: the id is alive, and keeps its context open.
+        unsafe {
+            let id = self.handle.raw();
+            (!(*id).verbs.is_null()).then(|| (DeviceContext::borrowed((*id).verbs), (*id).port_num))
+        }
+    }
+
+    /// The MTU of the path that the connecting side chose, as an `IBV_MTU_*` value, if it is known.
+    pub(crate) fn path_mtu(&self) -> Option<u32> {
+        /// `offsetof(struct ibv_sa_path_rec, mtu)`.
+        const MTU_OFFSET: usize = 58;
+        // SAFETY: the id is alive, and owns `num_paths` whole records.
+        unsafe {
+            let route = (*self.handle.raw()).route;
+            (route.num_paths > 0 && !route.path_rec.is_null())
+                .then(|| route.path_rec.cast::<u8>().add(MTU_OFFSET).read().into())
+        }
+    }
+
+    /// The path that rdma_cm gives the queue pair: from the request or its answer, until the
+    /// connection begins to end.
+    pub(crate) fn path(&self) -> io::Result<ffi::ibv_qp_attr> {
+        let mut attr = ffi::ibv_qp_attr { qp_state: ffi::IBV_QPS_RTR, ..Default::default() };
+        // SAFETY: the id is alive, and the attributes and the mask are written.
+        checked(unsafe {
+            (self.handle.api.rdma_init_qp_attr)(self.handle.raw(), &raw mut attr, &mut 0)
+        })?;
+        Ok(attr)
+    }
+
+    /// The local address and the peer's, as far as they are known.
+    pub(crate) fn addresses(&self) -> [Option<SocketAddr>; 2] {
+        // SAFETY: the id is alive.
+        let route = unsafe { (*self.handle.raw()).route.addr };
+        [route.src_storage, route.dst_storage].map(|storage| {
+            let len = size_of_val(&storage) as u32;
+            // SAFETY: `storage` is initialised for all of that length.
+            unsafe { SocketAddrAny::read((&raw const storage).cast(), len) }.try_into().ok()
+        })
+    }
+}
+
+fn sockaddr(address: &SocketAddrAny) -> *mut libc::sockaddr {
+    address.as_ptr().cast_mut().cast()
+}
+
+/// Tries after the first, for a lost packet or a missing receive. 7 would mean for ever on some
+/// devices, and hide a dead peer.
+pub(crate) const RETRIES: u8 = 6;
+
+fn parameters(data: &[u8], reads: ReadDepths) -> ffi::rdma_conn_param {
+    ffi::rdma_conn_param {
+        private_data: data.as_ptr().cast(),
+        private_data_len: data.len() as u8,
+        responder_resources: reads.incoming,
+        initiator_depth: reads.outgoing,
+        retry_count: RETRIES,
+        rnr_retry_count: RETRIES,
+        ..Default::default()
+    }
+}
+
+impl Drop for CmId {
+    fn drop(&mut self) {
+        let device = self.device().map(|(context, _)| context.identity());
+        // SAFETY: its queue pair holds it alive, so that is gone; and no event is unacknowledged.
+        self.handle.destroy(|api, id| unsafe { (api.rdma_destroy_id)(id) });
+        lock(OPENED.get()).extend(device);
+    }
+}

@@ -1,0 +1,31 @@
+//! How long a call may wait: the one difference between its plain, `try_` and `_timeout` forms.
+
+use std::time::{Duration, Instant};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Timeout {
+    Zero,
+    /// Counted from when the call first has to wait, so a call that need not wait reads no clock.
+    After(Duration),
+    At(Instant),
+    Never,
+}
+
+impl Timeout {
+    /// When to give up. `None` is never.
+    pub(crate) fn deadline(&mut self) -> Option<Instant> {
+        match *self {
+            Self::Zero => Some(Instant::now()),
+            Self::After(time) => {
+                *self = Instant::now().checked_add(time).map_or(Self::Never, Self::At);
+                self.deadline()
+            }
+            Self::At(deadline) => Some(deadline),
+            Self::Never => None,
+        }
+    }
+
+    pub(crate) fn has_expired(&mut self) -> bool {
+        *self == Self::Zero || self.deadline().is_some_and(|deadline| deadline <= Instant::now())
+    }
+}

@@ -1,0 +1,352 @@
+//! The async receiving calls. Invariant: a message is consumed in the poll that hands it over, so a
+//! receive that is cancelled has consumed nothing.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use tokio::task::JoinHandle;
+
+use super::gate::Gate;
+use super::memory;
+use crate::api::{Message, MessageRef, Preview};
+use crate::conn::{Armable, EventSource, Interest, Received, Rx, TryRecv};
+use crate::error::Result;
+use crate::stats::Stats;
+use crate::timeout::Timeout;
+
+pub(super) struct Inbound {
+    pub(super) rx: Rx,
+    pub(super) gate: Gate,
+    /// Memory is being got ready for a postponed message.
+    stocking: Option<JoinHandle<()>>,
+    /// As a `Stream`, it has given its error.
+    failed: bool,
+}
+
+impl Inbound {
+    pub(super) fn new(mut rx: Rx) -> Self {
+        *rx.watch() = Default::default();
+        rx.is_slow_to_land = memory::is_slow_to_land;
+        Self { gate: Gate::new(rx.waiter.strategy()), rx, stocking: None, failed: false }
+    }
+
+    /// Repeats `receive` until it finds a message or the end.
+    #[inline]
+    pub(super) fn poll<T>(
+        &mut self,
+        context: &mut Context<'_>,
+        mut receive: impl FnMut(&mut Rx) -> Result<TryRecv<T>>,
+    ) -> Poll<Result<Option<T>>> {
+        loop {
+            if self.rx.postponed.is_some() {
+                // A child lacks the thread that this would wait for.
+                self.rx.end.common.fork_generation.check()?;
+                ready!(self.poll_stocked(context));
+            }
+            let got = self.gate.poll(context, &mut self.rx, Interest::READABLE, |rx| {
+                let got = receive(rx)?;
+                Ok((!matches!(got, TryRecv::Empty) || rx.postponed.is_some()).then_some(got))
+            });
+            match ready!(got)? {
+                TryRecv::Empty => {}
+                got => return Poll::Ready(Ok(got.message())),
+            }
+        }
+    }
+
+    #[cold]
+    fn poll_stocked(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        let Some(len) = self.rx.postponed else { return Poll::Ready(()) };
+        let stocking = self.stocking.get_or_insert_with(|| memory::stock(&self.rx.end, len));
+        Pin::new(stocking).poll(context).map(|_| self.stocking = None)
+    }
+
+    #[inline]
+    pub(super) fn poll_take(
+        &mut self,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<Option<Received>>> {
+        self.poll(context, |rx| rx.take(Timeout::Zero))
+    }
+
+    pub(super) fn poll_urgent(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
+        self.rx.end.common.fork_generation.check()?;
+        self.gate.poll(context, &mut self.rx, Interest::URGENT, |rx| {
+            Ok((!rx.ready(Interest::URGENT).is_empty()).then_some(()))
+        })
+    }
+}
+
+/// The calls that every type with an `inbound` field has.
+macro_rules! async_receiving_calls {
+    () => {
+        /// Waits for the next message, and gives it to keep, as the blocking
+        /// [`recv`](crate::Receiver::recv) does. `None` means that the peer has finished.
+        ///
+        /// Cancel safe: a receive that is cancelled has consumed nothing.
+        ///
+        /// # Errors
+        /// As for the blocking `recv`. After [`ResourceLimit`](crate::ErrorKind::ResourceLimit) the
+        /// connection works and the message waits, so pause and receive again.
+        #[inline]
+        pub async fn recv(&mut self) -> crate::Result<Option<Message>> {
+            poll_fn(|context| self.poll_recv(context)).await
+        }
+
+        /// Like [`recv`](Self::recv), but never waits.
+        ///
+        /// # Errors
+        /// As for `recv`.
+        #[inline]
+        pub fn try_recv(&mut self) -> crate::Result<TryRecv<Message>> {
+            Message::take(&mut self.inbound.rx, Timeout::Zero)
+        }
+
+        /// Like [`recv`](Self::recv), but waits for at most `timeout`. Cancel safe.
+        ///
+        /// # Errors
+        /// As for `recv`, and [`TimedOut`](crate::ErrorKind::TimedOut).
+        pub async fn recv_timeout(&mut self, timeout: Duration) -> crate::Result<Option<Message>> {
+            super::within(timeout, self.recv()).await
+        }
+
+        /// [`recv`](Self::recv), for a future of one's own. Only the last waker is woken.
+        #[inline]
+        pub fn poll_recv(
+            &mut self,
+            context: &mut Context<'_>,
+        ) -> Poll<crate::Result<Option<Message>>> {
+            self.inbound.poll(context, |rx| Message::take(rx, Timeout::Zero))
+        }
+
+        /// Waits for the next message, and lends it where it landed, with no copy. Cancel safe.
+        ///
+        /// # Errors
+        /// As for [`recv`](Self::recv).
+        #[inline]
+        pub async fn recv_ref(&mut self) -> crate::Result<Option<MessageRef<'_>>> {
+            let taken = poll_fn(|context| self.inbound.poll_take(context)).await?;
+            Ok(taken.map(|taken| MessageRef::new(&mut self.inbound.rx, taken)))
+        }
+
+        /// Like [`recv_ref`](Self::recv_ref), but never waits.
+        ///
+        /// # Errors
+        /// As for [`recv`](Self::recv).
+        #[inline]
+        pub fn try_recv_ref(&mut self) -> crate::Result<TryRecv<MessageRef<'_>>> {
+            MessageRef::take(&mut self.inbound.rx, Timeout::Zero)
+        }
+
+        /// Like [`recv_ref`](Self::recv_ref), but waits for at most `timeout`. Cancel safe.
+        ///
+        /// # Errors
+        /// As for [`recv_timeout`](Self::recv_timeout).
+        pub async fn recv_ref_timeout(
+            &mut self,
+            timeout: Duration,
+        ) -> crate::Result<Option<MessageRef<'_>>> {
+            super::within(timeout, self.recv_ref()).await
+        }
+
+        /// [`recv_ref`](Self::recv_ref), for a future of one's own. Only the last waker is woken.
+        #[inline]
+        pub fn poll_recv_ref(
+            &mut self,
+            context: &mut Context<'_>,
+        ) -> Poll<crate::Result<Option<MessageRef<'_>>>> {
+            let taken = ready!(self.inbound.poll_take(context))?;
+            Poll::Ready(Ok(taken.map(|taken| MessageRef::new(&mut self.inbound.rx, taken))))
+        }
+
+        /// Waits for a message, then lends `each` all that have come, as the blocking
+        /// [`drain`](crate::Receiver::drain) does. Cancel safe: it does not wait once it has begun.
+        ///
+        /// # Errors
+        /// As for [`recv`](Self::recv).
+        #[inline]
+        pub async fn drain(&mut self, mut each: impl FnMut(&[u8])) -> crate::Result<Option<usize>> {
+            poll_fn(|context| self.inbound.poll(context, |rx| rx.drain(Timeout::Zero, &mut each)))
+                .await
+        }
+
+        /// Like [`drain`](Self::drain), but never waits.
+        ///
+        /// # Errors
+        /// As for [`recv`](Self::recv).
+        #[inline]
+        pub fn try_drain(&mut self, each: impl FnMut(&[u8])) -> crate::Result<TryRecv<usize>> {
+            self.inbound.rx.drain(Timeout::Zero, each)
+        }
+
+        /// Like [`drain`](Self::drain), but waits for at most `timeout`. Cancel safe.
+        ///
+        /// # Errors
+        /// As for `drain`, and [`TimedOut`](crate::ErrorKind::TimedOut).
+        pub async fn drain_timeout(
+            &mut self,
+            timeout: Duration,
+            each: impl FnMut(&[u8]),
+        ) -> crate::Result<Option<usize>> {
+            super::within(timeout, self.drain(each)).await
+        }
+
+        /// Waits for the next message's header and length, and consumes nothing. Cancel safe.
+        ///
+        /// # Errors
+        /// As for [`recv`](Self::recv).
+        pub async fn peek(&mut self) -> crate::Result<Option<Preview<'_>>> {
+            let look = |rx: &mut crate::conn::Rx| Ok(rx.peek(Timeout::Zero)?.map(drop));
+            poll_fn(|context| self.inbound.poll(context, look)).await?;
+            self.try_peek()?.waited()
+        }
+
+        /// Like [`peek`](Self::peek), but never waits.
+        ///
+        /// # Errors
+        /// As for [`recv`](Self::recv).
+        pub fn try_peek(&mut self) -> crate::Result<TryRecv<Preview<'_>>> {
+            Preview::take(&mut self.inbound.rx, Timeout::Zero)
+        }
+
+        /// Like [`peek`](Self::peek), but waits for at most `timeout`. Cancel safe.
+        ///
+        /// # Errors
+        /// As for `peek`, and [`TimedOut`](crate::ErrorKind::TimedOut).
+        pub async fn peek_timeout(
+            &mut self,
+            timeout: Duration,
+        ) -> crate::Result<Option<Preview<'_>>> {
+            super::within(timeout, self.peek()).await
+        }
+
+        /// Has the message that [`peek`](Self::peek) showed land in `buf`. It never waits.
+        ///
+        /// # Errors
+        /// As for the blocking [`land_in`](crate::Receiver::land_in).
+        pub fn land_in(
+            &mut self,
+            buf: crate::Buf,
+        ) -> crate::Result<(), crate::Returned<crate::Buf>> {
+            self.inbound.rx.land_in(buf)
+        }
+
+        /// Takes back the buffer that [`land_in`](Self::land_in) was given, as the blocking
+        /// [`take_landing`](crate::Receiver::take_landing) does. It never waits.
+        pub fn take_landing(&mut self) -> Option<crate::Buf> {
+            self.inbound.rx.take_landing()
+        }
+
+        /// Whether a big message's payload is still on its way; see the blocking
+        /// [`is_arriving`](crate::Receiver::is_arriving).
+        pub fn is_arriving(&self) -> bool {
+            self.inbound.rx.end.is_arriving()
+        }
+
+        /// Sleeps through ordinary messages, as the blocking
+        /// [`wait_urgent`](crate::Receiver::wait_urgent) does. Cancel safe: it consumes nothing.
+        ///
+        /// # Errors
+        /// [`Forked`](crate::ErrorKind::Forked), or if its runtime has shut down. The connection's own
+        /// end is left to the next receive.
+        pub async fn wait_urgent(&mut self) -> crate::Result<()> {
+            poll_fn(|context| self.inbound.poll_urgent(context)).await
+        }
+
+        /// Like [`wait_urgent`](Self::wait_urgent), but waits for at most `timeout`. Cancel safe.
+        ///
+        /// # Errors
+        /// As for `wait_urgent`, and [`TimedOut`](crate::ErrorKind::TimedOut).
+        pub async fn wait_urgent_timeout(&mut self, timeout: Duration) -> crate::Result<()> {
+            super::within(timeout, self.wait_urgent()).await
+        }
+    };
+}
+
+/// The calls that a whole connection takes from its sending half.
+macro_rules! half_calls {
+    () => {
+        /// The pool that this connection's big messages land in.
+        pub fn pool(&self) -> &crate::Pool {
+            &self.inbound.rx.end.common.pool
+        }
+
+        /// What the two ends agreed on, and the path that they use.
+        pub fn info(&self) -> &crate::Info {
+            &self.inbound.rx.end.info
+        }
+
+        /// This half's counters.
+        pub fn stats(&self) -> Stats {
+            self.inbound.rx.add_stats(Stats::default())
+        }
+    };
+}
+
+macro_rules! stream {
+    ($($handle:ty),*) => {$(
+        /// It ends when the peer has finished. A failure is its last item, except for
+        /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit), after which the message still waits.
+        impl futures_core::Stream for $handle {
+            type Item = crate::Result<Message>;
+
+            fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+                if self.inbound.failed {
+                    return Poll::Ready(None);
+                }
+                let received = ready!(self.poll_recv(context));
+                self.inbound.failed = received.as_ref().is_err_and(|error| !self.inbound.rx.can_retry(error));
+                Poll::Ready(received.transpose())
+            }
+        }
+    )*};
+}
+
+/// The receiving half of a [`Connection`](super::Connection). Dropping it discards what is unread.
+pub struct Receiver {
+    pub(super) inbound: Inbound,
+}
+
+impl Receiver {
+    async_receiving_calls!();
+    half_calls!();
+
+    /// Ends both directions at once; see [`Connection::abort`](crate::Connection::abort).
+    pub fn abort(self) {
+        self.inbound.rx.end.abort();
+    }
+}
+
+impl From<crate::Receiver> for Receiver {
+    fn from(receiver: crate::Receiver) -> Self {
+        Self { inbound: Inbound::new(receiver.rx) }
+    }
+}
+
+/// The receiving half of a [`Connection`](super::Connection), lent by
+/// [`split`](super::Connection::split). Dropping it does nothing.
+pub struct ReceiveHalf<'a> {
+    pub(super) inbound: &'a mut Inbound,
+}
+
+impl ReceiveHalf<'_> {
+    async_receiving_calls!();
+    half_calls!();
+}
+
+stream!(Receiver, ReceiveHalf<'_>);
+
+impl fmt::Debug for Receiver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Receiver").field(&self.info().peer_addr).finish()
+    }
+}
+
+impl fmt::Debug for ReceiveHalf<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ReceiveHalf").field(&self.inbound.rx.end.info.peer_addr).finish()
+    }
+}
