@@ -1,13 +1,15 @@
 //! Sleep and wake over one shared word.
 //!
-//! The sleeper stores its flag, fences, then looks for work. The waker stores the work, fences, then
-//! looks at the flag. The two fences are in one total order, so at least one of them sees the
-//! other's store: either the sleeper stays up, or the waker rings.
+//! The sleeper stores its flag, fences, then checks for work. The waker stores the work, fences,
+//! then loads the flag. The two fences are in one total order, so at least one side sees the
+//! other's store: either the sleeper stays awake, or the waker wakes it.
 
 use core::sync::atomic::Ordering::Relaxed;
 
 use crate::Memory;
 
+// The bits of a bell's word, which is zero while nobody sleeps. Both processes read them, so they
+// are part of the shared-memory format.
 const BLOCKED: u64 = 1;
 const POLLING: u64 = 2;
 const URGENT_ONLY: u64 = 4;
@@ -15,18 +17,18 @@ const URGENT_ONLY: u64 = 4;
 /// How a sleeper must be woken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sleep {
-    /// It is inside a blocking call, and waits on the word itself.
+    /// The sleeper is inside a blocking call, and waits on the word itself, as a futex.
     Blocked,
-    /// It waits on a descriptor.
+    /// The sleeper waits on a file descriptor.
     Polling,
 }
 
 /// What a sleeper wants to be woken for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WakeOn {
-    /// Any news.
+    /// Any event.
     Anything,
-    /// Urgent news alone.
+    /// Urgent events only.
     Urgent,
 }
 
@@ -40,18 +42,25 @@ impl Bell {
         Self(offset)
     }
 
-    /// Where its word is.
+    /// The offset of the bell's word.
     pub const fn offset(self) -> usize {
         self.0
     }
 
     /// What the word holds while a sleeper is armed in this way.
     pub const fn word(sleep: Sleep, wake_on: WakeOn) -> u32 {
-        let how = if matches!(sleep, Sleep::Blocked) { BLOCKED } else { POLLING };
-        (if matches!(wake_on, WakeOn::Urgent) { how | URGENT_ONLY } else { how }) as u32
+        let sleep_bit = match sleep {
+            Sleep::Blocked => BLOCKED,
+            Sleep::Polling => POLLING,
+        };
+        let urgent_bit = match wake_on {
+            WakeOn::Anything => 0,
+            WakeOn::Urgent => URGENT_ONLY,
+        };
+        (sleep_bit | urgent_bit) as u32
     }
 
-    /// Asks to be woken. The caller must look for work once more before it sleeps.
+    /// Asks to be woken. The caller must check for work once more before it sleeps.
     pub fn arm(self, memory: &impl Memory, sleep: Sleep, wake_on: WakeOn) {
         memory.store(self.0, Self::word(sleep, wake_on).into(), Relaxed);
         // Pairs with the fence in `ring`.
@@ -63,7 +72,8 @@ impl Bell {
         memory.store(self.0, 0, Relaxed);
     }
 
-    /// To be called after storing news. Returns how to wake the sleeper, once for each `arm`.
+    /// Call this after storing work for the sleeper. Returns how to wake the sleeper, at most once
+    /// for each `arm`.
     #[inline]
     pub fn ring(self, memory: &impl Memory, urgent: bool) -> Option<Sleep> {
         // Pairs with the fence in `arm`.

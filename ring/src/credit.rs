@@ -1,28 +1,38 @@
-//! Credits for a link on which every post uses up one of the peer's posted receives.
+//! Credit-based flow control for an RDMA queue pair, where every post consumes one of the peer's
+//! posted receives.
 //!
-//! Invariant: a post always finds a receive. *Data* posts spend credits. *Control* posts spend
-//! none and earn none; they land in a fixed reserve of extra receives. The reserve suffices because
-//! a control post is either made once per connection, or repays a fixed share of what the peer had
-//! outstanding, and the peer reposts a control receive before it sends anything more.
+//! Invariant: a post always finds a receive. *Data* posts spend credits. *Control* posts spend no
+//! credit and earn none; they consume a fixed reserve of extra receives. The reserve suffices
+//! because a control post is either made once per connection, or returns a fixed share of the
+//! credits that the peer has spent, and the peer reposts a control receive before it sends anything
+//! more.
 
 use core::ops::BitOr;
 
 /// Ring credit is counted in 64ths of the ring, so a whole ring fits in 7 bits.
 const RING_UNITS: usize = 64;
 
-/// The sizes that follow from the number of receives that two ends agreed on.
+// The credit fields of an `Immediate`: the largest value of each, and its lowest bit.
+const RING_MASK: u32 = 0x7f;
+const RECEIVES_MASK: u32 = 0x3ff;
+const DESCRIPTORS_MASK: u32 = 0x3f;
+const RECEIVES_SHIFT: u32 = 7;
+const DESCRIPTORS_SHIFT: u32 = 17;
+
+/// The limits that follow from the number of receives that two ends agreed on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CreditLimits {
     receives: u32,
 }
 
 impl CreditLimits {
-    /// The fewest receives for which a quarter held back still leaves the sender room.
+    /// The fewest receives. The receiver may hold back a quarter of the credits, and this many
+    /// still leave the sender room.
     pub const MIN_RECEIVES: u32 = 8;
-    /// The most, which keeps a credit within its 10 bits.
+    /// The most receives, so that a credit for all of them fits its 10 bits in an [`Immediate`].
     pub const MAX_RECEIVES: u32 = 512;
 
-    /// The budget nearest to `receives`.
+    /// The limits for `receives`, clamped to the valid range.
     pub fn new(receives: u32) -> Self {
         Self { receives: receives.clamp(Self::MIN_RECEIVES, Self::MAX_RECEIVES) }
     }
@@ -38,15 +48,16 @@ impl CreditLimits {
         (self.receives / 6).clamp(2, 32)
     }
 
-    /// Receives to post beyond [`receives`](Self::receives): eight for the eighths of the ring if
-    /// there is one, four for the quarters of the receives, one per descriptor, and one each for
-    /// finish, stop and report-stalls.
+    /// Receives to post beyond [`receives`](Self::receives), one for each control post that can be
+    /// in flight: eight that each return an eighth of the ring (if there is a ring), four that each
+    /// return a quarter of the receives, one per descriptor, and one each for [`Flags::FINISH`],
+    /// [`Flags::STOP`] and [`Flags::REPORT_STALLS`].
     pub fn reserve(self, has_ring: bool) -> u32 {
         8 * u32::from(has_ring) + 4 + self.descriptors() + 3
     }
 }
 
-/// What one end gives back to the other.
+/// The credits that one end returns to the other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Credit {
     /// Ring space, in 64ths of the ring.
@@ -65,7 +76,7 @@ impl Credit {
     }
 }
 
-/// The flags of a [`Immediate`].
+/// The flags of an [`Immediate`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Flags(u32);
 
@@ -101,51 +112,57 @@ impl BitOr for Flags {
     }
 }
 
-/// The 32 bits that go with every post: ring credit in bits 0 to 6, receives in 7 to 16,
-/// descriptors in 17 to 22, and flags in 23 to 28.
+/// The 32 bits of immediate data that go with every post: ring credit in bits 0 to 6, receives in 7
+/// to 16, descriptors in 17 to 22, and flags in 23 to 28.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Immediate(u32);
 
 impl Immediate {
-    const CREDIT: u32 = (1 << 23) - 1;
+    /// The three credit fields together.
+    const CREDIT_MASK: u32 = (1 << 23) - 1;
+    /// The bits from this one up are reserved.
+    const RESERVED_SHIFT: u32 = 29;
 
-    /// Packs a notice.
+    /// Packs `credit` and `flags`.
     #[inline]
     pub fn new(credit: Credit, flags: Flags) -> Self {
-        debug_assert!(credit.ring < 1 << 7 && credit.receives < 1 << 10 && credit.descriptors < 64);
-        Self(credit.ring | credit.receives << 7 | credit.descriptors << 17 | flags.0)
+        let Credit { ring, receives, descriptors } = credit;
+        debug_assert!(
+            ring <= RING_MASK && receives <= RECEIVES_MASK && descriptors <= DESCRIPTORS_MASK
+        );
+        Self(ring | receives << RECEIVES_SHIFT | descriptors << DESCRIPTORS_SHIFT | flags.0)
     }
 
-    /// The notice in `bits`, or `None` if a reserved bit is set.
+    /// The immediate in `bits`, or `None` if a reserved bit is set.
     #[inline]
     pub fn from_bits(bits: u32) -> Option<Self> {
-        (bits >> 29 == 0).then_some(Self(bits))
+        (bits >> Self::RESERVED_SHIFT == 0).then_some(Self(bits))
     }
 
-    /// The notice as it travels.
+    /// The bits that go on the wire.
     #[inline]
     pub fn bits(self) -> u32 {
         self.0
     }
 
-    /// What it gives back, if anything.
+    /// The credits that this immediate returns, if any.
     #[inline]
     pub fn credit(self) -> Option<Credit> {
-        (self.0 & Self::CREDIT != 0).then_some(Credit {
-            ring: self.0 & 0x7f,
-            receives: self.0 >> 7 & 0x3ff,
-            descriptors: self.0 >> 17 & 0x3f,
+        (self.0 & Self::CREDIT_MASK != 0).then_some(Credit {
+            ring: self.0 & RING_MASK,
+            receives: self.0 >> RECEIVES_SHIFT & RECEIVES_MASK,
+            descriptors: self.0 >> DESCRIPTORS_SHIFT & DESCRIPTORS_MASK,
         })
     }
 
-    /// Its flags.
+    /// The flags of this immediate.
     #[inline]
     pub fn flags(self) -> Flags {
-        Flags(self.0 & !Self::CREDIT)
+        Flags(self.0 & !Self::CREDIT_MASK)
     }
 }
 
-/// What this end has finished with and not yet told the peer.
+/// The credits that this end has freed and not yet returned to the peer.
 #[derive(Debug)]
 pub struct PendingCredits {
     /// Ring bytes read or skipped.
@@ -154,23 +171,25 @@ pub struct PendingCredits {
     pub receives: u32,
     /// Descriptors whose payload has been read.
     pub descriptors: u32,
+    /// The base-2 logarithm of the bytes in one unit of ring credit.
     unit_shift: u32,
+    /// A quarter of the agreed receives. That many pending are worth a control post.
     receive_quarter: u32,
 }
 
 impl PendingCredits {
-    /// No debts, for a ring whose size is a power of two.
-    pub fn new(ring_size: usize, budget: CreditLimits) -> Self {
+    /// No pending credits, for a ring whose size is a power of two.
+    pub fn new(ring_size: usize, limits: CreditLimits) -> Self {
         Self {
             bytes: 0,
             receives: 0,
             descriptors: 0,
             unit_shift: (ring_size / RING_UNITS).ilog2(),
-            receive_quarter: budget.receives.div_ceil(4),
+            receive_quarter: limits.receives.div_ceil(4),
         }
     }
 
-    /// Whether they are worth a control post of their own.
+    /// Whether the pending credits are worth a control post of their own.
     #[inline]
     pub fn are_due(&self) -> bool {
         self.bytes >> self.unit_shift >= RING_UNITS as u64 / 8
@@ -178,16 +197,19 @@ impl PendingCredits {
             || self.descriptors > 0
     }
 
-    /// Takes all that a notice can carry. A peer that overspent gets no more than the fields hold.
+    /// Takes as many credits as an [`Immediate`] can carry. Only a peer that overspent can have
+    /// more pending than the fields hold, and the excess stays pending.
     #[inline]
     pub fn repay(&mut self) -> Credit {
-        if self.bytes >> self.unit_shift | u64::from(self.receives | self.descriptors) == 0 {
+        let ring_units = self.bytes >> self.unit_shift;
+        // One branch tests all three for zero.
+        if ring_units | u64::from(self.receives | self.descriptors) == 0 {
             return Credit::default();
         }
         let credit = Credit {
-            ring: (self.bytes >> self.unit_shift).min(0x7f) as u32,
-            receives: self.receives.min(0x3ff),
-            descriptors: self.descriptors.min(0x3f),
+            ring: ring_units.min(RING_MASK.into()) as u32,
+            receives: self.receives.min(RECEIVES_MASK),
+            descriptors: self.descriptors.min(DESCRIPTORS_MASK),
         };
         self.bytes -= u64::from(credit.ring) << self.unit_shift;
         self.receives -= credit.receives;

@@ -7,6 +7,7 @@ pub const HEADER_LEN: usize = 8;
 /// have the alignment of any primitive type.
 pub const FRAME_ALIGN: usize = 16;
 
+/// The urgent flag in a [`Header`], just above the kind.
 const URGENT: u64 = 1 << 40;
 
 /// The bytes that a frame with `len` bytes of payload takes.
@@ -20,18 +21,18 @@ pub const fn frame_size(len: usize) -> usize {
 pub enum Kind {
     /// A whole message.
     Data = 1,
-    /// A record that says where a message lies.
+    /// A descriptor: a record that says where the payload of a large message is.
     Descriptor = 2,
     /// Nothing: the next frame is at the start of the ring.
     Pad = 3,
     /// The sender has finished, and no message follows.
     Finish = 4,
-    /// The sender's own receiver has gone.
+    /// The receiving half of the end that sent this frame has gone.
     Stop = 5,
 }
 
 /// A frame header: the payload's length in bits 0 to 31, the kind in bits 32 to 39, and the urgent
-/// mark in bit 40. No valid header is zero, so zero can mean "not written yet".
+/// flag in bit 40. No valid header is zero, so zero can mean "not written yet".
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header(u64);
 
@@ -49,7 +50,8 @@ impl Header {
         if urgent { Self(self.0 | URGENT) } else { self }
     }
 
-    /// Takes a word from memory as it is. [`kind`](Self::kind) tells whether it is valid.
+    /// Wraps a word from memory, unchecked. [`kind`](Self::kind) tells whether it is a valid
+    /// header.
     #[inline]
     pub const fn from_word(word: u64) -> Self {
         Self(word)

@@ -1,23 +1,23 @@
 //! Frames, cursors and credits for [Ringway](https://docs.rs/ringway)'s message rings.
 //!
 //! This crate is the protocol alone: it does no I/O, reads no clock and holds no `unsafe`. It works
-//! on offsets into a [`Memory`] that it is lent, so the same code runs over shared pages, over a
-//! registered mirror, and under a model checker. Applications use `ringway`: this crate is a part of it,
-//! and its API may change in any release.
+//! on offsets into a [`Memory`] that the caller provides, so the same code runs over shared pages,
+//! over memory registered for RDMA, and under a model checker. Applications use `ringway`: this
+//! crate is internal to it, and this API may change in any release.
 //!
 //! | Item | Its job |
 //! |---|---|
 //! | [`Header`] | The word in front of every payload |
 //! | [`Writer`], [`Reader`] | Cursors over one contiguous window of frames |
 //! | [`Space`] | Which part of a ring the writer may use next |
-//! | [`CreditLimits`], [`Immediate`], [`PendingCredits`] | Credits, as they ride in an RDMA immediate |
+//! | [`CreditLimits`], [`Immediate`], [`PendingCredits`] | Credits, as an RDMA immediate carries them |
 //! | [`Bell`] | Sleep and wake between two processes |
 //! | [`Sleepers`] | Sleep and wake between two halves that share one completion queue |
 #![no_std]
 #![forbid(unsafe_code)]
 
-// It stands here because the crates that need Linux build on this one: they are never compiled, and
-// this is the only error.
+// The check is in this crate because the crates that need Linux depend on it. On another platform
+// they are never compiled, and this is the only error that the user sees.
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
 compile_error!("Ringway runs on 64-bit little-endian Linux only, such as x86-64 and aarch64");
 
@@ -39,7 +39,7 @@ pub use sleepers::{Completions, Half, Sleepers, Wakeups};
 pub use space::{InvalidPosition, Space};
 pub use writer::Writer;
 
-/// Atomic 8-byte words at byte offsets. Another party may write them at any time.
+/// Atomic 8-byte words at byte offsets. The peer may write them at any time.
 pub trait Memory {
     /// Loads the word at `offset`.
     fn load(&self, offset: usize, order: Ordering) -> u64;

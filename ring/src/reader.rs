@@ -1,5 +1,7 @@
-//! The reader's cursor. Invariant: whatever the memory holds, every range handed out lies inside
-//! the window. Each header is loaded once, and only that copy is used.
+//! The reader's cursor.
+//!
+//! Invariant: whatever the memory holds, every range that is returned lies inside the window. Each
+//! header is loaded once, and only that copy is used.
 
 use core::ops::Range;
 use core::sync::atomic::Ordering::Acquire;
@@ -11,7 +13,8 @@ use crate::{FRAME_ALIGN, HEADER_LEN, Header, Kind, Memory};
 pub enum Look {
     /// A whole frame.
     Frame(Kind, Header),
-    /// The pause or the end of the window: time to give space back and move the window on.
+    /// The cursor is at the end of the stride or of the window. The caller should release the space
+    /// that has been read, and call [`Reader::open`] again.
     Pause,
     /// A zero word: in a polled ring, nothing yet.
     Blank,
@@ -24,8 +27,11 @@ pub enum Look {
 /// Walks the frames in a window of memory.
 #[derive(Clone, Debug)]
 pub struct Reader {
+    /// The offset of the next frame.
     at: usize,
+    /// The offset from which `look` returns `Look::Pause`. It is at most `end`.
     pause: usize,
+    /// The end of the window.
     end: usize,
     /// The longest payload that `take_data` takes. It fits the header's 32 bits.
     longest: u64,
@@ -44,7 +50,8 @@ impl Reader {
         Self { at: 0, pause: 0, end: 0, longest: longest.into() }
     }
 
-    /// Moves to `window`, less any odd bytes at its end, and pauses after `stride` bytes of it.
+    /// Moves to `window`, whose end is rounded down to a frame boundary. The reader pauses after
+    /// `stride` bytes of the window.
     #[inline]
     pub fn open(&mut self, window: Range<usize>, stride: usize) {
         debug_assert!(window.start.is_multiple_of(FRAME_ALIGN) && window.start <= window.end);
@@ -71,19 +78,23 @@ impl Reader {
         self.at < self.pause && memory.load(self.at, Acquire) == 0
     }
 
-    /// Takes the next frame if it is an ordinary message, and returns its payload's place. The
-    /// caller turns to [`look`](Self::look) for all else.
+    /// The fast path: takes the next frame if it is an ordinary message, and returns the range of
+    /// its payload. After `None`, [`look`](Self::look) tells what is at the cursor.
     #[inline]
     pub fn take_data(&mut self, memory: &impl Memory) -> Option<Range<usize>> {
         if self.at >= self.pause {
             return None;
         }
-        // Pairs with the release store in `Writer`.
+        // Pairs with the release stores in `Writer::seal` and `Writer::terminate`.
         let header = Header::from_word(memory.load(self.at, Acquire));
         // One comparison checks the kind, the flags and the length: any other upper half leaves a
         // difference of 2^32 or more.
-        let plain = header.word() ^ Header::new(Kind::Data, 0).word() <= self.longest;
-        (plain && self.at + header.size() <= self.end).then(|| self.advance(header))
+        let is_plain = header.word() ^ Header::new(Kind::Data, 0).word() <= self.longest;
+        if is_plain && self.at + header.size() <= self.end {
+            Some(self.advance(header))
+        } else {
+            None
+        }
     }
 
     /// Examines the cursor without moving it.
@@ -92,7 +103,7 @@ impl Reader {
         if self.at >= self.pause {
             return Look::Pause;
         }
-        // Pairs with the release store in `Writer`.
+        // Pairs with the release stores in `Writer::seal` and `Writer::terminate`.
         let header = Header::from_word(memory.load(self.at, Acquire));
         match header.kind() {
             None if header.word() == 0 => Look::Blank,
@@ -102,7 +113,7 @@ impl Reader {
         }
     }
 
-    /// Steps over the frame that [`look`](Self::look) found, and returns its payload's place.
+    /// Steps over the frame that [`look`](Self::look) found, and returns its payload's range.
     #[inline]
     pub fn advance(&mut self, header: Header) -> Range<usize> {
         let payload = self.at + HEADER_LEN;

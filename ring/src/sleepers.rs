@@ -1,8 +1,10 @@
 //! Sleep and wake for two halves that share one completion queue.
 //!
-//! A half sleeps on the queue's channel and on a signal of its own. All calls are made under one
-//! lock. Invariant: while a half is listed, the queue is armed or an event waits in the channel; and
-//! whoever reaps that half's news signals it.
+//! A half sleeps on the completion channel and on an eventfd of its own. All calls are made under
+//! one lock.
+//!
+//! Invariant: while a half is armed, either the completion queue is armed or an event waits in the
+//! channel. Whoever polls a completion for a sleeping half writes that half's eventfd.
 
 use crate::WakeOn;
 
@@ -15,75 +17,87 @@ pub enum Half {
     Receive = 1,
 }
 
-/// Whom the completions of one reaping concern.
+/// Which halves to wake, after one poll of the completion queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Wakeups {
-    /// The sending half may be able to go on.
+    /// The sending half may be able to make progress.
     pub send: bool,
-    /// Something came for the receiving half.
+    /// Something arrived for the receiving half.
     pub receive: bool,
-    /// It must wake even a half that wishes for urgent news alone.
+    /// Wake even a half that sleeps with [`WakeOn::Urgent`].
     pub urgent: bool,
 }
 
 impl Wakeups {
-    /// News that wakes everyone, such as the end of the connection.
+    /// Wakes every sleeper, as the end of the connection must.
     pub const ALL: Self = Self { send: true, receive: true, urgent: true };
 }
 
-/// A completion queue, its channel, and the two signals.
+/// A completion queue, its completion channel, and the eventfd of each half.
 pub trait Completions {
-    /// Empties the channel.
+    /// Empties the completion channel.
     fn take_events(&mut self);
-    /// Asks for one event at the next completion. Those already in the queue raise none.
+    /// Arms the queue for one event at the next completion, as `ibv_req_notify_cq` does.
+    /// Completions that are already in the queue raise no event.
     fn request_event(&mut self, wake_on: WakeOn);
-    /// Empties the queue, and records what it held for both halves.
+    /// Polls the queue until it is empty, and records the completions of both halves.
     fn reap(&mut self) -> Wakeups;
-    /// Raises or clears a half's own signal.
+    /// Makes the eventfd of `half` readable if `raised` is true, and clears it otherwise.
     fn signal(&mut self, half: Half, raised: bool);
 }
 
-/// Who is asleep, and whose signal is raised.
+/// Which halves are asleep, and whose eventfd is readable.
 #[derive(Debug, Default)]
 pub struct Sleepers {
+    /// For each `Half`: what it is armed for, or `None` while it is awake.
     wake_on: [Option<WakeOn>; 2],
+    /// For each `Half`: whether its eventfd has been written and not yet cleared.
     raised: [bool; 2],
 }
 
 impl Sleepers {
-    /// Lists `half` as asleep. The caller must look for work once more before it sleeps.
+    /// Records that `half` is about to sleep. The caller must check for work once more before it
+    /// sleeps.
     pub fn arm(&mut self, queue: &mut impl Completions, half: Half, wake_on: WakeOn) {
-        if core::mem::take(&mut self.raised[half as usize]) {
+        if self.raised[half as usize] {
+            self.raised[half as usize] = false;
             queue.signal(half, false);
         }
         self.wake_on[half as usize] = Some(wake_on);
-        // The event may have been the other half's, so the new request must serve it too.
+        // An event taken here may have been meant for the other half, so the queue is armed again
+        // for what either half wants.
         queue.take_events();
-        let anything = self.wake_on.contains(&Some(WakeOn::Anything));
-        queue.request_event(if anything { WakeOn::Anything } else { WakeOn::Urgent });
+        let wants_anything = self.wake_on.contains(&Some(WakeOn::Anything));
+        queue.request_event(if wants_anything { WakeOn::Anything } else { WakeOn::Urgent });
         self.reap(queue, Some(half));
     }
 
-    /// Takes `half` off the list.
+    /// Records that `half` is awake.
     pub fn disarm(&mut self, half: Half) {
         self.wake_on[half as usize] = None;
     }
 
-    /// Reaps for both halves, and wakes those that sleep, except the one that calls.
+    /// Polls the completion queue for both halves, and wakes those that sleep, except `caller`.
     #[inline]
     pub fn reap(&mut self, queue: &mut impl Completions, caller: Option<Half>) {
-        let news = queue.reap();
+        let wakeups = queue.reap();
         if self.wake_on != [None, None] {
-            self.announce(queue, news, caller);
+            self.announce(queue, wakeups, caller);
         }
     }
 
-    /// Wakes the sleepers whom `news` concerns, except the one that calls.
+    /// Wakes the sleeping halves that `wakeups` names, except `caller`.
     #[cold]
-    pub fn announce(&mut self, queue: &mut impl Completions, news: Wakeups, caller: Option<Half>) {
-        for (half, concerned) in [(Half::Send, news.send), (Half::Receive, news.receive)] {
+    pub fn announce(
+        &mut self,
+        queue: &mut impl Completions,
+        wakeups: Wakeups,
+        caller: Option<Half>,
+    ) {
+        for (half, has_work) in [(Half::Send, wakeups.send), (Half::Receive, wakeups.receive)] {
             let Some(wake_on) = self.wake_on[half as usize] else { continue };
-            if concerned && caller != Some(half) && (news.urgent || wake_on == WakeOn::Anything) {
+            let is_wanted = wakeups.urgent || wake_on == WakeOn::Anything;
+            if has_work && caller != Some(half) && is_wanted {
                 self.disarm(half);
                 self.raised[half as usize] = true;
                 queue.signal(half, true);

@@ -1,11 +1,13 @@
-//! The writer's account of a ring. Invariant: a window never covers bytes that have not been freed.
+//! The free space of a ring, as the writer knows it.
+//!
+//! Invariant: a window never covers bytes that the reader has not freed.
 //!
 //! A *position* counts bytes since the ring was made, skipped ones included. An *offset* is a
 //! position modulo the ring's size.
 
 use crate::{FRAME_ALIGN, Writer};
 
-/// The other side gave back more than it was given.
+/// The reader reported a position that it cannot have reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct InvalidPosition;
 
@@ -17,16 +19,18 @@ pub struct Space {
     guard: usize,
     /// The position of offset 0 in this lap.
     lap: u64,
+    /// The position before which all bytes may be written again.
     freed: u64,
 }
 
 impl Space {
-    /// A ring whose reader polls it, so the writer must always own the next header.
+    /// A ring whose reader polls the next header, as on shared memory. The writer must be able to
+    /// zero that header, so room for it is kept free after every window.
     pub fn polled(size: usize) -> Self {
         Self { guard: FRAME_ALIGN, ..Self::carried(size) }
     }
 
-    /// A ring whose bytes are carried to a reader that is told how many came.
+    /// A ring whose bytes are transferred to a reader that is told how many arrived, as on RDMA.
     pub fn carried(size: usize) -> Self {
         Self { size, guard: 0, lap: 0, freed: 0 }
     }
@@ -43,8 +47,8 @@ impl Space {
     /// If the position goes back, or past what was written, or is no frame boundary.
     #[inline]
     pub fn free_to(&mut self, writer: &Writer, position: u64) -> Result<(), InvalidPosition> {
-        let known = (self.freed..=self.position(writer)).contains(&position);
-        if !known || !position.is_multiple_of(FRAME_ALIGN as u64) {
+        let is_in_range = (self.freed..=self.position(writer)).contains(&position);
+        if !is_in_range || !position.is_multiple_of(FRAME_ALIGN as u64) {
             return Err(InvalidPosition);
         }
         self.freed = position;

@@ -1,5 +1,7 @@
-//! The writer's cursor. Invariant: `start <= at <= end`, and a reader sees none of the frames in
-//! `start..at` until the first one's header is stored.
+//! The writer's cursor.
+//!
+//! Invariant: `start <= at <= end`, and a reader sees none of the frames in `start..at` until the
+//! header of the first one is stored.
 
 use core::ops::Range;
 use core::sync::atomic::Ordering::{Relaxed, Release};
@@ -9,11 +11,14 @@ use crate::{HEADER_LEN, Header, Kind, Memory};
 /// Appends frames to a window of memory, and publishes them in runs.
 #[derive(Debug, Default)]
 pub struct Writer {
+    /// The offset of the first frame that is committed and not yet published.
     start: usize,
+    /// The offset of the next frame.
     at: usize,
+    /// The end of the window.
     end: usize,
-    /// The header that belongs at `start`. Holding it back keeps a polling reader off the lines
-    /// that are being filled.
+    /// The header that belongs at `start`. Storing it last keeps a polling reader off the cache
+    /// lines that are being filled.
     first: u64,
 }
 
@@ -55,7 +60,7 @@ impl Writer {
         if self.at == self.start {
             self.first = header.word();
         } else {
-            // The release store of `first` publishes this one too.
+            // The release store of `first` in `seal` publishes this header too.
             memory.store(self.at, header.word(), Relaxed);
         }
         self.at += header.size();
@@ -65,32 +70,34 @@ impl Writer {
     #[inline]
     pub fn publish(&mut self, memory: &impl Memory) {
         if self.at != self.start {
-            // An earlier lap left payload where the reader looks next.
+            // The reader polls this word next, and an earlier lap may have left payload in it.
             memory.store(self.at, 0, Relaxed);
             self.seal(memory);
         }
     }
 
-    /// Completes the committed frames, and returns their bytes for the caller to carry.
+    /// Stores the first header of the committed frames, and returns their range for the caller to
+    /// transmit.
     #[inline]
     pub fn seal(&mut self, memory: &impl Memory) -> Range<usize> {
         let run = self.start..self.at;
         if !run.is_empty() {
-            // Pairs with the acquire load in `Reader`.
+            // Pairs with the acquire loads of a header in `Reader`.
             memory.store(self.start, self.first, Release);
             self.start = self.at;
         }
         run
     }
 
-    /// Publishes an empty frame in the place that a polled ring always keeps for the next header,
-    /// and closes the window. For [`Kind::Pad`] the next header is the ring's first word.
+    /// Publishes an empty frame of `kind`, and closes the window. The frame always fits, since a
+    /// polled ring keeps room for the next header. After [`Kind::Pad`] the reader polls the ring's
+    /// first word, so that word is zeroed first.
     pub fn terminate(&mut self, memory: &impl Memory, kind: Kind) {
         self.publish(memory);
         if kind == Kind::Pad {
             memory.store(0, 0, Relaxed);
         }
-        // Pairs with the acquire load in `Reader`.
+        // Pairs with the acquire loads of a header in `Reader`.
         memory.store(self.at, Header::new(kind, 0).word(), Release);
         self.end = self.at;
     }
@@ -100,6 +107,7 @@ impl Writer {
         self.end = end;
     }
 
+    /// Moves to the start of the ring, with an empty window.
     pub(crate) fn rewind(&mut self) {
         assert_eq!(self.pending(), 0, "frames must be published before the wrap");
         *self = Self::default();

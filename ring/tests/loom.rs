@@ -15,6 +15,7 @@ use ringway_ring::{
 
 /// Room for two frames of 16 bytes and the next header, so the third message wraps.
 const SIZE: usize = 48;
+/// The offset of the reader's cursor. The two bells follow it.
 const CURSOR: usize = SIZE;
 const BELLS: [Bell; 2] = [Bell::at(SIZE + 8), Bell::at(SIZE + 16)];
 
@@ -24,21 +25,38 @@ fn model(preemptions: usize, body: impl Fn() + Send + Sync + 'static) {
     builder.check(body);
 }
 
-/// A descriptor that stays readable until it is waited on.
-#[derive(Default)]
-struct Signal(Mutex<bool>, Condvar);
+/// How an end waits for the other.
+#[derive(Clone, Copy, PartialEq)]
+enum Wait {
+    Spin,
+    Sleep,
+}
 
-impl Signal {
+#[derive(Clone, Copy, PartialEq)]
+enum Urgency {
+    Ordinary,
+    Urgent,
+}
+
+/// A model of an eventfd, which stays readable until it is waited on.
+#[derive(Default)]
+struct EventFd {
+    is_readable: Mutex<bool>,
+    changed: Condvar,
+}
+
+impl EventFd {
     fn raise(&self) {
-        *self.0.lock().unwrap() = true;
-        self.1.notify_all();
+        *self.is_readable.lock().unwrap() = true;
+        self.changed.notify_all();
     }
 
     fn wait(&self) {
-        let mut raised = self.0.lock().unwrap();
-        while !std::mem::take(&mut *raised) {
-            raised = self.1.wait(raised).unwrap();
+        let mut is_readable = self.is_readable.lock().unwrap();
+        while !*is_readable {
+            is_readable = self.changed.wait(is_readable).unwrap();
         }
+        *is_readable = false;
     }
 }
 
@@ -46,7 +64,7 @@ impl Signal {
 struct Ring {
     words: [AtomicU64; SIZE / 8 + 3],
     payloads: [UnsafeCell<u64>; SIZE / 16],
-    signals: [Signal; 2],
+    eventfds: [EventFd; 2],
 }
 
 // SAFETY: loom checks every access to the cells.
@@ -68,30 +86,37 @@ impl Memory for Ring {
 }
 
 impl Ring {
-    fn until(&self, half: Half, sleeps: bool, wake_on: WakeOn, mut ready: impl FnMut() -> bool) {
-        while !ready() {
-            if !sleeps {
+    fn wait_until(
+        &self,
+        half: Half,
+        wait: Wait,
+        wake_on: WakeOn,
+        mut is_ready: impl FnMut() -> bool,
+    ) {
+        while !is_ready() {
+            if wait == Wait::Spin {
                 thread::yield_now();
                 continue;
             }
             BELLS[half as usize].arm(self, Sleep::Polling, wake_on);
-            if ready() {
+            if is_ready() {
                 return;
             }
-            self.signals[half as usize].wait();
+            self.eventfds[half as usize].wait();
         }
     }
 
-    fn wake(&self, half: Half, urgent: bool) {
-        if BELLS[half as usize].ring(self, urgent).is_some() {
-            self.signals[half as usize].raise();
+    fn wake(&self, half: Half, urgency: Urgency) {
+        if BELLS[half as usize].ring(self, urgency == Urgency::Urgent).is_some() {
+            self.eventfds[half as usize].raise();
         }
     }
 
-    fn write(&self, count: u64, batch: u64, sleeps: bool) {
-        let (mut writer, mut space) = (Writer::default(), Space::polled(SIZE));
+    fn write(&self, count: u64, batch: u64, wait: Wait) {
+        let mut writer = Writer::default();
+        let mut space = Space::polled(SIZE);
         for serial in 1..=count {
-            self.until(Half::Send, sleeps, WakeOn::Anything, || {
+            self.wait_until(Half::Send, wait, WakeOn::Anything, || {
                 space.free_to(&writer, self.load(CURSOR, Acquire)).unwrap();
                 if space.should_wrap(&writer, 16) {
                     writer.terminate(self, Kind::Pad);
@@ -104,15 +129,17 @@ impl Ring {
             writer.commit(self, Header::new(Kind::Data, 8));
             if serial % batch == 0 || serial == count {
                 writer.publish(self);
-                self.wake(Half::Receive, false);
+                self.wake(Half::Receive, Urgency::Ordinary);
             }
         }
     }
 
-    fn read(&self, count: u64, sleeps: bool) {
-        let (mut reader, mut lap, mut next) = (Reader::default(), 0, 1);
+    fn read(&self, count: u64, wait: Wait) {
+        let mut reader = Reader::default();
+        let mut lap = 0;
+        let mut next = 1;
         while next <= count {
-            self.until(Half::Receive, sleeps, WakeOn::Anything, || !reader.is_blank(self));
+            self.wait_until(Half::Receive, wait, WakeOn::Anything, || !reader.is_blank(self));
             match reader.look(self) {
                 Look::Frame(Kind::Data, header) => {
                     let cell = &self.payloads[reader.advance(header).start / 16];
@@ -127,7 +154,7 @@ impl Ring {
                 Look::Pause => {
                     if reader.offset() > 0 {
                         self.store(CURSOR, lap + reader.offset() as u64, Release);
-                        self.wake(Half::Send, false);
+                        self.wake(Half::Send, Urgency::Ordinary);
                     }
                     reader.open(reader.offset()..SIZE, 32);
                 }
@@ -137,99 +164,108 @@ impl Ring {
     }
 }
 
-fn stream(batch: u64, writer_sleeps: bool, reader_sleeps: bool) {
+fn stream(batch: u64, writer_wait: Wait, reader_wait: Wait) {
     model(2, move || {
         let ring = Arc::new(Ring::default());
-        let theirs = ring.clone();
-        let writer = thread::spawn(move || theirs.write(3, batch, writer_sleeps));
-        ring.read(3, reader_sleeps);
+        let writer_ring = ring.clone();
+        let writer = thread::spawn(move || writer_ring.write(3, batch, writer_wait));
+        ring.read(3, reader_wait);
         writer.join().unwrap();
     });
 }
 
 #[test]
 fn a_spinning_writer_wakes_a_sleeping_reader() {
-    stream(1, false, true);
+    stream(1, Wait::Spin, Wait::Sleep);
 }
 
 #[test]
 fn a_spinning_reader_wakes_a_sleeping_writer() {
-    stream(1, true, false);
+    stream(1, Wait::Sleep, Wait::Spin);
 }
 
 #[test]
 fn two_sleepers_wake_each_other() {
-    stream(1, true, true);
+    stream(1, Wait::Sleep, Wait::Sleep);
 }
 
 #[test]
 fn a_batch_is_published_whole_by_its_first_header() {
-    stream(2, true, true);
+    stream(2, Wait::Sleep, Wait::Sleep);
 }
 
 #[test]
-fn an_urgent_ring_reaches_a_sleeper_that_ignores_the_rest() {
+fn an_urgent_event_wakes_a_sleeper_that_ignores_the_rest() {
     model(4, || {
         let ring = Arc::new(Ring::default());
-        let theirs = ring.clone();
+        let writer_ring = ring.clone();
         let writer = thread::spawn(move || {
-            theirs.wake(Half::Receive, false);
-            theirs.store(CURSOR, 1, Relaxed);
-            theirs.wake(Half::Receive, true);
+            writer_ring.wake(Half::Receive, Urgency::Ordinary);
+            writer_ring.store(CURSOR, 1, Relaxed);
+            writer_ring.wake(Half::Receive, Urgency::Urgent);
         });
-        ring.until(Half::Receive, true, WakeOn::Urgent, || ring.load(CURSOR, Relaxed) == 1);
+        ring.wait_until(Half::Receive, Wait::Sleep, WakeOn::Urgent, || {
+            ring.load(CURSOR, Relaxed) == 1
+        });
         writer.join().unwrap();
     });
 }
 
 /// A completion queue as verbs defines it: arming is one-shot, and covers later entries alone.
 #[derive(Default)]
-struct Card {
+struct CqState {
+    /// Each completion's half, and whether the completion is urgent.
     queue: Vec<(Half, bool)>,
     armed: Option<WakeOn>,
-    event: bool,
+    has_event: bool,
+    /// Whether the eventfd of each half is readable.
     raised: [bool; 2],
 }
 
 #[derive(Default)]
 struct Duplex {
-    card: Mutex<Card>,
+    cq: Mutex<CqState>,
     readable: Condvar,
-    /// The sleepers, and which halves have had their news.
-    reaper: Mutex<(Sleepers, [bool; 2])>,
+    /// The sleepers, and which halves have had a completion.
+    handler: Mutex<(Sleepers, [bool; 2])>,
 }
 
-struct Queue<'a>(&'a Duplex, &'a mut [bool; 2]);
+/// The completion queue, as seen by a thread that holds `Duplex::handler`.
+struct LockedCq<'a> {
+    duplex: &'a Duplex,
+    has_completed: &'a mut [bool; 2],
+}
 
-impl Completions for Queue<'_> {
+impl Completions for LockedCq<'_> {
     fn take_events(&mut self) {
-        self.0.card.lock().unwrap().event = false;
+        self.duplex.cq.lock().unwrap().has_event = false;
     }
     fn request_event(&mut self, wake_on: WakeOn) {
-        self.0.card.lock().unwrap().armed = Some(wake_on);
+        self.duplex.cq.lock().unwrap().armed = Some(wake_on);
     }
     fn reap(&mut self) -> Wakeups {
-        let mut news = Wakeups::default();
-        for (half, urgent) in self.0.card.lock().unwrap().queue.drain(..) {
-            self.1[half as usize] = true;
-            news.send |= half == Half::Send;
-            news.receive |= half == Half::Receive;
-            news.urgent |= urgent;
+        let mut wakeups = Wakeups::default();
+        for (half, urgent) in self.duplex.cq.lock().unwrap().queue.drain(..) {
+            self.has_completed[half as usize] = true;
+            wakeups.send |= half == Half::Send;
+            wakeups.receive |= half == Half::Receive;
+            wakeups.urgent |= urgent;
         }
-        news
+        wakeups
     }
     fn signal(&mut self, half: Half, raised: bool) {
-        self.0.card.lock().unwrap().raised[half as usize] = raised;
-        self.0.readable.notify_all();
+        self.duplex.cq.lock().unwrap().raised[half as usize] = raised;
+        self.duplex.readable.notify_all();
     }
 }
 
 impl Duplex {
     fn complete(&self, half: Half, urgent: bool) {
-        let mut card = self.card.lock().unwrap();
-        card.queue.push((half, urgent));
-        if card.armed.take_if(|wake_on| urgent || *wake_on == WakeOn::Anything).is_some() {
-            card.event = true;
+        let mut cq = self.cq.lock().unwrap();
+        cq.queue.push((half, urgent));
+        if cq.armed.is_some_and(|wake_on| urgent || wake_on == WakeOn::Anything) {
+            cq.armed = None;
+            cq.has_event = true;
             self.readable.notify_all();
         }
     }
@@ -237,21 +273,29 @@ impl Duplex {
     fn wait(&self, half: Half, wake_on: WakeOn) {
         loop {
             {
-                let (sleepers, done) = &mut *self.reaper.lock().unwrap();
-                sleepers.arm(&mut Queue(self, done), half, wake_on);
-                if done[half as usize] {
+                let (sleepers, has_completed) = &mut *self.handler.lock().unwrap();
+                sleepers.arm(&mut LockedCq { duplex: self, has_completed }, half, wake_on);
+                if has_completed[half as usize] {
                     return sleepers.disarm(half);
                 }
             }
-            let mut card = self.card.lock().unwrap();
-            while !card.event && !card.raised[half as usize] {
-                card = self.readable.wait(card).unwrap();
+            let mut cq = self.cq.lock().unwrap();
+            while !cq.has_event && !cq.raised[half as usize] {
+                cq = self.readable.wait(cq).unwrap();
             }
         }
     }
 }
 
-fn duplex(wake_on: WakeOn, order: [Half; 2], bystander_reaps: bool) {
+/// Who polls the completion queue.
+#[derive(Clone, Copy, PartialEq)]
+enum PolledBy {
+    Halves,
+    ThirdThreadToo,
+}
+
+/// Both halves wait, the receiving one for `wake_on`, and their completions arrive in `order`.
+fn duplex(wake_on: WakeOn, order: [Half; 2], polled_by: PolledBy) {
     model(2, move || {
         let duplex = Arc::new(Duplex::default());
         let halves =
@@ -261,9 +305,9 @@ fn duplex(wake_on: WakeOn, order: [Half; 2], bystander_reaps: bool) {
             });
         for half in order {
             duplex.complete(half, half == Half::Receive && wake_on == WakeOn::Urgent);
-            if bystander_reaps {
-                let (sleepers, done) = &mut *duplex.reaper.lock().unwrap();
-                sleepers.reap(&mut Queue(&duplex, done), None);
+            if polled_by == PolledBy::ThirdThreadToo {
+                let (sleepers, has_completed) = &mut *duplex.handler.lock().unwrap();
+                sleepers.reap(&mut LockedCq { duplex: &duplex, has_completed }, None);
             }
         }
         for half in halves {
@@ -274,16 +318,16 @@ fn duplex(wake_on: WakeOn, order: [Half; 2], bystander_reaps: bool) {
 
 #[test]
 fn two_halves_on_one_queue_both_wake() {
-    duplex(WakeOn::Anything, [Half::Send, Half::Receive], false);
-    duplex(WakeOn::Anything, [Half::Receive, Half::Send], false);
+    duplex(WakeOn::Anything, [Half::Send, Half::Receive], PolledBy::Halves);
+    duplex(WakeOn::Anything, [Half::Receive, Half::Send], PolledBy::Halves);
 }
 
 #[test]
 fn an_urgent_sleeper_does_not_narrow_the_other_half_s_request() {
-    duplex(WakeOn::Urgent, [Half::Receive, Half::Send], false);
+    duplex(WakeOn::Urgent, [Half::Receive, Half::Send], PolledBy::Halves);
 }
 
 #[test]
-fn a_third_thread_that_reaps_wakes_both_halves() {
-    duplex(WakeOn::Anything, [Half::Send, Half::Receive], true);
+fn a_third_thread_that_polls_the_queue_wakes_both_halves() {
+    duplex(WakeOn::Anything, [Half::Send, Half::Receive], PolledBy::ThirdThreadToo);
 }

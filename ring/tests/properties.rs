@@ -36,8 +36,10 @@ fn a_polled_ring_delivers_every_frame_once_and_never_jams() {
     for seed in 0..200 {
         let mut rng = Rng::with_seed(seed);
         let memory = Words(vec![Cell::new(0); SIZE / 8]);
-        let (mut writer, mut space) = (Writer::default(), Space::polled(SIZE));
-        let (mut reader, mut lap) = (Reader::default(), 0);
+        let mut writer = Writer::default();
+        let mut space = Space::polled(SIZE);
+        let mut reader = Reader::default();
+        let mut lap = 0;
         let mut sent = VecDeque::new();
         for serial in 0..2000 {
             let len = if rng.bool() { rng.usize(..64) } else { rng.usize(..=SIZE / 4) };
@@ -46,25 +48,27 @@ fn a_polled_ring_delivers_every_frame_once_and_never_jams() {
                 writer.terminate(&memory, Kind::Pad);
                 space.wrap(&mut writer);
             }
-            let room = space.widen(&mut writer, size);
-            if room {
+            let has_room = space.widen(&mut writer, size);
+            if has_room {
                 for word in 0..len / 8 {
                     memory.0[writer.payload_offset() / 8 + word].set(filler(serial));
                 }
                 writer.commit(&memory, Header::new(Kind::Data, len as u32));
                 sent.push_back((serial, len));
             }
-            assert!(room || !sent.is_empty(), "seed {seed}: a drained ring has no room");
-            if !room || rng.bool() {
+            assert!(has_room || !sent.is_empty(), "seed {seed}: a drained ring has no room");
+            if !has_room || rng.bool() {
                 writer.publish(&memory);
             }
-            for _ in 0..if room { rng.usize(..3) } else { usize::MAX } {
+            // A writer that is out of room waits for the reader to drain the ring.
+            let reads = if has_room { rng.usize(..3) } else { usize::MAX };
+            for _ in 0..reads {
                 match reader.look(&memory) {
                     Look::Frame(Kind::Data, header) => {
                         let (serial, len) = sent.pop_front().expect("a frame that was not sent");
-                        let place = reader.advance(header);
-                        assert_eq!(place.len(), len, "seed {seed}");
-                        let words = &memory.0[place.start / 8..place.end / 8];
+                        let payload = reader.advance(header);
+                        assert_eq!(payload.len(), len, "seed {seed}");
+                        let words = &memory.0[payload.start / 8..payload.end / 8];
                         assert!(words.iter().all(|w| w.get() == filler(serial)), "seed {seed}");
                     }
                     Look::Frame(Kind::Pad, _) => {
@@ -97,11 +101,11 @@ fn garbage_never_yields_a_range_outside_the_window() {
         let end = rng.usize(..=SIZE);
         let mut reader = Reader::default();
         reader.open(0..end, SIZE);
-        while let Some(place) = reader.take_data(&memory).or_else(|| match reader.look(&memory) {
+        while let Some(payload) = reader.take_data(&memory).or_else(|| match reader.look(&memory) {
             Look::Frame(_, header) => Some(reader.advance(header)),
             _ => None,
         }) {
-            assert!(place.end <= end && place.start % 16 == 8, "seed {seed}");
+            assert!(payload.end <= end && payload.start % 16 == 8, "seed {seed}");
             frames += 1;
         }
     }
@@ -111,7 +115,8 @@ fn garbage_never_yields_a_range_outside_the_window() {
 #[test]
 fn a_cursor_that_goes_back_or_runs_ahead_is_refused() {
     let memory = Words(vec![Cell::new(0); SIZE / 8]);
-    let (mut writer, mut space) = (Writer::default(), Space::polled(SIZE));
+    let mut writer = Writer::default();
+    let mut space = Space::polled(SIZE);
     assert!(space.widen(&mut writer, 80));
     writer.commit(&memory, Header::new(Kind::Data, 64));
     assert_eq!(space.free_to(&writer, 96), Err(InvalidPosition));
@@ -120,58 +125,69 @@ fn a_cursor_that_goes_back_or_runs_ahead_is_refused() {
     assert_eq!(space.free_to(&writer, 64), Err(InvalidPosition));
 }
 
-/// One end of a link with posted receives, in virtual time.
+/// One post, as its receiver sees it.
+struct Post {
+    immediate: Immediate,
+    ring_bytes: u64,
+    is_descriptor: bool,
+}
+
+/// One end of a queue pair, in virtual time.
 struct End {
-    posted: u32,
-    /// Posts that have landed here: the notice, ring bytes, and whether it is a descriptor.
-    landed: VecDeque<(Immediate, u64, bool)>,
-    unread: VecDeque<(u64, bool)>,
+    posted_receives: u32,
+    /// Posts that have arrived, and whose completion has not been polled.
+    completions: VecDeque<Post>,
+    /// Data posts that have been polled, and that the application has not read.
+    unread: VecDeque<Post>,
     pending_credits: PendingCredits,
+    // The credits that this end may spend.
     receives: u32,
     bytes: u64,
     descriptors: u32,
 }
 
 impl End {
-    fn post(&mut self, peer: &mut End, flags: Flags, bytes: u64, descriptor: bool) {
-        peer.posted = peer.posted.checked_sub(1).expect("receiver not ready");
-        peer.landed.push_back((
-            Immediate::new(self.pending_credits.repay(), flags),
-            bytes,
-            descriptor,
-        ));
+    fn post(&mut self, peer: &mut End, flags: Flags, ring_bytes: u64, is_descriptor: bool) {
+        peer.posted_receives = peer.posted_receives.checked_sub(1).expect("receiver not ready");
+        let immediate = Immediate::new(self.pending_credits.repay(), flags);
+        peer.completions.push_back(Post { immediate, ring_bytes, is_descriptor });
     }
 
-    fn step(&mut self, peer: &mut End, rng: &mut Rng, weights: [u8; 2]) -> bool {
-        let (bytes, descriptor) = (16 << rng.u8(..7), rng.u8(..4) == 0);
+    /// Draws a random byte. Below `send_below` this end sends, below `read_below` it reads, and
+    /// otherwise it polls one completion. Returns whether it sent data.
+    fn step(&mut self, peer: &mut End, rng: &mut Rng, [send_below, read_below]: [u8; 2]) -> bool {
+        let bytes = 16 << rng.u8(..7);
+        let is_descriptor = rng.u8(..4) == 0;
         let roll = rng.u8(..);
-        if roll < weights[0] {
-            if self.receives == 0 || self.bytes < bytes || (descriptor && self.descriptors == 0) {
+        if roll < send_below {
+            if self.receives == 0 || self.bytes < bytes || (is_descriptor && self.descriptors == 0)
+            {
                 return false;
             }
             self.receives -= 1;
             self.bytes -= bytes;
-            self.descriptors -= u32::from(descriptor);
-            self.post(peer, Flags::NONE, bytes, descriptor);
+            self.descriptors -= u32::from(is_descriptor);
+            self.post(peer, Flags::NONE, bytes, is_descriptor);
             return true;
-        } else if roll < weights[1] {
-            if let Some((bytes, descriptor)) = self.unread.pop_front() {
-                self.pending_credits.bytes += bytes;
-                self.pending_credits.descriptors += u32::from(descriptor);
+        } else if roll < read_below {
+            if let Some(post) = self.unread.pop_front() {
+                self.pending_credits.bytes += post.ring_bytes;
+                self.pending_credits.descriptors += u32::from(post.is_descriptor);
             }
-        } else if let Some((immediate, bytes, descriptor)) = self.landed.pop_front() {
-            let credit = immediate.credit().unwrap_or_default();
+        } else if let Some(post) = self.completions.pop_front() {
+            let credit = post.immediate.credit().unwrap_or_default();
             self.receives += credit.receives;
             self.bytes += credit.ring_bytes(SIZE);
             self.descriptors += credit.descriptors;
-            self.posted += 1;
-            if !immediate.flags().any(Flags::CONTROL) {
+            self.posted_receives += 1;
+            if !post.immediate.flags().any(Flags::CONTROL) {
                 self.pending_credits.receives += 1;
-                self.unread.push_back((bytes, descriptor));
+                self.unread.push_back(post);
             }
         }
         if self.pending_credits.are_due() {
-            self.post(peer, Flags::CONTROL, 0, false);
+            let is_descriptor = false;
+            self.post(peer, Flags::CONTROL, 0, is_descriptor);
         }
         false
     }
@@ -181,22 +197,24 @@ impl End {
 fn a_post_always_finds_a_receive_and_traffic_never_stops() {
     for seed in 0..200 {
         let mut rng = Rng::with_seed(seed);
-        let budget = CreditLimits::new(rng.u32(..100));
-        let [mut a, mut b] = [(); 2].map(|()| End {
-            // The three posts that are made once may come at any time.
-            posted: budget.receives() + budget.reserve(true) - 3,
-            landed: VecDeque::new(),
+        let limits = CreditLimits::new(rng.u32(..100));
+        let new_end = || End {
+            // Finish, stop and report-stalls may each take a receive at any time.
+            posted_receives: limits.receives() + limits.reserve(true) - 3,
+            completions: VecDeque::new(),
             unread: VecDeque::new(),
-            pending_credits: PendingCredits::new(SIZE, budget),
-            receives: budget.receives(),
+            pending_credits: PendingCredits::new(SIZE, limits),
+            receives: limits.receives(),
             bytes: SIZE as u64,
-            descriptors: budget.descriptors(),
-        });
+            descriptors: limits.descriptors(),
+        };
+        let mut a = new_end();
+        let mut b = new_end();
         for _ in 0..100 {
-            let mut weights = [rng.u8(..), rng.u8(..)];
-            weights.sort_unstable();
+            let mut thresholds = [rng.u8(..), rng.u8(..)];
+            thresholds.sort_unstable();
             for _ in 0..rng.usize(..300) {
-                a.step(&mut b, &mut rng, weights);
+                a.step(&mut b, &mut rng, thresholds);
             }
             std::mem::swap(&mut a, &mut b);
         }
@@ -210,7 +228,7 @@ fn a_post_always_finds_a_receive_and_traffic_never_stops() {
 }
 
 #[test]
-fn headers_and_notices_keep_their_released_bits() {
+fn headers_and_immediates_keep_their_released_bits() {
     assert_eq!(Header::new(Kind::Data, 0x1234).word(), 0x0000_0001_0000_1234);
     assert_eq!(Header::new(Kind::Descriptor, 24).urgent(true).word(), 0x0000_0102_0000_0018);
     let ends = [Kind::Pad, Kind::Finish, Kind::Stop].map(|kind| Header::new(kind, 0).word() >> 32);
