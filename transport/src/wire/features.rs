@@ -1,5 +1,5 @@
-//! The feature bits of a greeting. A client offers some, and the listener answers with those that both
-//! have. Release 0.1.0 sends none and ignores them all.
+//! The 24 feature bits of a handshake. A client offers some, and the listener answers with those
+//! that both ends have. Release 0.1.0 sends none and ignores them all.
 
 /// A set of feature bits. One from a peer may hold bits that this release does not know.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,54 +1,77 @@
-//! Records on RDMA, where a connection request is the only way to say anything before a queue pair is
-//! accepted. They cross in fragments: one in each request, and one in its rejection.
+//! The exchange of record blocks on RDMA.
 //!
-//! rdma_cm repeats a request whose rejection is lost, so a round that comes twice gets the same answer.
+//! Before a queue pair is accepted, the only way to send anything is the private data of rdma_cm. So
+//! the blocks are cut into fragments, and cross in *rounds*: the client sends one fragment in a
+//! connection request, and the listener sends one in its rejection of that request.
+//!
+//! Invariant: a round that arrives twice gets the same answer, since rdma_cm repeats a request whose
+//! rejection is lost.
 
-use super::field;
+use bytemuck::{Pod, Zeroable};
+
 use super::handshake::{MAGIC, VERSION};
+use super::layout::split_header;
 use super::named_features::NamedFeatures;
 use super::records::Records;
 use crate::error::{Error, Result};
 
-/// In the place of a greeting's verdict. Release 0.1.0 refuses it as malformed.
+/// The value of `FragmentHeader::kind`: the next after the last `HandshakeKind`, which has the same
+/// offset. Release 0.1.0 refuses it as a malformed handshake.
 const KIND: u8 = 6;
-const HEADER_LEN: usize = 16;
-/// What the 56 bytes of a request, and the 148 of a rejection, leave free.
-const REQUEST_PAYLOAD: usize = 56 - HEADER_LEN;
-const ANSWER_PAYLOAD: usize = 148 - HEADER_LEN;
+/// What the header leaves of a request's 56 bytes of private data.
+const REQUEST_PAYLOAD: usize = 56 - size_of::<FragmentHeader>();
+/// What the header leaves of a rejection's 148 bytes of private data.
+const ANSWER_PAYLOAD: usize = 148 - size_of::<FragmentHeader>();
 
+/// The fixed part of a fragment, as it is on the wire.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct FragmentHeader {
+    magic: [u8; 4],
+    version: u8,
+    kind: u8,
+    round: u16,
+    ticket: u64,
+}
+
+const _: () = assert!(size_of::<FragmentHeader>() == 16);
+
+/// The private data of one request, or of its rejection.
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Fragment {
+    /// Counts the requests of an exchange from 0. An answer repeats its request's round.
     pub(crate) round: u16,
-    /// The listener's random number for the exchange. The first request has zero.
+    /// The random number by which the listener finds the exchange. The first request has zero.
     pub(crate) ticket: u64,
     payload: Vec<u8>,
 }
 
 impl Fragment {
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let (round, ticket) = (self.round.to_le_bytes(), self.ticket.to_le_bytes());
-        [&MAGIC[..], &[VERSION, KIND], &round, &ticket, &self.payload].concat()
+        let Self { round, ticket, ref payload } = *self;
+        let header = FragmentHeader { magic: MAGIC, version: VERSION, kind: KIND, round, ticket };
+        [bytemuck::bytes_of(&header), payload].concat()
     }
 
-    /// Gives `None` for anything else, such as a greeting.
+    /// Returns `None` if `bytes` are anything else, such as a handshake.
     pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
-        let (header, payload) = bytes.split_at_checked(HEADER_LEN)?;
-        (header[..4] == MAGIC && header[4..6] == [VERSION, KIND]).then(|| Self {
-            round: u16::from_le_bytes(field(header, 6)),
-            ticket: u64::from_le_bytes(field(header, 8)),
-            payload: payload.to_vec(),
-        })
+        let (header, payload) = split_header::<FragmentHeader>(bytes)?;
+        if header.magic != MAGIC || header.version != VERSION || header.kind != KIND {
+            return None;
+        }
+        Some(Self { round: header.round, ticket: header.ticket, payload: payload.to_vec() })
     }
 }
 
-/// Piece number `index` of a block. Past the end it is empty.
+/// Piece number `index` of a block that is cut into pieces of `size` bytes. Past the end it is
+/// empty.
 fn piece(block: &[u8], index: usize, size: usize) -> Vec<u8> {
     block.chunks(size).nth(index).unwrap_or_default().to_vec()
 }
 
 /// Adds a piece of `size` bytes to `block`, and parses the block if that completes it.
 fn add_piece(block: &mut Vec<u8>, piece: &[u8], size: usize) -> Result<Option<Records>> {
-    // The transport pads a short piece with zeros, and so does this.
+    // rdma_cm pads private data with zeros, so a short piece is padded in the same way.
     block.extend(piece.iter().copied().chain(std::iter::repeat(0)).take(size));
     if block.len() < Records::expected_len(block)? {
         return Ok(None);
@@ -58,7 +81,9 @@ fn add_piece(block: &mut Vec<u8>, piece: &[u8], size: usize) -> Result<Option<Re
 
 /// The client's side of one exchange.
 pub(crate) struct ClientExchange {
+    /// The client's block, encoded.
     ours: Vec<u8>,
+    /// The part of the listener's block that has arrived.
     theirs: Vec<u8>,
     round: u16,
     ticket: u64,
@@ -78,13 +103,15 @@ impl ClientExchange {
         Fragment { round: self.round, ticket: self.ticket, payload }
     }
 
-    /// Takes the answer to `request`. Gives the listener's records after the last round.
+    /// Takes the answer to the current [`request`](Self::request). Returns the listener's records
+    /// after the last round.
     pub(crate) fn handle_answer(&mut self, answer: &Fragment) -> Result<Option<Records>> {
         if answer.round != self.round || (self.round > 0 && answer.ticket != self.ticket) {
             return Err(Error::protocol("an answer that does not match the request"));
         }
         self.ticket = answer.ticket;
         self.round += 1;
+        // The listener's block starts only in the round in which the client's block ends.
         if usize::from(self.round) * REQUEST_PAYLOAD < self.ours.len() {
             return Ok(None);
         }
@@ -95,9 +122,16 @@ impl ClientExchange {
 /// The listener's side of one exchange.
 #[derive(Default)]
 pub(crate) struct ListenerExchange {
+    /// The part of the client's block that has arrived.
     received: Vec<u8>,
-    /// The client's records once they are whole, and our block that answers them.
-    complete: Option<(Records, Vec<u8>)>,
+    /// Set once the client's block is whole.
+    complete: Option<CompleteExchange>,
+}
+
+struct CompleteExchange {
+    client_records: Records,
+    /// The listener's block that answers `client_records`, encoded.
+    answer: Vec<u8>,
 }
 
 impl ListenerExchange {
@@ -113,25 +147,27 @@ impl ListenerExchange {
             if round > self.rounds_received() {
                 return Err(Error::protocol("a fragment out of order"));
             }
-            if round == self.rounds_received()
-                && let Some(theirs) =
-                    add_piece(&mut self.received, &request.payload, REQUEST_PAYLOAD)?
-            {
-                let answer = Records::of(ours.shared_with(&theirs.features)).encode();
-                self.complete = Some((theirs, answer));
+            // An earlier round is a repeat, whose payload has been added already.
+            if round == self.rounds_received() {
+                let parsed = add_piece(&mut self.received, &request.payload, REQUEST_PAYLOAD)?;
+                if let Some(client_records) = parsed {
+                    let answer = Records::of(ours.shared_with(&client_records.features)).encode();
+                    self.complete = Some(CompleteExchange { client_records, answer });
+                }
             }
         }
-        // Our block starts in the round in which the client's ends.
-        let payload = match (&self.complete, (round + 1).checked_sub(self.rounds_received())) {
-            (Some((_, answer)), Some(index)) => piece(answer, index, ANSWER_PAYLOAD),
+        // The listener's block starts in the round in which the client's block ends.
+        let answer_index = (round + 1).checked_sub(self.rounds_received());
+        let payload = match (&self.complete, answer_index) {
+            (Some(complete), Some(index)) => piece(&complete.answer, index, ANSWER_PAYLOAD),
             _ => Vec::new(),
         };
         Ok(Fragment { round: request.round, ticket, payload })
     }
 
-    /// The client's records.
+    /// Returns the client's records, or fails if they are not complete.
     pub(crate) fn finish(self) -> Result<Records> {
-        let records = self.complete.map(|(theirs, _)| theirs);
+        let records = self.complete.map(|complete| complete.client_records);
         records.ok_or_else(|| Error::protocol("a request before all of its records"))
     }
 
@@ -153,7 +189,7 @@ mod tests {
     }
 
     #[test]
-    fn fragments_keep_their_bytes_and_are_no_greetings() {
+    fn fragments_keep_their_bytes_and_do_not_parse_as_handshakes() {
         let request = ClientExchange::new(&Records::of(features(1, 7))).request();
         let golden = b"RWAY\x01\x06\0\0\0\0\0\0\0\0\0\0\x08\x00\x01\x00\x04\x00\x00\x01f\x07";
         assert_eq!(request.encode(), golden);
@@ -168,8 +204,11 @@ mod tests {
 
     #[test]
     fn blocks_of_every_length_cross_although_each_request_comes_twice() {
-        for (up, down) in (0..130).flat_map(|up| [0, 122, 123, 124, 300].map(|down| (up, down))) {
-            let (offer, ours) = (Records::of(features(up, 1)), features(down, 2));
+        for (client_len, listener_len) in (0..130).flat_map(|client_len| {
+            [0, 122, 123, 124, 300].map(|listener_len| (client_len, listener_len))
+        }) {
+            let offer = Records::of(features(client_len, 1));
+            let ours = features(listener_len, 2);
             let mut client = ClientExchange::new(&offer);
             let mut listener = ListenerExchange::default();
             let theirs = loop {
@@ -187,7 +226,7 @@ mod tests {
     }
 
     #[test]
-    fn a_skipped_round_or_a_strange_answer_is_an_error() {
+    fn a_skipped_round_or_a_mismatched_answer_is_an_error() {
         let ours = features(100, 0);
         let mut client = ClientExchange::new(&Records::of(ours.clone()));
         let mut listener = ListenerExchange::default();

@@ -1,27 +1,62 @@
-//! The greeting that each end sends once: 32 bytes, then the user's.
+//! The handshake message that each end sends once: a 32-byte header, then the user data.
 //!
-//! The client's greeting is an offer. The listener answers with the smaller of each size and the
-//! features that both have, so nothing that a peer asks for can exceed the local configuration.
+//! Invariant: nothing that a peer asks for can exceed the local configuration. The client's handshake
+//! is an offer, and the listener answers with the smaller of each size and the features that both have.
+
+use std::mem::offset_of;
+use std::ops::RangeInclusive;
+
+use bytemuck::{Pod, Zeroable};
 
 use super::features::Features;
-use super::field;
+use super::layout::split_header;
 use super::user_data::UserData;
 use crate::error::{Error, ErrorKind, Result};
 
-/// The most user data in a connection request, in bytes: what RDMA's 56 leave free.
+/// The most user data in a connection request, in bytes: what the handshake leaves of RDMA's 56.
 pub const MAX_REQUEST_DATA: usize = 24;
-/// The most user data in a reply or a rejection, in bytes: what RDMA's 148 leave free.
+/// The most user data in a reply or a rejection, in bytes: what the handshake leaves of RDMA's 148.
 pub const MAX_REPLY_DATA: usize = 116;
 
-pub(crate) const RING_SIZES: std::ops::RangeInclusive<usize> = 4 << 10..=1 << 30;
-/// The least still holds a descriptor with the longest header.
-pub(crate) const BUFFER_SIZES: std::ops::RangeInclusive<usize> = 512..=1 << 20;
-pub(crate) const MAX_IN_FLIGHT_SIZES: std::ops::RangeInclusive<usize> = 4 << 10..=1 << 40;
+/// The valid values of `Params::ring_size`, from one page up.
+pub(crate) const RING_SIZES: RangeInclusive<usize> = 4 << 10..=1 << 30;
+/// The valid values of `Params::buffer_size`. The smallest holds a descriptor with the longest user
+/// header.
+pub(crate) const BUFFER_SIZES: RangeInclusive<usize> = 512..=1 << 20;
+/// The valid values of `Params::max_in_flight`, from one page up.
+pub(crate) const MAX_IN_FLIGHT_SIZES: RangeInclusive<usize> = 4 << 10..=1 << 40;
 
 pub(super) const MAGIC: [u8; 4] = *b"RWAY";
 pub(super) const VERSION: u8 = 1;
-/// In a refusal's key field: the two ends cannot work together, so trying again is of no use.
+/// In the `key` of a refusal: the two ends cannot work together, so a retry is of no use.
 const INCOMPATIBLE: u32 = 1;
+
+/// The fixed part of a handshake, as it is on the wire.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct HandshakeHeader {
+    magic: [u8; 4],
+    version: u8,
+    /// A [`HandshakeKind`].
+    kind: u8,
+    /// 0 for [`RdmaMode::WriteRing`], and 1 for [`RdmaMode::SendReceive`].
+    mode: u8,
+    /// The bytes of user data that follow the header.
+    data_len: u8,
+    address: u64,
+    key: u32,
+    ring_size_log2: u8,
+    buffer_size_log2: u8,
+    max_in_flight_log2: u8,
+    /// Feature bits 0 to 7. The features are split because they use the spare bytes of release 0.1.0.
+    features_low: u8,
+    receives: u16,
+    /// Feature bits 8 to 23.
+    features_high: [u8; 2],
+    max_message: u32,
+}
+
+const _: () = assert!(size_of::<HandshakeHeader>() == 32);
 
 /// How an RDMA connection moves small messages. If either end asks for
 /// [`SendReceive`](Self::SendReceive), both use it.
@@ -35,34 +70,40 @@ pub enum RdmaMode {
     SendReceive,
 }
 
+/// Whether a handshake is the client's request, or which answer from the listener.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum HandshakeKind {
     Request = 0,
     Accept = 1,
-    /// By the application. The user data is its reason.
+    /// The listener's application declined. The user data is its reason.
     Reject = 2,
-    /// By the library. The user data is text.
+    /// The listener's library declined. The user data is the text of the error.
     Refuse = 3,
     /// The client should ask again, in send/receive mode.
     WrongMode = 4,
-    /// The client should send its records. Only one that offered them is told so.
+    /// The client should send its records. Only a client that offered [`Features::RECORDS`] gets
+    /// this answer.
     Continue = 5,
 }
 
-/// The sizes and features that two ends agree on. Sizes sent as logarithms are powers of two.
+/// The sizes and features that two ends agree on. `ring_size`, `buffer_size` and `max_in_flight`
+/// are powers of two, since the wire carries their logarithms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Params {
     pub(crate) mode: RdmaMode,
     pub(crate) ring_size: usize,
+    /// The size of each posted receive, in RDMA's send/receive mode.
     pub(crate) buffer_size: usize,
     pub(crate) max_in_flight: usize,
+    /// RDMA: the receives that each end posts for data.
     pub(crate) receives: u16,
     pub(crate) max_message: usize,
     pub(crate) features: Features,
 }
 
 impl Params {
-    const LEAST: Self = Self {
+    /// The smallest valid sizes, for an answer that accepts nothing. See [`Handshake::denial`].
+    const MIN: Self = Self {
         mode: RdmaMode::WriteRing,
         ring_size: *RING_SIZES.start(),
         buffer_size: *BUFFER_SIZES.start(),
@@ -72,7 +113,8 @@ impl Params {
         features: Features::RECORDS,
     };
 
-    /// What both can meet.
+    /// The parameters that both ends can support: the smaller of each size, the common features,
+    /// and send/receive mode if either end asks for it.
     pub(crate) fn meet(self, other: Self) -> Self {
         Self {
             mode: if self.mode == RdmaMode::WriteRing { other.mode } else { self.mode },
@@ -86,38 +128,43 @@ impl Params {
     }
 }
 
+/// A handshake message, decoded.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Handshake {
     pub(crate) verdict: HandshakeKind,
     pub(crate) params: Params,
     /// RDMA: where the sender's ring is. TCP: the number that marks its stop frames.
     pub(crate) address: u64,
+    /// RDMA: the remote key of the sender's ring. In a refusal: [`INCOMPATIBLE`] or zero.
     pub(crate) key: u32,
     pub(crate) data: UserData,
 }
 
 impl Handshake {
-    pub(crate) const LEN: usize = 32;
+    /// The length without user data.
+    pub(crate) const LEN: usize = size_of::<HandshakeHeader>();
 
     pub(crate) fn new(verdict: HandshakeKind, params: Params, data: &[u8]) -> Self {
         Self { verdict, params, address: 0, key: 0, data: data.into() }
     }
 
-    /// Any answer but a yes. Data beyond the limit is cut off. It has the bit for records, by which
-    /// an RDMA client tells a refusal of its records from one by a listener that knows none.
+    /// Any answer other than `Accept`. Data beyond [`MAX_REPLY_DATA`] is cut off.
+    ///
+    /// [`Features::RECORDS`] is set, so that an RDMA client can tell whether the listener refused
+    /// its records or does not know records at all.
     pub(crate) fn denial(verdict: HandshakeKind, data: &[u8]) -> Self {
-        Self::new(verdict, Params::LEAST, &data[..data.len().min(MAX_REPLY_DATA)])
+        Self::new(verdict, Params::MIN, &data[..data.len().min(MAX_REPLY_DATA)])
     }
 
     /// Tells a client why the library could not take its connection. A text that is too long loses
     /// whole words, since half a number would be a wrong one.
     pub(crate) fn refusal(error: &Error) -> Self {
-        const CUT: &str = " ...";
+        const ELLIPSIS: &str = " ...";
         let mut text = error.to_string();
         if text.len() > MAX_REPLY_DATA {
-            let kept = &text.as_bytes()[..=MAX_REPLY_DATA - CUT.len()];
+            let kept = &text.as_bytes()[..=MAX_REPLY_DATA - ELLIPSIS.len()];
             text.truncate(kept.iter().rposition(|&byte| byte == b' ').unwrap_or(0));
-            text += CUT;
+            text += ELLIPSIS;
         }
         let key = if error.kind() == ErrorKind::Incompatible { INCOMPATIBLE } else { 0 };
         Self { key, ..Self::denial(HandshakeKind::Refuse, text.as_bytes()) }
@@ -125,35 +172,40 @@ impl Handshake {
 
     pub(crate) fn encode(&self) -> Vec<u8> {
         let params = &self.params;
-        let mode = u8::from(params.mode == RdmaMode::SendReceive);
-        let logs =
-            [params.ring_size, params.buffer_size, params.max_in_flight].map(|n| n.ilog2() as u8);
-        let features = params.features.to_le_bytes();
-        [
-            &MAGIC[..],
-            &[VERSION, self.verdict as u8, mode, self.data.len() as u8],
-            &self.address.to_le_bytes(),
-            &self.key.to_le_bytes(),
-            &logs,
-            &features[..1],
-            &params.receives.to_le_bytes(),
-            &features[1..],
-            &(params.max_message as u32).to_le_bytes(),
-            &self.data,
-        ]
-        .concat()
+        let [features_low, features_high @ ..] = params.features.to_le_bytes();
+        let header = HandshakeHeader {
+            magic: MAGIC,
+            version: VERSION,
+            kind: self.verdict as u8,
+            mode: u8::from(params.mode == RdmaMode::SendReceive),
+            data_len: self.data.len() as u8,
+            address: self.address,
+            key: self.key,
+            ring_size_log2: params.ring_size.ilog2() as u8,
+            buffer_size_log2: params.buffer_size.ilog2() as u8,
+            max_in_flight_log2: params.max_in_flight.ilog2() as u8,
+            features_low,
+            receives: params.receives,
+            features_high,
+            max_message: params.max_message as u32,
+        };
+        [bytemuck::bytes_of(&header), &self.data].concat()
     }
 
-    /// The length of the greeting that starts with `start`, as far as that tells. A stranger is
-    /// known by its first wrong byte.
+    /// The length of the handshake that begins with `start`, or [`Self::LEN`] if `start` is too
+    /// short to tell. Fails at the first wrong byte of the magic, so that a peer that is not
+    /// Ringway is detected at once.
     pub(crate) fn expected_len(start: &[u8]) -> Result<usize> {
         let incompatible = |text: &dyn std::fmt::Display| Error::new(ErrorKind::Incompatible, text);
         if !start.iter().zip(MAGIC).all(|(&byte, magic)| byte == magic) {
             let seen = start[..start.len().min(16)].escape_ascii();
             return Err(incompatible(&format_args!("the peer is not Ringway; it sent \"{seen}\"")));
         }
-        match start.get(4) {
-            None | Some(&VERSION) => Ok(Self::LEN + start.get(7).map_or(0, |&len| len.into())),
+        match start.get(offset_of!(HandshakeHeader, version)) {
+            None | Some(&VERSION) => {
+                let data_len = start.get(offset_of!(HandshakeHeader, data_len));
+                Ok(Self::LEN + data_len.map_or(0, |&len| len.into()))
+            }
             Some(theirs) => Err(incompatible(&format_args!(
                 "the peer speaks version {theirs} of Ringway's protocol and this end version \
                  {VERSION}; upgrade the older one"
@@ -161,39 +213,48 @@ impl Handshake {
         }
     }
 
-    /// Parses a greeting. Padding after it is ignored.
+    /// Parses a handshake. Padding after it is ignored.
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
-        let len = Self::expected_len(bytes)?;
-        Self::parse(bytes, len).ok_or_else(|| Error::protocol("a malformed greeting"))
+        // This checks the magic and the version.
+        Self::expected_len(bytes)?;
+        Self::parse(bytes).ok_or_else(|| Error::protocol("a malformed greeting"))
     }
 
-    fn parse(bytes: &[u8], len: usize) -> Option<Self> {
+    fn parse(bytes: &[u8]) -> Option<Self> {
         use HandshakeKind::{Accept, Continue, Refuse, Reject, Request, WrongMode};
-        let data = bytes.get(Self::LEN..len)?;
-        let verdict =
-            *[Request, Accept, Reject, Refuse, WrongMode, Continue].get(usize::from(bytes[5]))?;
-        let size = |offset: usize, sizes: std::ops::RangeInclusive<usize>| {
-            1usize.checked_shl(bytes[offset].into()).filter(|size| sizes.contains(size))
+        let (header, rest) = split_header::<HandshakeHeader>(bytes)?;
+        let data = rest.get(..header.data_len.into())?;
+        let kinds = [Request, Accept, Reject, Refuse, WrongMode, Continue];
+        let kind = kinds.into_iter().find(|&kind| kind as u8 == header.kind)?;
+        let size = |log2: u8, valid: RangeInclusive<usize>| {
+            1usize.checked_shl(log2.into()).filter(|size| valid.contains(size))
         };
+        let [features_middle, features_top] = header.features_high;
         let params = Params {
-            mode: *[RdmaMode::WriteRing, RdmaMode::SendReceive].get(usize::from(bytes[6]))?,
-            ring_size: size(20, RING_SIZES)?,
-            buffer_size: size(21, BUFFER_SIZES)?,
-            max_in_flight: size(22, MAX_IN_FLIGHT_SIZES)?,
-            receives: u16::from_le_bytes(field(bytes, 24)),
-            max_message: u32::from_le_bytes(field(bytes, 28)) as usize,
-            features: Features::from_le_bytes([bytes[23], bytes[26], bytes[27]]),
+            mode: match header.mode {
+                0 => RdmaMode::WriteRing,
+                1 => RdmaMode::SendReceive,
+                _ => return None,
+            },
+            ring_size: size(header.ring_size_log2, RING_SIZES)?,
+            buffer_size: size(header.buffer_size_log2, BUFFER_SIZES)?,
+            max_in_flight: size(header.max_in_flight_log2, MAX_IN_FLIGHT_SIZES)?,
+            receives: header.receives,
+            max_message: header.max_message as usize,
+            features: Features::from_le_bytes([header.features_low, features_middle, features_top]),
         };
-        let limit = if verdict == Request { MAX_REQUEST_DATA } else { MAX_REPLY_DATA };
-        let address = u64::from_le_bytes(field(bytes, 8));
-        let sound = data.len() <= limit
+        let max_data = if kind == Request { MAX_REQUEST_DATA } else { MAX_REPLY_DATA };
+        let is_valid = data.len() <= max_data
             && params.buffer_size <= params.ring_size / 8
-            && params.receives >= Params::LEAST.receives;
-        let key = u32::from_le_bytes(field(bytes, 16));
-        sound.then(|| Self { verdict, params, address, key, data: data.into() })
+            && params.receives >= Params::MIN.receives;
+        is_valid.then(|| Self {
+            address: header.address,
+            key: header.key,
+            ..Self::new(kind, params, data)
+        })
     }
 
-    /// Passes a client's greeting.
+    /// For a listener: fails unless this handshake is a request.
     pub(crate) fn into_request(self) -> Result<Self> {
         match self.verdict {
             HandshakeKind::Request => Ok(self),
@@ -201,7 +262,8 @@ impl Handshake {
         }
     }
 
-    /// Passes a listener's yes to `offer`, and turns any no into its error.
+    /// For a client: returns this handshake if it accepts `offer` and asks for no more than
+    /// `offer`. Any other answer becomes its error.
     pub(crate) fn into_acceptance(self, offer: Params) -> Result<Self> {
         match self.verdict {
             HandshakeKind::Accept if !offer.features.contains(self.params.features) => {
@@ -214,7 +276,7 @@ impl Handshake {
         }
     }
 
-    /// The error that a refusal by the library stands for.
+    /// The client's error for a [`HandshakeKind::Refuse`].
     pub(crate) fn into_refusal(self) -> Error {
         let text = self.data.escape_ascii();
         if self.key == INCOMPATIBLE {
@@ -241,8 +303,8 @@ mod tests {
             max_message: 1 << 30,
             features: Features::NONE,
         };
-        let plain = Handshake::new(HandshakeKind::Request, params, b"hi\0");
-        Handshake { address: 0x7f00_1020_3038, key: 0x0102_0304, ..plain }
+        let request = Handshake::new(HandshakeKind::Request, params, b"hi\0");
+        Handshake { address: 0x7f00_1020_3038, key: 0x0102_0304, ..request }
     }
 
     #[test]
@@ -255,7 +317,7 @@ mod tests {
     }
 
     #[test]
-    fn a_greeting_keeps_its_released_bytes_and_ignores_padding() {
+    fn a_handshake_keeps_its_released_bytes_and_ignores_padding() {
         assert_eq!(sample().encode(), GOLDEN);
         let padded = [GOLDEN, &[0; 21]].concat();
         assert_eq!(Handshake::decode(&padded).unwrap(), sample());
@@ -317,7 +379,7 @@ mod tests {
     }
 
     #[test]
-    fn a_greeting_that_is_cut_or_out_of_range_is_an_error() {
+    fn a_handshake_that_is_truncated_or_out_of_range_is_an_error() {
         for len in 0..GOLDEN.len() {
             assert_eq!(Handshake::decode(&GOLDEN[..len]).unwrap_err().kind(), ErrorKind::Protocol);
         }

@@ -8,10 +8,11 @@ use crate::error::{Error, ErrorKind, Result};
 /// The longest name: a refusal that names a feature must fit in a rejection's 116 bytes.
 pub(super) const MAX_NAME: usize = 48;
 
+/// What one end offers under one name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Feature {
     pub(crate) value: UserData,
-    /// This end talks only to a peer that offers the feature too.
+    /// This end connects only to a peer that offers the feature too.
     pub(crate) required: bool,
 }
 
@@ -26,7 +27,7 @@ pub(super) fn is_valid_name(name: &str) -> bool {
 }
 
 impl NamedFeatures {
-    /// Returns the feature that had this name before.
+    /// Adds a feature, and returns the one that it replaces.
     pub(crate) fn insert(&mut self, name: &str, feature: Feature) -> Option<Feature> {
         self.0.insert(name.to_owned(), feature)
     }
@@ -43,24 +44,24 @@ impl NamedFeatures {
         self.0.iter()
     }
 
-    /// Those of these features that `other` has too.
+    /// The features of `self` whose names `other` has too.
     pub(crate) fn shared_with(&self, other: &Self) -> Self {
         let shared = self.iter().filter(|(name, _)| other.0.contains_key(*name));
         Self(shared.map(|(name, feature)| (name.clone(), feature.clone())).collect())
     }
 
-    fn first_required_and_not_in(&self, other: &Self) -> Option<&str> {
+    fn first_requirement_unmet_by(&self, other: &Self) -> Option<&str> {
         let missing =
-            self.iter().find(|(name, ours)| ours.required && !other.0.contains_key(*name));
+            self.iter().find(|(name, feature)| feature.required && !other.0.contains_key(*name));
         missing.map(|(name, _)| name.as_str())
     }
 }
 
 /// Fails if either end requires a feature that the other lacks.
 pub(crate) fn check_requirements(client: &NamedFeatures, listener: &NamedFeatures) -> Result<()> {
-    let text = if let Some(name) = client.first_required_and_not_in(listener) {
+    let text = if let Some(name) = client.first_requirement_unmet_by(listener) {
         format!("the listener lacks the feature {name}, which the client requires")
-    } else if let Some(name) = listener.first_required_and_not_in(client) {
+    } else if let Some(name) = listener.first_requirement_unmet_by(client) {
         format!("the client lacks the feature {name}, which the listener requires")
     } else {
         return Ok(());
@@ -68,7 +69,8 @@ pub(crate) fn check_requirements(client: &NamedFeatures, listener: &NamedFeature
     Err(Error::new(ErrorKind::Incompatible, text))
 }
 
-/// The client's part: checks a listener's `answer` to `offer`.
+/// For a client: checks that the listener's `answer` holds only features from `offer`, and all the
+/// required ones.
 pub(crate) fn check_answer(offer: &NamedFeatures, answer: &NamedFeatures) -> Result<()> {
     if answer.0.keys().any(|name| !offer.0.contains_key(name)) {
         return Err(Error::protocol("a feature that was not offered"));

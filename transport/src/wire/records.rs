@@ -1,7 +1,10 @@
 //! The block of type-length-value records that each end sends if both have
 //! [`Features::RECORDS`](super::features::Features::RECORDS). Unknown types are skipped.
 
+use bytemuck::{Pod, Zeroable, bytes_of};
+
 use super::handshake::MAX_REQUEST_DATA;
+use super::layout::split_header;
 use super::named_features::{Feature, MAX_NAME, NamedFeatures, is_valid_name};
 use super::user_data::UserData;
 use crate::error::{Error, ErrorKind, Result};
@@ -9,24 +12,52 @@ use crate::error::{Error, ErrorKind, Result};
 /// The most bytes of records that a peer may send. It leaves later releases room for 4 KiB of user
 /// data beside the features, and fits in a new socket's buffer.
 pub(crate) const MAX_RECORDS: usize = 8 << 10;
-/// The most bytes of records that one end's features may take. On RDMA that is 26 exchanges.
+/// The most bytes of records that one end's features may take. On RDMA that is 26 rounds.
 const MAX_FEATURE_RECORDS: usize = 1 << 10;
 
-/// The block's length.
-const PREFIX_LEN: usize = 2;
-/// A record's type and length, then a feature's flags and the length of its name.
-const FEATURE_OVERHEAD: usize = 6;
+/// The bytes that a feature takes beside its name and value.
+const FEATURE_OVERHEAD: usize = size_of::<RecordHeader>() + size_of::<FeatureHeader>();
 
+// The values of `RecordHeader::kind`.
 const FEATURE: u16 = 1;
 const USER_DATA: u16 = 2;
 
-/// In a feature's flags. Other bits are ignored.
+/// In `FeatureHeader::flags`. Other bits are ignored.
 const REQUIRED: u8 = 1;
 
+/// Starts a block. The records follow, with no alignment.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct BlockHeader {
+    records_len: u16,
+}
+
+/// Starts a record. The value follows.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct RecordHeader {
+    kind: u16,
+    value_len: u16,
+}
+
+/// Starts the value of a [`FEATURE`] record. The name follows, and then the feature's own value.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct FeatureHeader {
+    flags: u8,
+    name_len: u8,
+}
+
+const _: () = assert!(size_of::<BlockHeader>() == 2);
+const _: () = assert!(size_of::<RecordHeader>() == 4);
+const _: () = assert!(size_of::<FeatureHeader>() == 2);
+
+/// One block, decoded.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Records {
     pub(crate) features: NamedFeatures,
-    /// A client's user data on RDMA, where a ticket takes its place in the request.
+    /// A client's user data on RDMA, where the final request carries the exchange's ticket in place
+    /// of user data.
     pub(crate) user_data: UserData,
 }
 
@@ -35,47 +66,52 @@ impl Records {
         Self { features, user_data: UserData::default() }
     }
 
-    /// The features have passed [`check_features`], or come from `decode`.
+    /// The features must have passed [`check_features`], or come from `decode`, so that every
+    /// length fits its field.
     pub(crate) fn encode(&self) -> Vec<u8> {
         let mut records = Vec::new();
         for (name, feature) in self.features.iter() {
             let flags = if feature.required { REQUIRED } else { 0 };
-            let value = [&[flags, name.len() as u8], name.as_bytes(), &feature.value].concat();
+            let header = FeatureHeader { flags, name_len: name.len() as u8 };
+            let value = [bytes_of(&header), name.as_bytes(), &feature.value].concat();
             push_record(&mut records, FEATURE, &value);
         }
         if !self.user_data.is_empty() {
             push_record(&mut records, USER_DATA, &self.user_data);
         }
-        [&(records.len() as u16).to_le_bytes()[..], &records].concat()
+        let header = BlockHeader { records_len: records.len() as u16 };
+        [bytes_of(&header), &records].concat()
     }
 
-    /// The length of the block that starts with `start`, as far as that tells.
+    /// The length of the block that begins with `start`, or of an empty block if `start` is too
+    /// short to tell.
     pub(crate) fn expected_len(start: &[u8]) -> Result<usize> {
-        let len = start.first_chunk().map_or(0, |len| usize::from(u16::from_le_bytes(*len)));
+        let len =
+            split_header::<BlockHeader>(start).map_or(0, |(header, _)| header.records_len.into());
         if len > MAX_RECORDS {
             let what = format!("{len} bytes of records, and the limit is {MAX_RECORDS}");
             return Err(Error::protocol(what));
         }
-        Ok(PREFIX_LEN + len)
+        Ok(size_of::<BlockHeader>() + len)
     }
 
     /// Parses a block. Padding after it is ignored.
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
         let len = Self::expected_len(bytes)?;
-        let parsed = bytes.get(PREFIX_LEN..len).and_then(Self::parse);
+        let parsed = bytes.get(size_of::<BlockHeader>()..len).and_then(Self::parse);
         parsed.ok_or_else(|| Error::protocol("a malformed record"))
     }
 
     fn parse(mut rest: &[u8]) -> Option<Self> {
         let mut records = Self::default();
         while !rest.is_empty() {
-            let (kind, after_kind) = rest.split_first_chunk()?;
-            let (len, after_len) = after_kind.split_first_chunk()?;
-            let (value, next) = after_len.split_at_checked(u16::from_le_bytes(*len).into())?;
-            match u16::from_le_bytes(*kind) {
+            let (header, after_header) = split_header::<RecordHeader>(rest)?;
+            let (value, next) = after_header.split_at_checked(header.value_len.into())?;
+            match header.kind {
                 FEATURE => {
                     let (name, feature) = parse_feature(value)?;
-                    if records.features.insert(name, feature).is_some() {
+                    let duplicate = records.features.insert(name, feature);
+                    if duplicate.is_some() {
                         return None;
                     }
                 }
@@ -94,13 +130,12 @@ impl Records {
 }
 
 fn push_record(records: &mut Vec<u8>, kind: u16, value: &[u8]) {
-    records.extend(kind.to_le_bytes());
-    records.extend((value.len() as u16).to_le_bytes());
+    records.extend(bytes_of(&RecordHeader { kind, value_len: value.len() as u16 }));
     records.extend(value);
 }
 
 fn parse_feature(record: &[u8]) -> Option<(&str, Feature)> {
-    let (&[flags, name_len], rest) = record.split_first_chunk()?;
+    let (FeatureHeader { flags, name_len }, rest) = split_header(record)?;
     let (name, value) = rest.split_at_checked(name_len.into())?;
     let name = str::from_utf8(name).ok().filter(|name| is_valid_name(name))?;
     Some((name, Feature { value: value.into(), required: flags & REQUIRED != 0 }))
@@ -113,8 +148,10 @@ pub(crate) fn check_features(features: &NamedFeatures) -> Result<()> {
             "{name:?} is not a feature's name; use 1 to {MAX_NAME} ASCII letters, digits, and - _ . /"
         )));
     }
-    let len: usize =
-        features.iter().map(|(name, ours)| FEATURE_OVERHEAD + name.len() + ours.value.len()).sum();
+    let len: usize = features
+        .iter()
+        .map(|(name, feature)| FEATURE_OVERHEAD + name.len() + feature.value.len())
+        .sum();
     if len > MAX_FEATURE_RECORDS {
         let text = format!(
             "the features take {len} bytes, counting {FEATURE_OVERHEAD} for each beside its name and \
@@ -162,8 +199,8 @@ mod tests {
     }
 
     #[test]
-    fn records_that_are_cut_repeated_or_out_of_range_are_an_error() {
-        let cut = (0..GOLDEN.len()).map(|len| GOLDEN[..len].to_vec());
+    fn records_that_are_truncated_repeated_or_out_of_range_are_an_error() {
+        let truncated = (0..GOLDEN.len()).map(|len| GOLDEN[..len].to_vec());
         let wrong = [
             block(&[b"\x09\x00\x05\x00four"]),
             block(&[b"\x09\x00\x00"]),
@@ -175,7 +212,7 @@ mod tests {
             block(&[b"\x02\x00\x19\x00", &[0; 25]]),
             block(&[&[0; MAX_RECORDS + 4]]),
         ];
-        for bytes in cut.chain(wrong) {
+        for bytes in truncated.chain(wrong) {
             assert_eq!(Records::decode(&bytes).unwrap_err().kind(), ErrorKind::Protocol);
         }
         Records::decode(&block(&[&[0; MAX_RECORDS]])).unwrap();

@@ -26,7 +26,7 @@ impl fmt::Debug for UserData {
     }
 }
 
-/// Shows user data that is kept in another type.
+/// Formats user data that is kept in another type, as [`UserData`] does: by its length alone.
 pub(crate) struct Redacted<'a>(pub(crate) &'a [u8]);
 
 impl fmt::Debug for Redacted<'_> {
