@@ -10,7 +10,7 @@
 //! let mut slot = a.reserve(5)?; // no copy: built in the ring
 //! slot.copy_from_slice(b"world");
 //! slot.send()?;
-//! let mut buf = a.pool().alloc(1 << 20)?; // no copy: big messages go by reference
+//! let mut buf = a.pool().alloc(1 << 20)?; // no copy: large messages go by reference
 //! buf.fill(7);
 //! a.send_buf(buf)?;
 //! a.finish()?;
@@ -24,14 +24,14 @@
 //! ```
 //!
 //! Messages arrive whole, once and in order, or the connection ends with an [`Error`]. A slow reader
-//! slows its own sender, and nothing is dropped. No back end ever stands in for another.
+//! slows its own sender, and nothing is dropped. No back end is ever substituted for another.
 //!
 //! # Trust
 //!
-//! Whatever a peer writes, the library neither panics nor reads out of bounds. But a message that is
-//! lent in place lies in memory that the peer can write, and **lending it assumes a peer that leaves it
-//! alone**. For any other peer, set [`Config::untrusted`]. A peer can also read its connection's
-//! [`Pool`].
+//! Whatever a peer writes, the library neither panics nor reads out of bounds. But a message that
+//! is received zero-copy lies in memory that the peer can write, and **reading it there assumes
+//! that the peer does not change it**. For any other peer, set [`Config::untrusted`]. A peer can
+//! also read its connection's [`Pool`].
 //!
 //! # Where to look
 //!
@@ -40,7 +40,7 @@
 //! | Connecting | [`Address`], [`Listener`], [`Connection`], [`Config`], [`Connecting`] |
 //! | Many small messages | [`Batch`], [`Connection::drain`] |
 //! | Building in place | [`Slot`], [`MessageWriter`] |
-//! | Big messages, and one for many peers | [`Pool`], [`Buf`], [`SharedBuf`], [`Connection::land_in`] |
+//! | Large messages, and one for many peers | [`Pool`], [`Buf`], [`SharedBuf`], [`Connection::land_in`] |
 //! | Many connections | [`Poller`], [`reactor`], or [`Pollable`] for a loop of your own |
 //! | `Read` and `Write` | [`ByteStream`] |
 //! | What was chosen, and what happened | [`Info`], [`Stats`], [`fabric`] |
@@ -50,7 +50,7 @@
 //!
 //! # Features
 //!
-//! - `tokio`: the module `ringway::tokio`, with async twins of the blocking types.
+//! - `tokio`: the module `ringway::tokio`, with async counterparts of the blocking types.
 //! - `bytes`: `Bytes::from(message)`, with no copy.
 
 mod address;
@@ -61,6 +61,9 @@ mod config;
 mod conn;
 mod error;
 pub mod fabric;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
 #[cfg(doctest)]
 mod misuse;
 mod poll;

@@ -1,4 +1,5 @@
-//! Any text is refused, or is an address whose text parses to itself and whose parts make it up again.
+//! Any text is refused, or is an address that survives a round trip, both through its text and
+//! through its host and port.
 #![no_main]
 
 use ringway::{Address, Backend, ErrorKind};
@@ -14,15 +15,17 @@ fn check(text: &str) {
         Ok(address) => address,
         Err(error) => {
             assert_eq!(error.kind(), ErrorKind::InvalidInput);
-            return assert!(!error.to_string().contains(char::is_control));
+            assert!(!error.to_string().contains(char::is_control));
+            return;
         }
     };
     assert_eq!(address.as_str().parse::<Address>().unwrap(), address);
     assert!(!address.as_str().contains(char::is_control));
     let (Some(host), Some(port)) = (address.host(), address.port()) else {
-        return assert_eq!(address.backend(), Backend::Shm);
+        assert_eq!(address.backend(), Backend::Shm);
+        return;
     };
     let host_part = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
-    let again: Address = format!("{}://{host_part}:{port}", address.backend()).parse().unwrap();
-    assert_eq!((again.host(), again.port()), (Some(host), Some(port)));
+    let rebuilt: Address = format!("{}://{host_part}:{port}", address.backend()).parse().unwrap();
+    assert_eq!((rebuilt.host(), rebuilt.port()), (Some(host), Some(port)));
 }

@@ -1,19 +1,10 @@
-//! Whatever a ring holds, the reader stays inside it, and descriptors and credits are refused or sane.
+//! Whatever a ring holds, the reader stays inside it, and its fast path agrees with its slow path.
+//! Descriptors and immediates are refused, or encode to the same bytes.
 #![no_main]
-
-#[allow(dead_code)]
-#[path = "../../transport/src/error.rs"]
-mod error;
-#[allow(dead_code)]
-#[path = "../../transport/src/wire/mod.rs"]
-mod wire;
 
 use std::sync::atomic::Ordering;
 
-use ringway_ring::{FRAME_ALIGN, Kind, Look, Memory, Immediate, Reader};
-use wire::descriptor::Descriptor;
-
-const MAX_MESSAGE: usize = 1 << 30;
+use ringway_ring::{FRAME_ALIGN, Immediate, Kind, Look, Memory, Reader};
 
 /// Panics on any access outside the bytes.
 struct Ring<'a>(&'a [u8]);
@@ -34,34 +25,39 @@ impl Memory for Ring<'_> {
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let Some((immediate, bytes)) = bytes.split_first_chunk() else { return };
-    if let Some(immediate) = Immediate::from_bits(u32::from_le_bytes(*immediate)) {
-        assert_eq!(Immediate::new(immediate.credit().unwrap_or_default(), immediate.flags()), immediate);
+    // The first four bytes are tried as an immediate, and also choose the reader's limit and stride.
+    let Some((prefix, bytes)) = bytes.split_first_chunk() else { return };
+    if let Some(immediate) = Immediate::from_bits(u32::from_le_bytes(*prefix)) {
+        let credit = immediate.credit().unwrap_or_default();
+        assert_eq!(Immediate::new(credit, immediate.flags()), immediate);
     }
-    let longest = u32::MAX >> (immediate[1] % 32);
-    let (ring, mut reader) = (Ring(bytes), Reader::with_limit(longest));
-    let stride = FRAME_ALIGN << (immediate[0] % 12);
+    let longest = u32::MAX >> (prefix[1] % 32);
+    let stride = FRAME_ALIGN << (prefix[0] % 12);
+    let ring = Ring(bytes);
+    let mut reader = Reader::with_limit(longest);
     reader.open(0..bytes.len(), stride);
     loop {
-        let (at, quick) = (reader.offset(), reader.clone().take_data(&ring));
+        let start = reader.offset();
+        let fast_path = reader.clone().take_data(&ring);
         let (kind, header) = match reader.look(&ring) {
             Look::Frame(kind, header) => (kind, header),
             Look::Pause if !reader.rest().is_empty() => {
                 reader.open(reader.rest(), stride);
                 continue;
             }
-            _ => return assert_eq!(quick, None),
+            _ => {
+                assert_eq!(fast_path, None);
+                return;
+            }
         };
-        let place = reader.advance(header);
-        assert!(at < place.start && place.end <= reader.offset() && reader.offset() <= bytes.len());
-        let is_plain = kind == Kind::Data && !header.is_urgent() && place.len() <= longest as usize;
-        assert_eq!(quick, is_plain.then(|| place.clone()));
-        let record = bytes[place].first_chunk().filter(|_| kind == Kind::Descriptor);
-        if let Some(Ok(descriptor)) = record.map(|record| Descriptor::decode(record, MAX_MESSAGE)) {
-            assert_eq!(Some(&descriptor.encode()), record);
-            assert!(descriptor.len <= MAX_MESSAGE);
-            assert!(usize::from(descriptor.slot) < Descriptor::SLOTS);
-            assert!(descriptor.place.address.checked_add(descriptor.len as u64).is_some());
+        let payload = reader.advance(header);
+        let end = reader.offset();
+        assert!(start < payload.start && payload.end <= end && end <= bytes.len());
+        let is_plain =
+            kind == Kind::Data && !header.is_urgent() && payload.len() <= longest as usize;
+        assert_eq!(fast_path, is_plain.then(|| payload.clone()));
+        if kind == Kind::Descriptor {
+            ringway::fuzzing::check_descriptor(&bytes[payload]);
         }
     }
 });

@@ -1,5 +1,5 @@
-//! A real TCP connection on loopback is fed any bytes after a sound greeting. It must neither panic
-//! nor hang, nor hand over more than it was sent.
+//! A real TCP connection on loopback is fed any bytes after a valid handshake. It must neither
+//! panic nor hang, nor deliver more than it was sent.
 #![no_main]
 
 use std::io::{Read, Write};
@@ -26,28 +26,34 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut connection = LISTENER.accept().unwrap();
     peer.read_exact(&mut [0; 32]).unwrap();
 
-    // In two parts, so that frames and payloads are met half arrived.
+    // The input is sent in two parts, so that the receiver sees incomplete frames and payloads.
     let (early, late) = bytes.split_at(bytes.len() * usize::from(split) / 256);
     peer.write_all(early).unwrap();
-    let mut got = 0;
-    let _ = connection.try_drain(|message| got += message.len());
+    let mut received = 0;
+    let _ = connection.try_drain(|message| received += message.len());
     // These fail if the connection has been reset for its first part.
-    let _ = (peer.write_all(late), peer.shutdown(Shutdown::Write));
+    let _ = peer.write_all(late);
+    let _ = peer.shutdown(Shutdown::Write);
     for turn in 0.. {
+        // Each pair of bits in `calls` chooses a way to receive.
         let outcome = match calls.rotate_left(2 * turn) % 4 {
-            0 => connection.recv().map(|message| message.map(|message| got += message.len())),
-            1 => connection.drain(|message| got += message.len()).map(|count| count.map(drop)),
+            0 => connection.recv().map(|message| message.map(|message| received += message.len())),
+            1 => connection.drain(|message| received += message.len()).map(|count| count.map(drop)),
             call => {
                 if call == 2 {
                     let _ = connection.wait_urgent();
-                } else if let Ok(Some(len)) = connection.peek().map(|next| next.map(|it| it.len)) {
+                } else if let Ok(Some(len)) =
+                    connection.peek().map(|next| next.map(|preview| preview.len))
+                {
                     let _ = connection.land_in(connection.pool().alloc(len).unwrap());
                 }
-                connection.recv_ref().map(|message| message.map(|message| got += message.len()))
+                connection
+                    .recv_ref()
+                    .map(|message| message.map(|message| received += message.len()))
             }
         };
         match outcome.map_err(|error| error.kind()) {
-            Ok(Some(())) => assert!(got <= bytes.len() && (turn as usize) < bytes.len()),
+            Ok(Some(())) => assert!(received <= bytes.len() && (turn as usize) < bytes.len()),
             Ok(None) | Err(ErrorKind::Protocol | ErrorKind::PeerLost) => break,
             Err(kind) => panic!("{kind:?}"),
         }
