@@ -7,8 +7,9 @@ use std::str::FromStr;
 
 use crate::error::{Error, Result};
 
-/// A Unix socket's address holds 107 bytes, and names get a prefix.
+/// The longest `shm://` name: `MAX_PATH`, less room for the prefix that its socket's name gets.
 const MAX_NAME: usize = 96;
+/// A Unix socket's address holds 107 bytes, and a terminating zero.
 const MAX_PATH: usize = 107;
 const UNKNOWN_SCHEME: &str = "it must start with shm://, tcp:// or rdma://";
 
@@ -46,7 +47,7 @@ impl fmt::Display for Backend {
 ///
 /// The scheme may be in any case, and the host `*` stands for `0.0.0.0`. Spaces around the text and a
 /// slash after the port or name are dropped, but a path keeps the spaces that it ends with. The
-/// address prints in the usual spelling.
+/// address prints in its canonical form.
 ///
 /// ```
 /// let address: ringway::Address = "tcp://[::1]:7471".parse()?;
@@ -72,12 +73,12 @@ impl Address {
 
     /// The host name or IP address, without brackets. `None` for shared memory.
     pub fn host(&self) -> Option<&str> {
-        self.endpoint().map(|(host, _)| host)
+        self.host_and_port().map(|(host, _)| host)
     }
 
     /// The port. `None` for shared memory.
     pub fn port(&self) -> Option<u16> {
-        self.endpoint().map(|(_, port)| port)
+        self.host_and_port().map(|(_, port)| port)
     }
 
     /// The address as text.
@@ -95,7 +96,7 @@ impl Address {
         self.rest().parse().ok()
     }
 
-    /// Refuses a link-local address that names no interface, for which the kernel has only `EINVAL`.
+    /// Refuses a link-local address that names no interface, for which the kernel reports only `EINVAL`.
     /// Parsing accepts it, so that `fabric::Survey::route` can explain it.
     pub(crate) fn check_zone(&self) -> Result<()> {
         match self.literal() {
@@ -113,19 +114,23 @@ impl Address {
         }
     }
 
-    fn endpoint(&self) -> Option<(&str, u16)> {
-        (self.backend != Backend::Shm).then(|| split_endpoint(self.rest()).ok())?
+    fn host_and_port(&self) -> Option<(&str, u16)> {
+        if self.backend == Backend::Shm {
+            return None;
+        }
+        split_host_and_port(self.rest()).ok()
     }
 }
 
-fn split_endpoint(rest: &str) -> Result<(&str, u16), &'static str> {
+/// Splits the text after the scheme. The error says what is wrong with it.
+fn split_host_and_port(rest: &str) -> Result<(&str, u16), &'static str> {
     if rest.contains('/') {
         return Err("only a host and a port may follow the scheme, and no path");
     }
     let (host, port) = if let Some(bracketed) = rest.strip_prefix('[') {
         let (host, port) = bracketed.split_once("]:").ok_or("write IPv6 as [address]:port")?;
         let (ip, zone) = host.split_once('%').unwrap_or((host, "0"));
-        if ip.parse::<Ipv6Addr>().is_err() || !is_name(zone) {
+        if ip.parse::<Ipv6Addr>().is_err() || !is_host_name(zone) {
             return Err("the brackets must hold an IPv6 address");
         }
         (host, port)
@@ -134,27 +139,32 @@ fn split_endpoint(rest: &str) -> Result<(&str, u16), &'static str> {
         if host.contains(':') {
             return Err("write IPv6 as [address]:port");
         }
-        let numeric = host.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
-        if !is_name(host) || (numeric && host.parse::<IpAddr>().is_err()) {
+        let is_numeric = host.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+        if !is_host_name(host) || (is_numeric && host.parse::<IpAddr>().is_err()) {
             return Err("the host must be a name or an IP address");
         }
         (host, port)
     };
-    let digits = port.bytes().all(|byte| byte.is_ascii_digit());
-    let port = port.parse().ok().filter(|_| digits).ok_or("the port must be 0 to 65535")?;
-    Ok((host, port))
+    // `parse` alone would accept a leading plus sign.
+    let is_digits_only = port.bytes().all(|byte| byte.is_ascii_digit());
+    match port.parse() {
+        Ok(port) if is_digits_only => Ok((host, port)),
+        _ => Err("the port must be 0 to 65535"),
+    }
 }
 
-fn is_name(text: &str) -> bool {
-    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
-    (1..=253).contains(&text.len()) && text.bytes().all(allowed)
+/// Also used for an IPv6 zone. DNS limits a name to 253 bytes.
+fn is_host_name(text: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
+    (1..=253).contains(&text.len()) && text.bytes().all(is_allowed)
 }
 
+/// Returns the back end of an address in canonical form, or says what is wrong with it.
 fn check(text: &str) -> Result<Backend, &'static str> {
     let (scheme, rest) = text.split_once("://").ok_or(UNKNOWN_SCHEME)?;
     match scheme {
-        "tcp" => split_endpoint(rest).map(|_| Backend::Tcp),
-        "rdma" => split_endpoint(rest).map(|_| Backend::Rdma),
+        "tcp" => split_host_and_port(rest).map(|_| Backend::Tcp),
+        "rdma" => split_host_and_port(rest).map(|_| Backend::Rdma),
         "shm" if rest.chars().any(char::is_control) => Err("it holds a control character"),
         "shm" if rest.starts_with('/') && rest.len() > MAX_PATH => {
             Err("a socket's path may have 107 bytes at most")
@@ -169,7 +179,8 @@ fn check(text: &str) -> Result<Backend, &'static str> {
     }
 }
 
-/// Rewrites the spellings that other libraries take into the one that `check` does.
+/// Rewrites the spellings that other libraries accept into the canonical form, which `check`
+/// accepts.
 fn normalize(text: &str) -> String {
     let text = text.trim();
     let Some((scheme, mut rest)) = text.split_once("://") else { return text.into() };
@@ -202,16 +213,18 @@ impl FromStr for Address {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        // As it stands first, since a path may end with a space.
+        // The text is first tried unchanged, since `normalize` would trim a path that ends with a
+        // space.
         if let Ok(backend) = check(text) {
             return Ok(Self { text: text.into(), backend });
         }
-        let usual = normalize(text);
-        let why = match check(&usual) {
-            Ok(backend) => return Ok(Self { text: usual.into(), backend }),
+        let canonical = normalize(text);
+        let why = match check(&canonical) {
+            Ok(backend) => return Ok(Self { text: canonical.into(), backend }),
             Err(why) => why,
         };
-        let hint = suggestion(&usual).map(|guess| format!(", such as {guess}")).unwrap_or_default();
+        let hint =
+            suggestion(&canonical).map(|guess| format!(", such as {guess}")).unwrap_or_default();
         Err(Error::invalid(format_args!("{text:?} is not an address: {why}{hint}")))
     }
 }
@@ -256,8 +269,8 @@ mod tests {
     }
 
     #[test]
-    fn other_spellings_give_the_usual_one() {
-        for (text, usual) in [
+    fn other_spellings_give_the_canonical_one() {
+        for (text, canonical) in [
             ("TCP://Host:1", "tcp://Host:1"),
             ("Shm://Name/", "shm://Name"),
             ("SHM:///run/", "shm:///run/"),
@@ -272,7 +285,7 @@ mod tests {
             ("shm:///", "shm:///"),
             ("shm://*:1", "shm://*:1"),
         ] {
-            assert_eq!(text.parse::<Address>().unwrap().as_str(), usual);
+            assert_eq!(text.parse::<Address>().unwrap().as_str(), canonical);
         }
     }
 

@@ -1,4 +1,5 @@
-//! Settings, and their checks.
+//! [`Config`] and its validation. The setters accept any value; `Config::check` refuses bad ones
+//! when a connection or a listener is made.
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
@@ -19,22 +20,22 @@ use crate::wire::user_data::UserData;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Wait {
-    /// Spins for as long as that has lately paid off, about 100 µs at most, and then sleeps.
+    /// Spins for as long as that has recently paid off, about 100 µs at most, and then sleeps.
     #[default]
     Adaptive,
-    /// Never sleeps: the lowest latency after a pause, for a whole core.
+    /// Never sleeps: the lowest latency after a pause, at the cost of a whole core.
     Spin,
-    /// Sleeps at once: the least CPU, for a wake-up on every message.
+    /// Sleeps at once: the least CPU, at the cost of a wake-up on every message.
     Sleep,
 }
 
 /// Which completion vector an RDMA connection uses.
 #[derive(Clone, Debug)]
 pub(crate) enum Vector {
-    /// Dealt out in turn.
+    /// Assigned round-robin.
     Any,
     Fixed(u32),
-    /// The one that suits `cores[index]`.
+    /// The vector that `fabric::vector_for_core` assigns to `cores[index]`.
     ForCore {
         cores: Arc<[usize]>,
         index: usize,
@@ -121,8 +122,9 @@ impl Config {
         Self { max_message_size: bytes, ..self }
     }
 
-    /// The pool bytes that may be on their way to the peer at once: a power of two from 4 KiB,
-    /// 16 MiB by default, and cut to half of the pool's limit or less. One longer message may always go alone.
+    /// The pool bytes that may be in flight to the peer at once: a power of two from 4 KiB, 16 MiB
+    /// by default, and reduced to at most half of the pool's limit. A longer message may always be
+    /// sent while nothing else is in flight.
     pub fn max_in_flight(self, bytes: usize) -> Self {
         Self { max_in_flight: bytes, ..self }
     }
@@ -150,9 +152,9 @@ impl Config {
         Self { wait, ..self }
     }
 
-    /// Drops the assumption that the peer leaves a message alone once it has sent it. Bytes that the
-    /// peer could still write are then copied before they are lent: all messages on shared memory,
-    /// and ring messages in RDMA's write-ring mode.
+    /// Drops the assumption that the peer does not change a message after sending it. Bytes that
+    /// the peer could still write are then copied before the application sees them: all messages on
+    /// shared memory, and ring messages in RDMA's write-ring mode.
     pub fn untrusted(self, untrusted: bool) -> Self {
         Self { untrusted, ..self }
     }
@@ -204,9 +206,9 @@ impl Config {
     /// How many requests a listener keeps waiting, and how many unfinished handshakes. A further request
     /// is refused, and a further handshake displaces the oldest.
     ///
-    /// Without this setting, clients wait their turn within their
-    /// [`connect_timeout`](Self::connect_timeout), as on a socket. On shared memory and TCP the listener
-    /// takes in 64 requests and leaves the rest in the kernel's queue. On RDMA it keeps 4,096.
+    /// Without this setting, clients wait within their [`connect_timeout`](Self::connect_timeout),
+    /// as on a socket. On shared memory and TCP the listener queues 64 requests and leaves the rest
+    /// in the kernel's queue. On RDMA it queues 4,096.
     pub fn backlog(self, requests: usize) -> Self {
         Self { backlog: Some(requests), ..self }
     }
@@ -264,7 +266,7 @@ impl Config {
     }
 
     /// RDMA: the completion vector, and so the interrupt, that wakes this connection. By default
-    /// vectors are dealt out in turn.
+    /// vectors are assigned round-robin.
     pub fn completion_vector(self, vector: u32) -> Self {
         Self { vector: Vector::Fixed(vector), ..self }
     }
@@ -283,7 +285,9 @@ impl Config {
         if self.pool_idle_timeout == Some(Duration::ZERO) {
             return Err(Error::invalid("Config::pool_idle_timeout must not be zero"));
         }
-        self.pool.as_ref().map_or(Ok(()), |pool| pool.fork_generation().check())?;
+        if let Some(pool) = &self.pool {
+            pool.fork_generation().check()?;
+        }
         check_features(&self.features)?;
         check_user_data("a request", &self.user_data, MAX_REQUEST_DATA)
     }
@@ -303,10 +307,8 @@ fn check_range<T: PartialOrd + std::fmt::Debug>(
     if range.contains(&value) {
         return Ok(());
     }
-    let (least, most) = range.into_inner();
-    Err(Error::invalid(format_args!(
-        "Config::{name} is {value:?}; it must be {least:?} to {most:?}"
-    )))
+    let (min, max) = range.into_inner();
+    Err(Error::invalid(format_args!("Config::{name} is {value:?}; it must be {min:?} to {max:?}")))
 }
 
 fn check_size(name: &str, value: usize, range: RangeInclusive<usize>) -> Result<()> {
@@ -320,6 +322,8 @@ fn check_size(name: &str, value: usize, range: RangeInclusive<usize>) -> Result<
     )))
 }
 
+/// Fails if `data` is longer than `limit`. `place` names what would carry the data, such as "a
+/// request".
 pub(crate) fn check_user_data(place: &str, data: &[u8], limit: usize) -> Result<()> {
     if data.len() <= limit {
         return Ok(());

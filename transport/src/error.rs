@@ -10,7 +10,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// and 0 is none of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-// A whole word, or results that hold a length are taken apart byte by byte on the hot path.
+// The kind fills a whole word. With a narrower one, the compiler moves a `Result` that holds a
+// length byte by byte, on the hot path.
 #[repr(u64)]
 pub enum ErrorKind {
     /// An address, a setting or an argument is not valid.
@@ -25,7 +26,7 @@ pub enum ErrorKind {
     Unreachable = 5,
     /// Nobody listens at the address, or the listener could not take the connection.
     Refused = 6,
-    /// The listener's application said no. See [`Error::rejection`].
+    /// The listener's application declined the connection. See [`Error::rejection`].
     Rejected = 7,
     /// The peer is not Ringway, or speaks another version.
     Incompatible = 8,
@@ -42,7 +43,7 @@ pub enum ErrorKind {
     ForeignBuffer = 13,
     /// The locked-memory limit (`ulimit -l`) is reached.
     LockedMemory = 14,
-    /// The process or the device is out of descriptors, memory or queues.
+    /// The process or the device is out of file descriptors, memory or queues.
     ResourceLimit = 15,
     /// No more messages can be sent: the peer has closed or dropped its receiver, this end has finished,
     /// or its reactor is shutting down.
@@ -70,12 +71,13 @@ pub enum ErrorKind {
 #[derive(Clone)]
 pub struct Error {
     kind: ErrorKind,
-    /// Absent for the kinds that a polling loop meets, which must not allocate.
-    detail: Option<Arc<Detail>>,
+    /// `None` in `FULL`, `IN_USE` and `TIMED_OUT`: a polling loop gets these errors often, so they
+    /// must not allocate.
+    detail: Option<Arc<ErrorDetail>>,
 }
 
 #[derive(Clone, Default)]
-struct Detail {
+struct ErrorDetail {
     text: String,
     os_error: Option<i32>,
     rejection: Option<Vec<u8>>,
@@ -88,10 +90,10 @@ impl Error {
 
     #[cold]
     pub(crate) fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
-        Self::with(kind, Detail { text: text.to_string(), ..Detail::default() })
+        Self::with_detail(kind, ErrorDetail { text: text.to_string(), ..ErrorDetail::default() })
     }
 
-    fn with(kind: ErrorKind, detail: Detail) -> Self {
+    fn with_detail(kind: ErrorKind, detail: ErrorDetail) -> Self {
         Self { kind, detail: Some(Arc::new(detail)) }
     }
 
@@ -100,7 +102,7 @@ impl Error {
     pub(crate) fn os(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
         let cause = cause.into();
         let (kind, remedy) = match cause.raw_os_error().unwrap_or(0) {
-            libc::EMFILE | libc::ETOOMANYREFS => (ErrorKind::ResourceLimit, descriptor_remedy()),
+            libc::EMFILE | libc::ETOOMANYREFS => (ErrorKind::ResourceLimit, fd_limit_remedy()),
             libc::ENFILE => (ErrorKind::ResourceLimit, "; raise the sysctl fs.file-max".into()),
             libc::ENOMEM | libc::ENOBUFS | libc::ENOSPC => (ErrorKind::ResourceLimit, "".into()),
             libc::EACCES | libc::EPERM => (ErrorKind::PermissionDenied, "".into()),
@@ -114,7 +116,10 @@ impl Error {
             _ => (ErrorKind::Other, String::new()),
         };
         let text = format!("cannot {action}: {cause}{remedy}");
-        Self::with(kind, Detail { text, os_error: cause.raw_os_error(), rejection: None })
+        Self::with_detail(
+            kind,
+            ErrorDetail { text, os_error: cause.raw_os_error(), rejection: None },
+        )
     }
 
     pub(crate) fn invalid(text: impl fmt::Display) -> Self {
@@ -126,28 +131,33 @@ impl Error {
         Self::new(ErrorKind::Protocol, format_args!("protocol error: the peer sent {what}"))
     }
 
+    /// The client's error when the listener's application rejects it with `reason`.
     pub(crate) fn rejected(reason: &[u8]) -> Self {
         let text = match reason {
             [] => "the listener rejected the connection".into(),
             _ => format!("the listener rejected the connection: {}", reason.escape_ascii()),
         };
         let rejection = Some(reason.to_vec());
-        Self::with(ErrorKind::Rejected, Detail { text, os_error: None, rejection })
+        Self::with_detail(ErrorKind::Rejected, ErrorDetail { text, os_error: None, rejection })
     }
 
-    /// The same error, with whom it concerns in front.
+    /// The same error, with `subject`, such as the peer's address, in front of its text.
     pub(crate) fn about(self, subject: impl fmt::Display) -> Self {
         let text = format!("{subject}: {self}");
-        self.retold(self.kind, text)
+        self.with_text(self.kind, text)
     }
 
-    /// The same cause under another kind, with advice after it.
+    /// The same error with another `kind`, and with `advice` after its text.
     pub(crate) fn explained(self, kind: ErrorKind, advice: impl fmt::Display) -> Self {
-        self.retold(kind, format!("{self}; {advice}"))
+        self.with_text(kind, format!("{self}; {advice}"))
     }
 
-    fn retold(&self, kind: ErrorKind, text: String) -> Self {
-        Self::with(kind, Detail { text, ..self.detail.as_deref().cloned().unwrap_or_default() })
+    /// Replaces the kind and the text, and keeps the `errno` and the rejection.
+    fn with_text(&self, kind: ErrorKind, text: String) -> Self {
+        Self::with_detail(
+            kind,
+            ErrorDetail { text, ..self.detail.as_deref().cloned().unwrap_or_default() },
+        )
     }
 
     /// What went wrong.
@@ -167,7 +177,7 @@ impl Error {
     }
 }
 
-fn descriptor_remedy() -> String {
+fn fd_limit_remedy() -> String {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
     let limit = limit.map_or("unlimited".into(), |limit| limit.to_string());
     format!("; the limit on open descriptors is {limit}, raise it with `ulimit -n`")
@@ -226,7 +236,8 @@ impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         error.downcast().unwrap_or_else(|error: io::Error| {
             use io::ErrorKind as Io;
-            let (text, os_error) = (error.to_string(), error.raw_os_error());
+            let text = error.to_string();
+            let os_error = error.raw_os_error();
             let kind = match error.kind() {
                 Io::InvalidInput => ErrorKind::InvalidInput,
                 Io::PermissionDenied => ErrorKind::PermissionDenied,
@@ -234,13 +245,12 @@ impl From<io::Error> for Error {
                 Io::OutOfMemory => ErrorKind::ResourceLimit,
                 _ => Self::os("", error).kind,
             };
-            Self::with(kind, Detail { text, os_error, rejection: None })
+            Self::with_detail(kind, ErrorDetail { text, os_error, rejection: None })
         })
     }
 }
 
-/// An [`Error`] with the value that was refused, which is the caller's again. `?` turns it into the
-/// bare error.
+/// An [`Error`] that gives the refused value back to the caller. `?` turns it into the bare error.
 pub struct Returned<T> {
     error: Error,
     value: T,
@@ -322,7 +332,8 @@ mod tests {
             (io::Error::other("odd"), ErrorKind::Other),
             (Error::rejected(b"no").into(), ErrorKind::Rejected),
         ] {
-            let (text, error) = (cause.to_string(), Error::from(cause));
+            let text = cause.to_string();
+            let error = Error::from(cause);
             assert_eq!((error.kind(), error.to_string()), (kind, text));
         }
     }

@@ -1,12 +1,13 @@
-//! Misuse of buffers that must not compile. Each case stands beside its nearest sound twin, since
-//! stable rustdoc accepts any error in place of the one that is named.
+//! Misuse of buffers that must not compile. Stable rustdoc accepts any compile error in place of
+//! the one that is named. So each case also has a correct variant, as close to it as possible,
+//! which must compile.
 
 /// Makes a doctest of `$before` and `$misuse`, which must fail with `$code`, and one of `$before`
-/// and `$sound`, which must compile.
+/// and `$correct`, which must compile.
 macro_rules! refused {
-    ($($name:ident, $code:literal: $before:literal, $misuse:literal, $sound:literal;)*) => {$(
+    ($($name:ident, $code:literal: $before:literal, $misuse:literal, $correct:literal;)*) => {$(
         #[doc = concat!("```compile_fail,", $code, "\n", refused!(@body $before $misuse), "\n```")]
-        #[doc = concat!("```no_run\n", refused!(@body $before $sound), "\n```")]
+        #[doc = concat!("```no_run\n", refused!(@body $before $correct), "\n```")]
         mod $name {}
     )*};
     (@body $before:literal $after:literal) => {

@@ -4,15 +4,18 @@ use std::time::{Duration, Instant};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Timeout {
+    /// Do not wait.
     Zero,
-    /// Counted from when the call first has to wait, so a call that need not wait reads no clock.
+    /// Counted from when the call first has to wait, so that a call that need not wait reads no
+    /// clock.
     After(Duration),
     At(Instant),
     Never,
 }
 
 impl Timeout {
-    /// When to give up. `None` is never.
+    /// When to give up, or `None` for never. The first call starts the clock, by turning `After`
+    /// into `At`.
     pub(crate) fn deadline(&mut self) -> Option<Instant> {
         match *self {
             Self::Zero => Some(Instant::now()),

@@ -1,15 +1,16 @@
 //! Macros that declare C items.
 //!
-//! Each also lists what it declared, as C expressions with the values that Rust gives them. The
-//! probe test has a C compiler evaluate those, so nothing can be bound and left unchecked.
+//! In tests, each macro also emits `add_checks`, which lists C expressions with the values that the
+//! Rust declarations imply. `probe.rs` has a C compiler evaluate them. So every binding is checked
+//! against the headers.
 
 /// The C spelling of a type: the one given, or else `struct NAME`.
 macro_rules! c_name {
     ($name:ident) => {
         concat!("struct ", stringify!($name))
     };
-    ($name:ident $c:literal) => {
-        $c
+    ($name:ident $c_type:literal) => {
+        $c_type
     };
 }
 
@@ -17,10 +18,10 @@ macro_rules! c_name {
 macro_rules! c_types {
     ($(
         $(#[$meta:meta])*
-        $kind:ident $name:ident $(= $c:literal)? { $($field:ident: $ty:ty,)* }
+        $kind:ident $name:ident $(= $c_type:literal)? { $($field:ident: $ty:ty,)* }
     )*) => {
         $(
-            #[doc = concat!("`", c_name!($name $($c)?), "`.")]
+            #[doc = concat!("`", c_name!($name $($c_type)?), "`.")]
             #[repr(C)]
             #[derive(Clone, Copy)]
             #[allow(missing_docs)]
@@ -40,12 +41,12 @@ macro_rules! c_types {
         )*
 
         #[cfg(test)]
-        pub(crate) fn facts(facts: &mut crate::probe::Facts) {
+        pub(crate) fn add_checks(checks: &mut crate::probe::AbiChecks) {
             $(
-                let c = c_name!($name $($c)?);
-                facts.layout(c, size_of::<$name>(), align_of::<$name>());
-                $(facts.field(
-                    c,
+                let c_type = c_name!($name $($c_type)?);
+                checks.layout(c_type, size_of::<$name>(), align_of::<$name>());
+                $(checks.field(
+                    c_type,
                     stringify!($field),
                     std::mem::offset_of!($name, $field),
                     size_of::<$ty>(),
@@ -79,8 +80,8 @@ macro_rules! c_constants {
         $($(#[doc = $doc] pub const $name: $ty = $value;)*)*
 
         #[cfg(test)]
-        pub(crate) fn facts(facts: &mut crate::probe::Facts) {
-            $($(facts.value(stringify!($name), $name as i64);)*)*
+        pub(crate) fn add_checks(checks: &mut crate::probe::AbiChecks) {
+            $($(checks.value(stringify!($name), $name as i64);)*)*
         }
     };
 }
@@ -88,9 +89,15 @@ macro_rules! c_constants {
 /// Declares the function table: the exports of each library, then those that may be missing.
 macro_rules! c_functions {
     (
-        verbs { $(fn $v:ident($($va:ident: $vt:ty),*) $(-> $vr:ty)?;)* }
-        newer_verbs { $(fn $n:ident($($na:ident: $nt:ty),*) $(-> $nr:ty)?;)* }
-        cm { $(fn $c:ident($($ca:ident: $ct:ty),*) $(-> $cr:ty)?;)* }
+        verbs {
+            $(fn $verb:ident($($verb_arg:ident: $verb_type:ty),*) $(-> $verb_result:ty)?;)*
+        }
+        newer_verbs {
+            $(fn $newer:ident($($newer_arg:ident: $newer_type:ty),*) $(-> $newer_result:ty)?;)*
+        }
+        cm {
+            $(fn $cm_fn:ident($($cm_arg:ident: $cm_type:ty),*) $(-> $cm_result:ty)?;)*
+        }
     ) => {
         /// The exported functions of both libraries. Those newer than rdma-core 28 are optional.
         ///
@@ -99,30 +106,42 @@ macro_rules! c_functions {
         #[derive(Clone, Copy, Debug)]
         #[allow(missing_docs)]
         pub struct Api {
-            $(pub $v: unsafe extern "C" fn($($va: $vt),*) $(-> $vr)?,)*
-            $(pub $n: Option<unsafe extern "C" fn($($na: $nt),*) $(-> $nr)?>,)*
-            $(pub $c: unsafe extern "C" fn($($ca: $ct),*) $(-> $cr)?,)*
+            $(pub $verb: unsafe extern "C" fn($($verb_arg: $verb_type),*) $(-> $verb_result)?,)*
+            $(pub $newer: Option<unsafe extern "C" fn($($newer_arg: $newer_type),*) $(-> $newer_result)?>,)*
+            $(pub $cm_fn: unsafe extern "C" fn($($cm_arg: $cm_type),*) $(-> $cm_result)?,)*
         }
 
         impl Api {
-            pub(crate) fn resolve(verbs: &Loaded, cm: &Loaded) -> Result<Self, LoadError> {
+            pub(crate) fn resolve(
+                verbs: &LoadedLibrary,
+                cm: &LoadedLibrary,
+            ) -> Result<Self, LoadError> {
                 // SAFETY: each field has the type of the C function of its name, which the probe
                 // test checks against the headers.
                 unsafe {
                     Ok(Self {
-                        $($v: verbs.function(stringify!($v))?,)*
-                        $($n: verbs.function(stringify!($n)).ok(),)*
-                        $($c: cm.function(stringify!($c))?,)*
+                        $($verb: verbs.function(stringify!($verb))?,)*
+                        $($newer: verbs.function(stringify!($newer)).ok(),)*
+                        $($cm_fn: cm.function(stringify!($cm_fn))?,)*
                     })
                 }
             }
         }
 
         #[cfg(test)]
-        pub(crate) fn facts(facts: &mut crate::probe::Facts) {
-            $(facts.function(stringify!($v), &[$(stringify!($vt)),*], stringify!($($vr)?));)*
-            $(facts.function(stringify!($n), &[$(stringify!($nt)),*], stringify!($($nr)?));)*
-            $(facts.function(stringify!($c), &[$(stringify!($ct)),*], stringify!($($cr)?));)*
+        pub(crate) fn add_checks(checks: &mut crate::probe::AbiChecks) {
+            $(
+                let arguments = [$(stringify!($verb_type)),*];
+                checks.function(stringify!($verb), &arguments, stringify!($($verb_result)?));
+            )*
+            $(
+                let arguments = [$(stringify!($newer_type)),*];
+                checks.function(stringify!($newer), &arguments, stringify!($($newer_result)?));
+            )*
+            $(
+                let arguments = [$(stringify!($cm_type)),*];
+                checks.function(stringify!($cm_fn), &arguments, stringify!($($cm_result)?));
+            )*
         }
     };
 }

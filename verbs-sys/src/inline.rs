@@ -1,5 +1,6 @@
-//! The verbs of the data path, which the libraries do not export: like the C header, these call
-//! the provider through the object's context. Every provider fills these four slots.
+//! The verbs of the data path, which the libraries do not export. Like the C header, these
+//! functions call the provider through the `ops` table of the object's context. Every provider
+//! fills these four slots of that table.
 
 use libc::c_int;
 

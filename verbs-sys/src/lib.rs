@@ -1,5 +1,5 @@
-//! The parts of libibverbs and librdmacm that Ringway uses, loaded at run time. This crate is a part
-//! of `ringway`, and its API may change in any release.
+//! The parts of libibverbs and librdmacm that Ringway uses, loaded at run time. This crate is
+//! internal to `ringway`, and its API may change in any release.
 //!
 //! Building needs neither the libraries nor their headers. Every item has its C name, and the
 //! rdma-core man pages describe it. Exported functions are fields of the [`Api`] table that

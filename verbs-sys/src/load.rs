@@ -1,4 +1,5 @@
-//! Loads the libraries, once per process. They are never unloaded, so the table is valid for good.
+//! Loads the libraries, once per process. They are never unloaded, so the function table stays
+//! valid until the process ends.
 
 use std::fmt;
 use std::mem::ManuallyDrop;
@@ -36,7 +37,8 @@ struct Library {
     fedora: &'static str,
 }
 
-// Debian ships the drivers apart, and without them no device is listed.
+// Debian ships the drivers in a separate package, `ibverbs-providers`. Without it no device is
+// listed.
 static VERBS: Library = Library {
     soname: "libibverbs.so.1",
     debian: "libibverbs1 ibverbs-providers librdmacm1",
@@ -46,10 +48,13 @@ static CM: Library =
     Library { soname: "librdmacm.so.1", debian: "librdmacm1", fedora: "librdmacm" };
 
 impl Library {
-    fn load(&'static self) -> Result<Loaded, LoadError> {
+    fn load(&'static self) -> Result<LoadedLibrary, LoadError> {
         // SAFETY: the initialisers of the rdma-core libraries have no preconditions.
         let handle = unsafe { libloading::Library::new(self.soname) };
-        Ok(Loaded { library: self, handle: ManuallyDrop::new(handle.map_err(|e| self.error(&e))?) })
+        Ok(LoadedLibrary {
+            library: self,
+            handle: ManuallyDrop::new(handle.map_err(|e| self.error(&e))?),
+        })
     }
 
     fn error(&'static self, cause: &libloading::Error) -> LoadError {
@@ -57,12 +62,13 @@ impl Library {
     }
 }
 
-pub(crate) struct Loaded {
+/// An open library. `ManuallyDrop` keeps it loaded.
+pub(crate) struct LoadedLibrary {
     library: &'static Library,
     handle: ManuallyDrop<libloading::Library>,
 }
 
-impl Loaded {
+impl LoadedLibrary {
     /// Looks up the default version of a function, which has the current struct layouts.
     ///
     /// # Safety

@@ -8,15 +8,16 @@ const HEADERS: &str = "#include <stddef.h>\n#include <stdio.h>\n\
 
 /// C expressions, each with the value that the Rust declarations imply.
 #[derive(Default)]
-pub(crate) struct Facts(Vec<(String, i64)>);
+pub(crate) struct AbiChecks(Vec<(String, i64)>);
 
-impl Facts {
+impl AbiChecks {
     pub(crate) fn value(&mut self, expression: &str, value: i64) {
         self.0.push((expression.to_owned(), value));
     }
 
     pub(crate) fn layout(&mut self, c: &str, size: usize, align: usize) {
-        // Newer headers append to this one, but the export never writes beyond `flags`.
+        // Newer headers append fields to this struct, but the exported `ibv_query_port` never
+        // writes beyond `flags`.
         if c == "struct ibv_port_attr" {
             self.value(&format!("sizeof({c}) >= {size}"), 1);
         } else {
@@ -38,6 +39,7 @@ impl Facts {
     }
 }
 
+/// The C spelling of a Rust type in a function's signature.
 fn c_type(rust: &str) -> String {
     if let Some(target) = rust.strip_prefix("*mut ") {
         return format!("{} *", c_type(target));
@@ -60,7 +62,7 @@ fn c_type(rust: &str) -> String {
     .to_owned()
 }
 
-fn cc(source: &str, arguments: &[&str]) -> std::io::Result<Output> {
+fn run_cc(source: &str, arguments: &[&str]) -> std::io::Result<Output> {
     let mut child = Command::new("cc")
         .args(["-std=gnu11", "-xc", "-"])
         .args(arguments)
@@ -71,9 +73,10 @@ fn cc(source: &str, arguments: &[&str]) -> std::io::Result<Output> {
     child.wait_with_output()
 }
 
-/// Whether the headers can be compiled here. If not, says so, or fails under CI.
-fn have_headers(test: &str) -> bool {
-    if cc(HEADERS, &["-fsyntax-only"]).is_ok_and(|output| output.status.success()) {
+/// Whether the headers can be compiled here. If not, reports that `test` was not run, or fails
+/// under CI.
+fn has_headers(test: &str) -> bool {
+    if run_cc(HEADERS, &["-fsyntax-only"]).is_ok_and(|output| output.status.success()) {
         return true;
     }
     let why = format!("{test} needs cc, libibverbs-dev and librdmacm-dev");
@@ -85,28 +88,28 @@ fn have_headers(test: &str) -> bool {
 
 #[test]
 fn every_layout_constant_and_signature_matches_the_c_headers() {
-    if !have_headers("the comparison with the C headers") {
+    if !has_headers("the comparison with the C headers") {
         return;
     }
-    let mut facts = Facts::default();
-    crate::cm::facts(&mut facts);
-    crate::constants::facts(&mut facts);
-    crate::device::facts(&mut facts);
-    crate::queue::facts(&mut facts);
-    crate::table::facts(&mut facts);
+    let mut checks = AbiChecks::default();
+    crate::cm::add_checks(&mut checks);
+    crate::constants::add_checks(&mut checks);
+    crate::device::add_checks(&mut checks);
+    crate::queue::add_checks(&mut checks);
+    crate::table::add_checks(&mut checks);
 
     let prints: String =
-        facts.0.iter().map(|(c, _)| format!("printf(\"%lld\\n\", (long long)({c}));\n")).collect();
+        checks.0.iter().map(|(c, _)| format!("printf(\"%lld\\n\", (long long)({c}));\n")).collect();
     let program = std::env::temp_dir().join(format!("ringway-probe-{}", std::process::id()));
     let source = format!("{HEADERS}int main(void) {{\n{prints}}}\n");
-    let built = cc(&source, &["-o", program.to_str().unwrap()]).unwrap();
+    let built = run_cc(&source, &["-o", program.to_str().unwrap()]).unwrap();
     assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
     let ran = Command::new(&program).output();
     std::fs::remove_file(&program).unwrap();
 
     let answers = String::from_utf8(ran.unwrap().stdout).unwrap();
-    assert_eq!(answers.lines().count(), facts.0.len());
-    let wrong: Vec<_> = (facts.0.iter().zip(answers.lines()))
+    assert_eq!(answers.lines().count(), checks.0.len());
+    let wrong: Vec<_> = (checks.0.iter().zip(answers.lines()))
         .filter(|((_, rust), c)| rust.to_string() != *c)
         .map(|((expression, rust), c)| format!("{expression} is {c} in C, {rust} in Rust"))
         .collect();
@@ -115,7 +118,7 @@ fn every_layout_constant_and_signature_matches_the_c_headers() {
 
 #[test]
 fn the_installed_libraries_load_and_answer() {
-    if !have_headers("loading the libraries") {
+    if !has_headers("loading the libraries") {
         return;
     }
     let api = crate::api().unwrap();

@@ -3,7 +3,7 @@
 
 use libc::{c_char, c_int, c_uint, c_void, sockaddr};
 
-use crate::load::Loaded;
+use crate::load::LoadedLibrary;
 use crate::*;
 
 c_functions! {

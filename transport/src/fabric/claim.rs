@@ -12,12 +12,20 @@ use rustix::io::{Errno, retry_on_intr};
 use super::system::{DEVICES, System};
 use crate::error::{Error, ErrorKind, Result};
 
+/// The sysfs folder that describes each `issmN` device node.
 const MAD_NODES: &str = "sys/class/infiniband_mad";
+
+/// What a claim does if every port that it may take is held.
+#[derive(Clone, Copy, PartialEq)]
+enum IfHeld {
+    Wait,
+    Fail,
+}
 
 /// Holds IsSM on one InfiniBand port, which tells the subnet that a manager runs there.
 ///
-/// Only a subnet manager should claim it: other managers will try to talk to the port. To look,
-/// use [`Port::subnet_manager`](super::Port::subnet_manager).
+/// Only a subnet manager should claim it: other managers will try to talk to the port. To read the
+/// bit without claiming it, use [`Port::subnet_manager`](super::Port::subnet_manager).
 ///
 /// The claim is exclusive on the host, and ends when the guard is dropped or the process dies. A
 /// child that forks without `exec` shares it until that child ends.
@@ -37,7 +45,7 @@ impl IsSmGuard {
     ///
     /// As [`try_claim`](Self::try_claim), but never `InUse`.
     pub fn claim(device: &str, port: Option<u8>) -> Result<Self> {
-        Self::claim_in(&System::real(), device, port, true)
+        Self::claim_in(&System::real(), device, port, IfHeld::Wait)
     }
 
     /// Claims IsSM without blocking. With no port named it takes the first InfiniBand port that
@@ -51,7 +59,7 @@ impl IsSmGuard {
     ///   RoCE's, or the module `ib_umad` is not loaded.
     /// - [`PermissionDenied`](ErrorKind::PermissionDenied): by default only root may claim it.
     pub fn try_claim(device: &str, port: Option<u8>) -> Result<Self> {
-        Self::claim_in(&System::real(), device, port, false)
+        Self::claim_in(&System::real(), device, port, IfHeld::Fail)
     }
 
     /// The device's name.
@@ -64,15 +72,20 @@ impl IsSmGuard {
         self.port
     }
 
-    fn claim_in(system: &System, device: &str, port: Option<u8>, wait: bool) -> Result<Self> {
+    fn claim_in(system: &System, device: &str, port: Option<u8>, if_held: IfHeld) -> Result<Self> {
         let ports = infiniband_ports(system, device, port)?;
         let mut result = Self::open(system, device, ports[0], OFlags::NONBLOCK);
+        // If no port can be claimed, the first port's error is the one to report.
         for &other in &ports[1..] {
-            result =
-                result.or_else(|e| Self::open(system, device, other, OFlags::NONBLOCK).or(Err(e)));
+            if result.is_ok() {
+                break;
+            }
+            if let Ok(guard) = Self::open(system, device, other, OFlags::NONBLOCK) {
+                result = Ok(guard);
+            }
         }
         match result {
-            Err(error) if wait && error.kind() == ErrorKind::InUse => {
+            Err(error) if if_held == IfHeld::Wait && error.kind() == ErrorKind::InUse => {
                 tracing::info!(%error, "waiting for IsSM");
                 Self::open(system, device, ports[0], OFlags::empty())
             }
@@ -92,9 +105,9 @@ impl IsSmGuard {
         match retry_on_intr(|| rustix::fs::open(&path, flags, Mode::empty())) {
             Ok(_file) => Ok(Self { _file, device: device.to_owned(), port }),
             Err(Errno::AGAIN) => {
-                let unseen =
+                let unknown_holder =
                     || format!("another process (`sudo fuser -v {}` names it)", path.display());
-                let holder = holder(system, &node).unwrap_or_else(unseen);
+                let holder = find_holder(system, &node).unwrap_or_else(unknown_holder);
                 Err(refusal(ErrorKind::InUse, &format!("{holder} holds it")))
             }
             Err(errno @ Errno::PERM) => Err(Error::os(action, errno).explained(
@@ -114,7 +127,7 @@ impl IsSmGuard {
     }
 }
 
-/// The ports to try: at least one.
+/// The InfiniBand ports to try: `port`, or all of the device's. The list is never empty.
 fn infiniband_ports(system: &System, device: &str, port: Option<u8>) -> Result<Vec<u8>> {
     let refuse = |why: String| {
         Err(Error::new(ErrorKind::Unavailable, format_args!("cannot claim IsSM: {why}")))
@@ -141,7 +154,8 @@ fn infiniband_ports(system: &System, device: &str, port: Option<u8>) -> Result<V
     Ok(ports)
 }
 
-/// The number in `issmN` counts across the host, so only the files inside tell whose it is.
+/// The name of the port's `issmN` node. `N` counts across the host, so the node's `ibdev` and
+/// `port` files in sysfs are the only way to match it to a port.
 fn issm_node(system: &System, device: &str, port: u8) -> Option<String> {
     system.list(MAD_NODES).into_iter().find(|node| {
         node.starts_with("issm")
@@ -150,14 +164,14 @@ fn issm_node(system: &System, device: &str, port: u8) -> Option<String> {
     })
 }
 
-/// The process that has the node open, among those whose descriptors this user may list.
-fn holder(system: &System, node: &str) -> Option<String> {
-    let tail = format!("infiniband/{node}");
-    let holds = |pid: &u32| {
+/// The process that has the node open, among those whose file descriptors this user may list.
+fn find_holder(system: &System, node: &str) -> Option<String> {
+    let suffix = format!("infiniband/{node}");
+    let has_node_open = |pid: &u32| {
         let fds = fs::read_dir(system.path(format!("proc/{pid}/fd"))).into_iter().flatten();
-        fds.flatten().any(|fd| fs::read_link(fd.path()).is_ok_and(|path| path.ends_with(&tail)))
+        fds.flatten().any(|fd| fs::read_link(fd.path()).is_ok_and(|path| path.ends_with(&suffix)))
     };
-    let pid = system.numbers("proc").into_iter().find(holds)?;
+    let pid = system.numbers("proc").into_iter().find(has_node_open)?;
     let name = system.read(format!("proc/{pid}/comm")).unwrap_or_default();
     Some(format!("process {pid} ({})", name.escape_debug()))
 }
@@ -171,29 +185,29 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::fabric::system::stand_in::Tree;
+    use crate::fabric::system::fake::FakeSystem;
 
     /// A card with an Ethernet port and two InfiniBand ports, and the real /proc.
-    fn card() -> Tree {
-        let tree = Tree::new();
+    fn fake_card() -> FakeSystem {
+        let system = FakeSystem::new();
         for (port, link_layer, node) in
             [(1, "Ethernet", 5), (2, "InfiniBand", 4), (3, "InfiniBand", 3)]
         {
-            tree.write(format!("{DEVICES}/card/ports/{port}/link_layer"), link_layer);
-            tree.write(format!("{MAD_NODES}/issm{node}/ibdev"), "card");
-            tree.write(format!("{MAD_NODES}/issm{node}/port"), port);
-            tree.write(format!("dev/infiniband/issm{node}"), "");
+            system.write(format!("{DEVICES}/card/ports/{port}/link_layer"), link_layer);
+            system.write(format!("{MAD_NODES}/issm{node}/ibdev"), "card");
+            system.write(format!("{MAD_NODES}/issm{node}/port"), port);
+            system.write(format!("dev/infiniband/issm{node}"), "");
         }
-        tree.write(format!("{MAD_NODES}/issm0/ibdev"), "other");
-        tree.write(format!("{MAD_NODES}/issm0/port"), 2);
-        std::os::unix::fs::symlink("/proc", tree.path("proc")).unwrap();
-        tree
+        system.write(format!("{MAD_NODES}/issm0/ibdev"), "other");
+        system.write(format!("{MAD_NODES}/issm0/port"), 2);
+        std::os::unix::fs::symlink("/proc", system.path("proc")).unwrap();
+        system
     }
 
     /// A write lease makes a plain file act as issm does: until its last close, another open
     /// blocks, or fails with EAGAIN.
     #[allow(unsafe_code)]
-    fn exclusive(guard: IsSmGuard) -> IsSmGuard {
+    fn make_exclusive(guard: IsSmGuard) -> IsSmGuard {
         let fd = guard._file.as_raw_fd();
         // SAFETY: both take an integer. With no owner, a contested lease sends no SIGIO.
         let codes = unsafe {
@@ -205,10 +219,10 @@ mod tests {
 
     #[test]
     fn a_claim_is_exclusive_names_its_holder_and_ends_on_drop() {
-        let tree = card();
-        let claim = |port| IsSmGuard::claim_in(&tree, "card", port, false);
-        let first = exclusive(claim(None).unwrap());
-        let second = exclusive(claim(None).unwrap());
+        let system = fake_card();
+        let claim = |port| IsSmGuard::claim_in(&system, "card", port, IfHeld::Fail);
+        let first = make_exclusive(claim(None).unwrap());
+        let second = make_exclusive(claim(None).unwrap());
         assert_eq!((first.port(), second.port()), (2, 3));
         let refusal = claim(Some(3)).unwrap_err();
         assert_eq!(refusal.kind(), ErrorKind::InUse);
@@ -219,8 +233,10 @@ mod tests {
 
         thread::scope(|scope| {
             let (done, waiter) = mpsc::channel();
-            let tree = &tree;
-            scope.spawn(move || done.send(IsSmGuard::claim_in(tree, "card", Some(2), true)));
+            let system = &system;
+            scope.spawn(move || {
+                done.send(IsSmGuard::claim_in(system, "card", Some(2), IfHeld::Wait))
+            });
             assert!(waiter.recv_timeout(Duration::from_millis(100)).is_err(), "it did not wait");
             drop(first);
             assert_eq!(waiter.recv_timeout(Duration::from_secs(30)).unwrap().unwrap().port(), 2);
@@ -229,28 +245,28 @@ mod tests {
 
     #[test]
     fn a_claim_ends_when_its_process_is_killed() {
-        let tree = card();
+        let system = fake_card();
         // A holder is found by the node's name, so this one has a name that no other test holds.
         for folder in [MAD_NODES, "dev/infiniband"] {
-            let node = |number| tree.path(format!("{folder}/issm{number}"));
+            let node = |number| system.path(format!("{folder}/issm{number}"));
             fs::rename(node(4), node(9)).unwrap();
         }
-        let claim = |wait| IsSmGuard::claim_in(&tree, "card", Some(2), wait);
-        // The child is left with the only descriptor.
-        let IsSmGuard { _file: file, .. } = exclusive(claim(false).unwrap());
+        let claim = |if_held| IsSmGuard::claim_in(&system, "card", Some(2), if_held);
+        // The child is left with the only file descriptor.
+        let IsSmGuard { _file: file, .. } = make_exclusive(claim(IfHeld::Fail).unwrap());
         let mut holder = Command::new("sleep").arg("60").stdin(file).spawn().unwrap();
-        let refusal = claim(false).unwrap_err().to_string();
+        let refusal = claim(IfHeld::Fail).unwrap_err().to_string();
         holder.kill().unwrap();
         holder.wait().unwrap();
         assert!(refusal.contains(&format!("process {} (", holder.id())), "{refusal}");
-        assert_eq!(claim(true).unwrap().port(), 2);
+        assert_eq!(claim(IfHeld::Wait).unwrap().port(), 2);
     }
 
     #[test]
     fn a_port_that_cannot_be_claimed_says_why() {
-        let tree = card();
-        fs::remove_dir_all(tree.path(format!("{MAD_NODES}/issm4"))).unwrap();
-        fs::remove_file(tree.path("dev/infiniband/issm3")).unwrap();
+        let system = fake_card();
+        fs::remove_dir_all(system.path(format!("{MAD_NODES}/issm4"))).unwrap();
+        fs::remove_file(system.path("dev/infiniband/issm3")).unwrap();
         for (device, port, words) in [
             ("card", 1, "RoCE has no subnet manager"),
             ("card", 2, "modprobe ib_umad"),
@@ -258,7 +274,7 @@ mod tests {
             ("card", 0, "no port 0"),
             ("../card", 2, "no RDMA device"),
         ] {
-            let error = IsSmGuard::claim_in(&tree, device, Some(port), true).unwrap_err();
+            let error = IsSmGuard::claim_in(&system, device, Some(port), IfHeld::Wait).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Unavailable);
             assert!(error.to_string().contains(words), "{error}");
         }

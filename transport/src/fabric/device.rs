@@ -1,4 +1,4 @@
-//! A snapshot of one device. A question that names no port considers all of them.
+//! A snapshot of one device. A method that takes no port number considers all ports.
 
 use std::net::IpAddr;
 
@@ -24,9 +24,9 @@ pub struct Limits {
     pub completion_queues: u32,
     /// Entries in one completion queue.
     pub completion_depth: u32,
-    /// Registered regions.
+    /// Registered memory regions.
     pub memory_regions: u32,
-    /// Bytes in one region.
+    /// Bytes in one memory region.
     pub region_size: u64,
     /// Protection domains. A pool takes one.
     pub protection_domains: u32,
@@ -58,7 +58,8 @@ impl Device {
         context: &DeviceContext,
         addresses: &[(String, IpAddr)],
     ) -> Result<Self> {
-        let (name, attr) = (context.name(), context.attributes()?);
+        let name = context.name();
+        let attr = context.attributes()?;
         let count = |value: i32| value.max(0) as u32;
         let ports = (1..=attr.phys_port_cnt).map(|n| Port::read(system, context, n, addresses));
         Ok(Self {
@@ -87,7 +88,7 @@ impl Device {
         })
     }
 
-    /// The kernel's name for it, such as `mlx5_0`.
+    /// The kernel's name for the device, such as `mlx5_0`.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -112,18 +113,18 @@ impl Device {
         self.part_id
     }
 
-    /// Whether it speaks iWARP, which `rdma://` does not support.
+    /// Whether the device speaks iWARP, which `rdma://` does not support.
     pub fn is_iwarp(&self) -> bool {
         self.iwarp
     }
 
-    /// The most that it can hold.
+    /// The most that the device can hold.
     pub fn limits(&self) -> &Limits {
         &self.limits
     }
 
-    /// The NUMA node that it is attached to. `None` for software devices, and where the firmware
-    /// does not say.
+    /// The NUMA node that the device is attached to. `None` for software devices, and where the
+    /// firmware does not report it.
     pub fn numa_node(&self) -> Option<u32> {
         self.numa_node
     }

@@ -1,7 +1,7 @@
 //! The stream of port and device events.
 //!
-//! An open context blocks the removal of a Soft-RoCE device. So a thread reads the devices,
-//! and closes a removed one whether or not the application is reading the stream.
+//! An open context blocks the removal of a Soft-RoCE device. So a thread reads the events of the
+//! devices, and closes a removed device whether or not the application is reading the stream.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -19,12 +19,13 @@ use crate::sys::linux::log;
 use crate::sys::linux::process::{ForkGeneration, spawn_without_signals};
 use crate::sys::verbs::device::{DeviceContext, DeviceList};
 
-/// How often the device list is read again. The kernel announces devices at once, but not into
-/// every container, and before udev has made their nodes usable.
-const RESCAN: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+/// How often the device list is read again. The kernel's hot-plug events are not enough: they do
+/// not reach every container, and they come before udev has made the device nodes usable.
+const RESCAN_PERIOD: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
-/// Far more than a reader who keeps up will see; it bounds the memory of one who does not.
-const BACKLOG: usize = 1024;
+/// From this many unread events on, a new event replaces an equal one. A reader that keeps up never
+/// gets near the limit, and it bounds the memory of a reader that does not.
+const MAX_QUEUED: usize = 1024;
 
 /// What happened to a port or a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -50,7 +51,7 @@ pub enum EventKind {
     DeviceRemoved,
 }
 
-/// One change. It says where to look again: [`devices`](super::devices) has the new state.
+/// One change. It only names what changed: [`devices`](super::devices) has the new state.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Event {
     kind: EventKind,
@@ -99,8 +100,8 @@ impl fmt::Display for Event {
 ///
 /// Each stream gets every event, and takes none away from connections. It runs a thread, which
 /// wakes once a second. With over 1,024 events unread, a new one replaces the oldest that equals
-/// it, so the last change of each kind is never lost. The descriptor is readable exactly while an
-/// event waits; do not read it.
+/// it, so the last change of each kind is never lost. The file descriptor is readable exactly while
+/// an event waits; do not read it.
 ///
 /// ```no_run
 /// let events = ringway::fabric::Events::new()?;
@@ -116,12 +117,16 @@ pub struct Events {
     fork_generation: ForkGeneration,
 }
 
+/// The queue between the watcher thread, which pushes, and [`Events`], which pops.
 #[derive(Debug)]
 struct Shared {
     queue: Mutex<VecDeque<Event>>,
+    /// Notified when an event is queued.
     filled: Condvar,
-    /// Changed only under the lock, so it is readable exactly while the queue is not empty.
+    /// The eventfd that `Events::as_fd` returns. It is written and read only under the lock of
+    /// `queue`, so it is readable exactly while the queue is not empty.
     ready: OwnedFd,
+    /// The eventfd that tells the watcher thread to end.
     stop: OwnedFd,
 }
 
@@ -130,19 +135,26 @@ impl Events {
     ///
     /// # Errors
     ///
-    /// The RDMA libraries are missing, or the process is out of descriptors or threads. Having no
-    /// device is no error: one may be added.
+    /// The RDMA libraries are missing, or the process is out of file descriptors or threads.
+    /// Having no device is no error: one may be added.
     pub fn new() -> Result<Self> {
-        let flag = || {
+        let new_eventfd = || {
             eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
                 .cannot("watch the RDMA devices")
         };
-        let (queue, filled) = Default::default();
-        let shared = Arc::new(Shared { queue, filled, ready: flag()?, stop: flag()? });
-        // Without the kernel's announcements, a new device is found by the next rescan.
-        let mut watcher =
-            Watcher { shared: shared.clone(), hotplug: hotplug().ok(), open: Vec::new() };
-        watcher.open_new(&DeviceList::new()?);
+        let shared = Arc::new(Shared {
+            queue: Mutex::default(),
+            filled: Condvar::new(),
+            ready: new_eventfd()?,
+            stop: new_eventfd()?,
+        });
+        // Without the hot-plug socket, a new device is found by the next rescan.
+        let mut watcher = DeviceWatcher {
+            shared: shared.clone(),
+            hotplug: hotplug_socket().ok(),
+            open: Vec::new(),
+        };
+        watcher.open_new_devices(&DeviceList::new()?);
         let thread = Some(spawn_without_signals("ringway-fabric", || watcher.run())?);
         Ok(Self { shared, thread, fork_generation: ForkGeneration::current() })
     }
@@ -169,7 +181,8 @@ impl Events {
     ///
     /// As for [`recv`](Self::recv).
     pub fn try_recv(&self) -> Result<Option<Event>> {
-        self.fork_generation.check().map(|()| self.shared.pop(&mut self.shared.lock()))
+        self.fork_generation.check()?;
+        Ok(self.shared.pop(&mut self.shared.lock()))
     }
 
     /// Blocks until the next event, for `timeout` at most.
@@ -197,16 +210,20 @@ impl Drop for Events {
         let thread = self.thread.take();
         if !self.fork_generation.is_current() {
             // After a fork the thread is the parent's, and must go on.
-            return std::mem::forget(thread);
+            std::mem::forget(thread);
+            return;
         }
-        raise(&self.shared.stop);
-        thread.map(JoinHandle::join);
+        write_eventfd(&self.shared.stop);
+        if let Some(thread) = thread {
+            // The panic hook has already reported any panic of the thread.
+            let _ = thread.join();
+        }
     }
 }
 
-fn raise(flag: &OwnedFd) {
-    // It fails only when the counter is full, and then the flag is up.
-    let _ = rustix::io::write(flag, &1u64.to_ne_bytes());
+fn write_eventfd(fd: &OwnedFd) {
+    // The write fails only when the counter is full, and then the eventfd is readable already.
+    let _ = rustix::io::write(fd, &1u64.to_ne_bytes());
 }
 
 impl Shared {
@@ -219,20 +236,20 @@ impl Shared {
         let logged = event.clone();
         log::defer(tracing::Level::INFO, move || tracing::info!("{logged}"));
         let mut queue = self.lock();
-        if queue.len() >= BACKLOG
+        if queue.len() >= MAX_QUEUED
             && let Some(oldest) = queue.iter().position(|queued| *queued == event)
         {
             queue.remove(oldest);
         }
         queue.push_back(event);
-        raise(&self.ready);
+        write_eventfd(&self.ready);
         self.filled.notify_one();
     }
 
     fn pop(&self, queue: &mut VecDeque<Event>) -> Option<Event> {
         let event = queue.pop_front()?;
         if queue.is_empty() {
-            // It fails only when the flag is down already.
+            // The read fails only when the eventfd is clear already.
             let _ = rustix::io::read(&self.ready, &mut [0; 8]);
         }
         Some(event)
@@ -240,7 +257,7 @@ impl Shared {
 }
 
 /// A socket on which the kernel announces devices of all kinds.
-fn hotplug() -> rustix::io::Result<OwnedFd> {
+fn hotplug_socket() -> rustix::io::Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let protocol = Some(netlink::KOBJECT_UEVENT);
     let socket = net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, protocol)?;
@@ -249,64 +266,72 @@ fn hotplug() -> rustix::io::Result<OwnedFd> {
     Ok(socket)
 }
 
-struct Watcher {
+/// The state of the thread that watches the devices.
+struct DeviceWatcher {
     shared: Arc<Shared>,
     hotplug: Option<OwnedFd>,
-    open: Vec<Watched>,
+    open: Vec<WatchedDevice>,
 }
 
-struct Watched {
+struct WatchedDevice {
     context: DeviceContext,
-    /// Its descriptor gave an error, and would wake `poll` for ever.
-    dead: bool,
+    /// Reading the device's events has failed. Its file descriptor is no longer polled, since it
+    /// would wake `poll` for ever.
+    has_failed: bool,
 }
 
-impl Watcher {
+impl DeviceWatcher {
     fn run(mut self) {
         while self.wait() {
             if let Some(socket) = &self.hotplug {
-                // The text does not matter: the list is the truth.
+                // The hot-plug messages serve only as a wake-up. The device list says what changed.
                 while rustix::io::read(socket, &mut [0; 64]).is_ok() {}
             }
-            // Listed first, so that a device's last events come before its removal.
+            // The list is taken before the events are read, so that a device's last events come
+            // before its removal.
             let list = DeviceList::new();
-            for device in self.open.iter_mut().filter(|device| !device.dead) {
-                device.dead = forward(&device.context, &self.shared).is_err();
+            for device in self.open.iter_mut().filter(|device| !device.has_failed) {
+                device.has_failed = forward_events(&device.context, &self.shared).is_err();
             }
             let Ok(list) = list else { continue };
-            let gone = |old: &mut Watched| !list.iter().any(|listed| listed.is(&old.context));
-            for device in self.open.extract_if(.., gone) {
+            let is_gone =
+                |old: &mut WatchedDevice| !list.iter().any(|listed| listed.is(&old.context));
+            for device in self.open.extract_if(.., is_gone) {
                 let name = device.context.name();
                 drop(device);
                 self.shared.push(EventKind::DeviceRemoved, name, None);
             }
-            for name in self.open_new(&list) {
+            for name in self.open_new_devices(&list) {
                 self.shared.push(EventKind::DeviceAdded, name, None);
             }
         }
     }
 
-    /// Sleeps until there may be news. False once the stream is dropped.
+    /// Sleeps until an event or the next rescan. Returns false once [`Events`] has been dropped.
     fn wait(&self) -> bool {
-        let devices = self.open.iter().filter(|d| !d.dead).map(|d| d.context.event_fd());
-        let ours = [Some(&self.shared.stop), self.hotplug.as_ref()].into_iter().flatten();
-        let all = ours.map(AsFd::as_fd).chain(devices);
+        let devices = self.open.iter().filter(|d| !d.has_failed).map(|d| d.context.event_fd());
+        let own_fds = [Some(&self.shared.stop), self.hotplug.as_ref()].into_iter().flatten();
+        let all = own_fds.map(AsFd::as_fd).chain(devices);
         let mut fds: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        // A failure only causes an early look.
-        let _ = poll(&mut fds, Some(&RESCAN));
+        // A failure only causes an early rescan.
+        let _ = poll(&mut fds, Some(&RESCAN_PERIOD));
+        // The first file descriptor is `stop`.
         fds[0].revents().is_empty()
     }
 
-    /// Opens the devices that are not watched yet, and names them. One that fails is tried again.
-    fn open_new(&mut self, list: &DeviceList) -> Vec<String> {
+    /// Opens the devices that are not watched yet, and returns their names. A device that fails to
+    /// open is tried again at the next rescan.
+    fn open_new_devices(&mut self, list: &DeviceList) -> Vec<String> {
         let mut added = Vec::new();
         for listed in list.iter() {
-            if !self.open.iter().any(|device| listed.is(&device.context))
-                && let Ok(context) = listed.open()
-                && rustix::io::ioctl_fionbio(context.event_fd(), true).is_ok()
-            {
+            if self.open.iter().any(|device| listed.is(&device.context)) {
+                continue;
+            }
+            let Ok(context) = listed.open() else { continue };
+            let set_nonblocking = rustix::io::ioctl_fionbio(context.event_fd(), true);
+            if set_nonblocking.is_ok() {
                 added.push(context.name());
-                self.open.push(Watched { context, dead: false });
+                self.open.push(WatchedDevice { context, has_failed: false });
             }
         }
         added
@@ -314,7 +339,7 @@ impl Watcher {
 }
 
 /// Queues all the events that a device has.
-fn forward(context: &DeviceContext, shared: &Shared) -> Result<()> {
+fn forward_events(context: &DeviceContext, shared: &Shared) -> Result<()> {
     while let Some((code, port)) = context.next_event()? {
         let kind = match code {
             IBV_EVENT_PORT_ACTIVE => EventKind::PortUp,

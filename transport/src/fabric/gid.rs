@@ -125,21 +125,22 @@ impl fmt::Display for Gid {
     }
 }
 
-/// A port's GIDs, holes skipped. It asks the kernel once for each slot, of which there may be 1,024.
+/// A port's GIDs, without the empty slots. This asks the kernel once for each slot, and a table may
+/// have 1,024.
 pub(super) fn gids(context: &DeviceContext, port: u8) -> Result<Vec<Gid>> {
     let slots = context.port(port)?.gid_tbl_len.max(0) as u32;
     (0..slots).filter_map(|index| gid_at(context, port, index).transpose()).collect()
 }
 
-/// One slot of a port's table, or `None` for a hole.
+/// One slot of a port's table, or `None` if the slot is empty.
 pub(crate) fn gid_at(context: &DeviceContext, port: u8, index: u32) -> Result<Option<Gid>> {
-    let attribute = |name: &str| {
+    let sysfs_attribute = |name: &str| {
         System::real().port_file(&context.name(), port, &format!("gid_attrs/{name}/{index}"))
     };
     let type_in_sysfs = || match context.port(port).ok()?.link_layer {
         // Kernels that show no type know only version 1.
         IBV_LINK_LAYER_ETHERNET => {
-            match RoceVersion::from_kernel(&attribute("types").unwrap_or_default()) {
+            match RoceVersion::from_kernel(&sysfs_attribute("types").unwrap_or_default()) {
                 Some(RoceVersion::V2) => Some(IBV_GID_TYPE_ROCE_V2),
                 _ => Some(IBV_GID_TYPE_ROCE_V1),
             }
@@ -151,10 +152,10 @@ pub(crate) fn gid_at(context: &DeviceContext, port: u8, index: u32) -> Result<Op
         IBV_GID_TYPE_IB => None,
         IBV_GID_TYPE_ROCE_V1 => Some(RoceVersion::V1),
         IBV_GID_TYPE_ROCE_V2 => Some(RoceVersion::V2),
-        // A type of the future, which no connection of ours can use.
+        // A type that this release does not know, and that no connection can use.
         _ => return Ok(None),
     };
-    let interface = interface_name(entry.ndev_ifindex).or_else(|| attribute("ndevs"));
+    let interface = interface_name(entry.ndev_ifindex).or_else(|| sysfs_attribute("ndevs"));
     Ok(Some(Gid { index, value: entry.gid.raw.into(), version, interface }))
 }
 

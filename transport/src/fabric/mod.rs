@@ -1,5 +1,5 @@
-//! The RDMA hardware of this machine: devices, ports, GIDs, their changes, and what stands in the
-//! way of using them.
+//! The RDMA hardware of this machine: devices, ports, GIDs, their changes, and the problems that
+//! prevent their use.
 //!
 //! Connections need none of this, since the device, port and GID follow from the address. It is
 //! for tools, health checks and placement. Every value is a snapshot that keeps nothing open;

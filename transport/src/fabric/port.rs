@@ -10,7 +10,7 @@ use super::system::System;
 use crate::error::Result;
 use crate::sys::verbs::device::DeviceContext;
 
-/// How far a port has come up.
+/// The logical state of a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum PortState {
@@ -35,7 +35,7 @@ impl fmt::Display for PortState {
     }
 }
 
-/// The kind of cable.
+/// The kind of link that a port is attached to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum LinkLayer {
@@ -58,7 +58,7 @@ impl fmt::Display for LinkLayer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PortCapabilities(u32);
 
-macro_rules! named {
+macro_rules! with_names {
     ($($flag:ident),* $(,)?) => { [$(($flag, stringify!($flag))),*] };
 }
 
@@ -70,7 +70,7 @@ impl PortCapabilities {
 
     /// The bits that are set, by their verbs names without `IBV_PORT_`, such as `CM_SUP`.
     pub fn names(self) -> impl Iterator<Item = &'static str> {
-        let flags = named![
+        let flags = with_names![
             IBV_PORT_SM,
             IBV_PORT_NOTICE_SUP,
             IBV_PORT_TRAP_SUP,
@@ -113,12 +113,12 @@ impl SubnetManager {
     /// Whether a manager has configured the port since its link last came up.
     ///
     /// No packet is sent to find out. A subnet goes on working after its manager dies, and the
-    /// port goes on saying `true`; new connections then time out while resolving their route.
+    /// result stays `true`; new connections then time out while resolving their route.
     pub fn is_reachable(&self) -> bool {
         self.reachable
     }
 
-    /// The LID of the master manager, as last heard. It is this port's own if the master runs here.
+    /// The LID of the master manager, as last reported. It is this port's own if the master runs here.
     pub fn lid(&self) -> Option<u16> {
         self.lid
     }
@@ -136,36 +136,40 @@ pub struct Port {
     pub(super) attr: ibv_port_attr,
     pub(super) rate: Option<u64>,
     pub(super) gids: Vec<Gid>,
+    /// The IP addresses of the port, each after the name of its interface.
     pub(super) addresses: Vec<(String, IpAddr)>,
-    /// What configfs says, if somebody has set it.
+    /// The port's `default_roce_mode` in configfs, if it is set.
     pub(super) chosen_version: Option<RoceVersion>,
 }
 
 impl Port {
-    /// `addresses` are those of all interfaces.
+    /// `addresses` lists the IP addresses of all interfaces. The port keeps those that match its
+    /// GIDs.
     pub(super) fn read(
         system: &System,
         context: &DeviceContext,
         number: u8,
         addresses: &[(String, IpAddr)],
     ) -> Result<Self> {
-        let (device, attr) = (context.name(), context.port(number)?);
+        let device = context.name();
+        let attr = context.port(number)?;
         // An iWARP port's table holds a MAC address, under a type that means nothing.
         let gids = if context.is_iwarp() { Vec::new() } else { gids(context, number)? };
-        let mode = format!("sys/kernel/config/rdma_cm/{device}/ports/{number}/default_roce_mode");
-        let ours = |(interface, ip): &&(String, IpAddr)| {
-            gids.iter().any(|gid| carries(system, gid, interface, *ip))
+        let mode_path =
+            format!("sys/kernel/config/rdma_cm/{device}/ports/{number}/default_roce_mode");
+        let is_on_this_port = |(interface, ip): &&(String, IpAddr)| {
+            gids.iter().any(|gid| gid_matches_address(system, gid, interface, *ip))
         };
         Ok(Self {
             number,
             attr,
-            // Verbs caps the speed at what fits a byte, so sysfs knows better.
+            // Verbs caps the speed code at what fits a byte, so the rate in sysfs is preferred.
             rate: system
                 .port_file(&device, number, "rate")
                 .and_then(|text| parse_rate(&text))
-                .or_else(|| rate(&attr)),
-            addresses: addresses.iter().filter(ours).cloned().collect(),
-            chosen_version: system.read(mode).and_then(|name| RoceVersion::from_kernel(&name)),
+                .or_else(|| rate_from_attributes(&attr)),
+            addresses: addresses.iter().filter(is_on_this_port).cloned().collect(),
+            chosen_version: system.read(mode_path).and_then(|name| RoceVersion::from_kernel(&name)),
             gids,
         })
     }
@@ -175,7 +179,7 @@ impl Port {
         self.number
     }
 
-    /// How far the port has come up.
+    /// The port's logical state.
     pub fn state(&self) -> PortState {
         match self.attr.state {
             IBV_PORT_INIT => PortState::Initializing,
@@ -185,7 +189,7 @@ impl Port {
         }
     }
 
-    /// The kind of cable.
+    /// The kind of link that the port is attached to.
     pub fn link_layer(&self) -> LinkLayer {
         match self.attr.link_layer {
             IBV_LINK_LAYER_ETHERNET => LinkLayer::Ethernet,
@@ -221,12 +225,15 @@ impl Port {
 
     /// The port's LID. `None` on Ethernet, and until a subnet manager has given one.
     pub fn lid(&self) -> Option<u16> {
-        unicast(self.attr.lid).filter(|_| self.link_layer() == LinkLayer::InfiniBand)
+        match self.link_layer() {
+            LinkLayer::InfiniBand => unicast_lid(self.attr.lid),
+            LinkLayer::Ethernet => None,
+        }
     }
 
     /// What the port knows of its subnet manager. `None` on Ethernet, which has no such thing.
     pub fn subnet_manager(&self) -> Option<SubnetManager> {
-        let lid = unicast(self.attr.sm_lid);
+        let lid = unicast_lid(self.attr.sm_lid);
         (self.link_layer() == LinkLayer::InfiniBand).then(|| SubnetManager {
             lid,
             reachable: lid.is_some()
@@ -235,7 +242,7 @@ impl Port {
         })
     }
 
-    /// The GIDs that this network namespace can see, by rising index, holes skipped.
+    /// The GIDs that this network namespace can see, by rising index, without the empty slots.
     pub fn gids(&self) -> &[Gid] {
         &self.gids
     }
@@ -265,8 +272,8 @@ impl Port {
     }
 }
 
-/// Whether `gid` stands for that address of that interface.
-fn carries(system: &System, gid: &Gid, interface: &str, ip: IpAddr) -> bool {
+/// Whether `gid` belongs to the address `ip` on `interface`.
+fn gid_matches_address(system: &System, gid: &Gid, interface: &str, ip: IpAddr) -> bool {
     if gid.version.is_some() {
         return gid.address() == ip && gid.interface().is_none_or(|name| name == interface);
     }
@@ -277,10 +284,11 @@ fn carries(system: &System, gid: &Gid, interface: &str, ip: IpAddr) -> bool {
 }
 
 /// LID 0 is unassigned, and those from 0xc000 up are for multicast.
-fn unicast(lid: u16) -> Option<u16> {
+fn unicast_lid(lid: u16) -> Option<u16> {
     (1..0xc000).contains(&lid).then_some(lid)
 }
 
+/// The codes of `ibv_mtu` run from 1 for 256 bytes, and double with each step.
 fn mtu_bytes(code: u32) -> u32 {
     128 << code.clamp(IBV_MTU_256, IBV_MTU_4096)
 }
@@ -291,8 +299,9 @@ fn parse_rate(text: &str) -> Option<u64> {
     (gigabits > 0.0).then_some((gigabits * 1e9) as u64)
 }
 
-/// Lanes times the speed of one, by the codes of InfiniBand's PortInfo.
-fn rate(attr: &ibv_port_attr) -> Option<u64> {
+/// The number of lanes times the speed of one lane. InfiniBand's PortInfo gives each as a single
+/// bit, whose position indexes the tables here.
+fn rate_from_attributes(attr: &ibv_port_attr) -> Option<u64> {
     let lanes = [1, 4, 8, 12, 2].get(attr.active_width.checked_ilog2()? as usize)?;
     let megabits = [2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000];
     Some(lanes * megabits[attr.active_speed.checked_ilog2()? as usize] * 1_000_000)
@@ -301,7 +310,7 @@ fn rate(attr: &ibv_port_attr) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fabric::system::stand_in::Tree;
+    use crate::fabric::system::fake::FakeSystem;
 
     #[test]
     fn rates_come_from_sysfs_text_or_from_width_and_speed() {
@@ -315,21 +324,21 @@ mod tests {
             (32, 1, None),
         ] {
             let attr = ibv_port_attr { active_width, active_speed, ..Default::default() };
-            assert_eq!(rate(&attr), gigabits.map(|rate: u64| rate * 1_000_000_000));
+            assert_eq!(rate_from_attributes(&attr), gigabits.map(|rate: u64| rate * 1_000_000_000));
         }
     }
 
     #[test]
     fn an_ipoib_interface_is_matched_by_its_guid_and_not_by_its_name() {
-        let tree = Tree::new();
+        let system = FakeSystem::new();
         let prefix = "80:00:02:08:fe:80:00:00:00:00:00:00:00:02:c9:03:00:01:00";
-        tree.write("sys/class/net/fast/address", format!("{prefix}:02"));
-        tree.write("sys/class/net/ib0/address", format!("{prefix}:03"));
-        tree.write("sys/class/net/ib1/address", "c9:03:00:01:00:02");
+        system.write("sys/class/net/fast/address", format!("{prefix}:02"));
+        system.write("sys/class/net/ib0/address", format!("{prefix}:03"));
+        system.write("sys/class/net/ib1/address", "c9:03:00:01:00:02");
         let value = "fe80::2:c903:1:2".parse().unwrap();
         let gid = Gid { index: 0, value, version: None, interface: None };
-        let found =
-            ["fast", "ib0", "ib1"].map(|name| carries(&tree, &gid, name, [192, 0, 2, 1].into()));
+        let found = ["fast", "ib0", "ib1"]
+            .map(|name| gid_matches_address(&system, &gid, name, [192, 0, 2, 1].into()));
         assert_eq!(found, [true, false, false]);
     }
 }

@@ -46,13 +46,14 @@ impl Problem {
         Self { kind, device: None, cause: cause.to_string(), remedy: remedy.to_string() }
     }
 
-    pub(super) fn of(self, device: &str) -> Self {
+    pub(super) fn with_device(self, device: &str) -> Self {
         Self { device: Some(device.to_owned()), ..self }
     }
 
     /// Why the port carries no data, if it does not.
     pub(super) fn of_port(device: &Device, port: &Port) -> Option<Self> {
-        let (name, number) = (device.name(), port.number());
+        let name = device.name();
+        let number = port.number();
         let problem = match (port.state(), port.link_layer()) {
             _ if device.is_iwarp() => Self::new(
                 ProblemKind::DeviceUnusable,
@@ -89,7 +90,7 @@ impl Problem {
                 )
             }
         };
-        Some(problem.of(name))
+        Some(problem.with_device(name))
     }
 
     /// The cause, for a program to act on.

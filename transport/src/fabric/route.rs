@@ -36,7 +36,8 @@ impl Survey {
     ///
     /// The problem that rules the address out.
     pub fn route(&self, address: SocketAddr) -> Result<Route<'_>, Problem> {
-        if let (SocketAddr::V6(v6), None) = (address, self.blocker())
+        if let SocketAddr::V6(v6) = address
+            && self.fatal_problem().is_none()
             && v6.ip().is_unicast_link_local()
             && v6.scope_id() == 0
         {
@@ -45,15 +46,16 @@ impl Survey {
                 format!("write it as [{}%INTERFACE]; `ringway devices` lists them", v6.ip());
             return Err(Problem::new(ProblemKind::NoRoute, cause, remedy));
         }
-        self.route_among(address, &interface_addresses())
+        self.route_with_addresses(address, &interface_addresses())
     }
 
-    fn route_among(
+    /// `local` lists the IP addresses of this host, each after the name of its interface.
+    fn route_with_addresses(
         &self,
         address: SocketAddr,
         local: &[(String, IpAddr)],
     ) -> Result<Route<'_>, Problem> {
-        if let Some(problem) = self.blocker() {
+        if let Some(problem) = self.fatal_problem() {
             return Err(problem.clone());
         }
         let ip = address.ip().to_canonical();
@@ -65,13 +67,13 @@ impl Survey {
         }
         if ip.is_loopback() {
             let cause = format!("{ip} is a loopback address, which no RDMA device has");
-            let remedy = format!("use shm:// within one host, or {}", self.choices());
+            let remedy = format!("use shm:// within one host, or {}", self.address_remedy());
             return Err(Problem::new(ProblemKind::NoRoute, cause, remedy));
         }
         let interface_of = |ip| local.iter().find(|(_, own)| *own == ip).map(|(name, _)| &**name);
         let source = match interface_of(ip) {
             Some(_) => ip,
-            None => source_for(address).map_err(|cause| {
+            None => source_address_for(address).map_err(|cause| {
                 self.no_route(
                     &format!("no RDMA device has {ip}, and no route leads there ({cause})"),
                     None,
@@ -81,19 +83,21 @@ impl Survey {
         let Some(route) = self.routes().find(|route| route.source == source) else {
             let interface = interface_of(source);
             let on = interface.map(|name| format!(" on {name}")).unwrap_or_default();
-            let cause = match source == ip {
-                true => format!("no RDMA device has the address {ip}{on}"),
-                false => format!(
-                    "no RDMA device has {ip}, nor {source}{on}, where the route to it starts"
-                ),
+            let cause = if source == ip {
+                format!("no RDMA device has the address {ip}{on}")
+            } else {
+                format!("no RDMA device has {ip}, nor {source}{on}, where the route to it starts")
             };
             return Err(self.no_route(&cause, interface));
         };
-        Problem::of_port(route.device, route.port).map_or(Ok(route), Err)
+        match Problem::of_port(route.device, route.port) {
+            Some(problem) => Err(problem),
+            None => Ok(route),
+        }
     }
 
     /// A problem that rules out every address.
-    fn blocker(&self) -> Option<&Problem> {
+    fn fatal_problem(&self) -> Option<&Problem> {
         self.problems.iter().find(|problem| problem.device().is_none() || self.devices.is_empty())
     }
 
@@ -102,9 +106,13 @@ impl Survey {
         self.ports().flat_map(|(device, port)| {
             port.addresses().filter_map(move |(interface, source)| {
                 let version = port.default_roce_version();
-                let fits = |gid: &&Gid| gid.version.is_none() || gid.address() == source;
-                let gid =
-                    port.gids().iter().filter(fits).min_by_key(|gid| gid.version != version)?;
+                let has_source = |gid: &&Gid| gid.version.is_none() || gid.address() == source;
+                // `false` sorts first, so a GID of the default version is preferred.
+                let gid = port
+                    .gids()
+                    .iter()
+                    .filter(has_source)
+                    .min_by_key(|gid| gid.version != version)?;
                 Some(Route { source, interface, device, port, gid })
             })
         })
@@ -114,27 +122,32 @@ impl Survey {
         self.devices.iter().flat_map(|device| device.ports().iter().map(move |port| (device, port)))
     }
 
-    /// An address that no port has. `interface` has it, or starts the route to it.
+    /// The problem to report for an address that no port has. `interface` is the one that has the
+    /// address, or through which the route to it leaves.
     fn no_route(&self, cause: &str, interface: Option<&str>) -> Problem {
         if let Some((_, problem)) =
             self.stranded.iter().find(|(name, _)| Some(&**name) == interface)
         {
             return problem.clone();
         }
-        let broken = |(device, port)| Problem::of_port(device, port);
-        let behind = |(_, port): &(&Device, &Port)| {
+        let port_problem = |(device, port)| Problem::of_port(device, port);
+        let is_behind_interface = |(_, port): &(&Device, &Port)| {
             interface.is_some() && port.gids().iter().any(|gid| gid.interface() == interface)
         };
         // A port that is down loses its addresses and routes, so it is the deeper cause.
-        let all_broken = self.ports().all(|port| broken(port).is_some());
-        if let Some(problem) = self.ports().filter(|p| all_broken || behind(p)).find_map(broken) {
+        let are_all_broken = self.ports().all(|port| port_problem(port).is_some());
+        if let Some(problem) =
+            self.ports().filter(|p| are_all_broken || is_behind_interface(p)).find_map(port_problem)
+        {
             return problem;
         }
-        let mut remedy = self.choices();
+        let mut remedy = self.address_remedy();
         for problem in &self.problems {
             remedy += &format!("; also, {problem}");
         }
-        if let (Some(interface), true) = (interface, self.problems.is_empty()) {
+        if let Some(interface) = interface
+            && self.problems.is_empty()
+        {
             remedy += &format!(
                 "; for Soft-RoCE on {interface}, run `sudo rdma link add rxe_{interface} type rxe netdev {interface}`"
             );
@@ -142,8 +155,8 @@ impl Survey {
         Problem::new(ProblemKind::NoRoute, cause, remedy)
     }
 
-    /// The addresses that RDMA devices do have, or how to give them one.
-    fn choices(&self) -> String {
+    /// A remedy that lists the addresses that RDMA devices do have, or says how to give them one.
+    fn address_remedy(&self) -> String {
         let mut known: Vec<_> = self
             .ports()
             .flat_map(|(device, port)| port.gids().iter().map(move |gid| (device, gid)))
@@ -176,9 +189,10 @@ impl Survey {
     }
 }
 
-/// Asks the routing table: connecting a UDP socket sends nothing.
-fn source_for(mut address: SocketAddr) -> std::io::Result<IpAddr> {
-    // RoCE v2's own port, in case a routing rule looks at it.
+/// The source address that the routing table picks for `address`. Connecting a UDP socket sends
+/// nothing.
+fn source_address_for(mut address: SocketAddr) -> std::io::Result<IpAddr> {
+    // RoCE v2's own port, in case a routing rule matches on it.
     address.set_port(4791);
     let socket = match address {
         SocketAddr::V4(_) => UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)),
@@ -188,17 +202,19 @@ fn source_for(mut address: SocketAddr) -> std::io::Result<IpAddr> {
     Ok(socket.local_addr()?.ip().to_canonical())
 }
 
-/// Why rdma_cm found no device, for `ip` (local or remote) if there is one.
+/// Explains why rdma_cm found no device. `ip` is the local or remote address that was asked for, if
+/// any.
 #[cold]
 pub(crate) fn explain_no_device(ip: Option<IpAddr>) -> Error {
     let survey = survey();
-    let problem = match (ip.filter(|ip| !ip.is_unspecified()), survey.blocker()) {
+    let problem = match (ip.filter(|ip| !ip.is_unspecified()), survey.fatal_problem()) {
         (_, Some(problem)) => problem.clone(),
-        (Some(ip), _) => {
-            survey.route_among(SocketAddr::new(ip, 0), &interface_addresses()).err().unwrap_or_else(
-                || survey.no_route(&format!("no RDMA device has the address {ip}"), None),
-            )
-        }
+        (Some(ip), _) => survey
+            .route_with_addresses(SocketAddr::new(ip, 0), &interface_addresses())
+            .err()
+            .unwrap_or_else(|| {
+                survey.no_route(&format!("no RDMA device has the address {ip}"), None)
+            }),
         (None, _) => survey.problems.first().cloned().unwrap_or_else(|| {
             let remedy = "`ringway doctor` checks the set-up";
             Problem::new(ProblemKind::DeviceUnusable, "rdma_cm found no usable device", remedy)
@@ -214,7 +230,7 @@ mod tests {
     use super::*;
     use crate::fabric::RoceVersion::{self, V1, V2};
 
-    const OURS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
+    const LOCAL_IP: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 
     /// One port on eth0, with a link-local and an IPv4 GID of each version.
     fn machine(versions: &[RoceVersion]) -> Survey {
@@ -227,7 +243,8 @@ mod tests {
             version: Some(version),
             interface: Some("eth0".into()),
         });
-        let (state, link_layer) = (IBV_PORT_ACTIVE, IBV_LINK_LAYER_ETHERNET);
+        let state = IBV_PORT_ACTIVE;
+        let link_layer = IBV_LINK_LAYER_ETHERNET;
         let mut device = Device::default();
         device.name = "card".into();
         device.ports.push(Port {
@@ -235,16 +252,16 @@ mod tests {
             attr: ibv_port_attr { state, link_layer, ..Default::default() },
             rate: None,
             gids: gids.collect(),
-            addresses: vec![("eth0".into(), OURS)],
+            addresses: vec![("eth0".into(), LOCAL_IP)],
             chosen_version: None,
         });
         Survey { devices: vec![device], ..Survey::default() }
     }
 
     fn gid_for(survey: &Survey, ip: &str) -> Result<u32, Problem> {
-        let local = [("eth0".into(), OURS), ("wifi".into(), [198, 51, 100, 1].into())];
+        let local = [("eth0".into(), LOCAL_IP), ("wifi".into(), [198, 51, 100, 1].into())];
         let address = SocketAddr::new(ip.parse().unwrap(), 7471);
-        survey.route_among(address, &local).map(|route| route.gid.index())
+        survey.route_with_addresses(address, &local).map(|route| route.gid.index())
     }
 
     #[test]

@@ -1,7 +1,8 @@
 //! Lists the devices, and explains the ones that are missing.
 //!
-//! libibverbs silently leaves out a device that it cannot use. The kernel's own list in sysfs
-//! shows what was left out, and the first link that is broken on the way says why.
+//! libibverbs silently leaves out a device that it cannot use. The kernel's own list in sysfs shows
+//! which devices were left out. For each, the first missing piece is reported: the kernel module,
+//! the device node, or the provider.
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -14,9 +15,10 @@ use crate::error::{Error, Result};
 use crate::sys::linux::log;
 use crate::sys::verbs::device::{DeviceList, interface_addresses};
 
+/// The sysfs folder that describes each `uverbsN` device node.
 const VERBS_NODES: &str = "sys/class/infiniband_verbs";
 
-const SOFT_ROCE: &str = "load the card's driver; with no card, get Soft-RoCE with `sudo modprobe -a \
+const NO_DEVICE_REMEDY: &str = "load the card's driver; with no card, get Soft-RoCE with `sudo modprobe -a \
     rdma_rxe rdma_ucm && sudo rdma link add rxe0 type rxe netdev INTERFACE`, or use shm:// or \
     tcp://, which need no device";
 
@@ -25,17 +27,21 @@ const SOFT_ROCE: &str = "load the card's driver; with no card, get Soft-RoCE wit
 pub struct Survey {
     pub(super) devices: Vec<Device>,
     pub(super) problems: Vec<Problem>,
-    /// Each interface of a device that shows no GIDs, with the reason.
+    /// The interfaces of devices that show no GIDs, because they cannot be opened or speak iWARP.
+    /// Each comes with its device's problem, which is the one to report for an address on that
+    /// interface.
     pub(super) stranded: Vec<(String, Problem)>,
 }
 
-/// Looks at the libraries, the kernel, the device nodes, the devices and their ports.
+/// Checks the libraries, the kernel, the device nodes, the devices and their ports.
 ///
 /// It blocks for some milliseconds a port, sends nothing, changes nothing and leaves nothing open.
 pub fn survey() -> Survey {
-    let (system, addresses) = (System::real(), interface_addresses());
-    let (mut devices, mut failures) = (Vec::new(), Vec::new());
-    let library = match DeviceList::new() {
+    let system = System::real();
+    let addresses = interface_addresses();
+    let mut devices = Vec::new();
+    let mut failures = Vec::new();
+    let load_problem = match DeviceList::new() {
         Ok(list) => {
             for listed in list.iter() {
                 match listed.open().and_then(|open| Device::read(&system, &open, &addresses)) {
@@ -48,10 +54,11 @@ pub fn survey() -> Survey {
         Err(error) => Some(library_problem(&error)),
     };
     devices.sort_by(|a, b| a.name().cmp(b.name()));
-    let survey = Survey::explain(&system, library, devices, &failures);
+    let survey = Survey::explain(&system, load_problem, devices, &failures);
     for problem in &survey.problems {
         let problem = problem.clone();
-        // The background thread comes here to explain why it refuses a client.
+        // The log call is deferred because the background thread takes a survey when it refuses a
+        // client, and must not run the application's subscriber.
         log::defer(Level::DEBUG, move || tracing::debug!(%problem, "RDMA set-up problem"));
     }
     survey
@@ -68,11 +75,11 @@ pub fn survey() -> Survey {
 /// devices and this process can use none.
 pub fn devices() -> Result<Vec<Device>> {
     let Survey { devices, problems, .. } = survey();
-    let hides = |p: &Problem| {
+    let hides_devices = |p: &Problem| {
         p.device().is_some()
             || matches!(p.kind(), ProblemKind::NoLibrary | ProblemKind::DeviceUnusable)
     };
-    match problems.into_iter().find(hides) {
+    match problems.into_iter().find(hides_devices) {
         Some(problem) if devices.is_empty() => Err(problem.into()),
         _ => Ok(devices),
     }
@@ -94,29 +101,31 @@ impl Survey {
         &self.problems
     }
 
+    /// Finds all problems. `load_problem` is set if the devices could not be listed at all, and
+    /// `failures` has the devices that were listed but could not be opened or queried.
     fn explain(
         system: &System,
-        library: Option<Problem>,
+        load_problem: Option<Problem>,
         devices: Vec<Device>,
         failures: &[(String, Error)],
     ) -> Self {
         let mut survey = Self { devices, ..Self::default() };
-        let has_library = library.is_none();
-        survey.problems.extend(library);
+        let has_library = load_problem.is_none();
+        survey.problems.extend(load_problem);
         let mut names = system.list(DEVICES);
         let kernel_has_devices = !names.is_empty();
         names.extend(failures.iter().map(|(name, _)| name.clone()));
         names.sort();
         names.dedup();
         if names.is_empty() && survey.devices.is_empty() {
-            let (kind, cause) = match system.exists(DEVICES) {
-                true => (ProblemKind::NoDevice, "this machine has no RDMA device"),
-                false => (
-                    ProblemKind::NoKernelSupport,
-                    "this machine has no RDMA device, and the kernel's RDMA support is not loaded",
-                ),
+            let (kind, cause) = if system.exists(DEVICES) {
+                (ProblemKind::NoDevice, "this machine has no RDMA device")
+            } else {
+                let cause =
+                    "this machine has no RDMA device, and the kernel's RDMA support is not loaded";
+                (ProblemKind::NoKernelSupport, cause)
             };
-            survey.problems.push(Problem::new(kind, cause, SOFT_ROCE));
+            survey.problems.push(Problem::new(kind, cause, NO_DEVICE_REMEDY));
         }
         if kernel_has_devices {
             survey.problems.extend(connection_manager_problem(system));
@@ -125,10 +134,10 @@ impl Survey {
         for name in names {
             let failure = failures.iter().find(|(failed, _)| *failed == name);
             let problem = verbs_node_problem(system, &name).or_else(|| match failure {
-                Some((_, error)) => Some(unusable(error)),
+                Some((_, error)) => Some(unusable_device(error)),
                 None => has_library.then(|| no_provider(&name)),
             });
-            survey.problems.extend(problem.map(|problem| problem.of(&name)));
+            survey.problems.extend(problem.map(|problem| problem.with_device(&name)));
         }
         for device in &survey.devices {
             survey
@@ -136,17 +145,20 @@ impl Survey {
                 .extend(device.ports().iter().filter_map(|p| Problem::of_port(device, p)));
         }
         for problem in &survey.problems {
-            let blank = |name: &&str| survey.device(name).is_none_or(Device::is_iwarp);
-            let interfaces = problem.device().filter(blank).map(|name| interfaces(system, name));
-            let stranded: Vec<_> =
-                interfaces.into_iter().flatten().map(|name| (name, problem.clone())).collect();
-            survey.stranded.extend(stranded);
+            let Some(name) = problem.device() else { continue };
+            let shows_no_gids = survey.device(name).is_none_or(Device::is_iwarp);
+            if shows_no_gids {
+                for interface in interfaces(system, name) {
+                    survey.stranded.push((interface, problem.clone()));
+                }
+            }
         }
         survey
     }
 }
 
-/// A device's interfaces, without opening it: those of its PCI function, and its first GIDs'.
+/// A device's interfaces, found without opening the device: those of its PCI function, and that of
+/// the first GID of each port.
 fn interfaces(system: &System, device: &str) -> Vec<String> {
     let mut names = system.list(format!("{DEVICES}/{device}/device/net"));
     let ports = system.numbers(format!("{DEVICES}/{device}/ports")).into_iter();
@@ -154,15 +166,19 @@ fn interfaces(system: &System, device: &str) -> Vec<String> {
     names
 }
 
+/// The problem for a failure to list the devices. An error with no `errno` means that a library is
+/// missing, and its text has the form "cause; remedy".
 fn library_problem(error: &Error) -> Problem {
     let text = error.to_string();
-    match text.rsplit_once("; ").filter(|_| error.raw_os_error().is_none()) {
-        Some((cause, remedy)) => Problem::new(ProblemKind::NoLibrary, cause, remedy),
-        None => unusable(error),
+    match text.rsplit_once("; ") {
+        Some((cause, remedy)) if error.raw_os_error().is_none() => {
+            Problem::new(ProblemKind::NoLibrary, cause, remedy)
+        }
+        _ => unusable_device(error),
     }
 }
 
-fn unusable(error: &Error) -> Problem {
+fn unusable_device(error: &Error) -> Problem {
     let remedy = "`sudo dmesg` and `ibv_devinfo` show the driver's reason";
     Problem::new(ProblemKind::DeviceUnusable, error, remedy)
 }
@@ -193,17 +209,18 @@ fn verbs_node_problem(system: &System, device: &str) -> Option<Problem> {
     if system.exists(format!("{DEVICES}/{device}")) && !system.exists(VERBS_NODES) {
         return Some(no_module("ib_uverbs"));
     }
-    let serves = |node: &String| {
+    let is_for_device = |node: &String| {
         system.read(format!("{VERBS_NODES}/{node}/ibdev")).as_deref() == Some(device)
     };
-    node_problem(system, &system.list(VERBS_NODES).into_iter().find(serves)?)
+    node_problem(system, &system.list(VERBS_NODES).into_iter().find(is_for_device)?)
 }
 
 /// Opens the node, since its mode bits do not show a container's device rules.
 fn node_problem(system: &System, node: &str) -> Option<Problem> {
     let path = format!("dev/infiniband/{node}");
-    let errno = rustix::fs::open(system.path(&path), OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
-    node_failure(&path, errno.err()?)
+    let opened =
+        rustix::fs::open(system.path(&path), OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
+    node_failure(&path, opened.err()?)
 }
 
 fn node_failure(path: &str, errno: Errno) -> Option<Problem> {
@@ -226,31 +243,31 @@ fn node_failure(path: &str, errno: Errno) -> Option<Problem> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ErrorKind;
-    use crate::fabric::system::stand_in::Tree;
+    use crate::error::ErrorKind;
+    use crate::fabric::system::fake::FakeSystem;
 
     #[test]
     fn each_missing_layer_is_named_as_the_one_below_it_appears() {
-        let tree = Tree::new();
-        let first = |kind, words: &str| {
-            let problem = Survey::explain(&tree, None, Vec::new(), &[]).problems.remove(0);
+        let system = FakeSystem::new();
+        let assert_first_problem = |kind, words: &str| {
+            let problem = Survey::explain(&system, None, Vec::new(), &[]).problems.remove(0);
             assert_eq!(problem.kind(), kind, "{problem}");
             assert!(problem.to_string().contains(words), "{problem}");
         };
-        first(ProblemKind::NoKernelSupport, "modprobe -a rdma_rxe");
-        std::fs::create_dir_all(tree.path(DEVICES)).unwrap();
-        first(ProblemKind::NoDevice, "rdma link add");
-        tree.write(format!("{DEVICES}/card/node_type"), "1: CA");
-        first(ProblemKind::NoKernelSupport, "modprobe rdma_ucm");
-        tree.write("sys/class/misc/rdma_cm/dev", "10:260");
-        first(ProblemKind::NodeMissing, "/dev/infiniband/rdma_cm");
-        tree.write("dev/infiniband/rdma_cm", "");
-        first(ProblemKind::NoKernelSupport, "modprobe ib_uverbs");
-        tree.write(format!("{VERBS_NODES}/uverbs0/ibdev"), "other");
-        tree.write(format!("{VERBS_NODES}/uverbs7/ibdev"), "card");
-        first(ProblemKind::NodeMissing, "/dev/infiniband/uverbs7");
-        tree.write("dev/infiniband/uverbs7", "");
-        first(ProblemKind::NoProvider, "ibverbs-providers");
+        assert_first_problem(ProblemKind::NoKernelSupport, "modprobe -a rdma_rxe");
+        std::fs::create_dir_all(system.path(DEVICES)).unwrap();
+        assert_first_problem(ProblemKind::NoDevice, "rdma link add");
+        system.write(format!("{DEVICES}/card/node_type"), "1: CA");
+        assert_first_problem(ProblemKind::NoKernelSupport, "modprobe rdma_ucm");
+        system.write("sys/class/misc/rdma_cm/dev", "10:260");
+        assert_first_problem(ProblemKind::NodeMissing, "/dev/infiniband/rdma_cm");
+        system.write("dev/infiniband/rdma_cm", "");
+        assert_first_problem(ProblemKind::NoKernelSupport, "modprobe ib_uverbs");
+        system.write(format!("{VERBS_NODES}/uverbs0/ibdev"), "other");
+        system.write(format!("{VERBS_NODES}/uverbs7/ibdev"), "card");
+        assert_first_problem(ProblemKind::NodeMissing, "/dev/infiniband/uverbs7");
+        system.write("dev/infiniband/uverbs7", "");
+        assert_first_problem(ProblemKind::NoProvider, "ibverbs-providers");
     }
 
     #[test]

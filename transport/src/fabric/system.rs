@@ -1,4 +1,4 @@
-//! Reads /sys, /dev and /proc under one root, which tests replace with a stand-in tree.
+//! Reads /sys, /dev and /proc under one root, which tests replace with a fake tree.
 //!
 //! Containers hide parts of these trees, so a file that cannot be read is simply absent.
 
@@ -6,6 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+/// The root of the file system. All paths are relative to it.
 #[derive(Debug)]
 pub(super) struct System {
     root: PathBuf,
@@ -58,13 +59,13 @@ impl System {
 pub(super) const DEVICES: &str = "sys/class/infiniband";
 
 #[cfg(test)]
-pub(super) mod stand_in {
+pub(super) mod fake {
     use super::*;
 
     /// A tree in a temporary folder, removed on drop.
-    pub(in crate::fabric) struct Tree(System);
+    pub(in crate::fabric) struct FakeSystem(System);
 
-    impl Tree {
+    impl FakeSystem {
         pub(in crate::fabric) fn new() -> Self {
             let name = format!("ringway-tree-{}-{:x}", std::process::id(), fastrand::u64(..));
             let root = std::env::temp_dir().join(name);
@@ -79,7 +80,7 @@ pub(super) mod stand_in {
         }
     }
 
-    impl std::ops::Deref for Tree {
+    impl std::ops::Deref for FakeSystem {
         type Target = System;
 
         fn deref(&self) -> &System {
@@ -87,7 +88,7 @@ pub(super) mod stand_in {
         }
     }
 
-    impl Drop for Tree {
+    impl Drop for FakeSystem {
         fn drop(&mut self) {
             let _ = fs::remove_dir_all(&self.0.root);
         }

@@ -36,10 +36,12 @@ pub(super) fn read(system: &System, device: &str, count: u32) -> Vec<CompletionV
     let mut vectors: Vec<_> = (0..count).map(unknown).collect();
     for irq in system.numbers::<u32>(format!("{DEVICES}/{device}/device/msi_irqs")) {
         // Each handler has a folder of its name here.
-        let index = system.list(format!("proc/irq/{irq}")).iter().find_map(|name| vector_in(name));
+        let index =
+            system.list(format!("proc/irq/{irq}")).iter().find_map(|name| vector_of_handler(name));
         let Some(vector) = index.and_then(|index| vectors.get_mut(index)) else { continue };
         vector.interrupt = Some(irq);
-        // The first is where it really goes; the second, where it may.
+        // The effective affinity is where the interrupt goes now. The other list is where it is
+        // allowed to go.
         vector.cores = ["effective_affinity_list", "smp_affinity_list"]
             .iter()
             .find_map(|file| parse_cores(&system.read(format!("proc/irq/{irq}/{file}"))?))
@@ -50,11 +52,12 @@ pub(super) fn read(system: &System, device: &str, count: u32) -> Vec<CompletionV
 
 /// The vector in a handler's name, such as `mlx5_comp3@pci:0000:01:00.0`. Drivers call these
 /// queues "comp", "ceq" or "nq".
-fn vector_in(handler: &str) -> Option<usize> {
+fn vector_of_handler(handler: &str) -> Option<usize> {
     let name = handler.split('@').next()?.to_ascii_lowercase();
     let (stem, number) = name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len());
     let stem = stem.trim_end_matches(['-', '_']);
-    ["comp", "ceq", "nq"].iter().any(|word| stem.ends_with(word)).then(|| number.parse().ok())?
+    let is_completion = ["comp", "ceq", "nq"].iter().any(|word| stem.ends_with(word));
+    if is_completion { number.parse().ok() } else { None }
 }
 
 /// Reads a list such as "0-3,8".
@@ -67,39 +70,47 @@ fn parse_cores(list: &str) -> Option<Vec<usize>> {
     Some(cores)
 }
 
-/// The completion vector for `cores[index]`: one whose interrupt is routed to that core where
-/// the system shows it, distinct for distinct cores while vectors last, and else shared evenly.
+/// The completion vector for `cores[index]`. A vector whose interrupt is routed to that core is
+/// preferred, where the system shows the routing. Distinct cores get distinct vectors while there
+/// are enough, and after that the vectors are shared evenly.
 pub(crate) fn vector_for_core(device: &str, vectors: u32, cores: &[usize], index: usize) -> u32 {
-    let dealt = deal(&read(&System::real(), device, vectors.max(1)), cores);
-    dealt.get(index).copied().unwrap_or(0)
+    let assigned = assign_vectors(&read(&System::real(), device, vectors.max(1)), cores);
+    assigned.get(index).copied().unwrap_or(0)
 }
 
 /// A vector for each entry of `cores`.
-fn deal(vectors: &[CompletionVector], cores: &[usize]) -> Vec<u32> {
+fn assign_vectors(vectors: &[CompletionVector], cores: &[usize]) -> Vec<u32> {
     let mut distinct = cores.to_vec();
     distinct.sort_unstable();
     distinct.dedup();
+    // First, as many cores as possible get a vector that is routed to them.
     let mut owners = vec![None; vectors.len()];
     for &core in &distinct {
-        seat(vectors, core, &mut owners, &mut vec![false; vectors.len()]);
+        match_core(vectors, core, &mut owners, &mut vec![false; vectors.len()]);
     }
     let mut load: Vec<_> = owners.iter().map(|owner| usize::from(owner.is_some())).collect();
-    let mut choose = |core: usize| {
-        owners.iter().position(|&owner| owner == Some(core)).unwrap_or_else(|| {
-            // Counting from the core's own number spreads processes that know nothing of each other.
-            let in_turn =
-                (0..vectors.len()).map(|step| (core % vectors.len() + step) % vectors.len());
-            let best = in_turn.min_by_key(|&v| (load[v], !vectors[v].cores.contains(&core)));
-            best.inspect(|&vector| load[vector] += 1).unwrap_or(0)
-        })
-    };
-    let chosen: Vec<_> = distinct.iter().map(|&core| choose(core) as u32).collect();
+    let mut chosen = Vec::new();
+    for &core in &distinct {
+        if let Some(vector) = owners.iter().position(|&owner| owner == Some(core)) {
+            chosen.push(vector as u32);
+            continue;
+        }
+        // Any other core gets the least loaded vector. The search starts at the core's own number, so
+        // that independent processes tend to pick different vectors.
+        let rotated = (0..vectors.len()).map(|step| (core % vectors.len() + step) % vectors.len());
+        let best = rotated.min_by_key(|&v| (load[v], !vectors[v].cores.contains(&core)));
+        if let Some(vector) = best {
+            load[vector] += 1;
+        }
+        chosen.push(best.unwrap_or(0) as u32);
+    }
     cores.iter().map(|core| chosen[distinct.partition_point(|other| other < core)]).collect()
 }
 
-/// Gives `core` a vector of its own that is routed to it, moving earlier cores to others of
-/// theirs if need be (an augmenting path), so that as many cores as possible get one.
-fn seat(
+/// One step of bipartite matching, by an augmenting path. Makes `core` the owner of a vector that
+/// is routed to it, if need be by moving earlier cores to other vectors that are routed to them.
+/// `tried` marks the vectors that this search has visited. Returns whether `core` got a vector.
+fn match_core(
     vectors: &[CompletionVector],
     core: usize,
     owners: &mut [Option<usize>],
@@ -109,9 +120,15 @@ fn seat(
         (0..vectors.len()).filter(|&v| vectors[v].cores.contains(&core)).collect();
     routed.sort_by_key(|&v| (owners[v].is_some(), vectors[v].cores.len()));
     for vector in routed {
-        if !std::mem::replace(&mut tried[vector], true)
-            && owners[vector].is_none_or(|other| seat(vectors, other, owners, tried))
-        {
+        if tried[vector] {
+            continue;
+        }
+        tried[vector] = true;
+        let is_available = match owners[vector] {
+            None => true,
+            Some(other) => match_core(vectors, other, owners, tried),
+        };
+        if is_available {
             owners[vector] = Some(core);
             return true;
         }
@@ -122,28 +139,28 @@ fn seat(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fabric::system::stand_in::Tree;
+    use crate::fabric::system::fake::FakeSystem;
 
     /// The vectors of a card whose interrupts go to these lists of cores.
-    fn card(routes: &[&str]) -> Vec<CompletionVector> {
-        let tree = Tree::new();
+    fn fake_vectors(routes: &[&str]) -> Vec<CompletionVector> {
+        let system = FakeSystem::new();
         let add = |irq: usize, handler: &str, cores: &str| {
-            tree.write(format!("{DEVICES}/card/device/msi_irqs/{irq}"), "msix");
-            tree.write(format!("proc/irq/{irq}/{handler}@pci:0000:01:00.0/.keep"), "");
-            tree.write(format!("proc/irq/{irq}/effective_affinity_list"), "");
-            tree.write(format!("proc/irq/{irq}/smp_affinity_list"), cores);
+            system.write(format!("{DEVICES}/card/device/msi_irqs/{irq}"), "msix");
+            system.write(format!("proc/irq/{irq}/{handler}@pci:0000:01:00.0/.keep"), "");
+            system.write(format!("proc/irq/{irq}/effective_affinity_list"), "");
+            system.write(format!("proc/irq/{irq}/smp_affinity_list"), cores);
         };
         add(40, "mlx5_async0", "63");
         for (vector, cores) in routes.iter().enumerate() {
             add(120 - vector, &format!("mlx5_comp{vector}"), cores);
         }
-        tree.write("proc/irq/7/mlx5_comp0@pci:0000:02:00.0/.keep", "");
-        read(&tree, "card", routes.len() as u32)
+        system.write("proc/irq/7/mlx5_comp0@pci:0000:02:00.0/.keep", "");
+        read(&system, "card", routes.len() as u32)
     }
 
     #[test]
     fn each_vector_shows_its_own_interrupt_and_cores() {
-        let vectors = card(&["0-2,8", "5"]);
+        let vectors = fake_vectors(&["0-2,8", "5"]);
         assert_eq!((vectors[0].interrupt(), vectors[0].cores()), (Some(120), &[0, 1, 2, 8][..]));
         assert_eq!((vectors[1].interrupt(), vectors[1].cores()), (Some(119), &[5][..]));
     }
@@ -158,18 +175,21 @@ mod tests {
             ("ice-eth0-TxRx-2", None),
             ("smp_affinity", None),
         ] {
-            assert_eq!(vector_in(handler), vector, "{handler}");
+            assert_eq!(vector_of_handler(handler), vector, "{handler}");
         }
     }
 
     #[test]
     fn a_core_gets_the_vector_that_interrupts_it() {
-        assert_eq!(deal(&card(&["6", "4", "2", "0"]), &[0, 2, 6, 2]), [3, 2, 0, 2]);
+        assert_eq!(
+            assign_vectors(&fake_vectors(&["6", "4", "2", "0"]), &[0, 2, 6, 2]),
+            [3, 2, 0, 2]
+        );
     }
 
     #[test]
     fn a_core_gives_way_to_one_that_has_no_other_vector() {
-        assert_eq!(deal(&card(&["0-1", "0,4-5", "9"]), &[0, 1]), [1, 0]);
+        assert_eq!(assign_vectors(&fake_vectors(&["0-1", "0,4-5", "9"]), &[0, 1]), [1, 0]);
     }
 
     #[test]
@@ -182,9 +202,9 @@ mod tests {
             };
             let vectors: Vec<_> = (0..5).map(vector).collect();
             let cores: Vec<_> = (0..12).filter(|_| random.bool()).collect();
-            let dealt = deal(&vectors, &cores);
-            let load = [0, 1, 2, 3, 4].map(|v| dealt.iter().filter(|&&d| d == v).count());
-            assert!(load.iter().max().unwrap() - load.iter().min().unwrap() <= 1, "{dealt:?}");
+            let assigned = assign_vectors(&vectors, &cores);
+            let load = [0, 1, 2, 3, 4].map(|v| assigned.iter().filter(|&&d| d == v).count());
+            assert!(load.iter().max().unwrap() - load.iter().min().unwrap() <= 1, "{assigned:?}");
         }
     }
 }

@@ -1,0 +1,179 @@
+//! The background thread's loop: it waits in epoll, and runs each task that has an event, has been
+//! scheduled, or has reached its deadline. A task's id is its epoll token.
+//!
+//! Invariant: a task runs and is dropped under the lock of its own `TaskSlot`, so no task is still
+//! running when [`TaskHandle::cancel`] has removed it.
+
+use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use super::task::{Task, TaskStatus};
+use super::timers::Timers;
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::linux::callbacks::Callbacks;
+use crate::sys::linux::poll::{Epoll, EventFd, WaitSet, earlier, remaining};
+use crate::sys::linux::process::{ForkGeneration, PerProcess, spawn_background};
+use crate::sys::lock;
+
+/// How often a task is run if epoll refuses to watch its file descriptors.
+const UNWATCHED_PERIOD: Duration = Duration::from_millis(50);
+/// The epoll token of `Executor::eventfd`. Task ids start at 1.
+const EVENTFD_TOKEN: u64 = 0;
+
+static WAKERS: Callbacks = Callbacks::new("ringway-wake");
+
+/// Wakes and drops `waker` on another thread. A task must use this, since a waker runs the
+/// application's code.
+pub(crate) fn wake(waker: Waker) {
+    WAKERS.push(|| waker.wake());
+}
+
+struct Executor {
+    epoll: Epoll,
+    /// Wakes the thread when `scheduled` stops being empty.
+    eventfd: Arc<EventFd>,
+    tasks: Mutex<HashMap<u64, TaskSlot>>,
+    /// The ids of the tasks that `TaskHandle::schedule` has asked to run.
+    scheduled: Mutex<Vec<u64>>,
+    last_id: AtomicU64,
+    fork_generation: ForkGeneration,
+}
+
+/// A task, or `None` once it has been removed.
+type TaskSlot = Arc<Mutex<Option<RunningTask>>>;
+
+struct RunningTask {
+    task: Box<dyn Task>,
+    /// The file descriptors that epoll watches for this task now.
+    watched: WaitSet,
+}
+
+/// Starts, schedules and cancels one task. Dropping the handle leaves the task running.
+#[derive(Clone)]
+pub(crate) struct TaskHandle {
+    executor: Arc<Executor>,
+    id: u64,
+}
+
+impl TaskHandle {
+    /// Reserves a task id, and starts the thread if it is not running yet. This is the only step
+    /// that can fail, so callers take it before they commit to anything.
+    pub(crate) fn new() -> Result<Self> {
+        static EXECUTOR: PerProcess<Option<Arc<Executor>>> = PerProcess::new();
+        let mut started = lock(EXECUTOR.get());
+        let executor = match &*started {
+            Some(executor) => executor.clone(),
+            None => started.insert(Executor::start()?).clone(),
+        };
+        // Relaxed: ids need only be unique, and order nothing else.
+        let id = executor.last_id.fetch_add(1, Ordering::Relaxed) + 1;
+        Ok(Self { executor, id })
+    }
+
+    pub(super) fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Hands `task` to the thread, which runs it soon.
+    pub(crate) fn start(&self, task: impl Task) {
+        let running = RunningTask { task: Box::new(task), watched: WaitSet::default() };
+        lock(&self.executor.tasks).insert(self.id, Arc::new(Mutex::new(Some(running))));
+        self.schedule();
+    }
+
+    /// Makes the thread run the task soon.
+    pub(crate) fn schedule(&self) {
+        let mut scheduled = lock(&self.executor.scheduled);
+        scheduled.push(self.id);
+        if scheduled.len() == 1 {
+            drop(scheduled);
+            self.executor.eventfd.raise();
+        }
+    }
+
+    /// Drops the task, and what it holds, before returning. A task must not cancel itself, which
+    /// would deadlock.
+    pub(crate) fn cancel(&self) {
+        if self.executor.fork_generation.is_current() {
+            self.executor.remove(self.id);
+        }
+    }
+}
+
+impl Executor {
+    fn start() -> Result<Arc<Self>> {
+        let executor = Arc::new(Self {
+            epoll: Epoll::new()?,
+            eventfd: EventFd::new()?,
+            tasks: Mutex::default(),
+            scheduled: Mutex::default(),
+            last_id: AtomicU64::new(EVENTFD_TOKEN),
+            fork_generation: ForkGeneration::current(),
+        });
+        executor.epoll.add(&*executor.eventfd, EVENTFD_TOKEN)?;
+        let for_thread = executor.clone();
+        spawn_background("ringway", move || for_thread.run_loop())?;
+        Ok(executor)
+    }
+
+    fn run_loop(&self) {
+        let mut timers = Timers::default();
+        let mut due = Vec::new();
+        loop {
+            let deadline = earlier(timers.earliest(), WAKERS.supervise());
+            self.epoll.wait(remaining(deadline), |token| due.push(token));
+            if due.contains(&EVENTFD_TOKEN) {
+                // The eventfd is cleared before the list is taken, so that a later `schedule` wakes
+                // the thread again.
+                self.eventfd.clear();
+                due.append(&mut lock(&self.scheduled));
+            }
+            due.extend(timers.due());
+            due.sort_unstable();
+            due.dedup();
+            for id in due.drain(..) {
+                match self.run(id) {
+                    TaskStatus::Wait(deadline) => timers.set(id, deadline),
+                    TaskStatus::Done => {
+                        self.remove(id);
+                        timers.set(id, None);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Runs task `id` once, and updates what epoll watches for it.
+    fn run(&self, id: u64) -> TaskStatus {
+        // A handle may be scheduled before `start` or after `cancel`.
+        let Some(slot) = lock(&self.tasks).get(&id).cloned() else { return TaskStatus::Wait(None) };
+        let Some(running) = &mut *lock(&slot) else { return TaskStatus::Done };
+        let mut waits = WaitSet::default();
+        // One task's bug must not stop the others.
+        let status =
+            catch_unwind(AssertUnwindSafe(|| running.task.run(&mut waits))).or_else(|_| {
+                let text = "a background task has panicked, which is a bug in Ringway";
+                let error = Error::new(ErrorKind::Other, text);
+                catch_unwind(AssertUnwindSafe(|| running.task.handle_panic(error)))
+            });
+        let Ok(TaskStatus::Wait(deadline)) = status else { return TaskStatus::Done };
+        match self.epoll.update(id, &mut running.watched, &waits) {
+            Ok(()) => TaskStatus::Wait(deadline),
+            Err(_) => TaskStatus::Wait(earlier(deadline, Some(Instant::now() + UNWATCHED_PERIOD))),
+        }
+    }
+
+    fn remove(&self, id: u64) {
+        let Some(slot) = lock(&self.tasks).remove(&id) else { return };
+        if let Some(mut running) = lock(&slot).take() {
+            // Watching nothing cannot fail.
+            let _ = self.epoll.update(id, &mut running.watched, &WaitSet::default());
+            // The panic hook has reported it, and nobody depends on the task any more.
+            let _ = catch_unwind(AssertUnwindSafe(|| drop(running)));
+        }
+    }
+}
