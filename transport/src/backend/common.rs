@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
+use crossbeam_utils::CachePadded;
 use tracing::Level;
 
 use super::in_flight::InFlight;
@@ -19,9 +20,8 @@ use crate::sys::lock;
 use crate::wire::handshake::Params;
 
 /// What each half has done since the other last asked, which tells a conversation from a one-way
-/// stream. The halves may be on two cores, so it has a cache line to itself.
+/// stream.
 #[derive(Default)]
-#[repr(align(64))]
 pub(crate) struct TrafficHints {
     pub(crate) sent: Hint,
     /// The receiving half has had to wait.
@@ -58,7 +58,8 @@ pub(crate) struct CommonState {
     fault: OnceLock<Error>,
     /// The peer's receiver went away in order.
     peer_stopped: AtomicBool,
-    pub(crate) traffic_hints: TrafficHints,
+    /// Padded, since the halves may write it from two cores while they read the other fields.
+    pub(crate) traffic_hints: CachePadded<TrafficHints>,
     in_flight: Mutex<InFlight>,
     pub(crate) fork_generation: ForkGeneration,
     pub(crate) peer: Address,
@@ -82,7 +83,7 @@ impl CommonState {
             open: AtomicU32::new(ForkGeneration::current_count()),
             fault: OnceLock::new(),
             peer_stopped: AtomicBool::new(false),
-            traffic_hints: TrafficHints::default(),
+            traffic_hints: CachePadded::default(),
             in_flight: Mutex::default(),
             fork_generation,
             peer,

@@ -30,7 +30,7 @@ use crate::background::TaskStatus;
 use crate::error::Result;
 use crate::pool::{Buf, Chunk, MrRef, Payload};
 use crate::stats::Stats;
-use crate::sys::linux::pages::Pages;
+use crate::sys::linux::pages::{RecvRing, SendRing};
 use crate::sys::linux::poll::WaitSet;
 use crate::wire::descriptor::{Descriptor, PayloadAddress};
 
@@ -41,10 +41,10 @@ pub(crate) struct ConnParts {
     pub(crate) driver: Arc<dyn Driver>,
     pub(crate) send_backend: AnySendBackend,
     /// Where outgoing frames are built.
-    pub(crate) outgoing: Pages,
+    pub(crate) outgoing: SendRing,
     pub(crate) recv_backend: AnyRecvBackend,
     /// Where incoming frames land.
-    pub(crate) incoming: Pages,
+    pub(crate) incoming: RecvRing,
     /// Whether the peer can write `incoming` at will.
     pub(crate) exposed: bool,
 }
@@ -67,9 +67,9 @@ pub(crate) trait Sleeper {
 /// unless the call says otherwise.
 pub(crate) trait SendBackend: Sleeper {
     /// Moves the writer's window so that a frame of `size` bytes fits, if it can. It may flush.
-    fn make_room(&mut self, writer: &mut Writer, size: usize) -> Result<bool>;
+    fn make_room(&mut self, writer: &mut Writer, ring: &mut SendRing, size: usize) -> Result<bool>;
     /// Has the committed frames reach the peer with no further call.
-    fn flush(&mut self, writer: &mut Writer, urgent: bool) -> Result<()>;
+    fn flush(&mut self, writer: &mut Writer, ring: &mut SendRing, urgent: bool) -> Result<()>;
     /// A send was refused, so a receiver that waits for urgent messages must wake.
     fn report_stall(&mut self, _writer: &mut Writer) {}
     /// How many loans may be out at once.
@@ -89,7 +89,7 @@ pub(crate) trait SendBackend: Sleeper {
     /// connection working.
     fn place(&mut self, payload: &Payload, mr: Option<&MrRef>, slot: u8) -> Result<PayloadAddress>;
     /// Ends the stream. Everything has been flushed.
-    fn finish(&mut self, writer: &mut Writer);
+    fn finish(&mut self, writer: &mut Writer, ring: &mut SendRing);
     /// Ring bytes that were written and not given back.
     fn backlog(&self, writer: &Writer) -> u64;
 }
@@ -115,13 +115,14 @@ pub(crate) enum Fetched {
 /// otherwise.
 pub(crate) trait RecvBackend: Sleeper {
     /// Deals with what the reader found in place of a message. All that was lent is back by now.
-    fn refill(&mut self, reader: &mut Reader, found: Look) -> Result<Refill>;
+    fn refill(&mut self, reader: &mut Reader, ring: &mut RecvRing, found: Look) -> Result<Refill>;
     /// Gets the payload of the oldest descriptor, over as many calls as that takes. It may take
     /// `into` to land in. `ResourceLimit` leaves the connection working: nothing has changed, `into`
     /// included, and the call will be repeated.
     fn fetch(
         &mut self,
         reader: &mut Reader,
+        ring: &mut RecvRing,
         descriptor: &Descriptor,
         into: &mut Option<Buf>,
     ) -> Result<Option<Fetched>>;
@@ -138,7 +139,7 @@ pub(crate) trait RecvBackend: Sleeper {
         Ok(())
     }
     /// Whether an urgent message or the end of the stream waits, or the sender has stalled.
-    fn has_urgent(&mut self, reader: &mut Reader) -> Result<bool>;
+    fn has_urgent(&mut self, reader: &mut Reader, ring: &mut RecvRing) -> Result<bool>;
     /// Tells the peer that nothing more will be read.
     fn stop(&mut self);
 }
@@ -202,18 +203,23 @@ impl AnySendBackend {
 
     /// A hint that a frame of `size` bytes comes next.
     #[inline(always)]
-    pub(crate) fn prepare(&self, writer: &Writer, size: usize) {
+    pub(crate) fn prepare(&self, writer: &Writer, ring: &SendRing, size: usize) {
         if let Self::Shm(send_backend) = self {
-            send_backend.prepare(writer, size);
+            send_backend.prepare(writer, ring, size);
         }
     }
 
     #[inline(always)]
-    pub(crate) fn flush(&mut self, writer: &mut Writer, urgent: bool) -> Result<()> {
+    pub(crate) fn flush(
+        &mut self,
+        writer: &mut Writer,
+        ring: &mut SendRing,
+        urgent: bool,
+    ) -> Result<()> {
         match self {
-            Self::Shm(send_backend) => send_backend.flush(writer, urgent),
-            Self::Tcp(send_backend) => send_backend.flush(writer, urgent),
-            Self::Rdma(send_backend) => send_backend.flush(writer, urgent),
+            Self::Shm(send_backend) => send_backend.flush(writer, ring, urgent),
+            Self::Tcp(send_backend) => send_backend.flush(writer, ring, urgent),
+            Self::Rdma(send_backend) => send_backend.flush(writer, ring, urgent),
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::address::Address;
 use crate::backend::{AnySendBackend, CommonState, Sleeper};
 use crate::error::{Error, ErrorKind, Result};
 use crate::stats::Stats;
-use crate::sys::linux::pages::{CACHE_LINE, Pages, WRITE_AHEAD};
+use crate::sys::linux::pages::{CACHE_LINE, SendRing, WRITE_AHEAD};
 use crate::timeout::Timeout;
 use crate::wire::descriptor::Descriptor;
 
@@ -44,7 +44,7 @@ impl Need {
 
 pub(crate) struct Tx {
     pub(super) writer: Writer,
-    pub(super) ring: Pages,
+    pub(super) ring: SendRing,
     /// The longest message that travels in the ring.
     pub(crate) ring_limit: usize,
     pub(super) common: Arc<CommonState>,
@@ -67,7 +67,7 @@ impl Tx {
     pub(super) fn new(
         end: Arc<End>,
         send_backend: AnySendBackend,
-        ring: Pages,
+        ring: SendRing,
         waiter: Waiter,
     ) -> Self {
         Self {
@@ -94,7 +94,7 @@ impl Tx {
             return self.send_copy(bytes, urgent, &mut { timeout });
         }
         self.append(bytes, urgent);
-        self.send_backend.flush(&mut self.writer, urgent)
+        self.send_backend.flush(&mut self.writer, &mut self.ring, urgent)
     }
 
     /// Like `send`, but a ring message waits for `flush`.
@@ -114,7 +114,7 @@ impl Tx {
             return Ok(false);
         }
         let size = frame_size(len);
-        self.send_backend.prepare(&self.writer, size);
+        self.send_backend.prepare(&self.writer, &self.ring, size);
         if !(self.writer.fits(size) && self.is_open()) {
             self.admit(Need::Frame(size), &mut { timeout })?;
         }
@@ -142,21 +142,21 @@ impl Tx {
     #[inline(always)]
     pub(crate) fn payload(&self, len: usize) -> &[u8] {
         let start = self.writer.payload_offset();
-        self.ring.lend(start..start + len)
+        self.ring.bytes(start..start + len)
     }
 
     #[inline(always)]
     pub(crate) fn payload_mut(&mut self, len: usize) -> &mut [u8] {
         let start = self.writer.payload_offset();
-        self.ring.lend_mut(start..start + len)
+        self.ring.bytes_mut(start..start + len)
     }
 
     /// To be called before the application writes a message that it reserved in an earlier call. In a
     /// forked child a shared ring is still the parent's, so the child writes to a copy.
     #[inline(always)]
     pub(crate) fn copy_ring_after_fork(&mut self) {
-        if !self.common.fork_generation.is_current() && self.ring.is_shared_with_parent() {
-            self.ring = self.ring.private_copy();
+        if !self.common.fork_generation.is_current() {
+            self.ring.unshare_after_fork();
         }
     }
 
@@ -171,10 +171,10 @@ impl Tx {
         self.commit_frame(len, urgent);
         self.count_copies(-1);
         if flush {
-            return self.send_backend.flush(&mut self.writer, urgent);
+            return self.send_backend.flush(&mut self.writer, &mut self.ring, urgent);
         }
         if follows && self.writer.fits(WRITE_AHEAD + CACHE_LINE) {
-            self.ring.prepare_to_write(self.writer.offset() + WRITE_AHEAD);
+            self.ring.pages().prepare_to_write(self.writer.offset() + WRITE_AHEAD);
         }
         Ok(())
     }
@@ -193,7 +193,7 @@ impl Tx {
         if !self.send_backend.properties().has_shared_rings {
             self.clear_padding(header);
         }
-        self.writer.commit(&self.ring, header);
+        self.writer.commit(&self.ring.headers(), header);
     }
 
     /// The padding goes on the wire, and holds what an earlier lap or an unsent slot left there.
@@ -202,9 +202,9 @@ impl Tx {
         let start = self.writer.payload_offset() + header.payload_len();
         if self.writer.fits(header.size() + FRAME_ALIGN) {
             // One store of a fixed size. What it clears beyond the frame is in our own window.
-            self.ring.lend_mut(start..start + FRAME_ALIGN).fill(0);
+            self.ring.bytes_mut(start..start + FRAME_ALIGN).fill(0);
         } else {
-            self.ring.lend_mut(start..self.writer.offset() + header.size()).fill(0);
+            self.ring.bytes_mut(start..self.writer.offset() + header.size()).fill(0);
         }
     }
 
@@ -221,7 +221,7 @@ impl Tx {
         if !self.common.is_open() {
             return Err(self.common.send_error());
         }
-        self.send_backend.flush(&mut self.writer, false)
+        self.send_backend.flush(&mut self.writer, &mut self.ring, false)
     }
 
     /// Waits until `need` is met.
@@ -290,7 +290,9 @@ impl Tx {
                 return if self.loan_progress() > seen { Ok(true) } else { self.no_room() };
             }
         };
-        if self.writer.fits(size) || self.send_backend.get().make_room(&mut self.writer, size)? {
+        if self.writer.fits(size)
+            || self.send_backend.get().make_room(&mut self.writer, &mut self.ring, size)?
+        {
             return Ok(true);
         }
         self.no_room()
@@ -324,7 +326,7 @@ impl Tx {
             // A failure is recorded in `common`, and after one the peer must not see a finish.
             let _ = self.flush();
             if self.common.fault().is_none() && self.writer.pending() == 0 {
-                self.send_backend.get().finish(&mut self.writer);
+                self.send_backend.get().finish(&mut self.writer, &mut self.ring);
             }
             self.common.shut();
             self.end.close_half(Half::Send);

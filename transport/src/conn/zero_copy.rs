@@ -227,7 +227,7 @@ impl Tx {
         self.stats.messages_sent += 1;
         self.stats.bytes_sent += len as u64;
         self.count_copies(-1);
-        self.send_backend.flush(&mut self.writer, urgent).map(|()| Ticket(number))
+        self.send_backend.flush(&mut self.writer, &mut self.ring, urgent).map(|()| Ticket(number))
     }
 
     pub(super) fn may_lend(&self, len: usize, weight: usize) -> bool {

@@ -14,7 +14,7 @@ use super::chunk::Chunk;
 use super::class::Class;
 use super::extents::{Extent, Extents};
 use super::idle::{Usage, ample_for};
-use crate::sys::linux::pages::Pages;
+use crate::sys::linux::pages::OwnedPages;
 
 /// Collecting returns reads a cache line of the peer's, so each class has blocks to spare and collects
 /// many at once: at least this many bytes of them, and at most this many beyond those in use.
@@ -28,8 +28,9 @@ pub(super) enum Purpose {
     Land,
 }
 
+/// A claimed range of a chunk. It keeps its claim while it is on a free list.
 pub(super) struct Block {
-    pub(super) pages: Pages,
+    pub(super) pages: OwnedPages,
     pub(super) chunk: Arc<Chunk>,
     /// `None` for memory that the arena does not take back.
     pub(super) origin: Option<Origin>,
@@ -242,7 +243,7 @@ impl Arena {
         let slot = self.slot_mut(slot);
         slot.carved += len;
         slot.active = true;
-        let pages = slot.chunk.pages().part(offset..offset + len);
+        let pages = slot.chunk.claim(offset..offset + len);
         Some(Block { pages, chunk: slot.chunk.clone(), origin })
     }
 
@@ -256,7 +257,7 @@ impl Arena {
         self.extents.insert(Extent {
             len,
             slot,
-            offset: block.chunk.offset_of(block.pages.address()),
+            offset: block.chunk.offset_of(block.pages.pages().address()),
         });
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::arena::Block;
 use super::{Chunk, Pool, SharedBuf, maintenance};
 use crate::sys::linux::callbacks::Callbacks;
-use crate::sys::linux::pages::Pages;
+use crate::sys::linux::pages::OwnedPages;
 use crate::sys::lock;
 
 /// Drops the buffers from `Pool::register` that the library lets go of. Their owner's drop is the
@@ -74,7 +74,8 @@ impl Buf {
         &self.block().chunk
     }
 
-    pub(crate) fn pages(&self) -> &Pages {
+    /// Its whole capacity. The address changes only when a forked child writes to the buffer.
+    pub(crate) fn pages(&self) -> &OwnedPages {
         &self.block().pages
     }
 
@@ -139,10 +140,7 @@ impl Buf {
     /// In a forked child, shared memory is still the parent's, so the child writes to a copy.
     #[cold]
     fn copy_after_fork(&mut self) {
-        let block = self.block.as_mut().expect("present until drop");
-        if block.pages.is_shared_with_parent() {
-            block.pages = block.pages.private_copy();
-        }
+        self.block.as_mut().expect("present until drop").pages.unshare_after_fork();
     }
 }
 
@@ -151,7 +149,7 @@ impl Deref for Buf {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        self.block().pages.lend(0..self.len)
+        self.block().pages.bytes(0..self.len)
     }
 }
 
@@ -161,7 +159,7 @@ impl DerefMut for Buf {
         if !self.pool.0.fork_generation.is_current() {
             self.copy_after_fork();
         }
-        self.block.as_mut().expect("present until drop").pages.lend_mut(0..self.len)
+        self.block.as_mut().expect("present until drop").pages.bytes_mut(0..self.len)
     }
 }
 

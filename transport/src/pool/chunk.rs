@@ -10,7 +10,7 @@ use super::{with_idle_memory, with_spare_descriptor};
 use crate::error::Result;
 use crate::sys::linux::descriptors::{Permit, refill_spares};
 use crate::sys::linux::mapping::{Mapping, Writers};
-use crate::sys::linux::pages::Pages;
+use crate::sys::linux::pages::{ClaimablePages, OwnedPages, Pages};
 use crate::sys::linux::process::ForkGeneration;
 use crate::sys::lock;
 
@@ -30,7 +30,7 @@ struct File {
 
 pub(crate) struct Chunk {
     id: u64,
-    pages: Pages,
+    memory: ClaimablePages,
     /// The memory belongs to the application, from `Pool::register`.
     adopted: bool,
     file: Mutex<Option<File>>,
@@ -61,7 +61,7 @@ impl Chunk {
         static LAST_ID: AtomicU64 = AtomicU64::new(0);
         Arc::new(Self {
             id: LAST_ID.fetch_add(1, Ordering::Relaxed),
-            pages: Pages::new(mapping),
+            memory: ClaimablePages::new(mapping),
             adopted,
             file: Mutex::new(file),
             exporters: Mutex::default(),
@@ -76,7 +76,15 @@ impl Chunk {
     }
 
     pub(crate) fn pages(&self) -> &Pages {
-        &self.pages
+        self.memory.pages()
+    }
+
+    /// Exclusive access to `range`, until the result is dropped.
+    ///
+    /// # Panics
+    /// If a block already has any of those bytes.
+    pub(super) fn claim(&self, range: Range<usize>) -> OwnedPages {
+        self.memory.claim(range).expect("blocks of a chunk do not overlap")
     }
 
     pub(super) fn is_adopted(&self) -> bool {
@@ -85,7 +93,7 @@ impl Chunk {
 
     #[inline]
     pub(crate) fn offset_of(&self, address: u64) -> usize {
-        (address - self.pages.address()) as usize
+        (address - self.pages().address()) as usize
     }
 
     /// Where `bytes`, which lie in this chunk, are.

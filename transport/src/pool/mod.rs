@@ -250,7 +250,8 @@ impl Pool {
 
     /// A buffer that is all of its chunk, and does not count against the limit.
     fn whole(&self, chunk: Arc<Chunk>, len: usize) -> Buf {
-        Buf::new(self.clone(), Block { pages: chunk.pages().clone(), chunk, origin: None }, len)
+        let pages = chunk.claim(0..chunk.pages().len());
+        Buf::new(self.clone(), Block { pages, chunk, origin: None }, len)
     }
 
     pub(crate) fn fork_generation(&self) -> ForkGeneration {

@@ -160,7 +160,7 @@ fn thaw(mut frozen: Frozen, range: Range<usize>) -> Result<Buf, Returned<SharedB
     let (pool, capacity) = (frozen.buf.pool(), frozen.buf.capacity());
     match pool.try_alloc(capacity).or_else(|_| pool.beyond_limit(capacity)) {
         Ok(mut copy) => {
-            copy.copy_from_slice(frozen.buf.pages().lend(0..capacity));
+            copy.copy_from_slice(frozen.buf.pages().bytes(0..capacity));
             copy.set_len(frozen.buf.len());
             Ok(copy)
         }

@@ -18,7 +18,7 @@ use crate::config::Config;
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
 use crate::pool::{DomainRef, Pool, with_idle_memory};
 use crate::sys::linux::mapping::Mapping;
-use crate::sys::linux::pages::Pages;
+use crate::sys::linux::pages::{OwnedPages, Pages, PeerPages, RecvRing, SendRing};
 use crate::sys::linux::poll::{EventFd, ReplaceableFd};
 use crate::sys::verbs::cm::{CmId, CmIdOption, RETRIES, ReadDepths};
 use crate::sys::verbs::memory::{Access, LocalKey, MemoryRegion, RemoteKey};
@@ -49,7 +49,7 @@ pub(crate) struct Endpoint {
     params: Params,
     pub(crate) reads: ReadDepths,
     /// The mirror, then the bounce buffer.
-    outgoing: Pages,
+    outgoing: OwnedPages,
     receives: Receives,
     signals: [Arc<EventFd>; 2],
     channel: Arc<ReplaceableFd>,
@@ -103,10 +103,12 @@ impl Endpoint {
         let pool = config.pool_for(Backend::Rdma);
         let (domain_ref, domain) = DomainRef::join(&pool, &device)?;
         let register = |len, access| {
-            let pages =
-                Pages::new(with_idle_memory(|| Mapping::private(Pages::ring_mapping_len(len)))?);
-            let registration = DomainRef::with_room(|| MemoryRegion::new(&domain, &pages, access))?;
-            Ok::<_, Error>((pages.ring(len), registration))
+            let pages = OwnedPages::new(with_idle_memory(|| {
+                Mapping::private(Pages::ring_mapping_len(len))
+            })?);
+            let registration =
+                DomainRef::with_room(|| MemoryRegion::new(&domain, pages.pages(), access))?;
+            Ok::<_, Error>((pages.into_part(Pages::ring_range(len)), registration))
         };
         let (send_depth, receive_depth) = depths(params.receives, params.mode);
         let (size, landing_len, access) = match params.mode {
@@ -122,7 +124,8 @@ impl Endpoint {
         let queue = DomainRef::with_room(|| {
             Queue::new(id, &device, &domain, (send_depth, receive_depth), vector)
         })?;
-        let receives = Receives { memory, key: incoming.keys().local, size };
+        let receives =
+            Receives { memory: PeerPages::from(memory), key: incoming.keys().local, size };
         receives.post(&queue, &Vec::from_iter(0..receive_depth)).cannot("post receives")?;
         let (signals, channel) = ([EventFd::new()?, EventFd::new()?], ReplaceableFd::of(&queue)?);
 
@@ -147,7 +150,7 @@ impl Endpoint {
     pub(crate) fn introduce(&self, handshake: &mut Handshake) {
         handshake.params = self.params;
         if self.params.mode == RdmaMode::WriteRing {
-            handshake.address = self.receives.memory.address();
+            handshake.address = self.receives.memory.pages().address();
             handshake.key = self.resources.incoming.keys().remote.0;
         }
     }
@@ -172,20 +175,22 @@ impl Endpoint {
 
         let page = rustix::param::page_size();
         let locked = |pages: &Pages| Pages::ring_mapping_len(pages.len()).next_multiple_of(page);
-        let mirror = outgoing.part(0..mirror_size(params));
+        let locked_bytes = locked(outgoing.pages()) + locked(receives.memory.pages());
+        let (mirror, bounce) = outgoing.split_at(mirror_size(self.params));
+        let mirror = SendRing::new(mirror.into_part(0..mirror_size(params)));
         let pulls = Pulls::new(
-            outgoing.part(mirror_size(self.params)..outgoing.len()),
+            PeerPages::from(bounce),
             resources.outgoing_key(),
             longest_last_read(self.vendor),
         );
-        let (incoming, resources) = (receives.memory.clone(), Arc::new(resources));
+        let (incoming, resources) = (RecvRing::new(&receives.memory), Arc::new(resources));
         let remote = (theirs.address, RemoteKey(theirs.key));
         let rdma = Arc::new(Rdma {
             common: common.clone(),
             registrar: Box::new(resources.domain_ref.registrar()),
             poster: Mutex::new(Poster::new(
                 resources.clone(),
-                mirror.clone(),
+                mirror.pages().clone(),
                 params,
                 remote,
                 confirmed,
@@ -206,12 +211,12 @@ impl Endpoint {
                 refused_at: None,
                 has_unread_events: false,
             }),
-            locked_bytes: locked(&outgoing) + locked(&incoming),
+            locked_bytes,
         });
         Ok(ConnParts {
             common,
             info,
-            send_backend: AnySendBackend::Rdma(RdmaSend::new(rdma.clone(), mirror.clone())),
+            send_backend: AnySendBackend::Rdma(RdmaSend::new(rdma.clone(), mirror.pages().clone())),
             outgoing: mirror,
             recv_backend: Box::new(RdmaRecv::new(rdma.clone())),
             incoming,

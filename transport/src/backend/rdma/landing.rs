@@ -10,7 +10,7 @@ use std::ops::Range;
 use ringway_ring::{CreditLimits, FRAME_ALIGN};
 
 use crate::error::{Error, Result};
-use crate::sys::linux::pages::Pages;
+use crate::sys::linux::pages::PeerPages;
 use crate::sys::verbs::memory::LocalKey;
 use crate::sys::verbs::queue::{Queue, Span};
 use crate::wire::handshake::{Params, RdmaMode};
@@ -21,7 +21,7 @@ const REPOST_BATCH: u32 = 16;
 /// The memory that receives are posted with.
 #[derive(Clone)]
 pub(super) struct Receives {
-    pub(super) memory: Pages,
+    pub(super) memory: PeerPages,
     pub(super) key: LocalKey,
     /// The bytes of each. 0 in write-ring mode, where a receive only takes the immediate.
     pub(super) size: usize,
@@ -36,7 +36,9 @@ impl Receives {
         if self.size == 0 {
             return queue.post_empty_receives(indices.len());
         }
-        queue.post_receives(indices, |index| Span::new(&self.memory, self.place(index), self.key))
+        queue.post_receives(indices, |index| {
+            Span::new(self.memory.pages(), self.place(index), self.key)
+        })
     }
 }
 

@@ -10,7 +10,7 @@ use ringway_ring::Flags;
 use super::poster::Poster;
 use crate::backend::{CommonState, Fetched};
 use crate::pool::{Buf, MrRef};
-use crate::sys::linux::pages::Pages;
+use crate::sys::linux::pages::PeerPages;
 use crate::sys::verbs::memory::{LocalKey, RemoteKey};
 use crate::sys::verbs::queue::Span;
 use crate::wire::descriptor::Descriptor;
@@ -60,7 +60,7 @@ pub(super) struct Pulls {
     whole: usize,
     /// The lengths of the reads in flight.
     reads: VecDeque<usize>,
-    bounce: Pages,
+    bounce: PeerPages,
     bounce_key: LocalKey,
     bounce_busy: bool,
     longest_last_read: usize,
@@ -71,7 +71,7 @@ pub(super) struct Pulls {
 }
 
 impl Pulls {
-    pub(super) fn new(bounce: Pages, bounce_key: LocalKey, longest_last_read: usize) -> Self {
+    pub(super) fn new(bounce: PeerPages, bounce_key: LocalKey, longest_last_read: usize) -> Self {
         let (queue, reads) = Default::default();
         Self {
             queue,
@@ -110,7 +110,7 @@ impl Pulls {
         let Some(len) = self.reads.pop_front() else { return };
         let Some(pull) = self.queue.iter_mut().find(|pull| pull.got < pull.asked) else { return };
         if pull.bounced {
-            pull.buf[pull.got..pull.got + len].copy_from_slice(self.bounce.lend(0..len));
+            pull.buf[pull.got..pull.got + len].copy_from_slice(self.bounce.bytes(0..len));
             self.bounce_busy = false;
         }
         pull.got += len;
@@ -151,13 +151,17 @@ impl Pulls {
                     let len = left.min(READ_BYTES);
                     (
                         len,
-                        Span::new(pull.buf.pages(), pull.asked..pull.asked + len, mr.keys().local),
+                        Span::new(
+                            pull.buf.pages().pages(),
+                            pull.asked..pull.asked + len,
+                            mr.keys().local,
+                        ),
                     )
                 }
                 None if std::mem::replace(&mut self.bounce_busy, true) => break,
                 None => {
                     let len = left.min(self.bounce.len());
-                    (len, Span::new(&self.bounce, 0..len, self.bounce_key))
+                    (len, Span::new(self.bounce.pages(), 0..len, self.bounce_key))
                 }
             };
             poster.read(common, local, (pull.remote.0 + pull.asked as u64, pull.remote.1));

@@ -10,6 +10,7 @@ use super::reaper::Reaper;
 use crate::backend::{Fetched, RecvBackend, Refill, Sleeper};
 use crate::error::{Error, Result};
 use crate::pool::Buf;
+use crate::sys::linux::pages::RecvRing;
 use crate::sys::linux::poll::WaitSet;
 use crate::sys::lock;
 use crate::wire::descriptor::Descriptor;
@@ -80,7 +81,7 @@ fn check_alive(rdma: &Rdma, reaper: &Reaper) -> Result<()> {
 }
 
 impl RecvBackend for RdmaRecv {
-    fn refill(&mut self, reader: &mut Reader, found: Look) -> Result<Refill> {
+    fn refill(&mut self, reader: &mut Reader, _: &mut RecvRing, found: Look) -> Result<Refill> {
         if found != Look::Pause {
             return Err(Error::protocol("a malformed frame"));
         }
@@ -107,6 +108,7 @@ impl RecvBackend for RdmaRecv {
     fn fetch(
         &mut self,
         _: &mut Reader,
+        _: &mut RecvRing,
         descriptor: &Descriptor,
         into: &mut Option<Buf>,
     ) -> Result<Option<Fetched>> {
@@ -137,7 +139,7 @@ impl RecvBackend for RdmaRecv {
         self.start(descriptor, None)
     }
 
-    fn has_urgent(&mut self, reader: &mut Reader) -> Result<bool> {
+    fn has_urgent(&mut self, reader: &mut Reader, _: &mut RecvRing) -> Result<bool> {
         if !std::mem::replace(&mut self.asked_for_stalls, true) {
             lock(&self.rdma.poster).say(&self.rdma.common, Flags::REPORT_STALLS);
         }

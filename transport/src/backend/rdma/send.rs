@@ -11,7 +11,7 @@ use super::{Rdma, device_removed};
 use crate::backend::{SendBackend, Sleeper};
 use crate::error::{Error, Result};
 use crate::pool::{Chunk, LockedMemory, MrRef, Payload};
-use crate::sys::linux::pages::Pages;
+use crate::sys::linux::pages::{Pages, SendRing};
 use crate::sys::linux::poll::WaitSet;
 use crate::sys::lock;
 use crate::sys::verbs::memory::enforced_locked_memory_limit;
@@ -91,7 +91,7 @@ impl RdmaSend {
 }
 
 impl SendBackend for RdmaSend {
-    fn make_room(&mut self, writer: &mut Writer, size: usize) -> Result<bool> {
+    fn make_room(&mut self, writer: &mut Writer, ring: &mut SendRing, size: usize) -> Result<bool> {
         if self.open(writer, size) && (writer.pending() > 0 || writer.fits(self.window.unbroken)) {
             return Ok(true);
         }
@@ -102,12 +102,12 @@ impl SendBackend for RdmaSend {
         if writer.pending() == 0 {
             return Ok(false);
         }
-        self.flush(writer, false)?;
+        self.flush(writer, ring, false)?;
         Ok(self.open(writer, size))
     }
 
-    fn flush(&mut self, writer: &mut Writer, urgent: bool) -> Result<()> {
-        let bytes = writer.seal(&self.mirror);
+    fn flush(&mut self, writer: &mut Writer, ring: &mut SendRing, urgent: bool) -> Result<()> {
+        let bytes = writer.seal(&ring.headers());
         let mut flags = std::mem::take(&mut self.window.wrapped);
         if urgent {
             flags = flags | Flags::URGENT;
@@ -166,7 +166,7 @@ impl SendBackend for RdmaSend {
         Ok(PayloadAddress { address: payload.address(), key, new_chunk: false })
     }
 
-    fn finish(&mut self, _: &mut Writer) {
+    fn finish(&mut self, _: &mut Writer, _: &mut SendRing) {
         self.disarm();
         lock(&self.rdma.poster).say(&self.rdma.common, Flags::FINISH);
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::lane::{Lane, WORDS_LEN};
+use super::lane::{Lane, LaneWords};
 use super::recv::ShmRecv;
 use super::{Shm, ShmSend};
 use crate::address::Backend;
@@ -10,15 +10,14 @@ use crate::backend::{AnySendBackend, CommonState, ConnParts, Info};
 use crate::config::Config;
 use crate::error::Result;
 use crate::sys::linux::mapping::Mapping;
-use crate::sys::linux::pages::Pages;
+use crate::sys::linux::pages::{OwnedPages, Pages, PeerPages, RecvRing, SendRing};
 use crate::sys::linux::unix::UnixSocket;
 use crate::wire::handshake::Params;
 
 /// The lane from client to listener, then the one back.
 pub(crate) fn lanes(words: Mapping, [up, down]: [Arc<UnixSocket>; 2]) -> [Lane; 2] {
-    let words = Pages::new(words);
-    [(0, up), (WORDS_LEN, down)]
-        .map(|(start, socket)| Lane { words: words.part(start..start + WORDS_LEN), socket })
+    let [up_words, down_words] = LaneWords::split(words);
+    [Lane { words: up_words, socket: up }, Lane { words: down_words, socket: down }]
 }
 
 pub(crate) fn assemble(
@@ -30,15 +29,17 @@ pub(crate) fn assemble(
 ) -> Result<ConnParts> {
     let common =
         CommonState::new(info.peer_addr.clone(), params, config.pool_for(Backend::Shm), config)?;
-    let [ours, theirs] = [ours, theirs].map(|ring| Pages::new(ring).ring(params.ring_size));
+    let ring_range = Pages::ring_range(params.ring_size);
+    let send_ring = SendRing::new(OwnedPages::new(ours).into_part(ring_range.clone()));
+    let recv_ring = RecvRing::new(&PeerPages::new(theirs).part(ring_range));
     let shm = Shm::new(common.clone(), outgoing, incoming);
     Ok(ConnParts {
         common,
         info,
-        send_backend: AnySendBackend::Shm(ShmSend::new(shm.clone(), ours.clone())),
-        outgoing: ours,
-        recv_backend: Box::new(ShmRecv::new(shm.clone(), theirs.clone())),
-        incoming: theirs,
+        send_backend: AnySendBackend::Shm(ShmSend::new(shm.clone())),
+        outgoing: send_ring,
+        recv_backend: Box::new(ShmRecv::new(shm.clone())),
+        incoming: recv_ring,
         exposed: true,
         driver: shm,
     })

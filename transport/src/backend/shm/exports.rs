@@ -6,20 +6,19 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use super::CHUNK_TABLE;
-use super::lane::retired_bit;
+use super::lane::{LaneWords, retired_bit};
 use crate::pool::Exporter;
-use crate::sys::linux::pages::Pages;
 use crate::sys::lock;
 
 pub(super) struct Exports {
     /// The lane's words, if the peer has `Features::CHUNK_RELEASE`.
-    words: Option<Pages>,
+    words: Option<LaneWords>,
     /// The id of the chunk at each index of the peer's table, until that chunk is freed.
     ids: Mutex<Vec<Option<u64>>>,
 }
 
 impl Exports {
-    pub(super) fn new(words: Option<Pages>) -> Arc<Self> {
+    pub(super) fn new(words: Option<LaneWords>) -> Arc<Self> {
         Arc::new(Self { words, ids: Mutex::default() })
     }
 

@@ -11,9 +11,9 @@ use std::time::Duration;
 use ringway_ring::Memory;
 
 use super::CHUNK_TABLE;
-use super::lane::retired_bit;
+use super::lane::{LaneWords, retired_bit};
 use crate::pool::{Listing, Sweep};
-use crate::sys::linux::pages::Pages;
+use crate::sys::linux::pages::PeerPages;
 use crate::sys::lock;
 
 /// A tenth of the default idle timeout. One look is four loads.
@@ -21,14 +21,14 @@ const CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Table {
-    chunks: Vec<Option<Pages>>,
+    chunks: Vec<Option<PeerPages>>,
     /// Present while a chunk is mapped that the peer may retire.
     listing: Option<Listing>,
 }
 
 pub(super) struct Imports {
     /// The lane's words, if the peer has `Features::CHUNK_RELEASE`.
-    words: Option<Pages>,
+    words: Option<LaneWords>,
     table: Mutex<Table>,
     /// One bit for each index that has a chunk, so that a look which finds nothing takes no lock. It
     /// changes under the table's lock, and is only a hint outside it.
@@ -37,7 +37,7 @@ pub(super) struct Imports {
 }
 
 impl Imports {
-    pub(super) fn new(words: Option<Pages>) -> Arc<Self> {
+    pub(super) fn new(words: Option<LaneWords>) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             words,
             table: Mutex::default(),
@@ -47,11 +47,11 @@ impl Imports {
     }
 
     pub(super) fn bytes(&self) -> usize {
-        lock(&self.table).chunks.iter().flatten().map(Pages::len).sum()
+        lock(&self.table).chunks.iter().flatten().map(PeerPages::len).sum()
     }
 
     /// The index has been vacated, or is the next one.
-    pub(super) fn insert(&self, index: usize, chunk: Pages) {
+    pub(super) fn insert(&self, index: usize, chunk: PeerPages) {
         let mut table = lock(&self.table);
         if index == table.chunks.len() {
             table.chunks.push(None);
@@ -74,7 +74,9 @@ impl Imports {
 
     /// Takes all chunks out of this process's resident memory.
     pub(super) fn evict(&self) {
-        lock(&self.table).chunks.iter().flatten().for_each(Pages::evict);
+        for chunk in lock(&self.table).chunks.iter().flatten() {
+            chunk.pages().evict();
+        }
     }
 
     /// Under the table's lock this is about the chunk that is there: the peer clears the bit before it

@@ -6,7 +6,7 @@ use std::time::Instant;
 use ringway_ring::{Bell, Half, Memory, Sleep, WakeOn};
 use rustix::event::PollFlags;
 
-use crate::sys::linux::pages::Pages;
+use crate::sys::linux::pages::SharedWords;
 use crate::sys::linux::poll::{is_ready, remaining};
 use crate::sys::linux::socket;
 use crate::sys::linux::unix::UnixSocket;
@@ -33,9 +33,12 @@ const RETIRED: usize = 640;
 /// The bytes that one lane's words take.
 pub(crate) const WORDS_LEN: usize = 1024;
 
+/// One lane's half of the control page.
+pub(super) type LaneWords = SharedWords<WORDS_LEN>;
+
 #[derive(Clone)]
 pub(crate) struct Lane {
-    pub(super) words: Pages,
+    pub(super) words: LaneWords,
     pub(super) socket: Arc<UnixSocket>,
 }
 
@@ -54,7 +57,7 @@ pub(super) const fn retired_bit(index: usize) -> (usize, u64) {
 /// Wakes the peer's half, whose bell has just been rung.
 #[cold]
 #[inline(never)]
-pub(super) fn wake(words: &Pages, socket: &UnixSocket, half: Half, sleep: Sleep) {
+pub(super) fn wake(words: &LaneWords, socket: &UnixSocket, half: Half, sleep: Sleep) {
     match sleep {
         Sleep::Blocked => words.wake(bell(half).offset()),
         // If this fails the socket is full, and so readable, or the peer is gone.

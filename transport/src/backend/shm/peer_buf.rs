@@ -6,8 +6,8 @@ use std::sync::{Arc, Weak};
 use ringway_ring::{Half, Memory};
 
 use super::Shm;
-use super::lane::{self, bell};
-use crate::sys::linux::pages::Pages;
+use super::lane::{self, LaneWords, bell};
+use crate::sys::linux::pages::PeerPages;
 use crate::sys::linux::process::ForkGeneration;
 use crate::sys::linux::unix::UnixSocket;
 use crate::wire::descriptor::Descriptor;
@@ -17,7 +17,7 @@ const COUNT_BITS: u32 = 16;
 
 /// What the application holds of one sender's pool. It may outlive the connection.
 pub(super) struct PeerBufs {
-    words: Pages,
+    words: LaneWords,
     socket: Weak<UnixSocket>,
     /// A sender without `Features::CHUNK_RELEASE` reuses its buffers once this socket is closed.
     kept_open: Option<Arc<UnixSocket>>,
@@ -41,7 +41,7 @@ impl PeerBufs {
     }
 
     #[inline]
-    pub(super) fn lease(self: &Arc<Self>, pages: Pages, slot: u8) -> PeerBuf {
+    pub(super) fn lease(self: &Arc<Self>, pages: PeerPages, slot: u8) -> PeerBuf {
         let lease = PeerBuf { pages, slot, leases: self.clone() };
         self.total.fetch_add(lease.weight(), Ordering::Relaxed);
         lease
@@ -61,7 +61,7 @@ impl PeerBufs {
 
 /// A payload in the sender's pages. Dropping it gives the buffer back.
 pub(crate) struct PeerBuf {
-    pages: Pages,
+    pages: PeerPages,
     slot: u8,
     leases: Arc<PeerBufs>,
 }
@@ -69,7 +69,7 @@ pub(crate) struct PeerBuf {
 impl PeerBuf {
     #[inline]
     pub(crate) fn bytes(&self) -> &[u8] {
-        self.pages.lend(0..self.pages.len())
+        self.pages.bytes(0..self.pages.len())
     }
 
     pub(super) fn copy_to(&self, to: &mut [u8]) {

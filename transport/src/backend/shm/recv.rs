@@ -18,7 +18,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::pool::{BLOCK_ALIGN, Buf, with_idle_memory, with_spare_descriptor};
 use crate::sys::linux::descriptors::refill_spares;
 use crate::sys::linux::mapping::{Mapping, Writers, is_sparse};
-use crate::sys::linux::pages::{Pages, WeakMapping};
+use crate::sys::linux::pages::{PeerPages, RecvRing, WeakPeerPages};
 use crate::sys::linux::poll::{READABLE, WaitSet};
 use crate::sys::linux::socket::Stream;
 use crate::sys::linux::unix::PeerFd;
@@ -35,15 +35,14 @@ const FAULT_AROUND: usize = 128 << 10;
 pub(super) struct ShmRecv {
     shm: Arc<Shm>,
     lane: Lane,
-    ring: Pages,
     /// The position of offset 0 in this lap.
     lap: u64,
     leases: Arc<PeerBufs>,
     imports: Arc<Imports>,
     /// The same chunks by index, to be reached without the lock of `imports`.
-    chunks: Vec<WeakMapping>,
+    chunks: Vec<WeakPeerPages>,
     /// Chunks that have come over the socket ahead of their descriptors.
-    ahead: VecDeque<Pages>,
+    ahead: VecDeque<PeerPages>,
     /// Files that come after those, and that there was no room to map.
     files: VecDeque<PeerFd>,
     received: u64,
@@ -54,7 +53,7 @@ pub(super) struct ShmRecv {
 }
 
 impl ShmRecv {
-    pub(super) fn new(shm: Arc<Shm>, ring: Pages) -> Self {
+    pub(super) fn new(shm: Arc<Shm>) -> Self {
         let lane = shm.incoming.clone();
         let imports = Imports::new(shm.releases_chunks().then(|| lane.words.clone()));
         shm.common.pool.add_imports(Arc::<Imports>::downgrade(&imports));
@@ -63,7 +62,6 @@ impl ShmRecv {
             imports,
             shm,
             lane,
-            ring,
             lap: 0,
             chunks: Vec::new(),
             ahead: VecDeque::new(),
@@ -75,13 +73,13 @@ impl ShmRecv {
     }
 
     /// Frees the ring before `offset`, and reads on from there.
-    fn give_back(&self, reader: &mut Reader, offset: usize) -> Refill {
+    fn give_back(&self, reader: &mut Reader, ring: &RecvRing, offset: usize) -> Refill {
         // Pairs with the acquire load in `ShmSend::make_room`.
         self.lane.words.store(lane::CURSOR, self.lap + offset as u64, Ordering::Release);
         self.lane.ring(Half::Send, true);
         // A reader that stays away withholds this much and its last frame. With the longest frame and
         // the skip before it, a quarter of the ring each, that must leave the writer room.
-        reader.open(offset..self.ring.len(), self.ring.len() / 8);
+        reader.open(offset..ring.len(), ring.len() / 8);
         Refill::Again
     }
 
@@ -124,14 +122,14 @@ impl ShmRecv {
         if self.ahead.len() + self.files.len() > Descriptor::SLOTS {
             return Err(Error::protocol("too many descriptors"));
         }
-        let mapped = self.imports.bytes() + self.ahead.iter().map(Pages::len).sum::<usize>();
+        let mapped = self.imports.bytes() + self.ahead.iter().map(PeerPages::len).sum::<usize>();
         let file = self.files[0].as_fd();
         let chunk =
             with_idle_memory(|| Mapping::of_peer(file, 1..=MAX_MAPPED - mapped, Writers::Owner))?;
         if self.shm.common.untrusted && is_sparse(file)? {
             return Err(Error::protocol("shared memory that it has not allocated"));
         }
-        self.ahead.push_back(Pages::new(chunk));
+        self.ahead.push_back(PeerPages::new(chunk));
         self.files.pop_front();
         refill_spares();
         Ok(())
@@ -152,8 +150,8 @@ impl ShmRecv {
         }
         let chunk = self.ahead.pop_front().ok_or_else(missing)?;
         match self.chunks.get_mut(index) {
-            Some(old) => *old = chunk.weak_mapping(),
-            None => self.chunks.push(chunk.weak_mapping()),
+            Some(old) => *old = chunk.downgrade(),
+            None => self.chunks.push(chunk.downgrade()),
         }
         self.imports.insert(index, chunk);
         Ok(())
@@ -190,25 +188,25 @@ impl Drop for ShmRecv {
 }
 
 impl RecvBackend for ShmRecv {
-    fn refill(&mut self, reader: &mut Reader, found: Look) -> Result<Refill> {
+    fn refill(&mut self, reader: &mut Reader, ring: &mut RecvRing, found: Look) -> Result<Refill> {
         match found {
             Look::Blank => match self.shm.common.fault() {
                 None => Ok(Refill::Empty),
                 // The peer may have written more between that look and its end.
-                Some(fault) if reader.is_blank(&self.ring) => {
+                Some(fault) if reader.is_blank(ring) => {
                     let fault = fault.clone();
                     self.unmap_all();
                     Err(fault)
                 }
                 Some(_) => Ok(Refill::Again),
             },
-            Look::Pause if reader.offset() < self.ring.len() => {
-                Ok(self.give_back(reader, reader.offset()))
+            Look::Pause if reader.offset() < ring.len() => {
+                Ok(self.give_back(reader, ring, reader.offset()))
             }
             // A pad at the start would send us round for ever.
             Look::Frame(Kind::Pad, _) if reader.offset() > 0 => {
-                self.lap += self.ring.len() as u64;
-                Ok(self.give_back(reader, 0))
+                self.lap += ring.len() as u64;
+                Ok(self.give_back(reader, ring, 0))
             }
             Look::Frame(Kind::Finish, _) => {
                 self.unmap_all();
@@ -221,12 +219,13 @@ impl RecvBackend for ShmRecv {
     fn fetch(
         &mut self,
         _: &mut Reader,
+        _: &mut RecvRing,
         descriptor: &Descriptor,
         into: &mut Option<Buf>,
     ) -> Result<Option<Fetched>> {
         // Both lines are needed soon if this is a conversation, and their misses can overlap.
-        self.lane.words.prepare_to_write(lane::RECEIVED);
-        self.shm.outgoing.words.prepare_to_read(lane::RELEASED);
+        self.lane.words.pages().prepare_to_write(lane::RECEIVED);
+        self.shm.outgoing.words.pages().prepare_to_read(lane::RELEASED);
         let (index, start) = (descriptor.place.key as usize, descriptor.place.address as usize);
         // All that a shortage can fail comes before anything is consumed.
         let copies = self.shm.common.untrusted && into.is_none();
@@ -253,7 +252,7 @@ impl RecvBackend for ShmRecv {
         Ok(Some(fetched))
     }
 
-    fn has_urgent(&mut self, reader: &mut Reader) -> Result<bool> {
+    fn has_urgent(&mut self, reader: &mut Reader, _: &mut RecvRing) -> Result<bool> {
         // Pairs with the release store in `ShmSend::press`.
         let pressing = self.lane.words.load(lane::PRESSING, Ordering::Acquire);
         Ok(pressing > self.lap + reader.offset() as u64)

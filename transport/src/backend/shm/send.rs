@@ -15,7 +15,7 @@ use super::lane::{self, Lane, bell};
 use crate::backend::{SendBackend, Sleeper};
 use crate::error::{Error, ErrorKind, Result};
 use crate::pool::{BLOCK_ALIGN, Buf, Chunk, MrRef, Payload};
-use crate::sys::linux::pages::{CACHE_LINE, Pages, WRITE_AHEAD};
+use crate::sys::linux::pages::{CACHE_LINE, SendRing, WRITE_AHEAD};
 use crate::sys::linux::poll::{HUNG_UP, READABLE, WaitSet};
 use crate::sys::linux::socket;
 use crate::wire::descriptor::PayloadAddress;
@@ -31,7 +31,6 @@ struct Known {
 }
 
 pub(crate) struct ShmSend {
-    ring: Pages,
     lane: Lane,
     space: Space,
     shm: Arc<Shm>,
@@ -42,9 +41,9 @@ pub(crate) struct ShmSend {
 }
 
 impl ShmSend {
-    pub(super) fn new(shm: Arc<Shm>, ring: Pages) -> Self {
-        let (lane, space) = (shm.outgoing.clone(), Space::polled(ring.len()));
-        Self { ring, lane, space, shm, known: Vec::new(), uses: 0, pressing: 0 }
+    pub(super) fn new(shm: Arc<Shm>) -> Self {
+        let (lane, space) = (shm.outgoing.clone(), Space::polled(shm.common.params.ring_size));
+        Self { lane, space, shm, known: Vec::new(), uses: 0, pressing: 0 }
     }
 
     #[inline]
@@ -54,10 +53,10 @@ impl ShmSend {
 
     /// Takes this frame's header and the next from a reader that polls them, both at once.
     #[inline(always)]
-    pub(crate) fn prepare(&self, writer: &Writer, size: usize) {
+    pub(crate) fn prepare(&self, writer: &Writer, ring: &SendRing, size: usize) {
         if writer.pending() == 0 {
-            self.ring.prepare_to_write(writer.offset());
-            self.ring.prepare_to_write(writer.offset() + size);
+            ring.pages().prepare_to_write(writer.offset());
+            ring.pages().prepare_to_write(writer.offset() + size);
         }
     }
 
@@ -113,14 +112,14 @@ impl ShmSend {
 }
 
 impl SendBackend for ShmSend {
-    fn make_room(&mut self, writer: &mut Writer, size: usize) -> Result<bool> {
+    fn make_room(&mut self, writer: &mut Writer, ring: &mut SendRing, size: usize) -> Result<bool> {
         // Pairs with the release store in `ShmRecv::give_back`.
         let cursor = self.lane.words.load(lane::CURSOR, Ordering::Acquire);
         if self.space.free_to(writer, cursor).is_err() {
             return Err(self.shm.common.fail(Error::protocol("a cursor outside the ring")));
         }
         if self.space.should_wrap(writer, size) {
-            writer.terminate(&self.ring, Kind::Pad);
+            writer.terminate(&ring.headers(), Kind::Pad);
             self.space.wrap(writer);
             self.ring_bell(false);
         }
@@ -128,9 +127,9 @@ impl SendBackend for ShmSend {
     }
 
     #[inline(always)]
-    fn flush(&mut self, writer: &mut Writer, urgent: bool) -> Result<()> {
+    fn flush(&mut self, writer: &mut Writer, ring: &mut SendRing, urgent: bool) -> Result<()> {
         let published = writer.pending().min(PREFETCH_MOST);
-        writer.publish(&self.ring);
+        writer.publish(&ring.headers());
         if urgent {
             self.press(self.space.position(writer));
         } else {
@@ -147,7 +146,7 @@ impl SendBackend for ShmSend {
         if writer.fits(far + CACHE_LINE) {
             let mut ahead = far - published;
             while ahead < far {
-                self.ring.prepare_to_write(writer.offset() + ahead);
+                ring.pages().prepare_to_write(writer.offset() + ahead);
                 ahead += CACHE_LINE;
             }
         }
@@ -181,8 +180,8 @@ impl SendBackend for ShmSend {
         Ok(PayloadAddress { address, key: index as u32, new_chunk: known.is_none() })
     }
 
-    fn finish(&mut self, writer: &mut Writer) {
-        writer.terminate(&self.ring, Kind::Finish);
+    fn finish(&mut self, writer: &mut Writer, ring: &mut SendRing) {
+        writer.terminate(&ring.headers(), Kind::Finish);
         self.press(u64::MAX);
     }
 

@@ -16,7 +16,7 @@ use crate::config::Config;
 use crate::error::{ErrorContext, Result};
 use crate::pool::with_idle_memory;
 use crate::sys::linux::mapping::Mapping;
-use crate::sys::linux::pages::Pages;
+use crate::sys::linux::pages::{OwnedPages, Pages, RecvRing, SendRing};
 use crate::wire::handshake::{Handshake, Params};
 
 pub(crate) fn local_addr(socket: &OwnedFd) -> Result<SocketAddr> {
@@ -35,24 +35,26 @@ pub(crate) fn assemble(
     let ring = || {
         let mapping =
             with_idle_memory(|| Mapping::private(Pages::ring_mapping_len(params.ring_size)));
-        mapping.map(|mapping| Pages::new(mapping).ring(params.ring_size))
+        mapping
+            .map(|mapping| OwnedPages::new(mapping).into_part(Pages::ring_range(params.ring_size)))
     };
-    let (outgoing, incoming) = (ring()?, ring()?);
+    let outgoing = SendRing::new(ring()?);
+    let (incoming, buffer_key) = RecvRing::with_key(ring()?);
     let common = CommonState::new(peer.clone(), params, config.pool_for(Backend::Tcp), config)?;
     let tcp = Arc::new(Tcp {
         common: common.clone(),
         socket: socket.clone(),
-        outbox: Mutex::new(Outbox::new(outgoing.clone())),
-        input: Mutex::new(Input::new(signoff(Kind::Stop, Some(theirs.address)), incoming.clone())),
+        outbox: Mutex::new(Outbox::new(outgoing.pages().clone())),
+        input: Mutex::new(Input::new(signoff(Kind::Stop, Some(theirs.address)), buffer_key)),
         our_stop: signoff(Kind::Stop, Some(ours.address)),
         stopped: AtomicBool::new(false),
     });
     Ok(ConnParts {
         common,
         info: Info::new(local, peer, params, &theirs.data),
-        send_backend: AnySendBackend::Tcp(TcpSend::new(tcp.clone(), outgoing.clone())),
+        send_backend: AnySendBackend::Tcp(TcpSend::new(tcp.clone())),
         outgoing,
-        recv_backend: Box::new(TcpRecv::new(tcp.clone(), incoming.clone())),
+        recv_backend: Box::new(TcpRecv::new(tcp.clone())),
         incoming,
         exposed: false,
         driver: tcp,

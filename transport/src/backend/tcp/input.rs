@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};
 
 use super::Signoff;
-use crate::sys::linux::pages::Pages;
+use crate::sys::linux::pages::RecvRingKey;
 
 /// The bytes a second that are searched on one connection. A search copies all unread input, so this
 /// keeps it to about a thousandth of the background thread's time. Linux buffers 6 MiB at most by
@@ -27,33 +27,26 @@ pub(super) struct Ended(pub(super) Option<Errno>);
 
 /// It is locked across every read, and every change to the receiving half's buffer.
 pub(super) struct Input {
-    stop: Signoff,
-    pub(super) has_found_stop: bool,
-    buffer: Pages,
-    /// The frames in `buffer` that may not have been parsed yet.
+    pub(super) socket_reader: SocketReader,
+    /// Lets the lock's holder read the receiving half's buffer, which cannot be written without it.
+    pub(super) buffer_key: RecvRingKey,
+    /// The frames in that buffer that may not have been parsed yet.
     pub(super) unparsed: Range<usize>,
-    /// How many bytes have been read, and the last of them.
-    read: u64,
-    tail: Signoff,
     /// How many bytes had arrived at the last search, and when the next may be.
     searched: u64,
     next_search: Instant,
 }
 
-impl Input {
-    pub(super) fn new(stop: Signoff, buffer: Pages) -> Self {
-        Self {
-            stop,
-            has_found_stop: false,
-            buffer,
-            unparsed: 0..0,
-            read: 0,
-            tail: Signoff::default(),
-            searched: 0,
-            next_search: Instant::now(),
-        }
-    }
+/// Reads the socket, and notices a stop frame at the end of what it reads.
+pub(super) struct SocketReader {
+    stop: Signoff,
+    pub(super) has_found_stop: bool,
+    /// How many bytes have been read, and the last of them.
+    read: u64,
+    tail: Signoff,
+}
 
+impl SocketReader {
     /// Reads what has come, which may be nothing.
     pub(super) fn read(
         &mut self,
@@ -89,14 +82,44 @@ impl Input {
         self.tail[FRAME_ALIGN - new..].copy_from_slice(&bytes[bytes.len() - new..]);
     }
 
+    /// Starts `to` with what has been read since the last multiple of 16, and returns its length.
+    fn put_partial_frame(&self, to: &mut [u8]) -> usize {
+        let len = self.read as usize % FRAME_ALIGN;
+        to[..len].copy_from_slice(&self.tail[FRAME_ALIGN - len..]);
+        len
+    }
+
+    /// Looks for the stop frame in `bytes`, which start at a multiple of 16 in the stream.
+    fn scan(&mut self, bytes: &[u8]) {
+        self.has_found_stop = self.has_found_stop || bytes.as_chunks().0.contains(&self.stop);
+    }
+}
+
+impl Input {
+    pub(super) fn new(stop: Signoff, buffer_key: RecvRingKey) -> Self {
+        Self {
+            socket_reader: SocketReader {
+                stop,
+                has_found_stop: false,
+                read: 0,
+                tail: Signoff::default(),
+            },
+            buffer_key,
+            unparsed: 0..0,
+            searched: 0,
+            next_search: Instant::now(),
+        }
+    }
+
     /// Reads and searches input that nobody wants. Returns how many bytes.
     pub(super) fn discard(&mut self, socket: &OwnedFd) -> Result<usize, Ended> {
+        let reader = &mut self.socket_reader;
         let unparsed = std::mem::take(&mut self.unparsed);
-        self.has_found_stop |= self.holds_stop(self.buffer.lend(unparsed));
+        reader.scan(self.buffer_key.bytes(unparsed));
         let mut sink = [0; DISCARD_BYTES];
-        let start = self.put_partial_frame(&mut sink);
-        let len = self.read(socket, &mut [IoSliceMut::new(&mut sink[start..])])?;
-        self.has_found_stop |= self.holds_stop(&sink[..start + len]);
+        let start = reader.put_partial_frame(&mut sink);
+        let len = reader.read(socket, &mut [IoSliceMut::new(&mut sink[start..])])?;
+        reader.scan(&sink[..start + len]);
         Ok(len)
     }
 
@@ -107,7 +130,8 @@ impl Input {
     /// Searches all that has arrived and may be unparsed, if any of it is new. It consumes nothing.
     pub(super) fn search(&mut self, socket: &OwnedFd) {
         let unread = unread(socket);
-        if self.has_found_stop || self.read + unread as u64 == self.searched {
+        let reader = &mut self.socket_reader;
+        if reader.has_found_stop || reader.read + unread as u64 == self.searched {
             return;
         }
         let mut bytes = Vec::new();
@@ -116,30 +140,18 @@ impl Input {
             return;
         }
         bytes.resize(FRAME_ALIGN + unread, 0);
-        let start = self.put_partial_frame(&mut bytes);
+        let start = reader.put_partial_frame(&mut bytes);
         // A peek of no input would take the socket's error, which the reader must get.
         let peeked = match unread {
             0 => 0,
             _ => net::recv(socket, &mut bytes[start..], RecvFlags::PEEK).map_or(0, |(len, _)| len),
         };
-        let buffered = self.buffer.lend(self.unparsed.clone());
+        let buffered = self.buffer_key.bytes(self.unparsed.clone());
         let cost = (buffered.len() + peeked) as f64;
-        self.has_found_stop =
-            self.holds_stop(buffered) || self.holds_stop(&bytes[..start + peeked]);
-        self.searched = self.read + peeked as u64;
+        reader.scan(buffered);
+        reader.scan(&bytes[..start + peeked]);
+        self.searched = reader.read + peeked as u64;
         self.next_search = Instant::now() + Duration::from_secs_f64(cost / SEARCH_RATE);
-    }
-
-    /// Starts `to` with what has been read since the last multiple of 16, and returns its length.
-    fn put_partial_frame(&self, to: &mut [u8]) -> usize {
-        let len = self.read as usize % FRAME_ALIGN;
-        to[..len].copy_from_slice(&self.tail[FRAME_ALIGN - len..]);
-        len
-    }
-
-    /// `bytes` start at a multiple of 16 in the stream.
-    fn holds_stop(&self, bytes: &[u8]) -> bool {
-        bytes.as_chunks().0.contains(&self.stop)
     }
 }
 

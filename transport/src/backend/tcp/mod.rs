@@ -72,7 +72,7 @@ impl Tcp {
 
     #[inline]
     fn note_stop(&self, input: MutexGuard<'_, Input>) {
-        if input.has_found_stop {
+        if input.socket_reader.has_found_stop {
             self.common.set_peer_stopped();
         }
     }

@@ -12,7 +12,7 @@ use super::{Tcp, padding};
 use crate::backend::{Fetched, RecvBackend, Refill, Sleeper};
 use crate::error::{Error, Result};
 use crate::pool::Buf;
-use crate::sys::linux::pages::Pages;
+use crate::sys::linux::pages::RecvRing;
 use crate::sys::linux::poll::{READABLE, WaitSet};
 use crate::sys::lock;
 use crate::wire::descriptor::Descriptor;
@@ -31,40 +31,45 @@ struct Landing {
 
 pub(super) struct TcpRecv {
     tcp: Arc<Tcp>,
-    buffer: Pages,
     filled: usize,
     landing: Option<Landing>,
     cautious: bool,
 }
 
 impl TcpRecv {
-    pub(super) fn new(tcp: Arc<Tcp>, buffer: Pages) -> Self {
-        Self { tcp, buffer, filled: 0, landing: None, cautious: false }
+    pub(super) fn new(tcp: Arc<Tcp>) -> Self {
+        Self { tcp, filled: 0, landing: None, cautious: false }
     }
 
-    fn open(&self, reader: &mut Reader, at: usize) {
-        reader.open(at..self.filled, self.buffer.len());
+    fn open(&self, reader: &mut Reader, buffer: &RecvRing, at: usize) {
+        reader.open(at..self.filled, buffer.len());
     }
 
     /// Adds to the buffer. Returns whether anything came. `upto` is the size of the next frame, if
     /// nothing behind it should be read.
-    fn read(&mut self, reader: &mut Reader, upto: Option<usize>) -> Result<bool> {
-        let (mut at, size) = (reader.offset(), self.buffer.len());
-        let mut input = lock(&self.tcp.input);
+    fn read(
+        &mut self,
+        reader: &mut Reader,
+        buffer: &mut RecvRing,
+        upto: Option<usize>,
+    ) -> Result<bool> {
+        let (mut at, size) = (reader.offset(), buffer.len());
+        let mut guard = lock(&self.tcp.input);
+        let input = &mut *guard;
         // After this the longest frame, a quarter of the buffer, always has room.
         if at == self.filled || (at > 0 && self.filled > size / 2) {
-            self.buffer.lend_mut(0..self.filled).copy_within(at.., 0);
+            buffer.bytes_mut(&mut input.buffer_key, 0..self.filled).copy_within(at.., 0);
             (at, self.filled) = (0, self.filled - at);
         }
         let end = if self.cautious && self.filled == 0 { CAUTIOUS_READ } else { size };
         let end = upto.map_or(end, |frame| at + frame);
-        let room = IoSliceMut::new(self.buffer.lend_mut(self.filled..end));
-        let got = input.read(&self.tcp.socket, &mut [room]);
+        let room = IoSliceMut::new(buffer.bytes_mut(&mut input.buffer_key, self.filled..end));
+        let got = input.socket_reader.read(&self.tcp.socket, &mut [room]);
         self.filled += got.as_ref().map_or(0, |len| *len);
         input.unparsed = at..self.filled;
-        let got = self.tcp.after_read(input, got);
+        let got = self.tcp.after_read(guard, got);
         self.cautious &= self.filled == 0;
-        self.open(reader, at);
+        self.open(reader, buffer, at);
         got.map(|got| got > 0).ok_or_else(|| self.fault())
     }
 
@@ -83,22 +88,27 @@ impl TcpRecv {
     }
 
     /// Starts on a payload with the part of it that was read along with the frames.
-    fn begin(&mut self, reader: &mut Reader, mut buf: Buf) -> Landing {
+    fn begin(&mut self, reader: &mut Reader, buffer: &RecvRing, mut buf: Buf) -> Landing {
         let (at, len) = (reader.offset(), buf.len());
         let got = (self.filled - at).min(len + padding(len));
-        buf[..got.min(len)].copy_from_slice(self.buffer.lend(at..at + got.min(len)));
+        buf[..got.min(len)].copy_from_slice(buffer.bytes(at..at + got.min(len)));
         if at + got == self.filled {
             self.filled = 0;
         }
-        self.open(reader, self.filled.min(at + got));
+        self.open(reader, buffer, self.filled.min(at + got));
         Landing { buf, got, copied: got > 0 }
     }
 }
 
 impl RecvBackend for TcpRecv {
-    fn refill(&mut self, reader: &mut Reader, found: Look) -> Result<Refill> {
+    fn refill(
+        &mut self,
+        reader: &mut Reader,
+        buffer: &mut RecvRing,
+        found: Look,
+    ) -> Result<Refill> {
         match found {
-            Look::Cut(header) if header.payload_len() > self.buffer.len() / 4 => {
+            Look::Cut(header) if header.payload_len() > buffer.len() / 4 => {
                 Err(Error::protocol("a frame that is too long"))
             }
             Look::Pause | Look::Cut(_) => {
@@ -107,7 +117,7 @@ impl RecvBackend for TcpRecv {
                     Look::Cut(cut) if cut.kind() == Some(Kind::Descriptor) => Some(cut.size()),
                     _ => None,
                 };
-                Ok(if self.read(reader, upto)? { Refill::Again } else { Refill::Empty })
+                Ok(if self.read(reader, buffer, upto)? { Refill::Again } else { Refill::Empty })
             }
             Look::Frame(Kind::Finish, _) => Ok(Refill::Finished),
             Look::Frame(Kind::Stop, header) if header.payload_len() == 8 => {
@@ -122,6 +132,7 @@ impl RecvBackend for TcpRecv {
     fn fetch(
         &mut self,
         reader: &mut Reader,
+        buffer: &mut RecvRing,
         descriptor: &Descriptor,
         into: &mut Option<Buf>,
     ) -> Result<Option<Fetched>> {
@@ -130,18 +141,20 @@ impl RecvBackend for TcpRecv {
             Some(landing) => landing,
             None => {
                 let buf = into.take().map_or_else(|| self.allocate(reader, len), Ok)?;
-                self.begin(reader, buf)
+                self.begin(reader, buffer, buf)
             }
         };
         while let left @ 1.. = len + padding(len) - landing.got {
             let payload = &mut landing.buf[landing.got.min(len)..];
             let zeros = &mut [0; FRAME_ALIGN][..left - payload.len()];
-            let mut input = lock(&self.tcp.input);
-            let next = self.buffer.lend_mut(0..CAUTIOUS_READ);
-            let got =
-                input.read(&self.tcp.socket, &mut [payload, zeros, next].map(IoSliceMut::new));
+            let mut guard = lock(&self.tcp.input);
+            let input = &mut *guard;
+            let next = buffer.bytes_mut(&mut input.buffer_key, 0..CAUTIOUS_READ);
+            let got = input
+                .socket_reader
+                .read(&self.tcp.socket, &mut [payload, zeros, next].map(IoSliceMut::new));
             input.unparsed = 0..got.as_ref().map_or(0, |got| got.saturating_sub(left));
-            match self.tcp.after_read(input, got) {
+            match self.tcp.after_read(guard, got) {
                 None => {
                     self.landing = Some(landing);
                     return Err(self.fault());
@@ -153,11 +166,11 @@ impl RecvBackend for TcpRecv {
                 Some(got) => {
                     landing.got += got.min(left);
                     self.filled = got.saturating_sub(left);
-                    self.open(reader, 0);
+                    self.open(reader, buffer, 0);
                 }
             }
         }
-        self.cautious = len > self.buffer.len() / 4;
+        self.cautious = len > buffer.len() / 4;
         Ok(Some(Fetched::Landed(landing.buf, landing.copied)))
     }
 
@@ -166,11 +179,11 @@ impl RecvBackend for TcpRecv {
     }
 
     /// The kernel cannot tell frames apart, so this end wakes for all and looks through them.
-    fn has_urgent(&mut self, reader: &mut Reader) -> Result<bool> {
+    fn has_urgent(&mut self, reader: &mut Reader, buffer: &mut RecvRing) -> Result<bool> {
         loop {
             let mut scout = reader.clone();
             loop {
-                match scout.look(&self.buffer) {
+                match scout.look(buffer) {
                     Look::Frame(Kind::Data | Kind::Stop, header) if !header.is_urgent() => {
                         scout.advance(header);
                     }
@@ -179,10 +192,10 @@ impl RecvBackend for TcpRecv {
                     _ => return Ok(true),
                 }
             }
-            if self.filled - reader.offset() == self.buffer.len() {
+            if self.filled - reader.offset() == buffer.len() {
                 return Ok(true);
             }
-            if !self.read(reader, None)? {
+            if !self.read(reader, buffer, None)? {
                 return Ok(false);
             }
         }

@@ -2,7 +2,6 @@
 //! background thread or the sleeping sender is watching the socket for as long as anything is.
 
 use std::collections::VecDeque;
-use std::io::IoSlice;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -16,7 +15,8 @@ use crate::backend::in_flight::InFlight;
 use crate::backend::{SendBackend, Sleeper};
 use crate::error::Result;
 use crate::pool::{MrRef, Payload};
-use crate::sys::linux::pages::Pages;
+use crate::sys::linux::gather::{self, IoVec};
+use crate::sys::linux::pages::{Pages, SendRing};
 use crate::sys::linux::poll::{EventFd, HUNG_UP, READABLE, WRITABLE, WaitSet};
 use crate::sys::linux::socket;
 use crate::sys::lock;
@@ -35,17 +35,18 @@ pub(super) enum Piece {
 }
 
 impl Piece {
-    fn bytes<'a>(&'a self, ring: &'a Pages, in_flight: &'a InFlight) -> &'a [u8] {
+    fn bytes<'a>(&'a self, ring: &'a Pages, in_flight: &'a InFlight) -> IoVec<'a> {
         match self {
-            Self::Frames(range, _) => ring.lend(range.clone()),
-            Self::Payload(slot) => in_flight.bytes_of(*slot),
-            Self::Padding(len) => &[0; FRAME_ALIGN][..*len],
-            Self::Signoff(frame) => frame,
+            Self::Frames(range, _) => IoVec::from_pages(ring, range.clone()),
+            Self::Payload(slot) => IoVec::from_slice(in_flight.bytes_of(*slot)),
+            Self::Padding(len) => IoVec::from_slice(&[0; FRAME_ALIGN][..*len]),
+            Self::Signoff(frame) => IoVec::from_slice(frame),
         }
     }
 }
 
 pub(super) struct Outbox {
+    /// The send ring, which `Tx` owns. Only the kernel reads it through this.
     ring: Pages,
     queue: VecDeque<Piece>,
     /// The bytes of the first piece that the kernel has.
@@ -131,13 +132,10 @@ impl Outbox {
             let mut in_flight = tcp.common.in_flight();
             let pieces = self.queue.iter().take(PIECES_PER_WRITE);
             let mut parts: SmallVec<[_; PIECES_PER_WRITE]> =
-                pieces.map(|piece| IoSlice::new(piece.bytes(&self.ring, &in_flight))).collect();
+                pieces.map(|piece| piece.bytes(&self.ring, &in_flight)).collect();
             parts[0].advance(self.started);
             let offered: usize = parts.iter().map(|part| part.len()).sum();
-            let sent = match &parts[..] {
-                [only] => socket::send(&tcp.socket, only),
-                parts => socket::send_with(&tcp.socket, parts, &[]),
-            };
+            let sent = gather::send(&tcp.socket, &parts);
             drop(parts);
             match sent {
                 Ok(sent) => {
@@ -185,7 +183,6 @@ impl Outbox {
 
 pub(crate) struct TcpSend {
     tcp: Arc<Tcp>,
-    ring: Pages,
     space: Space,
     /// The slot and length of the payload whose descriptor is being written.
     placed: Option<(u8, usize)>,
@@ -196,9 +193,9 @@ pub(crate) struct TcpSend {
 }
 
 impl TcpSend {
-    pub(super) fn new(tcp: Arc<Tcp>, ring: Pages) -> Self {
-        let space = Space::carried(ring.len());
-        Self { tcp, space, ring, placed: None, waits_to_write: false, signal: None }
+    pub(super) fn new(tcp: Arc<Tcp>) -> Self {
+        let space = Space::carried(tcp.common.params.ring_size);
+        Self { tcp, space, placed: None, waits_to_write: false, signal: None }
     }
 
     fn widen(&mut self, writer: &mut Writer, size: usize) -> bool {
@@ -208,11 +205,11 @@ impl TcpSend {
 }
 
 impl SendBackend for TcpSend {
-    fn make_room(&mut self, writer: &mut Writer, size: usize) -> Result<bool> {
+    fn make_room(&mut self, writer: &mut Writer, ring: &mut SendRing, size: usize) -> Result<bool> {
         if self.widen(writer, size) {
             return Ok(true);
         }
-        self.flush(writer, false)?;
+        self.flush(writer, ring, false)?;
         lock(&self.tcp.outbox).write(&self.tcp)?;
         if !self.widen(writer, size) && self.space.should_wrap(writer, size) {
             self.space.wrap(writer);
@@ -220,8 +217,8 @@ impl SendBackend for TcpSend {
         Ok(writer.fits(size))
     }
 
-    fn flush(&mut self, writer: &mut Writer, _: bool) -> Result<()> {
-        let run = writer.seal(&self.ring);
+    fn flush(&mut self, writer: &mut Writer, ring: &mut SendRing, _: bool) -> Result<()> {
+        let run = writer.seal(&ring.headers());
         if run.is_empty() {
             return Ok(());
         }
@@ -240,7 +237,7 @@ impl SendBackend for TcpSend {
         Ok(PayloadAddress::default())
     }
 
-    fn finish(&mut self, _: &mut Writer) {
+    fn finish(&mut self, _: &mut Writer, _: &mut SendRing) {
         let mut outbox = lock(&self.tcp.outbox);
         // Set under this lock, so the stream ends with a stop frame whichever half goes last.
         let stop = self.tcp.stopped.load(Ordering::Relaxed).then_some(self.tcp.our_stop);

@@ -139,6 +139,7 @@ impl Rx {
             self.destination.take_if(|buf| buf.len() != first.descriptor.len);
             match self.recv_backend.fetch(
                 &mut self.reader,
+                &mut self.ring,
                 &first.descriptor,
                 &mut self.destination,
             ) {
@@ -180,7 +181,10 @@ impl Rx {
         let found = self.reader.look(&self.ring);
         let Look::Frame(Kind::Descriptor, header) = found else {
             return found == Look::Pause
-                && matches!(self.recv_backend.refill(&mut self.reader, found), Ok(Refill::Again));
+                && matches!(
+                    self.recv_backend.refill(&mut self.reader, &mut self.ring, found),
+                    Ok(Refill::Again)
+                );
         };
         let before = self.reader.clone();
         match self.read_descriptor(header) {

@@ -21,7 +21,7 @@ use crate::backend::{AnyRecvBackend, Refill, Sleeper};
 use crate::error::{Error, Result};
 use crate::pool::Buf;
 use crate::stats::Stats;
-use crate::sys::linux::pages::{CACHE_LINE, Pages};
+use crate::sys::linux::pages::{CACHE_LINE, RecvRing};
 use crate::sys::linux::process::ForkGeneration;
 use crate::timeout::Timeout;
 
@@ -51,7 +51,7 @@ enum Front {
 
 pub(crate) struct Rx {
     reader: Reader,
-    ring: Pages,
+    ring: RecvRing,
     /// Set while the next ring message can simply be lent, to the process in which that is so.
     direct: ForkGeneration,
     /// Whether frames appear in the ring by themselves, as on shared memory.
@@ -85,7 +85,7 @@ impl Rx {
     pub(super) fn new(
         end: Arc<End>,
         recv_backend: AnyRecvBackend,
-        ring: Pages,
+        ring: RecvRing,
         distrusts_ring: bool,
         waiter: Waiter,
     ) -> Self {
@@ -155,7 +155,7 @@ impl Rx {
     /// together with the header, and not a whole transfer later.
     #[inline(always)]
     fn look_past_header(&self) {
-        self.ring.prepare_to_read(self.reader.offset() + CACHE_LINE);
+        self.ring.pages().prepare_to_read(self.reader.offset() + CACHE_LINE);
     }
 
     #[inline(always)]
@@ -176,7 +176,7 @@ impl Rx {
 
     #[inline(always)]
     pub(crate) fn lend(&self, place: Range<usize>) -> &[u8] {
-        self.ring.lend(place)
+        self.ring.bytes(place)
     }
 
     /// Drops the message that was lent from outside the ring.
@@ -190,7 +190,7 @@ impl Rx {
     pub(crate) fn own(&mut self, taken: Received) -> Body {
         if let Received::Ring(place) = taken {
             self.stats.copies += 1;
-            return Body::copy_of(self.ring.lend(place));
+            return Body::copy_of(self.ring.bytes(place));
         }
         let body = self.held.take().expect("just taken");
         let Some(buf) = body.refuge(&self.end.common.pool) else { return body };
@@ -215,11 +215,11 @@ impl Rx {
         };
         loop {
             match taken {
-                Received::Ring(place) => each(self.ring.lend(place)),
+                Received::Ring(place) => each(self.ring.bytes(place)),
                 Received::Held => each(self.held.take().expect("just taken").payload()),
             }
             while let Some(place) = self.take_direct() {
-                each(self.ring.lend(place));
+                each(self.ring.bytes(place));
             }
             // An error or the end stays, and the next call reports it.
             match (weight(&self.stats) < enough).then(|| self.try_take()) {
@@ -286,7 +286,7 @@ impl Rx {
                     return Ok(TryRecv::Message(Front::Ring(header)));
                 }
                 Look::Frame(Kind::Descriptor, header) => return self.arrive(header),
-                found => self.recv_backend.refill(&mut self.reader, found),
+                found => self.recv_backend.refill(&mut self.reader, &mut self.ring, found),
             };
             match refill {
                 Ok(Refill::Again) => {}
@@ -362,7 +362,7 @@ impl Rx {
         self.release_forgotten();
         self.ended.is_some()
             || !self.arrivals.is_empty()
-            || self.recv_backend.has_urgent(&mut self.reader).unwrap_or(true)
+            || self.recv_backend.has_urgent(&mut self.reader, &mut self.ring).unwrap_or(true)
             || self.end.common.fault().is_some()
     }
 

@@ -1,41 +1,69 @@
-//! Mapped memory. Invariant: every byte of a region can be touched for as long as it lives, whatever
-//! a peer does, because shared files are sealed against shrinking before they are mapped.
+//! Mapped memory. Invariant: every byte of a mapping can be touched for as long as the mapping lives,
+//! whatever a peer does, because shared files are sealed against shrinking before they are mapped.
+//!
+//! A [`Mapping`] gives no access to its bytes. The views in [`pages`](super::pages) do.
 
 use std::any::Any;
+use std::collections::BTreeMap;
+use std::io;
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::ptr::{NonNull, null_mut};
+use std::ptr::NonNull;
+use std::sync::Mutex;
 
+use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::{Errno, retry_on_intr};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 use super::process::ForkGeneration;
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
+use crate::sys::lock;
 
 /// The usual huge page. It is always asked for by size: where the default is 1 GiB, a small chunk would
 /// take a whole one, and could not be unmapped.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
-/// Who may write a shared region.
+/// Who may write a shared file.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Writers {
+    /// Only the end that made the file, through the mapping that it made before sealing.
     Owner,
     Both,
+}
+
+/// Who can write the bytes of one mapping. It decides which views accept the mapping.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum MappingAccess {
+    /// They can be written only through this mapping.
+    Exclusive,
+    /// Only the peer can write them.
+    ReadOnly,
+    BothWrite,
+}
+
+/// What keeps a mapping's memory alive.
+enum Backing {
+    Anonymous(ManuallyDrop<MmapRaw>),
+    /// A shared mapping of a file, which a fork does not copy.
+    File(ManuallyDrop<MmapRaw>),
+    /// The application's memory, which is valid until its owner is dropped.
+    Adopted {
+        _owner: Box<dyn Any + Send + Sync>,
+    },
 }
 
 pub(crate) struct Mapping {
     start: NonNull<u8>,
     len: usize,
-    writable: bool,
-    /// A mapping of a file, which a fork does not copy.
-    shared: bool,
-    /// Whoever keeps the memory alive, if it is not a mapping of ours.
-    owner: Option<Box<dyn Any + Send + Sync>>,
+    access: MappingAccess,
+    backing: Backing,
+    /// The start address and the length of each claimed range. They are disjoint and not empty.
+    claims: Mutex<BTreeMap<usize, usize>>,
     fork_generation: ForkGeneration,
 }
 
-// SAFETY: a region is an address range that belongs to no thread. It gives no access by itself.
+// SAFETY: a mapping is an address range that belongs to no thread. It gives no access by itself.
 unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
@@ -43,19 +71,15 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Zeroed memory of this process alone.
     pub(crate) fn private(len: usize) -> Result<Self> {
-        let map = |flags| {
-            let access = ProtFlags::READ | ProtFlags::WRITE;
-            // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
-            unsafe { mm::mmap_anonymous(null_mut(), len, access, MapFlags::PRIVATE | flags) }
-        };
-        let huge = if len.is_multiple_of(HUGE_PAGE) {
-            map(MapFlags::HUGETLB | MapFlags::HUGE_2MB)
-        } else {
-            Err(Errno::INVAL)
-        };
-        let start = huge.or_else(|_| map(MapFlags::empty()));
-        let start = start.map_err(|cause| memory_error(format_args!("map {len} bytes"), cause))?;
-        Ok(Self::mapped(start.cast(), len, true))
+        let mmap = with_best_page_size(len, |page_size| {
+            let mut options = MmapOptions::new();
+            if page_size == PageSize::Huge {
+                options.huge(Some(HUGE_PAGE.ilog2() as u8));
+            }
+            options.len(len).map_anon().map_err(errno_of)
+        });
+        let mmap = mmap.map_err(|cause| memory_error(format_args!("map {len} bytes"), cause))?;
+        Ok(Self::from_mmap(mmap.into(), Backing::Anonymous, MappingAccess::Exclusive))
     }
 
     /// Zeroed memory, allocated now, and the sealed file through which a peer can map it.
@@ -69,25 +93,29 @@ impl Mapping {
             );
             return Err(Error::new(ErrorKind::ResourceLimit, text));
         }
-        let make = |flags| -> Result<_, Errno> {
-            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | flags;
+        let access = match writers {
+            Writers::Owner => MappingAccess::Exclusive,
+            Writers::Both => MappingAccess::BothWrite,
+        };
+        let made = with_best_page_size(len, |page_size| {
+            let mut flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+            if page_size == PageSize::Huge {
+                flags |= MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB;
+            }
             let file = fs::memfd_create("ringway", flags)?;
             fs::ftruncate(&file, len as u64)?;
             // In steps: a signal undoes the step that it interrupts.
-            for at in (0..len).step_by(HUGE_PAGE) {
-                let (at, step) = (at as u64, HUGE_PAGE.min(len - at) as u64);
-                retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), at, step))?;
+            for offset in (0..len).step_by(HUGE_PAGE) {
+                let step = HUGE_PAGE.min(len - offset) as u64;
+                retry_on_intr(|| {
+                    fs::fallocate(&file, FallocateFlags::empty(), offset as u64, step)
+                })?;
             }
-            let mapping = Self::map(file.as_fd(), len, true)?;
+            let mapping = Self::map_file(file.as_fd(), len, access)?;
             fs::fcntl_add_seals(&file, seals(writers))?;
             Ok((mapping, file))
-        };
-        let huge = if len.is_multiple_of(HUGE_PAGE) {
-            make(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB)
-        } else {
-            Err(Errno::INVAL)
-        };
-        huge.or_else(|_| make(MemfdFlags::empty())).map_err(|cause| {
+        });
+        made.map_err(|cause| {
             memory_error(format_args!("allocate {len} bytes of shared memory"), cause)
         })
     }
@@ -106,7 +134,11 @@ impl Mapping {
         if !lens.contains(&len) {
             return Err(Error::protocol(format_args!("shared memory of {len} bytes")));
         }
-        Self::map(file, len, writers == Writers::Both).map_err(|cause| match cause {
+        let access = match writers {
+            Writers::Owner => MappingAccess::ReadOnly,
+            Writers::Both => MappingAccess::BothWrite,
+        };
+        Self::map_file(file, len, access).map_err(|cause| match cause {
             Errno::NOMEM | Errno::NFILE => memory_error(format_args!("map {len} bytes"), cause),
             _ => Error::protocol(format_args!("memory that cannot be mapped ({cause})")),
         })
@@ -117,36 +149,38 @@ impl Mapping {
     /// # Safety
     /// `memory` must be initialised, writable and touched by nobody else until `owner` is dropped.
     pub(crate) unsafe fn adopt(memory: NonNull<[u8]>, owner: Box<dyn Any + Send + Sync>) -> Self {
+        Self::new(memory, Backing::Adopted { _owner: owner }, MappingAccess::Exclusive)
+    }
+
+    fn map_file(file: BorrowedFd<'_>, len: usize, access: MappingAccess) -> Result<Self, Errno> {
+        let mmap = match access {
+            MappingAccess::ReadOnly => MmapOptions::new().len(len).map_raw_read_only(&file),
+            _ => MmapOptions::new().len(len).map_raw(&file),
+        };
+        Ok(Self::from_mmap(mmap.map_err(errno_of)?, Backing::File, access))
+    }
+
+    fn from_mmap(
+        mmap: MmapRaw,
+        backing: fn(ManuallyDrop<MmapRaw>) -> Backing,
+        access: MappingAccess,
+    ) -> Self {
+        if mmap.len() >= HUGE_PAGE {
+            // A system without transparent huge pages refuses this.
+            let _ = mmap.advise(Advice::HugePage);
+        }
+        let start = NonNull::new(mmap.as_mut_ptr()).expect("mmap gave null");
+        let memory = NonNull::slice_from_raw_parts(start, mmap.len());
+        Self::new(memory, backing(ManuallyDrop::new(mmap)), access)
+    }
+
+    fn new(memory: NonNull<[u8]>, backing: Backing, access: MappingAccess) -> Self {
         Self {
             start: memory.cast(),
             len: memory.len(),
-            writable: true,
-            shared: false,
-            owner: Some(owner),
-            fork_generation: ForkGeneration::current(),
-        }
-    }
-
-    fn map(file: BorrowedFd<'_>, len: usize, writable: bool) -> Result<Self, Errno> {
-        let access = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
-        // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
-        let start = unsafe { mm::mmap(null_mut(), len, access, MapFlags::SHARED, file, 0) }?;
-        let mut mapping = Self::mapped(start.cast(), len, writable);
-        mapping.shared = true;
-        Ok(mapping)
-    }
-
-    fn mapped(start: *mut u8, len: usize, writable: bool) -> Self {
-        if len >= HUGE_PAGE {
-            // SAFETY: this advice changes no contents. A system without huge pages refuses it.
-            let _ = unsafe { mm::madvise(start.cast(), len, Advice::LinuxHugepage) };
-        }
-        Self {
-            start: NonNull::new(start).expect("mmap gave null"),
-            len,
-            writable,
-            shared: false,
-            owner: None,
+            access,
+            backing,
+            claims: Mutex::default(),
             fork_generation: ForkGeneration::current(),
         }
     }
@@ -155,27 +189,82 @@ impl Mapping {
         self.start
     }
 
-    pub(super) fn is_writable(&self) -> bool {
-        self.writable
+    pub(super) fn access(&self) -> MappingAccess {
+        self.access
     }
 
     pub(crate) fn len(&self) -> usize {
         self.len
     }
 
+    /// Whether this is a forked child, and writing here would change the parent's memory.
     pub(super) fn is_shared_with_parent(&self) -> bool {
-        self.shared && !self.fork_generation.is_current()
+        matches!(self.backing, Backing::File(_)) && !self.fork_generation.is_current()
     }
 
     /// Takes a file's pages out of this process's resident memory. They come back when they are read.
     pub(super) fn evict(&self) {
-        if self.shared {
+        if let Backing::File(mmap) = &self.backing {
             // SAFETY: on a shared mapping of a file this advice changes no contents. If it is refused,
             // the pages stay.
-            let _ =
-                unsafe { mm::madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxDontNeed) };
+            let _ = unsafe { mmap.unchecked_advise(UncheckedAdvice::DontNeed) };
         }
     }
+
+    /// Records a claim of `len` bytes at `start`, or returns false if another claim overlaps them.
+    pub(super) fn try_claim(&self, start: NonNull<u8>, len: usize) -> bool {
+        if len == 0 {
+            return true;
+        }
+        let start = start.addr().get();
+        let mut claims = lock(&self.claims);
+        // Claims are disjoint, so of those that start before the new one ends, the last reaches furthest.
+        let last = claims.range(..start + len).next_back();
+        if last.is_some_and(|(last_start, last_len)| last_start + last_len > start) {
+            return false;
+        }
+        claims.insert(start, len);
+        true
+    }
+
+    /// Removes the claim of exactly these bytes, if there is one. A claim that was split stays for good.
+    #[inline(never)]
+    pub(super) fn release_claim(&self, start: NonNull<u8>, len: usize) {
+        // In a forked child, a thread that the child lacks may hold the lock.
+        if !self.fork_generation.is_current() {
+            return;
+        }
+        let start = start.addr().get();
+        let mut claims = lock(&self.claims);
+        if claims.get(&start) == Some(&len) {
+            claims.remove(&start);
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum PageSize {
+    Normal,
+    Huge,
+}
+
+/// Tries `make` with huge pages if `len` is a whole number of them, and then with normal pages.
+fn with_best_page_size<T>(
+    len: usize,
+    make: impl Fn(PageSize) -> Result<T, Errno>,
+) -> Result<T, Errno> {
+    if len > 0
+        && len.is_multiple_of(HUGE_PAGE)
+        && let Ok(made) = make(PageSize::Huge)
+    {
+        return Ok(made);
+    }
+    make(PageSize::Normal)
+}
+
+/// The only error of memmap2's own is for a length over `isize::MAX`, to which mmap says `ENOMEM`.
+fn errno_of(error: io::Error) -> Errno {
+    Errno::from_io_error(&error).unwrap_or(Errno::NOMEM)
 }
 
 /// Whether a file has holes, which whoever reads them first must pay for. `Mapping::shared` leaves none.
@@ -184,7 +273,7 @@ pub(crate) fn is_sparse(file: BorrowedFd<'_>) -> Result<bool> {
     Ok((stat.st_blocks as u64).saturating_mul(512) < stat.st_size as u64)
 }
 
-/// The kernel has one number for a lack of memory, of address space and of mappings.
+/// Explains `ENOMEM`, which the kernel gives for a lack of memory, of address space or of mappings.
 #[cold]
 fn memory_error(action: std::fmt::Arguments<'_>, cause: Errno) -> Error {
     let error = Error::os(action, cause);
@@ -210,9 +299,11 @@ fn seals(writers: Writers) -> SealFlags {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // Older kernels keep registered pages out of a forked child, which may have reused the address.
-        if self.owner.is_none() && self.fork_generation.is_current() {
-            // SAFETY: the mapping is ours, and every view of it holds this region alive.
-            let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        if let Backing::Anonymous(mmap) | Backing::File(mmap) = &mut self.backing
+            && self.fork_generation.is_current()
+        {
+            // SAFETY: `mmap` is not used again, and every view holds this mapping alive, so none is left.
+            unsafe { ManuallyDrop::drop(mmap) };
         }
     }
 }

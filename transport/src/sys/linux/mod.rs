@@ -3,6 +3,7 @@
 pub(crate) mod callbacks;
 pub(crate) mod closer;
 pub(crate) mod descriptors;
+pub(crate) mod gather;
 pub(crate) mod log;
 pub(crate) mod mapping;
 pub(crate) mod pages;

@@ -1,0 +1,77 @@
+//! Socket writes whose source may be [`Pages`]. The kernel reads the bytes by raw pointer, so no slice
+//! is formed that could alias one of their owner's.
+
+use std::io;
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd};
+use std::ptr::null;
+
+use rustix::io::Errno;
+
+use super::pages::Pages;
+
+/// As for `socket::send`: never block, and never raise SIGPIPE.
+const SEND_FLAGS: libc::c_long = (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) as libc::c_long;
+
+/// Bytes that stay mapped for `'a`. It is an `IoSlice` that only the kernel can read.
+#[repr(transparent)]
+pub(crate) struct IoVec<'a> {
+    raw: libc::iovec,
+    source: PhantomData<&'a [u8]>,
+}
+
+impl<'a> IoVec<'a> {
+    #[inline]
+    pub(crate) fn from_slice(bytes: &'a [u8]) -> Self {
+        Self::new(bytes.as_ptr(), bytes.len())
+    }
+
+    #[inline]
+    pub(crate) fn from_pages(pages: &'a Pages, range: Range<usize>) -> Self {
+        Self::new(pages.start_of(&range).as_ptr(), range.end - range.start)
+    }
+
+    #[inline]
+    fn new(start: *const u8, len: usize) -> Self {
+        let raw = libc::iovec { iov_base: start.cast_mut().cast(), iov_len: len };
+        Self { raw, source: PhantomData }
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.raw.iov_len
+    }
+
+    /// Leaves out the first `count` bytes.
+    #[inline]
+    pub(crate) fn advance(&mut self, count: usize) {
+        self.raw.iov_len = self.len().checked_sub(count).expect("advanced past the end");
+        self.raw.iov_base = self.raw.iov_base.wrapping_byte_add(count);
+    }
+}
+
+/// Writes as much of `parts` as the socket takes, and returns how many bytes that is.
+///
+/// rustix takes only slices, and libc's wrappers are cancellation points, which costs two atomic
+/// operations a call. So these are plain system calls.
+#[inline]
+pub(crate) fn send(socket: impl AsFd, parts: &[IoVec<'_>]) -> Result<usize, Errno> {
+    let fd = libc::c_long::from(socket.as_fd().as_raw_fd());
+    let sent = if let [only] = parts {
+        let libc::iovec { iov_base, iov_len } = only.raw;
+        // SAFETY: the kernel only reads the bytes, which are mapped. No address is passed.
+        unsafe {
+            libc::syscall(libc::SYS_sendto, fd, iov_base, iov_len, SEND_FLAGS, null::<u8>(), 0usize)
+        }
+    } else {
+        // SAFETY: all zeros is a message with no address, no parts and no control data.
+        let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+        message.msg_iov = parts.as_ptr().cast_mut().cast();
+        message.msg_iovlen = parts.len() as _;
+        // SAFETY: an `IoVec` is an `iovec`. The kernel only reads them and their bytes, which are mapped.
+        unsafe { libc::syscall(libc::SYS_sendmsg, fd, &raw const message, SEND_FLAGS) }
+    };
+    usize::try_from(sent)
+        .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
+}
