@@ -1,6 +1,6 @@
-//! The time that deadlines are kept in: the system's, or that of a tokio runtime, which tests pause and
-//! advance. Invariant: an instant of one clock is never compared with the other's. The public API has
-//! the system's, and only the time that is left crosses over.
+//! The clock that deadlines are measured on: the system's, or a tokio runtime's, which tests can pause
+//! and advance. Invariant: an `Instant` of one clock is never compared with an `Instant` of the other.
+//! The public API uses the system's clock, and [`Clock::convert`] carries over only the time left.
 
 use std::time::Instant;
 
@@ -12,7 +12,7 @@ pub(crate) enum Clock {
 }
 
 impl Clock {
-    /// That of the runtime which the caller is in.
+    /// The clock of the current tokio runtime.
     #[cfg(feature = "tokio")]
     pub(crate) fn current() -> Self {
         Self::Runtime(tokio::runtime::Handle::current())
@@ -31,8 +31,8 @@ impl Clock {
         }
     }
 
-    /// When this clock will have run for the time that the system's has left until `deadline`. `None`
-    /// is too far off to count.
+    /// Converts `deadline` from the system's clock to this clock, keeping the time that is left.
+    /// Returns `None` if the result overflows an `Instant`.
     #[inline]
     pub(crate) fn convert(&self, deadline: Instant) -> Option<Instant> {
         match self {

@@ -1,18 +1,18 @@
-//! Why a call failed, and how that crosses the wire.
+//! The error of a call, and its encoding as a failure message.
 
 use std::fmt;
 use std::sync::Arc;
 
 use crate::wire::{Header, Kind, Malformed};
 
-/// A result whose error is a call's.
+/// A `Result` with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed, for a program to act on. The numbers never change, and 0 is none of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The handler said no. See [`Error::code`] and [`Error::message`].
+    /// The handler returned [`Error::application`]. See [`Error::code`] and [`Error::message`].
     Application = 1,
     /// The server has no such method.
     UnknownMethod = 2,
@@ -35,7 +35,7 @@ pub enum ErrorKind {
     InvalidInput = 10,
 }
 
-/// The kinds that a server can report. A kind's status on the wire is its place here, from 1.
+/// The kinds that a server can report. A kind's status on the wire is its index here plus 1.
 const STATUSES: [ErrorKind; 6] = [
     ErrorKind::Application,
     ErrorKind::UnknownMethod,
@@ -48,22 +48,23 @@ const STATUSES: [ErrorKind; 6] = [
 /// The failure of a call. Match on [`kind`](Self::kind), and show the text to people. It is cheap to
 /// clone.
 #[derive(Clone)]
-pub struct Error(Arc<Detail>);
+pub struct Error(Arc<ErrorInner>);
 
-struct Detail {
+struct ErrorInner {
     kind: ErrorKind,
     code: u32,
     message: String,
     transport: Option<ringway::Error>,
-    /// It tells how a call that this process made has ended, and not how one that it serves should.
-    of_own_call: bool,
+    /// The error ended a call that this process made as a client. If a handler returns such an error,
+    /// its kind does not describe the call being served; see [`Error::to_header`].
+    is_from_outgoing_call: bool,
 }
 
 impl Error {
-    /// What a handler returns to say no. The caller gets `code` and `message` as they are, unless the
-    /// message is cut to fit the connection's maximum.
+    /// The error with which a handler refuses a call. The caller gets `code` and `message` unchanged,
+    /// unless the message is truncated to fit the connection's maximum.
     pub fn application(code: u32, message: impl fmt::Display) -> Self {
-        Self(Arc::new(Detail { code, ..Detail::new(ErrorKind::Application, message) }))
+        Self(Arc::new(ErrorInner { code, ..ErrorInner::new(ErrorKind::Application, message) }))
     }
 
     /// What a handler returns for a method that it does not have.
@@ -73,12 +74,12 @@ impl Error {
 
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self(Arc::new(Detail::new(kind, message)))
+        Self(Arc::new(ErrorInner::new(kind, message)))
     }
 
     #[cold]
-    pub(crate) fn of_own_call(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self(Arc::new(Detail { of_own_call: true, ..Detail::new(kind, message) }))
+    pub(crate) fn from_outgoing_call(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self(Arc::new(ErrorInner { is_from_outgoing_call: true, ..ErrorInner::new(kind, message) }))
     }
 
     pub(crate) fn deadline() -> Self {
@@ -100,33 +101,44 @@ impl Error {
         &self.0.message
     }
 
-    /// The error of this end's connection, if one is behind this. An orderly close has none.
+    /// The error of this end's connection, if that is the cause. An orderly close has none.
     pub fn transport(&self) -> Option<&ringway::Error> {
         self.0.transport.as_ref()
     }
 
-    /// The header that reports this as the outcome of call `id`. What befell a call that the handler
-    /// made is not true of the one that it serves, so only an application's error passes through.
-    pub(crate) fn header(&self, id: u64) -> Header {
-        let passes = !self.0.of_own_call || self.kind() == ErrorKind::Application;
-        let place = STATUSES.iter().position(|&kind| passes && kind == self.kind());
-        let code = place.map_or(STATUSES.len(), |place| place + 1) as u16;
+    /// The header of the failure message that reports this error for call `id`.
+    ///
+    /// The error of a call that the handler itself made is reported as `Internal`: its `UnknownMethod`,
+    /// say, is not true of the call being served. Only an application's error passes through.
+    pub(crate) fn to_header(&self, id: u64) -> Header {
+        let keeps_kind = !self.0.is_from_outgoing_call || self.kind() == ErrorKind::Application;
+        let kind = if keeps_kind { self.kind() } else { ErrorKind::Internal };
+        // A kind with no status of its own gets the last status, which is `Internal`.
+        let index = STATUSES.iter().position(|&status| status == kind);
+        let code = index.map_or(STATUSES.len(), |index| index + 1) as u16;
         Header { kind: Kind::Failure, code, detail: self.0.code, id }
     }
 
-    /// A status from a later version counts as [`ErrorKind::Internal`].
+    /// Decodes a failure message. An unknown status, as from a later version, becomes
+    /// [`ErrorKind::Internal`].
     #[cold]
     pub(crate) fn from_wire(header: Header, text: &[u8]) -> Self {
         let kind = STATUSES.get(usize::from(header.code).wrapping_sub(1));
         let kind = kind.copied().unwrap_or(ErrorKind::Internal);
-        let detail = Detail::new(kind, String::from_utf8_lossy(text));
-        Self(Arc::new(Detail { code: header.detail, of_own_call: true, ..detail }))
+        let inner = ErrorInner::new(kind, String::from_utf8_lossy(text));
+        Self(Arc::new(ErrorInner { code: header.detail, is_from_outgoing_call: true, ..inner }))
     }
 }
 
-impl Detail {
+impl ErrorInner {
     fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, code: 0, message: message.to_string(), transport: None, of_own_call: false }
+        Self {
+            kind,
+            code: 0,
+            message: message.to_string(),
+            transport: None,
+            is_from_outgoing_call: false,
+        }
     }
 }
 
@@ -138,8 +150,8 @@ impl From<ringway::Error> for Error {
             ringway::ErrorKind::InvalidInput => ErrorKind::InvalidInput,
             _ => ErrorKind::Transport,
         };
-        let detail = Detail::new(kind, &error);
-        Self(Arc::new(Detail { transport: Some(error), ..detail }))
+        let inner = ErrorInner::new(kind, &error);
+        Self(Arc::new(ErrorInner { transport: Some(error), ..inner }))
     }
 }
 
@@ -182,18 +194,18 @@ mod tests {
         use ErrorKind::*;
         let kinds = [Application, UnknownMethod, DeadlineExceeded, Codec, TooLarge, Internal];
         for (kind, status) in kinds.into_iter().zip(1..) {
-            let header = Error::new(kind, "").header(0);
+            let header = Error::new(kind, "").to_header(0);
             assert_eq!((header.code, Error::from_wire(header, b"").kind()), (status, kind));
         }
         for code in [0, 7, u16::MAX] {
-            let header = Header { code, ..Header::bare(Kind::Failure, 0) };
+            let header = Header { code, ..Header::new(Kind::Failure, 0) };
             assert_eq!(Error::from_wire(header, b"\xff").kind(), Internal);
         }
     }
 
     #[test]
     fn a_nested_calls_failure_is_not_passed_off_as_the_outer_calls() {
-        let relay = |error: Error| Error::from_wire(error.header(0), b"");
+        let relay = |error: Error| Error::from_wire(error.to_header(0), b"");
         assert_eq!(relay(relay(Error::unknown_method(1))).kind(), ErrorKind::Internal);
         assert_eq!(relay(Error::new(ErrorKind::ShuttingDown, "")).kind(), ErrorKind::Internal);
         assert_eq!(relay(relay(Error::application(7, "no"))).code(), Some(7));

@@ -1,5 +1,5 @@
-//! What arrives: a body and perhaps an attachment, lent or owned. Invariant: a payload is made only
-//! from a message whose header has been parsed, so the header's bytes are there to skip.
+//! Received bodies and attachments, borrowed or owned. Invariant: a payload is made only from a message
+//! whose header has been parsed, so the message has `HEADER_LEN` bytes to skip.
 
 use std::fmt;
 use std::ops::Deref;
@@ -8,45 +8,45 @@ use ringway::{Message, MessageRef};
 
 use crate::wire::{HEADER_LEN, Header, Kind, Malformed};
 
-/// A received body and attachment, to keep for any time and on any thread. It dereferences to the
+/// An owned body and attachment, to keep for any time and on any thread. It dereferences to the
 /// body, which is aligned to 16 bytes.
 pub struct Payload {
     message: Message,
-    /// The attachment, if it came ahead in a message of its own.
-    ahead: Option<Box<Message>>,
+    /// The attachment, if it came before the body, in a message of its own.
+    early_attachment: Option<Box<Message>>,
 }
 
-/// A received body and attachment, lent where they landed. It dereferences to the body, which is
-/// aligned to 16 bytes.
+/// A received body and attachment, borrowed from the connection. It dereferences to the body, which
+/// is aligned to 16 bytes.
 pub struct PayloadRef<'a> {
-    message: Place<'a>,
-    ahead: Option<Box<Message>>,
+    message: MessageCow<'a>,
+    early_attachment: Option<Box<Message>>,
 }
 
-enum Place<'a> {
-    Lent(MessageRef<'a>),
+enum MessageCow<'a> {
+    Borrowed(MessageRef<'a>),
     /// A reply that came while the client waited for another. Boxed to keep the usual case small.
-    Kept(Box<Message>),
+    Owned(Box<Message>),
 }
 
-impl Place<'_> {
+impl MessageCow<'_> {
     #[inline(always)]
     fn header(&self) -> &[u8] {
         match self {
-            Self::Lent(message) => message.header(),
-            Self::Kept(message) => message.header(),
+            Self::Borrowed(message) => message.header(),
+            Self::Owned(message) => message.header(),
         }
     }
 }
 
-impl Deref for Place<'_> {
+impl Deref for MessageCow<'_> {
     type Target = [u8];
 
     #[inline(always)]
     fn deref(&self) -> &[u8] {
         match self {
-            Self::Lent(message) => message,
-            Self::Kept(message) => message,
+            Self::Borrowed(message) => message,
+            Self::Owned(message) => message,
         }
     }
 }
@@ -54,41 +54,51 @@ impl Deref for Place<'_> {
 impl Payload {
     /// The attachment alone, with no copy.
     pub fn into_attachment(self) -> Option<Message> {
-        let beside = !self.message.header().is_empty();
-        self.ahead.map(|ahead| *ahead).or(beside.then_some(self.message))
+        if let Some(attachment) = self.early_attachment {
+            return Some(*attachment);
+        }
+        let is_attachment = !self.message.header().is_empty();
+        is_attachment.then_some(self.message)
     }
 
-    pub(crate) fn lend<'a>(self) -> PayloadRef<'a> {
-        PayloadRef { message: Place::Kept(Box::new(self.message)), ahead: self.ahead }
+    pub(crate) fn into_ref<'a>(self) -> PayloadRef<'a> {
+        PayloadRef {
+            message: MessageCow::Owned(Box::new(self.message)),
+            early_attachment: self.early_attachment,
+        }
     }
 }
 
 impl PayloadRef<'_> {
-    /// Keeps it. That copies a body that came through the ring, up to 112 bytes with no allocation,
-    /// and treats a longer body or an attachment as [`ringway::Connection::recv`] does.
+    /// Makes it owned. That copies a body that came through the ring, up to 112 bytes with no
+    /// allocation, and treats a longer body or an attachment as [`ringway::Connection::recv`] does.
     #[inline]
     pub fn into_owned(self) -> Payload {
         let message = match self.message {
-            Place::Lent(message) => message.into_owned(),
-            Place::Kept(message) => *message,
+            MessageCow::Borrowed(message) => message.into_owned(),
+            MessageCow::Owned(message) => *message,
         };
-        Payload { message, ahead: self.ahead }
+        Payload { message, early_attachment: self.early_attachment }
     }
 }
 
-/// The RPC header and the body: beside the payload if that is an attachment, else in it.
+/// The RPC header and the body of a transport message. They are in its `send_shared` header if it has
+/// one, and its payload is then the attachment. Otherwise they are its payload.
 #[inline(always)]
-fn frame<'a>(beside: &'a [u8], payload: &'a [u8]) -> &'a [u8] {
-    if beside.is_empty() { payload } else { beside }
+fn header_and_body<'a>(transport_header: &'a [u8], payload: &'a [u8]) -> &'a [u8] {
+    if transport_header.is_empty() { payload } else { transport_header }
 }
 
-macro_rules! payload_calls {
+macro_rules! impl_payload {
     ($($name:literal: $payload:ty),*) => {$(
         impl $payload {
             /// The pool buffer that was sent beside the body.
             pub fn attachment(&self) -> Option<&[u8]> {
-                let beside = (!self.message.header().is_empty()).then_some(&*self.message);
-                self.ahead.as_ref().map(|ahead| &ahead[..]).or(beside)
+                if let Some(attachment) = &self.early_attachment {
+                    return Some(attachment);
+                }
+                let is_attachment = !self.message.header().is_empty();
+                is_attachment.then_some(&*self.message)
             }
         }
 
@@ -97,7 +107,7 @@ macro_rules! payload_calls {
 
             #[inline(always)]
             fn deref(&self) -> &[u8] {
-                &frame(self.message.header(), &self.message)[HEADER_LEN..]
+                &header_and_body(self.message.header(), &self.message)[HEADER_LEN..]
             }
         }
 
@@ -117,46 +127,67 @@ macro_rules! payload_calls {
     )*};
 }
 
-payload_calls!("Payload": Payload, "PayloadRef": PayloadRef<'_>);
+impl_payload!("Payload": Payload, "PayloadRef": PayloadRef<'_>);
 
-/// Parses one connection's messages, and joins an attachment that came ahead to its body.
-#[derive(Default)]
-pub(crate) struct Inbox {
-    ahead: Option<(u64, Box<Message>)>,
+/// An attachment that came in a message of its own, before the body of call `call_id`.
+struct EarlyAttachment {
+    call_id: u64,
+    message: Box<Message>,
 }
 
-impl Inbox {
+/// Turns one connection's messages into payloads, joining each [`EarlyAttachment`] to its body.
+#[derive(Default)]
+pub(crate) struct Reassembler {
+    early: Option<EarlyAttachment>,
+}
+
+impl Reassembler {
     /// Whether an attachment has come, and its body not yet.
-    pub(crate) fn is_midway(&self) -> bool {
-        self.ahead.is_some()
+    pub(crate) fn awaits_body(&self) -> bool {
+        self.early.is_some()
     }
 
     #[inline(always)]
-    pub(crate) fn header(message: &MessageRef<'_>) -> Result<Header, Malformed> {
-        Header::parse(frame(message.header(), message))
+    pub(crate) fn parse_header(message: &MessageRef<'_>) -> Result<Header, Malformed> {
+        Header::parse(header_and_body(message.header(), message))
     }
 
-    /// Takes a message of any kind but an attachment, whose header has been parsed.
+    /// The payload of `message`, whose parsed `header` has any kind but [`Kind::Attachment`].
     #[inline(always)]
-    pub(crate) fn open<'a>(&mut self, header: Header, message: MessageRef<'a>) -> PayloadRef<'a> {
-        let ahead = if self.ahead.is_some() { self.claim(header.kind, header.id) } else { None };
-        PayloadRef { message: Place::Lent(message), ahead }
+    pub(crate) fn assemble<'a>(
+        &mut self,
+        header: Header,
+        message: MessageRef<'a>,
+    ) -> PayloadRef<'a> {
+        let early_attachment =
+            if self.early.is_some() { self.take_attachment(header.kind, header.id) } else { None };
+        PayloadRef { message: MessageCow::Borrowed(message), early_attachment }
     }
 
-    /// Takes an attachment, which waits for its body.
+    /// Stores a message of [`Kind::Attachment`] until its body comes.
     #[cold]
-    pub(crate) fn keep(&mut self, id: u64, message: MessageRef<'_>) -> Result<(), Malformed> {
+    pub(crate) fn store_attachment(
+        &mut self,
+        call_id: u64,
+        message: MessageRef<'_>,
+    ) -> Result<(), Malformed> {
         if message.header().is_empty() {
             return Err(Malformed("an attachment's header without an attachment"));
         }
-        self.ahead = Some((id, Box::new(message.into_owned())));
+        self.early = Some(EarlyAttachment { call_id, message: Box::new(message.into_owned()) });
         Ok(())
     }
 
-    /// Only cancellations overtake a body, so after anything else it will not come.
+    /// Takes the stored attachment if it belongs to `call_id`. Only cancellations may come between an
+    /// attachment and its body. After any other message the body will not come, and the attachment
+    /// is dropped.
     #[cold]
-    fn claim(&mut self, kind: Kind, of: u64) -> Option<Box<Message>> {
-        let ended = |(id, _): &mut (u64, _)| kind != Kind::Cancel || *id == of;
-        self.ahead.take_if(ended).filter(|(id, _)| *id == of).map(|(_, message)| message)
+    fn take_attachment(&mut self, kind: Kind, call_id: u64) -> Option<Box<Message>> {
+        let is_same_call = self.early.as_ref()?.call_id == call_id;
+        if kind == Kind::Cancel && !is_same_call {
+            return None;
+        }
+        let early = self.early.take()?;
+        is_same_call.then_some(early.message)
     }
 }

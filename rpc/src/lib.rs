@@ -27,14 +27,17 @@
 mod client;
 mod clock;
 mod error;
-mod frame;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
 mod incoming;
 mod method;
 mod nesting;
 mod outgoing;
-mod port;
+mod send;
 mod server;
 mod shortage;
+mod sink;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 mod wire;

@@ -1,4 +1,4 @@
-//! Typed methods: bodies that serde and postcard make and read.
+//! Typed methods, whose bodies serde encodes and decodes in postcard's format.
 
 use std::cell::Cell;
 use std::fmt;
@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::nesting::{Bounded, MAX_DEPTH};
+use crate::nesting::{DepthLimited, MAX_DEPTH};
 use crate::outgoing::{Request, Response};
 
 /// A method's number, with the types of its argument `A` and its result `R`, for client and server to
@@ -82,7 +82,7 @@ impl<A, R> Method<A, R> {
     }
 
     fn encode(self, what: &str, value: &impl Serialize) -> Result<Vec<u8>> {
-        // A cache line holds most bodies, which then never grow.
+        // Most bodies fit in one cache line of 64 bytes, so the vector seldom grows.
         postcard::to_extend(value, Vec::with_capacity(64))
             .map_err(|cause| self.error("encode", what, cause))
     }
@@ -98,12 +98,13 @@ impl<A, R> Method<A, R> {
 }
 
 fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, String> {
-    let (mut codec, too_deep) = (postcard::Deserializer::from_bytes(body), Cell::new(false));
-    let value = T::deserialize(Bounded::new(&mut codec, &too_deep));
+    let mut codec = postcard::Deserializer::from_bytes(body);
+    let is_too_deep = Cell::new(false);
+    let value = T::deserialize(DepthLimited::new(&mut codec, &is_too_deep));
     match value.and_then(|value| Ok((value, codec.finalize()?))) {
         Ok((value, [])) => Ok(value),
         Ok((_, rest)) => Err(format!("{} bytes are left over", rest.len())),
-        Err(_) if too_deep.get() => Err(format!("it is nested over {MAX_DEPTH} levels deep")),
+        Err(_) if is_too_deep.get() => Err(format!("it is nested over {MAX_DEPTH} levels deep")),
         Err(cause) => Err(cause.to_string()),
     }
 }
@@ -134,7 +135,7 @@ mod tests {
     #[derive(Debug, PartialEq, Serialize, Deserialize)]
     struct Wrapper(Option<Box<Tree>>);
 
-    /// It recurses in each way that serde has.
+    /// A type that recurses in every way that serde supports.
     #[derive(Debug, PartialEq, Serialize, Deserialize)]
     enum Tree {
         Leaf(Ipv4Addr, i128, char, f32, String, ()),
@@ -149,7 +150,7 @@ mod tests {
     const TREE: Method<Tree, Tree> = Method::new(1);
 
     #[test]
-    fn nested_values_come_back_as_they_were() {
+    fn nested_values_round_trip() {
         let leaf = Tree::Leaf(Ipv4Addr::LOCALHOST, i128::MIN, 'é', 0.5, "text".into(), ());
         let tree = (0..20).fold(leaf, |tree, _| {
             let map = Tree::Map([((), Tree::Named { inside: Box::new(tree) })].into());
@@ -160,7 +161,7 @@ mod tests {
     }
 
     #[test]
-    fn a_body_that_nests_without_end_fails_and_leaves_the_stack_whole() {
+    fn endless_nesting_fails_without_overflowing_the_stack() {
         for level in [&[1][..], &[2], &[3, 1], &[4, 1], &[5, 1]] {
             let error = TREE.result(&level.repeat(1 << 20)).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Codec);

@@ -11,7 +11,7 @@ pub trait Body {
     /// How many bytes there are.
     fn size(&self) -> usize;
 
-    /// Fills all of `to`, which has [`size`](Self::size) bytes and holds leftovers.
+    /// Fills all of `to`, which has [`size`](Self::size) bytes and is not zeroed.
     fn write_to(self, to: &mut [u8]);
 }
 
@@ -60,6 +60,28 @@ impl<F> fmt::Debug for InPlace<F> {
     }
 }
 
+/// When a request's call must end.
+#[derive(Clone, Copy)]
+pub(crate) enum Deadline {
+    /// The request has no deadline of its own, so `ClientOptions::timeout` applies.
+    ClientDefault,
+    /// On the system's clock.
+    At(Instant),
+    /// The request's timeout overflows an `Instant`. It still overrides the client's default.
+    Never,
+}
+
+/// This is part of the `Debug` output of [`Request`], which shows an optional deadline.
+impl fmt::Debug for Deadline {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ClientDefault => None::<Instant>.fmt(f),
+            Self::At(deadline) => Some(Some(deadline)).fmt(f),
+            Self::Never => Some(None::<Instant>).fmt(f),
+        }
+    }
+}
+
 /// What a client asks for: a method's number and a body, and perhaps a deadline and an attachment.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -67,15 +89,14 @@ pub struct Request<B = Vec<u8>> {
     pub(crate) method: u16,
     pub(crate) body: B,
     pub(crate) attachment: Option<SharedBuf>,
-    /// The inner `None` is a time too far off to count, which still overrides the client's default.
-    pub(crate) deadline: Option<Option<Instant>>,
+    pub(crate) deadline: Deadline,
 }
 
 impl<B: Body> Request<B> {
     /// A request of raw bytes. [`Method::request`](crate::Method::request) makes a typed one.
     #[inline]
     pub fn new(method: u16, body: B) -> Self {
-        Self { method, body, attachment: None, deadline: None }
+        Self { method, body, attachment: None, deadline: Deadline::ClientDefault }
     }
 
     /// Sends a pool buffer beside the body. One from the client's own `pool()` goes with no copy, and
@@ -86,12 +107,13 @@ impl<B: Body> Request<B> {
 
     /// Fails the call if it is not answered by then, and tells the server how long it has.
     pub fn deadline(self, deadline: Instant) -> Self {
-        Self { deadline: Some(Some(deadline)), ..self }
+        Self { deadline: Deadline::At(deadline), ..self }
     }
 
     /// A [deadline](Self::deadline) this long from now.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { deadline: Some(Instant::now().checked_add(timeout)), ..self }
+        let deadline = Instant::now().checked_add(timeout).map_or(Deadline::Never, Deadline::At);
+        Self { deadline, ..self }
     }
 
     /// The method's number.
@@ -101,7 +123,8 @@ impl<B: Body> Request<B> {
 
     /// The time until its deadline, if it has one of its own.
     pub fn time_left(&self) -> Option<Duration> {
-        Some(self.deadline??.saturating_duration_since(Instant::now()))
+        let Deadline::At(deadline) = self.deadline else { return None };
+        Some(deadline.saturating_duration_since(Instant::now()))
     }
 }
 
@@ -134,7 +157,7 @@ impl<B: Body> From<B> for Response<B> {
     }
 }
 
-macro_rules! parts {
+macro_rules! impl_accessors {
     ($($message:ident),*) => {$(
         impl<B: Body> $message<B> {
             /// The body.
@@ -150,4 +173,4 @@ macro_rules! parts {
     )*};
 }
 
-parts!(Request, Response);
+impl_accessors!(Request, Response);

@@ -1,25 +1,25 @@
-//! Shortages that the transport reports without ending the connection.
+//! Retrying after a shortage of file descriptors or memory, which does not end the connection.
 
 use std::time::Duration;
 
-use ringway::ErrorKind::{LockedMemory, PoolExhausted, ResourceLimit};
+use ringway::ErrorKind::ResourceLimit;
 
 use crate::error::Error;
-use crate::port::Port;
+use crate::sink::MessageSink;
 
-/// Nothing announces a free descriptor or free memory, so what lacked one is tried again after this
-/// time. It is short beside a call's usual deadline, and long beside the attempt.
-pub(crate) const RETRY: Duration = Duration::from_millis(10);
+/// No event announces a free file descriptor or free memory, so an operation that lacked one is tried
+/// again after this time. It is short compared with a usual deadline, and long compared with an attempt.
+pub(crate) const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
-/// Whether a `try_` send was refused for memory that may come back.
-pub(crate) fn lacks_memory(error: &ringway::Error) -> bool {
-    matches!(error.kind(), PoolExhausted | LockedMemory)
-}
-
-/// Whether the receive that gave `error` has consumed nothing, and can be tried again. `out` is the
-/// same connection's sending half, which repeats the error if the connection has ended with it.
+/// Whether the receive that returned `error` consumed nothing, and can be tried again. `sink` is the
+/// sending half of the same connection.
 #[cold]
-pub(crate) fn can_retry_receive(error: &Error, out: &mut impl Port) -> bool {
-    error.transport().is_some_and(|cause| cause.kind() == ResourceLimit)
-        && !out.try_reserve(0).is_err_and(|cause| cause.kind() == ResourceLimit)
+pub(crate) fn can_retry_receive(error: &Error, sink: &mut impl MessageSink) -> bool {
+    let is_shortage = |cause: &ringway::Error| cause.kind() == ResourceLimit;
+    if !error.transport().is_some_and(is_shortage) {
+        return false;
+    }
+    // If the shortage has ended the connection, the sending half returns the same error.
+    let has_ended = sink.try_reserve(0).is_err_and(|cause| is_shortage(&cause));
+    !has_ended
 }

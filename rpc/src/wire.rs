@@ -1,14 +1,31 @@
-//! The 16 bytes that open every message. Invariant: [`Header::parse`] accepts exactly what
-//! [`Header::encode`] can make, so a header has one meaning and one spelling.
+//! The 16-byte header that starts every RPC message. Invariant: [`Header::parse`] accepts exactly the
+//! bytes that [`Header::encode`] can produce, so each header has one encoding.
 
 use std::time::Duration;
 
-/// As long as the transport's alignment, so that a body is aligned as its message is.
+use bytemuck::{Pod, Zeroable};
+
+/// Equal to the transport's message alignment, so that a body is aligned as its message is.
 pub(crate) const HEADER_LEN: usize = 16;
 
+/// The first byte of every header; see "Wire format" in docs/rpc.md.
 const VERSION: u8 = 1;
 
-/// What a message is.
+/// A header as it lies on the wire, not yet validated. Integers are little-endian. It has no spare
+/// bytes, but a field that a kind does not use must be 0.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct WireHeader {
+    version: u8,
+    kind: u8,
+    code: u16,
+    detail: u32,
+    id: u64,
+}
+
+const _: () = assert!(size_of::<WireHeader>() == HEADER_LEN);
+
+/// The kind of a message. The discriminant is its value on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Call = 1,
@@ -16,12 +33,14 @@ pub(crate) enum Kind {
     Cancel = 3,
     Reply = 4,
     Failure = 5,
-    /// The server is shutting down, and wants no more calls.
+    /// The server is shutting down, and asks the client to send no more calls.
     Closing = 6,
-    /// The attachment of a later message with the same id, whose body is too long to go beside it.
+    /// The attachment of a later message with the same id, whose body is too long to be sent as the
+    /// header of a `send_shared`.
     Attachment = 7,
 }
 
+/// A valid header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Header {
     pub(crate) kind: Kind,
@@ -32,55 +51,58 @@ pub(crate) struct Header {
     pub(crate) id: u64,
 }
 
-/// Why a message is not ours. It completes "the peer sent ...".
+/// Why a message is not valid RPC. The text completes "the peer sent ...".
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Malformed(pub(crate) &'static str);
 
 impl Header {
+    /// A header whose `code` and `detail` are 0.
     #[inline]
-    pub(crate) fn bare(kind: Kind, id: u64) -> Self {
+    pub(crate) fn new(kind: Kind, id: u64) -> Self {
         Self { kind, code: 0, detail: 0, id }
     }
 
     #[inline]
     pub(crate) fn encode(self) -> [u8; HEADER_LEN] {
-        let first = u64::from(VERSION)
-            | (self.kind as u64) << 8
-            | u64::from(self.code) << 16
-            | u64::from(self.detail) << 32;
-        let mut bytes = [0; HEADER_LEN];
-        bytes[..8].copy_from_slice(&first.to_le_bytes());
-        bytes[8..].copy_from_slice(&self.id.to_le_bytes());
-        bytes
+        bytemuck::cast(WireHeader {
+            version: VERSION,
+            kind: self.kind as u8,
+            code: self.code.to_le(),
+            detail: self.detail.to_le(),
+            id: self.id.to_le(),
+        })
     }
 
-    /// Reads the header at the start of `message`, each byte once.
+    /// Parses the header at the start of `message`. It reads each byte once.
     #[inline(always)]
     pub(crate) fn parse(message: &[u8]) -> Result<Self, Malformed> {
-        let ([first, id, ..], _) = message.as_chunks() else {
+        let Some(bytes) = message.first_chunk::<HEADER_LEN>() else {
             return Err(Malformed("a message shorter than an RPC header"));
         };
-        let (first, id) = (u64::from_le_bytes(*first), u64::from_le_bytes(*id));
-        if first as u8 != VERSION {
+        let wire: WireHeader = bytemuck::cast(*bytes);
+        if wire.version != VERSION {
             return Err(Malformed("a header that is not of ringway-rpc's version 1"));
         }
-        let (code, detail) = ((first >> 16) as u16, (first >> 32) as u32);
-        let (plain, empty) = (code == 0 && detail == 0, message.len() == HEADER_LEN);
-        let kind = match (first >> 8) as u8 {
+        let code = u16::from_le(wire.code);
+        let detail = u32::from_le(wire.detail);
+        let id = u64::from_le(wire.id);
+        let has_fields = code != 0 || detail != 0;
+        let has_body = message.len() != HEADER_LEN;
+        let kind = match wire.kind {
             1 => Kind::Call,
             2 => Kind::OneWay,
-            3 if plain && empty => Kind::Cancel,
-            4 if plain => Kind::Reply,
+            3 if !has_fields && !has_body => Kind::Cancel,
+            4 if !has_fields => Kind::Reply,
             5 => Kind::Failure,
-            6 if plain && empty && id == 0 => Kind::Closing,
-            7 if plain && empty => Kind::Attachment,
+            6 if !has_fields && !has_body && id == 0 => Kind::Closing,
+            7 if !has_fields && !has_body => Kind::Attachment,
             _ => return Err(Malformed("a header of an unknown kind, or with stray fields")),
         };
         Ok(Self { kind, code, detail, id })
     }
 
-    /// States the time that a call has left. Over 71 minutes do not fit, and are left to the client,
-    /// which cancels the call when they are over.
+    /// Stores the time that a call has left, rounded up to a microsecond. Over 71 minutes do not fit
+    /// and are stored as no limit; the client then cancels the call at its deadline.
     pub(crate) fn set_timeout(&mut self, left: Duration) {
         self.detail = u32::try_from(left.as_nanos().div_ceil(1000).max(1)).unwrap_or(0);
     }
@@ -101,10 +123,10 @@ mod tests {
         let golden = [
             (Header { kind: Kind::Call, code: 0x1234, detail: 1_000_000, id }, "0101341240420f00"),
             (Header { kind: Kind::OneWay, code: 7, detail: 0, id }, "0102070000000000"),
-            (Header::bare(Kind::Cancel, id), "0103000000000000"),
-            (Header::bare(Kind::Reply, id), "0104000000000000"),
+            (Header::new(Kind::Cancel, id), "0103000000000000"),
+            (Header::new(Kind::Reply, id), "0104000000000000"),
             (Header { kind: Kind::Failure, code: 1, detail: 404, id }, "0105010094010000"),
-            (Header::bare(Kind::Attachment, id), "0107000000000000"),
+            (Header::new(Kind::Attachment, id), "0107000000000000"),
         ];
         for (header, start) in golden {
             let hex: String = header.encode().iter().map(|byte| format!("{byte:02x}")).collect();
@@ -112,7 +134,7 @@ mod tests {
             assert_eq!(Header::parse(&header.encode()), Ok(header));
         }
         assert_eq!(
-            Header::bare(Kind::Closing, 0).encode(),
+            Header::new(Kind::Closing, 0).encode(),
             *b"\x01\x06\0\0\0\0\0\0\0\0\0\0\0\0\0\0"
         );
     }
@@ -126,7 +148,8 @@ mod tests {
             let zeros = random.u8(..);
             let mut byte = |_| if random.u8(..) < zeros { 0 } else { random.u8(..) };
             let mut bytes: Vec<u8> = (0..20).map(&mut byte).collect();
-            (bytes[0], bytes[1]) = (random.u8(..3), random.u8(..10));
+            bytes[0] = random.u8(..3);
+            bytes[1] = random.u8(..10);
             bytes.truncate(random.usize(13..20));
             if let Ok(header) = Header::parse(&bytes) {
                 assert_eq!(header.encode(), bytes[..HEADER_LEN]);
@@ -139,7 +162,7 @@ mod tests {
     #[test]
     fn a_time_limit_is_rounded_up_and_never_wraps() {
         let sent = |left| {
-            let mut header = Header::bare(Kind::Call, 0);
+            let mut header = Header::new(Kind::Call, 0);
             header.set_timeout(left);
             header.timeout()
         };

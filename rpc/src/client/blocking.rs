@@ -1,4 +1,4 @@
-//! The blocking, pipelining client. It has no thread: calls move on only inside its methods.
+//! The blocking, pipelining client. It has no thread: calls make progress only inside its methods.
 
 use std::fmt;
 
@@ -6,16 +6,16 @@ use ringway::{Batch, Connection, Info, Pool, Stats};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::calls::Calls;
-use super::line::Line;
+use super::driver::{BlockingDriver, Mode};
 use super::options::ClientOptions;
-use super::table::{CallId, Stage};
+use super::session::ClientSession;
+use super::table::{CallId, CallState};
 use crate::clock::Clock;
 use crate::error::Result;
-use crate::frame::Limits;
 use crate::incoming::{Payload, PayloadRef};
 use crate::method::Method;
 use crate::outgoing::{Body, Request};
+use crate::send::Limits;
 use crate::wire::Kind;
 
 /// Makes calls on one connection from one thread: one at a time with [`call`](Self::call), or many at
@@ -38,8 +38,8 @@ use crate::wire::Kind;
 /// # Ok::<(), ringway_rpc::Error>(())
 /// ```
 pub struct Client {
-    line: Line,
-    calls: Calls,
+    driver: BlockingDriver,
+    session: ClientSession,
 }
 
 impl Client {
@@ -59,11 +59,12 @@ impl Client {
     pub fn connect_with(address: impl AsRef<str>, options: &ClientOptions) -> Result<Self> {
         options.check()?;
         let conn = Connection::connect_with(&address, &options.config)?;
-        let calls = Calls::new(options, Limits::of(conn.info()), Clock::System);
-        Ok(Self { line: Line::new(conn, options.config.clone(), address.as_ref().into()), calls })
+        let session = ClientSession::new(options, Limits::of(conn.info()), Clock::System);
+        let driver = BlockingDriver::new(conn, options.config.clone(), address.as_ref().into());
+        Ok(Self { driver, session })
     }
 
-    /// Makes a call, and blocks for its reply, which is kept as [`PayloadRef::into_owned`] says.
+    /// Makes a call, and blocks for its reply. [`PayloadRef::into_owned`] says what is copied.
     ///
     /// # Errors
     /// See [`ErrorKind`](crate::ErrorKind). Only `Transport`, `Protocol` and `ShuttingDown` can concern
@@ -74,7 +75,7 @@ impl Client {
         self.wait(id)
     }
 
-    /// Like [`call`](Self::call), but lends the reply to `read` where it landed, with no copy.
+    /// Like [`call`](Self::call), but `read` borrows the reply from the connection, with no copy.
     ///
     /// # Errors
     /// As for `call`.
@@ -85,7 +86,10 @@ impl Client {
         read: impl FnOnce(PayloadRef<'_>) -> T,
     ) -> Result<T> {
         let id = self.start(request);
-        self.wait_with(id, read).or_else(|read| self.take(id).map(|kept| read(kept.lend())))
+        match self.wait_with(id, read) {
+            Ok(value) => Ok(value),
+            Err(read) => self.take_reply(id).map(|reply| read(reply.into_ref())),
+        }
     }
 
     /// Calls a typed method, and blocks for its result.
@@ -106,94 +110,103 @@ impl Client {
     /// # Errors
     /// As for [`call`](Self::call), but none that the server would report.
     pub fn notify(&mut self, request: Request<impl Body>) -> Result<()> {
-        let id = self.open(Kind::OneWay, request);
-        while self.calls.table.stage(id) == Stage::Waiting {
-            self.line.turn(&mut self.calls, true, |_| false, |_, _| ());
+        let id = self.start_call(Kind::OneWay, request);
+        while self.session.table.state(id) == CallState::Queued {
+            // No reply is wanted here, so those that come are stored in the table.
+            self.driver.turn(&mut self.session, Mode::Blocking, |_| false, |_, _| ());
         }
-        self.calls.table.take(id).map(drop)
+        self.session.table.take(id).map(drop)
     }
 
     /// Starts a call, and never blocks. Its outcome, also a failure to send it, comes exactly once,
     /// from [`wait`](Self::wait) or [`drain`](Self::drain), unless it is [cancelled](Self::cancel).
     #[inline]
     pub fn start(&mut self, request: Request<impl Body>) -> CallId {
-        self.open(Kind::Call, request)
+        self.start_call(Kind::Call, request)
     }
 
     #[inline(always)]
-    fn open(&mut self, kind: Kind, request: Request<impl Body>) -> CallId {
-        let mut out = self.line.conn.as_mut().map(Connection::batch);
-        self.calls.start(out.as_mut(), kind, request)
+    fn start_call(&mut self, kind: Kind, request: Request<impl Body>) -> CallId {
+        let mut sink = self.driver.conn.as_mut().map(Connection::batch);
+        self.session.start(sink.as_mut(), kind, request)
     }
 
     /// Starts many calls with one doorbell, which rings when the batch is dropped.
     #[inline]
     pub fn batch(&mut self) -> CallBatch<'_> {
-        CallBatch { out: self.line.conn.as_mut().map(Connection::batch), calls: &mut self.calls }
+        CallBatch {
+            sink: self.driver.conn.as_mut().map(Connection::batch),
+            session: &mut self.session,
+        }
     }
 
-    /// Blocks until a call has ended. Replies to other calls are kept meanwhile.
+    /// Blocks until a call has ended. Replies to other calls are stored meanwhile.
     ///
     /// # Errors
     /// As for [`call`](Self::call), and [`InvalidInput`](crate::ErrorKind::InvalidInput) if the call is
     /// not open.
     #[inline]
     pub fn wait(&mut self, id: CallId) -> Result<Payload> {
-        self.wait_with(id, |reply| reply.into_owned()).or_else(|_| self.take(id))
+        self.wait_with(id, |reply| reply.into_owned()).or_else(|_| self.take_reply(id))
     }
 
-    /// Gives `read` back if the call's outcome is in the table.
+    /// Blocks until call `id` is no longer pending. If its reply arrives meanwhile, `read` borrows the
+    /// reply. Otherwise `read` is returned unused, and [`take_reply`](Self::take_reply) has the outcome.
     #[inline(always)]
     fn wait_with<T, F: FnOnce(PayloadRef<'_>) -> T>(
         &mut self,
         id: CallId,
         read: F,
     ) -> Result<T, F> {
-        let (mut read, mut outcome) = (Some(read), None);
-        while matches!(self.calls.table.stage(id), Stage::Waiting | Stage::Sent) {
-            let deliver = |_, reply: PayloadRef<'_>| outcome = read.take().map(|read| read(reply));
-            self.line.turn(&mut self.calls, true, |of| of == id, deliver);
+        let mut read = Some(read);
+        let mut value = None;
+        while self.session.table.is_pending(id) {
+            let deliver = |_, reply: PayloadRef<'_>| value = read.take().map(|read| read(reply));
+            self.driver.turn(&mut self.session, Mode::Blocking, |replied| replied == id, deliver);
         }
-        self.pump();
-        outcome.ok_or_else(|| read.expect("not called yet"))
+        self.send_backlog();
+        value.ok_or_else(|| read.expect("not called yet"))
     }
 
-    fn take(&mut self, id: CallId) -> Result<Payload> {
-        Ok(self.calls.table.take(id)?.expect("a one-way call's id is never shown"))
+    /// Removes an ended call from the table, and returns its stored outcome.
+    fn take_reply(&mut self, id: CallId) -> Result<Payload> {
+        Ok(self.session.table.take(id)?.expect("a one-way call's id is never shown"))
     }
 
-    /// Blocks until some call has ended, and then lends `each` the outcome of every one that has, with
+    /// Blocks until some call has ended, and then passes `each` the outcome of every ended call, with
     /// no copy. It returns how many, which is 0 only if no call is open.
     #[inline]
     pub fn drain(&mut self, each: impl FnMut(CallId, Result<PayloadRef<'_>>)) -> usize {
-        self.collect(true, each)
+        self.drain_with(Mode::Blocking, each)
     }
 
     /// Like [`drain`](Self::drain), but never blocks.
     pub fn try_drain(&mut self, each: impl FnMut(CallId, Result<PayloadRef<'_>>)) -> usize {
-        self.collect(false, each)
+        self.drain_with(Mode::NonBlocking, each)
     }
 
     #[inline]
-    fn collect(
+    fn drain_with(
         &mut self,
-        wait: bool,
+        mode: Mode,
         mut each: impl FnMut(CallId, Result<PayloadRef<'_>>),
     ) -> usize {
-        let (mut count, mut more) = (0, true);
+        let mut count = 0;
+        let mut may_have_messages = true;
         loop {
-            while let Some(id) = self.calls.table.first_ended() {
+            while let Some(id) = self.session.table.first_ended() {
                 count += 1;
-                each(id, self.take(id).map(Payload::lend));
+                each(id, self.take_reply(id).map(Payload::into_ref));
             }
-            let wait = wait && count == 0;
-            if self.calls.table.open == 0 || !(more || wait) {
-                self.pump();
+            // Only the first outcome is waited for.
+            let mode = if count == 0 { mode } else { Mode::NonBlocking };
+            if self.session.table.open == 0 || (!may_have_messages && mode == Mode::NonBlocking) {
+                self.send_backlog();
                 return count;
             }
-            more = self.line.turn(
-                &mut self.calls,
-                wait,
+            may_have_messages = self.driver.turn(
+                &mut self.session,
+                mode,
                 |_| true,
                 #[inline(always)]
                 |id, reply| {
@@ -204,49 +217,50 @@ impl Client {
         }
     }
 
-    /// Gives up a call, and never blocks. If the call was sent the server is told, though it may have
+    /// Cancels a call, and never blocks. If the call was sent the server is told, though it may have
     /// run already. Returns false if the call is not open.
     pub fn cancel(&mut self, id: CallId) -> bool {
-        let was_open = self.calls.table.cancel(id);
-        self.pump();
+        let was_open = self.session.table.cancel(id);
+        self.send_backlog();
         was_open
     }
 
-    /// So that what has become free to go does not wait for the application's next method.
+    /// Sends the queued calls and cancellations that can go now. Methods end with this, since the
+    /// client has no thread, and the backlog would otherwise wait for the application's next call.
     #[inline]
-    fn pump(&mut self) {
-        if self.calls.has_backlog()
-            && let Some(conn) = &mut self.line.conn
+    fn send_backlog(&mut self) {
+        if self.session.has_backlog()
+            && let Some(conn) = &mut self.driver.conn
         {
-            self.calls.pump(&mut conn.batch());
+            self.session.send_backlog(&mut conn.batch());
         }
     }
 
     /// How many calls have been started, and neither collected nor cancelled.
     #[inline]
     pub fn open_calls(&self) -> usize {
-        self.calls.table.open
+        self.session.table.open
     }
 
     /// The pool to take attachments from. A reconnect brings a new one, unless
     /// [`Config::pool`](ringway::Config::pool) is set.
     pub fn pool(&self) -> &Pool {
-        &self.line.pool
+        &self.driver.pool
     }
 
     /// Whether it has a connection, as far as it knows.
     pub fn is_connected(&self) -> bool {
-        self.line.conn.is_some()
+        self.driver.conn.is_some()
     }
 
     /// What the connection's two ends agreed on, while it has one.
     pub fn info(&self) -> Option<Info> {
-        self.line.conn.as_ref().map(|conn| conn.info().clone())
+        self.driver.conn.as_ref().map(|conn| conn.info().clone())
     }
 
     /// The connection's counters, while it has one.
     pub fn stats(&self) -> Option<Stats> {
-        self.line.conn.as_ref().map(Connection::stats)
+        self.driver.conn.as_ref().map(Connection::stats)
     }
 
     /// Cancels the calls that are open, and blocks until the server can read all one-way calls.
@@ -254,28 +268,31 @@ impl Client {
     /// # Errors
     /// As for [`Connection::close`].
     pub fn close(self) -> Result<()> {
-        self.line.process.check()?;
-        Ok(self.line.conn.map_or(Ok(()), Connection::close)?)
+        self.driver.fork_guard.check()?;
+        if let Some(conn) = self.driver.conn {
+            conn.close()?;
+        }
+        Ok(())
     }
 }
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Client").field(&self.line.address).finish()
+        f.debug_tuple("Client").field(&self.driver.address).finish()
     }
 }
 
 /// Calls that share one doorbell; from [`Client::batch`].
 pub struct CallBatch<'a> {
-    out: Option<Batch<'a>>,
-    calls: &'a mut Calls,
+    sink: Option<Batch<'a>>,
+    session: &'a mut ClientSession,
 }
 
 impl CallBatch<'_> {
     /// Like [`Client::start`], but the call may stay unsent until the batch is dropped.
     #[inline]
     pub fn start(&mut self, request: Request<impl Body>) -> CallId {
-        self.calls.start(self.out.as_mut(), Kind::Call, request)
+        self.session.start(self.sink.as_mut(), Kind::Call, request)
     }
 }
 

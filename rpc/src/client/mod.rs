@@ -1,11 +1,11 @@
-//! Making calls. `table` and `calls` hold the protocol, and the async client shares them.
+//! Making calls. `session` and `table` hold the client's protocol, which the async client shares.
 
 mod blocking;
-pub(crate) mod calls;
-mod line;
+mod driver;
 mod options;
+pub(crate) mod session;
 pub(crate) mod table;
-mod timed_port;
+mod timed_sink;
 
 pub use blocking::{CallBatch, Client};
 pub use options::{Backoff, ClientOptions};

@@ -1,4 +1,4 @@
-//! A client's settings, and the pace of its attempts to reconnect.
+//! A client's settings, and the schedule of its attempts to reconnect.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
@@ -41,26 +41,32 @@ impl ClientOptions {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// Has a call that finds the connection gone connect again, and wait for that. Calls that were
-    /// pending when it went still fail: none is ever sent twice. By default a client stays down.
+    /// Makes a call that finds the connection gone reconnect, and wait for the new connection. Calls
+    /// that were pending when the old one ended still fail: none is ever sent twice. By default a
+    /// client stays disconnected.
     pub fn reconnect(self, backoff: Backoff) -> Self {
         Self { backoff: Some(backoff), ..self }
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        let fault = match self.backoff {
-            _ if self.window == 0 => "ClientOptions::window must be at least 1",
-            Some(Backoff { attempts: 0, .. }) => "Backoff::attempts must be at least 1",
-            Some(Backoff { first, longest, .. }) if first > longest || longest > LONGEST_PAUSE => {
-                "a Backoff's first pause must be at most its longest, and that at most a day"
-            }
-            _ => return Ok(()),
-        };
-        Err(Error::new(ErrorKind::InvalidInput, fault))
+        let invalid = |text| Err(Error::new(ErrorKind::InvalidInput, text));
+        if self.window == 0 {
+            return invalid("ClientOptions::window must be at least 1");
+        }
+        let Some(backoff) = self.backoff else { return Ok(()) };
+        if backoff.attempts == 0 {
+            return invalid("Backoff::attempts must be at least 1");
+        }
+        if backoff.first > backoff.longest || backoff.longest > LONGEST_PAUSE {
+            return invalid(
+                "a Backoff's first pause must be at most its longest, and that at most a day",
+            );
+        }
+        Ok(())
     }
 }
 
-/// Far beyond any use, and safe to add to the clock.
+/// The limit on a back-off's pauses: a day is far beyond any use, and cannot overflow an `Instant`.
 const LONGEST_PAUSE: Duration = Duration::from_secs(24 * 3600);
 
 /// How a client reconnects: at once, and then after pauses that double. Each is shortened by up to
@@ -95,28 +101,30 @@ impl Backoff {
 }
 
 /// Where a client is in its back-off.
-pub(crate) struct Redial {
+pub(crate) struct ReconnectSchedule {
     backoff: Backoff,
     failures: u32,
-    /// The next attempt is not before this.
-    pub(crate) at: Instant,
+    /// The earliest time for the next attempt.
+    pub(crate) next_attempt: Instant,
 }
 
-impl Redial {
+impl ReconnectSchedule {
     pub(crate) fn new(backoff: Backoff, now: Instant) -> Self {
-        Self { backoff, failures: 0, at: now }
+        Self { backoff, failures: 0, next_attempt: now }
     }
 
     pub(crate) fn reset(&mut self) {
         self.failures = 0;
     }
 
-    /// Plans the next attempt. Returns false if it is time to give up.
-    pub(crate) fn fail(&mut self, now: Instant) -> bool {
+    /// Records a failed attempt, and schedules the next. Returns false if that was the last attempt
+    /// allowed; the count then starts over.
+    pub(crate) fn record_failure(&mut self, now: Instant) -> bool {
         let Backoff { first, longest, attempts } = self.backoff;
         let pause = first.saturating_mul(2u32.saturating_pow(self.failures)).min(longest);
-        let chance = RandomState::new().hash_one(()) as f64 / u64::MAX as f64;
-        self.at = now + pause.mul_f64(1.0 - chance / 2.0);
+        // Each `RandomState` has new keys, so this is a random number from 0 to 1.
+        let jitter = RandomState::new().hash_one(()) as f64 / u64::MAX as f64;
+        self.next_attempt = now + pause.mul_f64(1.0 - jitter / 2.0);
         self.failures = (self.failures + 1) % attempts;
         self.failures != 0
     }
@@ -128,13 +136,15 @@ mod tests {
 
     #[test]
     fn pauses_double_up_to_the_longest_and_start_over_after_giving_up() {
-        let (now, ms) = (Instant::now(), Duration::from_millis);
-        let mut redial = Redial::new(Backoff::default().pauses(ms(10), ms(50)).attempts(5), now);
-        for (most, goes_on) in
+        let now = Instant::now();
+        let ms = Duration::from_millis;
+        let mut schedule =
+            ReconnectSchedule::new(Backoff::default().pauses(ms(10), ms(50)).attempts(5), now);
+        for (most, may_retry) in
             [(10, true), (20, true), (40, true), (50, true), (50, false), (10, true)]
         {
-            assert_eq!(redial.fail(now), goes_on);
-            assert!((ms(most / 2)..=ms(most)).contains(&(redial.at - now)));
+            assert_eq!(schedule.record_failure(now), may_retry);
+            assert!((ms(most / 2)..=ms(most)).contains(&(schedule.next_attempt - now)));
         }
     }
 }

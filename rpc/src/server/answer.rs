@@ -1,68 +1,45 @@
-//! Answering a call: in its turn, or later from any thread. Invariant: a call gets one answer, since
-//! each way to give it consumes the means, and letting go of the means gives a failure.
+//! Answering a call: from its handler, or later from any thread. Invariant: a call gets exactly one
+//! answer, since every method that answers consumes the [`Answer`] or the [`Responder`], and dropping
+//! either one unused fails the call.
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use ringway::ForkGuard;
 
-use super::call::CallRef;
-use super::caller::{Caller, Finished};
-use super::router::Router;
-use super::session::{Cancel, Fate};
+use super::caller::{Caller, FinishedCall};
+use super::session::{Cancel, HandlerOutcome};
 use crate::error::{Error, Result};
-use crate::frame::{message_len, send_in_place};
 use crate::outgoing::{Body, Response};
-use crate::port::{Port, Refusal};
+use crate::send::{message_len, send_in_place};
+use crate::sink::{MessageSink, SendError};
 use crate::wire::{Header, Kind};
 
-/// Takes a finished call to the thread that serves its connection.
-pub(super) type Post = Arc<dyn Fn(Finished) + Send + Sync>;
+/// Passes a finished call to the reactor thread that serves its connection, and notifies that thread.
+pub(super) type FinishedSender = Arc<dyn Fn(FinishedCall) + Send + Sync>;
 
-/// Set when a call is cancelled. It publishes nothing else, so it needs no ordering.
+/// Set by the session when a deferred call is cancelled, and read by its [`Responder`]. The flag
+/// publishes no other data, so both use `Relaxed`.
 #[derive(Clone, Default)]
-pub(super) struct Flag(Arc<AtomicBool>);
+pub(super) struct CancelFlag(Arc<AtomicBool>);
 
-impl Cancel for Flag {
+impl Cancel for CancelFlag {
     fn cancel(self) {
         self.0.store(true, Relaxed);
     }
 }
 
-/// Runs a call's handler.
-#[inline(always)]
-pub(super) fn dispatch(
-    router: &Router,
-    post: &Post,
-    call: CallRef<'_>,
-    to: &Caller,
-    out: &mut impl Port,
-    fate: &mut Option<Fate<Flag>>,
-) {
-    let (method, deadline) = (call.method, call.deadline);
-    let outcome = catch_unwind(AssertUnwindSafe(|| {
-        router.0.find(method)?(call, Answer { to, deadline, out, post, fate })
-    }));
-    if fate.is_none() {
-        *fate = Some(Fate::Finished(match outcome {
-            Ok(Ok(())) => to.unanswered(),
-            Ok(Err(error)) => to.fail(&error),
-            Err(_) => to.panicked(),
-        }));
-    }
-}
-
-/// The means to answer one call. If the handler returns without using it, the caller gets the handler's
+/// The handle that answers one call. If the handler returns without using it, the caller gets the handler's
 /// error, or else [`Internal`](crate::ErrorKind::Internal). Answers to one-way calls are discarded.
 pub struct Answer<'a> {
-    to: &'a Caller,
-    deadline: Option<Instant>,
-    out: &'a mut dyn Port,
-    post: &'a Post,
-    fate: &'a mut Option<Fate<Flag>>,
+    pub(super) caller: &'a Caller,
+    pub(super) deadline: Option<Instant>,
+    pub(super) sink: &'a mut dyn MessageSink,
+    pub(super) finished_tx: &'a FinishedSender,
+    /// Set by the method that consumes this.
+    pub(super) outcome: &'a mut Option<HandlerOutcome<CancelFlag>>,
 }
 
 impl Answer<'_> {
@@ -78,60 +55,64 @@ impl Answer<'_> {
     pub fn send<B: Body>(self, response: impl Into<Response<B>>) -> Result<()> {
         let response = response.into();
         if response.attachment.is_none()
-            && !self.to.one_way
-            && let Ok(slot) = self.out.try_reserve(message_len(&response.body))
+            && !self.caller.is_one_way
+            && let Ok(slot) = self.sink.try_reserve(message_len(&response.body))
         {
-            let header = Header::bare(Kind::Reply, self.to.id);
+            let header = Header::new(Kind::Reply, self.caller.id);
             if let Err(error) = send_in_place(slot, header, response.body) {
-                return fail_unsent(self.to, self.fate, error);
+                return fail_unsent(self.caller, self.outcome, error);
             }
-            *self.fate = Some(Fate::Sent);
+            *self.outcome = Some(HandlerOutcome::Sent);
             return Ok(());
         }
-        let (finished, result) = self.to.reply(response);
-        *self.fate = Some(Fate::Finished(finished));
+        let (finished, result) = self.caller.reply(response);
+        *self.outcome = Some(HandlerOutcome::Finished(finished));
         result
     }
 
     /// Leaves the call to be answered later, from any thread.
     #[must_use = "dropping a responder fails its call"]
     pub fn defer(self) -> Responder {
-        let cancelled = Flag::default();
-        *self.fate = Some(Fate::Pending(cancelled.clone()));
+        let cancel_flag = CancelFlag::default();
+        *self.outcome = Some(HandlerOutcome::Pending(cancel_flag.clone()));
         Responder {
-            to: *self.to,
+            caller: *self.caller,
             deadline: self.deadline,
-            cancelled,
-            post: Some(self.post.clone()),
-            process: ForkGuard::new(),
+            cancel_flag,
+            finished_tx: Some(self.finished_tx.clone()),
+            fork_guard: ForkGuard::new(),
         }
     }
 
     /// Ends the caller's connection at once, which fails every call that it has pending.
     pub fn abort_connection(self) {
-        *self.fate = Some(Fate::Abort);
+        *self.outcome = Some(HandlerOutcome::Abort);
     }
 }
 
-/// Fails a call whose reply was built in the connection, which then refused it.
+/// Fails a call whose reply was built in the connection, and whose send then failed with `cause`.
 #[cold]
-fn fail_unsent(to: &Caller, fate: &mut Option<Fate<Flag>>, cause: ringway::Error) -> Result<()> {
+fn fail_unsent(
+    caller: &Caller,
+    outcome: &mut Option<HandlerOutcome<CancelFlag>>,
+    cause: ringway::Error,
+) -> Result<()> {
     let error = Error::from(cause.clone());
-    *fate = Some(Fate::Finished(to.fail(&error)));
-    match Refusal::from(cause) {
-        // As with any reply to a client that has left.
-        Refusal::Ended(_) => Ok(()),
+    *outcome = Some(HandlerOutcome::Finished(caller.fail(&error)));
+    match SendError::from(cause) {
+        // A reply to a client that has left is never the handler's error.
+        SendError::Disconnected(_) => Ok(()),
         _ => Err(error),
     }
 }
 
 impl fmt::Debug for Answer<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Answer").field(&self.to.id).finish()
+        f.debug_tuple("Answer").field(&self.caller.id).finish()
     }
 }
 
-/// The means to answer one call later, from any thread; from [`Answer::defer`]. No method blocks.
+/// The handle that answers one call later, from any thread; from [`Answer::defer`]. No method blocks.
 /// Dropping it, as a panic does, fails the call with [`Internal`](crate::ErrorKind::Internal).
 ///
 /// ```
@@ -148,20 +129,20 @@ impl fmt::Debug for Answer<'_> {
 /// # Ok::<(), ringway_rpc::Error>(())
 /// ```
 pub struct Responder {
-    to: Caller,
+    caller: Caller,
     deadline: Option<Instant>,
-    cancelled: Flag,
+    cancel_flag: CancelFlag,
     /// `None` once the call is answered.
-    post: Option<Post>,
-    process: ForkGuard,
+    finished_tx: Option<FinishedSender>,
+    fork_guard: ForkGuard,
 }
 
 impl Responder {
     /// Whether the answer is no longer wanted: the client has cancelled or is gone, or the deadline has
     /// passed. For a one-way call only the deadline counts. In a forked child it is always true.
     pub fn is_cancelled(&self) -> bool {
-        self.process.check().is_err()
-            || self.cancelled.0.load(Relaxed)
+        self.fork_guard.check().is_err()
+            || self.cancel_flag.0.load(Relaxed)
             || self.deadline.is_some_and(|at| at <= Instant::now())
     }
 
@@ -172,36 +153,40 @@ impl Responder {
     /// [`TooLarge`](crate::ErrorKind::TooLarge) for the body, which the caller gets too.
     /// [`Transport`](crate::ErrorKind::Transport) in a forked child, which cannot answer for its parent.
     pub fn send<B: Body>(mut self, response: impl Into<Response<B>>) -> Result<()> {
-        self.process.check()?;
-        let (finished, result) = self.to.reply(response.into());
-        self.finish(|_| finished);
+        self.fork_guard.check()?;
+        let (finished, result) = self.caller.reply(response.into());
+        self.finish_with(|_| finished);
         result
     }
 
     /// Fails the call with `error`.
     pub fn fail(mut self, error: Error) {
-        self.finish(|to| to.fail(&error));
+        self.finish_with(|caller| caller.fail(&error));
     }
 
-    fn finish(&mut self, finished: impl FnOnce(Caller) -> Finished) {
-        if let Some(post) = self.post.take()
-            && self.process.check().is_ok()
+    fn finish_with(&mut self, finish: impl FnOnce(Caller) -> FinishedCall) {
+        if let Some(finished_tx) = self.finished_tx.take()
+            && self.fork_guard.check().is_ok()
         {
-            post(finished(self.to));
+            finished_tx(finish(self.caller));
         }
     }
 }
 
 impl Drop for Responder {
     fn drop(&mut self) {
-        // A worker that drops a call for being late must not have it reported as its own fault.
-        let late = self.post.is_some() && self.is_cancelled();
-        self.finish(|to| if late { to.fail(&Error::deadline()) } else { to.unanswered() });
+        // A worker that drops a call because it is cancelled or late has done nothing wrong, so the
+        // caller gets `DeadlineExceeded` and not `Internal`.
+        if self.finished_tx.is_some() && self.is_cancelled() {
+            self.finish_with(|caller| caller.fail(&Error::deadline()));
+        } else {
+            self.finish_with(Caller::fail_unanswered);
+        }
     }
 }
 
 impl fmt::Debug for Responder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Responder").field(&self.to.id).finish()
+        f.debug_tuple("Responder").field(&self.caller.id).finish()
     }
 }

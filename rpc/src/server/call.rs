@@ -15,7 +15,7 @@ pub(crate) struct Origin {
     pub(crate) pool: Pool,
 }
 
-/// A call, lent where it landed.
+/// A call whose body and attachment are borrowed from the connection.
 #[derive(Debug)]
 pub struct CallRef<'a> {
     pub(crate) method: u16,
@@ -24,7 +24,7 @@ pub struct CallRef<'a> {
     pub(crate) origin: &'a Arc<Origin>,
 }
 
-/// A call to keep, for a task or a worker thread.
+/// An owned call, for a task or a worker thread.
 #[derive(Debug)]
 pub struct Call {
     method: u16,
@@ -34,7 +34,7 @@ pub struct Call {
 }
 
 impl CallRef<'_> {
-    /// Keeps the call, copying what [`PayloadRef::into_owned`] does.
+    /// Makes the call owned. [`PayloadRef::into_owned`] says what is copied.
     pub fn into_owned(self) -> Call {
         let Self { method, deadline, payload, origin } = self;
         Call { method, deadline, payload: payload.into_owned(), origin: origin.clone() }
@@ -48,7 +48,7 @@ impl Call {
     }
 }
 
-macro_rules! call_parts {
+macro_rules! impl_accessors {
     ($($call:ty),*) => {$(
         impl $call {
             /// The method's number.
@@ -68,9 +68,9 @@ macro_rules! call_parts {
                 self.payload.attachment()
             }
 
-            /// When the caller stops waiting: the time that it had left when it sent the call, from
-            /// when the server read it. The two ends need no common clock. This is on the system's
-            /// clock, also where tokio's is paused.
+            /// When the caller stops waiting. The caller sends the time that it has left, and the server
+            /// counts that from when it reads the call, so the two ends need no common clock. The result
+            /// is on the system's clock, even if tokio's is paused.
             pub fn deadline(&self) -> Option<Instant> {
                 self.deadline
             }
@@ -99,4 +99,4 @@ macro_rules! call_parts {
     )*};
 }
 
-call_parts!(CallRef<'_>, Call);
+impl_accessors!(CallRef<'_>, Call);

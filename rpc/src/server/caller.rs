@@ -1,56 +1,60 @@
-//! Turning the end of a call into the message that tells its caller, on any thread.
+//! Builds the reply or failure message that ends a call. It needs no connection, so any thread can.
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::frame::Frame;
 use crate::outgoing::{Body, Response};
+use crate::send::QueuedMessage;
 use crate::wire::{Header, Kind};
 
 /// Where the answer to one call goes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Caller {
     pub(crate) id: u64,
-    pub(crate) one_way: bool,
+    pub(crate) is_one_way: bool,
     /// The connection's largest message.
-    pub(super) limit: usize,
+    pub(super) max_message: usize,
 }
 
-/// The end of a call whose answer is not in the connection yet.
-pub(crate) struct Finished {
-    pub(super) to: Caller,
-    pub(super) frame: Option<Frame>,
+/// A call whose handler has finished, and whose answer is not in the connection yet.
+pub(crate) struct FinishedCall {
+    pub(super) caller: Caller,
+    /// `None` for a one-way call.
+    pub(super) message: Option<QueuedMessage>,
 }
 
 impl Caller {
-    /// A body that is too large fails the call, and the handler is told too.
-    pub(crate) fn reply(self, response: Response<impl Body>) -> (Finished, Result<()>) {
-        let header = Header::bare(Kind::Reply, self.id);
-        let frame = || Frame::new(header, response.body, response.attachment, self.limit);
-        match (!self.one_way).then(frame).transpose() {
-            Ok(frame) => (Finished { to: self, frame }, Ok(())),
+    /// Finishes the call with `response`. A body that is too large fails the call instead, and that
+    /// error is also returned, for the handler.
+    pub(crate) fn reply(self, response: Response<impl Body>) -> (FinishedCall, Result<()>) {
+        if self.is_one_way {
+            return (FinishedCall { caller: self, message: None }, Ok(()));
+        }
+        let header = Header::new(Kind::Reply, self.id);
+        match QueuedMessage::new(header, response.body, response.attachment, self.max_message) {
+            Ok(message) => (FinishedCall { caller: self, message: Some(message) }, Ok(())),
             Err(error) => (self.fail(&error), Err(error)),
         }
     }
 
     #[cold]
-    pub(crate) fn fail(self, error: &Error) -> Finished {
-        if self.one_way {
+    pub(crate) fn fail(self, error: &Error) -> FinishedCall {
+        if self.is_one_way {
             tracing::warn!(%error, "a one-way call failed");
+            return FinishedCall { caller: self, message: None };
         }
-        Finished {
-            to: self,
-            frame: (!self.one_way).then(|| Frame::failure(self.id, error, self.limit)),
-        }
+        let message = QueuedMessage::failure(self.id, error, self.max_message);
+        FinishedCall { caller: self, message: Some(message) }
     }
 
-    /// What the panic said is for the server's own log, where the panic hook has put it.
-    pub(crate) fn panicked(self) -> Finished {
+    /// The caller is not sent the panic's message. That stays in the server's log, where the panic
+    /// hook has put it.
+    pub(crate) fn fail_panicked(self) -> FinishedCall {
         self.fail(&Error::new(ErrorKind::Internal, "the handler panicked"))
     }
 
-    /// A handler has let go of its call.
-    pub(crate) fn unanswered(self) -> Finished {
-        if self.one_way {
-            return Finished { to: self, frame: None };
+    /// Finishes a call whose handler gave no answer. For a one-way call that is no failure.
+    pub(crate) fn fail_unanswered(self) -> FinishedCall {
+        if self.is_one_way {
+            return FinishedCall { caller: self, message: None };
         }
         self.fail(&Error::new(ErrorKind::Internal, "the handler gave no answer"))
     }

@@ -1,4 +1,4 @@
-//! Serving calls. `session` holds the protocol, and the async server shares it.
+//! Serving calls. `session` holds the server's protocol, which the async server shares.
 
 mod answer;
 pub(crate) mod call;

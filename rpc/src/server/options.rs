@@ -19,11 +19,10 @@ pub struct ServerOptions {
 
 impl Default for ServerOptions {
     fn default() -> Self {
-        // Four default windows, so that a client's cancellations are read while its window is full.
-        let max_pending = 1024;
         Self {
             config: Config::default(),
-            max_pending,
+            // Four default windows, so that a client's cancellations are read while its window is full.
+            max_pending: 1024,
             grace: Duration::from_secs(10),
             reactor: Builder::default(),
         }
@@ -61,7 +60,7 @@ impl ServerOptions {
         Err(Error::new(ErrorKind::InvalidInput, "ServerOptions::max_pending must be at least 1"))
     }
 
-    pub(crate) fn grace_over(&self) -> Error {
+    pub(crate) fn grace_expired_error(&self) -> Error {
         let grace = self.grace;
         let text = format!("calls were still in flight after the grace time of {grace:?}");
         Error::new(ErrorKind::DeadlineExceeded, text)

@@ -1,4 +1,5 @@
-//! The run-to-completion server: each connection's session, driven by the reactor's events.
+//! The run-to-completion server. Each connection has a [`ServerSession`], which the reactor's events
+//! drive on that connection's thread.
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -8,11 +9,11 @@ use std::time::{Duration, Instant};
 use ringway::Address;
 use ringway::reactor::{Context, Event, Placement, Reactor};
 
-use super::answer::{Flag, Post, dispatch};
-use super::caller::Finished;
+use super::answer::{CancelFlag, FinishedSender};
+use super::caller::FinishedCall;
 use super::options::ServerOptions;
 use super::router::Router;
-use super::session::{Need, Next, Session};
+use super::session::{NextStep, RecvStatus, ServerSession, WaitFor};
 use crate::clock::Clock;
 use crate::error::Result;
 
@@ -22,26 +23,30 @@ use crate::error::Result;
 /// Dropping it is a [`shutdown`](Self::shutdown) with no grace time.
 pub struct Server {
     /// `None` once it has stopped.
-    reactor: Option<Reactor<State>>,
+    reactor: Option<Reactor<ConnSlot>>,
     address: Address,
-    shared: Arc<Shared>,
+    shared: Arc<ServerShared>,
 }
 
-struct Shared {
+/// What a [`Server`] shares with its reactor threads.
+struct ServerShared {
     options: ServerOptions,
+    /// Set when the shutdown starts. It holds `None` if the grace time overflows an `Instant`.
     grace_end: OnceLock<Option<Instant>>,
-    /// Read only after the threads have been joined, so it needs no ordering.
-    evicted: AtomicBool,
+    /// A reactor thread has aborted a connection at the end of the grace time. `Server::stop` reads
+    /// this only after joining those threads, so `Relaxed` is enough.
+    has_grace_expired: AtomicBool,
 }
 
-/// `None` until the connection is established.
-type State = Option<Peer>;
+/// The reactor's state for one connection: `None` until the connection is established.
+type ConnSlot = Option<ReactorConn>;
 
-struct Peer {
-    session: Session<Flag>,
-    post: Post,
+struct ReactorConn {
+    session: ServerSession<CancelFlag>,
+    /// Each [`Responder`](super::Responder) gets a clone.
+    finished_tx: FinishedSender,
     /// Bounded by `ServerOptions::max_pending`.
-    finished: mpsc::Receiver<Finished>,
+    finished_rx: mpsc::Receiver<FinishedCall>,
 }
 
 impl Server {
@@ -64,19 +69,23 @@ impl Server {
         options: &ServerOptions,
     ) -> Result<Self> {
         options.check()?;
-        let (grace_end, evicted) = Default::default();
-        let shared = Arc::new(Shared { options: options.clone(), grace_end, evicted });
-        let theirs = shared.clone();
-        let reactor = options.reactor.clone().start(move |conn, state: &mut State, event| {
+        let shared = Arc::new(ServerShared {
+            options: options.clone(),
+            grace_end: OnceLock::new(),
+            has_grace_expired: AtomicBool::new(false),
+        });
+        let thread_shared = shared.clone();
+        let reactor = options.reactor.clone().start(move |ctx, slot: &mut ConnSlot, event| {
             let Event::Message(message) = event else {
-                return attend(conn, state, event, &theirs);
+                return handle_other_event(ctx, slot, event, &thread_shared);
             };
-            let Some(peer) = state else { return };
-            let Peer { session, post, .. } = peer;
-            if !session
-                .read(message, |call, to, fate| dispatch(&router, post, call, to, conn, fate))
-            {
-                peer.settle(conn, &theirs, false);
+            let Some(conn) = slot else { return };
+            let can_read_on = conn.session.handle_message(message, |call, caller, outcome| {
+                router.dispatch(call, caller, ctx, &conn.finished_tx, outcome);
+            });
+            if !can_read_on {
+                let status = RecvStatus { is_drained: false, is_arriving: ctx.is_arriving() };
+                conn.advance(ctx, &thread_shared, status);
             }
         })?;
         let address = reactor.listen_with(address, &options.config, Placement::Spread, || None)?;
@@ -102,68 +111,82 @@ impl Server {
 
     fn stop(&mut self, grace: Duration) -> Result<()> {
         let Some(reactor) = self.reactor.take() else { return Ok(()) };
-        // This end comes before the reactor's, which would close in order and so tell clients that
-        // their unanswered calls never ran.
+        // Set first, so that the sessions' grace time ends before the reactor's. The reactor would close
+        // the connections in order, which tells a client that its unanswered calls never ran.
         self.shared.grace_end.get_or_init(|| Instant::now().checked_add(grace));
         let closed = reactor.shutdown(grace);
-        if self.shared.evicted.load(Relaxed) {
-            return Err(self.shared.options.grace_over());
+        if self.shared.has_grace_expired.load(Relaxed) {
+            return Err(self.shared.options.grace_expired_error());
         }
         Ok(closed?)
     }
 }
 
-/// Handles every event but a message.
+/// Handles every event but `Event::Message`.
 #[inline(never)]
-fn attend(conn: &mut Context<'_, State>, state: &mut State, event: Event<'_>, shared: &Shared) {
-    let is_timer = matches!(event, Event::Timer);
-    let peer = match (event, state) {
-        (Event::Established, state) => return *state = Peer::new(conn, shared),
-        (Event::Finished, state) | (Event::Closed(Ok(())), state) => return *state = None,
-        (Event::Closed(Err(error)), _) => return tracing::debug!(%error, "a connection failed"),
-        (Event::Stopping, Some(peer)) => {
-            peer.session.close(shared.grace_end.get().copied().flatten());
-            peer
+fn handle_other_event(
+    ctx: &mut Context<'_, ConnSlot>,
+    slot: &mut ConnSlot,
+    event: Event<'_>,
+    shared: &ServerShared,
+) {
+    match event {
+        Event::Established => *slot = ReactorConn::new(ctx, shared),
+        Event::Finished | Event::Closed(Ok(())) => *slot = None,
+        Event::Closed(Err(error)) => tracing::debug!(%error, "a connection failed"),
+        Event::Stopping | Event::Notified | Event::Writable | Event::Timer => {
+            let Some(conn) = slot else { return };
+            if matches!(event, Event::Stopping) {
+                conn.session.start_shutdown(shared.grace_end.get().copied().flatten());
+            }
+            // The reactor delivers the messages that have arrived before it fires a timer.
+            let is_drained = matches!(event, Event::Timer);
+            conn.advance(ctx, shared, RecvStatus { is_drained, is_arriving: ctx.is_arriving() });
         }
-        (Event::Notified | Event::Writable | Event::Timer, Some(peer)) => peer,
-        _ => return,
-    };
-    // The reactor shows the messages that have come before it rings a timer.
-    peer.settle(conn, shared, is_timer);
+        _ => {}
+    }
 }
 
-impl Peer {
-    fn new(conn: &Context<'_, State>, shared: &Shared) -> Option<Self> {
+impl ReactorConn {
+    fn new(ctx: &Context<'_, ConnSlot>, shared: &ServerShared) -> Option<Self> {
         let session =
-            Session::new(conn.info()?, conn.pool()?, shared.options.max_pending, Clock::System);
-        let (handle, (sender, finished)) = (conn.handle().clone(), mpsc::channel());
-        let post = Arc::new(move |call| {
+            ServerSession::new(ctx.info()?, ctx.pool()?, shared.options.max_pending, Clock::System);
+        let handle = ctx.handle().clone();
+        let (sender, finished_rx) = mpsc::channel();
+        let finished_tx = Arc::new(move |call| {
             // If the connection has ended, nobody wants the answer.
             if sender.send(call).is_ok() {
                 handle.notify();
             }
         });
-        Some(Self { session, post, finished })
+        Some(Self { session, finished_tx, finished_rx })
     }
 
+    /// Gives the session the deferred calls that have finished, advances it, and does what it asks.
     #[inline(never)]
-    fn settle(&mut self, conn: &mut Context<'_, State>, shared: &Shared, drained: bool) {
-        self.finished.try_iter().for_each(|call| self.session.finish(call));
-        let arriving = conn.is_arriving();
-        match self.session.settle(conn, drained, arriving) {
-            Next::Wait(need, alarm) => {
-                if need == Need::Message {
-                    conn.resume_reading()
+    fn advance(
+        &mut self,
+        ctx: &mut Context<'_, ConnSlot>,
+        shared: &ServerShared,
+        status: RecvStatus,
+    ) {
+        for call in self.finished_rx.try_iter() {
+            self.session.handle_finished(call);
+        }
+        match self.session.advance(ctx, status) {
+            NextStep::Wait { event, until } => {
+                if event == WaitFor::Message {
+                    ctx.resume_reading();
                 } else {
-                    conn.pause_reading()
+                    ctx.pause_reading();
                 }
-                conn.set_timer(alarm);
+                ctx.set_timer(until);
             }
-            Next::Close => conn.close(),
-            Next::Abort => conn.abort(),
-            Next::Evict => {
-                shared.evicted.store(true, Relaxed);
-                conn.abort();
+            NextStep::Close => ctx.close(),
+            NextStep::Abort => ctx.abort(),
+            NextStep::GraceExpired => {
+                shared.has_grace_expired.store(true, Relaxed);
+                ctx.abort();
             }
         }
     }
@@ -171,7 +194,7 @@ impl Peer {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        // The clients hear of it.
+        // There is nobody to report an error to here. The clients see their connections end.
         let _ = self.stop(Duration::ZERO);
     }
 }

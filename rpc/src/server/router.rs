@@ -1,15 +1,19 @@
 //! The handlers of a server on the reactor.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::answer::Answer;
+use super::answer::{Answer, CancelFlag, FinishedSender};
 use super::call::CallRef;
+use super::caller::Caller;
 use super::routes::Routes;
+use super::session::HandlerOutcome;
 use crate::error::Result;
 use crate::method::Method;
+use crate::sink::MessageSink;
 
 type Handler = dyn Fn(CallRef<'_>, Answer<'_>) -> Result<()> + Send + Sync;
 
@@ -20,7 +24,7 @@ type Handler = dyn Fn(CallRef<'_>, Answer<'_>) -> Result<()> + Send + Sync;
 /// answered, that call alone fails.
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct Router(pub(super) Routes<Handler>);
+pub struct Router(Routes<Handler>);
 
 impl Router {
     /// A router with no methods.
@@ -28,7 +32,7 @@ impl Router {
         Self::default()
     }
 
-    /// Adds a method whose handler sees the bytes where they landed.
+    /// Adds a method whose handler borrows the bytes from the connection.
     ///
     /// # Panics
     /// If the number is taken.
@@ -66,5 +70,30 @@ impl Router {
     ) -> Self {
         self.0.fallback = Some(Arc::new(handler));
         self
+    }
+
+    /// Runs the handler of `call`. `outcome` is always set afterwards, also if the handler fails,
+    /// panics or gives no answer.
+    #[inline(always)]
+    pub(super) fn dispatch(
+        &self,
+        call: CallRef<'_>,
+        caller: &Caller,
+        sink: &mut impl MessageSink,
+        finished_tx: &FinishedSender,
+        outcome: &mut Option<HandlerOutcome<CancelFlag>>,
+    ) {
+        let CallRef { method, deadline, .. } = call;
+        let returned = catch_unwind(AssertUnwindSafe(|| {
+            let handler = self.0.find(method)?;
+            handler(call, Answer { caller, deadline, sink, finished_tx, outcome })
+        }));
+        if outcome.is_none() {
+            *outcome = Some(HandlerOutcome::Finished(match returned {
+                Ok(Ok(())) => caller.fail_unanswered(),
+                Ok(Err(error)) => caller.fail(&error),
+                Err(_) => caller.fail_panicked(),
+            }));
+        }
     }
 }

@@ -16,14 +16,14 @@ impl<H: ?Sized> Routes<H> {
     pub(crate) fn add(&mut self, method: u16, handler: Arc<H>) {
         match self.handlers.binary_search_by_key(&method, |(number, _)| *number) {
             Ok(_) => panic!("method {method} has two handlers"),
-            Err(place) => self.handlers.insert(place, (method, handler)),
+            Err(index) => self.handlers.insert(index, (method, handler)),
         }
     }
 
     #[inline]
     pub(crate) fn find(&self, method: u16) -> Result<&H> {
         match self.handlers.binary_search_by_key(&method, |(number, _)| *number) {
-            Ok(place) => Ok(&self.handlers[place].1),
+            Ok(index) => Ok(&self.handlers[index].1),
             Err(_) => self.fallback.as_deref().ok_or_else(|| Error::unknown_method(method)),
         }
     }

@@ -1,7 +1,8 @@
-//! The server's side of one connection, for the reactor and for tokio. It never waits: its owner does.
+//! The server's side of the protocol for one connection, shared by the reactor's server and the async
+//! one. It never waits: [`ServerSession::advance`] tells its driver what to wait for.
 //!
-//! Invariant: it reads no call while a reply waits for room or too many calls are pending, so its
-//! memory is bounded. That cannot deadlock, since a client reads replies even when it cannot send.
+//! Invariant: no call is read while a reply waits for room or too many calls are pending, so memory
+//! is bounded. That cannot deadlock, since a client reads replies even when it cannot send.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -11,252 +12,311 @@ use std::time::{Duration, Instant};
 use ringway::{Info, MessageRef, Pool};
 
 use super::call::{CallRef, Origin};
-use super::caller::{Caller, Finished};
+use super::caller::{Caller, FinishedCall};
 use crate::clock::Clock;
-use crate::frame::{Frame, Limits};
-use crate::incoming::Inbox;
-use crate::port::{Port, Refusal};
+use crate::incoming::Reassembler;
+use crate::send::{Limits, QueuedMessage};
+use crate::sink::{MessageSink, SendError};
 use crate::wire::{Header, Kind, Malformed};
 
-/// How long a server that is shutting down waits for calls that were sent before their client heard of
-/// it: many round trips on any back end, and too short for a person to notice.
-const QUIET: Duration = Duration::from_millis(20);
+/// How long a connection must be idle before a shutdown closes it. Calls that the client sent before
+/// it received `Closing` arrive in this time: it is many round trips on any back end, and too short
+/// for a person to notice.
+const QUIET_PERIOD: Duration = Duration::from_millis(20);
 
 /// How often a connection that is not being read is checked for its client's death.
-const PROBE: Duration = Duration::from_secs(1);
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A way to tell a handler that nobody waits for it.
+/// Tells a pending call's handler that nobody waits for its answer.
 pub(crate) trait Cancel {
     fn cancel(self);
 }
 
-/// What became of a call in its turn.
-pub(crate) enum Fate<T> {
-    /// Its reply is in the connection.
+/// The state of a call when its handler returns.
+pub(crate) enum HandlerOutcome<C> {
+    /// The reply is in the connection.
     Sent,
-    Finished(Finished),
-    /// It will be [finished](Session::finish), even if it is cancelled.
-    Pending(T),
-    /// The handler ends the connection.
+    /// The answer is ready, and yet to be sent.
+    Finished(FinishedCall),
+    /// The call goes on elsewhere, and `C` cancels it. Even if it is cancelled, its end is reported
+    /// to [`ServerSession::handle_finished`].
+    Pending(C),
+    /// The handler asks for the connection to be aborted.
     Abort,
 }
 
-/// What the owner does next.
+/// What the driver does next.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Next {
-    /// Waits for this, for a call to finish, or for that time, and [settles](Session::settle) again.
-    Wait(Need, Option<Instant>),
+pub(crate) enum NextStep {
+    /// Waits for `event`, for a pending call to finish, or for the time `until`, whichever is first.
+    /// Then it calls [`ServerSession::advance`] again.
+    Wait {
+        event: WaitFor,
+        until: Option<Instant>,
+    },
     /// Closes the connection in order.
     Close,
     Abort,
-    /// Aborts it, since calls are in flight at the end of the grace time.
-    Evict,
+    /// Aborts the connection, and reports that calls were in flight at the end of the grace time.
+    GraceExpired,
 }
 
+/// The event on the connection that a session waits for. The driver reads only for `Message`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Need {
+pub(crate) enum WaitFor {
     Message,
-    /// For so many bytes.
+    /// Room to send this many bytes.
     Room(usize),
-    /// See [`Refusal::NoMemory`].
+    /// See [`SendError::NoMemory`].
     Memory,
+    /// None: `max_pending` calls are pending, and one must finish first.
     Nothing,
 }
 
-pub(crate) struct Session<T: Cancel> {
-    inbox: Inbox,
-    outbox: VecDeque<Frame>,
-    /// The calls that the client waits for.
-    awaited: HashMap<u64, T>,
-    one_way: usize,
-    /// Those two kinds, and cancelled calls that are not yet finished.
+/// What the driver knows of incoming messages. A shutdown needs it to tell when the connection is idle.
+#[derive(Clone, Copy)]
+pub(crate) struct RecvStatus {
+    /// If the session was waiting for a message, the driver has just checked and found none.
+    pub(crate) is_drained: bool,
+    /// A message has begun to arrive, and cannot be received yet.
+    pub(crate) is_arriving: bool,
+}
+
+pub(crate) struct ServerSession<C: Cancel> {
+    reassembler: Reassembler,
+    /// Messages that are yet to be sent.
+    outbox: VecDeque<QueuedMessage>,
+    /// The pending calls whose answers the client waits for, by id.
+    awaited: HashMap<u64, C>,
+    /// The number of pending one-way calls.
+    pending_one_way: usize,
+    /// The number of all pending calls: awaited, one-way, and cancelled but not yet finished.
     pending: usize,
     max_pending: usize,
     origin: Arc<Origin>,
     limits: Limits,
-    /// The client takes replies.
-    writes: bool,
-    /// The connection is to be aborted.
-    broken: bool,
-    closing: Option<Closing>,
-    /// That of the owner's timers. A handler is shown its deadline on the system's.
+    /// False once a send has shown that the client takes no more messages.
+    can_reply: bool,
+    must_abort: bool,
+    /// `Some` once the server is shutting down.
+    shutdown: Option<ShutdownTimes>,
+    /// The clock of the driver's timers. The deadline that a handler sees is on the system's clock.
     clock: Clock,
 }
 
-struct Closing {
+struct ShutdownTimes {
+    /// `None` if the grace time overflows an `Instant`.
     grace_end: Option<Instant>,
-    /// When to close, if nothing comes before.
+    /// While the connection is idle: when it will have been idle for `QUIET_PERIOD`.
     quiet_end: Option<Instant>,
 }
 
-impl<T: Cancel> Session<T> {
+impl<C: Cancel> ServerSession<C> {
     pub(crate) fn new(info: &Info, pool: &Pool, max_pending: usize, clock: Clock) -> Self {
-        static MADE: AtomicU64 = AtomicU64::new(0);
-        let id = MADE.fetch_add(1, Ordering::Relaxed);
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        // `Relaxed`, since the id only has to be unique.
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         Self {
-            inbox: Inbox::default(),
+            reassembler: Reassembler::default(),
             outbox: VecDeque::new(),
             awaited: HashMap::new(),
-            one_way: 0,
+            pending_one_way: 0,
             pending: 0,
             max_pending,
             origin: Arc::new(Origin { id, info: info.clone(), pool: pool.clone() }),
             limits: Limits::of(info),
-            writes: true,
-            broken: false,
-            closing: None,
+            can_reply: true,
+            must_abort: false,
+            shutdown: None,
             clock,
         }
     }
 
-    /// Takes a message, and gives `handle` the call, if it is one. Returns whether the next message can
-    /// be read without [settling](Self::settle).
+    /// Handles a message from the client. A new call goes to `dispatch`, which must set the outcome.
+    /// Returns whether the driver may read the next message without calling [`advance`](Self::advance).
     #[inline(always)]
-    pub(crate) fn read(
+    pub(crate) fn handle_message(
         &mut self,
         message: MessageRef<'_>,
-        handle: impl FnOnce(CallRef<'_>, &Caller, &mut Option<Fate<T>>),
+        dispatch: impl FnOnce(CallRef<'_>, &Caller, &mut Option<HandlerOutcome<C>>),
     ) -> bool {
-        match Inbox::header(&message) {
+        match Reassembler::parse_header(&message) {
             Ok(header) if self.is_new_call(header) => {
-                let one_way = header.kind == Kind::OneWay;
-                let to = Caller { id: header.id, one_way, limit: self.limits.message };
-                let deadline = header.timeout().map(|timeout| Instant::now() + timeout);
-                let (method, origin) = (header.code, &self.origin);
-                let payload = self.inbox.open(header, message);
-                let mut fate = None;
-                handle(CallRef { method, deadline, payload, origin }, &to, &mut fate);
-                if matches!(fate, Some(Fate::Sent)) && self.closing.is_none() {
+                let caller = Caller {
+                    id: header.id,
+                    is_one_way: header.kind == Kind::OneWay,
+                    max_message: self.limits.max_message,
+                };
+                let call = CallRef {
+                    method: header.code,
+                    deadline: header.timeout().map(|timeout| Instant::now() + timeout),
+                    payload: self.reassembler.assemble(header, message),
+                    origin: &self.origin,
+                };
+                let mut outcome = None;
+                dispatch(call, &caller, &mut outcome);
+                if matches!(outcome, Some(HandlerOutcome::Sent)) && self.shutdown.is_none() {
                     return true;
                 }
-                self.record(to, fate.expect("the handler gives one"));
+                self.record_outcome(caller, outcome.expect("the handler gives one"));
             }
-            _ => self.read_other(message),
+            _ => self.handle_other_message(message),
         }
-        if let Some(closing) = &mut self.closing {
-            closing.quiet_end = None;
+        if let Some(shutdown) = &mut self.shutdown {
+            shutdown.quiet_end = None;
             return false;
         }
-        self.outbox.is_empty() && self.pending < self.max_pending && !self.broken
+        self.outbox.is_empty() && self.pending < self.max_pending && !self.must_abort
     }
 
     #[inline]
     fn is_new_call(&self, header: Header) -> bool {
+        // `is_empty` saves hashing the id when no call is deferred.
         matches!(header.kind, Kind::Call | Kind::OneWay)
             && (self.awaited.is_empty() || !self.awaited.contains_key(&header.id))
     }
 
-    /// Takes a message that is no new call.
+    /// Handles a message that is not a new call: an attachment, a cancellation or a protocol error.
     #[cold]
-    fn read_other(&mut self, message: MessageRef<'_>) {
-        let taken = Inbox::header(&message).and_then(|header| match header.kind {
-            Kind::Attachment => self.inbox.keep(header.id, message),
+    fn handle_other_message(&mut self, message: MessageRef<'_>) {
+        let handled = Reassembler::parse_header(&message).and_then(|header| match header.kind {
+            Kind::Attachment => self.reassembler.store_attachment(header.id, message),
             Kind::Cancel => {
-                drop(self.inbox.open(header, message));
-                self.awaited.remove(&header.id).into_iter().for_each(T::cancel);
+                // This drops the call's attachment, if that came and its body did not.
+                drop(self.reassembler.assemble(header, message));
+                if let Some(call) = self.awaited.remove(&header.id) {
+                    call.cancel();
+                }
                 Ok(())
             }
             _ => Err(Malformed("a server's message, or the id of a pending call")),
         });
-        if let Err(Malformed(what)) = taken {
+        if let Err(Malformed(what)) = handled {
             tracing::warn!(peer = %self.origin.info.peer_addr, "ending a connection whose client sent {what}");
-            self.broken = true;
+            self.must_abort = true;
         }
     }
 
     #[inline(never)]
-    fn record(&mut self, to: Caller, fate: Fate<T>) {
-        self.pending += usize::from(matches!(fate, Fate::Pending(_)));
-        match fate {
-            Fate::Sent => {}
-            Fate::Finished(finished) => self.outbox.extend(finished.frame),
-            Fate::Pending(_) if to.one_way => self.one_way += 1,
-            Fate::Pending(call) if self.writes => drop(self.awaited.insert(to.id, call)),
-            Fate::Pending(call) => call.cancel(),
-            Fate::Abort => self.broken = true,
-        }
-    }
-
-    /// Takes the end of a pending call. Its reply goes when settling, unless the call was cancelled.
-    pub(crate) fn finish(&mut self, Finished { to, frame }: Finished) {
-        self.pending -= 1;
-        if to.one_way {
-            self.one_way -= 1;
-        } else if self.awaited.remove(&to.id).is_some() {
-            self.outbox.extend(frame);
-        }
-    }
-
-    /// Asks the client to send no more calls. Those that come are still served.
-    pub(crate) fn close(&mut self, grace_end: Option<Instant>) {
-        self.closing = Some(Closing { grace_end, quiet_end: None });
-        self.outbox.push_back(Frame::bare(Header::bare(Kind::Closing, 0)));
-    }
-
-    /// Sends the replies that wait. `drained` says that the owner has just looked for messages, if it
-    /// was told to, and `arriving` that one is on its way.
-    #[inline(never)]
-    pub(crate) fn settle(&mut self, out: &mut impl Port, drained: bool, arriving: bool) -> Next {
-        let need = self.send(out);
-        if self.broken {
-            return Next::Abort;
-        }
-        let probe = (need == Need::Nothing && self.writes).then(|| self.clock.now() + PROBE);
-        let busy =
-            arriving || self.inbox.is_midway() || !self.awaited.is_empty() || self.one_way > 0;
-        let idle = !busy && need == Need::Message;
-        let Some(Closing { grace_end, quiet_end }) = &mut self.closing else {
-            return Next::Wait(need, probe);
-        };
-        let now = self.clock.now();
-        *quiet_end = idle.then(|| quiet_end.unwrap_or(now + QUIET));
-        let is_over = |end: Option<Instant>| end.is_some_and(|end| end <= now);
-        match is_over(*grace_end) {
-            true if !idle => Next::Evict,
-            late if late || (drained && is_over(*quiet_end)) => Next::Close,
-            _ => Next::Wait(need, [probe, *grace_end, *quiet_end].into_iter().flatten().min()),
-        }
-    }
-
-    fn send(&mut self, out: &mut impl Port) -> Need {
-        while let Some(frame) = self.outbox.front_mut().filter(|_| !self.broken) {
-            match frame.send(out, self.limits) {
-                Ok(()) => drop(self.outbox.pop_front()),
-                Err(Refusal::Full) => return Need::Room(frame.room()),
-                Err(Refusal::NoMemory) => return Need::Memory,
-                Err(Refusal::Unfit(error)) if frame.header.kind == Kind::Reply => {
-                    *frame = Frame::failure(frame.header.id, &error, self.limits.message);
+    fn record_outcome(&mut self, caller: Caller, outcome: HandlerOutcome<C>) {
+        match outcome {
+            HandlerOutcome::Sent => {}
+            HandlerOutcome::Finished(finished) => self.outbox.extend(finished.message),
+            HandlerOutcome::Pending(call) => {
+                self.pending += 1;
+                if caller.is_one_way {
+                    self.pending_one_way += 1;
+                } else if self.can_reply {
+                    self.awaited.insert(caller.id, call);
+                } else {
+                    call.cancel();
                 }
-                Err(Refusal::Unfit(error)) => {
-                    // What fits in the ring needs no memory. If even that cannot go, its caller would
-                    // wait for ever.
-                    if !frame.cut_text(self.limits.ring) {
+            }
+            HandlerOutcome::Abort => self.must_abort = true,
+        }
+    }
+
+    /// Handles the end of a pending call. Unless the call was cancelled, the next
+    /// [`advance`](Self::advance) sends its answer.
+    pub(crate) fn handle_finished(&mut self, FinishedCall { caller, message }: FinishedCall) {
+        self.pending -= 1;
+        if caller.is_one_way {
+            self.pending_one_way -= 1;
+            return;
+        }
+        let was_awaited = self.awaited.remove(&caller.id).is_some();
+        if was_awaited {
+            self.outbox.extend(message);
+        }
+    }
+
+    /// Asks the client to send no more calls. Calls that still arrive are served.
+    pub(crate) fn start_shutdown(&mut self, grace_end: Option<Instant>) {
+        self.shutdown = Some(ShutdownTimes { grace_end, quiet_end: None });
+        self.outbox.push_back(QueuedMessage::header_only(Header::new(Kind::Closing, 0)));
+    }
+
+    /// Sends what is in the outbox, and decides what the driver does next.
+    #[inline(never)]
+    pub(crate) fn advance(&mut self, sink: &mut impl MessageSink, status: RecvStatus) -> NextStep {
+        let event = self.send_outbox(sink);
+        if self.must_abort {
+            return NextStep::Abort;
+        }
+        let needs_probe = event == WaitFor::Nothing && self.can_reply;
+        let next_probe = needs_probe.then(|| self.clock.now() + PROBE_INTERVAL);
+        let Some(ShutdownTimes { grace_end, quiet_end }) = &mut self.shutdown else {
+            return NextStep::Wait { event, until: next_probe };
+        };
+
+        let is_idle = event == WaitFor::Message
+            && !status.is_arriving
+            && !self.reassembler.awaits_body()
+            && self.awaited.is_empty()
+            && self.pending_one_way == 0;
+        let now = self.clock.now();
+        *quiet_end = is_idle.then(|| quiet_end.unwrap_or(now + QUIET_PERIOD));
+        let has_passed = |time: Option<Instant>| time.is_some_and(|time| time <= now);
+        if has_passed(*grace_end) {
+            return if is_idle { NextStep::Close } else { NextStep::GraceExpired };
+        }
+        if status.is_drained && has_passed(*quiet_end) {
+            return NextStep::Close;
+        }
+        let until = [next_probe, *grace_end, *quiet_end].into_iter().flatten().min();
+        NextStep::Wait { event, until }
+    }
+
+    fn send_outbox(&mut self, sink: &mut impl MessageSink) -> WaitFor {
+        while !self.must_abort
+            && let Some(message) = self.outbox.front_mut()
+        {
+            match message.send(sink, self.limits) {
+                Ok(()) => {
+                    self.outbox.pop_front();
+                }
+                Err(SendError::Full) => return WaitFor::Room(message.room_needed()),
+                Err(SendError::NoMemory) => return WaitFor::Memory,
+                Err(SendError::Rejected(error)) if message.header.kind == Kind::Reply => {
+                    *message =
+                        QueuedMessage::failure(message.header.id, &error, self.limits.max_message);
+                }
+                Err(SendError::Rejected(error)) => {
+                    // A failure that fits in the ring needs no pool memory. If even that is rejected,
+                    // only an abort keeps the caller from waiting for ever.
+                    let was_truncated = message.truncate_text(self.limits.max_ring_message);
+                    if !was_truncated {
                         tracing::warn!(%error, "ending a connection that cannot report a failure");
-                        self.broken = true;
+                        self.must_abort = true;
                     }
                 }
-                Err(Refusal::Ended(_)) => self.stop_writing(),
+                Err(SendError::Disconnected(_)) => self.stop_replying(),
             }
         }
         if self.pending < self.max_pending {
-            return Need::Message;
+            return WaitFor::Message;
         }
-        if let Err(Refusal::Ended(_)) = out.try_reserve(0).map(drop).map_err(Refusal::from) {
-            self.stop_writing();
+        // The driver is not reading, so only a send can find that the client has died.
+        let probe = sink.try_reserve(0).map(drop).map_err(SendError::from);
+        if let Err(SendError::Disconnected(_)) = probe {
+            self.stop_replying();
         }
-        Need::Nothing
+        WaitFor::Nothing
     }
 
-    /// One-way calls go on, also those that are not read yet, since nobody was waiting for them.
-    fn stop_writing(&mut self) {
-        self.writes = false;
+    /// Drops the outbox, and cancels the calls that the client was waiting for. One-way calls still
+    /// run, also those that are not read yet, since nobody was waiting for them.
+    fn stop_replying(&mut self) {
+        self.can_reply = false;
         self.outbox.clear();
-        self.awaited.drain().for_each(|(_, call)| call.cancel());
+        for (_, call) in self.awaited.drain() {
+            call.cancel();
+        }
     }
 }
 
-impl<T: Cancel> Drop for Session<T> {
+impl<C: Cancel> Drop for ServerSession<C> {
     fn drop(&mut self) {
-        self.stop_writing();
+        self.stop_replying();
     }
 }

@@ -10,9 +10,9 @@ use ringway::{Info, Pool, Stats};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::driver::{self, Shared};
-use super::timer::CallTimer;
-use crate::client::table::{Outcome, Stage};
+use super::call_timer::CallTimer;
+use super::driver::{self, SharedState};
+use crate::client::table::{CallResult, CallState};
 use crate::client::{CallId, ClientOptions};
 use crate::error::{Error, Result};
 use crate::incoming::Payload;
@@ -29,14 +29,15 @@ use crate::wire::Kind;
 /// As a [`Service`](tower_service::Service) it is ready while its window has room. Readiness reserves
 /// nothing: a call that finds no room waits in the client.
 #[derive(Clone)]
-pub struct Client(Arc<Handle>);
+pub struct Client(Arc<ClientInner>);
 
-struct Handle {
-    shared: Shared,
+/// What the clones of a [`Client`] share. Dropping it stops the driver task.
+struct ClientInner {
+    shared: SharedState,
     address: String,
 }
 
-impl Drop for Handle {
+impl Drop for ClientInner {
     fn drop(&mut self) {
         if let Ok(mut state) = self.shared.lock() {
             state.stop("the client was dropped");
@@ -60,13 +61,14 @@ impl Client {
     /// As for `connect`, and for a bad setting.
     pub async fn connect_with(address: impl AsRef<str>, options: &ClientOptions) -> Result<Self> {
         let address = address.as_ref().to_owned();
-        Ok(Self(Arc::new(Handle { shared: driver::start(&address, options).await?, address })))
+        let shared = driver::spawn(&address, options).await?;
+        Ok(Self(Arc::new(ClientInner { shared, address })))
     }
 
     /// Starts a call at once, before its future is polled. Dropping the future cancels the call: at no
     /// cost if it still waits here, and else by telling the server, which may have run it already.
     pub fn call(&self, request: Request<impl Body>) -> ResponseFuture {
-        ResponseFuture(self.open(Kind::Call, request))
+        ResponseFuture(self.start_call(Kind::Call, request))
     }
 
     /// Calls a typed method, when it is first polled. Cancelling it cancels the call.
@@ -88,22 +90,22 @@ impl Client {
     /// # Errors
     /// As for a call, but none that the server would report.
     pub async fn notify(&self, request: Request<impl Body>) -> Result<()> {
-        let mut call = self.open(Kind::OneWay, request);
+        let mut call = self.start_call(Kind::OneWay, request);
         std::future::poll_fn(|cx| call.poll(cx)).await.map(drop)
     }
 
-    fn open(&self, kind: Kind, request: Request<impl Body>) -> Open {
+    fn start_call(&self, kind: Kind, request: Request<impl Body>) -> OpenCall {
         let Ok(mut state) = self.0.shared.lock() else {
-            // Polling it meets the same error.
-            return Open { client: self.clone(), id: None, timer: None };
+            // This is a forked child. Polling the call fails to lock too, and returns that error.
+            return OpenCall { client: self.clone(), id: None, timer: None };
         };
         let state = &mut *state;
-        let deadline = state.calls.deadline_of(&request);
-        let mut out = state.tx.as_mut().map(Sender::batch);
-        let id = state.calls.start_until(out.as_mut(), kind, request, deadline);
-        drop(out);
-        state.tell_task();
-        Open { client: self.clone(), id: Some(id), timer: deadline.map(CallTimer::new) }
+        let deadline = state.session.deadline_of(&request);
+        let mut sink = state.tx.as_mut().map(Sender::batch);
+        let id = state.session.start_with_deadline(sink.as_mut(), kind, request, deadline);
+        drop(sink);
+        state.wake_driver_if_needed();
+        OpenCall { client: self.clone(), id: Some(id), timer: deadline.map(CallTimer::new) }
     }
 
     /// The pool to take attachments from. A reconnect brings a new one, unless
@@ -127,9 +129,9 @@ impl Client {
     pub fn stats(&self) -> Option<Stats> {
         let state = self.0.shared.lock().ok()?;
         let mut stats = state.tx.as_ref()?.stats();
-        stats.messages_received = state.received.messages_received;
-        stats.bytes_received = state.received.bytes_received;
-        stats.copies += state.received.copies;
+        stats.messages_received = state.recv_stats.messages_received;
+        stats.bytes_received = state.recv_stats.bytes_received;
+        stats.copies += state.recv_stats.copies;
         Some(stats)
     }
 
@@ -151,11 +153,11 @@ impl<B: Body> tower_service::Service<Request<B>> for Client {
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let mut state = self.0.shared.lock()?;
-        if state.calls.has_room() {
+        if state.session.has_room() {
             return Poll::Ready(Ok(()));
         }
-        if !state.unready.iter().any(|waker| waker.will_wake(cx.waker())) {
-            state.unready.push(cx.waker().clone());
+        if !state.ready_wakers.iter().any(|waker| waker.will_wake(cx.waker())) {
+            state.ready_wakers.push(cx.waker().clone());
         }
         Poll::Pending
     }
@@ -171,47 +173,63 @@ impl fmt::Debug for Client {
     }
 }
 
-/// A call that is cancelled unless its outcome is taken.
-#[derive(Debug)]
-struct Open {
+/// A call that has been started. Dropping it before its result is taken cancels the call.
+struct OpenCall {
     client: Client,
+    /// `None` once the result is taken, or if the call was made in a forked child.
     id: Option<CallId>,
     timer: Option<CallTimer>,
 }
 
-impl Open {
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
-        let state = &mut *self.client.0.shared.lock()?;
-        let id = self.id.expect("a call's future was polled after it was ready");
-        let calls = &mut state.calls;
-        if calls.table.stage(id) != Stage::Ended {
-            if self.timer.as_mut().is_none_or(|timer| timer.poll(cx, &calls.clock).is_pending()) {
-                calls.table.watch(id, cx.waker());
-                return Poll::Pending;
-            }
-            calls.table.give_up(id, Error::deadline());
-            state.tell_task();
-        }
-        self.id = None;
-        Poll::Ready(state.calls.table.take(id))
+/// This is part of the `Debug` output of [`ResponseFuture`].
+impl fmt::Debug for OpenCall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { client, id, timer } = self;
+        f.debug_struct("Open")
+            .field("client", client)
+            .field("id", id)
+            .field("timer", timer)
+            .finish()
     }
 }
 
-impl Drop for Open {
+impl OpenCall {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<CallResult> {
+        let state = &mut *self.client.0.shared.lock()?;
+        let id = self.id.expect("a call's future was polled after it was ready");
+        let session = &mut state.session;
+        if session.table.state(id) != CallState::Ended {
+            let expiry = match &mut self.timer {
+                Some(timer) => timer.poll(cx, &session.clock),
+                None => Poll::Pending,
+            };
+            if expiry.is_pending() {
+                session.table.register_waker(id, cx.waker());
+                return Poll::Pending;
+            }
+            session.table.abandon(id, Error::deadline());
+            state.wake_driver_if_needed();
+        }
+        self.id = None;
+        Poll::Ready(state.session.table.take(id))
+    }
+}
+
+impl Drop for OpenCall {
     fn drop(&mut self) {
         if let Some(id) = self.id
             && let Ok(mut state) = self.client.0.shared.lock()
         {
-            state.calls.table.cancel(id);
-            state.tell_task();
+            state.session.table.cancel(id);
+            state.wake_driver_if_needed();
         }
     }
 }
 
-/// The reply to one call, kept as [`PayloadRef::into_owned`](crate::PayloadRef::into_owned) says.
+/// The reply to one call. [`PayloadRef::into_owned`](crate::PayloadRef::into_owned) says what is copied.
 #[derive(Debug)]
 #[must_use = "dropping it cancels the call"]
-pub struct ResponseFuture(Open);
+pub struct ResponseFuture(OpenCall);
 
 impl Future for ResponseFuture {
     type Output = Result<Payload>;

@@ -1,113 +1,145 @@
-//! The task behind an async client: it reads replies, sends what had to wait, and reconnects.
+//! The driver task of an async client. It reads replies, sends the backlog, and reconnects. Callers
+//! send their own calls, under the lock, when there is no backlog.
 //!
-//! Invariant: when it ends, for any reason, every call has ended and no more can start.
+//! Invariant: when the task ends, for any reason, every call has ended and no more can start.
 
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use ringway::tokio::{Connection, Receiver, Sender};
 use ringway::{Config, ForkGuard, MessageRef, Pool, Stats, TryRecv};
 
-use super::task_port::TaskPort;
-use super::wait::{Alarm, MESSAGES_PER_TURN, again, now};
+use super::task_sink::TaskSink;
+use super::wait::{MESSAGES_PER_TURN, WakeTimer, earliest, now, yield_now};
 use crate::client::ClientOptions;
-use crate::client::calls::{Calls, Stall};
+use crate::client::session::{ClientSession, ConnEnd, Stall};
 use crate::clock::Clock;
 use crate::error::{Error, ErrorKind, Result};
-use crate::frame::Limits;
-use crate::shortage::{RETRY, can_retry_receive};
+use crate::send::Limits;
+use crate::shortage::{RETRY_INTERVAL, can_retry_receive};
 
-/// What the task shares with the callers, who send for themselves when nothing waits.
-pub(super) struct State {
-    pub(super) calls: Calls,
+/// The state that the driver task shares with the callers.
+pub(super) struct ClientState {
+    pub(super) session: ClientSession,
+    /// `None` while the client is disconnected.
     pub(super) tx: Option<Sender>,
-    /// The counters of the receiving half, which the task has.
-    pub(super) received: Stats,
+    /// A copy of the counters of the receiving half, which the driver owns.
+    pub(super) recv_stats: Stats,
+    /// The pool of the most recent connection.
     pub(super) pool: Pool,
-    /// Tasks that wait for room in the window.
-    pub(super) unready: Vec<Waker>,
-    task: Option<Waker>,
-    /// The earliest deadline that the task knows of.
-    deadline: Option<Instant>,
-    stopped: bool,
+    /// The tasks that wait in `poll_ready` for room in the window.
+    pub(super) ready_wakers: Vec<Waker>,
+    driver_waker: Option<Waker>,
+    /// The earliest call deadline that the driver has set its timer for.
+    driver_deadline: Option<Instant>,
+    is_stopped: bool,
 }
 
+/// A handle to the [`ClientState`] and its lock.
 #[derive(Clone)]
-pub(super) struct Shared {
-    state: Arc<Mutex<State>>,
-    process: ForkGuard,
+pub(super) struct SharedState {
+    state: Arc<Mutex<ClientState>>,
+    fork_guard: ForkGuard,
 }
 
-impl Shared {
-    /// A body that panics while it is written leaves the state as it was. It fails only in a forked
-    /// child, which has no task and may have inherited the lock in a locked state.
-    pub(super) fn lock(&self) -> Result<MutexGuard<'_, State>> {
-        self.process.check()?;
+impl SharedState {
+    /// Fails only in a forked child, which has no driver task and may have inherited the lock while it
+    /// was held. Poisoning is ignored, since a panic in `Body::write_to` leaves the state unchanged.
+    pub(super) fn lock(&self) -> Result<MutexGuard<'_, ClientState>> {
+        self.fork_guard.check()?;
         Ok(self.state.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 
-impl State {
-    /// Wakes the task if a caller has left it something to do.
-    pub(super) fn tell_task(&mut self) {
-        let earlier = |deadline| self.deadline.is_none_or(|known| deadline < known);
-        if self.calls.table.next_deadline().is_some_and(earlier)
-            || self.calls.has_backlog()
-            || self.calls.is_spent()
-            || !self.unready.is_empty()
-        {
-            self.task.take().into_iter().for_each(Waker::wake);
+impl ClientState {
+    /// Wakes the driver if a caller has left it something to do.
+    pub(super) fn wake_driver_if_needed(&mut self) {
+        let is_earlier = |deadline| self.driver_deadline.is_none_or(|known| deadline < known);
+        let has_work = self.session.table.next_deadline().is_some_and(is_earlier)
+            || self.session.has_backlog()
+            || self.session.is_drained()
+            || !self.ready_wakers.is_empty();
+        if has_work {
+            self.wake_driver();
         }
     }
 
-    /// Ends every call and the task, and gives the sending half.
-    pub(super) fn stop(&mut self, why: &str) -> Option<Sender> {
-        self.stopped = true;
-        self.calls.stop(Error::new(ErrorKind::Transport, why));
-        self.unready.drain(..).chain(self.task.take()).for_each(Waker::wake);
+    fn wake_driver(&mut self) {
+        if let Some(waker) = self.driver_waker.take() {
+            waker.wake();
+        }
+    }
+
+    fn wake_ready_waiters(&mut self) {
+        for waker in self.ready_wakers.drain(..) {
+            waker.wake();
+        }
+    }
+
+    /// Fails every call with `reason`, and ends the driver. Returns the sending half, to be closed.
+    pub(super) fn stop(&mut self, reason: &str) -> Option<Sender> {
+        self.is_stopped = true;
+        self.session.stop(Error::new(ErrorKind::Transport, reason));
+        self.wake_ready_waiters();
+        self.wake_driver();
         self.tx.take()
     }
 }
 
-type Dialling = Pin<Box<dyn Future<Output = ringway::Result<Connection>> + Send>>;
+type ConnectFuture = Pin<Box<dyn Future<Output = ringway::Result<Connection>> + Send>>;
 
-/// Connects, and starts the task.
-pub(super) async fn start(address: &str, options: &ClientOptions) -> Result<Shared> {
+/// Connects, and spawns the driver task.
+pub(super) async fn spawn(address: &str, options: &ClientOptions) -> Result<SharedState> {
     options.check()?;
-    let (address, config) = (address.to_owned(), options.config.clone());
-    let (tx, rx) = Connection::connect_with(&address, &config).await?.into_split();
-    let state = Arc::new(Mutex::new(State {
-        calls: Calls::new(options, Limits::of(tx.info()), Clock::current()),
+    let (tx, rx) = Connection::connect_with(address, &options.config).await?.into_split();
+    let state = Arc::new(Mutex::new(ClientState {
+        session: ClientSession::new(options, Limits::of(tx.info()), Clock::current()),
         pool: tx.pool().clone(),
         tx: Some(tx),
-        received: Stats::default(),
-        unready: Vec::new(),
-        task: None,
-        deadline: None,
-        stopped: false,
+        recv_stats: Stats::default(),
+        ready_wakers: Vec::new(),
+        driver_waker: None,
+        driver_deadline: None,
+        is_stopped: false,
     }));
-    let shared = Shared { state, process: ForkGuard::new() };
-    let (rx, dialling, alarm) = (Some(rx), None, Alarm::default());
-    tokio::spawn(Driver { shared: shared.clone(), address, config, rx, dialling, alarm });
+    let shared = SharedState { state, fork_guard: ForkGuard::new() };
+    tokio::spawn(AsyncDriver {
+        shared: shared.clone(),
+        address: address.to_owned(),
+        config: options.config.clone(),
+        rx: Some(rx),
+        connecting: None,
+        timer: WakeTimer::default(),
+    });
     Ok(shared)
 }
 
-struct Driver {
-    shared: Shared,
+/// The task that does the I/O of a [`ClientSession`]. Each poll is one bounded turn.
+struct AsyncDriver {
+    shared: SharedState,
     address: String,
     config: Config,
-    /// There while the connection is. It is waited on without the lock, since that may spin.
+    /// `None` while the client is disconnected. It is outside the lock, since polling it may spin.
     rx: Option<Receiver>,
-    dialling: Option<Dialling>,
-    alarm: Alarm,
+    /// A reconnect in progress.
+    connecting: Option<ConnectFuture>,
+    /// For the earliest deadline or retry.
+    timer: WakeTimer,
 }
 
-/// How a connection has ended: in order, or with this failure.
-type End = Option<Error>;
+/// When the driver takes its next turn, apart from deadlines.
+enum NextTurn {
+    /// As soon as the other tasks have run.
+    Now,
+    /// When it is woken.
+    OnWake,
+    /// When it is woken, or at this time to retry a receive or a connect.
+    OnWakeOr(Instant),
+}
 
-impl Future for Driver {
+impl Future for AsyncDriver {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
@@ -116,65 +148,88 @@ impl Future for Driver {
         let first = rx.as_mut().map_or(Poll::Pending, |rx| rx.poll_recv_ref(cx));
         let Ok(mut state) = shared.lock() else { return Poll::Ready(()) };
         let state = &mut *state;
-        if state.stopped {
+        if state.is_stopped {
             return Poll::Ready(());
         }
-        let first = first.map(|got| take(&mut state.calls, got));
-        let busy;
-        // When to try again to receive, or to connect.
-        let mut retry = None;
-        if let (Some(tx), Some(rx)) = (&mut state.tx, rx) {
-            let outcome = exchange(cx, first, (tx, rx), &mut state.calls);
-            state.received = rx.stats();
-            busy = matches!(outcome, Ok(Next::Turn) | Err(_));
-            if let Ok(Next::Pause) = outcome {
-                retry = Some(now() + RETRY);
-            }
-            if let Err(failure) = outcome {
-                state.tx.take().filter(|_| failure.is_some()).into_iter().for_each(Sender::abort);
-                self.rx = None;
-                state.calls.hang_up(failure);
-            }
+        let first = first.map(|received| handle_received(&mut state.session, received));
+        let next_turn = if let (Some(tx), Some(rx)) = (&mut state.tx, rx) {
+            let outcome = receive_and_send(cx, first, tx, rx, &mut state.session);
+            state.recv_stats = rx.stats();
+            outcome.unwrap_or_else(|end| {
+                self.disconnect(state, end);
+                NextTurn::Now
+            })
         } else {
-            busy = self.redial(cx, state).is_ready();
-            retry = state.calls.next_dial().filter(|_| self.dialling.is_none());
+            self.reconnect(cx, state)
+        };
+
+        let retry_at = match next_turn {
+            NextTurn::OnWakeOr(time) => Some(time),
+            NextTurn::Now | NextTurn::OnWake => None,
+        };
+        state.driver_deadline = state.session.table.next_deadline();
+        let has_timer_fired =
+            self.timer.poll(cx, earliest(state.driver_deadline, retry_at)).is_ready();
+        if has_timer_fired {
+            state.session.table.expire(now());
         }
-        state.deadline = state.calls.table.next_deadline();
-        let rang = self.alarm.poll(cx, state.deadline.into_iter().chain(retry).min()).is_ready();
-        if rang {
-            state.calls.table.expire(now());
+        if state.session.has_room() {
+            state.wake_ready_waiters();
         }
-        if state.calls.has_room() {
-            state.unready.drain(..).for_each(Waker::wake);
+        state.driver_waker = Some(cx.waker().clone());
+        if has_timer_fired || matches!(next_turn, NextTurn::Now) {
+            yield_now(cx)
+        } else {
+            Poll::Pending
         }
-        state.task = Some(cx.waker().clone());
-        if busy || rang { again(cx) } else { Poll::Pending }
     }
 }
 
-impl Driver {
-    /// Is ready when an attempt has ended.
-    fn redial(&mut self, cx: &mut Context<'_>, state: &mut State) -> Poll<()> {
-        if self.dialling.is_none() && state.calls.next_dial().is_some_and(|at| at <= now()) {
-            let (address, config) = (self.address.clone(), self.config.clone());
-            self.dialling =
-                Some(Box::pin(async move { Connection::connect_with(address, &config).await }));
+impl AsyncDriver {
+    /// Aborts a connection that has failed. Any other is dropped, which closes it in order.
+    fn disconnect(&mut self, state: &mut ClientState, end: ConnEnd) {
+        match (state.tx.take(), &end) {
+            (Some(tx), ConnEnd::Failed(_)) => tx.abort(),
+            (tx, _) => drop(tx),
         }
-        let Some(dialling) = &mut self.dialling else { return Poll::Pending };
-        match ready!(dialling.as_mut().poll(cx)) {
-            Ok(conn) => {
-                state.calls.connected(Limits::of(conn.info()));
-                let (tx, rx) = conn.into_split();
-                (state.pool, state.tx, self.rx) = (tx.pool().clone(), Some(tx), Some(rx));
+        self.rx = None;
+        state.session.handle_end(end);
+    }
+
+    /// Takes one step towards a new connection, if a call waits for one.
+    fn reconnect(&mut self, cx: &mut Context<'_>, state: &mut ClientState) -> NextTurn {
+        let connecting = match &mut self.connecting {
+            Some(connecting) => connecting,
+            None => {
+                let Some(next_attempt) = state.session.next_reconnect() else {
+                    return NextTurn::OnWake;
+                };
+                if now() < next_attempt {
+                    return NextTurn::OnWakeOr(next_attempt);
+                }
+                let address = self.address.clone();
+                let config = self.config.clone();
+                let connect = async move { Connection::connect_with(address, &config).await };
+                self.connecting.insert(Box::pin(connect))
             }
-            Err(error) => state.calls.dial_failed(error.into()),
+        };
+        match connecting.as_mut().poll(cx) {
+            Poll::Pending => return NextTurn::OnWake,
+            Poll::Ready(Ok(conn)) => {
+                state.session.handle_reconnected(Limits::of(conn.info()));
+                let (tx, rx) = conn.into_split();
+                state.pool = tx.pool().clone();
+                state.tx = Some(tx);
+                self.rx = Some(rx);
+            }
+            Poll::Ready(Err(error)) => state.session.handle_connect_failure(error.into()),
         }
-        self.dialling = None;
-        Poll::Ready(())
+        self.connecting = None;
+        NextTurn::Now
     }
 }
 
-impl Drop for Driver {
+impl Drop for AsyncDriver {
     fn drop(&mut self) {
         if let Ok(mut state) = self.shared.lock() {
             state.stop("the runtime that the client was made in has shut down");
@@ -182,57 +237,64 @@ impl Drop for Driver {
     }
 }
 
-fn take(calls: &mut Calls, got: ringway::Result<Option<MessageRef<'_>>>) -> Result<(), End> {
-    let message = got.map_err(|error| Some(error.into()))?.ok_or(None)?;
-    calls.keep(message).map_err(Some)
+/// Gives the session the result of one receive.
+fn handle_received(
+    session: &mut ClientSession,
+    received: ringway::Result<Option<MessageRef<'_>>>,
+) -> Result<(), ConnEnd> {
+    match received {
+        Ok(Some(message)) => session.handle_message(message).map_err(ConnEnd::Failed),
+        Ok(None) => Err(ConnEnd::Closed),
+        Err(error) => Err(ConnEnd::Failed(error.into())),
+    }
 }
 
-/// What the task does after a turn on a connection that goes on.
-enum Next {
-    Turn,
-    /// Waits to be woken.
-    Wait,
-    /// Waits too, but no longer than [`RETRY`]: the next message cannot be received for now.
-    Pause,
-}
-
-/// The rest of a turn, after the wait for its first message.
-fn exchange(
+/// Receives the rest of a turn's messages, and sends the backlog. `first` is the result of polling for
+/// the turn's first message, and handling it.
+fn receive_and_send(
     cx: &mut Context<'_>,
-    first: Poll<Result<(), End>>,
-    (tx, rx): (&mut Sender, &mut Receiver),
-    calls: &mut Calls,
-) -> Result<Next, End> {
-    let next = match read(first, rx, calls) {
-        Err(Some(error)) if can_retry_receive(&error, &mut tx.batch()) => {
-            if calls.is_spent() {
-                return Err(None);
+    first: Poll<Result<(), ConnEnd>>,
+    tx: &mut Sender,
+    rx: &mut Receiver,
+    session: &mut ClientSession,
+) -> Result<NextTurn, ConnEnd> {
+    let next_turn = match receive_more(first, rx, session) {
+        Err(ConnEnd::Failed(error)) if can_retry_receive(&error, &mut tx.batch()) => {
+            if session.is_drained() {
+                return Err(ConnEnd::Closed);
             }
-            Next::Pause
+            NextTurn::OnWakeOr(now() + RETRY_INTERVAL)
         }
         outcome => outcome?,
     };
-    let mut stall = calls.pump(&mut tx.batch());
+    let mut stall = session.send_backlog(&mut tx.batch());
     if stall == Some(Stall::Memory) {
-        stall = calls.pump(&mut TaskPort { tx, cx });
+        stall = session.send_backlog(&mut TaskSink { tx, cx });
     }
-    // A failure is met again by the next send.
-    let has_room = matches!(stall, Some(Stall::Room(len)) if tx.poll_writable(cx, len).is_ready());
-    Ok(if has_room || calls.is_spent() { Next::Turn } else { next })
+    let has_room = match stall {
+        // An error counts as ready, and the next send reports it.
+        Some(Stall::Room(len)) => tx.poll_writable(cx, len).is_ready(),
+        Some(Stall::Memory) | None => false,
+    };
+    Ok(if has_room || session.is_drained() { NextTurn::Now } else { next_turn })
 }
 
-/// Takes the messages that have come behind the first.
-fn read(first: Poll<Result<(), End>>, rx: &mut Receiver, calls: &mut Calls) -> Result<Next, End> {
-    if first?.is_pending() && !calls.is_spent() {
-        return Ok(Next::Wait);
+/// Handles the messages that have arrived behind the first, without waiting.
+fn receive_more(
+    first: Poll<Result<(), ConnEnd>>,
+    rx: &mut Receiver,
+    session: &mut ClientSession,
+) -> Result<NextTurn, ConnEnd> {
+    if first?.is_pending() && !session.is_drained() {
+        return Ok(NextTurn::OnWake);
     }
     for _ in 0..MESSAGES_PER_TURN {
         match rx.try_recv_ref() {
-            Ok(TryRecv::Empty) if calls.is_spent() => return Err(None),
+            Ok(TryRecv::Empty) if session.is_drained() => return Err(ConnEnd::Closed),
             Ok(TryRecv::Empty) => break,
-            got => take(calls, got.map(TryRecv::message))?,
+            received => handle_received(session, received.map(TryRecv::message))?,
         }
     }
-    // Nothing is armed once a message has been taken.
-    Ok(Next::Turn)
+    // Only a `poll_recv_ref` that returns `Pending` registers the waker, so poll once more.
+    Ok(NextTurn::Now)
 }

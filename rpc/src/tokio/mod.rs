@@ -19,13 +19,13 @@
 //! # Ok::<(), ringway_rpc::Error>(()) }).unwrap();
 //! ```
 
+mod call_timer;
 mod client;
+mod connection;
 mod driver;
 mod router;
 mod server;
-mod task_port;
-mod tasks;
-mod timer;
+mod task_sink;
 mod wait;
 
 pub use client::{Client, ResponseFuture};

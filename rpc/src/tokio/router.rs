@@ -1,4 +1,4 @@
-//! Async handlers by method, as one service.
+//! The async router: a tower service that passes each call to its method's handler.
 
 use std::fmt;
 use std::pin::Pin;
@@ -14,14 +14,14 @@ use crate::outgoing::{Body, Response};
 use crate::server::Call;
 use crate::server::routes::Routes;
 
-type Answering = Pin<Box<dyn Future<Output = Result<Response>> + Send>>;
-type Handler = dyn Fn(Call) -> Answering + Send + Sync;
+type BoxedResponse = Pin<Box<dyn Future<Output = Result<Response>> + Send>>;
+type AsyncHandler = dyn Fn(Call) -> BoxedResponse + Send + Sync;
 
 /// A [`Service`](tower_service::Service) that hands each call to its method's handler. It is cheap to
-/// clone, and always ready. Bodies pass through the heap, so big values are better as attachments.
+/// clone, and always ready. Bodies pass through the heap, so large values are better as attachments.
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct Router(Arc<Routes<Handler>>);
+pub struct Router(Arc<Routes<AsyncHandler>>);
 
 impl Router {
     /// A router with no methods.
@@ -68,23 +68,25 @@ impl Router {
         R: Serialize + 'static,
         F: Future<Output = Result<R>> + Send + 'static,
     {
-        let boxed = move |call: Call| -> Answering {
-            let answering = method.argument(call.body()).map(&handler);
-            Box::pin(async move { method.response(&answering?.await?) })
+        let boxed = move |call: Call| -> BoxedResponse {
+            let response = method.argument(call.body()).map(&handler);
+            Box::pin(async move { method.response(&response?.await?) })
         };
         Arc::make_mut(&mut self.0).add(method.number(), Arc::new(boxed));
         self
     }
 }
 
+/// Erases a handler's type. The body of its response is copied to a vector.
 fn boxed<B: Body, F: Future<Output = Result<Response<B>>> + Send + 'static>(
     handler: impl Fn(Call) -> F + Send + Sync + 'static,
-) -> Arc<Handler> {
-    Arc::new(move |call: Call| -> Answering {
-        let (limit, answering) = (call.max_message_size(), handler(call));
+) -> Arc<AsyncHandler> {
+    Arc::new(move |call: Call| -> BoxedResponse {
+        let limit = call.max_message_size();
+        let response = handler(call);
         Box::pin(async move {
-            let Response { body, attachment } = answering.await?;
-            Ok(Response { body: crate::frame::to_vec(0, body, limit)?, attachment })
+            let Response { body, attachment } = response.await?;
+            Ok(Response { body: crate::send::to_vec(0, body, limit)?, attachment })
         })
     })
 }
@@ -108,7 +110,7 @@ impl tower_service::Service<Call> for Router {
 
 /// The answer of one of a [`Router`]'s handlers. Dropping it drops the handler's future.
 #[must_use = "it does nothing unless it is polled"]
-pub struct RouterFuture(Answering);
+pub struct RouterFuture(BoxedResponse);
 
 impl Future for RouterFuture {
     type Output = Result<Response>;

@@ -11,8 +11,8 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tower_service::Service;
 
-use super::tasks::{BoxError, serve};
-use super::wait::{again, now};
+use super::connection::{BoxError, Shutdown, serve_connection};
+use super::wait::{now, yield_now};
 use crate::error::{Error, ErrorKind, Result};
 use crate::outgoing::{Body, Response};
 use crate::server::{Call, ServerOptions};
@@ -81,30 +81,40 @@ impl Server {
         S: Clone + Send + 'static,
         B: Body + 'static,
     {
-        let (mut signal, mut connections) = (pin!(signal), JoinSet::new());
-        let (stop, stopping) = watch::channel(None);
-        let (grace, spawned) = (self.options.grace, &mut connections);
-        // It owns the listener, which is closed when it ends.
-        let accepting = poll_fn(move |cx| {
+        let mut signal = pin!(signal);
+        let mut connections = JoinSet::new();
+        let (shutdown_tx, shutdown_rx) = watch::channel(None);
+        let grace = self.options.grace;
+        let tasks = &mut connections;
+        // This future owns `self`, so the listener is closed as soon as it ends.
+        let accept_loop = poll_fn(move |cx| {
             if signal.as_mut().poll(cx).is_ready() {
                 return Poll::Ready(Ok(()));
             }
-            while let Poll::Ready(Some(_)) = spawned.poll_join_next(cx) {}
+            // Free the tasks of connections that have ended.
+            while let Poll::Ready(Some(_)) = tasks.poll_join_next(cx) {}
             let conn = ready!(self.poll_accept(cx))?;
-            spawned.spawn(serve(conn, service.clone(), self.options.clone(), stopping.clone()));
-            again(cx)
+            tasks.spawn(serve_connection(
+                conn,
+                service.clone(),
+                self.options.clone(),
+                shutdown_rx.clone(),
+            ));
+            yield_now(cx)
         });
-        let mut outcome = accepting.await;
-        stop.send_replace(Some(now().checked_add(grace)));
-        while let Some(ended) = connections.join_next().await {
-            outcome = outcome.and(ended.unwrap_or_else(|_| {
+        let mut outcome = accept_loop.await;
+        shutdown_tx.send_replace(Some(Shutdown { grace_end: now().checked_add(grace) }));
+        while let Some(joined) = connections.join_next().await {
+            let served = joined.unwrap_or_else(|_| {
                 let text = "a connection's task panicked, and its calls were not finished";
                 Err(Error::new(ErrorKind::Internal, text))
-            }));
+            });
+            outcome = outcome.and(served);
         }
         outcome
     }
 
+    /// Fails only if the listener has ended. Any other error is logged, and accepting goes on.
     fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<Result<Connection>> {
         match ready!(self.listener.poll_accept(cx)) {
             Ok(conn) => return Poll::Ready(Ok(conn)),
@@ -116,7 +126,7 @@ impl Server {
                 tracing::warn!(%error, "cannot accept a client");
             }
         }
-        again(cx)
+        yield_now(cx)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Waiting in a task: for a time, and for the other tasks' turns.
+//! Timers and yielding, for the tasks of the async client and server.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -14,11 +14,18 @@ pub(super) fn now() -> Instant {
     tokio::time::Instant::now().into_std()
 }
 
-/// A timer on that clock. It is moved only to an earlier time, so it may ring for nothing.
-#[derive(Default)]
-pub(super) struct Alarm(Option<Pin<Box<Sleep>>>);
+/// The earlier of two times, where `None` is never.
+pub(super) fn earliest(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
+    a.into_iter().chain(b).min()
+}
 
-impl Alarm {
+/// A timer on the current runtime's clock. Once set, it is only ever moved to an earlier time, so it
+/// may fire before the time that it was last polled with.
+#[derive(Default)]
+pub(super) struct WakeTimer(Option<Pin<Box<Sleep>>>);
+
+impl WakeTimer {
+    /// Is ready at `when`, or earlier. With `None` it is never ready.
     pub(super) fn poll(&mut self, cx: &mut Context<'_>, when: Option<Instant>) -> Poll<()> {
         let Some(when) = when.map(Into::into) else { return Poll::Pending };
         let sleep = self.0.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(when)));
@@ -31,8 +38,8 @@ impl Alarm {
     }
 }
 
-/// Has the task polled again after the others.
-pub(super) fn again<T>(cx: &Context<'_>) -> Poll<T> {
+/// Returns `Pending`, and has the task polled again after the other tasks have run.
+pub(super) fn yield_now<T>(cx: &Context<'_>) -> Poll<T> {
     cx.waker().wake_by_ref();
     Poll::Pending
 }
