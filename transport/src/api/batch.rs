@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::Slot;
+use super::slot::{Flush, Slot};
 use crate::conn::{Ticket, Tx};
 use crate::error::Result;
 use crate::pool::{Pool, SharedBuf};
@@ -60,13 +60,13 @@ impl<'a> Batch<'a> {
         self.tx.queue(message, Timeout::After(timeout))
     }
 
-    /// Lends room to build a message in, with no copy. Its `send` queues it.
+    /// Reserves room to build a message in, with no copy. Its `send` queues it.
     ///
     /// # Errors
     /// As for [`Sender::reserve`](crate::Sender::reserve).
     #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Result<Slot<'_>> {
-        Slot::new(self.tx, len, false, Timeout::Never)
+        Slot::new(self.tx, len, Flush::Later, Timeout::Never)
     }
 
     /// Like [`reserve`](Self::reserve), but never blocks.
@@ -75,7 +75,7 @@ impl<'a> Batch<'a> {
     /// As for [`Sender::try_reserve`](crate::Sender::try_reserve).
     #[inline(always)]
     pub fn try_reserve(&mut self, len: usize) -> Result<Slot<'_>> {
-        Slot::new(self.tx, len, false, Timeout::Zero)
+        Slot::new(self.tx, len, Flush::Later, Timeout::Zero)
     }
 
     /// Like [`reserve`](Self::reserve), but blocks for at most `timeout`.
@@ -83,7 +83,7 @@ impl<'a> Batch<'a> {
     /// # Errors
     /// As for [`Sender::reserve_timeout`](crate::Sender::reserve_timeout).
     pub fn reserve_timeout(&mut self, len: usize, timeout: Duration) -> Result<Slot<'_>> {
-        Slot::new(self.tx, len, false, Timeout::After(timeout))
+        Slot::new(self.tx, len, Flush::Later, Timeout::After(timeout))
     }
 
     /// Sends `payload` with no copy, and `header` beside it. It goes out at once, behind the messages

@@ -1,4 +1,4 @@
-//! A connection that is being made.
+//! A connection that is being made: a `Connector` that an event loop can watch.
 
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use ringway_ring::Half;
 
-use super::{Connection, Listener};
+use super::connection::Connection;
 use crate::address::Address;
 use crate::config::Config;
 use crate::conn::ReadinessFd;
@@ -15,14 +15,23 @@ use crate::setup::Connector;
 use crate::sys::linux::poll::{READABLE, TimerFd, WaitSet};
 use crate::sys::linux::process::ForkGeneration;
 
-enum Stage {
-    /// In a mutex only to be `Sync`.
-    Dialling(Mutex<Connector>),
-    Done(Box<Result<Connection>>),
-    Received,
+enum ConnectingState {
+    /// The mutex is never locked. It only makes `Connecting` `Sync`.
+    InProgress(Mutex<Connector>),
+    Finished(Box<Result<Connection>>),
+    /// `try_wait` has returned the outcome.
+    Taken,
 }
 
-/// A connect that does not block, name resolution included. It moves on only inside its own calls, so
+/// What an event loop watches. The connector's own file descriptors change from step to step, so they
+/// are registered in `readiness_fd`, which stays the same.
+struct ConnectingFds {
+    readiness_fd: Arc<ReadinessFd>,
+    /// Makes `readiness_fd` readable when the connector must be stepped even without an event.
+    timer: Arc<TimerFd>,
+}
+
+/// A connect that does not block, name resolution included. It makes progress only inside its own calls, so
 /// watch it for [`READABLE`](crate::Interest::READABLE) as any [`Pollable`](crate::Pollable). Dropping
 /// it gives up.
 ///
@@ -42,11 +51,11 @@ enum Stage {
 /// # Ok::<(), ringway::Error>(())
 /// ```
 pub struct Connecting {
-    stage: Stage,
+    state: ConnectingState,
     address: Address,
     config: Config,
-    /// One descriptor for all stages, and the timer behind it.
-    watch: Option<(Arc<ReadinessFd>, Arc<TimerFd>)>,
+    /// Made on first use.
+    fds: Option<ConnectingFds>,
     fork_generation: ForkGeneration,
 }
 
@@ -67,12 +76,12 @@ impl Connecting {
     pub fn start_with(address: impl AsRef<str>, config: &Config) -> Result<Self> {
         let address: Address = address.as_ref().parse()?;
         config.check()?;
-        let stage = Stage::Dialling(Mutex::new(Connector::new(address.clone(), config.clone())));
+        let connector = Connector::new(address.clone(), config.clone());
         let mut connecting = Self {
-            stage,
+            state: ConnectingState::InProgress(Mutex::new(connector)),
             address,
             config: config.clone(),
-            watch: None,
+            fds: None,
             fork_generation: ForkGeneration::current(),
         };
         connecting.step(&mut WaitSet::default());
@@ -86,11 +95,12 @@ impl Connecting {
     /// outcome has been taken already.
     pub fn try_wait(&mut self) -> Result<Option<Connection>> {
         self.fork_generation.check()?;
-        if !self.advance() {
+        self.advance();
+        if !self.is_finished() {
             return Ok(None);
         }
-        match std::mem::replace(&mut self.stage, Stage::Received) {
-            Stage::Done(outcome) => outcome.map(Some),
+        match std::mem::replace(&mut self.state, ConnectingState::Taken) {
+            ConnectingState::Finished(outcome) => outcome.map(Some),
             _ => Err(Error::invalid("this connect has finished already")),
         }
     }
@@ -101,78 +111,68 @@ impl Connecting {
     /// As for [`try_wait`](Self::try_wait).
     pub fn wait(mut self) -> Result<Connection> {
         loop {
-            if let Some(connection) = self.turn(WaitSet::default())? {
+            if let Some(connection) = self.step_or_sleep(WaitSet::default())? {
                 return Ok(connection);
             }
         }
     }
 
-    /// Finishes while also doing the listener's part.
-    pub(crate) fn wait_with(mut self, listener: &Listener) -> Result<(Connection, Connection)> {
-        loop {
-            if let Some(accepted) = listener.try_accept()? {
-                return Ok((self.wait()?, accepted));
-            }
-            let mut waits = WaitSet::default();
-            listener.watch(&mut waits);
-            if self.turn(waits)?.is_some() {
-                return Err(Error::invalid("another listener answered at the pair's address"));
-            }
+    /// Steps once, and returns the outcome if there is one. Otherwise sleeps until the next step is due,
+    /// or one of `waits` has an event.
+    pub(super) fn step_or_sleep(&mut self, mut waits: WaitSet) -> Result<Option<Connection>> {
+        let next_step = self.step(&mut waits);
+        if self.is_finished() {
+            return self.try_wait();
         }
+        waits.wait(next_step);
+        Ok(None)
     }
 
-    /// One step, and if that does not finish, one sleep.
-    fn turn(&mut self, mut waits: WaitSet) -> Result<Option<Connection>> {
-        match self.step(&mut waits) {
-            None => self.try_wait(),
-            Some(deadline) => {
-                waits.wait(deadline);
-                Ok(None)
-            }
-        }
-    }
-
-    /// Returns `None` once there is an outcome, else when to step again at the latest.
-    fn step(&mut self, waits: &mut WaitSet) -> Option<Option<Instant>> {
-        let Stage::Dialling(connector) = &mut self.stage else { return None };
+    /// Steps the connector, unless it has finished. If it has to wait, adds its file descriptors to
+    /// `waits`, and returns when to step again at the latest.
+    fn step(&mut self, waits: &mut WaitSet) -> Option<Instant> {
+        let ConnectingState::InProgress(connector) = &mut self.state else { return None };
         let connector = connector.get_mut().unwrap_or_else(PoisonError::into_inner);
         let Some(outcome) = connector.step().transpose() else {
-            return Some(connector.watch(waits));
+            return connector.add_waits(waits);
         };
-        self.stage =
-            Stage::Done(Box::new(outcome.map(|parts| Connection::new(parts, &self.config))));
+        let outcome = outcome.map(|parts| Connection::new(parts, &self.config));
+        self.state = ConnectingState::Finished(Box::new(outcome));
         None
     }
 
-    /// Steps, and keeps the descriptor true. Returns whether there is an outcome.
-    pub(crate) fn advance(&mut self) -> bool {
+    /// Steps, and brings the readiness descriptor up to date if there is one.
+    pub(crate) fn advance(&mut self) {
         let mut waits = WaitSet::default();
-        let pending = self.step(&mut waits);
-        if let Some((readiness_fd, alarm)) = &self.watch {
-            waits.add(alarm.clone(), READABLE);
-            let shown = alarm
-                .set(pending.flatten())
-                .and_then(|()| readiness_fd.show(Half::Receive, waits, pending.is_none()));
-            if let (Err(error), Some(_)) = (shown, pending) {
-                self.fail(error);
-            }
+        let next_step = self.step(&mut waits);
+        let Some(ConnectingFds { readiness_fd, timer }) = &self.fds else { return };
+        waits.add(timer.clone(), READABLE);
+        let updated = timer
+            .set(next_step)
+            .and_then(|()| readiness_fd.show(Half::Receive, waits, self.is_finished()));
+        if let Err(error) = updated {
+            self.fail(error);
         }
-        !matches!(self.stage, Stage::Dialling(_))
     }
 
+    pub(crate) fn is_finished(&self) -> bool {
+        !matches!(self.state, ConnectingState::InProgress(_))
+    }
+
+    /// Makes `error` the outcome, unless there is one already.
     pub(crate) fn fail(&mut self, error: Error) {
-        if matches!(self.stage, Stage::Dialling(_)) {
-            self.stage = Stage::Done(Box::new(Err(error.about(&self.address))));
+        if !self.is_finished() {
+            self.state = ConnectingState::Finished(Box::new(Err(error.about(&self.address))));
         }
     }
 
     pub(crate) fn readiness_fd(&mut self) -> Result<&Arc<ReadinessFd>> {
         self.fork_generation.check()?;
-        let watch = &mut self.watch;
-        match watch {
-            Some((readiness_fd, _)) => Ok(readiness_fd),
-            None => Ok(&watch.insert((ReadinessFd::new()?, TimerFd::new()?)).0),
-        }
+        let fds = match self.fds.take() {
+            Some(fds) => fds,
+            None => ConnectingFds { readiness_fd: ReadinessFd::new()?, timer: TimerFd::new()? },
+        };
+        Ok(&self.fds.insert(fds).readiness_fd)
     }
 }
 

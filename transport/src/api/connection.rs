@@ -1,12 +1,13 @@
-//! A connection: both halves in one.
+//! A connection: both halves in one. Its constructors are in `connect.rs`.
 
 use std::fmt;
 use std::time::Duration;
 
-use super::{Connecting, Listener, ReceiveHalf, Receiver, SendHalf, Sender};
+use super::receiver::{ReceiveHalf, Receiver};
+use super::sender::{SendHalf, Sender};
 use crate::backend::ConnParts;
 use crate::config::Config;
-use crate::conn::{self, Rx, Tx};
+use crate::conn::{self, Armable, Rx, Tx};
 use crate::error::Result;
 use crate::stats::Stats;
 
@@ -48,42 +49,10 @@ impl Connection {
         Self { tx, rx }
     }
 
-    /// Connects to a listener at an [`Address`](crate::Address). It blocks until the listener's
-    /// application has accepted, for 10 s at most. [`Connecting`] does the same without blocking.
-    ///
-    /// # Errors
-    /// [`Refused`](crate::ErrorKind::Refused) if nobody listens,
-    /// [`Rejected`](crate::ErrorKind::Rejected), [`TimedOut`](crate::ErrorKind::TimedOut),
-    /// [`Unavailable`](crate::ErrorKind::Unavailable) if this machine lacks what the address needs,
-    /// and others. No back end ever stands in for another.
-    pub fn connect(address: impl AsRef<str>) -> Result<Self> {
-        Self::connect_with(address, &Config::default())
-    }
-
-    /// Like [`connect`](Self::connect), with settings.
-    ///
-    /// # Errors
-    /// As for `connect`.
-    pub fn connect_with(address: impl AsRef<str>, config: &Config) -> Result<Self> {
-        Connecting::start_with(address, config)?.wait()
-    }
-
-    /// Makes two connected ends in this thread, for tests. `address` is where a listener stands for a
-    /// moment, such as `shm://` or `tcp://127.0.0.1:0`. The first end is the one that connected.
-    ///
-    /// # Errors
-    /// As for [`Listener::bind`] and [`connect`](Self::connect).
-    pub fn pair(address: impl AsRef<str>) -> Result<(Self, Self)> {
-        Self::pair_with(address, &Config::default())
-    }
-
-    /// Like [`pair`](Self::pair), with the same settings for both ends.
-    ///
-    /// # Errors
-    /// As for `pair`.
-    pub fn pair_with(address: impl AsRef<str>, config: &Config) -> Result<(Self, Self)> {
-        let listener = Listener::bind_with(address, config)?;
-        Connecting::start_with(listener.local_addr(), config)?.wait_with(&listener)
+    /// Drops the readiness descriptor that the two halves share, and the interests that were armed.
+    pub(crate) fn reset_readiness(&mut self) {
+        *self.rx.watch() = Default::default();
+        *self.tx.watch() = Default::default();
     }
 
     sending_calls!();
@@ -95,15 +64,16 @@ impl Connection {
         self.rx.add_stats(self.tx.stats())
     }
 
-    /// Lends the two halves, to send while a message is borrowed, or from two scoped threads.
+    /// Borrows the two halves, to send while a message is borrowed, or to use them from two scoped
+    /// threads.
     #[inline]
     pub fn split(&mut self) -> (SendHalf<'_>, ReceiveHalf<'_>) {
         (SendHalf { tx: &mut self.tx }, ReceiveHalf { rx: &mut self.rx })
     }
 
-    /// Gives the two halves away. Each gets a [descriptor](crate::Pollable) of its own.
+    /// Splits into two owned halves. Each gets a [file descriptor](crate::Pollable) of its own.
     pub fn into_split(mut self) -> (Sender, Receiver) {
-        self.forget_descriptor();
+        self.reset_readiness();
         (Sender { tx: self.tx }, Receiver { rx: self.rx })
     }
 

@@ -1,32 +1,24 @@
-//! Listening, and answering requests.
+//! Listening, and answering requests. The docs of `setup` follow a request from its arrival to here.
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::Connection;
+use super::connection::Connection;
 use crate::address::Address;
-use crate::background::TaskHandle;
-use crate::config::{Config, check_user_data};
+use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
-use crate::setup;
-use crate::setup::AcceptQueue;
-use crate::setup::Incoming;
-use crate::setup::inherited;
-use crate::sys::linux::poll::{READABLE, WaitSet};
-use crate::sys::linux::process::ForkGeneration;
+use crate::setup::{BoundListener, Incoming};
 use crate::timeout::Timeout;
-use crate::wire::handshake::{Handshake, HandshakeKind, MAX_REPLY_DATA};
 use crate::wire::named_features::NamedFeatures;
 
-/// A client that gave up, sent garbage, came by a path that the settings rule out, or does not agree
-/// on a required feature.
+/// The errors of accepting that are the client's fault: it gave up, sent garbage, came by a path that
+/// the settings rule out, or does not agree on a required feature.
 const CLIENT_FAULTS: [ErrorKind; 4] =
     [ErrorKind::PeerLost, ErrorKind::Protocol, ErrorKind::Unavailable, ErrorKind::Incompatible];
 
 /// Takes connections at one address. Handshakes run in the background, so a client that stalls delays
-/// nobody, and one that is not Ringway is turned away unseen. Several threads may accept at once.
+/// nobody, and one that is not Ringway is refused without being shown. Several threads may accept at once.
 ///
 /// Dropping it frees the address at once, and refuses the requests that wait.
 ///
@@ -48,11 +40,8 @@ const CLIENT_FAULTS: [ErrorKind; 4] =
 /// # Ok::<(), ringway::Error>(())
 /// ```
 pub struct Listener {
-    accept_queue: Arc<AcceptQueue>,
-    address: Address,
+    pub(crate) bound: BoundListener,
     config: Config,
-    task_handle: TaskHandle,
-    pub(crate) fork_generation: ForkGeneration,
 }
 
 impl Listener {
@@ -73,26 +62,13 @@ impl Listener {
     /// # Errors
     /// As for `bind`, and for a bad setting.
     pub fn bind_with(address: impl AsRef<str>, config: &Config) -> Result<Self> {
-        let asked: Address = address.as_ref().parse()?;
-        config.check()?;
-        let task_handle = TaskHandle::new()?;
-        let accept_queue = AcceptQueue::new(config, &task_handle)?;
-        let listen = || setup::listen(&asked, config, &accept_queue, &task_handle);
-        let address =
-            inherited::bind_after_parent(&asked, listen).map_err(|error| error.about(&asked))?;
-        tracing::debug!(%address, "listening");
-        Ok(Self {
-            accept_queue,
-            address,
-            config: config.clone(),
-            task_handle,
-            fork_generation: ForkGeneration::current(),
-        })
+        let bound = BoundListener::bind(&address.as_ref().parse()?, config)?;
+        Ok(Self { bound, config: config.clone() })
     }
 
     /// Where it listens, with the port or the name that was picked. `connect` takes it as it is.
     pub fn local_addr(&self) -> Address {
-        self.address.clone()
+        self.bound.address.clone()
     }
 
     /// Blocks for the next client, and accepts it.
@@ -102,7 +78,7 @@ impl Listener {
     /// one connection, whose client is told why; go on accepting. Only
     /// [`DeviceRemoved`](ErrorKind::DeviceRemoved) ends the listener. An RDMA listener that was bound
     /// before the process changed its user can take no client, and gives
-    /// [`PermissionDenied`](ErrorKind::PermissionDenied) every second from the first that calls.
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied) every second once a client has tried.
     pub fn accept(&self) -> Result<Connection> {
         self.accept_within(Timeout::Never)?.ok_or(Error::TIMED_OUT)
     }
@@ -150,7 +126,7 @@ impl Listener {
     fn accept_within(&self, mut timeout: Timeout) -> Result<Option<Connection>> {
         while let Some(request) = self.request_within(&mut timeout)? {
             match request.accept() {
-                // The client's own doing is no reason to end the application's loop.
+                // A client's fault must not end the application's accept loop.
                 Err(error) if CLIENT_FAULTS.contains(&error.kind()) => {}
                 accepted => return accepted.map(Some),
             }
@@ -159,65 +135,31 @@ impl Listener {
     }
 
     fn request_within(&self, timeout: &mut Timeout) -> Result<Option<Request>> {
-        self.fork_generation.check()?;
-        loop {
-            if let Some(incoming) =
-                self.accept_queue.take().map_err(|error| error.about(&self.address))?
-            {
-                let features = self.config.features.clone();
-                return Ok(Some(Request { incoming, features, config: self.config.clone() }));
-            }
-            if timeout.has_expired() {
-                return Ok(None);
-            }
-            let mut waits = WaitSet::default();
-            self.watch(&mut waits);
-            waits.wait(timeout.deadline());
-        }
-    }
-
-    pub(crate) fn is_ready(&self) -> bool {
-        !self.fork_generation.is_current() || self.accept_queue.is_ready()
-    }
-
-    pub(crate) fn raise_if_ready(&self) -> bool {
-        self.accept_queue.raise_if_ready()
-    }
-
-    pub(crate) fn watch(&self, waits: &mut WaitSet) {
-        waits.add(self.accept_queue.signal.clone(), READABLE);
+        let Some(incoming) = self.bound.next_incoming(timeout)? else { return Ok(None) };
+        let listener_features = self.config.features.clone();
+        Ok(Some(Request { incoming, listener_features, config: self.config.clone() }))
     }
 }
 
 /// Readable exactly while a request waits. A level-triggered loop need not arm it.
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.accept_queue.signal.as_fd()
-    }
-}
-
-impl Drop for Listener {
-    fn drop(&mut self) {
-        if self.fork_generation.is_current() {
-            self.task_handle.cancel();
-        } else {
-            self.accept_queue.release_inherited();
-            inherited::note_dropped(&self.address);
-        }
+        self.bound.as_fd()
     }
 }
 
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Listener").field(&self.address).finish()
+        f.debug_tuple("Listener").field(&self.bound.address).finish()
     }
 }
 
 /// A client that waits for its answer. No call blocks, and dropping it refuses the client.
 pub struct Request {
     incoming: Incoming,
-    /// The listener's, which an RDMA client has been told before its request arrives.
-    features: NamedFeatures,
+    /// Kept apart from `config`, which the application may replace: an RDMA client has been told the
+    /// listener's features before its request arrives.
+    listener_features: NamedFeatures,
     pub(crate) config: Config,
 }
 
@@ -239,12 +181,7 @@ impl Request {
         Self { config: config.clone(), ..self }
     }
 
-    /// Replaces what the connection will show as its peer's data.
-    pub(crate) fn set_user_data(&mut self, data: &[u8]) {
-        self.incoming.request.data = data.into();
-    }
-
-    /// Says yes.
+    /// Accepts the client.
     ///
     /// # Errors
     /// [`PeerLost`](ErrorKind::PeerLost) if the client has given up,
@@ -254,26 +191,23 @@ impl Request {
         self.accept_with(&[])
     }
 
-    /// Says yes, with up to [`MAX_REPLY_DATA`] bytes that the client finds in
+    /// Accepts the client, with up to [`MAX_REPLY_DATA`](crate::MAX_REPLY_DATA) bytes that it finds in
     /// [`Info::peer_data`](crate::Info::peer_data).
     ///
     /// # Errors
     /// As for [`accept`](Self::accept), and [`TooLarge`](ErrorKind::TooLarge), which refuses the client.
     pub fn accept_with(self, reply: &[u8]) -> Result<Connection> {
-        check_user_data("a reply", reply, MAX_REPLY_DATA)?;
-        self.config.check()?;
-        Ok(Connection::new(self.incoming.admit(reply, &self.features, &self.config)?, &self.config))
+        let parts = self.incoming.accept(reply, &self.listener_features, &self.config)?;
+        Ok(Connection::new(parts, &self.config))
     }
 
-    /// Says no, with up to [`MAX_REPLY_DATA`] bytes that the client finds in [`Error::rejection`].
+    /// Rejects the client, with up to [`MAX_REPLY_DATA`](crate::MAX_REPLY_DATA) bytes that it finds in
+    /// [`Error::rejection`].
     ///
     /// # Errors
     /// [`TooLarge`](ErrorKind::TooLarge), which refuses the client without the reason.
-    pub fn reject(mut self, reason: &[u8]) -> Result<()> {
-        self.incoming.fork_generation.check()?;
-        check_user_data("a rejection", reason, MAX_REPLY_DATA)?;
-        self.incoming.deny(&Handshake::denial(HandshakeKind::Reject, reason));
-        Ok(())
+    pub fn reject(self, reason: &[u8]) -> Result<()> {
+        self.incoming.reject(reason)
     }
 }
 

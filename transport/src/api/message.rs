@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::pool::Buf;
 use crate::timeout::Timeout;
 
-/// A received message, to keep for any time and on any thread. It outlives its connection.
+/// An owned received message, to keep for any time and on any thread. It outlives its connection.
 ///
 /// It dereferences to the payload, which is aligned to 16 bytes, or to 64 if it travelled in a pool
 /// buffer. Memory that the application has [registered](crate::Pool::register) keeps its own alignment.
@@ -18,7 +18,7 @@ pub struct Message(Body);
 impl Message {
     #[inline(always)]
     pub(crate) fn take(rx: &mut Rx, timeout: Timeout) -> Result<TryRecv<Self>> {
-        Ok(rx.take(timeout)?.map(|taken| Self(rx.own(taken))))
+        Ok(rx.take(timeout)?.map(|received| Self(rx.own(received))))
     }
 
     /// The header that was sent beside a shared payload, aligned to 16 bytes. Else it is empty.
@@ -54,26 +54,27 @@ impl From<Message> for bytes::Bytes {
     }
 }
 
-/// A received message, lent where it landed. It dereferences to the payload, aligned as a
+/// A received message, borrowed where it landed. It dereferences to the payload, aligned as a
 /// [`Message`]'s is. Its room goes back to the sender after it is dropped or, if it is
-/// forgotten, when the receiver next looks for a message.
+/// forgotten, when the receiver next checks for a message.
 pub struct MessageRef<'a> {
     rx: &'a mut Rx,
-    place: Place,
+    received: PackedReceived,
 }
 
-/// A [`Received`] in one word, so that a `MessageRef` moves in two registers. Moved through memory, it
-/// would make the processor wait for every store before it, those to a shared ring included.
+/// A [`Received`] in one word: the offset in the ring in the high half, and the length in the low half.
+/// That lets a `MessageRef` move in two registers. If it were moved through memory, the processor would
+/// wait for every earlier store, including those to a shared ring.
 #[derive(Clone, Copy, PartialEq)]
-struct Place(u64);
+struct PackedReceived(u64);
 
-impl Place {
-    /// No ring is long enough to have this offset.
+impl PackedReceived {
+    /// `Received::Held`. No ring is long enough to have this offset.
     const HELD: Self = Self(u64::MAX);
 
     #[inline(always)]
-    fn new(taken: Received) -> Self {
-        match taken {
+    fn pack(received: Received) -> Self {
+        match received {
             Received::Ring(Range { start, end }) => {
                 Self((start as u64) << 32 | (end - start) as u64)
             }
@@ -82,8 +83,9 @@ impl Place {
     }
 
     #[inline(always)]
-    fn taken(self) -> Received {
-        let (start, len) = ((self.0 >> 32) as usize, self.0 as u32 as usize);
+    fn unpack(self) -> Received {
+        let start = (self.0 >> 32) as usize;
+        let len = self.0 as u32 as usize;
         if self == Self::HELD { Received::Held } else { Received::Ring(start..start + len) }
     }
 }
@@ -91,29 +93,30 @@ impl Place {
 impl<'a> MessageRef<'a> {
     #[inline(always)]
     pub(crate) fn take(rx: &'a mut Rx, timeout: Timeout) -> Result<TryRecv<Self>> {
-        Ok(rx.take(timeout)?.map(|taken| Self::new(rx, taken)))
+        Ok(rx.take(timeout)?.map(|received| Self::new(rx, received)))
     }
 
     #[inline(always)]
-    pub(crate) fn new(rx: &'a mut Rx, taken: Received) -> Self {
-        Self { rx, place: Place::new(taken) }
+    pub(crate) fn new(rx: &'a mut Rx, received: Received) -> Self {
+        Self { rx, received: PackedReceived::pack(received) }
     }
 
     #[inline]
-    fn body(&self) -> &Body {
+    fn held_body(&self) -> &Body {
         self.rx.held.as_ref().expect("held until this is dropped")
     }
 
     /// The header that was sent beside a shared payload, aligned to 16 bytes. Else it is empty.
     #[inline]
     pub fn header(&self) -> &[u8] {
-        if self.place == Place::HELD { self.body().header() } else { &[] }
+        if self.received == PackedReceived::HELD { self.held_body().header() } else { &[] }
     }
 
-    /// Keeps the message, copying what [`recv`](crate::Receiver::recv) would have.
+    /// Converts to an owned message, copying what [`recv`](crate::Receiver::recv) would have.
     pub fn into_owned(self) -> Message {
-        let Self { rx, place } = &mut *ManuallyDrop::new(self);
-        Message(rx.own(place.taken()))
+        // `Rx::own` takes over a held message, so `drop` must not release it.
+        let Self { rx, received } = &mut *ManuallyDrop::new(self);
+        Message(rx.own(received.unpack()))
     }
 }
 
@@ -122,9 +125,9 @@ impl Deref for MessageRef<'_> {
 
     #[inline(always)]
     fn deref(&self) -> &[u8] {
-        match self.place.taken() {
-            Received::Ring(place) => self.rx.lend(place),
-            Received::Held => self.body().payload(),
+        match self.received.unpack() {
+            Received::Ring(range) => self.rx.lend(range),
+            Received::Held => self.held_body().payload(),
         }
     }
 }
@@ -132,13 +135,13 @@ impl Deref for MessageRef<'_> {
 impl Drop for MessageRef<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.place == Place::HELD {
+        if self.received == PackedReceived::HELD {
             self.rx.release_held();
         }
     }
 }
 
-macro_rules! like_bytes {
+macro_rules! impl_as_ref_and_debug {
     ($($name:literal: $message:ty),*) => {$(
         impl AsRef<[u8]> for $message {
             #[inline]
@@ -156,7 +159,7 @@ macro_rules! like_bytes {
     )*};
 }
 
-like_bytes!("Message": Message, "MessageRef": MessageRef<'_>);
+impl_as_ref_and_debug!("Message": Message, "MessageRef": MessageRef<'_>);
 
 /// The next message, before it is received; see [`peek`](crate::Receiver::peek).
 #[derive(Clone, Copy, Debug)]

@@ -1,18 +1,18 @@
-//! The public types. They hold no logic of their own beyond choosing a patience.
+//! The public blocking types. Each call chooses a `Timeout`, and passes on to `conn` or `setup`.
 
-// In this order: the second uses a macro of the first.
+// In this order: `receiver` uses a macro of `sender`, and `connection` uses those of both.
 #[macro_use]
 mod sender;
 #[macro_use]
 mod receiver;
 
 mod batch;
+mod connect;
 mod connecting;
 mod connection;
 mod fork;
 mod listener;
 mod message;
-pub(crate) mod rendezvous;
 mod slot;
 pub(crate) mod stream;
 mod writer;
@@ -25,6 +25,7 @@ pub use listener::{Listener, Request};
 pub use message::{Message, MessageRef, Preview};
 pub use receiver::{ReceiveHalf, Receiver};
 pub use sender::{SendHalf, Sender};
+pub(crate) use slot::Flush;
 pub use slot::Slot;
 pub use stream::{ByteReader, ByteStream, ByteWriter};
 pub use writer::MessageWriter;

@@ -1,4 +1,4 @@
-//! The receiving calls, and the two types that have nothing else.
+//! The receiving calls, as a macro that `Connection` uses too, and the two types of receiving half.
 
 use std::fmt;
 
@@ -8,18 +8,18 @@ use crate::stats::Stats;
 /// The calls that every type with an `rx` field has.
 macro_rules! receiving_calls {
     () => {
-        /// Blocks for the next message, and gives it to keep. `None` means that the peer has finished
-        /// and everything has been received.
+        /// Blocks for the next message, and returns it as an owned message. `None` means that the peer
+        /// has finished and everything has been received.
         ///
-        /// A ring message is copied, up to 128 bytes with no allocation. A pool message is handed over
-        /// as it is, unless so many are kept already that the sender would starve.
+        /// A ring message is copied, up to 128 bytes with no allocation. A large message is handed over
+        /// as it is, unless the application owns so many already that the sender would starve.
         ///
         /// # Errors
-        /// [`PeerLost`](crate::ErrorKind::PeerLost), or another end of the connection, after the
+        /// [`PeerLost`](crate::ErrorKind::PeerLost), or whatever else has ended the connection, after the
         /// messages that came before it. The error then repeats.
         ///
-        /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit) if the process has no memory, descriptor
-        /// or mapping for the next message. That consumes nothing and leaves the connection working: a
+        /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit) if the process has no memory, file
+        /// descriptor or mapping for the next message. That consumes nothing and leaves the connection working: a
         /// later call gets the message once there is room. Until then the connection stays readable,
         /// so pause before trying again.
         #[inline]
@@ -47,7 +47,7 @@ macro_rules! receiving_calls {
             crate::Message::take(&mut self.rx, crate::timeout::Timeout::After(timeout))?.waited()
         }
 
-        /// Blocks for the next message, and lends it where it landed, with no copy. This trusts the
+        /// Blocks for the next message, and borrows it where it landed, with no copy. This trusts the
         /// peer to leave it alone; see [`Config::untrusted`](crate::Config::untrusted).
         ///
         /// # Errors
@@ -77,7 +77,7 @@ macro_rules! receiving_calls {
             crate::MessageRef::take(&mut self.rx, crate::timeout::Timeout::After(timeout))?.waited()
         }
 
-        /// Blocks for a message, then lends `each` the payload of every one that has come, up to about
+        /// Blocks for a message, then calls `each` with the payload of every one that has come, up to about
         /// a ring's worth, with no copy. It returns how many, or `None` as [`recv`](Self::recv) does.
         /// This is the fastest way to receive many. It does not show headers.
         ///
@@ -113,7 +113,7 @@ macro_rules! receiving_calls {
         }
 
         /// Blocks for the next message's header and length. It consumes nothing, and does not yet
-        /// fetch a big payload, so [`land_in`](Self::land_in) can choose where that goes.
+        /// fetch a large payload, so [`land_in`](Self::land_in) can choose where that goes.
         ///
         /// # Errors
         /// As for [`recv`](Self::recv).
@@ -142,7 +142,7 @@ macro_rules! receiving_calls {
 
         /// Has the message that [`peek`](Self::peek) showed land in `buf`. It never blocks: the next
         /// receive gives the message, and [`Message::into_buf`](crate::Message::into_buf) the buffer.
-        /// A pool message lands there directly on RDMA and TCP; all else costs one counted copy.
+        /// A large message lands there directly on RDMA and TCP; all else costs one counted copy.
         /// If the connection fails first, [`take_landing`](Self::take_landing) gives the buffer back.
         ///
         /// # Errors
@@ -168,7 +168,7 @@ macro_rules! receiving_calls {
             self.rx.take_landing()
         }
 
-        /// Whether the last receive found a big message whose payload is still on its way, or had no
+        /// Whether the last receive found a large message whose payload is still on its way, or had no
         /// memory for it. So a connection that gave nothing is not idle, and closing it would discard a
         /// message.
         pub fn is_arriving(&self) -> bool {
@@ -176,7 +176,7 @@ macro_rules! receiving_calls {
         }
 
         /// Sleeps through ordinary messages, until an urgent one is among those that wait, the sender
-        /// has no room left, or the connection ends. It consumes nothing. On TCP a pool message wakes
+        /// has no room left, or the connection ends. It consumes nothing. On TCP a large message wakes
         /// it too, since nothing can be seen behind one.
         ///
         /// # Errors
@@ -218,7 +218,7 @@ impl Receiver {
     }
 }
 
-/// The receiving half of a [`Connection`](crate::Connection), lent by
+/// The receiving half of a [`Connection`](crate::Connection), borrowed by
 /// [`split`](crate::Connection::split). Dropping it does nothing.
 pub struct ReceiveHalf<'a> {
     pub(super) rx: &'a mut Rx,

@@ -1,4 +1,4 @@
-//! The sending calls, and the two types that have nothing else.
+//! The sending calls, as a macro that `Connection` uses too, and the two types of sending half.
 
 use std::fmt;
 use std::time::Duration;
@@ -74,14 +74,19 @@ macro_rules! sending_calls {
             self.tx.send(message, true, crate::timeout::Timeout::After(timeout))
         }
 
-        /// Lends `len` bytes to build a message in, with no copy: in the ring if it fits there, else
+        /// Reserves `len` bytes to build a message in, with no copy: in the ring if it fits there, else
         /// in a pool buffer. It blocks while there is no room.
         ///
         /// # Errors
         /// As for [`send`](Self::send).
         #[inline(always)]
         pub fn reserve(&mut self, len: usize) -> crate::Result<crate::Slot<'_>> {
-            crate::Slot::new(&mut self.tx, len, true, crate::timeout::Timeout::Never)
+            crate::Slot::new(
+                &mut self.tx,
+                len,
+                crate::api::Flush::OnSend,
+                crate::timeout::Timeout::Never,
+            )
         }
 
         /// Like [`reserve`](Self::reserve), but never blocks.
@@ -90,7 +95,12 @@ macro_rules! sending_calls {
         /// As for [`try_send`](Self::try_send).
         #[inline(always)]
         pub fn try_reserve(&mut self, len: usize) -> crate::Result<crate::Slot<'_>> {
-            crate::Slot::new(&mut self.tx, len, true, crate::timeout::Timeout::Zero)
+            crate::Slot::new(
+                &mut self.tx,
+                len,
+                crate::api::Flush::OnSend,
+                crate::timeout::Timeout::Zero,
+            )
         }
 
         /// Like [`reserve`](Self::reserve), but blocks for at most `timeout`.
@@ -102,7 +112,12 @@ macro_rules! sending_calls {
             len: usize,
             timeout: std::time::Duration,
         ) -> crate::Result<crate::Slot<'_>> {
-            crate::Slot::new(&mut self.tx, len, true, crate::timeout::Timeout::After(timeout))
+            crate::Slot::new(
+                &mut self.tx,
+                len,
+                crate::api::Flush::OnSend,
+                crate::timeout::Timeout::After(timeout),
+            )
         }
 
         /// Sends a buffer of this connection's [`pool`](Self::pool) with no copy. It goes back to the
@@ -180,17 +195,17 @@ macro_rules! sending_calls {
             self.tx.send_shared(header, payload, crate::timeout::Timeout::After(timeout))
         }
 
-        /// Whether this connection has let go of the payload that `ticket` was given for. It never
+        /// Whether this connection has released the payload that `ticket` was given for. It never
         /// blocks; [`Interest::COMPLETED`](crate::Interest::COMPLETED) tells when to ask again.
         pub fn is_complete(&self, ticket: crate::Ticket) -> bool {
             self.tx.is_complete(ticket)
         }
 
         /// Blocks until [`is_complete`](Self::is_complete). That is no proof of delivery, since the end
-        /// of a connection lets go of payloads too.
+        /// of a connection releases payloads too.
         ///
         /// # Errors
-        /// If the connection ends while the peer still holds the payload, which is let go of later.
+        /// If the connection ends while the peer still holds the payload, which is released later.
         pub fn wait_complete(&mut self, ticket: crate::Ticket) -> crate::Result<()> {
             self.tx.wait_complete(ticket, crate::timeout::Timeout::Never)
         }
@@ -232,7 +247,7 @@ macro_rules! sending_calls {
 /// The calls that every handle has. `$half` is one of its halves.
 macro_rules! common_calls {
     ($half:ident) => {
-        /// The pool whose buffers this connection sends and lands in without a copy.
+        /// The pool whose buffers this connection sends from and receives into with no copy.
         pub fn pool(&self) -> &crate::Pool {
             &self.$half.end.common.pool
         }
@@ -283,7 +298,7 @@ impl Sender {
     }
 }
 
-/// The sending half of a [`Connection`](crate::Connection), lent by
+/// The sending half of a [`Connection`](crate::Connection), borrowed by
 /// [`split`](crate::Connection::split). Dropping it does nothing.
 pub struct SendHalf<'a> {
     pub(super) tx: &'a mut Tx,

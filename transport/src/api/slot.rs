@@ -3,9 +3,17 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use crate::conn::{Staged, Tx};
+use crate::conn::Tx;
 use crate::error::Result;
 use crate::timeout::Timeout;
+
+/// When a slot's message is flushed.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Flush {
+    OnSend,
+    /// At the next flush of the batch, or at the end of the reactor's turn.
+    Later,
+}
 
 /// Room for one message, from [`reserve`](crate::Sender::reserve), aligned to 16 bytes. It holds
 /// whatever this end sent from there before. Dropping it sends nothing.
@@ -23,28 +31,35 @@ use crate::timeout::Timeout;
 pub struct Slot<'a> {
     tx: &'a mut Tx,
     len: usize,
-    /// Whether the message is in `tx.staged`, and not in the ring.
-    pooled: bool,
-    /// False in a batch.
-    flushes: bool,
+    /// Whether the message is in the pool buffer `tx.staged`, and not in the ring.
+    is_staged: bool,
+    flush: Flush,
 }
 
 impl<'a> Slot<'a> {
     #[inline(always)]
-    pub(crate) fn new(tx: &'a mut Tx, len: usize, flushes: bool, timeout: Timeout) -> Result<Self> {
+    pub(crate) fn new(tx: &'a mut Tx, len: usize, flush: Flush, timeout: Timeout) -> Result<Self> {
         Self::make_room(tx, len, timeout)?;
-        Ok(Self::in_room(tx, len, flushes))
+        Ok(Self::in_room(tx, len, flush))
     }
 
+    /// Reserves `len` bytes in the ring, or stages a pool buffer if the message is large.
     #[inline(always)]
     pub(crate) fn make_room(tx: &mut Tx, len: usize, timeout: Timeout) -> Result<()> {
-        if tx.reserve(len, timeout)? { Ok(()) } else { tx.stage_slot(len, &mut { timeout }) }
+        let fits_ring = tx.reserve(len, timeout)?;
+        if fits_ring {
+            return Ok(());
+        }
+        // A copy, so that only this rare path has to keep the timeout in memory.
+        let mut timeout = timeout;
+        tx.stage_slot(len, &mut timeout)
     }
 
-    /// To be called straight after `make_room`.
+    /// The slot for the room that `make_room` has just made. The two are separate for callers that
+    /// retry `make_room`, and so cannot let it borrow `tx` for `'a`.
     #[inline(always)]
-    pub(crate) fn in_room(tx: &'a mut Tx, len: usize, flushes: bool) -> Self {
-        Self { pooled: len > tx.ring_limit, tx, len, flushes }
+    pub(crate) fn in_room(tx: &'a mut Tx, len: usize, flush: Flush) -> Self {
+        Self { is_staged: len > tx.ring_limit, tx, len, flush }
     }
 
     /// Shortens the message to `len` bytes. It does nothing if the message is no longer than that.
@@ -72,16 +87,12 @@ impl<'a> Slot<'a> {
     }
 
     #[inline(always)]
-    fn finish(self, urgent: bool) -> Result<()> {
-        if self.pooled {
-            return self.tx.send_slot(self.len, urgent);
+    fn finish(self, is_urgent: bool) -> Result<()> {
+        if self.is_staged {
+            return self.tx.send_slot(self.len, is_urgent);
         }
-        self.tx.commit(self.len, urgent, self.flushes || urgent)
+        self.tx.commit(self.len, is_urgent, self.flush == Flush::OnSend || is_urgent)
     }
-}
-
-fn staged_bytes(staged: Option<&Staged>) -> &[u8] {
-    &staged.expect("staged until the slot is dropped").buf
 }
 
 impl Deref for Slot<'_> {
@@ -89,8 +100,8 @@ impl Deref for Slot<'_> {
 
     #[inline(always)]
     fn deref(&self) -> &[u8] {
-        if self.pooled {
-            &staged_bytes(self.tx.staged.as_ref())[..self.len]
+        if self.is_staged {
+            &self.tx.staged.as_ref().expect("staged until the slot is dropped").buf[..self.len]
         } else {
             self.tx.payload(self.len)
         }
@@ -100,7 +111,7 @@ impl Deref for Slot<'_> {
 impl DerefMut for Slot<'_> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [u8] {
-        if !self.pooled {
+        if !self.is_staged {
             self.tx.copy_ring_after_fork();
             return self.tx.payload_mut(self.len);
         }
@@ -111,7 +122,7 @@ impl DerefMut for Slot<'_> {
 impl Drop for Slot<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.pooled {
+        if self.is_staged {
             self.tx.unstage();
         }
     }

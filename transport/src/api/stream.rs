@@ -7,26 +7,29 @@ use std::io::{self, BufRead, IoSlice, Read, Write};
 use std::ops::Range;
 use std::time::Duration;
 
-use super::{Connection, Receiver, Sender};
+use super::connection::Connection;
+use super::receiver::Receiver;
+use super::sender::Sender;
 use crate::backend::Info;
 use crate::conn::{Received, Rx, TryRecv, Tx};
 use crate::error::{Error, Result};
 use crate::timeout::Timeout;
 
-/// What is left of the last message.
+/// The bytes of the last received message that have not been read yet.
 #[derive(Debug, Default)]
 pub(crate) struct Unread {
-    /// In the ring, or else in the payload that the receiving half holds.
+    /// A range of the payload in `Rx::held` if `held` is set, and else of the ring.
     place: Range<usize>,
     held: bool,
 }
 
 impl Unread {
-    pub(crate) fn new(rx: &mut Rx, taken: Received) -> Self {
-        let mut unread = match taken {
+    pub(crate) fn new(rx: &mut Rx, received: Received) -> Self {
+        let mut unread = match received {
             Received::Ring(place) => Self { place, held: false },
-            Received::Held => Self { place: 0..held(rx).len(), held: true },
+            Received::Held => Self { place: 0..held_payload(rx).len(), held: true },
         };
+        // This releases an empty message at once.
         unread.consume(rx, 0);
         unread
     }
@@ -36,7 +39,7 @@ impl Unread {
     }
 
     pub(crate) fn bytes<'a>(&self, rx: &'a Rx) -> &'a [u8] {
-        if self.held { &held(rx)[self.place.clone()] } else { rx.lend(self.place.clone()) }
+        if self.held { &held_payload(rx)[self.place.clone()] } else { rx.lend(self.place.clone()) }
     }
 
     pub(crate) fn consume(&mut self, rx: &mut Rx, len: usize) {
@@ -49,7 +52,8 @@ impl Unread {
         }
     }
 
-    /// Hands `put` up to `room` bytes: these, and those of messages that are in sight behind them.
+    /// Passes up to `room` bytes to `put`: the unread ones, and then those of any further ring messages
+    /// that `Rx::take_direct` finds. Returns how many.
     pub(crate) fn drain(&mut self, rx: &mut Rx, room: usize, mut put: impl FnMut(&[u8])) -> usize {
         let mut done = 0;
         while done < room && !self.is_empty() {
@@ -67,15 +71,18 @@ impl Unread {
     }
 }
 
-fn held(rx: &Rx) -> &[u8] {
+fn held_payload(rx: &Rx) -> &[u8] {
     rx.held.as_ref().expect("held until it is read").payload()
 }
 
 /// Sends as much of `parts` as there is room for, with one doorbell. It waits only for the first byte.
 pub(crate) fn write(tx: &mut Tx, parts: &[IoSlice<'_>], timeout: Timeout) -> Result<usize> {
-    // A fast reader must not keep one call going for ever.
+    // At most a ring's worth, or a fast reader could keep one call going for ever.
     let total = parts.iter().map(|part| part.len()).sum::<usize>().min(tx.end.info.ring_size);
-    let (mut parts, mut part, mut done) = (parts.iter(), &[][..], 0);
+    let mut parts = parts.iter();
+    // What is left of the part that is being copied.
+    let mut part: &[u8] = &[];
+    let mut done = 0;
     while done < total {
         let len = (total - done).min(tx.ring_limit).max(1);
         tx.check_len(len)?;
@@ -100,7 +107,7 @@ pub(crate) fn write(tx: &mut Tx, parts: &[IoSlice<'_>], timeout: Timeout) -> Res
     tx.flush().map(|()| done)
 }
 
-fn timeout(timeout: Option<Duration>) -> Timeout {
+fn to_timeout(timeout: Option<Duration>) -> Timeout {
     timeout.map_or(Timeout::Never, Timeout::After)
 }
 
@@ -126,14 +133,15 @@ impl ByteReader {
 
 impl BufRead for ByteReader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        let (rx, mut timeout) = (&mut self.half.rx, timeout(self.timeout));
-        // What is left of a message lies in memory that a parent goes on using.
+        let rx = &mut self.half.rx;
+        let mut timeout = to_timeout(self.timeout);
+        // Even if there are unread bytes: in a forked child they lie in memory that the parent reuses.
         rx.end.common.fork_generation.check()?;
         while self.unread.is_empty() {
-            // Fixed now, so that empty messages do not renew it.
+            // This fixes the deadline, so that a run of empty messages cannot restart the timeout.
             timeout.deadline();
             match rx.take(timeout)? {
-                TryRecv::Message(taken) => self.unread = Unread::new(rx, taken),
+                TryRecv::Message(received) => self.unread = Unread::new(rx, received),
                 TryRecv::Empty => return Err(Error::TIMED_OUT.into()),
                 TryRecv::Closed => break,
             }
@@ -196,7 +204,7 @@ impl Write for ByteWriter {
     }
 
     fn write_vectored(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        Ok(write(&mut self.half.tx, parts, timeout(self.timeout))?)
+        Ok(write(&mut self.half.tx, parts, to_timeout(self.timeout))?)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -206,10 +214,10 @@ impl Write for ByteWriter {
 
 /// A connection as [`Read`], [`BufRead`] and [`Write`], for code that expects a socket.
 ///
-/// Each side copies once, and [`BufRead`] not at all. What a write has taken arrives with no flush.
+/// Each side copies once, and [`BufRead`] not at all. What a write has received arrives with no flush.
 /// A read gives 0 only after the peer has finished in order: a crash or an abort is an error. The
 /// peer may use messages instead, whose bounds and headers are then lost. A read that finds no memory
-/// for a big one fails with [`io::ErrorKind::OutOfMemory`], loses nothing, and can be repeated.
+/// for a large one fails with [`io::ErrorKind::OutOfMemory`], loses nothing, and can be repeated.
 ///
 /// ```
 /// use ringway::{ByteStream, Connection};
@@ -237,7 +245,7 @@ impl ByteStream {
         Self { writer: ByteWriter::new(tx), reader: ByteReader::new(rx) }
     }
 
-    /// Gives the two halves away, in the order of [`Connection::into_split`].
+    /// Splits into two owned halves, in the order of [`Connection::into_split`].
     pub fn into_split(self) -> (ByteWriter, ByteReader) {
         (self.writer, self.reader)
     }

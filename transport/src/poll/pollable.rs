@@ -101,12 +101,6 @@ impl EventSource for Connection {
     }
 }
 
-impl Connection {
-    pub(crate) fn forget_descriptor(&mut self) {
-        (*self.rx.watch(), *self.tx.watch()) = Default::default();
-    }
-}
-
 impl Pollable for Connection {
     fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
         self.rx.end.common.fork_generation.check()?;
@@ -123,12 +117,12 @@ impl Pollable for Connection {
 
 impl EventSource for Listener {
     fn ready(&mut self, interest: Interest) -> Interest {
-        interest.test(Interest::READABLE, || self.is_ready())
+        interest.test(Interest::READABLE, || self.bound.is_ready())
     }
 
     fn park(&mut self, interest: Interest, waits: &mut WaitSet) -> Interest {
         if interest.contains(Interest::READABLE) {
-            self.watch(waits);
+            self.bound.add_waits(waits);
         }
         self.ready(interest)
     }
@@ -143,20 +137,21 @@ impl EventSource for Listener {
 
 impl Pollable for Listener {
     fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
-        self.fork_generation.check()?;
+        self.bound.fork_generation.check()?;
         Ok(Listener::as_fd(self))
     }
 
     fn arm(&mut self, interest: Interest) -> Result<Interest> {
-        self.fork_generation.check()?;
-        Ok(interest.test(Interest::READABLE, || self.raise_if_ready()))
+        self.bound.fork_generation.check()?;
+        Ok(interest.test(Interest::READABLE, || self.bound.raise_if_ready()))
     }
 }
 
 /// Its outcome answers any interest, since users of sockets wait for a connect by writability.
 impl EventSource for Connecting {
     fn ready(&mut self, interest: Interest) -> Interest {
-        if self.advance() { interest } else { Interest::NONE }
+        self.advance();
+        if self.is_finished() { interest } else { Interest::NONE }
     }
 
     fn park(&mut self, interest: Interest, waits: &mut WaitSet) -> Interest {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::conn_state::{ConnState, Ending};
 use super::handle::closed_here;
 use super::{Control, Handle};
-use crate::api::Slot;
+use crate::api::{Flush, Slot};
 use crate::backend::Info;
 use crate::conn::{Ticket, Tx};
 use crate::error::{Error, ErrorKind, Result, Returned};
@@ -72,7 +72,7 @@ impl<S> Context<'_, S> {
     #[inline]
     pub fn try_reserve(&mut self, len: usize) -> Result<Slot<'_>> {
         self.attempt(|tx| Slot::make_room(tx, len, Timeout::Zero))?;
-        Ok(Slot::in_room(self.tx.as_mut().expect("it has just made room"), len, false))
+        Ok(Slot::in_room(self.tx.as_mut().expect("it has just made room"), len, Flush::Later))
     }
 
     /// Sends a buffer of the connection's pool with no copy. It goes back to the pool afterwards.

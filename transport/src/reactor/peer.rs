@@ -290,7 +290,7 @@ impl<S> Peer<S> {
             };
             match made {
                 Ok(mut connection) => {
-                    connection.forget_descriptor();
+                    connection.reset_readiness();
                     self.conn_state.handle.0.establish(&connection.tx);
                     self.stage = Stage::Open(Box::new(connection));
                     self.tell(host, Event::Established);

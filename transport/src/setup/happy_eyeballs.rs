@@ -2,7 +2,8 @@
 //!
 //! Invariant: at most one attempt at a time has sent its request, so a listener's application sees one
 //! client however many of its addresses are tried. An attempt first finds out whether its address
-//! answers, and then calls `Pause::commit`. The others rest until it has ended.
+//! answers, and then calls `ConnectContext::commit`. The other attempts are not polled until the
+//! committed one has ended.
 
 use std::future::{Future, poll_fn};
 use std::net::SocketAddr;
@@ -10,18 +11,18 @@ use std::pin::Pin;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use super::connector::Pause;
+use super::connect_context::ConnectContext;
 use crate::error::{Error, ErrorKind, Result};
 
 /// The head start of each attempt over the next, as RFC 8305 recommends in section 5.
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
-/// Gives the first success, or an error that no other address would change, or else the first error.
-/// There must be an address.
+/// Runs `attempt` for the `addresses`, of which there must be at least one. Returns the first success,
+/// or an error that no other address would change, or else the first error.
 pub(super) async fn race<T, F: Future<Output = Result<T>>>(
     addresses: Vec<SocketAddr>,
     timeout: Duration,
-    pause: &Pause,
+    context: &ConnectContext,
     attempt: impl Fn(SocketAddr) -> F,
 ) -> Result<T> {
     // Each address gets its turn even within a short timeout.
@@ -31,15 +32,14 @@ pub(super) async fn race<T, F: Future<Output = Result<T>>>(
     let mut committed: Option<Pin<Box<F>>> = None;
     let mut next_start = Instant::now();
     let mut first_error = None;
-    poll_fn(|context| {
+    poll_fn(|cx| {
         loop {
-            if let Some(leader) = &mut committed {
-                match std::task::ready!(leader.as_mut().poll(context)) {
-                    Err(error) if concerns_address_alone(&error) => {
-                        first_error.get_or_insert(error)
-                    }
+            if let Some(committed_attempt) = &mut committed {
+                let error = match std::task::ready!(committed_attempt.as_mut().poll(cx)) {
+                    Err(error) if is_specific_to_address(&error) => error,
                     outcome => return Poll::Ready(outcome),
                 };
+                first_error.get_or_insert(error);
                 committed = None;
                 next_start = Instant::now();
             }
@@ -51,12 +51,12 @@ pub(super) async fn race<T, F: Future<Output = Result<T>>>(
             }
             let mut index = 0;
             while committed.is_none() && index < running.len() {
-                let outcome = running[index].as_mut().poll(context);
-                let has_committed = pause.take_commitment();
+                let outcome = running[index].as_mut().poll(cx);
+                let has_committed = context.take_commitment();
                 match outcome {
                     Poll::Pending if has_committed => committed = Some(running.remove(index)),
                     Poll::Pending => index += 1,
-                    Poll::Ready(Err(error)) if !has_committed || concerns_address_alone(&error) => {
+                    Poll::Ready(Err(error)) if !has_committed || is_specific_to_address(&error) => {
                         first_error.get_or_insert(error);
                         running.remove(index);
                         next_start = Instant::now();
@@ -65,14 +65,15 @@ pub(super) async fn race<T, F: Future<Output = Result<T>>>(
                 }
             }
             if committed.is_some() {
-                // What the others wait for must not wake us while they rest.
-                pause.forget_waits();
+                // The other attempts will not be polled, so their file descriptors must not wake us.
+                // The committed attempt records its own again when the loop polls it next.
+                context.clear_waits();
             } else if untried.len() == 0 && running.is_empty() {
                 return Poll::Ready(Err(first_error.take().expect("an attempt has failed")));
             } else if untried.len() == 0 {
                 return Poll::Pending;
             } else if Instant::now() < next_start {
-                pause.resume_by(next_start);
+                context.resume_by(next_start);
                 return Poll::Pending;
             }
         }
@@ -81,7 +82,7 @@ pub(super) async fn race<T, F: Future<Output = Result<T>>>(
 }
 
 /// Whether a request that failed like this might succeed at another address.
-fn concerns_address_alone(error: &Error) -> bool {
+fn is_specific_to_address(error: &Error) -> bool {
     use ErrorKind::{Incompatible, Refused, Unavailable, Unreachable};
     matches!(error.kind(), Refused | Unreachable | Unavailable | Incompatible)
 }

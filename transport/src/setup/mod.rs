@@ -1,41 +1,43 @@
-//! Making connections: the connector on the client, and the acceptors and the accept queue on the
-//! listener. Each back end's handshake ends in a `ConnParts`.
+//! Making connections. On both ends, a back end's handshake gives a `ConnParts`, from which
+//! `conn::open` makes the two halves.
+//!
+//! # How a connection is accepted
+//!
+//! 1. [`BoundListener::bind`] starts an acceptor task on the background thread: a `SocketAcceptor`
+//!    for TCP and shared memory (`socket_acceptor.rs`), or a `CmAcceptor` for RDMA
+//!    (`rdma/listen.rs`).
+//! 2. The acceptor reads a client's request, and pushes an [`Incoming`] onto the `AcceptQueue`.
+//! 3. `Listener::accept` (`api/listener.rs`), on the application's thread, takes the request with
+//!    [`BoundListener::next_incoming`].
+//! 4. [`Incoming::accept`] agrees on the parameters and the features.
+//! 5. The back end's `IncomingBackend::accept` (`tcp.rs`, `shm/accept.rs`, `rdma/accept.rs`) sets up
+//!    this end, and sends the answer.
+//! 6. `conn::open` turns the `ConnParts` into the halves of a `Connection`.
+//!
+//! # How a client connects
+//!
+//! A [`Connector`] resolves the host name, tries the host's addresses (`happy_eyeballs.rs`), and runs
+//! the back end's `connect` (`tcp.rs`, `shm/connect.rs`, `rdma/connect.rs`). It has no thread of its
+//! own: it advances only when its owner calls [`Connector::step`].
+//!
+//! [`rendezvous()`] uses a listener and a connector at once, to join two peers that name each other.
 
 mod accept_queue;
+mod connect_context;
 mod connector;
 mod happy_eyeballs;
-pub(crate) mod inherited;
+mod incoming;
+mod inherited;
+mod listener;
 mod rdma;
+mod rendezvous;
+mod resolve;
 mod shm;
 mod socket_acceptor;
 mod stream_handshake;
 mod tcp;
 
-use std::sync::Arc;
-
-pub(crate) use accept_queue::{AcceptQueue, Incoming};
 pub(crate) use connector::Connector;
-
-use crate::address::{Address, Backend};
-use crate::background::TaskHandle;
-use crate::config::Config;
-use crate::error::Result;
-
-/// Starts a background task that brings requests to `accept_queue`. Returns the address that it has.
-pub(crate) fn listen(
-    address: &Address,
-    config: &Config,
-    accept_queue: &Arc<AcceptQueue>,
-    task_handle: &TaskHandle,
-) -> Result<Address> {
-    address.check_zone()?;
-    match address.backend() {
-        Backend::Shm => shm::listen(address, config, accept_queue, task_handle),
-        Backend::Tcp => connector::first_that_binds(address, |at| {
-            tcp::listen(at, config, accept_queue, task_handle)
-        }),
-        Backend::Rdma => connector::first_that_binds(address, |at| {
-            rdma::listen(at, config, accept_queue, task_handle)
-        }),
-    }
-}
+pub(crate) use incoming::Incoming;
+pub(crate) use listener::BoundListener;
+pub(crate) use rendezvous::rendezvous;

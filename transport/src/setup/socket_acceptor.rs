@@ -1,7 +1,8 @@
-//! The listener's side of the handshake over a stream socket, for shared memory and TCP alike.
+//! The acceptor task for shared memory and TCP. It takes sockets from the kernel's queue, reads each
+//! client's request, and pushes the complete requests onto the accept queue.
 //!
 //! Invariant: nothing here blocks, and unfinished handshakes are bounded in number and in time. A client
-//! for which there is no room yet stays in the kernel's queue, where it costs no descriptor.
+//! for which there is no room yet stays in the kernel's queue, where it costs no file descriptor.
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -10,8 +11,9 @@ use std::time::{Duration, Instant};
 
 use rustix::io::fcntl_dupfd_cloexec;
 
-use super::stream_handshake::{HandshakeReader, send, turn_away};
-use super::{AcceptQueue, Incoming};
+use super::accept_queue::AcceptQueue;
+use super::incoming::Incoming;
+use super::stream_handshake::{HandshakeReader, reject, send};
 use crate::background::{Task, TaskHandle, TaskStatus};
 use crate::config::Config;
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
@@ -23,269 +25,306 @@ use crate::sys::linux::unix::PeerFd;
 use crate::wire::features::Features;
 use crate::wire::handshake::{Handshake, HandshakeKind};
 
-/// The most descriptors that a request passes: the client's ring.
-const REQUEST_FDS: usize = 1;
-/// Clients taken in one turn, so that a flood of them leaves time for other tasks.
+/// The most file descriptors that a request passes: the client's ring.
+const MAX_REQUEST_FDS: usize = 1;
+/// Sockets accepted in one turn, so that a flood of clients leaves time for other tasks.
 const ACCEPTS_PER_TURN: usize = 64;
-/// How long to wait for a shortage to pass. One that lasts refuses one client after each wait, so that
-/// both it and the application hear why, and the other clients keep their places.
-const REST: Duration = Duration::from_millis(100);
-/// By default, unfinished handshakes are an eighth of the limit on descriptors, within these bounds.
-/// Each holds two at most.
-const FEWEST_PENDING: usize = 16;
-const MOST_PENDING: usize = 1024;
-/// By default, a handshake counts as stalled after a quarter of `Config::connect_timeout`, and after a
-/// quarter of that setting's default at the latest.
-const LONGEST_GRACE: Duration = Duration::from_millis(2500);
+/// How long to back off when we are short of file descriptors or memory. While a shortage lasts, one
+/// client is refused after each back-off. That tells both the client and the application why, and the
+/// other clients keep their places in the kernel's queue.
+const SHORTAGE_BACKOFF: Duration = Duration::from_millis(100);
+/// By default, `max_pending` is an eighth of the limit on file descriptors, within these bounds. Each
+/// unfinished handshake holds two at most.
+const MAX_PENDING_FLOOR: usize = 16;
+const MAX_PENDING_CEILING: usize = 1024;
+/// By default, `grace` is a quarter of `Config::connect_timeout`, and at most a quarter of that
+/// setting's default.
+const MAX_GRACE: Duration = Duration::from_millis(2500);
 
-/// A back end's judgement of a client whose greeting is whole.
-pub(super) type Screen<S> = Box<dyn Fn(&Arc<S>, Handshake, Vec<PeerFd>) -> Result<Incoming> + Send>;
+/// The back end's check of a client's request and of the file descriptors that came with it.
+pub(super) type CheckRequest<S> =
+    Box<dyn Fn(&Arc<S>, Handshake, Vec<PeerFd>) -> Result<Incoming> + Send>;
 
-/// An unfinished handshake.
-struct Pending<S> {
+/// A client whose request has not been read in full.
+struct PendingHandshake<S> {
     socket: Arc<S>,
     reader: HandshakeReader,
-    /// The request, while its records are awaited.
+    /// The request, while the records that follow it are awaited.
     incoming: Option<Incoming>,
-    watched: WaitSet,
-    arrived: Instant,
+    /// What is registered for this client in the acceptor's epoll instance.
+    registered: WaitSet,
+    accepted_at: Instant,
 }
 
-impl<S: Stream> Pending<S> {
-    /// Reads what has come, and gives the request once it is whole.
-    fn advance(&mut self, screen: &Screen<S>) -> Result<Option<Incoming>> {
+impl<S: Stream> PendingHandshake<S> {
+    /// Reads what has arrived, and returns the request once it is complete.
+    fn read(&mut self, check_request: &CheckRequest<S>) -> Result<Option<Incoming>> {
         if self.incoming.is_none() {
-            let Some(handshake) = self.reader.handshake(&*self.socket)? else { return Ok(None) };
-            let incoming = screen(&self.socket, handshake.into_request()?, self.reader.take_fds())?;
+            let Some(handshake) = self.reader.read_handshake(&*self.socket)? else {
+                return Ok(None);
+            };
+            let request = handshake.into_request()?;
+            let incoming = check_request(&self.socket, request, self.reader.take_fds())?;
             if !incoming.request.params.features.contains(Features::RECORDS) {
                 return Ok(Some(incoming));
             }
             self.incoming = Some(incoming);
             send(&self.socket, &Handshake::denial(HandshakeKind::Continue, &[]).encode(), &[])?;
         }
-        let Some(records) = self.reader.records(&*self.socket)? else { return Ok(None) };
+        let Some(records) = self.reader.read_records(&*self.socket)? else { return Ok(None) };
         let mut incoming = self.incoming.take().expect("set above");
-        incoming.features = records.features;
+        incoming.client_features = records.features;
         Ok(Some(incoming))
     }
 }
 
 /// When to take the next client from the kernel's queue.
-enum NextClient {
-    WhenOneComes,
-    /// The lobby kicks the task when it has room.
-    WhenKicked,
+enum NextAccept {
+    WhenReadable,
+    /// The accept queue schedules this task when it has room again.
+    WhenScheduled,
     At(Instant),
 }
 
-/// The task that accepts sockets and reads their greetings.
+/// What to do with a client that cannot be served because of a shortage on our side.
+#[derive(Clone, Copy, PartialEq)]
+enum OnShortage {
+    /// Leave the client waiting, and try again after `SHORTAGE_BACKOFF`.
+    BackOff,
+    /// A back-off has just ended and has not helped.
+    Refuse,
+}
+
 pub(super) struct SocketAcceptor<S: Stream> {
     listener: Arc<Listening<S>>,
-    screen: Screen<S>,
+    check_request: CheckRequest<S>,
     accept_queue: Arc<AcceptQueue>,
-    /// By age, oldest first.
-    pending: BTreeMap<u64, Pending<S>>,
+    /// By id, which is the order of arrival.
+    pending: BTreeMap<u64, PendingHandshake<S>>,
+    /// Watches the sockets in `pending`, with their ids as tokens.
     epoll: Arc<Epoll>,
-    arrivals: u64,
-    capacity: usize,
-    timeout: Duration,
-    /// For how long a handshake cannot be displaced.
+    last_id: u64,
+    /// Beyond this many unfinished handshakes, a new one evicts the oldest.
+    max_pending: usize,
+    handshake_timeout: Duration,
+    /// A handshake that is younger than this is not evicted; see `full_until`.
     grace: Duration,
-    /// Handshakes displaced since the kernel's queue was last empty.
-    displaced: usize,
-    /// No client is taken before this time, for want of something on our side.
-    rest_until: Option<Instant>,
-    /// The handshakes whose passed descriptor found no room. They are tried again after the rest.
+    /// Handshakes evicted since the kernel's queue was last empty.
+    evictions: usize,
+    /// No client is accepted before this time, because of a shortage on our side.
+    backoff_until: Option<Instant>,
+    /// The ids of the handshakes whose passed file descriptor could not be received, for lack of a
+    /// free number. They are read again after the back-off.
     postponed: Vec<u64>,
-    /// Given up for a moment when descriptors run out, so that a client can be told.
-    spare: Option<OwnedFd>,
+    /// Closed for a moment when file descriptors run out, so that one client can be accepted and told.
+    spare_fd: Option<OwnedFd>,
 }
 
 impl<S: Stream> SocketAcceptor<S> {
     pub(super) fn start(
         listener: Listening<S>,
-        screen: Screen<S>,
+        check_request: CheckRequest<S>,
         config: &Config,
         accept_queue: &Arc<AcceptQueue>,
         task_handle: &TaskHandle,
     ) -> Result<()> {
-        let (capacity, grace) = match config.backlog {
-            Some(backlog) => (backlog, Duration::ZERO),
-            None => (
-                (descriptor_limit() / 8).clamp(FEWEST_PENDING, MOST_PENDING),
-                (config.connect_timeout / 4).min(LONGEST_GRACE),
-            ),
+        let max_pending = config.backlog.unwrap_or_else(|| {
+            (descriptor_limit() / 8).clamp(MAX_PENDING_FLOOR, MAX_PENDING_CEILING)
+        });
+        let grace = match config.backlog {
+            Some(_) => Duration::ZERO,
+            None => (config.connect_timeout / 4).min(MAX_GRACE),
         };
-        let spare = fcntl_dupfd_cloexec(&*accept_queue.signal, 0).cannot("reserve a descriptor")?;
+        let spare_fd =
+            fcntl_dupfd_cloexec(&*accept_queue.eventfd, 0).cannot("reserve a descriptor")?;
         let epoll = Arc::new(Epoll::new()?);
         let listener = Arc::new(listener);
-        accept_queue.note_listening(listener.clone());
+        accept_queue.set_listening_fd(listener.clone());
         task_handle.start(Self {
-            spare: Some(spare),
             listener,
-            screen,
+            check_request,
             accept_queue: accept_queue.clone(),
             pending: BTreeMap::new(),
             epoll,
-            arrivals: 0,
-            capacity,
-            timeout: config.connect_timeout,
+            last_id: 0,
+            max_pending,
+            handshake_timeout: config.connect_timeout,
             grace,
-            displaced: 0,
-            rest_until: None,
+            evictions: 0,
+            backoff_until: None,
             postponed: Vec::new(),
+            spare_fd: Some(spare_fd),
         });
         Ok(())
     }
 
-    /// Takes clients while there is room. `may_refuse` says that a shortage has been waited for.
-    fn accept(&mut self, mut may_refuse: bool) -> NextClient {
+    /// Takes clients from the kernel's queue while there is room for them.
+    fn accept_sockets(&mut self, mut on_shortage: OnShortage) -> NextAccept {
         for _ in 0..ACCEPTS_PER_TURN {
             if closer::is_backed_up() {
-                self.rest();
+                self.back_off();
             }
-            if let Some(time) = self.rest_until.or_else(|| self.full_until()) {
-                return NextClient::At(time);
+            if let Some(time) = self.backoff_until.or_else(|| self.full_until()) {
+                return NextAccept::At(time);
             }
             if !self.accept_queue.has_room() {
-                return NextClient::WhenKicked;
+                return NextAccept::WhenScheduled;
             }
             match self.listener.accept() {
                 Ok(Some(socket)) => {
-                    may_refuse = false;
-                    self.welcome(socket);
+                    on_shortage = OnShortage::BackOff;
+                    self.start_handshake(socket);
                 }
-                // The kernel wants a free descriptor before it looks whether a client waits.
+                // With no free file descriptor, `accept` fails even if the kernel's queue is empty.
+                // The error matters only if a client really waits.
                 Err(error) if is_ready(&self.listener, READABLE) => {
-                    if may_refuse {
-                        self.refuse_next(error);
+                    if on_shortage == OnShortage::Refuse {
+                        self.refuse_next_client(error);
                     }
-                    self.rest();
+                    self.back_off();
                 }
                 Ok(None) | Err(_) => {
-                    self.displaced = 0;
+                    self.evictions = 0;
                     break;
                 }
             }
         }
-        NextClient::WhenOneComes
+        NextAccept::WhenReadable
     }
 
-    fn rest(&mut self) {
-        self.rest_until.get_or_insert_with(|| Instant::now() + REST);
+    fn back_off(&mut self) {
+        self.backoff_until.get_or_insert_with(|| Instant::now() + SHORTAGE_BACKOFF);
     }
 
-    /// If no further handshake fits now, when the oldest can be displaced.
+    /// If `pending` is full and its oldest handshake is still in its grace period, when that ends.
     fn full_until(&self) -> Option<Instant> {
-        // Once so many have stalled, more of their kind may fill the kernel's queue. Honest clients
-        // behind those must not wait out the grace of each.
-        if self.pending.len() < self.capacity || self.displaced >= self.capacity / 2 {
+        // After this many evictions, the kernel's queue is probably full of clients that will stall
+        // too. The honest clients behind them must not wait out the grace period of each.
+        let ignores_grace = self.evictions >= self.max_pending / 2;
+        if self.pending.len() < self.max_pending || ignores_grace {
             return None;
         }
-        let stalled = self.pending.first_key_value()?.1.arrived + self.grace;
-        (stalled > Instant::now()).then_some(stalled)
+        let grace_end = self.oldest_accepted_at()? + self.grace;
+        (grace_end > Instant::now()).then_some(grace_end)
     }
 
-    /// Tells the application why no client can be taken, and the next client too.
-    fn refuse_next(&mut self, error: Error) {
-        let answer = self.accept_queue.refuse(error);
-        self.spare = None;
-        // This fails if another thread has taken the spare's place. The client then waits on.
+    /// Reports a shortage to the application, and uses `spare_fd` to tell the next client too.
+    fn refuse_next_client(&mut self, error: Error) {
+        let answer = self.accept_queue.record_refusal(error);
+        self.spare_fd = None;
+        // This fails if another thread has taken the freed number. The client then goes on waiting.
         if let Ok(Some(client)) = self.listener.accept() {
-            turn_away(client, &answer);
+            reject(client, &answer);
         }
-        self.renew_spare();
+        self.reopen_spare_fd();
     }
 
-    fn renew_spare(&mut self) {
-        if self.spare.is_none() {
+    fn reopen_spare_fd(&mut self) {
+        if self.spare_fd.is_none() {
             // If this fails, the next turn tries again.
-            self.spare = fcntl_dupfd_cloexec(&*self.accept_queue.signal, 0).ok();
+            self.spare_fd = fcntl_dupfd_cloexec(&*self.accept_queue.eventfd, 0).ok();
         }
     }
 
-    fn welcome(&mut self, socket: S) {
-        self.arrivals += 1;
-        let client = Pending {
+    fn start_handshake(&mut self, socket: S) {
+        self.last_id += 1;
+        let client = PendingHandshake {
             socket: Arc::new(socket),
-            reader: HandshakeReader::new(REQUEST_FDS),
+            reader: HandshakeReader::new(MAX_REQUEST_FDS),
             incoming: None,
-            watched: WaitSet::default(),
-            arrived: Instant::now(),
+            registered: WaitSet::default(),
+            accepted_at: Instant::now(),
         };
-        self.pending.insert(self.arrivals, client);
-        self.listen_to(self.arrivals, false);
-        if self.pending.len() > self.capacity {
-            self.displaced += 1;
-            self.drop_oldest("too many handshakes were unfinished (Config::backlog)");
+        self.pending.insert(self.last_id, client);
+        self.advance_handshake(self.last_id, OnShortage::BackOff);
+        if self.pending.len() > self.max_pending {
+            self.evictions += 1;
+            self.refuse_oldest("too many handshakes were unfinished (Config::backlog)");
         }
     }
 
-    /// Moves one handshake on. `may_refuse` says that a shortage has been waited for.
-    fn listen_to(&mut self, id: u64, may_refuse: bool) {
+    /// Reads from one client, and either finishes its handshake or goes on watching its socket.
+    fn advance_handshake(&mut self, id: u64, on_shortage: OnShortage) {
         let Some(mut client) = self.pending.remove(&id) else { return };
         let mut waits = WaitSet::default();
-        match client.advance(&self.screen) {
-            Ok(Some(incoming)) => return self.settle(id, client, Ok(incoming)),
+        match client.read(&self.check_request) {
+            Ok(Some(incoming)) => return self.finish_handshake(id, client, Ok(incoming)),
             Ok(None) => waits.add(client.socket.clone(), READABLE),
-            Err(error) if error.raw_os_error() == Some(libc::EMFILE) && !may_refuse => {
+            Err(error)
+                if error.raw_os_error() == Some(libc::EMFILE)
+                    && on_shortage == OnShortage::BackOff =>
+            {
                 self.postponed.push(id);
-                self.rest();
+                self.back_off();
             }
-            Err(error) => return self.settle(id, client, Err(error)),
+            Err(error) => return self.finish_handshake(id, client, Err(error)),
         }
-        match self.epoll.update(id, &mut client.watched, &waits) {
-            Ok(()) => drop(self.pending.insert(id, client)),
-            Err(error) => self.settle(id, client, Err(error)),
+        if let Err(error) = self.epoll.update(id, &mut client.registered, &waits) {
+            return self.finish_handshake(id, client, Err(error));
         }
+        self.pending.insert(id, client);
     }
 
-    fn settle(&mut self, id: u64, mut client: Pending<S>, outcome: Result<Incoming>) {
-        // Watching nothing cannot fail.
-        let _ = self.epoll.update(id, &mut client.watched, &WaitSet::default());
+    /// Queues the client's request, or refuses the client.
+    fn finish_handshake(
+        &mut self,
+        id: u64,
+        mut client: PendingHandshake<S>,
+        outcome: Result<Incoming>,
+    ) {
+        // Removing a registration cannot fail.
+        let _ = self.epoll.update(id, &mut client.registered, &WaitSet::default());
         match outcome {
             Ok(incoming) => self.accept_queue.push(incoming),
-            Err(error) => turn_away(&client.socket, &self.accept_queue.refuse(error)),
+            Err(error) => reject(&client.socket, &self.accept_queue.record_refusal(error)),
         }
     }
 
-    fn drop_oldest(&mut self, why: &str) {
+    fn refuse_oldest(&mut self, why: &str) {
         if let Some((id, client)) = self.pending.pop_first() {
-            self.settle(id, client, Err(Error::new(ErrorKind::TimedOut, why)));
+            self.finish_handshake(id, client, Err(Error::new(ErrorKind::TimedOut, why)));
         }
     }
 
-    fn next_deadline(&self) -> Option<Instant> {
-        self.pending.first_key_value()?.1.arrived.checked_add(self.timeout)
+    fn oldest_accepted_at(&self) -> Option<Instant> {
+        self.pending.values().next().map(|oldest| oldest.accepted_at)
+    }
+
+    /// When the oldest unfinished handshake times out.
+    fn next_timeout(&self) -> Option<Instant> {
+        self.oldest_accepted_at()?.checked_add(self.handshake_timeout)
     }
 }
 
 impl<S: Stream> Task for SocketAcceptor<S> {
     fn run(&mut self, waits: &mut WaitSet) -> TaskStatus {
-        self.renew_spare();
-        let mut may_refuse = self.rest_until.take_if(|until| *until <= Instant::now()).is_some();
-        if may_refuse {
+        self.reopen_spare_fd();
+        let mut on_shortage = OnShortage::BackOff;
+        if self.backoff_until.is_some_and(|until| until <= Instant::now()) {
+            self.backoff_until = None;
+            // Only the first client that is tried after a back-off may be refused.
+            on_shortage = OnShortage::Refuse;
             for id in std::mem::take(&mut self.postponed) {
-                self.listen_to(id, may_refuse);
-                may_refuse = false;
+                self.advance_handshake(id, on_shortage);
+                on_shortage = OnShortage::BackOff;
             }
         }
         let mut readable = Vec::new();
         self.epoll.wait(Some(Duration::ZERO), |id| readable.push(id));
         for id in readable {
-            self.listen_to(id, false);
+            self.advance_handshake(id, OnShortage::BackOff);
         }
-        while self.next_deadline().is_some_and(|deadline| deadline <= Instant::now()) {
-            self.drop_oldest("the handshake was not finished in time");
+        while self.next_timeout().is_some_and(|timeout| timeout <= Instant::now()) {
+            self.refuse_oldest("the handshake was not finished in time");
         }
-        let mut wake = None;
-        match self.accept(may_refuse) {
-            NextClient::WhenOneComes => waits.add(self.listener.clone(), READABLE),
-            NextClient::WhenKicked => {}
-            NextClient::At(time) => wake = Some(time),
+        let mut next_accept = None;
+        match self.accept_sockets(on_shortage) {
+            NextAccept::WhenReadable => waits.add(self.listener.clone(), READABLE),
+            NextAccept::WhenScheduled => {}
+            NextAccept::At(time) => next_accept = Some(time),
         }
         waits.add(self.epoll.clone(), READABLE);
-        TaskStatus::Wait(earlier(earlier(wake, self.rest_until), self.next_deadline()))
+        TaskStatus::Wait(earlier(earlier(next_accept, self.backoff_until), self.next_timeout()))
     }
 
     fn handle_panic(&mut self, error: Error) -> TaskStatus {

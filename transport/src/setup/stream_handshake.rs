@@ -1,15 +1,15 @@
-//! Greetings and records on a stream socket, for shared memory and TCP alike. Nothing here blocks, or
-//! reads a byte beyond the handshake.
+//! Handshake messages and records on a stream socket, for shared memory and TCP alike.
+//!
+//! Invariant: nothing here blocks, or reads a byte beyond the handshake.
 
 use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
 
-use super::connector::Pause;
+use super::connect_context::{Backoff, ConnectContext};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::poll::READABLE;
 use crate::sys::linux::socket::{self, Stream};
@@ -19,7 +19,8 @@ use crate::wire::handshake::{Handshake, HandshakeKind};
 use crate::wire::named_features::{NamedFeatures, check_answer};
 use crate::wire::records::Records;
 
-/// Collects one greeting or block of records at a time, and the descriptors that come with them.
+/// Reads one handshake message or block of records at a time, and collects the file descriptors that
+/// come with them. Each `read_` method returns `None` until its item is complete.
 pub(super) struct HandshakeReader {
     bytes: Vec<u8>,
     fds: Vec<PeerFd>,
@@ -31,20 +32,21 @@ impl HandshakeReader {
         Self { bytes: Vec::new(), fds: Vec::new(), max_fds }
     }
 
-    pub(super) fn handshake(&mut self, from: &impl Stream) -> Result<Option<Handshake>> {
+    pub(super) fn read_handshake(&mut self, from: &impl Stream) -> Result<Option<Handshake>> {
         self.read(from, Handshake::expected_len)?.map(|bytes| Handshake::decode(&bytes)).transpose()
     }
 
-    pub(super) fn records(&mut self, from: &impl Stream) -> Result<Option<Records>> {
+    pub(super) fn read_records(&mut self, from: &impl Stream) -> Result<Option<Records>> {
         self.read(from, Records::expected_len)?.map(|bytes| Records::decode(&bytes)).transpose()
     }
 
-    /// The descriptors so far. Any that come later are an error.
+    /// Takes the file descriptors received so far. Any that come later are an error.
     pub(super) fn take_fds(&mut self) -> Vec<PeerFd> {
         self.max_fds = 0;
         std::mem::take(&mut self.fds)
     }
 
+    /// `expected_len` tells from the bytes read so far how many there must be at least.
     fn read(
         &mut self,
         from: &impl Stream,
@@ -52,15 +54,18 @@ impl HandshakeReader {
     ) -> Result<Option<Vec<u8>>> {
         let too_many = || Error::protocol("too many descriptors");
         loop {
-            let (have, len) = (self.bytes.len(), expected_len(&self.bytes)?);
+            let have = self.bytes.len();
+            let len = expected_len(&self.bytes)?;
             if have == len {
                 return Ok(Some(std::mem::take(&mut self.bytes)));
             }
             self.bytes.resize(len, 0);
             let got = from.receive(&mut self.bytes[have..], &mut self.fds);
             self.bytes.truncate(have + got.unwrap_or(0));
+            if self.fds.len() > self.max_fds {
+                return Err(too_many());
+            }
             match got {
-                _ if self.fds.len() > self.max_fds => return Err(too_many()),
                 Ok(0) | Err(Errno::CONNRESET) => {
                     let text = "the peer hung up during the handshake; it may not be Ringway";
                     return Err(Error::new(ErrorKind::Refused, text));
@@ -74,115 +79,100 @@ impl HandshakeReader {
     }
 }
 
-/// A listener's yes.
+/// What a client receives when the listener accepts it.
 pub(super) struct Acceptance {
     pub(super) handshake: Handshake,
     pub(super) features: NamedFeatures,
     pub(super) fds: Vec<PeerFd>,
 }
 
-/// The client's part: sends `request`, and the records of `features` if asked, and waits for a yes.
+/// The client's side of the handshake: sends `request`, then `features` as records if the listener
+/// asks for them, and waits to be accepted.
 pub(super) async fn exchange(
     socket: &Arc<impl Stream>,
     request: &Handshake,
     features: &NamedFeatures,
     fds: &[BorrowedFd<'_>],
-    pause: &Pause,
+    context: &ConnectContext,
 ) -> Result<Acceptance> {
-    send_to_listener(socket, &request.encode(), fds, pause).await?;
+    send_to_listener(socket, &request.encode(), fds, context).await?;
     let mut reader = HandshakeReader::new(socket::MAX_FDS);
-    let mut answer = wait_for(socket, pause, || reader.handshake(&**socket)).await?;
+    let mut answer = wait_for(socket, context, || reader.read_handshake(&**socket)).await?;
     let sends_records = answer.verdict == HandshakeKind::Continue
         && request.params.features.contains(Features::RECORDS);
     if sends_records {
-        send_to_listener(socket, &Records::of(features.clone()).encode(), &[], pause).await?;
-        answer = wait_for(socket, pause, || reader.handshake(&**socket)).await?;
+        send_to_listener(socket, &Records::of(features.clone()).encode(), &[], context).await?;
+        answer = wait_for(socket, context, || reader.read_handshake(&**socket)).await?;
     }
     let handshake = answer.into_acceptance(request.params)?;
     if handshake.params.features.contains(Features::RECORDS) != sends_records {
         return Err(Error::protocol("an answer that does not match the request"));
     }
     let fds = reader.take_fds();
-    let mut theirs = Records::default();
+    let mut listener_records = Records::default();
     if sends_records {
-        theirs = wait_for(socket, pause, || reader.records(&**socket)).await?;
+        listener_records = wait_for(socket, context, || reader.read_records(&**socket)).await?;
     }
-    check_answer(features, &theirs.features)?;
-    Ok(Acceptance { handshake, features: theirs.features, fds })
+    check_answer(features, &listener_records.features)?;
+    Ok(Acceptance { handshake, features: listener_records.features, fds })
 }
 
 async fn send_to_listener(
     socket: impl AsFd,
     bytes: &[u8],
     fds: &[BorrowedFd<'_>],
-    pause: &Pause,
+    context: &ConnectContext,
 ) -> Result<()> {
     let mut backoff = Backoff::default();
     loop {
         match send(&socket, bytes, fds) {
-            Err(error) if is_too_many_in_flight(&error) => {
-                pause.stage(format!("while this user's passed descriptors lay unread; {error}"));
-                backoff.wait(pause).await;
+            Err(error) if is_too_many_passed_fds(&error) => {
+                context.set_timeout_text(format!(
+                    "while this user's passed descriptors lay unread; {error}"
+                ));
+                backoff.wait(context).await;
             }
-            // A listener that has hung up may have said why.
+            // Also if the listener has hung up: it may have sent a refusal, which is read next.
             Err(error) if error.kind() != ErrorKind::PeerLost => return Err(error),
             _ => break,
         }
     }
-    pause.stage(
+    context.set_timeout_text(
         "while waiting for an answer: the listener is not calling accept, or is not Ringway",
     );
     Ok(())
 }
 
-/// The waits of a client for something that no descriptor tells of. They double, so that a crowd of
-/// clients leaves the listener time to serve them.
-pub(super) struct Backoff(Duration);
-
-impl Default for Backoff {
-    fn default() -> Self {
-        Self(Duration::from_millis(1))
-    }
-}
-
-impl Backoff {
-    /// A hundredth of the default `Config::connect_timeout`.
-    const LONGEST: Duration = Duration::from_millis(100);
-
-    pub(super) async fn wait(&mut self, pause: &Pause) {
-        pause.sleep(self.0).await;
-        self.0 = (2 * self.0).min(Self::LONGEST);
-    }
-}
-
+/// Calls `read` whenever the socket is readable, until it returns something.
 async fn wait_for<T>(
     socket: &Arc<impl Stream>,
-    pause: &Pause,
+    context: &ConnectContext,
     mut read: impl FnMut() -> Result<Option<T>>,
 ) -> Result<T> {
     loop {
         match read()? {
-            Some(whole) => return Ok(whole),
-            None => pause.on(socket.clone(), READABLE).await,
+            Some(item) => return Ok(item),
+            None => context.wait_for_fd(socket.clone(), READABLE).await,
         }
     }
 }
 
-/// Sends a greeting or records. A new socket's buffer always has room for them.
+/// Sends a handshake message or records. A new socket's buffer always has room for them.
 pub(super) fn send(to: impl AsFd, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> Result<()> {
     match socket::send_with(to, &[IoSlice::new(bytes)], fds) {
         Ok(sent) if sent == bytes.len() => Ok(()),
-        Ok(_) | Err(Errno::PIPE | Errno::CONNRESET) => Err(gave_up()),
+        Ok(_) | Err(Errno::PIPE | Errno::CONNRESET) => Err(peer_hung_up()),
         Err(cause) => Err(Error::os("send the greeting", cause)),
     }
 }
 
-/// Whether a send failed only because too many of this user's passed descriptors are still unread.
-pub(super) fn is_too_many_in_flight(error: &Error) -> bool {
+/// Whether a send failed only because too many of the file descriptors that this user has passed
+/// are still unread.
+pub(super) fn is_too_many_passed_fds(error: &Error) -> bool {
     error.raw_os_error() == Some(libc::ETOOMANYREFS)
 }
 
-/// A listener's yes as it is sent: the greeting, and the records if the client sent some.
+/// The bytes that accept a client: the handshake message, and our records if the client sent its own.
 pub(super) fn encode_acceptance(answer: &Handshake, features: NamedFeatures) -> Vec<u8> {
     let mut bytes = answer.encode();
     if answer.params.features.contains(Features::RECORDS) {
@@ -191,12 +181,12 @@ pub(super) fn encode_acceptance(answer: &Handshake, features: NamedFeatures) -> 
     bytes
 }
 
-pub(super) fn gave_up() -> Error {
+pub(super) fn peer_hung_up() -> Error {
     Error::new(ErrorKind::PeerLost, "the peer hung up during the handshake")
 }
 
-/// Says no, if the client still listens.
-pub(super) fn turn_away(client: impl AsFd, answer: &Handshake) {
+/// Sends a negative answer, if the client is still there.
+pub(super) fn reject(client: impl AsFd, answer: &Handshake) {
     // If either fails, closing the socket tells the client.
     let _ = send(&client, &answer.encode(), &[]);
     let _ = net::shutdown(client, Shutdown::Write);

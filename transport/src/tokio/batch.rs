@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::outbound::Outbound;
 use super::within;
-use crate::api::Slot;
+use crate::api::{Flush, Slot};
 use crate::conn::Ticket;
 use crate::error::Result;
 use crate::pool::{Pool, SharedBuf};
@@ -50,7 +50,7 @@ impl Batch<'_> {
     /// As for [`Sender::reserve`](super::Sender::reserve).
     #[inline]
     pub async fn reserve(&mut self, len: usize) -> Result<Slot<'_>> {
-        self.outbound.reserve(len, false).await
+        self.outbound.reserve(len, Flush::Later).await
     }
 
     /// Like [`reserve`](Self::reserve), but never waits.
@@ -59,7 +59,7 @@ impl Batch<'_> {
     /// As for [`Sender::try_reserve`](super::Sender::try_reserve).
     #[inline]
     pub fn try_reserve(&mut self, len: usize) -> Result<Slot<'_>> {
-        Slot::new(self.outbound.now()?, len, false, Timeout::Zero)
+        Slot::new(self.outbound.now()?, len, Flush::Later, Timeout::Zero)
     }
 
     /// Like [`reserve`](Self::reserve), but waits for at most `timeout`. Cancel safe.

@@ -10,7 +10,7 @@ use super::gate::Gate;
 use super::outbound::Outbound;
 use super::receiver::Inbound;
 use super::{Blocked, Listener, ReceiveHalf, Receiver, SendHalf, Sender};
-use crate::api::{Connecting, Message, MessageRef, Preview, Slot, rendezvous};
+use crate::api::{Connecting, Message, MessageRef, Preview, Slot};
 use crate::config::{Config, Wait};
 use crate::conn::{Interest, TryRecv};
 use crate::error::Result;
@@ -109,7 +109,8 @@ impl Connection {
         let (local, remote) = (local.as_ref().to_owned(), remote.as_ref().to_owned());
         let (config, signal) = (config.clone(), EventFd::new()?);
         let _cancel = Cancel(signal.clone());
-        let meet = move || rendezvous::meet(&local, &remote, &config, Some(signal));
+        let meet =
+            move || crate::Connection::rendezvous_until(&local, &remote, &config, Some(signal));
         Self::prepared(tokio::task::spawn_blocking(meet).await.outcome()?)
     }
 

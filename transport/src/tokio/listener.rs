@@ -125,7 +125,7 @@ impl TryFrom<crate::Listener> for Listener {
     type Error = Error;
 
     fn try_from(listener: crate::Listener) -> Result<Self> {
-        listener.fork_generation.check()?;
+        listener.bound.fork_generation.check()?;
         Registered::new(listener).map(|watched| Self { watched, ended: false })
     }
 }
@@ -141,7 +141,7 @@ impl futures_core::Stream for Listener {
         }
         let accepted = ready!(self.poll_accept(context));
         self.ended = accepted.as_ref().is_err_and(|error| match error.kind() {
-            ErrorKind::DeviceRemoved | ErrorKind::Forked => self.inner().is_ready(),
+            ErrorKind::DeviceRemoved | ErrorKind::Forked => self.inner().bound.is_ready(),
             kind => kind == ErrorKind::Closed,
         });
         Poll::Ready(Some(accepted))

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::gate::Gate;
 use super::memory::{self, SLOW};
-use crate::api::Slot;
+use crate::api::{Flush, Slot};
 use crate::conn::{Armable, Interest, Need, Ticket, Tx};
 use crate::error::{Error, ErrorKind, Result, Returned};
 use crate::pool::{Buf, SharedBuf};
@@ -147,7 +147,7 @@ impl Outbound {
         urgent: bool,
         timeout: Option<Duration>,
     ) -> Result<()> {
-        let mut slot = at_most(timeout, self.reserve(message.len(), true)).await?;
+        let mut slot = at_most(timeout, self.reserve(message.len(), Flush::OnSend)).await?;
         for (step, (to, from)) in
             slot.chunks_mut(SLOW / 4).zip(message.chunks(SLOW / 4)).enumerate()
         {
@@ -162,7 +162,7 @@ impl Outbound {
     }
 
     #[inline]
-    pub(super) async fn reserve(&mut self, len: usize, flushes: bool) -> Result<Slot<'_>> {
+    pub(super) async fn reserve(&mut self, len: usize, flush: Flush) -> Result<Slot<'_>> {
         if len > self.tx.ring_limit {
             // First, since the buffers that come back meanwhile are the ones to use.
             self.tx.check_len(len)?;
@@ -173,7 +173,7 @@ impl Outbound {
             }
         }
         self.with(|tx| Slot::make_room(tx, len, Timeout::Zero)).await?;
-        Ok(Slot::in_room(&mut self.tx, len, flushes))
+        Ok(Slot::in_room(&mut self.tx, len, flush))
     }
 
     pub(super) async fn send_shared(

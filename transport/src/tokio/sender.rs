@@ -85,7 +85,7 @@ macro_rules! async_sending_calls {
         /// As for [`send`](Self::send).
         #[inline]
         pub async fn reserve(&mut self, len: usize) -> crate::Result<Slot<'_>> {
-            self.outbound.reserve(len, true).await
+            self.outbound.reserve(len, crate::api::Flush::OnSend).await
         }
 
         /// Like [`reserve`](Self::reserve), but never waits.
@@ -94,7 +94,7 @@ macro_rules! async_sending_calls {
         /// As for [`try_send`](Self::try_send).
         #[inline]
         pub fn try_reserve(&mut self, len: usize) -> crate::Result<Slot<'_>> {
-            Slot::new(self.outbound.now()?, len, true, Timeout::Zero)
+            Slot::new(self.outbound.now()?, len, crate::api::Flush::OnSend, Timeout::Zero)
         }
 
         /// Like [`reserve`](Self::reserve), but waits for at most `timeout`. Cancel safe.

@@ -1,4 +1,5 @@
-//! The client's way through rdma_cm: records if it has any, then address, route, request, answer.
+//! The client's side of an rdma_cm handshake: exchange records if there are any, resolve the address
+//! and the route, send the request, and read the answer.
 
 use std::io;
 use std::net::SocketAddr;
@@ -14,7 +15,7 @@ use crate::config::Config;
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
 use crate::fabric;
 use crate::pool::DomainRef;
-use crate::setup::connector::Pause;
+use crate::setup::connect_context::ConnectContext;
 use crate::sys::linux::poll::READABLE;
 use crate::sys::verbs::cm::{CmEvent, CmId, CmIdOption, ReadDepths};
 use crate::sys::verbs::memory::ProtectionDomain;
@@ -25,11 +26,12 @@ use crate::wire::handshake::{Handshake, HandshakeKind, RdmaMode};
 use crate::wire::named_features::{NamedFeatures, check_answer};
 use crate::wire::records::Records;
 
-/// The status of a rejection when nobody listens on the port.
+/// The status of a rejection when nobody listens on the port: `IB_CM_REJ_INVALID_SERVICE_ID`.
 const NO_LISTENER: i32 = 8;
 
-/// The kernel misses a neighbour's answer that comes before it has begun to wait, and then looks
-/// again only when the time is up. So the first try is short: ample for a local network.
+/// The timeout of the first `rdma_resolve_addr`, ample for a local network. It is short because the
+/// kernel misses a neighbour's reply that comes before it has begun to wait, and then checks again only
+/// at the timeout.
 const FIRST_RESOLVE_MS: i32 = 100;
 
 const LIKELY_CAUSES: &str = "check that the peer's address is on an RDMA device, that UDP port 4791 \
@@ -39,30 +41,35 @@ const LIKELY_CAUSES: &str = "check that the peer's address is on an RDMA device,
 pub(in crate::setup) async fn connect(
     to: SocketAddr,
     config: &Config,
-    pause: &Pause,
+    context: &ConnectContext,
 ) -> Result<ConnParts> {
     let (from, to) = choose_addresses(to, config)?;
     for mode in [RdmaMode::WriteRing, RdmaMode::SendReceive] {
-        if let Some(parts) = attempt(from, to, mode, config, pause).await? {
+        if let Some(parts) = connect_in_mode(from, to, mode, config, context).await? {
             return Ok(parts);
         }
     }
     Err(Error::protocol("a refusal of both modes"))
 }
 
-/// Waits until someone listens at `to`, unseen by the listener's application.
+/// Finds out whether someone listens at `to`, without the listener's application seeing a request.
 ///
 /// rdma_cm tells of nothing between a request and the application's answer, so silence could mean a
-/// busy listener as well as a dead path. A greeting that is no request is refused at once.
-pub(in crate::setup) async fn probe(to: SocketAddr, config: &Config, pause: &Pause) -> Result<()> {
+/// busy listener as well as a dead path. So this sends a handshake message that is not a request,
+/// which the listener's acceptor task refuses at once.
+pub(in crate::setup) async fn probe(
+    to: SocketAddr,
+    config: &Config,
+    context: &ConnectContext,
+) -> Result<()> {
     let (from, to) = choose_addresses(to, config)?;
-    let id = resolve(from, to, config, pause).await?;
-    let _queue = unused_queue(&id, config)?;
-    let no_request = Handshake::denial(HandshakeKind::Refuse, &[]).encode();
-    call(&id, &no_request, ReadDepths::default(), to, pause).await.map(drop)
+    let id = resolve_route(from, to, config, context).await?;
+    let _queue = placeholder_queue(&id, config)?;
+    let not_a_request = Handshake::denial(HandshakeKind::Refuse, &[]).encode();
+    send_request(&id, &not_a_request, ReadDepths::default(), to, context).await.map(drop)
 }
 
-/// The source, if the settings name one, and the destination.
+/// Returns the source address, if `config` names one or a device, and the destination address.
 fn choose_addresses(
     mut to: SocketAddr,
     config: &Config,
@@ -73,12 +80,12 @@ fn choose_addresses(
         (None, device @ Some(_)) => own_address(device)?,
         (source, _) => source,
     };
-    // What a wildcard listener gives as its address means this host.
+    // The unspecified address, which a wildcard listener reports as its own, means this host.
     if to.ip().is_unspecified() {
         to.set_ip(from.or(own_address(None)?).ok_or_else(|| fabric::explain_no_device(None))?);
     }
     let from = from.map(|from| {
-        // With the destination's zone, which a link-local source needs too.
+        // Start from `to` to keep its IPv6 zone, which a link-local source needs too.
         let mut address = to;
         address.set_ip(from);
         address.set_port(0);
@@ -87,21 +94,21 @@ fn choose_addresses(
     Ok((from, to))
 }
 
-/// Gives `None` if the listener insists on the other mode.
-async fn attempt(
+/// Returns `None` if the listener requires the other mode.
+async fn connect_in_mode(
     from: Option<SocketAddr>,
     to: SocketAddr,
     mode: RdmaMode,
     config: &Config,
-    pause: &Pause,
+    context: &ConnectContext,
 ) -> Result<Option<ConnParts>> {
     let mut request = config.request(Backend::Rdma, mode);
     let mut features = NamedFeatures::default();
     if request.params.features.contains(Features::RECORDS) {
-        match exchange_records(from, to, config, pause).await? {
-            Some((ticket, theirs)) => {
+        match exchange_records(from, to, config, context).await? {
+            Some((ticket, listener_records)) => {
                 request.data = ticket.to_le_bytes()[..].into();
-                features = theirs.features;
+                features = listener_records.features;
             }
             None => {
                 check_answer(&config.features, &features)?;
@@ -109,16 +116,18 @@ async fn attempt(
             }
         }
     }
-    let id = resolve(from, to, config, pause).await?;
+    let id = resolve_route(from, to, config, context).await?;
     let endpoint = Endpoint::new(&id, request.params, config)?;
     endpoint.introduce(&mut request);
-    let event = call(&id, &request.encode(), endpoint.reads, to, pause).await?;
+    let event = send_request(&id, &request.encode(), endpoint.reads, to, context).await?;
 
     let answer = Handshake::decode(&event.data)?;
-    let rejected = event.kind == ffi::RDMA_CM_EVENT_REJECTED;
+    let is_rejection = event.kind == ffi::RDMA_CM_EVENT_REJECTED;
     match answer.verdict {
-        HandshakeKind::WrongMode if rejected => return Ok(None),
-        HandshakeKind::Accept if rejected => return Err(Error::protocol("a yes in a rejection")),
+        HandshakeKind::WrongMode if is_rejection => return Ok(None),
+        HandshakeKind::Accept if is_rejection => {
+            return Err(Error::protocol("a yes in a rejection"));
+        }
         _ => {}
     }
     let answer = answer.into_acceptance(request.params)?;
@@ -128,32 +137,37 @@ async fn attempt(
     if !answer.params.features.contains(request.params.features.intersection(Features::RECORDS)) {
         return Err(Error::protocol("a yes that ignores the ticket"));
     }
-    // Only now, so that a listener that knows of records learns of a missing feature too.
+    // Checked only after the request, so that the listener too learns of a missing feature.
     check_answer(&config.features, &features)?;
-    let mut parts = endpoint.into_parts(answer.params, &answer, true, config)?;
+    let is_peer_ready = true;
+    let mut parts = endpoint.into_parts(answer.params, &answer, is_peer_ready, config)?;
     parts.info.peer_features = features;
     Ok(Some(parts))
 }
 
-/// Swaps records with the listener, by requests that it rejects. Gives the ticket for the real request
-/// and the listener's records, or `None` if the listener knows no records.
+/// Exchanges records with the listener, one fragment in each request and one in each rejection. Returns
+/// the ticket for the real request and the listener's records, or `None` if the listener's version does
+/// not support records.
 async fn exchange_records(
     from: Option<SocketAddr>,
     to: SocketAddr,
     config: &Config,
-    pause: &Pause,
+    context: &ConnectContext,
 ) -> Result<Option<(u64, Records)>> {
-    let ours = Records { features: config.features.clone(), user_data: config.user_data.clone() };
-    let mut exchange = ClientExchange::new(&ours);
+    let our_records =
+        Records { features: config.features.clone(), user_data: config.user_data.clone() };
+    let mut exchange = ClientExchange::new(&our_records);
     loop {
-        let id = resolve(from, to, config, pause).await?;
-        let _queue = unused_queue(&id, config)?;
+        let id = resolve_route(from, to, config, context).await?;
+        let _queue = placeholder_queue(&id, config)?;
         let event =
-            call(&id, &exchange.request().encode(), ReadDepths::default(), to, pause).await?;
-        let rejected = event.kind == ffi::RDMA_CM_EVENT_REJECTED;
-        let Some(answer) = Fragment::decode(&event.data).filter(|_| rejected) else {
+            send_request(&id, &exchange.request().encode(), ReadDepths::default(), to, context)
+                .await?;
+        let is_rejection = event.kind == ffi::RDMA_CM_EVENT_REJECTED;
+        let fragment = if is_rejection { Fragment::decode(&event.data) } else { None };
+        let Some(answer) = fragment else {
             let answer = Handshake::decode(&event.data)?;
-            if answer.verdict != HandshakeKind::Refuse || !rejected {
+            if answer.verdict != HandshakeKind::Refuse || !is_rejection {
                 return Err(Error::protocol("an answer that does not match the request"));
             }
             if answer.params.features.contains(Features::RECORDS) {
@@ -161,67 +175,67 @@ async fn exchange_records(
             }
             return Ok(None);
         };
-        if let Some(theirs) = exchange.handle_answer(&answer)? {
-            return Ok(Some((exchange.ticket(), theirs)));
+        if let Some(listener_records) = exchange.handle_answer(&answer)? {
+            return Ok(Some((exchange.ticket(), listener_records)));
         }
     }
 }
 
-/// A request must name a queue pair, and a number that another connection has would end that one.
-/// This one's protection domain holds no memory.
-fn unused_queue(id: &Arc<CmId>, config: &Config) -> Result<Queue> {
+/// A queue pair for a request that will be rejected. Every request must name one, and a made-up number
+/// could belong to another connection and end it. Its protection domain holds no memory.
+fn placeholder_queue(id: &Arc<CmId>, config: &Config) -> Result<Queue> {
     let device = path::check_device(id, config)?;
     let domain = ProtectionDomain::new(&device)?;
     DomainRef::with_room(|| Queue::new(id, &device, &domain, (1, 1), 0))
 }
 
-/// A new id that has a route to the listener.
-async fn resolve(
+/// Creates an id that has a route to the listener.
+async fn resolve_route(
     from: Option<SocketAddr>,
     to: SocketAddr,
     config: &Config,
-    pause: &Pause,
+    context: &ConnectContext,
 ) -> Result<Arc<CmId>> {
-    let about = from.unwrap_or(to).ip();
-    let id = Arc::new(path::new_id(about)?);
+    let subject = from.unwrap_or(to).ip();
+    let id = Arc::new(path::new_id(subject)?);
     if let Some(class) = config.traffic_class {
         id.set(CmIdOption::TrafficClass(class)).cannot("set the traffic class")?;
     }
     let ms = config.connect_timeout.as_millis().clamp(1, i32::MAX as u128) as i32;
-    pause.stage(format!("while finding a path to the host; {LIKELY_CAUSES}"));
-    let resolve = |ms| {
+    context.set_timeout_text(format!("while finding a path to the host; {LIKELY_CAUSES}"));
+    let resolve_addr = |ms| {
         id.resolve_addr(from, to, ms)
-            .map_err(|cause| path::explain("resolve the address", about, cause))
+            .map_err(|cause| path::explain("resolve the address", subject, cause))
     };
-    resolve(ms.min(FIRST_RESOLVE_MS))?;
-    match expect(&id, ffi::RDMA_CM_EVENT_ADDR_RESOLVED, about, pause).await {
+    resolve_addr(ms.min(FIRST_RESOLVE_MS))?;
+    match expect_event(&id, ffi::RDMA_CM_EVENT_ADDR_RESOLVED, subject, context).await {
         Err(error) if error.raw_os_error() == Some(libc::ETIMEDOUT) => {
-            resolve(ms)?;
-            expect(&id, ffi::RDMA_CM_EVENT_ADDR_RESOLVED, about, pause).await?;
+            resolve_addr(ms)?;
+            expect_event(&id, ffi::RDMA_CM_EVENT_ADDR_RESOLVED, subject, context).await?;
         }
         resolved => resolved?,
     }
-    id.resolve_route(ms).map_err(|cause| path::explain("resolve the route", about, cause))?;
-    expect(&id, ffi::RDMA_CM_EVENT_ROUTE_RESOLVED, about, pause).await?;
+    id.resolve_route(ms).map_err(|cause| path::explain("resolve the route", subject, cause))?;
+    expect_event(&id, ffi::RDMA_CM_EVENT_ROUTE_RESOLVED, subject, context).await?;
     Ok(id)
 }
 
-/// Sends a request, and gives the event that accepts it, or rejects it with data.
-async fn call(
+/// Sends a request, and returns the event that accepts it or that rejects it with private data.
+async fn send_request(
     id: &CmId,
     request: &[u8],
     reads: ReadDepths,
     to: SocketAddr,
-    pause: &Pause,
+    context: &ConnectContext,
 ) -> Result<CmEvent> {
     id.connect(request, reads).map_err(|cause| verb_failed("send the request", cause))?;
     let local = id.addresses()[0].map_or("this host".into(), |local| local.ip().to_string());
     let silence = format!("no answer from {} to {local}", to.ip());
-    pause.stage(format!(
+    context.set_timeout_text(format!(
         "with {silence}; the listener may not be calling accept; else {LIKELY_CAUSES}"
     ));
 
-    let event = next_event(id, pause).await?;
+    let event = next_event(id, context).await?;
     let refused = |text| Err(Error::new(ErrorKind::Refused, text));
     match event.kind {
         ffi::RDMA_CM_EVENT_REJECTED if event.status == NO_LISTENER => {
@@ -250,7 +264,7 @@ fn cause_of(event: &CmEvent) -> io::Error {
     io::Error::from_raw_os_error(event.status.saturating_abs())
 }
 
-async fn next_event(id: &CmId, pause: &Pause) -> Result<CmEvent> {
+async fn next_event(id: &CmId, context: &ConnectContext) -> Result<CmEvent> {
     loop {
         match id.next_event().map_err(|cause| verb_failed("read a connection event", cause))? {
             Some(event) if event.kind == ffi::RDMA_CM_EVENT_DEVICE_REMOVAL => {
@@ -258,17 +272,22 @@ async fn next_event(id: &CmId, pause: &Pause) -> Result<CmEvent> {
             }
             Some(event) if event.kind == ffi::RDMA_CM_EVENT_ADDR_CHANGE => {}
             Some(event) => return Ok(event),
-            None => pause.on(id.channel().clone(), READABLE).await,
+            None => context.wait_for_fd(id.channel().clone(), READABLE).await,
         }
     }
 }
 
-async fn expect(id: &CmId, kind: u32, about: std::net::IpAddr, pause: &Pause) -> Result<()> {
-    let event = next_event(id, pause).await?;
+async fn expect_event(
+    id: &CmId,
+    kind: u32,
+    subject: std::net::IpAddr,
+    context: &ConnectContext,
+) -> Result<()> {
+    let event = next_event(id, context).await?;
     if event.kind == kind {
         return Ok(());
     }
-    let error = path::explain("find a path to the host", about, cause_of(&event));
+    let error = path::explain("find a path to the host", subject, cause_of(&event));
     Err(match error.kind() {
         ErrorKind::Unavailable | ErrorKind::PermissionDenied => error,
         _ => error.explained(ErrorKind::Unreachable, LIKELY_CAUSES),

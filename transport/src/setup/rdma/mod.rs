@@ -1,5 +1,6 @@
-//! Connecting and listening through rdma_cm.
+//! Listening, accepting and connecting through rdma_cm.
 
+mod accept;
 mod connect;
 mod listen;
 mod tickets;

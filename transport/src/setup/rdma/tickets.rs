@@ -1,6 +1,7 @@
-//! The listener's exchanges of records, each under the ticket that its client's request will present.
+//! The listener's side of exchanging records over rdma_cm. A client sends its records in fragments
+//! before its real request, and that request presents a random ticket which stands for them.
 //!
-//! Invariant: they are bounded in number and in time, and hold nothing on a device.
+//! Invariant: exchanges are bounded in number and in time, and hold nothing on a device.
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
@@ -14,7 +15,7 @@ use crate::wire::fragment::{Fragment, ListenerExchange};
 use crate::wire::named_features::NamedFeatures;
 use crate::wire::records::Records;
 
-struct Entry {
+struct TicketEntry {
     ticket: u64,
     client: IpAddr,
     deadline: Option<Instant>,
@@ -23,8 +24,10 @@ struct Entry {
 
 pub(super) struct Tickets {
     /// Oldest first.
-    entries: VecDeque<Entry>,
+    entries: VecDeque<TicketEntry>,
+    /// The listener's.
     features: NamedFeatures,
+    /// Beyond this many entries, a new one evicts the oldest.
     capacity: usize,
     timeout: Duration,
 }
@@ -39,7 +42,7 @@ impl Tickets {
         }
     }
 
-    /// Answers one fragment. The first of an exchange gets a new ticket.
+    /// Answers one fragment. The first fragment of an exchange gets a new ticket.
     pub(super) fn answer(&mut self, client: IpAddr, request: &Fragment) -> Result<Fragment> {
         if request.round > 0 {
             let index = self.find(client, request.ticket)?;
@@ -57,18 +60,18 @@ impl Tickets {
             self.entries.pop_front();
         }
         let deadline = Instant::now().checked_add(self.timeout);
-        self.entries.push_back(Entry { ticket, client, deadline, exchange });
+        self.entries.push_back(TicketEntry { ticket, client, deadline, exchange });
         Ok(answer)
     }
 
-    /// Gives the records that a request's ticket stands for, once.
+    /// Returns the records that a request's ticket stands for. Each ticket works once.
     pub(super) fn redeem(&mut self, client: IpAddr, ticket: &[u8]) -> Result<Records> {
         let ticket = ticket.try_into().map_err(|_| Error::protocol("a malformed ticket"))?;
         let index = self.find(client, u64::from_le_bytes(ticket))?;
         self.entries.remove(index).expect("just found").exchange.finish()
     }
 
-    /// Forgets the exchanges whose time is up, and returns when the next one's is.
+    /// Removes the exchanges that have timed out, and returns the next deadline.
     pub(super) fn expire(&mut self) -> Option<Instant> {
         let now = Instant::now();
         while self.entries.front()?.deadline? <= now {
@@ -78,7 +81,7 @@ impl Tickets {
     }
 
     fn find(&self, client: IpAddr, ticket: u64) -> Result<usize> {
-        let is_theirs = |entry: &Entry| entry.ticket == ticket && entry.client == client;
+        let is_theirs = |entry: &TicketEntry| entry.ticket == ticket && entry.client == client;
         self.entries.iter().rposition(is_theirs).ok_or_else(|| {
             let text = "the handshake took too long, or too many were unfinished (Config::backlog)";
             Error::new(ErrorKind::TimedOut, text)
@@ -86,7 +89,7 @@ impl Tickets {
     }
 }
 
-/// Another client must not be able to guess it, and take over the user data.
+/// A ticket must be unguessable, or another client could present it and take over the user data.
 fn random_ticket() -> Result<u64> {
     let mut bytes = [0; 8];
     getrandom(&mut bytes, GetRandomFlags::NONBLOCK).cannot("draw a ticket")?;

@@ -1,8 +1,8 @@
-//! Sending a listener's yes, with its descriptors.
+//! Sending the answer that accepts a client, with its file descriptors.
 //!
-//! The kernel counts the descriptors that a user has passed and that nobody has read yet against the
-//! sender's `ulimit -n`. A crowd of clients can reach that for a moment, so an answer that does not fit
-//! is sent from the background thread once it does. Meanwhile the listener hands out no request.
+//! The kernel counts the file descriptors that a user has passed, and that nobody has read yet, against
+//! the sender's `ulimit -n`. Many clients at once can reach that limit for a moment. The answer is then
+//! sent later, from the background thread, and until then the accept queue is suspended.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
@@ -11,34 +11,37 @@ use std::time::{Duration, Instant};
 use crate::background::{ExitHold, Task, TaskHandle, TaskStatus};
 use crate::error::Result;
 use crate::setup::accept_queue::{AcceptQueue, Suspension};
-use crate::setup::stream_handshake::{is_too_many_in_flight, send, turn_away};
+use crate::setup::stream_handshake::{is_too_many_passed_fds, reject, send};
 use crate::sys::linux::log;
 use crate::sys::linux::poll::WaitSet;
 use crate::sys::linux::unix::UnixSocket;
 use crate::wire::handshake::Handshake;
 
-/// No descriptor tells when the count falls. A client that is running reads within this time.
+/// No event tells when the kernel's count falls, so the send is tried again this often. A client that
+/// is running reads its file descriptors within this time.
 const RETRY_PERIOD: Duration = Duration::from_millis(5);
 /// The default of `Config::connect_timeout`. It also bounds how long the process's exit is held back.
-const LONGEST_WAIT: Duration = Duration::from_secs(10);
+const MAX_RETRY_TIME: Duration = Duration::from_secs(10);
 
 pub(super) struct Answer {
     pub(super) socket: Arc<UnixSocket>,
     pub(super) bytes: Vec<u8>,
+    /// Our ring, the page of shared words, and the socket for the direction from listener to client.
     pub(super) fds: [OwnedFd; 3],
 }
 
 impl Answer {
-    /// Sends it now, or within `timeout`. If that later attempt fails, the connection loses its peer.
+    /// Sends the answer now, or else starts a task that sends it within `timeout`. If that task fails,
+    /// the connection that was accepted sees its peer as lost.
     pub(super) fn deliver(self, accept_queue: &Weak<AcceptQueue>, timeout: Duration) -> Result<()> {
         match self.try_send() {
-            Err(error) if is_too_many_in_flight(&error) => {
+            Err(error) if is_too_many_passed_fds(&error) => {
                 let task_handle = TaskHandle::new()?;
-                task_handle.start(Retry {
+                task_handle.start(RetrySend {
                     answer: self,
-                    deadline: Instant::now() + timeout.min(LONGEST_WAIT),
+                    deadline: Instant::now() + timeout.min(MAX_RETRY_TIME),
                     _suspension: accept_queue.upgrade().map(AcceptQueue::suspend),
-                    _exit: ExitHold::new(&task_handle),
+                    _exit_hold: ExitHold::new(&task_handle),
                 });
                 Ok(())
             }
@@ -51,21 +54,22 @@ impl Answer {
     }
 }
 
-struct Retry {
+/// The task that sends an answer which the kernel did not take at first.
+struct RetrySend {
     answer: Answer,
     deadline: Instant,
     _suspension: Option<Suspension>,
-    /// The application may have sent messages and closed already.
-    _exit: ExitHold,
+    /// Delays the process's exit: the application may have sent messages and closed already.
+    _exit_hold: ExitHold,
 }
 
-impl Task for Retry {
+impl Task for RetrySend {
     fn run(&mut self, _: &mut WaitSet) -> TaskStatus {
         let Err(error) = self.answer.try_send() else { return TaskStatus::Done };
-        if is_too_many_in_flight(&error) && Instant::now() < self.deadline {
+        if is_too_many_passed_fds(&error) && Instant::now() < self.deadline {
             return TaskStatus::Wait(Some(Instant::now() + RETRY_PERIOD));
         }
-        turn_away(&self.answer.socket, &Handshake::refusal(&error));
+        reject(&self.answer.socket, &Handshake::refusal(&error));
         log::defer(tracing::Level::INFO, move || tracing::info!(%error, "cannot accept"));
         TaskStatus::Done
     }

@@ -1,0 +1,119 @@
+//! Binding an address, and waiting for the requests that arrive there.
+//!
+//! Invariant: the acceptor task holds the address for exactly as long as its [`BoundListener`] lives.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use super::accept_queue::AcceptQueue;
+use super::incoming::Incoming;
+use super::resolve::resolve_blocking;
+use super::{inherited, rdma, shm, tcp};
+use crate::address::{Address, Backend};
+use crate::background::TaskHandle;
+use crate::config::Config;
+use crate::error::{ErrorKind, Result};
+use crate::sys::linux::poll::{READABLE, WaitSet};
+use crate::sys::linux::process::ForkGeneration;
+use crate::timeout::Timeout;
+
+/// A running acceptor task, and the accept queue that it fills.
+pub(crate) struct BoundListener {
+    accept_queue: Arc<AcceptQueue>,
+    acceptor: TaskHandle,
+    /// With the port or the name that was picked.
+    pub(crate) address: Address,
+    pub(crate) fork_generation: ForkGeneration,
+}
+
+impl BoundListener {
+    pub(crate) fn bind(requested: &Address, config: &Config) -> Result<Self> {
+        config.check()?;
+        let acceptor = TaskHandle::new()?;
+        let accept_queue = AcceptQueue::new(config, &acceptor)?;
+        let start = || start_acceptor(requested, config, &accept_queue, &acceptor);
+        let address = inherited::bind_after_parent(requested, start)
+            .map_err(|error| error.about(requested))?;
+        tracing::debug!(%address, "listening");
+        Ok(Self { accept_queue, acceptor, address, fork_generation: ForkGeneration::current() })
+    }
+
+    /// Waits for the next request. Returns `None` once `timeout` has expired.
+    pub(crate) fn next_incoming(&self, timeout: &mut Timeout) -> Result<Option<Incoming>> {
+        self.fork_generation.check()?;
+        loop {
+            let incoming = self.accept_queue.pop().map_err(|error| error.about(&self.address))?;
+            if incoming.is_some() || timeout.has_expired() {
+                return Ok(incoming);
+            }
+            let mut waits = WaitSet::default();
+            self.add_waits(&mut waits);
+            waits.wait(timeout.deadline());
+        }
+    }
+
+    /// Whether `next_incoming` would return a request or an error at once.
+    pub(crate) fn is_ready(&self) -> bool {
+        !self.fork_generation.is_current() || self.accept_queue.is_ready()
+    }
+
+    /// See [`AcceptQueue::raise_if_ready`].
+    pub(crate) fn raise_if_ready(&self) -> bool {
+        self.accept_queue.raise_if_ready()
+    }
+
+    /// Adds the file descriptor that is readable while the accept queue is ready.
+    pub(crate) fn add_waits(&self, waits: &mut WaitSet) {
+        waits.add(self.accept_queue.eventfd.clone(), READABLE);
+    }
+}
+
+impl AsFd for BoundListener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.accept_queue.eventfd.as_fd()
+    }
+}
+
+impl Drop for BoundListener {
+    fn drop(&mut self) {
+        if self.fork_generation.is_current() {
+            self.acceptor.cancel();
+        } else {
+            self.accept_queue.release_inherited();
+            inherited::record_dropped(&self.address);
+        }
+    }
+}
+
+/// Binds, and starts the back end's acceptor as the task `acceptor`. Returns the bound address.
+fn start_acceptor(
+    address: &Address,
+    config: &Config,
+    accept_queue: &Arc<AcceptQueue>,
+    acceptor: &TaskHandle,
+) -> Result<Address> {
+    address.check_zone()?;
+    match address.backend() {
+        Backend::Shm => shm::listen(address, config, accept_queue, acceptor),
+        Backend::Tcp => bind_any(address, |at| tcp::listen(at, config, accept_queue, acceptor)),
+        Backend::Rdma => bind_any(address, |at| rdma::listen(at, config, accept_queue, acceptor)),
+    }
+}
+
+/// Calls `bind` with each of the host's addresses until one works. If none does, returns the first
+/// error.
+fn bind_any(
+    address: &Address,
+    mut bind: impl FnMut(SocketAddr) -> Result<SocketAddr>,
+) -> Result<Address> {
+    let mut candidates = resolve_blocking(address)?.into_iter();
+    let bound = match bind(candidates.next().expect("never empty")) {
+        Ok(bound) => bound,
+        // Binding the host's next address would hide the conflict, and split the clients between
+        // two listeners.
+        Err(error) if error.kind() == ErrorKind::InUse => return Err(error),
+        Err(error) => candidates.find_map(|at| bind(at).ok()).ok_or(error)?,
+    };
+    Ok(Address::from_socket(address.backend(), bound))
+}

@@ -1,0 +1,138 @@
+//! Accepting or rejecting an RDMA client, whose request has been waiting in the accept queue.
+//!
+//! Invariant: a request that waits holds no file descriptor, and does not block its device's removal.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use crate::backend::ConnParts;
+use crate::backend::rdma::endpoint::Endpoint;
+use crate::backend::rdma::{device_removed, path, verb_failed};
+use crate::background::{Task, TaskHandle, TaskStatus, next_tick};
+use crate::config::Config;
+use crate::error::{ErrorKind, Result};
+use crate::setup::incoming::IncomingBackend;
+use crate::setup::stream_handshake::peer_hung_up;
+use crate::sys::linux::poll::WaitSet;
+use crate::sys::lock;
+use crate::sys::verbs::cm::{CmId, CmIdOption, ReadDepths};
+use crate::wire::handshake::Handshake;
+use crate::wire::named_features::NamedFeatures;
+
+/// A request's rdma_cm id, or `None` once its device has been removed. The id stays on the listener's
+/// event channel until the request is accepted.
+type SharedId = Arc<Mutex<Option<Arc<CmId>>>>;
+
+/// An id gets no events before it is accepted, so this asks the kernel by setting an option. The value
+/// does not matter, since accepting sets the option again.
+fn has_lost_its_device(id: &CmId) -> bool {
+    let error = id.set(CmIdOption::AckTimeout(0)).err().and_then(|cause| cause.raw_os_error());
+    matches!(error, Some(libc::ENXIO | libc::ENOENT | libc::ENODEV | libc::EIO))
+}
+
+/// The task that destroys a waiting request's id if its device is being removed. The application may
+/// keep a request for any time, and the removal blocks for as long as an id is left on the device.
+struct DeviceRemovalWatcher {
+    id: SharedId,
+    next_check: Option<Instant>,
+}
+
+impl Task for DeviceRemovalWatcher {
+    fn run(&mut self, _: &mut WaitSet) -> TaskStatus {
+        if self.next_check.is_some_and(|at| at <= Instant::now()) {
+            let mut id = lock(&self.id);
+            if id.as_deref().is_some_and(has_lost_its_device) {
+                *id = None;
+                return TaskStatus::Done;
+            }
+            self.next_check = next_tick(path::RESCAN);
+        }
+        TaskStatus::Wait(self.next_check)
+    }
+}
+
+pub(super) struct RdmaIncoming {
+    id: SharedId,
+    watcher: TaskHandle,
+    /// How many RDMA reads the client allows at once, with the directions as seen from this end.
+    client_reads: ReadDepths,
+    /// `rdma_accept` has succeeded.
+    is_accepted: bool,
+}
+
+impl RdmaIncoming {
+    pub(super) fn new(id: CmId, client_reads: ReadDepths, watcher: TaskHandle) -> Self {
+        let id = Arc::new(Mutex::new(Some(Arc::new(id))));
+        let next_check = Instant::now().checked_add(path::RESCAN);
+        watcher.start(DeviceRemovalWatcher { id: id.clone(), next_check });
+        Self { id, watcher, client_reads, is_accepted: false }
+    }
+
+    fn move_to_own_channel(&self) -> Result<()> {
+        let mut guard = lock(&self.id);
+        let id = guard.as_mut().ok_or_else(device_removed)?;
+        let id = Arc::get_mut(id).expect("shared only once it has been moved");
+        id.move_to_own_channel().map_err(|cause| {
+            if has_lost_its_device(id) {
+                return device_removed();
+            }
+            verb_failed("accept a connection", cause)
+        })
+    }
+
+    /// Cancels the watcher, and returns the id unless its device has been removed.
+    fn stop_watching(&self) -> Option<Arc<CmId>> {
+        self.watcher.cancel();
+        lock(&self.id).clone()
+    }
+}
+
+impl IncomingBackend for RdmaIncoming {
+    fn accept(
+        &mut self,
+        request: &Handshake,
+        mut answer: Handshake,
+        _: NamedFeatures,
+        config: &Config,
+    ) -> Result<ConnParts> {
+        self.move_to_own_channel()?;
+        let id = self.stop_watching().ok_or_else(device_removed)?;
+        let endpoint = path::check_request(&id, config)
+            .and_then(|()| Endpoint::new(&id, answer.params, config));
+        let endpoint = endpoint.map_err(|error| {
+            if has_lost_its_device(&id) {
+                device_removed()
+            } else if error.raw_os_error() == Some(libc::EINVAL) {
+                // No event tells that a client has withdrawn its request. Creating the queue pair
+                // just fails.
+                error.explained(ErrorKind::PeerLost, "the client has given up")
+            } else {
+                error
+            }
+        })?;
+        endpoint.introduce(&mut answer);
+        let reads = ReadDepths {
+            incoming: endpoint.reads.incoming.min(self.client_reads.incoming),
+            outgoing: endpoint.reads.outgoing.min(self.client_reads.outgoing),
+        };
+        id.accept(&answer.encode(), reads).map_err(|cause| {
+            match verb_failed("accept", cause) {
+                // The kernel reports a client that has given up as EINVAL, which becomes `Other`.
+                error if error.kind() == ErrorKind::Other => peer_hung_up(),
+                error => error,
+            }
+        })?;
+        self.is_accepted = true;
+        let is_peer_ready = false;
+        endpoint.into_parts(answer.params, request, is_peer_ready, config)
+    }
+
+    fn reject(&mut self, answer: &Handshake) {
+        let Some(id) = self.stop_watching() else { return };
+        // `rdma_reject` after `rdma_accept` leaves the kernel retransmitting the acceptance, and
+        // destroying the id then blocks for over a minute. Destroying the id tells the client anyway.
+        if !self.is_accepted {
+            id.reject(&answer.encode());
+        }
+    }
+}
