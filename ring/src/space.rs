@@ -30,7 +30,8 @@ impl Space {
         Self { guard: FRAME_ALIGN, ..Self::carried(size) }
     }
 
-    /// A ring whose bytes are transferred to a reader that is told how many arrived, as on RDMA.
+    /// A ring whose bytes are transferred to a reader that is told how many arrived, as on RDMA and
+    /// TCP.
     pub fn carried(size: usize) -> Self {
         Self { size, guard: 0, lap: 0, freed: 0 }
     }

@@ -107,7 +107,8 @@ macro_rules! c_functions {
         #[allow(missing_docs)]
         pub struct Api {
             $(pub $verb: unsafe extern "C" fn($($verb_arg: $verb_type),*) $(-> $verb_result)?,)*
-            $(pub $newer: Option<unsafe extern "C" fn($($newer_arg: $newer_type),*) $(-> $newer_result)?>,)*
+            $(pub $newer:
+                Option<unsafe extern "C" fn($($newer_arg: $newer_type),*) $(-> $newer_result)?>,)*
             $(pub $cm_fn: unsafe extern "C" fn($($cm_arg: $cm_type),*) $(-> $cm_result)?,)*
         }
 
