@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 const SPARE_KIB: usize = 4 << 10;
 const SPARE_MAPPINGS: usize = 16;
 /// The background thread frees a connection some time after it is dropped.
-const PATIENCE: Duration = Duration::from_secs(20);
+const HANG_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A process's descriptors and memory at one moment.
 #[derive(Clone, Copy, Debug)]
@@ -72,7 +72,7 @@ impl Footprint {
             if exact && (memory || sanitized) {
                 return now;
             }
-            assert!(start.elapsed() < PATIENCE, "a leak: from {self} to {now}");
+            assert!(start.elapsed() < HANG_TIMEOUT, "a leak: from {self} to {now}");
             std::thread::sleep(Duration::from_millis(10));
         }
     }

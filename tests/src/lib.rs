@@ -1,26 +1,13 @@
-//! Scenarios that test Ringway through its public API, and the harness that runs each of them on
-//! every back end.
+//! The harness that runs each scenario on every back end, and helpers for writing scenarios.
 //!
-//! A scenario is a `fn name(t: &Target)`. It lives in this library, so that it is compiled once, and
-//! a test binary lists it with [`scenarios!`]. A binary uses either the card model or real devices,
-//! never both.
-//!
-//! ```ignore
-//! pub fn a_peer_is_heard(t: &Target) {
-//!     let (mut conn, peer) = t.peer().connect(|_, mut conn| conn.send(&pattern(1, 100)).unwrap());
-//!     assert_pattern(&conn.recv().unwrap().unwrap(), 1, 100);
-//!     peer.join();
-//! }
-//!
-//! scenarios!([sockets, device]: a_peer_is_heard); // a_peer_is_heard::shm, ::tcp, ...
-//! ```
+//! A scenario is a function with the [`scenario`] attribute, which tests Ringway through its public
+//! API. Those of `ringway` are in `tests/tests/scenarios/`, and those of `ringway-rpc` in
+//! `rpc/tests/rpc/`. "Adding a scenario" in CONTRIBUTING.md has an example.
 
-pub mod conformance;
 pub mod footprint;
 pub mod fork;
 mod harness;
-pub mod loops;
-pub mod mixed;
 pub mod traffic;
 
 pub use harness::*;
+pub use ringway_test_macros::scenario;

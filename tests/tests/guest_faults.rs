@@ -10,26 +10,9 @@ use ringway::fabric::RoceVersion;
 use ringway::{Config, Connection, ErrorKind, Listener, Pool};
 use ringway_tests::traffic::{Sizes, Traffic, flood_both_ways};
 use ringway_tests::{
-    PATIENCE, Target, assert_fails, assert_pattern, eventually, is_full_run, pattern, scenarios,
+    HANG_TIMEOUT, Target, assert_fails, assert_pattern, eventually, is_full_run, pattern, scenario,
     seed,
 };
-
-scenarios!([device]:
-    a_deleted_device_wakes_its_waiters_spares_the_rest_and_works_on_its_return,
-    packet_loss_loses_no_message,
-    packets_out_of_order_tear_no_message,
-    a_silent_link_is_noticed_idle_and_busy_and_a_short_outage_is_not,
-);
-scenarios!([device_write]:
-    a_silent_tcp_link_is_noticed_idle_and_with_data_in_flight,
-    a_neighbour_that_answers_at_once_or_late_is_connected_to,
-    ends_with_different_mtus_deliver_or_refuse,
-    a_filtered_roce_port_fails_the_connect_in_words,
-    a_name_is_reached_although_roce_is_filtered_at_its_first_address,
-    the_gid_follows_the_address_past_holes_and_ports_that_are_down,
-    private_and_link_local_ipv6_addresses_work_as_printed,
-    one_listener_serves_two_devices_and_forwards_between_them,
-);
 
 const NEAR: &str = "198.51.100.1";
 const FAR: &str = "198.51.100.2";
@@ -107,8 +90,8 @@ fn exchange((a, b): &mut (Connection, Connection), lens: &[usize]) {
     for &len in lens {
         a.send(&pattern(1, len)).unwrap();
         b.send(&pattern(2, len)).unwrap();
-        assert_pattern(&b.recv_timeout(PATIENCE).unwrap().unwrap(), 1, len);
-        assert_pattern(&a.recv_timeout(PATIENCE).unwrap().unwrap(), 2, len);
+        assert_pattern(&b.recv_timeout(HANG_TIMEOUT).unwrap().unwrap(), 1, len);
+        assert_pattern(&a.recv_timeout(HANG_TIMEOUT).unwrap().unwrap(), 2, len);
     }
 }
 
@@ -124,6 +107,7 @@ fn run_until_it_fails(end: Connection, kind: ErrorKind) -> thread::JoinHandle<im
     })
 }
 
+#[scenario(on(device), because = "it breaks Soft-RoCE links")]
 fn a_deleted_device_wakes_its_waiters_spares_the_rest_and_works_on_its_return(t: &Target) {
     let (rig, config) = (Rig::new(), t.config().max_in_flight(256 << 10));
     let (mut bystanders, listener) = (t.pair(), rig.listen(&config));
@@ -134,7 +118,7 @@ fn a_deleted_device_wakes_its_waiters_spares_the_rest_and_works_on_its_return(t:
     let (message, buf) = (holder.recv().unwrap().unwrap(), holder.pool().alloc(100_000).unwrap());
     let (address, source) = (listener.local_addr(), config.clone().source(ip(FAR)));
     let waiting = thread::spawn(move || Connection::connect_with(address, &source));
-    let request = listener.request_timeout(PATIENCE).unwrap();
+    let request = listener.request_timeout(HANG_TIMEOUT).unwrap();
 
     let removed = ErrorKind::DeviceRemoved;
     let busy =
@@ -164,10 +148,11 @@ fn a_deleted_device_wakes_its_waiters_spares_the_rest_and_works_on_its_return(t:
     exchange(&mut bystanders, &[100, 100_000]);
 }
 
+#[scenario(on(device), because = "it breaks Soft-RoCE links")]
 fn packet_loss_loses_no_message(t: &Target) {
     let rig = Rig::new();
     // A lost packet can cost an ack timeout, which follows from the liveness time.
-    let config = t.config().liveness(LIVENESS).linger(PATIENCE);
+    let config = t.config().liveness(LIVENESS).linger(HANG_TIMEOUT);
     let (usual, narrow) = (rig.pair(&config), rig.pair(&config.ring_size(4 << 10)));
     let scale = if is_full_run() { 50 } else { 1 };
     rig.lose(1);
@@ -178,6 +163,7 @@ fn packet_loss_loses_no_message(t: &Target) {
 
 /// An acknowledgement that comes late, amid the answer to a read, makes Soft-RoCE fail the queue pair
 /// and report the unfinished read as a success. So the connection may end here, with an error.
+#[scenario(on(device), because = "it breaks Soft-RoCE links")]
 fn packets_out_of_order_tear_no_message(t: &Target) {
     const LEN: usize = 64 << 10;
     let (rig, config) = (Rig::new(), t.config().liveness(LIVENESS));
@@ -224,9 +210,10 @@ fn assert_cut_is_noticed(
     assert!(times.iter().all(|&time| time < 2 * LIVENESS), "{times:?}");
 }
 
+#[scenario(on(device), because = "it breaks Soft-RoCE links")]
 fn a_silent_link_is_noticed_idle_and_busy_and_a_short_outage_is_not(t: &Target) {
     let (rig, config) = (Rig::new(), t.config().liveness(LIVENESS).max_in_flight(256 << 10));
-    let mut patient = rig.pair(&t.config().liveness(PATIENCE));
+    let mut patient = rig.pair(&t.config().liveness(HANG_TIMEOUT));
     rig.lose(100);
     thread::scope(|scope| {
         scope.spawn(|| exchange(&mut patient, &[100, 100_000]));
@@ -243,27 +230,28 @@ fn a_silent_link_is_noticed_idle_and_busy_and_a_short_outage_is_not(t: &Target) 
     exchange(&mut rig.pair(&config), &[100, 100_000]);
 }
 
+#[scenario(on(device), one_device_mode, because = "it breaks Soft-RoCE links")]
 fn a_silent_tcp_link_is_noticed_idle_and_with_data_in_flight(t: &Target) {
     t.peer().under(&["unshare", "-n"]).alone(|t| {
         let peer = t.peer().under(&["unshare", "-n"]).spawn(|t| {
-            t.hear();
+            t.recv_line();
             shell(&format!("ip address add {FAR}/24 dev far; ip link set far up"));
-            t.tell("up");
-            let (address, config) = (t.hear(), Config::default().liveness(LIVENESS));
+            t.send_line("up");
+            let (address, config) = (t.recv_line(), Config::default().liveness(LIVENESS));
             let _ends = [(); 2].map(|()| Connection::connect_with(&address, &config).unwrap());
-            t.hear();
+            t.recv_line();
         });
         let pid = peer.pid();
         shell(&format!(
             "ip link add near type veth peer name far netns {pid}
              ip address add {NEAR}/24 dev near; ip link set near up"
         ));
-        peer.tell("plugged in");
-        peer.hear();
+        peer.send_line("plugged in");
+        peer.recv_line();
         let config = Config::default().liveness(LIVENESS);
         let listener = Listener::bind_with(format!("tcp://{NEAR}:0"), &config).unwrap();
-        peer.tell(listener.local_addr());
-        let [idle, mut busy] = [(); 2].map(|()| listener.accept_timeout(PATIENCE).unwrap());
+        peer.send_line(listener.local_addr());
+        let [idle, mut busy] = [(); 2].map(|()| listener.accept_timeout(HANG_TIMEOUT).unwrap());
         let cut = format!(
             "nsenter -n -t {pid} tc qdisc add dev far root netem loss 100%
              tc qdisc add dev near root netem loss 100%"
@@ -277,11 +265,12 @@ fn a_silent_tcp_link_is_noticed_idle_and_with_data_in_flight(t: &Target) {
                 assert_fails(busy.recv(), ErrorKind::PeerLost, &[FAR]);
             },
         );
-        peer.tell("done");
+        peer.send_line("done");
         peer.join();
     });
 }
 
+#[scenario(on(device), one_device_mode, because = "it breaks Soft-RoCE links")]
 fn a_neighbour_that_answers_at_once_or_late_is_connected_to(t: &Target) {
     let rig = Rig::new();
     for delay in ["", "tc qdisc add dev far root netem delay 300ms"] {
@@ -290,6 +279,7 @@ fn a_neighbour_that_answers_at_once_or_late_is_connected_to(t: &Target) {
     }
 }
 
+#[scenario(on(device), one_device_mode, because = "it breaks Soft-RoCE links")]
 fn ends_with_different_mtus_deliver_or_refuse(t: &Target) {
     let _rig = Rig::after("ip link set near mtu 1500; ip link set far mtu 9000");
     let mut delivered = 0;
@@ -325,6 +315,7 @@ impl Drop for Filter {
     }
 }
 
+#[scenario(on(device), one_device_mode, because = "it breaks Soft-RoCE links")]
 fn a_filtered_roce_port_fails_the_connect_in_words(t: &Target) {
     let rig = Rig::new();
     let _filter = Filter::new();
@@ -339,6 +330,7 @@ fn a_filtered_roce_port_fails_the_connect_in_words(t: &Target) {
     assert!(listener.try_request().unwrap().is_none());
 }
 
+#[scenario(on(device), one_device_mode, because = "it breaks Soft-RoCE links")]
 fn a_name_is_reached_although_roce_is_filtered_at_its_first_address(t: &Target) {
     const SECOND: &str = "198.51.100.3";
     let _rig = Rig::after(&format!(
@@ -349,10 +341,10 @@ fn a_name_is_reached_although_roce_is_filtered_at_its_first_address(t: &Target) 
     t.alone(|t| {
         let listener = Listener::bind_with("rdma://0.0.0.0:0", &t.config()).unwrap();
         let name = format!("rdma://server:{}", listener.local_addr().port().unwrap());
-        let config = t.config().source(ip(FAR)).connect_timeout(PATIENCE);
+        let config = t.config().source(ip(FAR)).connect_timeout(HANG_TIMEOUT);
         let address_reached = || {
             let mut pair = thread::scope(|scope| {
-                let server = scope.spawn(|| listener.accept_timeout(PATIENCE).unwrap());
+                let server = scope.spawn(|| listener.accept_timeout(HANG_TIMEOUT).unwrap());
                 (Connection::connect_with(&name, &config).unwrap(), server.join().unwrap())
             });
             exchange(&mut pair, &[100]);
@@ -367,6 +359,7 @@ fn a_name_is_reached_although_roce_is_filtered_at_its_first_address(t: &Target) 
     });
 }
 
+#[scenario(on(device), one_device_mode, because = "it breaks Soft-RoCE links")]
 fn the_gid_follows_the_address_past_holes_and_ports_that_are_down(t: &Target) {
     // `aaa` sorts first, and its port is down.
     let _rig = Rig::after(
@@ -404,6 +397,7 @@ fn the_gid_follows_the_address_past_holes_and_ports_that_are_down(t: &Target) {
     shell("timeout -s KILL 60 rdma link del aaa; ip link del dark");
 }
 
+#[scenario(on(device), one_device_mode, because = "it breaks Soft-RoCE links")]
 fn private_and_link_local_ipv6_addresses_work_as_printed(t: &Target) {
     let _rig = Rig::after(
         "ip address add fd00::1/64 dev near nodad; ip address add fe80::1/64 dev near nodad",
@@ -416,6 +410,7 @@ fn private_and_link_local_ipv6_addresses_work_as_printed(t: &Target) {
     }
 }
 
+#[scenario(on(device), one_device_mode, because = "it breaks Soft-RoCE links")]
 fn one_listener_serves_two_devices_and_forwards_between_them(t: &Target) {
     let _rig = Rig::new();
     for pool in [None, Some(Pool::new())] {
@@ -425,7 +420,7 @@ fn one_listener_serves_two_devices_and_forwards_between_them(t: &Target) {
         let [(mut source, mut inward), (mut sink, mut outward)] = [NEAR, FAR].map(|host| {
             let (address, config) = (format!("rdma://{host}:{port}"), t.config().source(ip(host)));
             let client = thread::spawn(move || Connection::connect_with(address, &config).unwrap());
-            let server = listener.accept_timeout(PATIENCE).unwrap();
+            let server = listener.accept_timeout(HANG_TIMEOUT).unwrap();
             (client.join().unwrap(), server)
         });
         let devices = [&inward, &outward].map(|end| end.info().rdma.clone().unwrap().device);

@@ -12,7 +12,7 @@ use ringway_verbs_sys::*;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 /// Only catches hangs.
-const PATIENCE: Duration = Duration::from_secs(30);
+const HANG_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One card with these ports. Nothing may be left open on it at the end.
 struct Machine {
@@ -150,7 +150,7 @@ fn a_failing_verb_hides_the_device_with_a_reason_and_leaks_nothing() {
 #[track_caller]
 fn next(events: &Events, card: Card) -> (EventKind, Option<u8>) {
     loop {
-        let event = events.recv_timeout(PATIENCE).unwrap();
+        let event = events.recv_timeout(HANG_TIMEOUT).unwrap();
         if event.device() == card.name() {
             return (event.kind(), event.port());
         }
@@ -225,7 +225,7 @@ fn an_unread_stream_stays_bounded_and_keeps_the_last_change_of_each_kind() {
     }
     // The stream has taken all events by the time that it closes the card.
     card.remove();
-    machine.fabric.assert_no_leaks(PATIENCE);
+    machine.fabric.assert_no_leaks(HANG_TIMEOUT);
     let kinds = std::iter::repeat_with(|| next(&events, card).0);
     let kinds: Vec<_> = kinds.take_while(|&kind| kind != EventKind::DeviceFailed).collect();
     assert_eq!(kinds.len(), 1024);

@@ -7,7 +7,7 @@ use ringway::ErrorKind;
 use ringway::fabric::{self, EventKind, Events, IsSmGuard, Network, PortState, RoceVersion};
 
 /// Only catches hangs.
-const PATIENCE: Duration = Duration::from_secs(60);
+const HANG_TIMEOUT: Duration = Duration::from_secs(60);
 
 const ADD: &str = "rdma link add spare type rxe netdev odd";
 /// This blocks for as long as anybody has the device open.
@@ -42,7 +42,7 @@ impl Drop for Spare {
 #[track_caller]
 fn expect(events: &Events, kind: EventKind, port: Option<u8>) {
     loop {
-        let event = events.recv_timeout(PATIENCE).unwrap();
+        let event = events.recv_timeout(HANG_TIMEOUT).unwrap();
         if (event.device(), event.kind(), event.port()) == ("spare", kind, port) {
             return;
         }
@@ -90,7 +90,7 @@ fn holes_in_the_gid_table_are_skipped_and_a_snapshot_keeps_nothing_open() {
             if gids.len() == count {
                 return gids;
             }
-            assert!(start.elapsed() < PATIENCE, "{gids:?}");
+            assert!(start.elapsed() < HANG_TIMEOUT, "{gids:?}");
         }
     };
     shell("for n in 1 2 3; do ip address add 198.51.100.$n/32 dev odd; done");

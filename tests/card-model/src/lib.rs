@@ -74,6 +74,7 @@ mod entry;
 mod fabric;
 mod mailbox;
 mod profile;
+pub mod raw_verbs;
 mod report;
 mod state;
 

@@ -3,16 +3,10 @@
 //! contract says.
 #![no_main]
 
-#[allow(dead_code)]
-#[path = "../../tests/rogue_sockets/shm_files.rs"]
-mod shm_files;
-#[path = "../../tests/rogue_sockets/shm_script.rs"]
-mod shm_script;
-
 use std::sync::LazyLock;
 
 use ringway::Listener;
-use shm_script::{Tally, listeners, play};
+use ringway_shm_peer::script::{Tally, listeners, play};
 
 static LISTENERS: LazyLock<[Listener; 2]> = LazyLock::new(listeners);
 

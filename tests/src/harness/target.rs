@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use ringway::{Config, Connecting, Connection, Listener, RdmaMode};
 use ringway_card_model::{Fabric, Profile};
 
-use super::peer::{Launch, Line};
-use super::run::{PATIENCE, seed};
+use super::control::ControlChannel;
+use super::settings::{HANG_TIMEOUT, seed};
 
 /// What carries the messages.
 #[derive(Clone, Copy, Debug)]
-pub enum Kind {
+pub enum TargetKind {
     /// Shared memory.
     Shm,
     /// TCP on IPv4 loopback.
@@ -29,37 +29,39 @@ pub enum Kind {
 #[derive(Clone, Debug)]
 pub struct Target {
     /// What carries the messages.
-    pub kind: Kind,
+    pub kind: TargetKind,
     /// An address to listen at, which picks a free name or port.
     pub address: String,
-    /// In a peer, what [`Launch::arg`] was given.
+    /// In a peer, what [`PeerBuilder::arg`](crate::PeerBuilder::arg) was given.
     pub arg: String,
     /// The test's full name, by which a child process finds it.
     pub(super) test: &'static str,
-    pub(super) parent: Option<Line>,
+    /// In a peer, the channel to the test that started it.
+    pub(super) parent: Option<ControlChannel>,
     ip: Option<IpAddr>,
     fabric: Option<Arc<Fabric>>,
     may_leak: Arc<AtomicBool>,
 }
 
 impl Target {
-    pub(super) fn new(kind: Kind, test: &'static str) -> Self {
+    pub(super) fn new(kind: TargetKind, test: &'static str) -> Self {
         let mut fabric = None;
         let (scheme, ip) = match kind {
-            Kind::Shm => ("shm", None),
-            Kind::Tcp => ("tcp", Some(Ipv4Addr::LOCALHOST.into())),
-            Kind::Tcp6 => ("tcp", Some(Ipv6Addr::LOCALHOST.into())),
-            Kind::Device(_) => {
+            TargetKind::Shm => ("shm", None),
+            TargetKind::Tcp => ("tcp", Some(Ipv4Addr::LOCALHOST.into())),
+            TargetKind::Tcp6 => ("tcp", Some(Ipv6Addr::LOCALHOST.into())),
+            TargetKind::Device(_) => {
                 let ip = std::env::var("RINGWAY_TEST_RDMA").ok().and_then(|ip| ip.parse().ok());
                 ("rdma", Some(ip.expect("RINGWAY_TEST_RDMA holds no IP address: run scripts/test")))
             }
-            Kind::Model(profile, _) => {
+            TargetKind::Model(profile, _) => {
                 let fabric = fabric.insert(Arc::new(Fabric::new(profile(), seed())));
                 ("rdma", Some(fabric.card(0).ipv4()))
             }
         };
         let place = ip.map_or(String::new(), |ip| SocketAddr::new(ip, 0).to_string());
-        let (address, may_leak) = (format!("{scheme}://{place}"), Arc::default());
+        let address = format!("{scheme}://{place}");
+        let may_leak = Arc::default();
         Self { kind, address, arg: String::new(), test, parent: None, ip, fabric, may_leak }
     }
 
@@ -71,19 +73,19 @@ impl Target {
     /// The RDMA mode, on a device or the model.
     pub fn mode(&self) -> Option<RdmaMode> {
         match self.kind {
-            Kind::Device(mode) | Kind::Model(_, mode) => Some(mode),
+            TargetKind::Device(mode) | TargetKind::Model(_, mode) => Some(mode),
             _ => None,
         }
     }
 
     /// Whether this is shared memory.
     pub fn is_shm(&self) -> bool {
-        matches!(self.kind, Kind::Shm)
+        matches!(self.kind, TargetKind::Shm)
     }
 
     /// Whether this is TCP.
     pub fn is_tcp(&self) -> bool {
-        matches!(self.kind, Kind::Tcp | Kind::Tcp6)
+        matches!(self.kind, TargetKind::Tcp | TargetKind::Tcp6)
     }
 
     /// Whether this is RDMA, on a device or the model.
@@ -94,6 +96,11 @@ impl Target {
     /// Whether this is the card model, where a peer is a thread.
     pub fn is_model(&self) -> bool {
         self.fabric.is_some()
+    }
+
+    /// Whether this is a real RDMA device, which is usually emulated and slow.
+    pub fn is_device(&self) -> bool {
+        matches!(self.kind, TargetKind::Device(_))
     }
 
     /// The IP address of listeners. It panics on shared memory.
@@ -110,8 +117,8 @@ impl Target {
     /// on a device, which is usually emulated.
     pub fn scale(&self, count: usize) -> usize {
         match self.kind {
-            Kind::Device(_) => count.div_ceil(50),
-            Kind::Model(..) => count.div_ceil(10),
+            TargetKind::Device(_) => count.div_ceil(50),
+            TargetKind::Model(..) => count.div_ceil(10),
             _ => count,
         }
     }
@@ -143,36 +150,27 @@ impl Target {
         std::thread::scope(|scope| {
             let server = scope.spawn(|| {
                 self.enter();
-                listener.accept_timeout(PATIENCE).unwrap()
+                listener.accept_timeout(HANG_TIMEOUT).unwrap()
             });
             (connecting.wait().unwrap(), server.join().unwrap())
         })
     }
 
-    /// Prepares a peer: a second process, or a thread on the model.
-    pub fn peer(&self) -> Launch<'_> {
-        Launch::new(self)
+    /// In a peer, sends a line that the parent gets from [`Peer::recv_line`](crate::Peer::recv_line).
+    pub fn send_line(&self, text: impl std::fmt::Display) {
+        self.parent.as_ref().expect("only a peer has a parent").send_line(text);
     }
 
-    /// Runs `scenario` in a process where nothing else runs, on the model too, and waits for it. This
-    /// is for counting descriptors, allocations or CPU time, and for changing limits.
-    pub fn alone(&self, scenario: fn(&Target)) {
-        self.peer().alone(scenario);
-    }
-
-    /// In a peer, sends a line that the parent gets from [`Peer::hear`](crate::Peer::hear).
-    pub fn tell(&self, text: impl std::fmt::Display) {
-        self.parent.as_ref().expect("only a peer has a parent").tell(text);
-    }
-
-    /// In a peer, waits for a line from [`Peer::tell`](crate::Peer::tell).
-    pub fn hear(&self) -> String {
-        self.parent.as_ref().expect("only a peer has a parent").hear()
+    /// In a peer, waits for a line from [`Peer::send_line`](crate::Peer::send_line).
+    pub fn recv_line(&self) -> String {
+        self.parent.as_ref().expect("only a peer has a parent").recv_line()
     }
 
     /// On the model, makes the calling thread belong to this target's fabric.
     pub fn enter(&self) {
-        self.fabric.iter().for_each(|fabric| fabric.enter());
+        if let Some(fabric) = &self.fabric {
+            fabric.enter();
+        }
     }
 
     /// Skips the check, after a scenario on the model, that every verbs object is gone.
@@ -181,11 +179,12 @@ impl Target {
         self.may_leak.store(true, Relaxed);
     }
 
+    /// On the model, checks that no rule of verbs was broken and that every verbs object is gone.
     pub(super) fn check_model(&self) {
         let Some(fabric) = &self.fabric else { return };
         assert_eq!(fabric.take_violations(), [], "with RINGWAY_TEST_SEED={}", seed());
         if !self.may_leak.load(Relaxed) {
-            fabric.assert_no_leaks(PATIENCE);
+            fabric.assert_no_leaks(HANG_TIMEOUT);
         }
         assert_eq!(fabric.take_violations(), [], "with RINGWAY_TEST_SEED={}", seed());
     }

@@ -8,7 +8,7 @@ use super::*;
 #[test]
 fn data_can_arrive_before_established_and_notify_ends_the_wait() {
     let fabric = manual(0);
-    fabric.delay_established(PATIENCE * 2);
+    fabric.delay_established(HANG_TIMEOUT * 2);
     let (client, server) = accepted(fabric.card(0).ipv4(), USUAL, USUAL).unwrap();
     server.receive(1, &[]);
     client.id.expect(RDMA_CM_EVENT_ESTABLISHED);

@@ -1,11 +1,8 @@
-//! Tests of the model itself: the shared scenarios, then each rule and each control.
+//! Tests of the model itself: each rule and each control. What the model must share with a real
+//! device is in `tests/tests/scenarios/card_model.rs`.
 
 // `verb!` and `c!` nest.
 #![allow(unused_unsafe)]
-
-#[macro_use]
-#[path = "../common/mod.rs"]
-mod common;
 
 mod allocations;
 mod completions;
@@ -14,7 +11,7 @@ mod devices;
 mod memory;
 mod queues;
 
-use common::*;
+use ringway_card_model::raw_verbs::*;
 use ringway_card_model::{Fabric, Live, Profile, Rule, Timing};
 
 /// The rules broken since the last call, in order.
@@ -41,34 +38,6 @@ fn async_event(context: *mut ibv_context) -> Result<ibv_async_event, i32> {
     verb!(ibv_ack_async_event(&mut event));
     Ok(event)
 }
-
-fn run_everywhere(name: &str, scenario: fn(std::net::IpAddr)) {
-    let expected: &[Rule] = match name {
-        "a_write_beyond_its_region_fails_both_ends" => &[Rule::OutOfBounds],
-        "a_message_with_no_receive_fails_its_sender" => &[Rule::ReceiverNotReady],
-        "objects_in_use_cannot_be_destroyed" => &[Rule::DestroyOrder; 3],
-        _ => &[],
-    };
-    for seed in 0..60 {
-        let fabric = Fabric::new(Profile::all()[seed % 3].clone(), seed as u64);
-        fabric.set_timing(if seed < 6 { Timing::Immediate } else { Timing::Seeded });
-        scenario(fabric.card(0).addresses(1)[seed % 2]);
-        assert_eq!(broken(&fabric), expected);
-        assert_eq!(fabric.live(), Live::default());
-        assert_eq!(fabric.card(0).pinned_bytes() + fabric.card(1).pinned_bytes(), 0);
-    }
-}
-
-macro_rules! on_the_model {
-    ($($scenario:ident)*) => {$(
-        #[test]
-        fn $scenario() {
-            run_everywhere(stringify!($scenario), scenarios::$scenario);
-        }
-    )*};
-}
-
-for_each_scenario!(on_the_model);
 
 #[test]
 #[should_panic(expected = "SendBeforeReady")]

@@ -1,0 +1,125 @@
+//! Servers that shut down, and clients that leave.
+
+use std::sync::Barrier;
+use std::thread;
+use std::time::Duration;
+
+use ringway_rpc::{Backoff, Client, ErrorKind, Request, ServerOptions};
+use ringway_tests::{HANG_TIMEOUT, Target, assert_pattern, eventually, is_full_run, scenario};
+
+use crate::calls::numbered;
+use crate::service::*;
+
+#[scenario(fewer_cards)]
+fn shutdown_finishes_the_calls_in_flight(t: &Target) {
+    for flavor in FLAVORS {
+        let config = t.config().ring_size(4096);
+        let patient = ServerOptions::default().config(&config).grace(HANG_TIMEOUT);
+        let service = Service::at(t, &t.address, flavor, patient);
+        let (mut client, mut idle) = (service.client(t), service.client(t));
+        let slow = client.start(numbered(HOLD, 1));
+        // More than the connection holds, so that the server still has them when it is told to stop.
+        let big: Vec<_> = (0..30).map(|_| client.start(numbered(SIZED, 900))).collect();
+        let (held, address) = (service.state.take(1), service.address.clone());
+        let stopping = thread::spawn(|| {
+            let result = service.shutdown();
+            result.unwrap();
+        });
+        eventually("it takes no more clients", || {
+            Client::connect_with(&address, &options(t)).is_err()
+        });
+        big.into_iter().for_each(|id| assert_pattern(&client.wait(id).unwrap(), 1, 900));
+        eventually("it takes no more calls", || {
+            let refusal = client.call(numbered(ECHO, 0)).err();
+            refusal.inspect(|error| assert_eq!(error.kind(), ErrorKind::ShuttingDown)).is_some()
+        });
+        assert!(!stopping.is_finished() && !held[0].is_cancelled());
+        held.into_iter().for_each(Held::release);
+        assert_eq!(number(&client.wait(slow).unwrap()), 1);
+        stopping.join().unwrap();
+        fails(idle.call(numbered(ECHO, 0)), ErrorKind::ShuttingDown);
+    }
+}
+
+#[scenario(fewer_cards)]
+fn shutdown_gives_up_after_the_grace_time(t: &Target) {
+    for flavor in FLAVORS {
+        let hasty = ServerOptions::default().config(&t.config()).grace(Duration::from_millis(50));
+        let service = Service::at(t, &t.address, flavor, hasty);
+        let mut client = service.client(t);
+        let id = client.start(numbered(HOLD, 1));
+        let held = service.state.take(1);
+        fails(service.shutdown(), ErrorKind::DeadlineExceeded);
+        // It did run, so this must not be `ShuttingDown`.
+        fails(client.wait(id), ErrorKind::Transport);
+        assert!(held[0].is_cancelled());
+    }
+}
+
+#[scenario(fewer_cards)]
+fn a_client_that_leaves_cancels_its_calls(t: &Target) {
+    for flavor in FLAVORS {
+        let service = Service::start(t, flavor);
+        let mut client = service.client(t);
+        client.notify(numbered(HOLD, 0)).unwrap();
+        client.start(numbered(HOLD, 1));
+        let held = service.state.take(2);
+        drop(client);
+        eventually("the call is cancelled", || held[1].is_cancelled());
+        assert!(!held[0].is_cancelled(), "nobody was waiting for the one-way call");
+    }
+}
+
+#[scenario(fewer_cards)]
+fn reconnecting_gives_up_after_its_attempts_or_at_the_deadline(t: &Target) {
+    let service = Service::start(t, Flavor::Reactor);
+    let address = service.address.clone();
+    let connect = |backoff| Client::connect_with(&address, &options(t).reconnect(backoff)).unwrap();
+    let mut brief = connect(Backoff::default().attempts(3));
+    let mut tireless = connect(Backoff::default().attempts(u32::MAX));
+    for client in [&mut brief, &mut tireless] {
+        fails(client.call(Request::new(HANG_UP, b"")), ErrorKind::Transport);
+        assert_eq!(number(&client.call(numbered(ECHO, 1)).unwrap()), 1);
+        fails(client.call(Request::new(HANG_UP, b"")), ErrorKind::Transport);
+    }
+    service.shutdown().unwrap();
+    let error = fails(brief.call(numbered(ECHO, 1)), ErrorKind::Transport);
+    assert_eq!(error.transport().unwrap().kind(), ringway::ErrorKind::Refused);
+    let timed = numbered(ECHO, 1).timeout(Duration::from_millis(100));
+    fails(tireless.call(timed), ErrorKind::DeadlineExceeded);
+}
+
+#[scenario(fewer_cards)]
+fn clients_that_leave_together_do_not_harm_the_server(t: &Target) {
+    let rounds = if is_full_run() { 200 } else { t.scale(40).max(3) };
+    for flavor in FLAVORS {
+        let (service, together) = (Service::start(t, flavor), Barrier::new(4));
+        let (address, state) = (&service.address, &service.state);
+        let leave = |who: usize| {
+            t.enter();
+            for round in 0..rounds {
+                let client = Client::connect_with(address, &options(t)).map(|mut client| {
+                    for n in 0..16 {
+                        let hangs_up = n == (round + who) % 32;
+                        client.start(numbered(
+                            if hangs_up { HANG_UP } else { [ECHO, HOLD][n % 2] },
+                            0,
+                        ));
+                    }
+                    client
+                });
+                if together.wait().is_leader() {
+                    // These replies race with the ends of their connections.
+                    let held = std::mem::take(&mut *state.held.lock().unwrap());
+                    held.into_iter().for_each(Held::release);
+                }
+                drop(client.unwrap());
+            }
+        };
+        thread::scope(|scope| (0..4).for_each(|who| drop(scope.spawn(move || leave(who)))));
+        assert_eq!(number(&service.client(t).call(numbered(ECHO, 7)).unwrap()), 7);
+        eventually("no call is left pending", || {
+            state.held.lock().unwrap().iter().all(Held::is_cancelled)
+        });
+    }
+}

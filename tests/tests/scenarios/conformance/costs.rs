@@ -1,0 +1,265 @@
+//! What messages and idle connections cost, in things that can be counted.
+
+use std::thread::{scope, sleep};
+use std::time::{Duration, Instant};
+
+use ringway::{Connection, ErrorKind};
+use ringway_card_model::Timing;
+
+use super::support::*;
+use ringway_tests::*;
+
+/// Six messages, by each of the fast ways.
+fn exercise(a: &mut Connection, b: &mut Connection) {
+    a.send(&[1; 64]).unwrap();
+    assert_eq!(got(b.recv())[..], [1; 64]);
+    let mut slot = b.reserve(1000).unwrap();
+    fill(&mut slot, 2);
+    slot.send().unwrap();
+    expect(a, 2, 1000);
+    let mut batch = a.batch();
+    (0..3).for_each(|_| batch.send(&[3; 64]).unwrap());
+    drop(batch);
+    let mut left = 3;
+    while left > 0 {
+        left -= got(b.drain(|bytes| assert_eq!(bytes, [3; 64])));
+    }
+    b.send_buf(filled(b.pool(), 4, 5000)).unwrap();
+    expect(a, 4, 5000);
+}
+
+#[scenario]
+fn a_steady_stream_allocates_grows_and_registers_nothing(t: &Target) {
+    t.alone(|t| {
+        if t.is_model() {
+            t.fabric().set_timing(Timing::Immediate);
+        }
+        let ((mut a, mut b), rounds) = (t.pair(), t.scale(5000));
+        (0..rounds).for_each(|_| exercise(&mut a, &mut b));
+        let pools = |a: &Connection, b: &Connection| {
+            [a, b].map(|end| end.pool().stats()).map(|pool| (pool.growths, pool.registrations))
+        };
+        let (before, here, anywhere) = (pools(&a, &b), thread_allocations(), allocations());
+        (0..rounds).for_each(|_| exercise(&mut a, &mut b));
+        assert_eq!(thread_allocations() - here, 0);
+        // The background thread allocates a little every few seconds.
+        assert!(allocations() - anywhere < rounds as u64, "{}", allocations() - anywhere);
+        assert_eq!(pools(&a, &b), before);
+        assert_eq!(before[1].1 > 0, t.is_rdma(), "the first use registers");
+    });
+}
+
+#[scenario(on(shm), because = "the other back ends need the kernel")]
+fn busy_shared_memory_makes_no_system_call(t: &Target) {
+    t.alone(|t| {
+        let (mut a, mut b) = t.pair();
+        (0..1000).for_each(|_| exercise(&mut a, &mut b));
+        if !forbid_system_calls() {
+            return not_run("the kernel has no seccomp filters");
+        }
+        (0..100_000).for_each(|_| exercise(&mut a, &mut b));
+        // SAFETY: it ends the process, and is the one call that the filter allows.
+        unsafe { libc::_exit(0) }
+    });
+}
+
+/// From now on, any system call by this thread but `exit_group` kills the process with `SIGSYS`.
+fn forbid_system_calls() -> bool {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ, 1, libc::SYS_exit_group as u32),
+        step(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+        step(BPF_RET, 0, libc::SECCOMP_RET_KILL_PROCESS),
+    ];
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    rustix::thread::set_no_new_privs(true).unwrap();
+    // SAFETY: the program is valid for the call, and the kernel copies it.
+    unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) == 0 }
+}
+
+#[scenario(on(tcp, rdma), because = "shared memory has no doorbell")]
+fn a_batch_of_32_is_one_doorbell(t: &Target) {
+    // No probe is posted in between.
+    let (mut a, mut b) = t.pair_with(&t.config().liveness(Duration::from_secs(3600)));
+    let posts = |a: &Connection| match t.is_model() {
+        true => t.fabric().card(1).counters().post_send_calls,
+        false => a.stats().doorbells,
+    };
+    // Several times round the ring, except on TCP, where a batch that meets the wrap is two writes.
+    for round in 0..if t.is_tcp() { 50 } else { 120 } {
+        let (before, mut batch) = (posts(&a), a.batch());
+        (0..32).for_each(|n| batch.send(&pattern(n, 64)).unwrap());
+        drop(batch);
+        assert_eq!(posts(&a) - before, 1, "in round {round}");
+        expect_all(&mut b, 0..32, |_| 64);
+    }
+}
+
+#[scenario(on(rdma), because = "it counts work requests")]
+fn a_single_send_costs_little_more_than_one_post(t: &Target) {
+    for ping_pong in [false, true] {
+        let ((mut a, mut b), count) = (t.pair(), 1000);
+        if ping_pong {
+            for n in 0..count as u64 / 2 {
+                a.send(&pattern(n, 64)).unwrap();
+                expect(&mut b, n, 64);
+                b.send(&pattern(n, 64)).unwrap();
+                expect(&mut a, n, 64);
+            }
+        } else {
+            stream(&mut a, &mut b, count, |_| 64);
+        }
+        let (a, b) = (a.stats(), b.stats());
+        let posts = (a.doorbells + b.doorbells) as f64 / count as f64;
+        let completions = (a.send_completions + b.send_completions) as f64 / count as f64;
+        report(t, format_args!("ping-pong {ping_pong}: {posts} posts, {completions} completions"));
+        assert!((1.0..=1.1).contains(&posts), "{posts} posts for a message");
+        assert!(completions > 0.0 && completions <= 0.1, "{completions} completions for a message");
+    }
+}
+
+#[scenario(
+    on(sockets, device, roce_write, roce_send),
+    because = "it waits for seconds, so one card will do"
+)]
+fn idle_and_blocked_connections_use_under_a_hundredth_of_a_core(t: &Target) {
+    t.alone(|t| {
+        let (listener, mut idle) = (t.listen(), t.pair());
+        assert_works(&mut idle.0, &mut idle.1);
+        let ((mut reader, silent), (mut writer, deaf)) = (t.pair(), t.pair());
+        fill_up(&mut writer, 2000);
+        let share = scope(|scope| {
+            scope.spawn(|| assert_ends(reader.recv()));
+            scope.spawn(|| while writer.send(&[0; 2000]).is_ok() {});
+            scope.spawn(|| listener.accept().unwrap());
+            sleep(Duration::from_millis(500));
+            // Long enough for a round of liveness probes.
+            let (before, start) = (cpu_time(), Instant::now());
+            sleep(Duration::from_millis(2500));
+            let share = (cpu_time() - before).div_duration_f64(start.elapsed());
+            drop((silent, deaf, Connection::connect_with(listener.local_addr(), &t.config())));
+            share
+        });
+        report(t, format_args!("six ends and a listener use {:.3}% of a core", share * 100.0));
+        // An emulated probe is slow, so there the bound is for each connection.
+        assert!(share < if t.is_device() { 0.03 } else { 0.01 }, "{share} of a core");
+        assert!(reader.stats().sleeps > 0 && writer.stats().sleeps > 0);
+    });
+}
+
+#[scenario]
+fn memory_stays_flat_over_mixed_sizes(t: &Target) {
+    t.alone(|t| {
+        let (mut a, mut b) = t.pair_with(&t.config().max_in_flight(256 * KIB));
+        let tenth = t.scale(if is_full_run() { 1_000_000 } else { 10_000 });
+        let mut resident = [0; 10];
+        for (round, bytes) in (0..).zip(&mut resident) {
+            stream(&mut a, &mut b, tenth, |n| mixed(n + round * tenth as u64));
+            *bytes = status_bytes("VmRSS");
+        }
+        report(
+            t,
+            format_args!(
+                "KiB resident over {} messages: {:?}",
+                10 * tenth,
+                resident.map(|bytes| bytes / KIB)
+            ),
+        );
+        // A rare run of one size may still add a chunk.
+        assert!(resident[9] < resident[2] + 4 * MIB, "{resident:?}");
+    });
+}
+
+/// The bytes that both ends have locked. On the model that includes their queues.
+fn locked(t: &Target) -> usize {
+    match t.is_model() {
+        true => t.fabric().card(0).pinned_bytes() + t.fabric().card(1).pinned_bytes(),
+        false => status_bytes("VmPin"),
+    }
+}
+
+/// Runs `scenario` alone, with 8 MiB to lock: in all on a device, and for each card on the model.
+pub(super) fn with_default_limit(t: &Target, scenario: fn(&Target)) {
+    t.peer().memlock(8 * MIB as u64).alone(scenario);
+}
+
+pub(super) fn limit_cards(t: &Target) {
+    if t.is_model() {
+        (0..2).for_each(|card| t.fabric().card(card).limit_locked_memory(8 * MIB));
+    }
+}
+
+#[scenario(on(rdma), because = "only RDMA locks memory")]
+fn ten_default_connections_fit_in_the_default_locked_memory(t: &Target) {
+    with_default_limit(t, |t| {
+        limit_cards(t);
+        let mut pairs: Vec<_> = (0..10).map(|_| t.pair()).collect();
+        pairs.iter_mut().for_each(|(a, b)| stream(a, b, 20, |_| 1000));
+        let each = locked(t) / 20;
+        report(t, format_args!("{} KiB locked for each end", each / KIB));
+        assert!((pairs[0].0.stats().ring_bytes as usize..=384 * KIB).contains(&each), "{each}");
+        for (a, b) in &mut pairs {
+            assert_works(a, b);
+            stream(a, b, 1, |_| 300 * KIB);
+        }
+    });
+}
+
+#[scenario(on(rdma), because = "only RDMA locks memory")]
+fn the_locked_memory_limit_refuses_a_send_and_hands_the_buffer_back(t: &Target) {
+    with_default_limit(t, |t| {
+        limit_cards(t);
+        let (mut a, mut b) = t.pair();
+        assert_works(&mut a, &mut b);
+        let words = ["8388608", "ulimit -l"];
+        assert_fails(a.send(&vec![0; 9 * MIB]), ErrorKind::LockedMemory, &words);
+        // The second is under the limit, but does not fit beside the rings.
+        for len in [9 * MIB, 8 * MIB - KIB] {
+            let start = Instant::now();
+            let refused = a.send_buf(filled(a.pool(), 1, len)).unwrap_err();
+            assert_fails(Err::<(), _>(refused.error().clone()), ErrorKind::LockedMemory, &words);
+            assert!(start.elapsed() < Duration::from_secs(9), "it waited out the linger time");
+            assert_pattern(&refused.into_inner(), 1, len);
+            assert_works(&mut a, &mut b);
+        }
+        // Together these are over the limit, so idle chunks must be given back.
+        stream(&mut a, &mut b, 2, |n| [2 * MIB, 6 * MIB][n as usize] + 1);
+    });
+}
+
+#[scenario(on(model), because = "it lowers one model card's limit")]
+fn the_locked_memory_limit_never_bounds_what_is_received(t: &Target) {
+    let (mut a, mut b) = t.pair();
+    let card = t.fabric().card(0);
+    card.limit_locked_memory(card.pinned_bytes());
+    stream(&mut a, &mut b, 6, |n| BIG << n);
+    assert_eq!(b.stats().copies, 6);
+}
+
+#[scenario(on(rdma), because = "only RDMA has receiver-not-ready")]
+fn a_flood_never_finds_a_slow_reader_unready(t: &Target) {
+    let (mut conn, peer) = t.peer().connect(|_, mut conn| send_all(&mut conn, 0..1500, mixed));
+    // The model takes it for a broken rule; a device counts it.
+    let device = conn.info().rdma.as_ref().unwrap().device.clone();
+    let count = || (!t.is_model()).then(|| not_ready_events(&device));
+    let before = count();
+    for burst in 0..10 {
+        sleep(2 * MOMENT);
+        expect_all(&mut conn, burst * 150..(burst + 1) * 150, mixed);
+    }
+    peer.join();
+    report(t, format_args!("receiver-not-ready counters: {:?}", count()));
+    assert_eq!(count(), before);
+    if before.is_some_and(|counters| counters.is_empty()) {
+        not_run("the device has no receiver-not-ready counters");
+    }
+}
+
+fn not_ready_events(device: &str) -> Vec<u64> {
+    let folder = format!("/sys/class/infiniband/{device}/ports/1/hw_counters");
+    let names = ["rcvd_rnr_err", "send_rnr_err", "out_of_buffer", "rnr_nak_retry_err"];
+    let read = |name| std::fs::read_to_string(format!("{folder}/{name}")).ok()?.trim().parse().ok();
+    names.into_iter().filter_map(read).collect()
+}

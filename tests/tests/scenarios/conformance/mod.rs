@@ -1,0 +1,19 @@
+//! The contract, clause by clause.
+
+mod closing;
+mod costs;
+mod descriptor_limits;
+mod failing_cards;
+mod features;
+mod flow_control;
+mod idle_memory;
+mod messages;
+mod paths;
+mod pools;
+mod raw_peers;
+mod send_recv_matrix;
+mod setup;
+mod shared_pools;
+mod sockets;
+mod support;
+mod user_data;

@@ -1,0 +1,96 @@
+//! Cards that are small, or are pulled under traffic.
+
+use std::thread;
+use std::time::Duration;
+
+use fastrand::Rng;
+use ringway::{Connection, ErrorKind};
+use ringway_card_model::{Fabric, Profile};
+use ringway_tests::traffic::{Sizes, Traffic, flood_both_ways};
+use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, is_full_run, scenario, seed};
+
+#[scenario(on(model), fewer_cards, because = "only the model can break a card")]
+fn a_small_card_clamps_depths_and_names_what_runs_out(t: &Target) {
+    let config = t.config().ring_size(1 << 20);
+    let pair_on = |fabric: &Fabric| {
+        Connection::pair_with(format!("rdma://{}:0", fabric.card(0).ipv4()), &config)
+    };
+    let mut small = Profile::connectx_roce();
+    small.max_qp_wr = 8;
+    let fabric = Fabric::new(small.clone(), seed());
+    assert_fails(pair_on(&fabric), ErrorKind::ResourceLimit, &["max_qp_wr is 8"]);
+    fabric.assert_no_leaks(HANG_TIMEOUT);
+
+    (small.max_qp, small.max_qp_wr, small.max_cqe) = (3, 64, 100);
+    let fabric = Fabric::new(small, seed());
+    let pairs = [(); 3].map(|()| pair_on(&fabric).unwrap());
+    let error = pair_on(&fabric).unwrap_err();
+    assert!(
+        error.to_string().contains("queue pair") && error.to_string().contains("max_qp"),
+        "{error:?}"
+    );
+    for pair in pairs {
+        flood_both_ways(pair, &Traffic::new(seed(), Sizes::MostlySmall), 2000);
+    }
+    fabric.assert_no_leaks(HANG_TIMEOUT);
+}
+
+#[scenario(on(model), because = "only the model can break a card")]
+fn a_card_pulled_at_any_point_wakes_everyone_and_works_on_its_return(t: &Target) {
+    let (card, mut rng) = (t.fabric().card(0), Rng::with_seed(seed()));
+    for _ in 0..if is_full_run() { 200 } else { 5 } {
+        let listener = t.listen();
+        let (survivor, pulled) = t.pair_with(&t.config().liveness(Duration::from_secs(2)));
+        let stream = Traffic::new(rng.u64(..), Sizes::Mixed);
+        thread::scope(|scope| {
+            scope.spawn(|| assert_fails(listener.accept(), ErrorKind::DeviceRemoved, &[]));
+            for (end, kind) in [(pulled, ErrorKind::DeviceRemoved), (survivor, ErrorKind::PeerLost)]
+            {
+                let ((mut tx, mut rx), mut sent, mut got) =
+                    (end.into_split(), stream.clone(), stream.clone());
+                scope.spawn(move || assert_fails(sent.send_until(&mut tx, u64::MAX), kind, &[]));
+                scope.spawn(move || assert_fails(got.receive_all(&mut rx), kind, &[]));
+            }
+            thread::sleep(Duration::from_micros(rng.u64(..20_000) >> rng.u8(..6)));
+            card.remove();
+        });
+        card.add_again();
+    }
+    flood_both_ways(t.pair(), &Traffic::new(seed(), Sizes::Mixed), 50);
+}
+
+/// As a process does that is killed, whichever request meets the missing key.
+#[scenario(on(model), fewer_cards, because = "only the model can break a card")]
+fn a_peer_that_loses_its_keys_before_it_hangs_up_is_lost(t: &Target) {
+    for reads in [true, false] {
+        let (mut dying, mut conn) = t.pair_with(&t.config().liveness(4 * HANG_TIMEOUT));
+        if reads {
+            dying.send(&[1; 100_000]).unwrap();
+            conn.peek().unwrap();
+        }
+        t.fabric().card(1).lose_keys(true);
+        if !reads {
+            conn.send(b"into its ring or its receive").unwrap();
+        }
+        let meanwhile = conn.recv_timeout(Duration::from_millis(50));
+        assert!(meanwhile.is_err_and(|error| error.kind() != ErrorKind::Protocol));
+        dying.abort();
+        assert_fails(conn.recv_timeout(HANG_TIMEOUT), ErrorKind::PeerLost, &[]);
+        assert_fails(conn.close(), ErrorKind::PeerLost, &[]);
+        t.fabric().card(1).lose_keys(false);
+    }
+}
+
+#[scenario(on(model), fewer_cards, because = "only the model can break a card")]
+fn a_connection_event_that_lacks_memory_is_read_later(t: &Target) {
+    let (mut a, mut b) = t.pair();
+    let events_read = || t.fabric().calls()["rdma_get_cm_event"];
+    let before = events_read();
+    (1..=3).for_each(|nth| t.fabric().fail("rdma_get_cm_event", nth, libc::ENOMEM));
+    // This has the background thread look at the connection.
+    a.finish().unwrap();
+    ringway_tests::eventually("the events are read again", || events_read() > before + 3);
+    assert!(b.recv_timeout(HANG_TIMEOUT).unwrap().is_none());
+    b.send(b"it works").unwrap();
+    assert_eq!(&a.recv_timeout(HANG_TIMEOUT).unwrap().unwrap()[..], b"it works");
+}

@@ -1,0 +1,11 @@
+//! Many connections at once: epoll, the poller, the reactor, tokio and byte streams.
+
+mod epoll;
+mod handles;
+mod poller;
+mod reactor;
+mod rendezvous;
+mod scale;
+mod streams;
+mod support;
+mod tasks;

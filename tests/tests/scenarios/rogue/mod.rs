@@ -1,0 +1,13 @@
+//! A peer that breaks the protocol, played by the test against its own listeners and connections.
+//! That one connection must end with an error, and all others must go on.
+
+mod handshake;
+mod lingering;
+mod padding;
+mod rdma;
+mod rdma_records;
+mod records;
+mod shm;
+mod shm_memory;
+mod tcp;
+mod wire;
