@@ -1,4 +1,5 @@
-//! Keeping the library's own use of descriptors within `ulimit -n`.
+//! Keeping the library's own use of file descriptors within `ulimit -n`: quotas for fds that it can do
+//! without, and spare fds for those that it cannot.
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,22 +10,25 @@ use rustix::process::{Resource, getrlimit};
 use super::process::PerProcess;
 use crate::sys::lock;
 
-/// The process's limit on open descriptors.
+/// The process's limit on open fds.
 pub(crate) fn descriptor_limit() -> usize {
     getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
 }
 
-/// A part of the descriptor limit, for the whole process. The count orders nothing.
+/// A fraction of the fd limit, for the whole process.
 pub(crate) struct Quota {
+    /// The quota is the limit divided by this.
     divisor: u64,
+    /// How many permits exist. Accesses are relaxed, since the count publishes no other data.
     taken: AtomicU64,
 }
 
-/// Descriptors that are only kept in case they are needed again: 64 of the usual 1,024.
+/// For fds that are only kept in case they are needed again: 64 of the usual 1,024.
 pub(crate) static OPTIONAL: Quota = Quota { divisor: 16, taken: AtomicU64::new(0) };
 
-/// Files that wait unread on a socket behind another. The kernel lets a user have as many unread as
-/// `ulimit -n`. A connection takes two descriptors, so the other half covers one file for each.
+/// For files that are passed over a socket while an earlier one is still unread there. The kernel lets a
+/// user have as many unread files as `ulimit -n`. A connection takes two fds, so the other half of that
+/// limit covers the first unread file of every connection.
 pub(crate) static UNREAD: Quota = Quota { divisor: 2, taken: AtomicU64::new(0) };
 
 impl Quota {
@@ -33,15 +37,16 @@ impl Quota {
     }
 }
 
-/// One descriptor's place in a quota.
+/// Counts one fd against a quota until it is dropped.
 pub(crate) struct Permit(&'static Quota);
 
 impl Permit {
+    /// Gives `None` if the quota is used up.
     pub(crate) fn new(quota: &'static Quota) -> Option<Self> {
         quota.has_room().then(|| Self::regardless(quota))
     }
 
-    /// Counts a descriptor whether or not there is room.
+    /// Counts an fd whether or not there is room.
     pub(crate) fn regardless(quota: &'static Quota) -> Self {
         quota.taken.fetch_add(1, Ordering::Relaxed);
         Self(quota)
@@ -54,23 +59,23 @@ impl Drop for Permit {
     }
 }
 
-/// One to pass a chunk and one to receive one at the same time.
+/// Enough to pass one chunk's file and to receive another at the same time.
 const SPARE_COUNT: usize = 2;
 
-/// Descriptors that hold a place for a chunk's file, so that open connections carry big messages while
-/// the process has no other descriptor free.
+/// Placeholder fds that are closed to make room for a chunk's file, so that open connections still carry
+/// large messages when the process has no other fd free.
 static SPARES: PerProcess<Vec<OwnedFd>> = PerProcess::new();
 
 pub(crate) fn refill_spares() {
     let mut spares = lock(SPARES.get());
     while spares.len() < SPARE_COUNT {
-        // With none free, the next call tries again.
+        // If no fd is free, the next call tries again.
         let Ok(spare) = eventfd(0, EventfdFlags::CLOEXEC) else { return };
         spares.push(spare);
     }
 }
 
-/// Frees one descriptor. Returns false if no spare is left.
+/// Closes one spare fd. Returns false if no spare is left.
 pub(crate) fn release_spare() -> bool {
     lock(SPARES.get()).pop().is_some()
 }

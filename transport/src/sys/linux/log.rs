@@ -1,5 +1,7 @@
-//! Logging from the background thread, or under a lock that it takes. A subscriber is the application's
-//! code and may block or panic, so such events reach it from a thread of their own, in order.
+//! Logging from the background thread, or under a lock that the background thread takes.
+//!
+//! A `tracing` subscriber is the application's code, and may block or panic. Invariant: deferred events
+//! reach the subscriber in order, on a thread that does nothing else.
 
 use std::sync::Once;
 use std::time::Duration;
@@ -10,15 +12,15 @@ use tracing::{Dispatch, Level, dispatcher};
 use super::callbacks::Callbacks;
 use super::process::at_exit;
 
-/// Events that may wait for the subscriber. Later ones are dropped, since peers cause most of them. It
-/// is enough for every connection of a large server to fail at once, in a few MiB.
-const BACKLOG: usize = 16 << 10;
-/// How long a normal exit waits for them. A subscriber that works needs microseconds for each.
+/// The most events that wait for the subscriber. Further events are dropped, since peers cause most of
+/// them. This is enough for every connection of a large server to fail at once, and takes a few MiB.
+const MAX_QUEUED_EVENTS: usize = 16 << 10;
+/// How long a normal exit waits for queued events. A working subscriber needs microseconds for each.
 const EXIT_WAIT: Duration = Duration::from_secs(1);
 
 static EVENTS: Callbacks = Callbacks::new("ringway-log");
 
-/// Has `emit`, which logs one event of `level`, called without waiting for the subscriber.
+/// Queues `emit`, which logs one event of `level`, for the logging thread.
 pub(crate) fn defer(level: Level, emit: impl FnOnce() + Send + 'static) {
     if level > LevelFilter::current() {
         // No subscriber will be called, but `tracing` may pass the event to the `log` crate.
@@ -26,7 +28,7 @@ pub(crate) fn defer(level: Level, emit: impl FnOnce() + Send + 'static) {
     }
     static HOOK: Once = Once::new();
     HOOK.call_once(|| at_exit(flush));
-    if EVENTS.len() < BACKLOG {
+    if EVENTS.len() < MAX_QUEUED_EVENTS {
         let subscriber = dispatcher::get_default(Dispatch::clone);
         EVENTS.push(move || dispatcher::with_default(&subscriber, emit));
     }

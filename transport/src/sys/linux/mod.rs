@@ -1,4 +1,4 @@
-//! Memory mappings, descriptors, sockets and threads.
+//! Safe types for what Linux gives: memory mappings, file descriptors, sockets and threads.
 
 pub(crate) mod callbacks;
 pub(crate) mod closer;
@@ -7,6 +7,7 @@ pub(crate) mod gather;
 pub(crate) mod log;
 pub(crate) mod mapping;
 pub(crate) mod pages;
+mod peer_fd;
 pub(crate) mod poll;
 pub(crate) mod process;
 pub(crate) mod socket;

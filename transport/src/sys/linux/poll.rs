@@ -1,8 +1,8 @@
-//! Waiting on descriptors. Invariant: a descriptor stays open for as long as any wait set or epoll
+//! Waiting on file descriptors. Invariant: an fd stays open for as long as any wait set or epoll
 //! registration names it, so its number is never reused under a waiter.
 //!
-//! A forked child shares the kernel's side of a [`EventFd`], an [`Epoll`] and an [`TimerFd`] with its
-//! parent, so there they change nothing.
+//! A forked child shares the kernel object behind an [`EventFd`], an [`Epoll`] or a [`TimerFd`] with its
+//! parent. In the child, the methods that would change that object do nothing or fail.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -37,37 +37,41 @@ pub(crate) fn is_ready(fd: impl AsFd, events: PollFlags) -> bool {
     rustix::io::retry_on_intr(|| event::poll(&mut fds, Some(&Timespec::default()))) == Ok(1)
 }
 
-/// A descriptor that is readable from `raise` until `clear`.
-pub(crate) struct EventFd(OwnedFd, ForkGeneration);
+/// An eventfd that is readable from `raise` until `clear`.
+pub(crate) struct EventFd {
+    fd: OwnedFd,
+    fork_generation: ForkGeneration,
+}
 
 impl EventFd {
     pub(crate) fn new() -> Result<Arc<Self>> {
         let fd = event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        Ok(Arc::new(Self(fd.cannot("create an event descriptor")?, ForkGeneration::current())))
+        let fd = fd.cannot("create an event descriptor")?;
+        Ok(Arc::new(Self { fd, fork_generation: ForkGeneration::current() }))
     }
 
     pub(crate) fn raise(&self) {
-        if self.1.is_current() {
-            // Fails only if the counter is full, and then it is readable.
-            let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+        if self.fork_generation.is_current() {
+            // Fails only if the counter is full, and then the eventfd is readable.
+            let _ = rustix::io::write(&self.fd, &1u64.to_ne_bytes());
         }
     }
 
     pub(crate) fn clear(&self) {
-        if self.1.is_current() {
-            // Fails only if it is clear.
-            let _ = rustix::io::read(&self.0, &mut [0; 8]);
+        if self.fork_generation.is_current() {
+            // Fails only if the counter is zero already.
+            let _ = rustix::io::read(&self.fd, &mut [0; 8]);
         }
     }
 }
 
 impl AsFd for EventFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.fd.as_fd()
     }
 }
 
-/// A second descriptor for a file that must be closed while others may still wait on it.
+/// A duplicate fd for a file that must be closed while other threads may still poll the fd's number.
 pub(crate) struct ReplaceableFd(OwnedFd);
 
 impl ReplaceableFd {
@@ -75,10 +79,10 @@ impl ReplaceableFd {
         Ok(Arc::new(Self(rustix::io::fcntl_dupfd_cloexec(fd, 0).cannot("copy a descriptor")?)))
     }
 
-    /// Lets go of the file. The number stays taken, by `signal`.
-    pub(crate) fn replace(&self, signal: &EventFd) {
-        // SAFETY: both descriptors are open, and ours stays open under the same number.
-        unsafe { libc::dup3(signal.0.as_raw_fd(), self.0.as_raw_fd(), libc::O_CLOEXEC) };
+    /// Drops this reference to the file. The fd's number then refers to `placeholder`.
+    pub(crate) fn replace(&self, placeholder: &EventFd) {
+        // SAFETY: both fds are open, and ours stays open under the same number.
+        unsafe { libc::dup3(placeholder.fd.as_raw_fd(), self.0.as_raw_fd(), libc::O_CLOEXEC) };
     }
 }
 
@@ -88,14 +92,14 @@ impl AsFd for ReplaceableFd {
     }
 }
 
-/// The descriptors that can end one wait, each with the events that do.
+/// The fds to poll in one wait, each with the events that end the wait.
 #[derive(Clone, Default)]
 pub(crate) struct WaitSet(SmallVec<[(SharedFd, PollFlags); 3]>);
 
 impl WaitSet {
     pub(crate) fn add(&mut self, fd: SharedFd, events: PollFlags) {
         match self.0.iter_mut().find(|(known, _)| Arc::ptr_eq(known, &fd)) {
-            Some((_, known)) => *known |= events,
+            Some((_, known_events)) => *known_events |= events,
             None => self.0.push((fd, events)),
         }
     }
@@ -120,56 +124,61 @@ impl WaitSet {
             self.0.iter().map(|(fd, events)| PollFd::new(fd, *events)).collect();
         let timeout = remaining(deadline).and_then(|timeout| timeout.try_into().ok());
         if event::poll(&mut fds, timeout.as_ref()).is_err_and(|cause| cause != Errno::INTR) {
-            // Out of memory, or a descriptor limit below the set's size. The caller looks again.
+            // Out of memory, or `ulimit -n` is below the set's size. The caller checks for work and
+            // waits again, and this sleep keeps that loop from spinning.
             std::thread::sleep(Duration::from_millis(10));
         }
     }
 }
 
 /// A level-triggered epoll instance.
-pub(crate) struct Epoll(OwnedFd, ForkGeneration);
+pub(crate) struct Epoll {
+    fd: OwnedFd,
+    fork_generation: ForkGeneration,
+}
 
 impl Epoll {
-    /// Events taken in one call. The kernel hands the rest out first next time.
+    /// The most events from one `epoll_wait`, in about a page of stack. The next call gets the rest first.
     const BATCH: usize = 256;
 
     pub(crate) fn new() -> Result<Self> {
-        Ok(Self(
-            epoll::create(epoll::CreateFlags::CLOEXEC).cannot("create an epoll descriptor")?,
-            ForkGeneration::current(),
-        ))
+        let fd = epoll::create(epoll::CreateFlags::CLOEXEC).cannot("create an epoll descriptor")?;
+        Ok(Self { fd, fork_generation: ForkGeneration::current() })
     }
 
-    /// Watches `fd` for input until either is closed.
+    /// Watches `fd` for input until `fd` or this epoll instance is closed.
     pub(crate) fn add(&self, fd: impl AsFd, token: u64) -> Result<()> {
-        self.1.check()?;
-        epoll::add(&self.0, fd, epoll::EventData::new_u64(token), epoll::EventFlags::IN)
+        self.fork_generation.check()?;
+        epoll::add(&self.fd, fd, epoll::EventData::new_u64(token), epoll::EventFlags::IN)
             .cannot("watch a descriptor")
     }
 
     /// Changes what is watched under `token` from `current` to `wanted`, with no system call for
-    /// what stays the same. `current` is true to the kernel's state even after an error.
+    /// what stays the same. `current` matches the kernel's state even after an error.
     pub(crate) fn update(&self, token: u64, current: &mut WaitSet, wanted: &WaitSet) -> Result<()> {
-        self.1.check()?;
+        self.fork_generation.check()?;
         let data = epoll::EventData::new_u64(token);
         // poll and epoll give these events the same bits.
         let flags = |events: PollFlags| epoll::EventFlags::from_bits_retain(events.bits().into());
         current.0.retain(|(fd, events)| {
-            // Unlike deleting and adding, modifying needs no memory and so cannot lose the descriptor.
-            let kept = wanted.events_of(fd).filter(|&new| {
-                new == *events || epoll::modify(&self.0, &*fd, data, flags(new)).is_ok()
-            });
-            if let Some(new) = kept {
-                *events = new;
-            } else {
-                // Fails only for a removed device's descriptor, which is no longer watched.
-                let _ = epoll::delete(&self.0, fd);
+            if let Some(new_events) = wanted.events_of(fd) {
+                if new_events == *events {
+                    return true;
+                }
+                // Unlike deleting and adding, modifying needs no memory and so cannot lose the fd.
+                let modified = epoll::modify(&self.fd, &*fd, data, flags(new_events));
+                if modified.is_ok() {
+                    *events = new_events;
+                    return true;
+                }
             }
-            kept.is_some()
+            // Fails only for a removed device's fd, which is no longer watched.
+            let _ = epoll::delete(&self.fd, fd);
+            false
         });
         for (fd, events) in &wanted.0 {
             if current.events_of(fd).is_none() {
-                epoll::add(&self.0, fd, data, flags(*events)).cannot("watch a descriptor")?;
+                epoll::add(&self.fd, fd, data, flags(*events)).cannot("watch a descriptor")?;
                 current.0.push((fd.clone(), *events));
             }
         }
@@ -179,45 +188,52 @@ impl Epoll {
     /// Sleeps for at most `timeout`, and calls `each` with the tokens that have events. A signal
     /// ends the sleep early.
     pub(crate) fn wait(&self, timeout: Option<Duration>, mut each: impl FnMut(u64)) {
-        // Longer times need a newer kernel; the caller waits again.
+        // A much longer timeout needs `epoll_pwait2`, which older kernels lack. The caller waits again.
         let timeout = timeout.map(|timeout| timeout.min(Duration::from_secs(86_400)));
         let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
         let mut events = [const { std::mem::MaybeUninit::uninit() }; Self::BATCH];
-        if let Ok((events, _)) = epoll::wait(&self.0, &mut events, timeout.as_ref()) {
-            events.iter().for_each(|event| each(event.data.u64()));
+        if let Ok((events, _)) = epoll::wait(&self.fd, &mut events, timeout.as_ref()) {
+            for event in events.iter() {
+                each(event.data.u64());
+            }
         }
     }
 }
 
 impl AsFd for Epoll {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.fd.as_fd()
     }
 }
 
-/// A descriptor that is readable from a deadline on.
-pub(crate) struct TimerFd(OwnedFd, ForkGeneration);
+/// A timerfd that is readable from a deadline on.
+pub(crate) struct TimerFd {
+    fd: OwnedFd,
+    fork_generation: ForkGeneration,
+}
 
 impl TimerFd {
     pub(crate) fn new() -> Result<Arc<Self>> {
         use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
         let fd = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC);
-        Ok(Arc::new(Self(fd.cannot("create a timer descriptor")?, ForkGeneration::current())))
+        let fd = fd.cannot("create a timer descriptor")?;
+        Ok(Arc::new(Self { fd, fork_generation: ForkGeneration::current() }))
     }
 
+    /// Replaces the deadline. `None` switches the timer off.
     pub(crate) fn set(&self, deadline: Option<Instant>) -> Result<()> {
         use rustix::time::{Itimerspec, TimerfdTimerFlags, timerfd_settime};
-        self.1.check()?;
+        self.fork_generation.check()?;
         // Zero would switch the timer off.
         let left = remaining(deadline).map(|left| left.max(Duration::from_nanos(1)));
         let it_value = left.and_then(|left| left.try_into().ok()).unwrap_or_default();
         let time = Itimerspec { it_interval: Timespec::default(), it_value };
-        timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &time).map(drop).cannot("set a timer")
+        timerfd_settime(&self.fd, TimerfdTimerFlags::empty(), &time).map(drop).cannot("set a timer")
     }
 }
 
 impl AsFd for TimerFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.fd.as_fd()
     }
 }

@@ -1,4 +1,4 @@
-//! Forks, exit and signals.
+//! Noticing forks, running code at exit, and starting threads that take none of the application's signals.
 
 use std::ffi::{CString, c_void};
 use std::io;
@@ -19,13 +19,15 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 pub(crate) struct ForkGeneration(u32);
 
 impl ForkGeneration {
-    /// No process at all.
+    /// A generation that is current in no process.
     pub(crate) const NONE: Self = Self(u32::MAX);
 
+    /// This generation if `condition` holds, else `NONE`. One `is_current` then checks both.
     pub(crate) fn only_if(self, condition: bool) -> Self {
         if condition { self } else { Self::NONE }
     }
 
+    /// This process's generation. The first call installs the `pthread_atfork` handler that counts forks.
     pub(crate) fn current() -> Self {
         extern "C" fn in_child() {
             FORKS.fetch_add(1, Ordering::Relaxed);
@@ -64,7 +66,7 @@ impl<T: Default + Send> PerProcess<T> {
 
     pub(crate) fn get(&self) -> &'static Mutex<T> {
         loop {
-            // Pairs with the exchange below.
+            // Pairs with the release `compare_exchange` below.
             let known = self.0.load(Ordering::Acquire);
             // SAFETY: the pointer is null, or a box that was published and is never freed.
             match unsafe { known.as_ref() } {
@@ -72,7 +74,9 @@ impl<T: Default + Send> PerProcess<T> {
                 _ => {}
             }
             let new = Box::into_raw(Box::new((ForkGeneration::current(), Mutex::default())));
-            if self.0.compare_exchange(known, new, Ordering::Release, Ordering::Relaxed).is_err() {
+            let published =
+                self.0.compare_exchange(known, new, Ordering::Release, Ordering::Relaxed);
+            if published.is_err() {
                 // SAFETY: the box was never published.
                 drop(unsafe { Box::from_raw(new) });
             }
@@ -80,7 +84,7 @@ impl<T: Default + Send> PerProcess<T> {
     }
 }
 
-/// Has `hook` called when `main` returns or `exit` is called. Other threads still run then.
+/// Registers `hook` to run when `main` returns or `exit` is called. Other threads still run then.
 pub(crate) fn at_exit(hook: extern "C" fn()) {
     // SAFETY: the hook is a plain function.
     unsafe { libc::atexit(hook) };
@@ -88,14 +92,15 @@ pub(crate) fn at_exit(hook: extern "C" fn()) {
 
 /// Starts a thread that takes no signals, and may run wherever the main thread may.
 ///
-/// These threads often start during a shortage. A thread of the standard library's maps a signal stack
-/// when it first runs, and aborts the process if that fails. Here every failure is the creator's error.
+/// These threads often start during a shortage. A `std::thread` maps a signal stack when it first runs,
+/// and aborts the process if that fails. With `pthread_create`, every failure is returned to the caller.
 pub(crate) fn spawn_background(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
     let name = CString::new(name).expect("a thread's name has no zero byte");
     let unpinned = move || {
-        // The name only helps in debugging. The creator may be pinned to a core on which it spins, and
-        // sharing that core is only slower. So neither refusal matters.
+        // The name only helps in debugging, so a failure is ignored.
         let _ = rustix::thread::set_name(&name);
+        // The creator may be pinned to a core on which it spins. If this fails the new thread shares
+        // that core, which is only slower.
         if let Ok(cores) = rustix::thread::sched_getaffinity(Some(rustix::process::getpid())) {
             let _ = rustix::thread::sched_setaffinity(None, &cores);
         }
@@ -109,7 +114,7 @@ fn spawn_detached<F: FnOnce() + Send + 'static>(body: F) -> io::Result<()> {
     const STACK_SIZE: usize = 2 << 20;
 
     extern "C" fn start<F: FnOnce()>(body: *mut c_void) -> *mut c_void {
-        // SAFETY: it is the box that `spawn_detached` gave to this thread alone.
+        // SAFETY: `body` is the box that `spawn_detached` gave to this thread alone.
         let body = unsafe { Box::from_raw(body.cast::<F>()) };
         // The panic hook has reported a panic, which ends only this thread.
         let _ = catch_unwind(AssertUnwindSafe(body));
@@ -144,8 +149,8 @@ pub(crate) fn spawn_without_signals<T: Send + 'static>(
     without_signals(|| std::thread::Builder::new().name(name.into()).spawn(body))
 }
 
-/// Has `spawn` start its thread with all signals blocked. The thread inherits that mask from its
-/// creator, since one that blocked them itself would take signals until it first runs.
+/// Calls `spawn` with all signals blocked, so that the new thread inherits that mask from its
+/// creator. A thread that blocked them itself would take signals until it first runs.
 fn without_signals<T>(spawn: impl FnOnce() -> io::Result<T>) -> Result<T> {
     // SAFETY: an all-zero set is valid, and `sigfillset` writes only to it.
     let all = unsafe {
@@ -153,9 +158,9 @@ fn without_signals<T>(spawn: impl FnOnce() -> io::Result<T>) -> Result<T> {
         libc::sigfillset(&raw mut all);
         all
     };
-    let usual = change_signal_mask(libc::SIG_BLOCK, &all);
+    let old_mask = change_signal_mask(libc::SIG_BLOCK, &all);
     let spawned = spawn();
-    change_signal_mask(libc::SIG_SETMASK, &usual);
+    change_signal_mask(libc::SIG_SETMASK, &old_mask);
     spawned.map_err(|cause| {
         let advice = "see `ulimit -u` and `ulimit -v`";
         Error::os("start a thread", cause).explained(ErrorKind::ResourceLimit, advice)

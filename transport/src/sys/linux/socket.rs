@@ -14,23 +14,23 @@ use rustix::net::{
 };
 use rustix::process::geteuid;
 
+use super::peer_fd::PeerFd;
 use super::poll::EventFd;
-use super::unix::PeerFd;
 use crate::error::{Error, ErrorContext, Result};
 
-/// The most that any of our records passes.
+/// The most fds that any of our messages passes: a shared-memory listener's answer has three.
 pub(crate) const MAX_FDS: usize = 3;
 
 pub(crate) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-/// Said on every call: a peer that passed us a socket can change its blocking mode.
-const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
+/// Given on every call, because a peer that passed us a socket can change its blocking mode.
+const SEND_FLAGS: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
 /// A stream socket to a peer: an `OwnedFd` for TCP, or a [`UnixSocket`](super::unix::UnixSocket).
 pub(crate) trait Stream: AsFd + Send + Sync + Sized + 'static {
     fn adopt(fd: OwnedFd) -> Result<Self>;
 
-    /// Reads bytes, and adds the descriptors that came with them to `fds`. `MFILE` means that the
-    /// process has no room for those, and `PROTO` that there are too many. Neither consumes anything,
+    /// Reads bytes, and adds the fds that came with them to `fds`. `MFILE` means that the
+    /// process has no room for those fds, and `PROTO` that there are too many. Neither consumes anything,
     /// so the call can be repeated once there is room.
     fn receive(&self, bytes: &mut [u8], fds: &mut impl Extend<PeerFd>) -> Result<usize, Errno>;
 
@@ -95,16 +95,17 @@ impl<S: Stream> AsFd for Listening<S> {
 impl<S: Stream> Drop for Listening<S> {
     fn drop(&mut self) {
         let fd = self.fd.take().expect("open until dropped");
-        // A forked child may still hold the socket open. This cannot fail on one that listens.
+        // Closing is not enough, since a forked child may still hold the socket open. `shutdown` cannot
+        // fail on a listening socket.
         let _ = net::shutdown(&fd, net::Shutdown::Both);
         S::close_listener(fd);
     }
 }
 
-/// In a forked child, lets go of the file behind a descriptor whose owner will never be dropped there.
-/// The number stays taken, by `placeholder`.
+/// In a forked child, drops the reference to the file behind an fd whose owner will never be dropped
+/// there. The fd's number then refers to `placeholder`.
 pub(crate) fn release_inherited(fd: BorrowedFd<'_>, placeholder: &EventFd) {
-    // SAFETY: both descriptors are open, and `fd` stays open under the same number.
+    // SAFETY: both fds are open, and `fd` stays open under the same number.
     unsafe { libc::dup3(placeholder.as_fd().as_raw_fd(), fd.as_raw_fd(), libc::O_CLOEXEC) };
 }
 
@@ -113,9 +114,10 @@ pub(crate) fn stream(family: AddressFamily) -> Result<OwnedFd> {
 }
 
 pub(crate) fn send(socket: impl AsFd, bytes: &[u8]) -> Result<usize, Errno> {
-    net::send(socket, bytes, SEND)
+    net::send(socket, bytes, SEND_FLAGS)
 }
 
+/// Sends bytes, and passes up to `MAX_FDS` fds with them.
 pub(crate) fn send_with(
     socket: impl AsFd,
     parts: &[IoSlice<'_>],
@@ -126,13 +128,14 @@ pub(crate) fn send_with(
     if !fds.is_empty() {
         assert!(control.push(SendAncillaryMessage::ScmRights(fds)));
     }
-    net::sendmsg(socket, parts, &mut control, SEND)
+    net::sendmsg(socket, parts, &mut control, SEND_FLAGS)
 }
 
-/// The user on the other end of a Unix socket. (rustix's form cannot hold the process id 0 that a
-/// peer in another namespace has.)
+/// The user on the other end of a Unix socket. It uses libc, because rustix's `UCred` cannot hold the
+/// process id 0 that a peer in another namespace has.
 pub(crate) fn peer_user(socket: impl AsFd) -> Result<u32> {
-    let peer: std::io::Result<libc::ucred> = option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED);
+    // SAFETY: `ucred` is a C struct of integers.
+    let peer = unsafe { getsockopt::<libc::ucred>(socket, libc::SOL_SOCKET, libc::SO_PEERCRED) };
     Ok(peer.cannot("identify the peer")?.uid)
 }
 
@@ -144,22 +147,30 @@ pub(crate) fn unacknowledged(socket: impl AsFd) -> usize {
     bytes.max(0) as usize
 }
 
-/// If a retransmission has gone unanswered, for how long the peer has acknowledged nothing. A peer
-/// whose window is shut still answers, however rarely it is asked.
+/// If a retransmission has gone unanswered, the time since the peer's last acknowledgement. A live peer
+/// whose receive window is closed still answers each probe, however rare the probes are.
 pub(crate) fn silence(socket: impl AsFd) -> Option<Duration> {
-    let info: libc::tcp_info = option(socket, libc::IPPROTO_TCP, libc::TCP_INFO).ok()?;
-    let [silent, asked] = [info.tcpi_last_ack_recv, info.tcpi_last_data_sent]
-        .map(|ms| Duration::from_millis(ms.into()));
-    let answer_time = 2 * Duration::from_micros(info.tcpi_rtt.into()) + Duration::from_millis(50);
-    (info.tcpi_retransmits > 0 && silent > asked && asked > answer_time).then_some(silent)
+    // SAFETY: `tcp_info` is a C struct of integers.
+    let info =
+        unsafe { getsockopt::<libc::tcp_info>(socket, libc::IPPROTO_TCP, libc::TCP_INFO) }.ok()?;
+    let since_last_ack = Duration::from_millis(info.tcpi_last_ack_recv.into());
+    let since_last_send = Duration::from_millis(info.tcpi_last_data_sent.into());
+    let ack_time = 2 * Duration::from_micros(info.tcpi_rtt.into()) + Duration::from_millis(50);
+    let is_unanswered = since_last_ack > since_last_send && since_last_send > ack_time;
+    (info.tcpi_retransmits > 0 && is_unanswered).then_some(since_last_ack)
 }
 
-/// `T` is a C struct of integers.
-fn option<T: Copy>(socket: impl AsFd, level: libc::c_int, name: libc::c_int) -> std::io::Result<T> {
+/// # Safety
+/// Any bytes must be a valid `T`.
+unsafe fn getsockopt<T>(
+    socket: impl AsFd,
+    level: libc::c_int,
+    name: libc::c_int,
+) -> std::io::Result<T> {
     let mut value = MaybeUninit::<T>::zeroed();
     let mut len = size_of::<T>() as libc::socklen_t;
     let fd = socket.as_fd().as_raw_fd();
-    // SAFETY: the kernel writes at most `len` bytes, and any bytes are a valid `T`.
+    // SAFETY: the kernel writes at most `len` bytes, and the caller vouches that any are a valid `T`.
     unsafe {
         match libc::getsockopt(fd, level, name, value.as_mut_ptr().cast(), &raw mut len) {
             0 => Ok(value.assume_init()),

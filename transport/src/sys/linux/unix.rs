@@ -1,11 +1,11 @@
-//! Unix sockets, and the descriptors that peers pass over them.
+//! Unix sockets, and the file descriptors that peers pass over them.
 //!
-//! Whoever lets go of a file last runs its release, which can take as long as a peer likes: a socket
-//! may linger, and a FUSE file waits for its server. That happens in `close`, in a receive call that
-//! discards descriptors, and on closing a socket in which some lie unread.
+//! The thread that drops the last reference to a file runs the kernel's release of it, which can take as
+//! long as a peer likes: a socket may linger, and a FUSE file waits for its server. The last reference can
+//! go in `close`, in a receive call that discards fds, and on closing a socket that holds unread fds.
 //!
-//! Invariant: no call or drop here lets go of a peer's file, unless it is known to be memory. All else
-//! goes to [`closer`](super::closer).
+//! Invariant: no call or drop here releases a peer's file, unless it is known to be a memory file. All
+//! other files go to [`closer`](super::closer).
 
 use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
@@ -18,6 +18,8 @@ use rustix::net::{
 };
 
 use super::closer::close_in_background;
+pub(crate) use super::peer_fd::PeerFd;
+use super::peer_fd::is_memory_file;
 use super::process::ForkGeneration;
 use super::socket::{FLAGS, MAX_FDS, Stream};
 use crate::error::{Error, ErrorContext, Result};
@@ -26,36 +28,14 @@ use crate::error::{Error, ErrorContext, Result};
 /// unread, each of which ends a read, and a few bytes.
 const DRAIN_READS: usize = 128;
 
-/// Only files in memory have seals, and asking for them reaches no file system's code.
-fn is_memory_file(fd: impl AsFd) -> bool {
-    rustix::fs::fcntl_get_seals(fd).is_ok()
-}
-
-/// A descriptor that a peer passed. Dropping it never blocks.
-pub(crate) struct PeerFd(Option<OwnedFd>);
-
 impl PeerFd {
-    /// Checks that it is a Unix stream socket.
-    pub(crate) fn into_socket(mut self) -> Result<UnixSocket> {
+    /// Fails unless the fd is a Unix stream socket.
+    pub(crate) fn into_socket(self) -> Result<UnixSocket> {
         let kind = (sockopt::socket_domain(&self), sockopt::socket_type(&self));
         if kind != (Ok(AddressFamily::UNIX), Ok(SocketType::STREAM)) {
             return Err(Error::protocol("a descriptor that is not a Unix socket"));
         }
-        UnixSocket::adopt(self.0.take().expect("open until dropped"))
-    }
-}
-
-impl AsFd for PeerFd {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_ref().expect("open until dropped").as_fd()
-    }
-}
-
-impl Drop for PeerFd {
-    fn drop(&mut self) {
-        if let Some(fd) = self.0.take().filter(|fd| !is_memory_file(fd)) {
-            close_in_background(fd);
-        }
+        UnixSocket::adopt(self.into_fd())
     }
 }
 
@@ -67,14 +47,15 @@ pub(crate) struct UnixSocket {
 }
 
 impl UnixSocket {
-    /// Our end of a new pair, and the end to pass to the peer, in which only our own bytes can lie.
+    /// Our end of a new pair, and the end to pass to the peer. The second is a plain `OwnedFd`: it can
+    /// hold only what we send, so closing it never blocks.
     pub(crate) fn pair() -> Result<(Self, OwnedFd)> {
         let pair = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None);
-        let (near, far) = pair.cannot("create a socket")?;
-        Ok((Self::adopt(near)?, far))
+        let (ours, theirs) = pair.cannot("create a socket")?;
+        Ok((Self::adopt(ours)?, theirs))
     }
 
-    /// Reads up to `bytes.len()` bytes, and drops the descriptors that came with them.
+    /// Reads up to `bytes.len()` bytes, and drops the fds that came with them.
     pub(crate) fn receive_bytes(&self, bytes: &mut [u8]) -> Result<usize, Errno> {
         self.receive(bytes, &mut Vec::new())
     }
@@ -82,7 +63,7 @@ impl UnixSocket {
     /// Ends the connection, and returns whether nothing is left in the socket.
     fn drain(&self) -> bool {
         if !self.fork_generation.is_current() {
-            // The connection is the parent's, and so is what lies in it.
+            // The connection is the parent's, and so is the unread data.
             return rustix::io::ioctl_fionread(self) == Ok(0);
         }
         // After this the peer can add nothing.
@@ -93,10 +74,10 @@ impl UnixSocket {
             let mut fds = Vec::new();
             match self.receive(&mut [0; 256], &mut fds) {
                 Ok(0) => return true,
-                // One thread can close the socket with all that is left in it.
+                // Stop, so that one closer thread takes the socket and all the fds that are left in it.
                 Ok(_) if !fds.iter().all(is_memory_file) => break,
                 Ok(_) | Err(Errno::CONNRESET) => {}
-                // It was never connected.
+                // The socket was never connected. It is empty, unless it is a listener.
                 Err(Errno::INVAL) => return sockopt::socket_acceptconn(self) == Ok(false),
                 Err(_) => break,
             }
@@ -108,13 +89,13 @@ impl UnixSocket {
 impl Stream for UnixSocket {
     fn adopt(fd: OwnedFd) -> Result<Self> {
         let socket = Self { fd: Some(fd), fork_generation: ForkGeneration::current() };
-        // Otherwise a read discards an out-of-band byte, with the descriptors that came with it.
+        // Otherwise a read discards an out-of-band byte, with the fds that came with it.
         sockopt::set_socket_oobinline(&socket, true).cannot("set a socket option")?;
         Ok(socket)
     }
 
     fn receive(&self, bytes: &mut [u8], fds: &mut impl Extend<PeerFd>) -> Result<usize, Errno> {
-        // A peek copies the descriptors, so the socket still holds any that do not fit.
+        // A peek copies the fds, so the socket still holds any that do not fit.
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS + 1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC | RecvFlags::PEEK;
@@ -122,7 +103,7 @@ impl Stream for UnixSocket {
         let mut passed = Vec::new();
         for message in control.drain() {
             if let RecvAncillaryMessage::ScmRights(rights) = message {
-                passed.extend(rights.map(|fd| PeerFd(Some(fd))));
+                passed.extend(rights.map(PeerFd::new));
             }
         }
         if passed.len() > MAX_FDS {
@@ -138,7 +119,8 @@ impl Stream for UnixSocket {
         let bytes = &mut [IoSliceMut::new(&mut bytes[..peeked.bytes])];
         let taken =
             net::recvmsg(self, bytes, &mut RecvAncillaryBuffer::default(), RecvFlags::DONTWAIT)?;
-        // A peek that fills its buffer also shows the descriptors of the bytes that come next.
+        // A peek that fills its buffer also shows the fds of the bytes that come next. `CTRUNC` says
+        // that this read discarded fds, and so that `passed` belongs to these bytes.
         if taken.flags.contains(ReturnFlags::CTRUNC) {
             fds.extend(passed);
         }
@@ -146,7 +128,7 @@ impl Stream for UnixSocket {
     }
 
     fn close_listener(listener: OwnedFd) {
-        // Clients that were never accepted may have passed descriptors too.
+        // Clients that were never accepted may have passed fds too.
         loop {
             match net::accept_with(&listener, FLAGS) {
                 Ok(client) => drop(Self::adopt(client)),
@@ -166,7 +148,7 @@ impl AsFd for UnixSocket {
 impl Drop for UnixSocket {
     fn drop(&mut self) {
         let is_empty = self.drain();
-        if let Some(fd) = self.fd.take().filter(|_| !is_empty) {
+        if !is_empty && let Some(fd) = self.fd.take() {
             close_in_background(fd);
         }
     }
