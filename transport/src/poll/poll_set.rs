@@ -1,13 +1,15 @@
 //! Waiting on many sources, for the poller and the reactor.
 //!
-//! Invariant: a source is either *hot*, and looked at in every scan, or *parked*: armed, with its
-//! descriptors in epoll, and untouched since. Whoever gets hold of a source makes it hot, and nobody
-//! sleeps while one is, so no wake-up can be lost.
+//! Invariant: a source is either *active* or *parked*. An active source is polled in every scan. A
+//! parked source is armed, has its file descriptors in epoll, and has not been used since. Getting
+//! mutable access to a source makes it active, and the thread parks every source before it sleeps. So no
+//! use of a source can lose a wake-up.
 
 use std::time::{Duration, Instant};
 
-use super::watchlist::Watchlist;
-use super::{Key, Ready, Waker};
+use super::epoll_registry::EpollRegistry;
+use super::key::{Key, Ready};
+use super::waker::Waker;
 use crate::backend::Properties;
 use crate::config::Wait;
 use crate::conn::{EventSource, Interest, Spin, Waiter};
@@ -15,80 +17,101 @@ use crate::error::Result;
 use crate::sys::linux::poll::{WaitSet, earlier, remaining};
 use crate::timeout::Timeout;
 
-/// Fruitless looks after which a cheap source is parked. They cost a few times what parking and
-/// waking do. Counting looks, not time, keeps a large busy set hot however long its rounds are.
-const LOOKS_BEFORE_PARKING: u32 = 2048;
-/// With `Wait::Spin`, this many sources stay hot for good. Looking at them takes one cache miss's time.
-const ALWAYS_HOT: usize = 8;
-/// What a system call or a turn of the caller's loop counts as, in looks at a cheap source.
-const HEAVY_LOOK: u32 = 16;
-/// The most looks between two readings of the clock, which then costs under 1%.
-const LONGEST_STRIDE: u32 = 256;
-/// Readings of the clock further apart than this make the stride shorter.
-const CLOCK_PERIOD: Duration = Duration::from_micros(20);
-/// Busy sources keep epoll waiting for this many times what its last look cost: briefly if that found
-/// something, and else for long enough that it takes 1% of the time.
-const EPOLL_PAUSE: [u32; 2] = [100, 4];
-const LONGEST_EPOLL_PAUSE: Duration = Duration::from_millis(1);
-/// How often a source is looked at while the kernel has no room to watch it.
-const UNWATCHED_NAP: Duration = Duration::from_millis(10);
+/// A source that is cheap to poll is parked after this many polls in a row have found nothing. They cost
+/// a few times what parking and waking do. The limit counts polls and not time, so that a large, busy
+/// set stays active however long one scan of it takes.
+const IDLE_POLLS_BEFORE_PARKING: u32 = 2048;
+/// `small_set_len` with `Wait::Spin`. Polling this many sources takes about as long as one cache miss.
+const SMALL_SET_LEN_WHEN_SPINNING: usize = 8;
+/// What a system call, or one turn of the caller's loop, counts as in polls of a cheap source.
+const POLLS_PER_SLOW_STEP: u32 = 16;
+/// With this many polls between two readings of the clock, reading it costs under 1% of the time.
+const MAX_POLLS_PER_CLOCK_READ: u32 = 256;
+/// `polls_per_clock_read` adapts so that the clock is read about this often.
+const CLOCK_READ_PERIOD: Duration = Duration::from_micros(20);
+/// While active sources keep the thread busy, epoll is checked again after a multiple of the time that
+/// the last check took. After a check that found nothing, the multiple keeps epoll to 1% of the time.
+const EPOLL_DELAY_FACTOR_WHEN_IDLE: u32 = 100;
+/// After a check that found an event, more are likely soon.
+const EPOLL_DELAY_FACTOR_WHEN_BUSY: u32 = 4;
+/// The bound that docs/event-loops.md promises.
+const MAX_EPOLL_DELAY: Duration = Duration::from_millis(1);
+/// How often a source is polled while the kernel has no room to add it to epoll.
+const UNREGISTERED_POLL_PERIOD: Duration = Duration::from_millis(10);
 
-struct Entry<S> {
+struct PollEntry<S> {
     source: S,
     interest: Interest,
-    watched: WaitSet,
-    hot: bool,
-    /// Looks left until it is parked. Always 0 for a source that is not cheap.
-    credit: u32,
+    /// The source's file descriptors in the `EpollRegistry`.
+    registered: WaitSet,
+    is_active: bool,
+    /// How many more polls may find nothing before the source is parked. Always 0 for a source that is
+    /// not cheap to poll.
+    idle_polls_left: u32,
 }
 
-struct Seat<S> {
-    /// Counts occupants, so that an old key never names a new source.
+struct PollSlot<S> {
+    /// Incremented when the entry is removed, so that an old key never names a new source.
     generation: u32,
-    entry: Option<Entry<S>>,
+    entry: Option<PollEntry<S>>,
+}
+
+/// Which active sources a scan parks.
+#[derive(Clone, Copy, PartialEq)]
+enum Park {
+    /// Those with no `idle_polls_left`.
+    Idle,
+    /// All, in order to sleep. Once a source is found ready there will be no sleep, so this stops.
+    All,
 }
 
 pub(crate) struct PollSet<S> {
-    seats: Vec<Seat<S>>,
+    slots: Vec<PollSlot<S>>,
+    /// The indices of the slots that have no entry.
     vacant: Vec<u32>,
-    hot: Vec<u32>,
-    /// So many hot sources are not worth parking before a sleep.
-    always_hot: usize,
-    watchlist: Watchlist,
+    /// The indices of the active sources.
+    active: Vec<u32>,
+    /// While at most this many sources are active, the cheap ones are parked only for a sleep.
+    small_set_len: usize,
+    registry: EpollRegistry,
     waker: Waker,
     waiter: Waiter,
     /// The last reading of the clock.
     now: Instant,
-    stride: u32,
-    looks: u32,
-    epoll_due: Instant,
+    polls_per_clock_read: u32,
+    polls_since_clock_read: u32,
+    /// When a busy thread next checks epoll for the parked sources.
+    next_epoll_check: Instant,
 }
 
-impl<S: EventSource> Entry<S> {
+impl<S: EventSource> PollEntry<S> {
     #[inline]
-    fn renew(&mut self) {
-        self.credit = if self.source.is_cheap() { LOOKS_BEFORE_PARKING } else { 0 };
+    fn reset_idle_polls(&mut self) {
+        self.idle_polls_left = if self.source.is_cheap() { IDLE_POLLS_BEFORE_PARKING } else { 0 };
     }
 
-    /// Returns whether it was parked.
+    /// Unparks the source if it is parked, and adds its `index` to `active`.
     #[inline]
-    fn heat(&mut self) -> bool {
-        let parked = !std::mem::replace(&mut self.hot, true);
-        if parked {
+    fn activate(&mut self, index: u32, active: &mut Vec<u32>) {
+        if !self.is_active {
+            self.is_active = true;
             self.source.unpark();
-            self.renew();
+            self.reset_idle_polls();
+            active.push(index);
         }
-        parked
     }
 
-    /// Parks it unless something is ready, or the kernel cannot watch it.
+    /// Parks the source, and returns what is ready. It stays active if something is, or if epoll cannot
+    /// take its file descriptors.
     #[inline(never)]
-    fn park(&mut self, index: u32, watchlist: &mut Watchlist) -> Interest {
+    fn park(&mut self, index: u32, registry: &mut EpollRegistry) -> Interest {
         let mut waits = WaitSet::default();
         let ready = self.source.park(self.interest, &mut waits);
         if ready.is_empty() {
-            let watched = watchlist.update(index, &mut self.watched, waits);
-            self.hot = watched.inspect_err(|error| tracing::debug!(%error, "polling")).is_err();
+            match registry.update(index, &mut self.registered, waits) {
+                Ok(()) => self.is_active = false,
+                Err(error) => tracing::debug!(%error, "polling"),
+            }
         } else {
             self.source.unpark();
         }
@@ -98,19 +121,20 @@ impl<S: EventSource> Entry<S> {
 
 impl<S: EventSource> PollSet<S> {
     pub(crate) fn new(wait: Wait) -> Result<Self> {
-        let (waker, now) = (Waker::new()?, Instant::now());
+        let waker = Waker::new()?;
+        let now = Instant::now();
         Ok(Self {
-            seats: Vec::new(),
+            slots: Vec::new(),
             vacant: Vec::new(),
-            hot: Vec::new(),
-            always_hot: if wait == Wait::Spin { ALWAYS_HOT } else { 1 },
-            watchlist: Watchlist::new(waker.signal())?,
+            active: Vec::new(),
+            small_set_len: if wait == Wait::Spin { SMALL_SET_LEN_WHEN_SPINNING } else { 1 },
+            registry: EpollRegistry::new(waker.eventfd())?,
             waker,
             waiter: Waiter::new(wait, Properties::EVENT_LOOP_POLLS_PER_CLOCK_READ),
             now,
-            stride: 1,
-            looks: 0,
-            epoll_due: now,
+            polls_per_clock_read: 1,
+            polls_since_clock_read: 0,
+            next_epoll_check: now,
         })
     }
 
@@ -119,176 +143,208 @@ impl<S: EventSource> PollSet<S> {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.seats.len() - self.vacant.len()
+        self.slots.len() - self.vacant.len()
     }
 
-    /// A time not long before the last wait ended, which costs nothing to read.
+    /// The last reading of the clock, from shortly before the last `wait` returned.
     #[inline]
     pub(crate) fn now(&self) -> Instant {
         self.now
     }
 
     pub(crate) fn keys(&self) -> impl Iterator<Item = Key> {
-        let taken = self.seats.iter().zip(0..).filter(|(seat, _)| seat.entry.is_some());
-        taken.map(|(seat, index)| Key { index, generation: seat.generation })
+        let occupied = self.slots.iter().zip(0..).filter(|(slot, _)| slot.entry.is_some());
+        occupied.map(|(slot, index)| Key { index, generation: slot.generation })
     }
 
     pub(crate) fn insert(&mut self, source: S, interest: Interest) -> Key {
         let index = self.vacant.pop().unwrap_or_else(|| {
-            self.seats.push(Seat { generation: 0, entry: None });
-            self.seats.len() as u32 - 1
+            self.slots.push(PollSlot { generation: 0, entry: None });
+            self.slots.len() as u32 - 1
         });
-        let seat = &mut self.seats[index as usize];
-        let watched = WaitSet::default();
-        seat.entry = Some(Entry { source, interest, watched, hot: true, credit: 0 });
-        self.hot.push(index);
-        Key { index, generation: seat.generation }
+        let slot = &mut self.slots[index as usize];
+        slot.entry = Some(PollEntry {
+            source,
+            interest,
+            registered: WaitSet::default(),
+            is_active: true,
+            idle_polls_left: 0,
+        });
+        self.active.push(index);
+        Key { index, generation: slot.generation }
     }
 
     pub(crate) fn get(&self, key: Key) -> Option<&S> {
-        let seat = self.seats.get(key.index()).filter(|seat| seat.generation == key.generation)?;
-        Some(&seat.entry.as_ref()?.source)
+        let slot = self.slots.get(key.index()).filter(|slot| slot.generation == key.generation)?;
+        Some(&slot.entry.as_ref()?.source)
     }
 
-    /// The source and its interest, to use or change.
+    /// The source and its interest. This makes the source active, since the caller may change either.
     #[inline]
-    pub(crate) fn touch(&mut self, key: Key) -> Option<(&mut S, &mut Interest)> {
-        let seat = self.seats.get_mut(key.index())?;
-        let entry = seat.entry.as_mut().filter(|_| seat.generation == key.generation)?;
-        if entry.heat() {
-            self.hot.push(key.index);
+    pub(crate) fn get_mut(&mut self, key: Key) -> Option<(&mut S, &mut Interest)> {
+        let slot = self.slots.get_mut(key.index())?;
+        let entry = slot.entry.as_mut()?;
+        if slot.generation != key.generation {
+            return None;
         }
+        entry.activate(key.index, &mut self.active);
         Some((&mut entry.source, &mut entry.interest))
     }
 
     pub(crate) fn remove(&mut self, key: Key) -> Option<S> {
-        self.touch(key)?;
-        let place = self.hot.iter().rposition(|&index| index == key.index);
-        self.hot.swap_remove(place.expect("just touched"));
-        let seat = &mut self.seats[key.index()];
-        let mut entry = seat.entry.take()?;
-        seat.generation = seat.generation.wrapping_add(1);
+        // This checks the key, and unparks the source for its next owner.
+        self.get_mut(key)?;
+        let position = self.active.iter().rposition(|&index| index == key.index);
+        self.active.swap_remove(position.expect("just activated"));
+        let slot = &mut self.slots[key.index()];
+        let mut entry = slot.entry.take()?;
+        slot.generation = slot.generation.wrapping_add(1);
         self.vacant.push(key.index);
-        // Watching nothing cannot fail. In a forked child the kernel's list is left as it is.
-        let _ = self.watchlist.update(key.index, &mut entry.watched, WaitSet::default());
+        // Removing registrations cannot fail. A forked child leaves the parent's epoll instance as it is.
+        let _ = self.registry.update(key.index, &mut entry.registered, WaitSet::default());
         Some(entry.source)
     }
 
-    /// Fills `found` with the sources that are ready, each once. It stays empty if patience runs out
-    /// or the waker is called. Returns whether the waker was.
+    /// Waits until a source is ready, the waker is called or `timeout` expires. Fills `found` with the
+    /// ready sources, each once, and returns whether the waker was called.
     #[inline]
     pub(crate) fn wait(&mut self, found: &mut Vec<Ready>, mut timeout: Timeout) -> bool {
         found.clear();
-        self.keep_time(HEAVY_LOOK);
+        self.count_polls(POLLS_PER_SLOW_STEP);
         let mut spin = Spin::default();
-        let mut last_look = false;
-        let woken = loop {
-            self.scan(found, false);
-            let woken = self.waker.take();
-            if woken || !found.is_empty() || last_look {
-                break woken;
+        let mut has_timed_out = false;
+        let is_woken = loop {
+            self.scan(found, Park::Idle);
+            let is_woken = self.waker.state().take();
+            if is_woken || !found.is_empty() || has_timed_out {
+                break is_woken;
             }
-            spin.others = self.hot.len().saturating_sub(1) as u32;
-            if timeout != Timeout::Zero && self.waiter.pause(&mut spin, &mut timeout) {
-                let idle = self.hot.is_empty();
-                let looks = if idle { HEAVY_LOOK } else { self.hot.len() as u32 - 1 };
-                spin.count(looks);
-                if idle { self.look_at_epoll() } else { self.keep_time(looks + 1) }
-            } else {
-                last_look = self.sleep(found, &mut timeout);
+            spin.others = self.active.len().saturating_sub(1) as u32;
+            let keeps_spinning =
+                timeout != Timeout::Zero && self.waiter.pause(&mut spin, &mut timeout);
+            if !keeps_spinning {
+                has_timed_out = self.sleep(found, &mut timeout);
                 if !found.is_empty() {
                     break false;
                 }
+            } else if self.active.is_empty() {
+                spin.count(POLLS_PER_SLOW_STEP);
+                self.check_epoll();
+            } else {
+                let polls = self.active.len() as u32;
+                // `pause` has counted one of them.
+                spin.count(polls - 1);
+                self.count_polls(polls);
             }
         };
         self.waiter.learn(&spin);
-        woken
+        is_woken
     }
 
-    /// Looks at every hot source, and parks those that have been idle for long, or `all`.
+    /// Polls or parks every active source, and adds the ready ones to `found`.
     #[inline]
-    fn scan(&mut self, found: &mut Vec<Ready>, all: bool) {
-        let (mut kept, few) = (0, self.hot.len() <= self.always_hot);
-        for place in 0..self.hot.len() {
-            let index = self.hot[place];
-            let seat = &mut self.seats[index as usize];
-            let entry = seat.entry.as_mut().expect("hot seats are taken");
-            // Once anything is found there is no sleep, and so no need to park.
-            let ready = if entry.credit == 0 || (all && found.is_empty()) {
-                entry.park(index, &mut self.watchlist)
+    fn scan(&mut self, found: &mut Vec<Ready>, park: Park) {
+        let is_small_set = self.active.len() <= self.small_set_len;
+        // The sources that stay active are moved to the front of `active`, with no branch.
+        let mut still_active = 0;
+        for position in 0..self.active.len() {
+            let index = self.active[position];
+            let slot = &mut self.slots[index as usize];
+            let entry = slot.entry.as_mut().expect("an active slot has an entry");
+            let ready = if entry.idle_polls_left == 0 || (park == Park::All && found.is_empty()) {
+                entry.park(index, &mut self.registry)
             } else {
-                entry.credit -= u32::from(!few);
+                entry.idle_polls_left -= u32::from(!is_small_set);
                 entry.source.ready(entry.interest)
             };
             if !ready.is_empty() {
-                entry.renew();
-                found.push(Ready { key: Key { index, generation: seat.generation }, ready });
+                entry.reset_idle_polls();
+                found.push(Ready { key: Key { index, generation: slot.generation }, ready });
             }
-            self.hot[kept] = index;
-            kept += usize::from(entry.hot);
+            self.active[still_active] = index;
+            still_active += usize::from(entry.is_active);
         }
-        self.hot.truncate(kept);
+        self.active.truncate(still_active);
     }
 
-    /// Gives parked sources their turn while hot ones keep the thread busy.
+    /// Counts polls, and reads the clock after enough of them.
     #[inline]
-    fn keep_time(&mut self, looks: u32) {
-        self.looks += looks;
-        if self.looks >= self.stride || self.hot.len() > LONGEST_STRIDE as usize {
+    fn count_polls(&mut self, polls: u32) {
+        self.polls_since_clock_read += polls;
+        if self.polls_since_clock_read >= self.polls_per_clock_read
+            || self.active.len() > MAX_POLLS_PER_CLOCK_READ as usize
+        {
             self.read_clock();
         }
     }
 
+    /// Also checks epoll if that is due, so that busy active sources cannot starve the parked ones.
     #[cold]
     fn read_clock(&mut self) {
-        let before = std::mem::replace(&mut self.now, Instant::now());
-        let stride =
-            if self.now - before < CLOCK_PERIOD { self.stride * 2 } else { self.stride / 4 };
-        (self.stride, self.looks) = (stride.clamp(1, LONGEST_STRIDE), 0);
-        if self.now >= self.epoll_due && self.hot.len() < self.len() {
-            self.look_at_epoll();
+        let previous = std::mem::replace(&mut self.now, Instant::now());
+        let polls = if self.now - previous < CLOCK_READ_PERIOD {
+            self.polls_per_clock_read * 2
+        } else {
+            self.polls_per_clock_read / 4
+        };
+        self.polls_per_clock_read = polls.clamp(1, MAX_POLLS_PER_CLOCK_READ);
+        self.polls_since_clock_read = 0;
+        let has_parked_sources = self.active.len() < self.len();
+        if self.now >= self.next_epoll_check && has_parked_sources {
+            self.check_epoll();
         }
     }
 
+    /// Activates the parked sources that have events, without blocking, and schedules the next check.
     #[cold]
-    fn look_at_epoll(&mut self) {
-        let (start, hot) = (Instant::now(), self.hot.len());
-        self.ask_epoll(Some(Duration::ZERO));
-        let pause = (self.now - start) * EPOLL_PAUSE[usize::from(self.hot.len() > hot)];
-        self.epoll_due = self.now + pause.min(LONGEST_EPOLL_PAUSE);
+    fn check_epoll(&mut self) {
+        let start = Instant::now();
+        let active_before = self.active.len();
+        self.epoll_wait(Some(Duration::ZERO));
+        let factor = if self.active.len() > active_before {
+            EPOLL_DELAY_FACTOR_WHEN_BUSY
+        } else {
+            EPOLL_DELAY_FACTOR_WHEN_IDLE
+        };
+        let delay = (self.now - start) * factor;
+        self.next_epoll_check = self.now + delay.min(MAX_EPOLL_DELAY);
     }
 
-    fn ask_epoll(&mut self, timeout: Option<Duration>) {
-        let Self { seats, hot, watchlist, waker, .. } = self;
-        let mut ask = || {
-            let alarmed = watchlist.wait(timeout, |index| {
-                if seats[index as usize].entry.as_mut().is_some_and(Entry::heat) {
-                    hot.push(index);
+    /// Waits in epoll, activates the sources that have events, and updates `now`.
+    fn epoll_wait(&mut self, timeout: Option<Duration>) {
+        let Self { slots, active, registry, waker, .. } = self;
+        let mut wait = || {
+            let is_waker_readable = registry.wait(timeout, |index| {
+                if let Some(entry) = &mut slots[index as usize].entry {
+                    entry.activate(index, active);
                 }
             });
-            if alarmed {
-                waker.signal().clear();
+            if is_waker_readable {
+                waker.eventfd().clear();
             }
         };
         if timeout == Some(Duration::ZERO) {
-            ask()
+            wait();
         } else {
-            waker.unless_woken(ask)
+            waker.state().sleep_unless_woken(wait);
         }
         self.now = Instant::now();
     }
 
-    /// Parks everything and sleeps, unless that finds something. Returns whether the time is up.
+    /// Parks every source and sleeps, unless parking finds one ready. If `timeout` has expired already,
+    /// only checks epoll, for the caller's last scan, and returns true.
     #[cold]
     fn sleep(&mut self, found: &mut Vec<Ready>, timeout: &mut Timeout) -> bool {
         if timeout.has_expired() {
-            self.look_at_epoll();
+            self.check_epoll();
             return true;
         }
-        self.scan(found, true);
+        self.scan(found, Park::All);
         if found.is_empty() {
-            let sleep = (!self.hot.is_empty()).then(|| Instant::now() + UNWATCHED_NAP);
-            self.ask_epoll(remaining(earlier(timeout.deadline(), sleep)));
+            // A source that is still active could not be added to epoll, so it must be polled.
+            let next_poll =
+                (!self.active.is_empty()).then(|| Instant::now() + UNREGISTERED_POLL_PERIOD);
+            self.epoll_wait(remaining(earlier(timeout.deadline(), next_poll)));
         }
         false
     }

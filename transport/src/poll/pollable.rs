@@ -1,4 +1,4 @@
-//! The way in for any event loop: try, arm, and a descriptor.
+//! [`Pollable`], for an event loop of the user's own, and the `EventSource` impls of the public handles.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -9,11 +9,11 @@ use crate::sys::linux::poll::{READABLE, WaitSet};
 
 /// What an event loop such as epoll or mio can watch. Only Ringway's own types implement it.
 ///
-/// Register the [descriptor](Self::descriptor) for *input*, whatever you wait for, level- or
+/// Register the [file descriptor](Self::descriptor) for *input*, whatever you wait for, level- or
 /// edge-triggered. On each wake-up, use the `try_` calls for as long as you like, then
 /// [`arm`](Self::arm). A wake-up carries no data, and may be for nothing.
 ///
-/// It is hard to lose one. The descriptor starts readable; `arm` makes it readable if something is
+/// It is hard to lose a wake-up. The descriptor starts readable; `arm` makes it readable if something is
 /// ready already; and a `try_` call that finds nothing, or no room, arms by itself as on a socket.
 ///
 /// ```
@@ -29,10 +29,10 @@ use crate::sys::linux::poll::{READABLE, WaitSet};
 /// ```
 #[expect(private_bounds, reason = "it seals the trait")]
 pub trait Pollable: EventSource + Send + 'static {
-    /// The descriptor to watch for input. It is made on first use, and stays the same. Never read it.
+    /// The file descriptor to watch for input. It is made on first use, and stays the same. Never read it.
     ///
     /// # Errors
-    /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit) if the process is out of descriptors, or
+    /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit) if the process is out of file descriptors, or
     /// [`Forked`](crate::ErrorKind::Forked).
     fn descriptor(&mut self) -> Result<BorrowedFd<'_>>;
 
@@ -105,6 +105,7 @@ impl Pollable for Connection {
     fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
         self.rx.end.common.fork_generation.check()?;
         let readiness_fd = self.rx.readiness_fd()?;
+        // The two halves share one.
         self.tx.watch().readiness_fd.get_or_insert_with(|| readiness_fd.clone());
         Ok(readiness_fd.as_fd())
     }
@@ -129,7 +130,7 @@ impl EventSource for Listener {
 
     fn unpark(&mut self) {}
 
-    /// Its descriptor costs the other side nothing, so there is no gain in spinning.
+    /// The acceptor raises the listener's eventfd whether or not it is parked, so spinning saves nothing.
     fn is_cheap(&self) -> bool {
         false
     }
@@ -147,7 +148,7 @@ impl Pollable for Listener {
     }
 }
 
-/// Its outcome answers any interest, since users of sockets wait for a connect by writability.
+/// A finished connect is ready for any interest, since users of sockets wait for a connect by writability.
 impl EventSource for Connecting {
     fn ready(&mut self, interest: Interest) -> Interest {
         self.advance();

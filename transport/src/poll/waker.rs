@@ -1,60 +1,42 @@
-//! Waking a poller from another thread, with a system call only if it sleeps.
+//! Waking a poller from another thread: the protocol of `wake_state.rs`, with an eventfd to end the
+//! poller's sleep.
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::AtomicU8;
 
+use super::wake_state::WakeState;
 use crate::error::Result;
 use crate::sys::linux::poll::EventFd;
 
-const AWAKE: u8 = 0;
-const ASLEEP: u8 = 1;
-const WOKEN: u8 = 2;
-
 /// Ends a [`Poller`](crate::Poller)'s wait from any thread. Clones wake the same poller.
 #[derive(Clone)]
-pub struct Waker(Arc<Shared>);
+pub struct Waker(Arc<WakerInner>);
 
-struct Shared {
-    /// Every change is a read-modify-write of this one word, so they are in one order.
-    state: AtomicU8,
-    signal: Arc<EventFd>,
+struct WakerInner {
+    state: WakeState<AtomicU8>,
+    eventfd: Arc<EventFd>,
 }
 
 impl Waker {
     pub(super) fn new() -> Result<Self> {
-        Ok(Self(Arc::new(Shared { state: AtomicU8::new(AWAKE), signal: EventFd::new()? })))
+        Ok(Self(Arc::new(WakerInner { state: WakeState::new(), eventfd: EventFd::new()? })))
     }
 
     /// Makes the current wait return, or else the next. It never blocks, and several calls may count
     /// as one. What this thread did before the call is visible after that wait.
     pub fn wake(&self) {
-        // Pairs with the acquire swap in `take`.
-        if self.0.state.swap(WOKEN, Ordering::Release) == ASLEEP {
-            self.0.signal.raise();
-        }
+        self.0.state.wake(|| self.0.eventfd.raise());
     }
 
-    pub(super) fn signal(&self) -> &EventFd {
-        &self.0.signal
+    /// The poller's sleep must watch this, and clear it when it is readable.
+    pub(super) fn eventfd(&self) -> &EventFd {
+        &self.0.eventfd
     }
 
-    /// Whether `wake` was called since this last said so.
     #[inline]
-    pub(super) fn take(&self) -> bool {
-        let state = &self.0.state;
-        state.load(Ordering::Relaxed) == WOKEN && state.swap(AWAKE, Ordering::Acquire) == WOKEN
-    }
-
-    /// Runs `sleep`, which the signal must end, unless a wake-up has come already.
-    pub(super) fn unless_woken(&self, sleep: impl FnOnce()) {
-        let change = |from, to| {
-            self.0.state.compare_exchange(from, to, Ordering::Relaxed, Ordering::Relaxed).is_ok()
-        };
-        if change(AWAKE, ASLEEP) {
-            sleep();
-            change(ASLEEP, AWAKE);
-        }
+    pub(super) fn state(&self) -> &WakeState<AtomicU8> {
+        &self.0.state
     }
 }
 
