@@ -10,9 +10,9 @@ use crate::timeout::Timeout;
 /// When a slot's message is flushed.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Flush {
-    OnSend,
     /// At the next flush of the batch, or at the end of the reactor's turn.
     Later,
+    OnSend,
 }
 
 /// Room for one message, from [`reserve`](crate::Sender::reserve), aligned to 16 bytes. It holds

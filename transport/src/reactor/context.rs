@@ -3,9 +3,10 @@
 use std::fmt;
 use std::time::Instant;
 
-use super::conn_state::{ConnState, Ending};
-use super::handle::closed_here;
-use super::{Control, Handle};
+use super::conn_state::{ConnState, Ending, SharedSend};
+use super::control::Control;
+use super::handle::Handle;
+use super::mailbox::closed_locally;
 use crate::api::{Flush, Slot};
 use crate::backend::Info;
 use crate::conn::{Ticket, Tx};
@@ -26,9 +27,9 @@ pub struct Context<'a, S> {
 }
 
 impl<S> Context<'_, S> {
-    /// Sends a copy of `message`. If there is no room, or no memory for now, it waits in a bounded queue, and no further
-    /// [`Message`](super::Event::Message) is shown until it has gone. So a handler that only answers
-    /// needs no other back-pressure.
+    /// Sends a copy of `message`. If there is no room, or no memory for now, it waits in a bounded
+    /// queue, and no further [`Message`](super::Event::Message) is shown until it has gone. So a handler
+    /// that only answers needs no other back-pressure.
     ///
     /// If both ends can fill their rings unasked, one of them must go on reading: use
     /// [`try_send`](Self::try_send) there.
@@ -38,10 +39,13 @@ impl<S> Context<'_, S> {
     /// [queue's limit](super::Builder::queue_limit).
     #[inline]
     pub fn send(&mut self, message: &[u8]) -> Result<()> {
-        let queue =
-            |tx: &mut Tx| tx.queue(message, Timeout::Zero).map_err(|error| as_full(tx, error));
-        match usable(&mut self.tx, self.conn_state).and_then(queue) {
-            Err(error) if error.kind() == ErrorKind::Full => self.conn_state.overflow(message),
+        let queue = |tx: &mut Tx| {
+            tx.queue(message, Timeout::Zero).map_err(|error| map_memory_wait_to_full(tx, error))
+        };
+        match writable_tx(&mut self.tx, self.conn_state).and_then(queue) {
+            Err(error) if error.kind() == ErrorKind::Full => {
+                self.conn_state.push_to_backlog(message)
+            }
             sent => sent,
         }
     }
@@ -54,7 +58,7 @@ impl<S> Context<'_, S> {
     /// [`Sender::send`](crate::Sender::send).
     #[inline]
     pub fn try_send(&mut self, message: &[u8]) -> Result<()> {
-        self.attempt(|tx| tx.queue(message, Timeout::Zero))
+        self.try_send_with(|tx| tx.queue(message, Timeout::Zero))
     }
 
     /// Like [`try_send`](Self::try_send), and marks the message [urgent](crate::Sender::send_urgent).
@@ -62,16 +66,16 @@ impl<S> Context<'_, S> {
     /// # Errors
     /// As for `try_send`.
     pub fn try_send_urgent(&mut self, message: &[u8]) -> Result<()> {
-        self.attempt(|tx| tx.send(message, true, Timeout::Zero))
+        self.try_send_with(|tx| tx.send(message, true, Timeout::Zero))
     }
 
-    /// Lends `len` bytes to build a message in, with no copy.
+    /// Reserves `len` bytes to build a message in, with no copy.
     ///
     /// # Errors
     /// As for [`try_send`](Self::try_send).
     #[inline]
     pub fn try_reserve(&mut self, len: usize) -> Result<Slot<'_>> {
-        self.attempt(|tx| Slot::make_room(tx, len, Timeout::Zero))?;
+        self.try_send_with(|tx| Slot::make_room(tx, len, Timeout::Zero))?;
         Ok(Slot::in_room(self.tx.as_mut().expect("it has just made room"), len, Flush::Later))
     }
 
@@ -80,14 +84,14 @@ impl<S> Context<'_, S> {
     /// # Errors
     /// As for [`try_send`](Self::try_send). The buffer comes back in the error.
     pub fn try_send_buf(&mut self, buf: Buf) -> Result<(), Returned<Buf>> {
-        let sent = match usable(&mut self.tx, self.conn_state) {
+        let sent = match writable_tx(&mut self.tx, self.conn_state) {
             Ok(tx) => tx.send_buf(buf, Timeout::Zero).map_err(|refused| {
                 let (error, buf) = refused.into_parts();
-                Returned::new(as_full(tx, error), buf)
+                Returned::new(map_memory_wait_to_full(tx, error), buf)
             }),
             Err(error) => Err(Returned::new(error, buf)),
         };
-        sent.inspect_err(|refused| self.conn_state.note(refused.error()))
+        sent.inspect_err(|refused| self.conn_state.record_send_error(refused.error()))
     }
 
     /// Sends as [`Sender::send_shared`](crate::Sender::send_shared) does. The payload comes back in
@@ -96,8 +100,9 @@ impl<S> Context<'_, S> {
     /// # Errors
     /// As for [`try_send`](Self::try_send).
     pub fn try_send_shared(&mut self, header: &[u8], payload: &SharedBuf) -> Result<Ticket> {
-        let ticket = self.attempt(|tx| tx.send_shared(header, payload, Timeout::Zero))?;
-        self.conn_state.change().in_flight.push((ticket, payload.clone()));
+        let ticket = self.try_send_with(|tx| tx.send_shared(header, payload, Timeout::Zero))?;
+        self.conn_state.in_flight.push(SharedSend { ticket, payload: payload.clone() });
+        self.conn_state.is_dirty = true;
         Ok(ticket)
     }
 
@@ -112,23 +117,26 @@ impl<S> Context<'_, S> {
     /// Shows no more messages until [`resume_reading`](Self::resume_reading), which slows the peer
     /// down. The end of the peer's stream, orderly or not, waits behind them.
     pub fn pause_reading(&mut self) {
-        self.conn_state.change().paused = true;
+        self.conn_state.is_paused = true;
+        self.conn_state.is_dirty = true;
     }
 
     /// Undoes [`pause_reading`](Self::pause_reading).
     pub fn resume_reading(&mut self) {
-        self.conn_state.change().paused = false;
+        self.conn_state.is_paused = false;
+        self.conn_state.is_dirty = true;
     }
 
     /// Has [`Timer`](super::Event::Timer) come once at `when`, in place of any earlier setting.
     pub fn set_timer(&mut self, when: Option<Instant>) {
-        self.conn_state.change().timer = when;
+        self.conn_state.timer = when;
+        self.conn_state.is_dirty = true;
     }
 
     /// Keeps the connection open for sending after [`Finished`](super::Event::Finished), until either
     /// end closes it.
     pub fn keep_open(&mut self) {
-        self.conn_state.kept_open = true;
+        self.conn_state.is_kept_open = true;
     }
 
     /// Discards input, sends what is queued, and closes in order, as
@@ -157,7 +165,7 @@ impl<S> Context<'_, S> {
         self.conn_state.handle.pool()
     }
 
-    /// Whether a big message's payload is still on its way; see
+    /// Whether a large message's payload is still on its way; see
     /// [`Receiver::is_arriving`](crate::Receiver::is_arriving).
     pub fn is_arriving(&self) -> bool {
         self.tx.as_ref().is_some_and(|tx| tx.end.is_arriving())
@@ -173,36 +181,37 @@ impl<S> Context<'_, S> {
         self.control
     }
 
+    /// Runs `send` if the connection can take a message now, and records its error.
     #[inline]
-    fn attempt<T>(&mut self, send: impl FnOnce(&mut Tx) -> Result<T>) -> Result<T> {
-        usable(&mut self.tx, self.conn_state)
-            .and_then(|tx| send(tx).map_err(|error| as_full(tx, error)))
-            .inspect_err(|error| self.conn_state.note(error))
+    fn try_send_with<T>(&mut self, send: impl FnOnce(&mut Tx) -> Result<T>) -> Result<T> {
+        writable_tx(&mut self.tx, self.conn_state)
+            .and_then(|tx| send(tx).map_err(|error| map_memory_wait_to_full(tx, error)))
+            .inspect_err(|error| self.conn_state.record_send_error(error))
     }
 }
 
-/// A lack of memory that will pass is a lack of room like any other.
+/// A lack of memory that will come back is reported as `Full`, like any other lack of room.
 #[cold]
-fn as_full(tx: &Tx, error: Error) -> Error {
+fn map_memory_wait_to_full(tx: &Tx, error: Error) -> Error {
     if tx.awaits_memory(&error) { Error::FULL } else { error }
 }
 
-/// The sending half, if a message may go into it now.
+/// The sending half, unless the connection is not open, or older messages wait in the backlog.
 #[inline]
-fn usable<'t>(tx: &'t mut Option<&mut Tx>, conn_state: &ConnState) -> Result<&'t mut Tx> {
-    let established = tx.is_some();
+fn writable_tx<'t>(tx: &'t mut Option<&mut Tx>, conn_state: &ConnState) -> Result<&'t mut Tx> {
+    let is_established = tx.is_some();
     match tx {
         Some(tx) if conn_state.ending.is_none() && conn_state.backlog.is_empty() => Ok(tx),
-        _ => Err(refusal(established, conn_state)),
+        _ => Err(why_not_writable(is_established, conn_state)),
     }
 }
 
 #[cold]
-fn refusal(established: bool, conn_state: &ConnState) -> Error {
+fn why_not_writable(is_established: bool, conn_state: &ConnState) -> Error {
     match &conn_state.ending {
         Some(Ending::Failed(error)) => error.clone(),
-        Some(Ending::Orderly) => closed_here(),
-        None if established => Error::FULL,
+        Some(Ending::Orderly) => closed_locally(),
+        None if is_established => Error::FULL,
         None => Error::invalid("the connection is not established; wait, or send with its Handle"),
     }
 }

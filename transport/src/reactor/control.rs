@@ -1,93 +1,33 @@
-//! Giving work to the cores. Invariant: a core that has ended takes no order, so whoever gives one
-//! either gets it back or knows that it will be carried out.
+//! [`Control`]: starting listeners and connections from any thread, and choosing their cores. The work
+//! reaches a core as a `Command` in its `Inbox`.
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use super::handle::Mailbox;
-use super::peer::{Peer, Stage};
-use super::{Handle, stopped};
+use super::conn_entry::{ConnEntry, ConnStage};
+use super::handle::Handle;
+use super::inbox::{Command, Inbox, ListenerEntry, Placement, shutting_down};
+use super::mailbox::Mailbox;
 use crate::address::Address;
-use crate::api::Connecting;
-use crate::api::Connection;
-use crate::api::Listener;
+use crate::api::{Connecting, Connection, Listener};
 use crate::config::{Config, Vector};
 use crate::error::{Error, Result, Returned};
-use crate::poll::Key;
 use crate::poll::Waker;
 use crate::sys::linux::process::ForkGeneration;
-use crate::sys::lock;
 
-/// Which core a new connection goes to.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Placement {
-    /// One of those with the fewest connections, in turn.
-    #[default]
-    Spread,
-    /// This one, which must be among the reactor's.
-    Core(usize),
-}
-
-/// A listener, and what its connections start with.
-pub(super) struct Acceptor<S> {
-    pub(super) listener: Listener,
-    pub(super) placement: Placement,
-    pub(super) state: Box<dyn FnMut() -> S + Send>,
-}
-
-pub(super) enum Command<S> {
-    Serve(Box<Peer<S>>),
-    Listen(Box<Acceptor<S>>),
-    Unlisten(Address),
-    /// With the end of the grace period.
-    Stop(Option<Instant>),
-}
-
-/// Tells a core which connections have mail.
-pub(super) struct Doorbell {
-    pub(super) keys: Mutex<Vec<Key>>,
-    waker: Waker,
-}
-
-impl Doorbell {
-    pub(super) fn ring(&self, key: Key) {
-        lock(&self.keys).push(key);
-        self.waker.wake();
-    }
-}
-
-/// One core, as other threads see it.
-pub(super) struct Inbox<S> {
-    /// `None` once the core has ended.
-    pub(super) orders: Mutex<Option<Vec<Command<S>>>>,
-    pub(super) doorbell: Arc<Doorbell>,
-    /// Its connections. Only a hint for placing, so every access is relaxed.
-    pub(super) load: AtomicUsize,
-}
-
-impl<S> Inbox<S> {
-    pub(super) fn give(&self, command: Command<S>) -> Result<(), Command<S>> {
-        let mut orders = lock(&self.orders);
-        let Some(orders) = &mut *orders else { return Err(command) };
-        self.load.fetch_add(matches!(command, Command::Serve(_)).into(), Ordering::Relaxed);
-        orders.push(command);
-        self.doorbell.waker.wake();
-        Ok(())
-    }
-}
-
-struct Shared<S> {
+struct ControlInner<S> {
+    /// The cores' numbers in the system. A *core index* is a position in this list and in `inboxes`.
     cores: Arc<[usize]>,
-    desks: Vec<Inbox<S>>,
+    inboxes: Vec<Inbox<S>>,
     queue_limit: usize,
     fork_generation: ForkGeneration,
-    // These three publish nothing else, so they are relaxed.
-    next_id: AtomicU64,
-    next_core: AtomicUsize,
-    stopping: AtomicBool,
+    // These three publish no other data, so every access is relaxed.
+    next_conn_id: AtomicU64,
+    /// Where `choose_core` starts its search, so that equally loaded cores take turns.
+    next_core_index: AtomicUsize,
+    is_stopping: AtomicBool,
 }
 
 /// Starts connections on a [`Reactor`](super::Reactor), from any thread or callback. A clone does not
@@ -95,26 +35,18 @@ struct Shared<S> {
 ///
 /// Once the reactor is shutting down, these calls fail with [`Closed`](crate::ErrorKind::Closed). In a
 /// forked child they fail with [`Forked`](crate::ErrorKind::Forked), or do nothing.
-pub struct Control<S>(Arc<Shared<S>>);
+pub struct Control<S>(Arc<ControlInner<S>>);
 
 impl<S> Control<S> {
     pub(super) fn new(cores: &[usize], wakers: Vec<Waker>, queue_limit: usize) -> Self {
-        let inbox = |waker| Inbox {
-            orders: Mutex::new(Some(Vec::new())),
-            doorbell: Arc::new(Doorbell { keys: Mutex::default(), waker }),
-            load: AtomicUsize::new(0),
-        };
-        let (cores, desks) = (cores.into(), wakers.into_iter().map(inbox).collect());
-        let (next_id, next_core, stopping) = Default::default();
-        let fork_generation = ForkGeneration::current();
-        Self(Arc::new(Shared {
-            cores,
-            desks,
+        Self(Arc::new(ControlInner {
+            cores: cores.into(),
+            inboxes: wakers.into_iter().map(Inbox::new).collect(),
             queue_limit,
-            fork_generation,
-            next_id,
-            next_core,
-            stopping,
+            fork_generation: ForkGeneration::current(),
+            next_conn_id: AtomicU64::new(0),
+            next_core_index: AtomicUsize::new(0),
+            is_stopping: AtomicBool::new(false),
         }))
     }
 
@@ -148,22 +80,26 @@ impl<S> Control<S> {
         state: impl FnMut() -> S + Send + 'static,
     ) -> Result<Address> {
         self.0.fork_generation.check()?;
-        let index = if placement == Placement::Spread { 0 } else { self.place(placement)? };
+        // The listener lives with its connections, or on the first core if those are spread.
+        let core_index = match placement {
+            Placement::Spread => 0,
+            Placement::Core(core) => self.index_of(core)?,
+        };
         let listener = Listener::bind_with(address, config)?;
         let address = listener.local_addr();
-        let door = Acceptor { listener, placement, state: Box::new(state) };
-        self.give(index, Command::Listen(Box::new(door))).map(|()| address).map_err(|_| stopped())
+        let entry = ListenerEntry { listener, placement, make_user_state: Box::new(state) };
+        self.send(core_index, Command::Listen(Box::new(entry))).map_err(|_| shutting_down())?;
+        Ok(address)
     }
 
     /// Stops listening at an address that `listen` returned, soon after this call, which never
     /// blocks. Its connections go on.
     pub fn unlisten(&self, address: &Address) {
         if self.0.fork_generation.is_current() {
-            // A core that has ended listens nowhere.
-            self.0
-                .desks
-                .iter()
-                .for_each(|inbox| _ = inbox.give(Command::Unlisten(address.clone())));
+            for inbox in &self.0.inboxes {
+                // This fails only for a core that has ended, which has no listeners.
+                let _ = inbox.send(Command::Unlisten(address.clone()));
+            }
         }
     }
 
@@ -188,10 +124,12 @@ impl<S> Control<S> {
         state: S,
     ) -> Result<Handle> {
         self.0.fork_generation.check()?;
-        let (index, mut config) = (self.place(placement)?, config.clone());
-        self.choose_vector(&mut config, index);
+        let core_index = self.choose_core(placement)?;
+        let mut config = config.clone();
+        self.choose_vector(&mut config, core_index);
         let connecting = Connecting::start_with(address, &config)?;
-        self.serve(index, Stage::Dialling(Box::new(connecting)), state).map_err(|_| stopped())
+        let stage = ConnStage::Connecting(Box::new(connecting));
+        self.serve(core_index, stage, state).map_err(|_| shutting_down())
     }
 
     /// Takes over a connection that was made elsewhere, and keeps its completion vector. Its first
@@ -206,56 +144,65 @@ impl<S> Control<S> {
         placement: Placement,
         state: S,
     ) -> Result<Handle, Returned<(Connection, S)>> {
-        let index = match self.0.fork_generation.check().and_then(|()| self.place(placement)) {
-            Ok(index) => index,
+        let chosen = self.0.fork_generation.check().and_then(|()| self.choose_core(placement));
+        let core_index = match chosen {
+            Ok(core_index) => core_index,
             Err(error) => return Err(Returned::new(error, (connection, state))),
         };
-        self.serve(index, Stage::Made(Box::new(connection)), state).map_err(|command| match command
-        {
-            Command::Serve(peer) => Returned::new(stopped(), peer.into_made()),
-            _ => unreachable!("the same order comes back"),
-        })
-    }
-
-    fn serve(&self, index: usize, stage: Stage, state: S) -> Result<Handle, Command<S>> {
-        let peer = self.peer(stage, state);
-        let handle = peer.conn_state.handle.clone();
-        self.give(index, Command::Serve(peer)).map(|()| handle)
-    }
-
-    fn give(&self, index: usize, command: Command<S>) -> Result<(), Command<S>> {
-        if self.0.stopping.load(Ordering::Relaxed) {
-            Err(command)
-        } else {
-            self.inbox(index).give(command)
+        match self.serve(core_index, ConnStage::Adopted(Box::new(connection)), state) {
+            Ok(handle) => Ok(handle),
+            Err(Command::Serve(conn)) => Err(Returned::new(shutting_down(), conn.into_adopted())),
+            Err(_) => unreachable!("the same command comes back"),
         }
     }
 
-    pub(super) fn peer(&self, stage: Stage, state: S) -> Box<Peer<S>> {
-        let id = self.0.next_id.fetch_add(1, Ordering::Relaxed);
-        Box::new(Peer::new(stage, Handle(Mailbox::new(id, self.0.queue_limit)), state))
+    fn serve(&self, core_index: usize, stage: ConnStage, state: S) -> Result<Handle, Command<S>> {
+        let conn = self.new_conn(stage, state);
+        let handle = conn.conn_state.handle.clone();
+        self.send(core_index, Command::Serve(conn))?;
+        Ok(handle)
+    }
+
+    /// Sends `command` to a core, or gives it back if the reactor is shutting down.
+    fn send(&self, core_index: usize, command: Command<S>) -> Result<(), Command<S>> {
+        if self.0.is_stopping.load(Ordering::Relaxed) {
+            return Err(command);
+        }
+        self.inbox(core_index).send(command)
+    }
+
+    pub(super) fn new_conn(&self, stage: ConnStage, user_state: S) -> Box<ConnEntry<S>> {
+        let id = self.0.next_conn_id.fetch_add(1, Ordering::Relaxed);
+        let handle = Handle { mailbox: Mailbox::new(id, self.0.queue_limit) };
+        Box::new(ConnEntry::new(stage, handle, user_state))
     }
 
     pub(super) fn fork_generation(&self) -> ForkGeneration {
         self.0.fork_generation
     }
 
-    pub(super) fn inbox(&self, index: usize) -> &Inbox<S> {
-        &self.0.desks[index]
+    pub(super) fn inbox(&self, core_index: usize) -> &Inbox<S> {
+        &self.0.inboxes[core_index]
     }
 
-    pub(super) fn stop(&self, deadline: Option<Instant>) {
-        self.0.stopping.store(true, Ordering::Relaxed);
-        self.0.desks.iter().for_each(|inbox| _ = inbox.give(Command::Stop(deadline)));
+    pub(super) fn stop(&self, grace_end: Option<Instant>) {
+        self.0.is_stopping.store(true, Ordering::Relaxed);
+        for inbox in &self.0.inboxes {
+            // This fails only for a core that has ended already.
+            let _ = inbox.send(Command::Stop { grace_end });
+        }
     }
 
-    pub(super) fn place(&self, placement: Placement) -> Result<usize> {
+    /// The index of the core for a new connection.
+    pub(super) fn choose_core(&self, placement: Placement) -> Result<usize> {
         if let Placement::Core(core) = placement {
             return self.index_of(core);
         }
-        let (first, count) = (self.0.next_core.fetch_add(1, Ordering::Relaxed), self.0.desks.len());
-        let in_turn = (0..count).map(|step| (first + step) % count);
-        Ok(in_turn.min_by_key(|&index| self.inbox(index).load.load(Ordering::Relaxed)).unwrap_or(0))
+        let first = self.0.next_core_index.fetch_add(1, Ordering::Relaxed);
+        let count = self.0.inboxes.len();
+        let candidates = (0..count).map(|step| (first + step) % count);
+        let conn_count = |&index: &usize| self.inbox(index).conn_count.load(Ordering::Relaxed);
+        Ok(candidates.min_by_key(conn_count).unwrap_or(0))
     }
 
     pub(super) fn index_of(&self, core: usize) -> Result<usize> {
@@ -265,10 +212,10 @@ impl<S> Control<S> {
         })
     }
 
-    /// Leaves a vector that the user has chosen alone.
-    pub(super) fn choose_vector(&self, config: &mut Config, index: usize) {
+    /// Has an RDMA connection use its core's completion vector, unless the user has chosen one.
+    pub(super) fn choose_vector(&self, config: &mut Config, core_index: usize) {
         if matches!(config.vector, Vector::Any) {
-            config.vector = Vector::ForCore { cores: self.0.cores.clone(), index };
+            config.vector = Vector::ForCore { cores: self.0.cores.clone(), index: core_index };
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What a handler is told.
+//! The events that a handler is called with.
 
 use crate::address::Address;
 use crate::api::{MessageRef, Request};
@@ -20,11 +20,11 @@ pub enum Event<'a> {
     Request(&'a mut Admission),
     /// Messages can flow.
     Established,
-    /// A message, lent where it landed. [`MessageRef::into_owned`] keeps it.
+    /// A message, borrowed where it landed. [`MessageRef::into_owned`] makes it an owned one.
     Message(MessageRef<'a>),
     /// A send was refused as [`Full`](crate::ErrorKind::Full), and is worth trying again.
     Writable,
-    /// The peer is done with a payload from [`try_send_shared`](super::Context::try_send_shared).
+    /// The peer has released a payload from [`try_send_shared`](super::Context::try_send_shared).
     /// One that the peer still holds at `Closed` is not reported, and goes back to its pool later.
     #[non_exhaustive]
     SendCompleted {
@@ -48,7 +48,7 @@ pub enum Event<'a> {
     /// The last event, after which the state is dropped. `Ok` means an orderly close, with all that
     /// was sent or queued delivered, unless the peer closed first and left it unread.
     ///
-    /// A listener's failure, such as running out of descriptors, comes as this event alone.
+    /// A listener's failure, such as running out of file descriptors, comes as this event alone.
     Closed(Result<()>),
 }
 
@@ -56,8 +56,9 @@ pub enum Event<'a> {
 #[derive(Debug)]
 pub struct Admission {
     pub(super) request: Request,
-    /// The reply, or the reason for rejecting.
+    /// `Ok` accepts with a reply, and `Err` rejects with a reason.
     pub(super) answer: Result<UserData, UserData>,
+    /// From `place_on`.
     pub(super) core: Option<usize>,
 }
 
@@ -82,18 +83,21 @@ impl Admission {
     /// [`TooLarge`](crate::ErrorKind::TooLarge) over [`MAX_REPLY_DATA`], which rejects the client.
     pub fn accept_with(&mut self, reply: &[u8]) -> Result<()> {
         self.answer = Err(UserData::default());
-        check_user_data("a reply", reply, MAX_REPLY_DATA).map(|()| self.answer = Ok(reply.into()))
+        check_user_data("a reply", reply, MAX_REPLY_DATA)?;
+        self.answer = Ok(reply.into());
+        Ok(())
     }
 
-    /// Says no, with bytes that the client finds in [`Error::rejection`](crate::Error::rejection).
+    /// Rejects with bytes that the client finds in [`Error::rejection`](crate::Error::rejection).
     ///
     /// # Errors
     /// [`TooLarge`](crate::ErrorKind::TooLarge) over [`MAX_REPLY_DATA`], which rejects the client
     /// without the reason.
     pub fn reject(&mut self, reason: &[u8]) -> Result<()> {
         self.answer = Err(UserData::default());
-        check_user_data("a rejection", reason, MAX_REPLY_DATA)
-            .map(|()| self.answer = Err(reason.into()))
+        check_user_data("a rejection", reason, MAX_REPLY_DATA)?;
+        self.answer = Err(reason.into());
+        Ok(())
     }
 
     /// Gives this connection other settings than the listener's. The

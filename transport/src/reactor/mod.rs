@@ -24,14 +24,19 @@
 //! # Ok::<(), ringway::Error>(())
 //! ```
 
-mod backlog;
+// docs/architecture.md says how these fit together. `event_loop` is the place to start reading.
+mod conn_entry;
 mod conn_state;
 mod context;
 mod control;
+mod dispatcher;
 mod event;
+mod event_loop;
 mod handle;
-mod peer;
-mod run;
+mod inbox;
+mod lifecycle;
+mod mailbox;
+mod send_backlog;
 
 use std::fmt;
 use std::ops::Deref;
@@ -40,26 +45,19 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 pub use context::Context;
-pub use control::{Control, Placement};
+pub use control::Control;
+use dispatcher::Dispatcher;
 pub use event::{Admission, Event};
+use event_loop::{CoreSource, EventLoop};
 pub use handle::Handle;
-use handle::IN_REACTOR;
-use peer::Host;
-use run::{Core, Member};
+pub use inbox::Placement;
+use mailbox::IS_REACTOR_THREAD;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::config::Wait;
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
 use crate::poll::PollSet;
 use crate::sys::linux::process::{allow_own_signals, spawn_without_signals};
-
-trait Handler<S>: FnMut(&mut Context<'_, S>, &mut S, Event<'_>) {}
-
-impl<S, H: FnMut(&mut Context<'_, S>, &mut S, Event<'_>)> Handler<S> for H {}
-
-fn stopped() -> Error {
-    Error::new(ErrorKind::Closed, "the reactor is shutting down")
-}
 
 /// Settings for a [`Reactor`]. They are checked when it starts.
 #[derive(Clone, Debug)]
@@ -120,56 +118,66 @@ impl Builder {
             return Err(Error::invalid("a reactor's queue_limit must not be zero"));
         }
         let cores = check_cores(self.cores)?;
-        let rosters = cores.iter().map(|_| PollSet::<Member<S>>::new(self.wait));
-        let rosters = rosters.collect::<Result<Vec<_>>>()?;
-        let wakers = rosters.iter().map(|poll_set| poll_set.waker().clone()).collect();
+        let poll_sets = cores.iter().map(|_| PollSet::<CoreSource<S>>::new(self.wait));
+        let poll_sets = poll_sets.collect::<Result<Vec<_>>>()?;
+        let wakers = poll_sets.iter().map(|poll_set| poll_set.waker().clone()).collect();
         let control = Control::new(&cores, wakers, self.queue_limit);
         // After an error, dropping this stops the threads that did start.
         let mut reactor = Reactor { control: control.clone(), threads: Vec::new() };
-        for (index, (poll_set, core)) in rosters.into_iter().zip(cores).enumerate() {
-            let (handler, control) = (make(core), control.clone());
-            let work = Core::new(poll_set, Host { handler, control, index, core, stopping: false });
-            reactor.threads.push(spawn_on(core, move || work.run())?);
+        for (core_index, (poll_set, core)) in poll_sets.into_iter().zip(cores).enumerate() {
+            let dispatcher = Dispatcher {
+                handler: make(core),
+                control: control.clone(),
+                core_index,
+                core,
+                is_stopping: false,
+            };
+            let event_loop = EventLoop::new(poll_set, dispatcher);
+            reactor.threads.push(spawn_pinned(core, move || event_loop.run())?);
         }
         Ok(reactor)
     }
 }
 
+/// Returns the `chosen` cores if they are valid, and by default all that the affinity mask allows.
 fn check_cores(chosen: Option<Vec<usize>>) -> Result<Vec<usize>> {
     let mask = sched_getaffinity(None).cannot("read the affinity mask")?;
     let allowed: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| mask.is_set(core)).collect();
     let Some(cores) = chosen else { return Ok(allowed) };
-    for (place, core) in cores.iter().enumerate() {
+    for (position, core) in cores.iter().enumerate() {
         if !allowed.contains(core) {
             return Err(Error::invalid(format_args!(
                 "core {core} does not exist, or the affinity mask excludes it; choose among \
                  {allowed:?}"
             )));
         }
-        if cores[..place].contains(core) {
+        if cores[..position].contains(core) {
             return Err(Error::invalid(format_args!("core {core} is named twice")));
         }
     }
     if cores.is_empty() { Err(Error::invalid("a reactor needs a core")) } else { Ok(cores) }
 }
 
-fn spawn_on(
+/// Starts a reactor thread on `core`, and waits until the thread has pinned itself there.
+fn spawn_pinned(
     core: usize,
     work: impl FnOnce() -> Result<()> + Send + 'static,
 ) -> Result<JoinHandle<Result<()>>> {
-    let (report, pinned) = mpsc::channel();
+    let (pinned_tx, pinned_rx) = mpsc::channel();
     let body = move || {
         allow_own_signals();
-        let mut only = CpuSet::new();
-        only.set(core);
-        let pinned = sched_setaffinity(None, &only).cannot(format_args!("run on core {core}"));
-        let _ = report.send(pinned.clone());
-        IN_REACTOR.set(true);
+        let mut mask = CpuSet::new();
+        mask.set(core);
+        let pinned = sched_setaffinity(None, &mask).cannot(format_args!("run on core {core}"));
+        let _ = pinned_tx.send(pinned.clone());
+        IS_REACTOR_THREAD.set(true);
         crate::pool::this_thread_serves_queues();
         pinned.and_then(|()| work())
     };
     let thread = spawn_without_signals(&format!("ringway-core{core}"), body)?;
-    pinned.recv().unwrap_or(Ok(())).map(|()| thread)
+    // The channel is closed only if the thread has panicked, which joining it will report.
+    pinned_rx.recv().unwrap_or(Ok(()))?;
+    Ok(thread)
 }
 
 /// Serves connections on one pinned thread per core. `S` is each connection's own state. It
@@ -200,7 +208,7 @@ impl<S> Reactor<S> {
     /// Starts with default settings; see [`Builder::start`].
     ///
     /// # Errors
-    /// [`ResourceLimit`](ErrorKind::ResourceLimit) if the process is out of descriptors or threads.
+    /// [`ResourceLimit`](ErrorKind::ResourceLimit) if the process is out of file descriptors or threads.
     pub fn start<H>(handler: H) -> Result<Self>
     where
         S: Send + 'static,
@@ -237,12 +245,17 @@ impl<S> Reactor<S> {
         if !threads.is_empty() {
             self.control.stop(Instant::now().checked_add(grace));
         }
-        if IN_REACTOR.get() {
+        if IS_REACTOR_THREAD.get() {
+            // A callback must not block, and might be joining its own thread. This detaches them.
             threads.clear();
         }
-        let lost = |_| Err(Error::new(ErrorKind::Other, "a reactor's thread panicked"));
-        let outcomes: Vec<_> = threads.into_iter().map(|t| t.join().unwrap_or_else(lost)).collect();
-        outcomes.into_iter().collect()
+        let panicked = |_| Err(Error::new(ErrorKind::Other, "a reactor's thread panicked"));
+        let mut first_error = Ok(());
+        for thread in threads {
+            let result = thread.join().unwrap_or_else(panicked);
+            first_error = first_error.and(result);
+        }
+        first_error
     }
 }
 
@@ -256,7 +269,7 @@ impl<S> Deref for Reactor<S> {
 
 impl<S> Drop for Reactor<S> {
     fn drop(&mut self) {
-        // The handler has heard of each loss.
+        // The handler has had each error in a `Closed` event.
         let _ = self.stop(Duration::ZERO);
     }
 }
