@@ -6,8 +6,8 @@ use ringway::fabric::{self, Device, Events, Port, ProblemKind};
 use serde_json::{Value, json};
 
 use crate::exit::{Failure, Result, Status};
+use crate::json_name;
 use crate::text::{self, escape, table};
-use crate::token;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -28,16 +28,18 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result {
-    let wanted = |name: &str| args.device.as_deref().is_none_or(|only| only == name);
+    let is_wanted = |name: &str| args.device.as_deref().is_none_or(|only| only == name);
     if args.watch {
-        return watch(args.json, wanted);
+        return watch(args, is_wanted);
     }
     let survey = fabric::survey();
-    let devices: Vec<_> = survey.devices().iter().filter(|device| wanted(device.name())).collect();
-    // The tables show the state of ports. These say why a device is not in them, or is of no use.
+    let devices: Vec<_> =
+        survey.devices().iter().filter(|device| is_wanted(device.name())).collect();
+    // The tables already show the state of ports. The other problems explain why a device is missing
+    // from them, or is of no use.
     let problems = survey.problems().iter().filter(|problem| {
         !matches!(problem.kind(), ProblemKind::PortDown | ProblemKind::NoSubnetManager)
-            && problem.device().is_none_or(wanted)
+            && problem.device().is_none_or(is_wanted)
     });
     for problem in problems {
         writeln!(io::stderr(), "ringway: {}", escape(problem.to_string()))?;
@@ -52,29 +54,34 @@ pub(crate) fn run(args: &Args) -> Result {
             &json!({ "devices": Value::from_iter(devices.into_iter().map(device_json)) }),
         )?;
     } else if !devices.is_empty() {
-        print_tables(&mut io::stdout().lock(), &devices, args.long)?;
+        let mut out = io::stdout().lock();
+        print_tables(&mut out, &devices)?;
+        if args.long {
+            print_details(&mut out, &devices)?;
+        }
     }
     Ok(())
 }
 
-fn watch(as_json: bool, wanted: impl Fn(&str) -> bool) -> Result {
+fn watch(args: &Args, is_wanted: impl Fn(&str) -> bool) -> Result {
     let events = Events::new()?;
     writeln!(io::stderr(), "watching the RDMA devices; Ctrl-C ends")?;
     loop {
         let event = events.recv()?;
-        let (device, port) = (event.device(), event.port());
-        let line = match as_json {
-            true => json!({ "event": token::event(event.kind()), "device": device, "port": port })
-                .to_string(),
-            false => escape(event.to_string()),
-        };
-        if wanted(device) {
+        if !is_wanted(event.device()) {
+            continue;
+        }
+        if args.json {
+            let name = json_name::event(event.kind());
+            let line = json!({ "event": name, "device": event.device(), "port": event.port() });
             writeln!(io::stdout(), "{line}")?;
+        } else {
+            writeln!(io::stdout(), "{}", escape(event.to_string()))?;
         }
     }
 }
 
-fn print_tables(out: &mut impl Write, devices: &[&Device], long: bool) -> io::Result<()> {
+fn print_tables(out: &mut impl Write, devices: &[&Device]) -> io::Result<()> {
     let ports = || devices.iter().flat_map(|&d| d.ports().iter().map(move |port| (d, port)));
     let header = [
         "DEVICE",
@@ -93,9 +100,11 @@ fn print_tables(out: &mut impl Write, devices: &[&Device], long: bool) -> io::Re
 
     writeln!(out)?;
     let rows = ports().flat_map(|(device, port)| address_rows(device, port));
-    table(out, ["DEVICE", "PORT", "GID", "ADDRESS", "NETWORK", "INTERFACE"], rows)?;
+    table(out, ["DEVICE", "PORT", "GID", "ADDRESS", "NETWORK", "INTERFACE"], rows)
+}
 
-    for device in devices.iter().filter(|_| long) {
+fn print_details(out: &mut impl Write, devices: &[&Device]) -> io::Result<()> {
+    for device in devices {
         writeln!(out)?;
         table(out, [&escape(device.name()), ""], details(device))?;
     }
@@ -104,11 +113,11 @@ fn print_tables(out: &mut impl Write, devices: &[&Device], long: bool) -> io::Re
 
 fn port_row(device: &Device, port: &Port) -> [String; 11] {
     let manager = port.subnet_manager().map(|manager| {
-        let seen = match manager.lid().filter(|_| manager.is_reachable()) {
-            Some(lid) => format!("LID {lid}"),
-            None => "unreachable".into(),
+        let state = match manager.lid() {
+            Some(lid) if manager.is_reachable() => format!("LID {lid}"),
+            _ => "unreachable".into(),
         };
-        if manager.is_sm() { seen + ", IsSM set here" } else { seen }
+        if manager.is_sm() { state + ", IsSM set here" } else { state }
     });
     let versions: Vec<_> = port.roce_versions().map(|version| version.to_string()).collect();
     let networks = match (device.is_iwarp(), &manager) {
@@ -131,10 +140,11 @@ fn port_row(device: &Device, port: &Port) -> [String; 11] {
     ]
 }
 
-/// The GIDs, and then the IP addresses that are no GID, which are IPoIB's.
+/// A row for each GID, and then one for each IP address that is not a GID, as on IPoIB.
 fn address_rows(device: &Device, port: &Port) -> Vec<[String; 6]> {
     let row = |index, address, network, interface| {
-        let (name, number) = (device.name().into(), port.number().to_string());
+        let name = device.name().into();
+        let number = port.number().to_string();
         [name, number, or_dash(index), format!("{address}"), network, or_dash(interface)]
     };
     let gids = port.gids().iter();
@@ -158,7 +168,8 @@ fn details(device: &Device) -> Vec<[String; 2]> {
             .map(|(name, most)| [format!("max {}", name.replace('_', " ")), most.to_string()]),
     );
     for port in device.ports() {
-        let (number, flags) = (port.number(), port.capabilities());
+        let number = port.number();
+        let flags = port.capabilities();
         let names = flags.names().collect::<Vec<_>>().join(" ");
         rows.push([
             format!("port {number} capabilities"),
@@ -227,7 +238,7 @@ fn port_json(port: &Port) -> Value {
         json!({
             "index": gid.index(),
             "address": gid.to_string(),
-            "network": token::network(gid.network()),
+            "network": json_name::network(gid.network()),
             "interface": gid.interface(),
         })
     });
@@ -237,8 +248,8 @@ fn port_json(port: &Port) -> Value {
     });
     json!({
         "number": port.number(),
-        "state": token::port_state(port.state()),
-        "link_layer": token::link_layer(port.link_layer()),
+        "state": json_name::port_state(port.state()),
+        "link_layer": json_name::link_layer(port.link_layer()),
         "mtu": port.mtu(),
         "max_mtu": port.max_mtu(),
         "bits_per_second": port.rate(),
@@ -247,8 +258,8 @@ fn port_json(port: &Port) -> Value {
         "capabilities": Value::from_iter(port.capabilities().names()),
         "lid": port.lid(),
         "subnet_manager": manager,
-        "roce_versions": Value::from_iter(port.roce_versions().map(token::roce_version)),
-        "default_roce_version": port.default_roce_version().map(token::roce_version),
+        "roce_versions": Value::from_iter(port.roce_versions().map(json_name::roce_version)),
+        "default_roce_version": port.default_roce_version().map(json_name::roce_version),
         "gids": Value::from_iter(gids),
         "addresses": Value::from_iter(addresses),
     })
@@ -270,9 +281,10 @@ mod tests {
             [state, networks, lid, manager]
         };
         assert_eq!(row(), ["active", "InfiniBand", "2", "LID 1"]);
-        model
-            .card(0)
-            .change_port(1, |port| (port.state, port.capabilities) = (IBV_PORT_INIT, IBV_PORT_SM));
+        model.card(0).change_port(1, |port| {
+            port.state = IBV_PORT_INIT;
+            port.capabilities = IBV_PORT_SM;
+        });
         assert_eq!(row(), ["initializing", "InfiniBand", "2", "unreachable, IsSM set here"]);
     }
 }

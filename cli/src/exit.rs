@@ -32,11 +32,11 @@ pub(crate) enum Status {
     Lost = 5,
 }
 
-/// An early end. `?` makes one from the library's errors and from I/O errors.
+/// Why the command ends early. `?` makes one from the library's errors and from I/O errors.
 #[derive(Debug)]
 pub(crate) struct Failure {
     status: Status,
-    /// `None` if all has been said.
+    /// The line for standard error. `None` if the reason has been printed already, or needs no words.
     text: Option<String>,
 }
 
@@ -75,7 +75,8 @@ impl From<ringway::Error> for Failure {
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
-        // The library's errors come first: a peer that closes is a broken pipe too, but no success.
+        // Check for the library's errors first. A peer that closes is a broken pipe too, but only a
+        // closed standard output counts as success.
         match error.downcast::<ringway::Error>() {
             Ok(error) => error.into(),
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
@@ -86,6 +87,7 @@ impl From<io::Error> for Failure {
     }
 }
 
+/// Flushes standard output, prints any failure, and gives the exit status.
 pub(crate) fn finish(result: Result) -> ExitCode {
     let Err(failure) = result.and_then(|()| Ok(io::stdout().flush()?)) else {
         return ExitCode::SUCCESS;

@@ -1,12 +1,11 @@
-//! `ringway completions` and `ringway man`, both made from the definitions of the arguments.
+//! `ringway completions` and `ringway man`. Both are generated from clap's definition of the command.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use clap::CommandFactory;
+use clap::Command;
 use clap_complete::Shell;
 
-use crate::Cli;
 use crate::exit::{Failure, Result, Status};
 
 #[derive(Debug, clap::Args)]
@@ -22,15 +21,15 @@ pub(crate) struct Man {
     folder: Option<PathBuf>,
 }
 
-pub(crate) fn completions(args: &Completions) -> Result {
+pub(crate) fn completions(args: &Completions, mut command: Command) -> Result {
     // The generator panics when a write fails, so it gets a buffer.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), "ringway", &mut script);
+    clap_complete::generate(args.shell, &mut command, "ringway", &mut script);
     Ok(io::stdout().write_all(&script)?)
 }
 
-pub(crate) fn man(args: &Man) -> Result {
-    let command = Cli::command().disable_help_subcommand(true);
+pub(crate) fn man(args: &Man, command: Command) -> Result {
+    let command = command.disable_help_subcommand(true);
     let Some(folder) = &args.folder else {
         return Ok(clap_mangen::Man::new(command).render(&mut io::stdout())?);
     };

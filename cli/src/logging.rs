@@ -16,8 +16,8 @@ pub(crate) fn start(verbosity: u8) -> Result {
         (1, _) => Targets::new().with_default(Level::DEBUG),
         _ => Targets::new().with_default(Level::TRACE),
     };
-    let lines =
+    let layer =
         tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
-    tracing_subscriber::registry().with(lines).with(filter).init();
+    tracing_subscriber::registry().with(layer).with(filter).init();
     Ok(())
 }

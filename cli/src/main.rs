@@ -7,16 +7,16 @@ mod devices;
 mod doctor;
 mod exit;
 mod generate;
+mod json_name;
 mod logging;
 mod ping;
 mod pipe;
 mod service;
 mod text;
-mod token;
 
 use std::process::ExitCode;
 
-use clap::{ArgAction, Parser, Subcommand};
+use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 
 /// Zero-copy messaging over RDMA, shared memory and TCP: see the fabric, check it, measure it
 #[derive(Debug, Parser)]
@@ -50,15 +50,20 @@ enum Command {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    exit::finish(logging::start(cli.verbose).and_then(|()| match cli.command {
+    exit::finish(run(cli))
+}
+
+fn run(cli: Cli) -> exit::Result {
+    logging::start(cli.verbose)?;
+    match cli.command {
         Command::Bench(args) => bench::run(&args),
         Command::Ping(args) => ping::run(&args),
         Command::Pipe(args) => pipe::run(&args),
         Command::Devices(args) => devices::run(&args),
         Command::Doctor(args) => doctor::run(&args),
-        Command::Completions(args) => generate::completions(&args),
-        Command::Man(args) => generate::man(&args),
-    }))
+        Command::Completions(args) => generate::completions(&args, Cli::command()),
+        Command::Man(args) => generate::man(&args, Cli::command()),
+    }
 }
 
 #[cfg(test)]

@@ -7,8 +7,10 @@ use ringway::{Address, Connection, ErrorKind};
 use serde_json::json;
 
 use crate::bench::options::{ModeArg, Wait, size, time};
-use crate::bench::payload::{Path, Writer, is_intact};
-use crate::bench::protocol::{Hello, Order, Tally, Task, left, reply_to, wrong_reply};
+use crate::bench::payload::{MessageWriter, SendPath, is_intact};
+use crate::bench::protocol::{
+    Counters, Hello, PeerTask, RoundSpec, peer_closed, reply_to, wrong_reply,
+};
 use crate::bench::report::{SOFT_ROCE, describe, is_soft_roce, link_json, nanos};
 use crate::exit::{Failure, Result, Status};
 use crate::text::bytes;
@@ -46,7 +48,7 @@ pub(crate) fn run(args: &Args) -> Result {
     let hello = Hello::new(1, Wait::Adaptive, None);
     let config = hello.config().connect_timeout(args.timeout);
     let mut conn = hello.connect(&args.address, args.mode.apply(config, &args.address)?)?;
-    match exchange(&mut conn, args) {
+    match ping(&mut conn, args) {
         Ok(()) => Ok(conn.close()?),
         Err(failure) => {
             conn.abort();
@@ -55,7 +57,7 @@ pub(crate) fn run(args: &Args) -> Result {
     }
 }
 
-fn exchange(conn: &mut Connection, args: &Args) -> Result {
+fn ping(conn: &mut Connection, args: &Args) -> Result {
     let print = |text: String, json: serde_json::Value| {
         writeln!(io::stdout(), "{}", if args.json { json.to_string() } else { text })
     };
@@ -65,9 +67,12 @@ fn exchange(conn: &mut Connection, args: &Args) -> Result {
     }
     print(heading, json!({ "link": link_json(conn.info()), "size": args.size }))?;
 
-    Order { task: Task::Echo, len: args.size, path: Path::Reserve }.send(conn)?;
-    let mut writer = Writer::new(args.size, Path::Reserve);
-    let (mut count, mut min, mut max, mut sum) = (0, u64::MAX, 0, 0);
+    RoundSpec { task: PeerTask::Echo, len: args.size, path: SendPath::Reserve }.send(conn)?;
+    let mut writer = MessageWriter::new(args.size, SendPath::Reserve);
+    let mut count = 0;
+    let mut min = u64::MAX;
+    let mut max = 0;
+    let mut sum = 0;
     while count < args.count || args.count == 0 {
         if count > 0 {
             std::thread::sleep(args.interval);
@@ -79,24 +84,28 @@ fn exchange(conn: &mut Connection, args: &Args) -> Result {
                 let text = format!("no reply from {} in {:?}", args.address, args.timeout);
                 return Err(Failure::new(Status::NoConnection, text));
             }
-            reply => reply?.ok_or_else(left)?,
+            reply => reply?.ok_or_else(peer_closed)?,
         };
         let ns = start.elapsed().as_nanos() as u64;
         if !is_intact(&reply, args.size, reply_to(count)) {
             return Err(wrong_reply(count));
         }
-        (count, min, max, sum) = (count + 1, min.min(ns), max.max(ns), sum + ns);
+        count += 1;
+        min = min.min(ns);
+        max = max.max(ns);
+        sum += ns;
         print(
             format!("reply {count}: {}", nanos(ns as f64)),
             json!({ "reply": count, "round_trip_ns": ns }),
         )?;
     }
+    // An empty message ends the round.
     conn.send(&[])?;
-    Tally::confirm(conn, count)?;
+    Counters::confirm(conn, count)?;
     let mean = sum / count;
-    let [least, middle, most] = [min, mean, max].map(|ns| nanos(ns as f64));
+    let [min_text, mean_text, max_text] = [min, mean, max].map(|ns| nanos(ns as f64));
     Ok(print(
-        format!("{count} intact: min {least}, mean {middle}, max {most}"),
+        format!("{count} intact: min {min_text}, mean {mean_text}, max {max_text}"),
         json!({ "replies": count, "ns": { "min": min, "mean": mean, "max": max } }),
     )?)
 }

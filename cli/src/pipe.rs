@@ -1,32 +1,53 @@
 //! `ringway pipe`: carries standard input to a listener's standard output.
 //!
-//! Data travels in messages that are not empty, and an empty one marks the end. The listener then
-//! answers with the count of bytes that it has written, or earlier with why it cannot write. Only
-//! the right count is success, so neither end can mistake a part for the whole.
+//! Data travels in non-empty messages, and an empty message marks the end. The listener then answers
+//! with a [`Confirmation`], or earlier with `FAILED` and the reason why it cannot write. Only the
+//! right count of bytes is success, so neither end can mistake a part of the data for the whole.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
 use std::sync::mpsc;
 
+use bytemuck::{Pod, Zeroable};
 use ringway::{Address, Config, Connection, Listener, Sender};
 
 use crate::bench::options::ModeArg;
 use crate::exit::{Failure, Result, Status};
-use crate::service::{connect, next_request, note, turn_away};
+use crate::service::{connect, next_request, print_note, reject};
 
 /// Both ends' user data. The digit is the version of this protocol.
-const NAME: &[u8] = b"pipe 1";
-/// One read: long enough to hide a message's cost, and short enough to stay in the cache.
-const CHUNK: usize = 256 << 10;
-/// Eight chunks: well under the usual 8 MiB of lockable memory.
-const IN_FLIGHT: usize = 8 * CHUNK;
-/// The first byte of an answer.
+const SERVICE_NAME: &[u8] = b"pipe 1";
+/// The most bytes in one read and one message: enough to hide a message's cost, and few enough to stay
+/// in the cache.
+const READ_LEN: usize = 256 << 10;
+/// Eight messages: well under the usual limit of 8 MiB on locked memory.
+const MAX_IN_FLIGHT: usize = 8 * READ_LEN;
+/// The first byte of a [`Confirmation`].
 const WRITTEN: u8 = b'+';
+/// The first byte of the answer that reports a failure. Its text follows.
 const FAILED: u8 = b'-';
 /// For those who expect data to flow both ways, as it does through netcat.
-const DIRECTION: &str = "data flows only from `ringway pipe ADDRESS <input` to \
+const DIRECTION_HINT: &str = "data flows only from `ringway pipe ADDRESS <input` to \
                          `ringway pipe --listen ADDRESS >output`";
+
+/// The listener's answer once it has written everything.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Confirmation {
+    /// `WRITTEN`.
+    tag: u8,
+    /// The count of bytes, as a little-endian `u64`.
+    count: [u8; 8],
+}
+
+const _: () = assert!(size_of::<Confirmation>() == 9);
+
+impl Confirmation {
+    fn encode(count: u64) -> [u8; size_of::<Self>()] {
+        bytemuck::cast(Self { tag: WRITTEN, count: count.to_le_bytes() })
+    }
+}
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -44,40 +65,42 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result {
     let address = args.listen.as_ref().or(args.address.as_ref()).expect("one is required");
-    let config = args.mode.apply(Config::default().max_in_flight(IN_FLIGHT), address)?;
+    let config = args.mode.apply(Config::default().max_in_flight(MAX_IN_FLIGHT), address)?;
     if args.listen.is_some() { receive(address, &config) } else { send(address, config) }
 }
 
 fn send(address: &Address, config: Config) -> Result {
     let input = unbuffered(io::stdin())?;
-    let conn = connect(address, &config.user_data(NAME), NAME, "ringway pipe --listen")?;
+    let conn =
+        connect(address, &config.user_data(SERVICE_NAME), SERVICE_NAME, "ringway pipe --listen")?;
     if input.is_terminal() && !io::stdout().is_terminal() {
-        note(format_args!(
-            "warning: reading from the terminal, and writing no output; {DIRECTION}"
+        print_note(format_args!(
+            "warning: reading from the terminal, and writing no output; {DIRECTION_HINT}"
         ));
     }
-    let input_is_file = input.metadata()?.is_file();
+    let is_input_file = input.metadata()?.is_file();
     let (mut tx, mut rx) = conn.into_split();
     // Reading has its own thread, so that a dead listener is noticed while the input is silent.
-    let (report, outcome) = mpsc::channel();
+    let (result_tx, result_rx) = mpsc::channel();
     std::thread::Builder::new().spawn(move || {
-        // Each report comes before what wakes the main thread, and fails only once that has left.
+        // Each result is queued before the empty message or the abort that makes `rx.recv()` return.
+        // Queueing fails only if the main thread has returned already.
         let sent = send_all(input, &mut tx).and_then(|total| {
-            let _ = report.send(Ok(total));
+            let _ = result_tx.send(Ok(total));
             Ok(tx.send(&[])?)
         });
-        if let Err(Stop::Here(failure)) = sent {
-            let _ = report.send(Err(failure));
+        if let Err(SendFailure::Local(failure)) = sent {
+            let _ = result_tx.send(Err(failure));
             tx.abort();
         }
     })?;
     let answer = rx.recv();
-    let sent = outcome.try_iter().last().transpose()?;
+    let sent = result_rx.try_iter().last().transpose()?;
     let text = match answer?.as_deref() {
-        Some([WRITTEN, count @ ..]) if sent.is_some_and(|sent| count == sent.to_le_bytes()) => {
-            // An empty file is what the user asked to send.
-            if sent == Some(0) && !input_is_file {
-                note(format_args!("warning: nothing was sent; {DIRECTION}"));
+        Some(answer) if sent.is_some_and(|sent| answer == Confirmation::encode(sent)) => {
+            // An empty file is no mistake, but other empty input suggests that the ends are swapped.
+            if sent == Some(0) && !is_input_file {
+                print_note(format_args!("warning: nothing was sent; {DIRECTION_HINT}"));
             }
             return Ok(());
         }
@@ -91,28 +114,28 @@ fn send(address: &Address, config: Config) -> Result {
 }
 
 /// Why sending ended early.
-enum Stop {
-    Here(Failure),
-    /// The receiving half knows more.
-    Peer,
+enum SendFailure {
+    Local(Failure),
+    /// The peer has gone. The receiving half reports why.
+    PeerGone,
 }
 
-impl From<ringway::Error> for Stop {
+impl From<ringway::Error> for SendFailure {
     fn from(error: ringway::Error) -> Self {
         use ringway::ErrorKind::{Closed, PeerLost};
         if matches!(error.kind(), Closed | PeerLost) {
-            Self::Peer
+            Self::PeerGone
         } else {
-            Self::Here(error.into())
+            Self::Local(error.into())
         }
     }
 }
 
 /// Reads straight into the messages, and returns how many bytes there were.
-fn send_all(mut input: File, tx: &mut Sender) -> std::result::Result<u64, Stop> {
+fn send_all(mut input: File, tx: &mut Sender) -> std::result::Result<u64, SendFailure> {
     let mut total = 0;
     loop {
-        let mut slot = tx.reserve(CHUNK)?;
+        let mut slot = tx.reserve(READ_LEN)?;
         match input.read(&mut slot) {
             Ok(0) => return Ok(total),
             Ok(len) => {
@@ -123,7 +146,7 @@ fn send_all(mut input: File, tx: &mut Sender) -> std::result::Result<u64, Stop> 
             Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
             Err(cause) => {
                 let text = format!("cannot read standard input: {cause}");
-                return Err(Stop::Here(Failure::new(Status::Failed, text)));
+                return Err(SendFailure::Local(Failure::new(Status::Failed, text)));
             }
         }
     }
@@ -133,7 +156,7 @@ fn receive(address: &Address, config: &Config) -> Result {
     let mut output = unbuffered(io::stdout())?;
     let mut conn = accept_one(address, config)?;
     let mut total = 0u64;
-    let cause = loop {
+    let write_error = loop {
         let message = conn.recv_ref()?.ok_or_else(|| {
             Failure::new(Status::Lost, "the sender closed before the end of its input")
         })?;
@@ -143,42 +166,45 @@ fn receive(address: &Address, config: &Config) -> Result {
             Err(cause) => break Some(cause),
         }
     };
-    let Some(cause) = cause else {
+    let Some(cause) = write_error else {
         if total == 0 && has_unread_input() {
-            note(format_args!("warning: nothing came, and standard input is unread; {DIRECTION}"));
+            print_note(format_args!(
+                "warning: nothing came, and standard input is unread; {DIRECTION_HINT}"
+            ));
         }
-        conn.send(&[&[WRITTEN][..], &total.to_le_bytes()].concat())?;
+        conn.send(&Confirmation::encode(total))?;
         return Ok(conn.close()?);
     };
-    // If this does not arrive, the sender still fails, for want of a count.
+    // If this does not arrive, the sender still fails, since it gets no confirmation.
     let _ = conn.send(&[&[FAILED], cause.to_string().as_bytes()].concat());
     let _ = conn.close();
     Err(io::Error::new(cause.kind(), format!("cannot write standard output: {cause}")).into())
 }
 
-/// A device that cannot tell, such as /dev/null, counts as empty.
+/// Whether standard input has bytes waiting. A device that cannot tell, such as /dev/null, has none.
 fn has_unread_input() -> bool {
     rustix::io::ioctl_fionread(io::stdin()).is_ok_and(|bytes| bytes != 0)
 }
 
-/// The listener goes with this call, so a second sender is refused and not left waiting.
+/// Accepts one sender. The listener is closed on return, so a second is refused and not left waiting.
 fn accept_one(address: &Address, config: &Config) -> Result<Connection> {
     let listener = Listener::bind_with(address, config)?;
-    note(format_args!("listening at {}", listener.local_addr()));
+    print_note(format_args!("listening at {}", listener.local_addr()));
     loop {
         let request = next_request(&listener)?;
-        if request.user_data() != NAME {
-            turn_away(request, "this is `ringway pipe --listen`, for a pipe of its version");
+        if request.user_data() != SERVICE_NAME {
+            reject(request, "this is `ringway pipe --listen`, for a pipe of its version");
             continue;
         }
-        match request.accept_with(NAME) {
-            Err(error) if error.kind() == ringway::ErrorKind::PeerLost => note(error),
+        match request.accept_with(SERVICE_NAME) {
+            Err(error) if error.kind() == ringway::ErrorKind::PeerLost => print_note(error),
             conn => return Ok(conn?),
         }
     }
 }
 
-/// The standard streams' own buffers would cost a copy, and hold back what was said to be written.
+/// A standard stream as a plain file. Its buffer in `std` would cost a copy, and could still hold bytes
+/// that the listener has confirmed as written.
 fn unbuffered(stream: impl AsFd) -> io::Result<File> {
     Ok(stream.as_fd().try_clone_to_owned()?.into())
 }

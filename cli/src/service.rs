@@ -1,5 +1,5 @@
-//! How a command finds its counterpart: each end names its service in the handshake, so a client
-//! that reaches the wrong kind of listener is told at once.
+//! Connecting a command to its counterpart. Each end names its service in the user data of the
+//! handshake, so a client that reaches the wrong kind of listener is told at once.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -24,27 +24,28 @@ pub(crate) fn connect(
     Err(Failure::new(Status::NoConnection, format_args!("{address} is not `{command}`")))
 }
 
-/// The next request. What fails one client is noted, and does not end the wait.
+/// Waits for the next incoming request. A shortage that fails one client is printed, and the wait
+/// goes on.
 pub(crate) fn next_request(listener: &Listener) -> Result<Request> {
     loop {
         match listener.request() {
             Err(error)
                 if matches!(error.kind(), ErrorKind::ResourceLimit | ErrorKind::LockedMemory) =>
             {
-                note(error);
+                print_note(error);
             }
             request => return Ok(request?),
         }
     }
 }
 
-pub(crate) fn turn_away(request: Request, reason: &str) {
-    note(format_args!("{}: turned away: {reason}", request.peer_addr()));
-    // It fails only for a long reason, and then refuses the client all the same.
+pub(crate) fn reject(request: Request, reason: &str) {
+    print_note(format_args!("{}: turned away: {reason}", request.peer_addr()));
+    // `reject` fails only if the reason is too long, and then still refuses the client.
     let _ = request.reject(reason.as_bytes());
 }
 
-/// A line on standard error. A listener goes on serving if that is closed.
-pub(crate) fn note(text: impl Display) {
+/// Prints an escaped line on standard error. A failure is ignored, so that a listener goes on serving.
+pub(crate) fn print_note(text: impl Display) {
     let _ = io::stderr().write_all((escape(text.to_string()) + "\n").as_bytes());
 }

@@ -1,4 +1,4 @@
-//! Text for people: escaping, sizes, tables and wrapped lines. And JSON for programs.
+//! Output formatting: escaping, sizes, tables and wrapped lines for people, and JSON for programs.
 
 use std::fmt::Write as _;
 use std::io::{self, Write};
@@ -27,7 +27,7 @@ pub(crate) fn bytes(count: u64) -> String {
     format!("{} {}", value.trim_end_matches(".0"), units[unit as usize])
 }
 
-/// Rising numbers as the kernel lists cores, such as "0-3,8".
+/// Formats ascending numbers as the kernel lists cores, such as "0-3,8".
 pub(crate) fn ranges(numbers: &[usize]) -> String {
     let range = |run: &[usize]| match run {
         [first, .., last] => format!("{first}-{last}"),
@@ -56,10 +56,12 @@ pub(crate) fn table<const N: usize>(
 
 /// Breaks text into lines of about `width`. A command between backticks stays whole, to be copied.
 pub(crate) fn wrap(text: &str, width: usize) -> Vec<String> {
-    let mut in_command = false;
+    let mut is_in_command = false;
     let words = text.split(|c| {
-        in_command ^= c == '`';
-        c == ' ' && !in_command
+        if c == '`' {
+            is_in_command = !is_in_command;
+        }
+        c == ' ' && !is_in_command
     });
     let mut lines: Vec<String> = Vec::new();
     for word in words {
@@ -81,7 +83,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn nothing_that_a_terminal_would_obey_gets_through() {
+    fn control_and_invisible_characters_are_escaped() {
         assert_eq!(escape(b"\x1b[2J\r\n\x07\xff"), r"\u{1b}[2J\r\n\u{7}\xff");
         assert_eq!(escape("\u{9b}\u{202e}\u{7f}"), r"\u{9b}\u{202e}\u{7f}");
         assert_eq!(escape("it's \"Köln\""), "it's \"Köln\"");

@@ -8,7 +8,7 @@ use std::process::Stdio;
 use std::thread;
 use std::time::Duration;
 
-use common::link::*;
+use common::running::*;
 use common::*;
 use ringway::{Config, Connection, ErrorKind, Listener, Receiver, Sender};
 use rustix::process::{Pid, Signal, kill_process};
@@ -17,19 +17,25 @@ fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
 
-/// The state and the parent of a process.
-fn stat(pid: u32) -> Option<(String, u32)> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    let mut fields = stat.rsplit_once(") ")?.1.split(' ');
-    Some((fields.next()?.to_owned(), fields.next()?.parse().ok()?))
+/// Part of /proc/PID/stat.
+struct ProcessStat {
+    state: String,
+    parent: u32,
 }
 
-/// The own peer of `parent`, once it has threads for the library and for its client.
-fn own_peer(parent: &Running) -> u32 {
+fn stat(pid: u32) -> Option<ProcessStat> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    let mut fields = stat.rsplit_once(") ")?.1.split(' ');
+    Some(ProcessStat { state: fields.next()?.to_owned(), parent: fields.next()?.parse().ok()? })
+}
+
+/// The id of the peer that `parent` has started, once that has threads for the library and its client.
+fn child_peer(parent: &Running) -> u32 {
     wait_for("the peer process", || {
         let names = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.file_name());
         let mut pids = names.filter_map(|name| name.to_str()?.parse().ok());
-        let pid = pids.find(|&pid| stat(pid).is_some_and(|stat| stat.1 == parent.child.id()))?;
+        let pid =
+            pids.find(|&pid| stat(pid).is_some_and(|stat| stat.parent == parent.child.id()))?;
         (fs::read_dir(format!("/proc/{pid}/task")).ok()?.count() >= 3).then_some(pid)
     })
 }
@@ -38,12 +44,12 @@ fn own_peer(parent: &Running) -> u32 {
 fn with_no_address_it_measures_its_own_peer_and_draws_the_plot() {
     let folder = Folder::new();
     let plot = folder.path().join("plot.svg");
-    let said = text(&succeed(&format!("bench -d 10ms --plot {}", plot.display())).stdout);
+    let printed = text(&succeed(&format!("bench -d 10ms --plot {}", plot.display())).stdout);
     for words in ["shared memory", "P99.9", "1 MiB", "msg/s", "B/s", "DOORBELLS", "of rings"] {
-        assert!(said.contains(words), "no {words:?} in {said}");
+        assert!(printed.contains(words), "no {words:?} in {printed}");
     }
     let two_cores = thread::available_parallelism().unwrap().get() > 1;
-    assert_eq!(said.contains("times a bare slot ring"), two_cores, "{said}");
+    assert_eq!(printed.contains("times a bare slot ring"), two_cores, "{printed}");
     let svg = fs::read_to_string(plot).unwrap();
     assert_eq!(svg.matches("<polyline").count(), 4, "{svg}");
     assert!(svg.ends_with("</svg>\n") && !svg.contains("NaN"), "{svg}");
@@ -91,7 +97,7 @@ fn only_the_send_path_copies() {
 fn a_stall_in_a_paced_run_counts_against_every_message_that_it_held_up() {
     let mut command = command("bench -s 64 -d 1s --rate 1000 --json");
     let mut bench = Running::start(command.stdout(Stdio::piped()));
-    let peer = own_peer(&bench);
+    let peer = child_peer(&bench);
     // The peer is stopped for 300 ms at a time, so one trip in many hundreds meets a stall itself.
     let report = thread::scope(|scope| {
         let out = bench.child.stdout.take().unwrap();
@@ -110,12 +116,14 @@ fn a_stall_in_a_paced_run_counts_against_every_message_that_it_held_up() {
 }
 
 #[test]
-fn the_own_peer_dies_with_its_parent_and_nothing_is_said() {
+fn the_child_peer_dies_with_its_parent_and_prints_nothing() {
     for end in [Signal::KILL, Signal::INT] {
         let bench = Running::start(&mut interruptible(&["bench", "-d", "1h", "--wait", "sleep"]));
-        let peer = own_peer(&bench);
+        let peer = child_peer(&bench);
         signal(bench.child.id(), end);
-        wait_for("the peer to die", || stat(peer).is_none_or(|stat| stat.0 == "Z").then_some(()));
+        wait_for("the peer to die", || {
+            stat(peer).is_none_or(|stat| stat.state == "Z").then_some(())
+        });
         assert_eq!(bench.end(), (None, "".into()));
     }
 }
@@ -123,18 +131,25 @@ fn the_own_peer_dies_with_its_parent_and_nothing_is_said() {
 #[test]
 fn a_killed_peer_ends_the_run_with_status_5() {
     let bench = Running::start(&mut command("bench -d 1h --wait sleep"));
-    signal(own_peer(&bench), Signal::KILL);
+    signal(child_peer(&bench), Signal::KILL);
     assert_eq!(bench.end().0, Some(5));
 }
 
-/// Stands between one client and `server`, and flips a bit in the second 64-byte message that goes
-/// one way.
-fn start_damaging_relay(server: String, towards_server: bool) -> String {
-    fn relay(mut rx: Receiver, mut tx: Sender, damage: bool) -> ringway::Result<()> {
+/// The way that a message travels.
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    ToServer,
+    ToClient,
+}
+
+/// Starts a relay between one client and `server`, and returns its address. It flips a bit in the second
+/// 64-byte message that travels in the direction `damaged`.
+fn start_damaging_relay(server: String, damaged: Direction) -> String {
+    fn relay(mut rx: Receiver, mut tx: Sender, is_damaging: bool) -> ringway::Result<()> {
         let mut seen = 0;
         while let Some(mut message) = rx.recv()?.map(|message| message.to_vec()) {
             seen += usize::from(message.len() == 64);
-            if damage && message.len() == 64 && seen == 2 {
+            if is_damaging && message.len() == 64 && seen == 2 {
                 message[37] ^= 4;
             }
             tx.send(&message)?;
@@ -149,8 +164,8 @@ fn start_damaging_relay(server: String, towards_server: bool) -> String {
         let server = Connection::connect_with(server, &config)?;
         let (client_tx, client_rx) = request.accept_with(&server.info().peer_data)?.into_split();
         let (server_tx, server_rx) = server.into_split();
-        thread::spawn(move || relay(client_rx, server_tx, towards_server));
-        relay(server_rx, client_tx, !towards_server)
+        thread::spawn(move || relay(client_rx, server_tx, damaged == Direction::ToServer));
+        relay(server_rx, client_tx, damaged == Direction::ToClient)
     });
     address
 }
@@ -158,21 +173,21 @@ fn start_damaging_relay(server: String, towards_server: bool) -> String {
 #[test]
 fn one_flipped_bit_in_either_direction_ends_with_status_5() {
     let (_listener, server) = Running::listen("bench", "shm://", Stdio::null());
-    for (line, towards_server) in [
-        ("bench -s 64 -d 10ms --only stream", true),
-        ("bench -s 64 -d 10ms --only round-trip", true),
-        ("bench -s 64 -d 10ms --only round-trip", false),
-        ("bench -s 64 -d 10ms --rate 1000", false),
-        ("ping -i 1ms", true),
-        ("ping -i 1ms", false),
+    for (line, damaged) in [
+        ("bench -s 64 -d 10ms --only stream", Direction::ToServer),
+        ("bench -s 64 -d 10ms --only round-trip", Direction::ToServer),
+        ("bench -s 64 -d 10ms --only round-trip", Direction::ToClient),
+        ("bench -s 64 -d 10ms --rate 1000", Direction::ToClient),
+        ("ping -i 1ms", Direction::ToServer),
+        ("ping -i 1ms", Direction::ToClient),
     ] {
-        let relay = start_damaging_relay(server.clone(), towards_server);
+        let relay = start_damaging_relay(server.clone(), damaged);
         fail(&format!("{line} {relay}"), 5, "data mismatch");
     }
 }
 
 #[test]
-fn a_listener_outlives_strangers_and_clients_that_stall_or_die() {
+fn a_listener_outlives_foreign_clients_and_those_that_stall_or_die() {
     let (mut listener, address) = Running::listen("bench", "tcp://127.0.0.1:0", Stdio::null());
     assert_eq!(Connection::connect(&address).unwrap_err().kind(), ErrorKind::Rejected);
     assert!(listener.line().contains("turned away"));
@@ -197,8 +212,8 @@ fn the_wrong_kind_of_listener_gives_status_4_and_its_text_is_escaped() {
     let address = listener.local_addr();
     let server = thread::spawn(move || {
         listener.request().unwrap().reject(b"go\x1b[2Jaway").unwrap();
-        let _held =
-            (listener.accept().unwrap(), listener.request().unwrap().accept_with(b"bench 1"));
+        let _without_service_name = listener.accept().unwrap();
+        let _silent = listener.request().unwrap().accept_with(b"bench 1");
         listener.request().unwrap().reject(b"").unwrap();
     });
     let output = command(&format!("bench {address}")).output().unwrap();

@@ -57,7 +57,7 @@ fn completions_and_man_pages_cover_every_command() {
 }
 
 #[test]
-fn a_closed_pipe_ends_quietly_and_keeps_the_verdict() {
+fn a_closed_pipe_ends_quietly_and_keeps_the_exit_status() {
     for (args, status) in [
         (&["doctor"][..], 0),
         (&["doctor", "--json"], 0),
@@ -87,12 +87,15 @@ fn without_the_libraries_the_doctor_names_the_packages_and_what_still_works() {
 
     let machine = run(&["doctor", "--json"]);
     assert!(machine.status.success());
-    assert_says(&finding(&json(&machine), "warn", "libraries")["fix"], "apt install libibverbs1");
-    assert_says(&json(&machine)["verdict"], "Ready here: shm://, tcp://.");
+    assert_contains(
+        &finding(&json(&machine), "warn", "libraries")["fix"],
+        "apt install libibverbs1",
+    );
+    assert_contains(&json(&machine)["verdict"], "Ready here: shm://, tcp://.");
 
     let address = run(&["doctor", "--json", "rdma://127.0.0.1:1"]);
     assert_eq!(address.status.code(), Some(3));
-    assert_says(&finding(&json(&address), "fail", "libraries")["text"], "libibverbs.so.1");
+    assert_contains(&finding(&json(&address), "fail", "libraries")["text"], "libibverbs.so.1");
 
     assert_eq!(json(&run(&["devices", "--json"]))["devices"], serde_json::json!([]));
     assert!(text(&run(&["devices", "-v"]).stderr).contains("DEBUG"));
@@ -103,8 +106,8 @@ fn without_the_libraries_the_doctor_names_the_packages_and_what_still_works() {
 fn with_too_few_descriptors_the_doctor_calls_nothing_ready() {
     let script = ["-c", "ulimit -n 12; exec \"$0\" doctor --json", env!("CARGO_BIN_EXE_ringway")];
     let report = json(&Command::new("sh").args(script).output().unwrap());
-    assert_says(&finding(&report, "warn", "descriptors")["fix"], "LimitNOFILE");
-    assert_says(&report["verdict"], "Nothing is ready");
+    assert_contains(&finding(&report, "warn", "descriptors")["fix"], "LimitNOFILE");
+    assert_contains(&report["verdict"], "Nothing is ready");
 }
 
 #[test]
@@ -133,7 +136,7 @@ fn a_socket_path_that_cannot_work_fails() {
         let address = format!("shm://{}/{path}", folder.path().display());
         let output = ringway(&["doctor", "--json", &address]).output().unwrap();
         assert_eq!(output.status.code(), Some(3));
-        assert_says(&finding(&json(&output), "fail", "socket file")["text"], words);
+        assert_contains(&finding(&json(&output), "fail", "socket file")["text"], words);
     }
 }
 
@@ -148,11 +151,11 @@ fn a_limit_on_file_size_warns_about_shared_memory_and_a_tiny_one_fails() {
         let output = doctor(limit, "shm://");
         assert_eq!(output.status.code(), Some(status));
         let report = json(&output);
-        assert_says(&finding(&report, level, "file size")["text"], shown);
-        assert_says(&finding(&report, level, "file size")["fix"], "ulimit -f");
+        assert_contains(&finding(&report, level, "file size")["text"], shown);
+        assert_contains(&finding(&report, level, "file size")["fix"], "ulimit -f");
     }
     assert!(doctor(128, "tcp://127.0.0.1:0").status.success());
-    assert_says(&json(&doctor(128, ""))["verdict"], "fixes above: shm://");
+    assert_contains(&json(&doctor(128, ""))["verdict"], "fixes above: shm://");
 }
 
 #[test]
@@ -161,6 +164,6 @@ fn a_low_descriptor_limit_warns_and_a_tiny_one_fails() {
         let script = format!("ulimit -Sn {limit}; exec \"$0\" doctor --json shm://");
         let output = Command::new("sh").args(["-ec", &script, BINARY]).output().unwrap();
         assert_eq!(output.status.code(), Some(status));
-        assert_says(&finding(&json(&output), level, "descriptors")["text"], &limit.to_string());
+        assert_contains(&finding(&json(&output), level, "descriptors")["text"], &limit.to_string());
     }
 }

@@ -1,4 +1,4 @@
-//! `ringway devices` against two other witnesses: `ibv_devinfo` and sysfs.
+//! Compares the output of `ringway devices` with two independent sources: `ibv_devinfo` and sysfs.
 
 mod common;
 
@@ -92,14 +92,19 @@ fn names_rates_and_gids_agree_with_sysfs() {
             let slots = (0..).map_while(|index| Some((index, read(&format!("gids/{index}"))?)));
             let expected = slots.filter_map(|(index, value)| {
                 let value: Ipv6Addr = value.parse().unwrap();
-                let kind = read(&format!("gid_attrs/types/{index}")).filter(|_| value.to_bits() as u64 != 0)?;
+                if value.to_bits() as u64 == 0 {
+                    // An unused slot of the GID table.
+                    return None;
+                }
+                let kind = read(&format!("gid_attrs/types/{index}"))?;
                 let network = match (&*kind, value.to_ipv4_mapped()) {
                     _ if port["link_layer"] == "infiniband" => "infiniband",
                     ("RoCE v2", Some(_)) => "roce-v2-ipv4",
                     ("RoCE v2", None) => "roce-v2-ipv6",
                     _ => "roce-v1",
                 };
-                let (address, interface) = (value.to_canonical(), read(&format!("gid_attrs/ndevs/{index}")));
+                let address = value.to_canonical();
+                let interface = read(&format!("gid_attrs/ndevs/{index}"));
                 Some(json!({ "index": index, "address": address, "network": network, "interface": interface }))
             });
             assert_eq!(port["gids"], Value::from_iter(expected));

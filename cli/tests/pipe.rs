@@ -5,10 +5,10 @@ mod common;
 use std::fs::File;
 use std::process::Stdio;
 
-use common::link::*;
+use common::running::*;
 use common::*;
 
-const HOST: [&str; 2] = ["shm://", "tcp://127.0.0.1:0"];
+const SOCKET_ADDRESSES: [&str; 2] = ["shm://", "tcp://127.0.0.1:0"];
 
 fn send(address: &str, input: &str) -> (Option<i32>, String) {
     Running::start(ringway(&["pipe", address]).stdin(File::open(input).unwrap())).end()
@@ -16,7 +16,7 @@ fn send(address: &str, input: &str) -> (Option<i32>, String) {
 
 #[test]
 fn a_file_of_any_length_arrives_with_its_checksum() {
-    for address in HOST {
+    for address in SOCKET_ADDRESSES {
         for len in [0, 1, (20 << 20) + 3] {
             pipe_a_file(address, "", len);
         }
@@ -25,7 +25,9 @@ fn a_file_of_any_length_arrives_with_its_checksum() {
 
 #[test]
 fn a_crash_of_either_end_is_status_5_at_the_other() {
-    HOST.into_iter().for_each(crash_each_end_of_a_pipe);
+    for address in SOCKET_ADDRESSES {
+        crash_each_end_of_a_pipe(address);
+    }
 }
 
 #[test]
@@ -39,13 +41,13 @@ fn on_rdma_a_file_arrives_in_both_modes_and_a_crash_is_noticed() {
 
 #[test]
 fn a_listener_that_cannot_write_fails_the_sender_with_the_reason() {
-    for address in HOST {
+    for address in SOCKET_ADDRESSES {
         // One input ends before the listener fails, and one never does.
         for input in ["Cargo.toml", "/dev/zero"] {
             let full = File::options().write(true).open("/dev/full").unwrap();
             let (listener, address) = Running::listen("pipe", address, full);
-            let (status, said) = send(&address, input);
-            assert!(status == Some(5) && said.contains("No space left"), "{status:?} {said}");
+            let (status, stderr) = send(&address, input);
+            assert!(status == Some(5) && stderr.contains("No space left"), "{status:?} {stderr}");
             assert_eq!(listener.end().0, Some(1));
         }
     }
@@ -61,10 +63,10 @@ fn a_closed_output_ends_the_listener_quietly_and_fails_the_sender() {
 
 #[test]
 fn an_input_that_cannot_be_read_fails_both_ends() {
-    for address in HOST {
+    for address in SOCKET_ADDRESSES {
         let (listener, address) = Running::listen("pipe", address, Stdio::null());
-        let (status, said) = send(&address, "/");
-        assert!(status == Some(1) && said.contains("standard input"), "{status:?} {said}");
+        let (status, stderr) = send(&address, "/");
+        assert!(status == Some(1) && stderr.contains("standard input"), "{status:?} {stderr}");
         assert_eq!(listener.end().0, Some(5));
     }
 }
@@ -74,8 +76,8 @@ fn both_ends_warn_if_the_input_was_given_to_the_listener() {
     let mut listener = ringway(&["pipe", "--listen", "shm://"]);
     let mut listener = Running::start(listener.stdin(File::open("Cargo.toml").unwrap()));
     let address = listener.line().replace("listening at ", "");
-    for (status, said) in [send(address.trim(), "/dev/null"), listener.end()] {
-        assert!(status == Some(0) && said.contains("warning: nothing"), "{status:?} {said}");
+    for (status, stderr) in [send(address.trim(), "/dev/null"), listener.end()] {
+        assert!(status == Some(0) && stderr.contains("warning: nothing"), "{status:?} {stderr}");
     }
 }
 
@@ -85,12 +87,12 @@ fn a_sender_warns_at_once_if_it_reads_a_terminal_and_its_output_is_redirected() 
     let terminal = File::open("/dev/ptmx").unwrap();
     let mut sender = ringway(&["pipe", &address]);
     let mut sender = Running::start(sender.stdin(terminal).stdout(Stdio::piped()));
-    let said = sender.line();
-    assert!(said.contains("warning: reading from the terminal"), "{said}");
+    let stderr = sender.line();
+    assert!(stderr.contains("warning: reading from the terminal"), "{stderr}");
 }
 
 #[test]
-fn a_listener_turns_other_clients_away_and_goes_on_waiting() {
+fn a_listener_rejects_other_clients_and_goes_on_waiting() {
     let (listener, address) = Running::listen("pipe", "shm://", Stdio::null());
     fail(&format!("ping {address}"), 4, "ringway pipe --listen");
     assert_eq!(send(&address, "Cargo.toml").0, Some(0));

@@ -1,40 +1,39 @@
 //! The client's measurements. Each is bounded by time, so a slow link only gives fewer samples.
 //!
-//! Timing stays out of a round trip's way: the clock is read while the message travels, samples go
-//! into memory that is already mapped, and they reach the histogram when the round is over.
+//! Timing must not slow a round trip. So the clock is read while the message travels, samples go into
+//! memory that is already mapped, and they are added to the histogram after the round.
 
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
 use ringway::Connection;
 
-use super::links::Links;
-use super::payload::{BATCH, Writer, is_intact};
+use super::conns::ConnSet;
+use super::payload::{BATCH, MessageWriter};
 use super::progress::Progress;
-use super::protocol::{Order, Tally, Task, left, reply_to, wrong_reply};
+use super::protocol::{Counters, PeerTask, RoundSpec, recv_reply, round_trip};
 use crate::exit::Result;
 
-/// One round of round trips. The progress bar is drawn between two.
+/// The longest round of round trips. The progress bar is drawn only between rounds.
 const ROUND: Duration = Duration::from_millis(50);
-/// Room for a round of 200 ns trips. A round that fills it ends early.
-const SAMPLES: usize = 1 << 18;
-/// A sleep can overrun by this much, so pacing spins through the last of each pause.
+/// Enough samples for a whole round at 200 ns a round trip. A round that fills them ends early.
+const MAX_SAMPLES: usize = 1 << 18;
+/// A sleep can overrun by this much, so pacing spins through the end of each pause.
 const SLEEP_SLACK: Duration = Duration::from_micros(500);
 
-pub(crate) struct Client {
-    pub(crate) links: Links,
+pub(crate) struct BenchClient {
+    pub(crate) conns: ConnSet,
     pub(crate) progress: Progress,
 }
 
 /// One row of a table.
 pub(crate) struct Row {
-    pub(crate) order: Order,
+    pub(crate) spec: RoundSpec,
     /// Round trips, or messages of a stream.
     pub(crate) count: u64,
     pub(crate) elapsed: Duration,
-    /// Both ends together.
-    pub(crate) tally: Tally,
+    /// The counters of both ends together.
+    pub(crate) counters: Counters,
     /// Nanoseconds. Empty for a stream.
     pub(crate) times: Histogram<u64>,
     /// Paced round trips that were due, but not started when the time was up.
@@ -42,9 +41,16 @@ pub(crate) struct Row {
 }
 
 impl Row {
-    pub(crate) fn new(order: Order) -> Self {
+    pub(crate) fn new(spec: RoundSpec) -> Self {
         let times = Histogram::new(3).expect("3 digits are in range");
-        Self { order, count: 0, elapsed: Duration::ZERO, tally: Tally::default(), times, unsent: 0 }
+        Self {
+            spec,
+            count: 0,
+            elapsed: Duration::ZERO,
+            counters: Counters::default(),
+            times,
+            unsent: 0,
+        }
     }
 
     pub(crate) fn record(&mut self, time: Duration, count: u64) {
@@ -52,83 +58,91 @@ impl Row {
     }
 }
 
-/// One round trip, with the reply checked.
-#[inline(always)]
-pub(crate) fn trip(conn: &mut Connection, writer: &mut Writer, number: u64) -> Result {
-    writer.send(conn, number)?;
-    await_reply(conn, writer.len, number)
-}
-
-#[inline(always)]
-fn await_reply(conn: &mut Connection, len: usize, number: u64) -> Result {
-    let reply = conn.recv_ref()?.ok_or_else(left)?;
-    if is_intact(&reply, len, reply_to(number)) { Ok(()) } else { Err(wrong_reply(number)) }
-}
-
-impl Client {
-    /// Frames a round. `body` returns how many messages it has sent, which the peer must confirm.
+impl BenchClient {
+    /// Runs one round of the protocol around `body`. That returns how many messages it has sent, which
+    /// the peer must confirm. Returns the counters of both ends together.
     pub(crate) fn round(
         &mut self,
-        order: Order,
+        spec: RoundSpec,
         body: impl FnOnce(&mut Self) -> Result<u64>,
-    ) -> Result<Tally> {
-        order.send(self.links.get(0))?;
-        let before = self.links.counters();
+    ) -> Result<Counters> {
+        spec.send(self.conns.get(0))?;
+        let before = self.conns.library_counters();
         let sent = body(self)?;
-        let mut tally = self.links.counters().since(before);
-        for n in 0..self.links.len() {
-            self.links.get(n).send(&[])?;
+        let mut counters = self.conns.library_counters().since(before);
+        for n in 0..self.conns.len() {
+            self.conns.get(n).send(&[])?;
         }
-        tally += Tally::confirm(self.links.get(0), sent)?;
-        if order.task == Task::Echo {
-            tally.received += sent;
+        counters += Counters::confirm(self.conns.get(0), sent)?;
+        if spec.task == PeerTask::Echo {
+            counters.received += sent;
         }
-        Ok(tally)
+        Ok(counters)
     }
 
-    /// Round trips back to back: one at a time on each connection.
-    pub(crate) fn round_trips(&mut self, order: Order, duration: Duration) -> Result<Row> {
-        let (mut row, mut writer) = (Row::new(order), Writer::new(order.len, order.path));
+    /// Measures round trips back to back: one at a time on each connection. The first round only warms up.
+    pub(crate) fn measure_round_trips(
+        &mut self,
+        spec: RoundSpec,
+        duration: Duration,
+    ) -> Result<Row> {
+        let mut row = Row::new(spec);
+        let mut writer = MessageWriter::new(spec.len, spec.path);
         // Not zeros, which the kernel would map only when they are first written.
-        let mut samples = vec![Duration::MAX; SAMPLES];
-        let mut warm = false;
+        let mut samples = vec![Duration::MAX; MAX_SAMPLES];
+        let mut is_warm = false;
         while row.elapsed < duration {
-            let time = if warm { duration - row.elapsed } else { duration / 8 }.min(ROUND);
+            let time = if is_warm { duration - row.elapsed } else { duration / 8 }.min(ROUND);
             let mut elapsed = Duration::ZERO;
             samples.clear();
-            let tally = self.round(order, |client| {
-                let untimed;
-                (elapsed, untimed) = match &mut client.links {
-                    Links::One(conn) => (time_trips(conn, &mut writer, time, &mut samples)?, 2),
-                    Links::Many(many) => {
-                        (many.time_trips(&mut writer, time, &mut samples)?, client.links.len())
+            let counters = self.round(spec, |client| {
+                let untimed = match &mut client.conns {
+                    ConnSet::Single(conn) => {
+                        elapsed = time_round_trips(conn, &mut writer, time, &mut samples)?;
+                        2
+                    }
+                    ConnSet::Polled(polled) => {
+                        elapsed = polled.time_round_trips(&mut writer, time, &mut samples)?;
+                        client.conns.len()
                     }
                 };
                 Ok((samples.len() + untimed) as u64)
             })?;
-            if std::mem::replace(&mut warm, true) {
-                samples.iter().for_each(|&time| row.record(time, 1));
+            if is_warm {
+                for &sample in &samples {
+                    row.record(sample, 1);
+                }
                 row.count += samples.len() as u64;
                 row.elapsed += elapsed;
-                row.tally += tally;
+                row.counters += counters;
             }
+            is_warm = true;
             self.progress.show(row.elapsed);
         }
         Ok(row)
     }
 
-    /// Round trips on a schedule, on each connection in turn. Each is timed from when it was due, so
-    /// a stall counts against every message that it holds up.
-    pub(crate) fn paced(&mut self, order: Order, duration: Duration, rate: u32) -> Result<Row> {
-        let (mut row, mut writer) = (Row::new(order), Writer::new(order.len, order.path));
-        let due = |n: u64| Duration::from_secs(n / u64::from(rate)) + fraction(n, rate);
+    /// Measures round trips at `rate` a second, on each connection in turn. Each is timed from when it
+    /// was due, so a stall counts against every message that it holds up.
+    pub(crate) fn measure_paced(
+        &mut self,
+        spec: RoundSpec,
+        duration: Duration,
+        rate: u32,
+    ) -> Result<Row> {
+        let mut row = Row::new(spec);
+        let mut writer = MessageWriter::new(spec.len, spec.path);
         let planned = (duration.as_nanos() * u128::from(rate)).div_ceil(1_000_000_000) as u64;
-        row.tally = self.round(order, |client| {
-            let width = client.links.len() as u64;
-            (0..width as usize).try_for_each(|n| trip(client.links.get(n), &mut writer, 0))?;
-            let (start, mut now) = (Instant::now(), Duration::ZERO);
+        row.counters = self.round(spec, |client| {
+            let conn_count = client.conns.len() as u64;
+            // One untimed round trip on each connection.
+            for n in 0..client.conns.len() {
+                round_trip(client.conns.get(n), &mut writer, 0)?;
+            }
+            let start = Instant::now();
+            let mut now = Duration::ZERO;
             while row.count < planned && now < duration {
-                let due = due(row.count);
+                let due = due_time(row.count, rate);
                 while now < due {
                     if due - now > 2 * SLEEP_SLACK {
                         client.progress.show(now);
@@ -136,61 +150,75 @@ impl Client {
                     }
                     now = start.elapsed();
                 }
-                let conn = client.links.get((row.count % width) as usize);
-                trip(conn, &mut writer, 1 + row.count / width)?;
+                let conn = client.conns.get((row.count % conn_count) as usize);
+                round_trip(conn, &mut writer, 1 + row.count / conn_count)?;
                 now = start.elapsed();
                 row.record(now - due, 1);
                 row.count += 1;
             }
             row.elapsed = now.max(duration);
-            Ok(row.count + width)
+            Ok(row.count + conn_count)
         })?;
-        // Those that never went count with their wait so far, in at most a thousand groups.
+        // Messages that were never sent count with their wait so far, in at most a thousand groups.
         row.unsent = planned - row.count;
         let group = row.unsent.div_ceil(1000).max(1);
         for n in (row.count..planned).step_by(group as usize) {
-            row.record(row.elapsed - due(n), group.min(planned - n));
+            row.record(row.elapsed - due_time(n, rate), group.min(planned - n));
         }
         Ok(row)
     }
 
-    /// Messages one way. The time runs until the peer has checked them all.
+    /// Measures a one-way stream. A round's time runs until the peer has checked all its messages.
     ///
-    /// A slow link takes megabytes at once and needs seconds to deliver them. So untimed rounds grow
+    /// A slow link accepts megabytes at once and needs seconds to deliver them. So untimed rounds grow
     /// until they show the rate, and no round sends much more than fits in the time that is left.
-    pub(crate) fn stream(&mut self, order: Order, duration: Duration) -> Result<Row> {
-        let (mut row, mut writer) = (Row::new(order), Writer::new(order.len, order.path));
-        let (mut most, mut warm) = (1, false);
+    pub(crate) fn measure_stream(&mut self, spec: RoundSpec, duration: Duration) -> Result<Row> {
+        let mut row = Row::new(spec);
+        let mut writer = MessageWriter::new(spec.len, spec.path);
+        let mut quota = 1;
+        let mut is_warm = false;
         while row.elapsed < duration.mul_f64(0.9) {
             let start = Instant::now();
-            let tally =
-                self.round(order, |client| client.flood(&mut writer, most, row.elapsed..duration))?;
+            let counters = self.round(spec, |client| {
+                client.send_bursts(&mut writer, quota, row.elapsed, duration)
+            })?;
             let elapsed = start.elapsed();
-            if warm {
-                row.count += tally.received;
+            if is_warm {
+                row.count += counters.received;
                 row.elapsed += elapsed;
-                row.tally += tally;
+                row.counters += counters;
+            } else {
+                is_warm = elapsed >= (duration / 8).min(ROUND);
             }
-            warm |= elapsed >= (duration / 8).min(ROUND);
-            let left = duration.saturating_sub(row.elapsed);
-            let growth = if warm { 1.25 * left.div_duration_f64(elapsed) } else { 4.0 };
-            most = (tally.received as f64 * growth).ceil() as u64;
+            let time_left = duration.saturating_sub(row.elapsed);
+            let growth = if is_warm { 1.25 * time_left.div_duration_f64(elapsed) } else { 4.0 };
+            quota = (counters.received as f64 * growth).ceil() as u64;
         }
         Ok(row)
     }
 
-    /// Sends about `most` messages, on each connection in turn, or fewer if `time` runs out.
-    fn flood(&mut self, writer: &mut Writer, most: u64, time: Range<Duration>) -> Result<u64> {
-        // Of small messages at least a whole batch, and at most enough that the clock costs nothing.
-        let fitting = |bytes: usize, most| ((bytes / writer.len) as u64).clamp(1, most);
-        let burst = most.clamp(fitting(32 << 10, BATCH), fitting(512 << 10, 8 * BATCH));
-        let (start, width, mut bursts) = (Instant::now(), self.links.len() as u64, 0);
+    /// Sends about `quota` messages in bursts, on each connection in turn, and returns how many. It
+    /// stops early when the row's `duration` is over, of which `elapsed` has passed already.
+    fn send_bursts(
+        &mut self,
+        writer: &mut MessageWriter,
+        quota: u64,
+        elapsed: Duration,
+        duration: Duration,
+    ) -> Result<u64> {
+        // A burst of small messages is at least a whole batch. The longest burst is enough to hide the
+        // cost of reading the clock.
+        let messages_in = |bytes: usize, max| ((bytes / writer.len) as u64).clamp(1, max);
+        let burst = quota.clamp(messages_in(32 << 10, BATCH), messages_in(512 << 10, 8 * BATCH));
+        let start = Instant::now();
+        let conn_count = self.conns.len() as u64;
+        let mut bursts = 0;
         loop {
-            let conn = self.links.get((bursts % width) as usize);
-            writer.send_many(conn, bursts / width * burst, burst)?;
+            let conn = self.conns.get((bursts % conn_count) as usize);
+            writer.send_many(conn, bursts / conn_count * burst, burst)?;
             bursts += 1;
-            let now = time.start + start.elapsed();
-            if bursts * burst >= most || now >= time.end {
+            let now = elapsed + start.elapsed();
+            if bursts * burst >= quota || now >= duration {
                 return Ok(bursts * burst);
             }
             self.progress.show(now);
@@ -198,34 +226,41 @@ impl Client {
     }
 }
 
-/// The part of `n / rate` seconds after the point.
-fn fraction(n: u64, rate: u32) -> Duration {
-    Duration::from_secs(n % u64::from(rate)) / rate
+/// When message `n` is due at `rate` a second: `n / rate` seconds.
+fn due_time(n: u64, rate: u32) -> Duration {
+    let whole = Duration::from_secs(n / u64::from(rate));
+    let fraction = Duration::from_secs(n % u64::from(rate)) / rate;
+    whole + fraction
 }
 
-/// A sample runs from just after one send to just after the next, so it is one whole trip, and the
-/// clock is read while this end would only wait. Read between a reply and the next send, it would
-/// add its own time, and upset the timing of the cache lines by several times as much.
+/// Makes round trips on one connection, for `time` or until `samples` is at its capacity. Returns the
+/// sum of the samples.
 ///
-/// Two trips give no sample: the first, which wakes the peer after the pause, and the last.
-fn time_trips(
+/// A sample runs from just after one send to just after the next. So it is one whole round trip, and
+/// the clock is read while this end would only be waiting. Reading it between a reply and the next send
+/// would add the clock's own time, and disturb the timing of the cache lines by several times as much.
+///
+/// Two round trips give no sample: the first, which wakes the peer after the pause, and the last.
+fn time_round_trips(
     conn: &mut Connection,
-    writer: &mut Writer,
+    writer: &mut MessageWriter,
     time: Duration,
     samples: &mut Vec<Duration>,
 ) -> Result<Duration> {
-    trip(conn, writer, 0)?;
-    writer.send(conn, 1)?;
+    round_trip(conn, writer, 0)?;
+    let mut number = 1;
+    writer.send(conn, number)?;
     let start = Instant::now();
-    let (mut last, end, mut number) = (start, start + time, 1);
+    let end = start + time;
+    let mut last = start;
     while last < end && samples.len() < samples.capacity() {
-        await_reply(conn, writer.len, number)?;
+        recv_reply(conn, writer.len, number)?;
         number += 1;
         writer.send(conn, number)?;
         let now = Instant::now();
         samples.push(now - last);
         last = now;
     }
-    await_reply(conn, writer.len, number)?;
+    recv_reply(conn, writer.len, number)?;
     Ok(last - start)
 }

@@ -1,8 +1,7 @@
 //! `ringway bench`: measures a link against a peer process, and checks every byte on the way.
 
 mod compare;
-mod floor;
-mod links;
+mod conns;
 mod measure;
 pub(crate) mod options;
 pub(crate) mod payload;
@@ -17,17 +16,17 @@ use std::fs::{self, File};
 use std::io;
 
 use ringway::{Address, Backend, Connection};
+use ringway_cli::floor::Floor;
 
-use self::floor::Floor;
-use self::links::Links;
-use self::measure::Client;
+use self::conns::ConnSet;
+use self::measure::BenchClient;
 pub(crate) use self::options::Args;
 use self::options::Table;
-use self::payload::Path;
-use self::process::OwnPeer;
+use self::payload::SendPath;
+use self::process::ChildPeer;
 use self::progress::Progress;
-use self::protocol::{Hello, Order, Task};
-use self::report::Report;
+use self::protocol::{Hello, PeerTask, RoundSpec};
+use self::report::BenchReport;
 use crate::exit::{Failure, Result, Status};
 use crate::text::{bytes, print_json};
 
@@ -36,47 +35,53 @@ pub(crate) fn run(args: &Args) -> Result {
         return serve::run(address, args);
     }
     let is_local = args.address.is_none();
-    let address = args.address.clone().or(args.local.clone());
-    let mut address = address.map_or_else(|| "shm://".parse(), Ok)?;
+    let mut address = match args.address.as_ref().or(args.local.as_ref()) {
+        Some(address) => address.clone(),
+        None => "shm://".parse()?,
+    };
     process::check_cores(&args.cores, if is_local { 2 } else { 1 })?;
     let hello = Hello::new(args.connections, args.wait, args.ring_size);
     let config = args.mode.apply(hello.config(), &address)?;
-    // A bad path is found before the run, and an old plot outlasts a run that fails.
+    // Opening the plot now finds a bad path before the run. Appending keeps an old plot if the run fails.
     let open = |path: &_| File::options().append(true).create(true).open(path).map(drop);
-    with_plot(args, open)?;
+    with_plot_path(args, open)?;
 
     let wants_floor = is_local && can_compare(args, &address);
     let mut floor = wants_floor.then(|| Floor::create(compare::LEN)).transpose()?;
+    // Dropping this, on return, kills the peer.
     let _peer;
     if is_local {
-        (_peer, address) = OwnPeer::start(&address, args.cores.get(1).copied(), floor.as_ref())?;
+        (_peer, address) = ChildPeer::start(&address, args.cores.get(1).copied(), floor.as_ref())?;
     }
     let conns = (0..args.connections).map(|_| hello.connect(&address, config.clone()));
     let conns = conns.collect::<Result<_>>()?;
     process::pin(args.cores.first().copied())?;
     let report = measure_all(args, conns, floor.as_mut())?;
 
-    // First, so that a closed standard output does not cost the plot.
-    let plotted = with_plot(args, |path| fs::write(path, plot::svg(&report)));
+    // The plot is written first, so that it is not lost if standard output is closed.
+    let plotted = with_plot_path(args, |path| fs::write(path, plot::svg(&report)));
     let printed =
         if args.json { print_json(&report.json()) } else { report.write(&mut io::stdout()) };
     plotted.and(printed.map_err(Failure::from))
 }
 
-fn with_plot(args: &Args, write: impl FnOnce(&std::path::Path) -> io::Result<()>) -> Result {
+/// Calls `write` with the path of `--plot`, if that was given.
+fn with_plot_path(args: &Args, write: impl FnOnce(&std::path::Path) -> io::Result<()>) -> Result {
     let Some(path) = &args.plot else { return Ok(()) };
     write(path).map_err(|cause| {
         Failure::new(Status::Failed, format_args!("cannot write {}: {cause}", path.display()))
     })
 }
 
-/// Whether the run has a row like the bare slot ring's, and a core for each of its spinning ends.
+/// Whether the run measures a round trip that is comparable with the bare slot ring's, and has a core
+/// for each of that ring's two spinning ends.
 fn can_compare(args: &Args, address: &Address) -> bool {
     address.backend() == Backend::Shm
         && args.sizes.contains(&compare::LEN)
-        && (args.connections, args.rate) == (1, None)
+        && args.connections == 1
+        && args.rate.is_none()
         && args.only != Some(Table::Stream)
-        && matches!(args.path, None | Some(Path::Reserve))
+        && matches!(args.path, None | Some(SendPath::Reserve))
         && !matches!(args.cores[..], [own, peer] if own == peer)
         && std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1)
 }
@@ -85,40 +90,45 @@ fn measure_all<'a>(
     args: &'a Args,
     conns: Vec<Connection>,
     floor: Option<&mut Floor>,
-) -> Result<Report<'a>> {
-    let sizes = |wanted| if wanted { &args.sizes[..] } else { &[] };
+) -> Result<BenchReport<'a>> {
+    let sizes = |is_wanted| if is_wanted { &args.sizes[..] } else { &[] };
     let trip_sizes = sizes(args.only != Some(Table::Stream));
     let stream_sizes = sizes(args.only != Some(Table::RoundTrip) && args.rate.is_none());
     let steps = trip_sizes.len() + stream_sizes.len() + usize::from(floor.is_some());
-    let links = Links::new(conns, args.wait)?;
-    let mut client = Client { links, progress: Progress::new(steps, args.duration) };
+    let conns = ConnSet::new(conns, args.wait)?;
+    let mut client = BenchClient { conns, progress: Progress::new(steps, args.duration) };
 
     let mut round_trips = Vec::new();
     for &len in trip_sizes {
         client.progress.start(format!("round trip, {}", bytes(len as u64)));
         // A batch of one is a plain reserve.
-        let path = args.path.filter(|path| *path != Path::Batch).unwrap_or(Path::Reserve);
-        let order = Order { task: Task::Echo, len, path };
+        let path = args.path.filter(|path| *path != SendPath::Batch).unwrap_or(SendPath::Reserve);
+        let spec = RoundSpec { task: PeerTask::Echo, len, path };
         round_trips.push(match args.rate {
-            Some(rate) => client.paced(order, args.duration, rate)?,
-            None => client.round_trips(order, args.duration)?,
+            Some(rate) => client.measure_paced(spec, args.duration, rate)?,
+            None => client.measure_round_trips(spec, args.duration)?,
         });
     }
     let floor = floor.map(|floor| {
         client.progress.start("bare slot ring".into());
         compare::run(&mut client, floor, args.duration)
     });
-    let (floor, mut streams) = (floor.transpose()?, Vec::new());
+    let floor = floor.transpose()?;
+    let mut streams = Vec::new();
     for &len in stream_sizes {
         client.progress.start(format!("stream, {}", bytes(len as u64)));
-        let order = Order { task: Task::Sink, len, path: args.path.unwrap_or(Path::Batch) };
-        streams.push(client.stream(order, args.duration)?);
+        let spec =
+            RoundSpec { task: PeerTask::Sink, len, path: args.path.unwrap_or(SendPath::Batch) };
+        streams.push(client.measure_stream(spec, args.duration)?);
     }
 
-    let conns = client.links.into_vec();
-    let (info, ring_bytes) = (conns[0].info().clone(), conns[0].stats().ring_bytes);
+    let conns = client.conns.into_vec();
+    let info = conns[0].info().clone();
+    let ring_bytes = conns[0].stats().ring_bytes;
     let pool_bytes = conns.iter().map(|conn| conn.pool().stats().reserved_bytes).sum();
-    // The first goes last, since the peer lets go of all when it ends.
-    conns.into_iter().rev().try_for_each(Connection::close)?;
-    Ok(Report { args, info, round_trips, streams, floor, ring_bytes, pool_bytes })
+    // The first connection is closed last, since the peer drops all the others when that one ends.
+    for conn in conns.into_iter().rev() {
+        conn.close()?;
+    }
+    Ok(BenchReport { args, info, round_trips, streams, floor, ring_bytes, pool_bytes })
 }

@@ -6,14 +6,14 @@ use std::time::Duration;
 use clap::{ValueEnum, value_parser};
 use ringway::{Address, Backend, Config, RdmaMode};
 
-use super::payload::Path;
+use super::payload::SendPath;
 use crate::exit::{Failure, Result, Status};
 
 /// The library's longest message by default.
 pub(crate) const MAX_SIZE: usize = 1 << 30;
 /// Bounds what one client can make a listener allocate for each connection.
 pub(crate) const MAX_RING: usize = 64 << 20;
-/// Far more than the usual limit of 1,024 descriptors allows.
+/// Far more connections than the usual limit of 1,024 file descriptors allows.
 pub(crate) const MAX_CONNECTIONS: u16 = 4096;
 
 #[derive(Debug, clap::Args)]
@@ -46,7 +46,7 @@ pub(crate) struct Args {
 
     /// How messages are sent [default: reserve for round trips, batch for streams]
     #[arg(long)]
-    pub(crate) path: Option<Path>,
+    pub(crate) path: Option<SendPath>,
 
     /// How both ends wait
     #[arg(long, default_value = "adaptive")]
@@ -152,7 +152,7 @@ fn number_and_unit(text: &str) -> (&str, &str) {
     (number.trim(), unit.trim())
 }
 
-/// A fraction of a unit is rounded to whole bytes.
+/// Parses a size. A fraction of a unit is rounded to whole bytes.
 pub(crate) fn size(text: &str) -> std::result::Result<usize, &'static str> {
     const EXPECTED: &str = "give 1 to 1G bytes, as in 64, 1.5K or 1MB";
     if text.is_empty() {
@@ -180,18 +180,24 @@ fn ring_size(text: &str) -> std::result::Result<usize, &'static str> {
     size(text).ok().filter(fits).ok_or("give a power of two from 4K to 64M")
 }
 
+/// Parses a time. A bare number is in seconds.
 pub(crate) fn time(text: &str) -> std::result::Result<Duration, &'static str> {
+    const EXPECTED: &str = "give 1ms to 24h, as in 50ms, 1.5s or 2m";
     let (number, unit) = number_and_unit(text);
-    let unit = match unit {
+    let number: f64 = number.parse().map_err(|_| EXPECTED)?;
+    let seconds_per_unit = match unit {
         "ms" => 1e-3,
         "" | "s" => 1.0,
         "m" => 60.0,
         "h" => 3600.0,
-        _ => f64::NAN,
+        _ => return Err(EXPECTED),
     };
-    let seconds = number.parse().map_or(f64::NAN, |number: f64| number * unit);
-    let fits = (1e-3..=86_400.0).contains(&seconds);
-    fits.then(|| Duration::from_secs_f64(seconds)).ok_or("give 1ms to 24h, as in 50ms, 1.5s or 2m")
+    let seconds = number * seconds_per_unit;
+    if (1e-3..=86_400.0).contains(&seconds) {
+        Ok(Duration::from_secs_f64(seconds))
+    } else {
+        Err(EXPECTED)
+    }
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! What the messages hold, and the ways to send one.
 //!
-//! Every byte follows from the message's number and its own place, so one pass finds a message that
-//! is lost, repeated, stale, shifted or damaged. Writing and checking both vectorise.
+//! Every byte depends on the message's number and on its own offset, so one pass finds a message that
+//! is lost, repeated, stale, shifted or damaged. The compiler vectorises both writing and checking.
 
 use clap::ValueEnum;
 use ringway::Connection;
@@ -13,6 +13,7 @@ const STEP: u64 = 0x0123_4567_89ab_cdef;
 /// Messages for each doorbell on the batch path: enough that the doorbell no longer counts.
 pub(crate) const BATCH: u64 = 32;
 
+/// Writes the pattern of message `number`.
 #[inline]
 pub(crate) fn fill(message: &mut [u8], number: u64) {
     let mut value = number.wrapping_add(1).wrapping_mul(SPREAD);
@@ -42,7 +43,7 @@ pub(crate) fn is_intact(message: &[u8], len: usize, number: u64) -> bool {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(crate) enum Path {
+pub(crate) enum SendPath {
     /// Build each message in place, with no copy
     Reserve,
     /// Build it elsewhere, and have the library copy it
@@ -54,31 +55,31 @@ pub(crate) enum Path {
 }
 
 /// Makes and sends messages of one length by one path.
-pub(crate) struct Writer {
+pub(crate) struct MessageWriter {
     pub(crate) len: usize,
-    pub(crate) path: Path,
-    /// Where [`Path::Send`] builds its messages.
+    pub(crate) path: SendPath,
+    /// Where [`SendPath::Send`] builds its messages.
     scratch: Vec<u8>,
 }
 
-impl Writer {
-    pub(crate) fn new(len: usize, path: Path) -> Self {
-        Self { len, path, scratch: vec![0; if path == Path::Send { len } else { 0 }] }
+impl MessageWriter {
+    pub(crate) fn new(len: usize, path: SendPath) -> Self {
+        Self { len, path, scratch: vec![0; if path == SendPath::Send { len } else { 0 }] }
     }
 
     #[inline(always)]
     pub(crate) fn send(&mut self, conn: &mut Connection, number: u64) -> ringway::Result<()> {
         match self.path {
-            Path::Reserve | Path::Batch => {
+            SendPath::Reserve | SendPath::Batch => {
                 let mut slot = conn.reserve(self.len)?;
                 fill(&mut slot, number);
                 slot.send()
             }
-            Path::Send => {
+            SendPath::Send => {
                 fill(&mut self.scratch, number);
                 conn.send(&self.scratch)
             }
-            Path::Pooled => {
+            SendPath::Pooled => {
                 let mut buf = conn.pool().alloc(self.len)?;
                 fill(&mut buf, number);
                 Ok(conn.send_buf(buf)?)
@@ -93,8 +94,11 @@ impl Writer {
         first: u64,
         count: u64,
     ) -> ringway::Result<()> {
-        if self.path != Path::Batch {
-            return (first..first + count).try_for_each(|number| self.send(conn, number));
+        if self.path != SendPath::Batch {
+            for number in first..first + count {
+                self.send(conn, number)?;
+            }
+            return Ok(());
         }
         let mut batch = conn.batch();
         for n in 0..count {

@@ -1,4 +1,4 @@
-//! The command's own peer process, and the cores that the two run on.
+//! The peer that `bench` starts as a child process when it is given no address, and core pinning.
 //!
 //! The peer never outlives its parent: the kernel kills it when the parent dies.
 
@@ -6,18 +6,18 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 
 use ringway::Address;
+use ringway_cli::floor::Floor;
 use rustix::process::{Pid, Signal, getppid, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use super::floor::Floor;
 use crate::exit::{Failure, Result, Status};
 use crate::text::ranges;
 
-pub(crate) struct OwnPeer(Child);
+pub(crate) struct ChildPeer(Child);
 
-impl OwnPeer {
-    /// Starts a listener at `address`, and tells where it listens. Call it on the main thread, since
-    /// the peer dies with the thread that started it.
+impl ChildPeer {
+    /// Starts a peer that listens at `address`, and returns the address that it has bound. Call this on
+    /// the main thread, since the kernel kills the peer when the thread that started it ends.
     pub(crate) fn start(
         address: &Address,
         core: Option<usize>,
@@ -38,7 +38,7 @@ impl OwnPeer {
         let mut lines = BufReader::new(peer.0.stdout.take().expect("piped above")).lines();
         match lines.next() {
             Some(line) => Ok((peer, line?.parse()?)),
-            // With a status, it has said why on the standard error that we share.
+            // A peer that exits with a status has already printed why, on the standard error that we share.
             None => Err(match peer.0.wait()?.code() {
                 Some(2) => Failure::silent(Status::Usage),
                 Some(3) => Failure::silent(Status::Unavailable),
@@ -49,7 +49,7 @@ impl OwnPeer {
     }
 }
 
-impl Drop for OwnPeer {
+impl Drop for ChildPeer {
     fn drop(&mut self) {
         // These fail only if it is gone already.
         let _ = self.0.kill();
@@ -57,8 +57,8 @@ impl Drop for OwnPeer {
     }
 }
 
-/// The peer's half of [`OwnPeer::start`].
-pub(crate) fn die_with(parent: u32) -> Result {
+/// In a [`ChildPeer`]: has the kernel kill this process when `parent` dies.
+pub(crate) fn die_with_parent(parent: u32) -> Result {
     set_parent_process_death_signal(Some(Signal::KILL)).map_err(std::io::Error::from)?;
     // The parent may have died before that took effect.
     if Pid::as_raw(getppid()) as u32 != parent {
@@ -67,9 +67,10 @@ pub(crate) fn die_with(parent: u32) -> Result {
     Ok(())
 }
 
-pub(crate) fn check_cores(cores: &[usize], most: usize) -> Result {
+/// Checks `--cores`: at most `max_count` cores, all of which this process may use.
+pub(crate) fn check_cores(cores: &[usize], max_count: usize) -> Result {
     let usage = |text: String| Err(Failure::new(Status::Usage, text));
-    if cores.len() > most {
+    if cores.len() > max_count {
         return usage(
             "--cores takes one core, and a second only for the command's own peer".into(),
         );
@@ -84,7 +85,7 @@ pub(crate) fn check_cores(cores: &[usize], most: usize) -> Result {
     }
 }
 
-/// Pins this thread alone, so the library's background thread stays free if it is running already.
+/// Pins only the calling thread. The library's background thread, if it is running already, stays unpinned.
 pub(crate) fn pin(core: Option<usize>) -> Result {
     let Some(core) = core else { return Ok(()) };
     let mut set = CpuSet::new();

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-/// Often enough to look alive.
-const REDRAW: Duration = Duration::from_millis(100);
+/// The time between redraws: short enough for the bar to look smooth.
+const REDRAW_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Progress {
     bar: ProgressBar,
     /// The length of each step.
     step: Duration,
-    started: u32,
+    steps_started: u32,
     next_draw: Duration,
 }
 
@@ -22,16 +22,16 @@ impl Progress {
         let bar = ProgressBar::new(steps as u64 * step.as_millis() as u64)
             .with_style(style.expect("the template is valid").progress_chars("=> "))
             .with_finish(ProgressFinish::AndClear);
-        Self { bar, step, started: 0, next_draw: Duration::ZERO }
+        Self { bar, step, steps_started: 0, next_draw: Duration::ZERO }
     }
 
     pub(crate) fn start(&mut self, what: String) {
-        self.started += 1;
+        self.steps_started += 1;
         self.draw(Duration::ZERO);
         self.bar.set_message(what);
     }
 
-    /// `elapsed` counts from the start of the step.
+    /// Redraws the bar if that is due. `elapsed` counts from the start of the step.
     #[inline]
     pub(crate) fn show(&mut self, elapsed: Duration) {
         if elapsed >= self.next_draw {
@@ -41,8 +41,8 @@ impl Progress {
 
     #[cold]
     fn draw(&mut self, elapsed: Duration) {
-        self.next_draw = elapsed + REDRAW;
-        let done = self.step * (self.started - 1) + elapsed.min(self.step);
+        self.next_draw = elapsed + REDRAW_INTERVAL;
+        let done = self.step * (self.steps_started - 1) + elapsed.min(self.step);
         self.bar.set_position(done.as_millis() as u64);
     }
 }

@@ -1,45 +1,74 @@
-//! What a client and a `bench --listen` peer say to each other.
+//! The protocol between a `bench` or `ping` client and a `bench --listen` peer.
 //!
-//! Each connection opens with a [`Hello`]. A round is an [`Order`] on the first connection, then
-//! numbered messages, then an empty message on every connection, and last the peer's [`Tally`].
+//! Each connection's handshake carries a [`Hello`]. A round is a [`RoundSpec`] on the first connection,
+//! then numbered messages, then an empty message on every connection, and last the peer's [`Counters`].
+//! All integers on the wire are little-endian, and an enum is sent as the index of its variant.
 
 use std::ops::AddAssign;
 
+use bytemuck::{Pod, Zeroable};
 use clap::ValueEnum;
 use ringway::{Address, Config, Connection};
 
 use super::options::{MAX_CONNECTIONS, MAX_RING, MAX_SIZE, Wait};
-use super::payload::{Path, is_intact};
+use super::payload::{MessageWriter, SendPath, is_intact};
 use crate::exit::{Failure, Result, Status};
 use crate::service;
 
-/// Opens a hello, and is all of the answer. The digit is the version of this protocol.
-pub(crate) const NAME: &[u8; 7] = b"bench 1";
+/// The start of a client's user data, and all of the peer's. The digit is the version of this protocol.
+pub(crate) const SERVICE_NAME: &[u8; 7] = b"bench 1";
 
-/// The client chooses the settings, so one listener serves every kind of run.
+/// The settings of a run. The client chooses them, so one listener serves every kind of run.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Hello {
-    /// The same on all connections of one client.
-    pub(crate) client: u64,
+    /// Random, and the same on all connections of one client.
+    pub(crate) client_id: u64,
     pub(crate) connections: u16,
     pub(crate) wait: Wait,
     /// Zero for the library's default.
     pub(crate) ring_size: u32,
 }
 
+/// A [`Hello`] as it follows `SERVICE_NAME` in the client's user data.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct WireHello {
+    client_id: u64,
+    connections: u16,
+    wait: u16,
+    ring_size: u32,
+}
+
+const _: () = assert!(size_of::<WireHello>() == 16);
+
 impl Hello {
     pub(crate) fn new(connections: u16, wait: Wait, ring_size: Option<usize>) -> Self {
         use std::hash::{BuildHasher, RandomState};
-        let client = RandomState::new().hash_one(std::process::id());
-        Self { client, connections, wait, ring_size: ring_size.unwrap_or(0) as u32 }
+        let client_id = RandomState::new().hash_one(std::process::id());
+        Self { client_id, connections, wait, ring_size: ring_size.unwrap_or(0) as u32 }
     }
 
-    pub(crate) fn parse(data: &[u8]) -> Option<Self> {
-        let [client, rest] = from_bytes(data.strip_prefix(NAME)?)?;
-        let wait = *Wait::value_variants().get((rest >> 16) as u16 as usize)?;
-        let hello = Self { client, connections: rest as u16, wait, ring_size: (rest >> 32) as u32 };
-        let sane = (1..=MAX_CONNECTIONS).contains(&hello.connections);
-        (sane && hello.ring_size as usize <= MAX_RING).then_some(hello)
+    fn encode(&self) -> Vec<u8> {
+        let wire = WireHello {
+            client_id: self.client_id.to_le(),
+            connections: self.connections.to_le(),
+            wait: (self.wait as u16).to_le(),
+            ring_size: self.ring_size.to_le(),
+        };
+        [SERVICE_NAME, bytemuck::bytes_of(&wire)].concat()
+    }
+
+    pub(crate) fn parse(user_data: &[u8]) -> Option<Self> {
+        let wire: WireHello = read_record(user_data.strip_prefix(SERVICE_NAME)?)?;
+        let hello = Self {
+            client_id: u64::from_le(wire.client_id),
+            connections: u16::from_le(wire.connections),
+            wait: variant_at(u16::from_le(wire.wait).into())?,
+            ring_size: u32::from_le(wire.ring_size),
+        };
+        let is_valid = (1..=MAX_CONNECTIONS).contains(&hello.connections)
+            && hello.ring_size as usize <= MAX_RING;
+        is_valid.then_some(hello)
     }
 
     pub(crate) fn config(&self) -> Config {
@@ -49,15 +78,14 @@ impl Hello {
 
     /// Opens one connection. `config` starts from [`config`](Self::config).
     pub(crate) fn connect(&self, address: &Address, config: Config) -> Result<Connection> {
-        let rest = u64::from(self.ring_size) << 32 | (self.wait as u64) << 16;
-        let words = to_bytes([self.client, rest | u64::from(self.connections)]);
-        let config = config.user_data([&NAME[..], &words].concat());
-        service::connect(address, &config, NAME, "ringway bench --listen")
+        let config = config.user_data(self.encode());
+        service::connect(address, &config, SERVICE_NAME, "ringway bench --listen")
     }
 }
 
+/// What the peer does in a round.
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-pub(crate) enum Task {
+pub(crate) enum PeerTask {
     /// Answer each message with one of the same length.
     Echo,
     /// Only check the messages.
@@ -66,36 +94,64 @@ pub(crate) enum Task {
     Floor,
 }
 
+/// The message that starts a round.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Order {
-    pub(crate) task: Task,
+pub(crate) struct RoundSpec {
+    pub(crate) task: PeerTask,
+    /// The length of each numbered message.
     pub(crate) len: usize,
-    pub(crate) path: Path,
+    pub(crate) path: SendPath,
 }
 
-impl Order {
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct WireRoundSpec {
+    task: u64,
+    len: u64,
+    path: u64,
+}
+
+const _: () = assert!(size_of::<WireRoundSpec>() == 24);
+
+impl RoundSpec {
+    fn encode(self) -> [u8; size_of::<WireRoundSpec>()] {
+        bytemuck::cast(WireRoundSpec {
+            task: (self.task as u64).to_le(),
+            len: (self.len as u64).to_le(),
+            path: (self.path as u64).to_le(),
+        })
+    }
+
     pub(crate) fn send(self, conn: &mut Connection) -> Result {
-        Ok(conn.send(&to_bytes([self.task as u64, self.len as u64, self.path as u64]))?)
+        Ok(conn.send(&self.encode())?)
     }
 
     pub(crate) fn parse(message: &[u8]) -> Option<Self> {
-        let [task, len, path] = from_bytes(message)?.map(|word| word as usize);
-        let (task, path) = (*Task::value_variants().get(task)?, *Path::value_variants().get(path)?);
-        (1..=MAX_SIZE).contains(&len).then_some(Self { task, len, path })
+        let wire: WireRoundSpec = read_record(message)?;
+        let spec = Self {
+            task: variant_at(u64::from_le(wire.task))?,
+            len: u64::from_le(wire.len) as usize,
+            path: variant_at(u64::from_le(wire.path))?,
+        };
+        (1..=MAX_SIZE).contains(&spec.len).then_some(spec)
     }
 }
 
-/// What one end, or both, did in a round.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Tally {
+/// What one end, or both together, did in a round. The peer's are sent in this layout.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Counters {
     pub(crate) received: u64,
+    /// How many of the received messages had a wrong byte or length.
     pub(crate) damaged: u64,
     pub(crate) copies: u64,
     pub(crate) doorbells: u64,
 }
 
-impl Tally {
-    /// What the library's counters have gained.
+const _: () = assert!(size_of::<Counters>() == 32);
+
+impl Counters {
+    /// These counters, with only the copies and doorbells that have been added since `before`.
     pub(crate) fn since(self, before: Self) -> Self {
         Self {
             copies: self.copies - before.copies,
@@ -104,26 +160,42 @@ impl Tally {
         }
     }
 
-    pub(crate) fn send(self, conn: &mut Connection) -> Result {
-        Ok(conn.send(&to_bytes([self.received, self.damaged, self.copies, self.doorbells]))?)
+    /// Applies `convert` to every counter.
+    fn map(self, convert: fn(u64) -> u64) -> Self {
+        Self {
+            received: convert(self.received),
+            damaged: convert(self.damaged),
+            copies: convert(self.copies),
+            doorbells: convert(self.doorbells),
+        }
     }
 
-    /// Receives the peer's tally, which must show `sent` intact messages.
+    fn encode(self) -> [u8; size_of::<Self>()] {
+        bytemuck::cast(self.map(u64::to_le))
+    }
+
+    pub(crate) fn send(self, conn: &mut Connection) -> Result {
+        Ok(conn.send(&self.encode())?)
+    }
+
+    /// Receives the peer's counters, which must show `sent` intact messages.
     pub(crate) fn confirm(conn: &mut Connection, sent: u64) -> Result<Self> {
-        let message = conn.recv_ref()?.ok_or_else(left)?;
-        let [received, damaged, copies, doorbells] =
-            from_bytes(&message).ok_or_else(|| mismatch("the peer's count is malformed"))?;
-        if (received, damaged) != (sent, 0) {
+        let message = conn.recv_ref()?.ok_or_else(peer_closed)?;
+        let wire: Self =
+            read_record(&message).ok_or_else(|| mismatch("the peer's count is malformed"))?;
+        let counters = wire.map(u64::from_le);
+        let Self { received, damaged, .. } = counters;
+        if received != sent || damaged != 0 {
             return Err(mismatch(format_args!(
                 "{sent} messages were sent; the peer received {received}, and {damaged} were wrong"
             )));
         }
-        Ok(Self { received, damaged, copies, doorbells })
+        Ok(counters)
     }
 }
 
-impl AddAssign for Tally {
-    // Saturating, since the peer supplies one side.
+impl AddAssign for Counters {
+    // Saturating, since one operand comes from the peer.
     fn add_assign(&mut self, other: Self) {
         self.received = self.received.saturating_add(other.received);
         self.damaged = self.damaged.saturating_add(other.damaged);
@@ -132,29 +204,45 @@ impl AddAssign for Tally {
     }
 }
 
-/// One connection's progress through a round.
+/// Checks and counts the messages of one round on one connection.
 #[derive(Clone, Default)]
-pub(crate) struct Checker {
-    pub(crate) tally: Tally,
-    pub(crate) done: bool,
+pub(crate) struct RoundChecker {
+    pub(crate) counters: Counters,
+    /// The empty message has come.
+    pub(crate) has_ended: bool,
 }
 
-impl Checker {
+impl RoundChecker {
     #[inline]
-    pub(crate) fn see(&mut self, message: &[u8], len: usize) {
+    pub(crate) fn check(&mut self, message: &[u8], len: usize) {
         if message.is_empty() {
-            self.done = true;
+            self.has_ended = true;
         } else {
-            self.tally.damaged += u64::from(!is_intact(message, len, self.tally.received));
-            self.tally.received += 1;
+            self.counters.damaged += u64::from(!is_intact(message, len, self.counters.received));
+            self.counters.received += 1;
         }
     }
 }
 
-/// The number whose pattern answers message `number`, so that a reflection does not pass.
+/// The number whose pattern answers message `number`. It differs from `number`, so that a message which
+/// is merely reflected does not pass as its reply.
 #[inline]
 pub(crate) fn reply_to(number: u64) -> u64 {
     !number - 1
+}
+
+/// Sends message `number`, and receives and checks its reply.
+#[inline(always)]
+pub(crate) fn round_trip(conn: &mut Connection, writer: &mut MessageWriter, number: u64) -> Result {
+    writer.send(conn, number)?;
+    recv_reply(conn, writer.len, number)
+}
+
+/// Receives and checks the reply to message `number`.
+#[inline(always)]
+pub(crate) fn recv_reply(conn: &mut Connection, len: usize, number: u64) -> Result {
+    let reply = conn.recv_ref()?.ok_or_else(peer_closed)?;
+    if is_intact(&reply, len, reply_to(number)) { Ok(()) } else { Err(wrong_reply(number)) }
 }
 
 #[cold]
@@ -168,15 +256,37 @@ pub(crate) fn wrong_reply(number: u64) -> Failure {
 }
 
 #[cold]
-pub(crate) fn left() -> Failure {
+pub(crate) fn peer_closed() -> Failure {
     Failure::new(Status::Lost, "the peer closed the connection in the middle of a round")
 }
 
-fn to_bytes<const N: usize>(words: [u64; N]) -> Vec<u8> {
-    words.map(u64::to_le_bytes).concat()
+/// `None` unless `bytes` has exactly the size of a `T`.
+fn read_record<T: Pod>(bytes: &[u8]) -> Option<T> {
+    bytemuck::try_pod_read_unaligned(bytes).ok()
 }
 
-fn from_bytes<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
-    let (words, []) = bytes.as_chunks() else { return None };
-    Some(<[[u8; 8]; N]>::try_from(words).ok()?.map(u64::from_le_bytes))
+fn variant_at<T: ValueEnum + Copy>(index: u64) -> Option<T> {
+    T::value_variants().get(index as usize).copied()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn records_keep_the_bytes_of_version_1() {
+        let client_id = 0x0807_0605_0403_0201;
+        let hello = Hello { client_id, connections: 0x109, wait: Wait::Sleep, ring_size: 1 << 16 };
+        let bytes = b"bench 1\x01\x02\x03\x04\x05\x06\x07\x08\x09\x01\x02\0\0\0\x01\0";
+        assert_eq!(hello.encode(), bytes);
+        assert_eq!(Hello::parse(bytes), Some(hello));
+        assert_eq!(Hello::parse(&[&bytes[..], &[0]].concat()), None);
+
+        let words =
+            |words: &[u64]| Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes()));
+        let spec = RoundSpec { task: PeerTask::Sink, len: 300, path: SendPath::Pooled };
+        assert_eq!(spec.encode()[..], words(&[1, 300, 3]));
+        let counters = Counters { received: 1, damaged: 2, copies: 3, doorbells: 4 };
+        assert_eq!(counters.encode()[..], words(&[1, 2, 3, 4]));
+    }
 }

@@ -9,18 +9,18 @@ use serde_json::{Value, json};
 use super::compare::{self, Comparison};
 use super::measure::Row;
 use super::options::{Args, Mode, name};
+use crate::json_name;
 use crate::text::{bytes, escape, table};
-use crate::token;
 
-pub(crate) struct Report<'a> {
+pub(crate) struct BenchReport<'a> {
     pub(crate) args: &'a Args,
     pub(crate) info: Info,
     pub(crate) round_trips: Vec<Row>,
     pub(crate) streams: Vec<Row>,
     pub(crate) floor: Option<Comparison>,
-    /// This end's, for each connection.
+    /// The memory of this end's rings, for one connection.
     pub(crate) ring_bytes: u64,
-    /// This end's, for all connections together.
+    /// The memory of this end's pools, for all connections together.
     pub(crate) pool_bytes: u64,
 }
 
@@ -30,7 +30,7 @@ impl Row {
     }
 
     pub(crate) fn bytes_per_second(&self) -> f64 {
-        self.per_second() * self.order.len as f64
+        self.per_second() * self.spec.len as f64
     }
 
     pub(crate) fn percentile(&self, percent: f64) -> u64 {
@@ -39,14 +39,15 @@ impl Row {
 
     /// Copies and doorbells of both ends, for each message that either sent.
     fn costs(&self) -> [f64; 2] {
-        [self.tally.copies, self.tally.doorbells].map(|n| n as f64 / self.tally.received as f64)
+        [self.counters.copies, self.counters.doorbells]
+            .map(|n| n as f64 / self.counters.received as f64)
     }
 
     fn json(&self) -> Value {
         let [copies, doorbells] = self.costs();
         let mut row = json!({
-            "size": self.order.len,
-            "path": name(self.order.path),
+            "size": self.spec.len,
+            "path": name(self.spec.path),
             "count": self.count,
             "seconds": self.elapsed.as_secs_f64(),
             "per_second": self.per_second(),
@@ -72,7 +73,7 @@ impl Row {
     }
 }
 
-impl Report<'_> {
+impl BenchReport<'_> {
     pub(crate) fn settings(&self) -> String {
         let Args { connections, wait, cores, .. } = self.args;
         let plural = if *connections == 1 { "" } else { "s" };
@@ -102,7 +103,8 @@ impl Report<'_> {
         }
         writeln!(out, "Run     {}", self.settings())?;
         let locked = if self.info.backend == Backend::Rdma { "locked" } else { "not locked" };
-        let (rings, pool) = (bytes(self.ring_bytes), bytes(self.pool_bytes));
+        let rings = bytes(self.ring_bytes);
+        let pool = bytes(self.pool_bytes);
         writeln!(out, "Memory  {rings} of rings a connection and {pool} of pool here, {locked}")?;
         self.write_round_trips(out)?;
         if !self.streams.is_empty() {
@@ -131,7 +133,8 @@ impl Report<'_> {
         let header = ["SIZE", "PATH", "P50", "P99", "P99.9", "MAX", "TRIPS", "COPIES", "DOORBELLS"];
         table(out, header, rows)?;
         for row in self.round_trips.iter().filter(|row| row.unsent > 0) {
-            let (size, unsent) = (bytes(row.order.len as u64), row.unsent);
+            let size = bytes(row.spec.len as u64);
+            let unsent = row.unsent;
             writeln!(out, "{size} fell behind: {unsent} were never sent, and count as waiting")?;
         }
         let Some(floor) = &self.floor else { return Ok(()) };
@@ -175,13 +178,14 @@ impl Report<'_> {
 
 fn common_cells(row: &Row) -> [String; 4] {
     let [copies, doorbells] = row.costs().map(|cost| format!("{cost:.2}"));
-    [bytes(row.order.len as u64), name(row.order.path), copies, doorbells]
+    [bytes(row.spec.len as u64), name(row.spec.path), copies, doorbells]
 }
 
 pub(crate) const SOFT_ROCE: &str =
     "This device is Soft-RoCE, which is software: these are not a network card's figures.";
 
-/// Only the kernel's software drivers have a `parent` file, and the other one is iWARP.
+/// Only the kernel's two software drivers have a `parent` file in sysfs. The other one is iWARP, which
+/// Ringway does not connect over.
 pub(crate) fn is_soft_roce(info: &Info) -> bool {
     let folder = Path::new("/sys/class/infiniband");
     info.rdma.as_ref().is_some_and(|rdma| folder.join(&rdma.device).join("parent").exists())
@@ -200,7 +204,9 @@ pub(crate) fn describe(info: &Info) -> String {
     escape(match (&info.rdma, info.backend) {
         (Some(rdma), _) => {
             let RdmaInfo { device, port, mtu, .. } = rdma;
-            let (peer, network, mode) = (&info.peer_addr, network(rdma), mode(rdma));
+            let peer = &info.peer_addr;
+            let network = network(rdma);
+            let mode = mode(rdma);
             format!("{peer} by {device} port {port}, {network}, MTU {mtu}, {mode} mode")
         }
         (None, Backend::Shm) => format!("shared memory, {}", info.peer_addr),
@@ -217,7 +223,7 @@ pub(crate) fn link_json(info: &Info) -> Value {
         "rdma": info.rdma.as_ref().map(|rdma| json!({
             "device": rdma.device,
             "port": rdma.port,
-            "roce_version": rdma.roce_version.map(token::roce_version),
+            "roce_version": rdma.roce_version.map(json_name::roce_version),
             "mtu": rdma.mtu,
             "mode": mode(rdma),
             "soft_roce": is_soft_roce(info),
@@ -225,11 +231,12 @@ pub(crate) fn link_json(info: &Info) -> Value {
     })
 }
 
-/// Three digits, and the step of a thousand that they are in.
+/// Divides `value` by 1,000 until it has three digits. Returns those, and the number of divisions.
 fn three_digits(mut value: f64) -> (String, usize) {
     let mut step = 0;
     while value >= 999.5 && step < 3 {
-        (value, step) = (value / 1000.0, step + 1);
+        value /= 1000.0;
+        step += 1;
     }
     let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
     (format!("{value:.decimals$}"), step)
@@ -240,7 +247,7 @@ pub(crate) fn nanos(ns: f64) -> String {
     format!("{digits} {}", ["ns", "µs", "ms", "s"][step])
 }
 
-/// In powers of 1,000, as rates are given.
+/// Formats a rate with a decimal prefix, as in "12.3 GB/s".
 pub(crate) fn scaled(value: f64, unit: &str) -> String {
     let (digits, step) = three_digits(value);
     let gap = if step > 0 && unit.starts_with('m') { " " } else { "" };

@@ -1,5 +1,5 @@
-//! `bench --listen`: the peer. Each client has a thread, so one that stalls, lies or dies delays
-//! and harms nobody else.
+//! `bench --listen`: the peer. Each client has a thread of its own, so a client that stalls, sends
+//! nonsense or dies does not affect the others.
 
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -9,132 +9,154 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use ringway::{Address, Connection, Listener};
+use ringway_cli::floor::Floor;
 
-use super::floor::Floor;
-use super::links::Links;
+use super::conns::ConnSet;
 use super::options::Args;
-use super::payload::Writer;
-use super::protocol::{Checker, Hello, NAME, Order, Tally, Task, left, reply_to};
+use super::payload::MessageWriter;
+use super::protocol::{
+    Counters, Hello, PeerTask, RoundChecker, RoundSpec, SERVICE_NAME, peer_closed, reply_to,
+};
 use super::{compare, process};
 use crate::exit::{Failure, Result, Status};
-use crate::service::{next_request, note, turn_away};
+use crate::service::{next_request, print_note, reject};
 
 /// Bounds the threads. Clients that run at once spoil each other's figures long before this.
 const MAX_CLIENTS: usize = 64;
-/// How long a client may take over each further connection: the library's connect timeout.
-const GATHER_TIME: Duration = Duration::from_secs(10);
+/// How long a client may take to open each further connection: the library's default connect timeout.
+const NEXT_CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The thread that serves one client.
+struct ClientThread {
+    handle: JoinHandle<()>,
+    /// Passes it the client's connections after the first.
+    conn_tx: mpsc::Sender<Connection>,
+}
 
 pub(crate) fn run(address: &Address, args: &Args) -> Result {
-    args.parent.map_or(Ok(()), process::die_with)?;
+    if let Some(parent) = args.parent {
+        process::die_with_parent(parent)?;
+    }
     process::check_cores(&args.cores, 1)?;
     let listener = Listener::bind(address)?;
-    // The parent of an own peer reports what happens to it.
-    let quiet = args.parent.is_some();
-    if quiet {
+    // A child peer prints only its address, for its parent to read. The parent reports all the rest.
+    let is_child = args.parent.is_some();
+    if is_child {
         writeln!(io::stdout(), "{}", listener.local_addr())?;
     } else {
-        note(format_args!("listening at {}", listener.local_addr()));
+        print_note(format_args!("listening at {}", listener.local_addr()));
     }
-    let mut clients: HashMap<u64, (mpsc::Sender<Connection>, JoinHandle<()>)> = HashMap::new();
+    let mut clients: HashMap<u64, ClientThread> = HashMap::new();
     loop {
         let request = next_request(&listener)?;
-        clients.retain(|_, (_, thread)| !thread.is_finished());
+        clients.retain(|_, thread| !thread.handle.is_finished());
         let Some(hello) = Hello::parse(request.user_data()) else {
-            turn_away(
-                request,
-                "this is `ringway bench --listen`, for bench and ping of its version",
-            );
+            reject(request, "this is `ringway bench --listen`, for bench and ping of its version");
             continue;
         };
-        if clients.len() >= MAX_CLIENTS && !clients.contains_key(&hello.client) {
-            turn_away(request, "too many clients at once");
+        if clients.len() >= MAX_CLIENTS && !clients.contains_key(&hello.client_id) {
+            reject(request, "too many clients at once");
             continue;
         }
         let peer = request.peer_addr().clone();
-        let conn = match request.config(&hello.config()).accept_with(NAME) {
+        let conn = match request.config(&hello.config()).accept_with(SERVICE_NAME) {
             Ok(conn) => conn,
             Err(error) => {
-                note_failure(&peer, error);
+                print_failure(&peer, error);
                 continue;
             }
         };
-        if let Some((more, _)) = clients.get(&hello.client) {
-            // One connection too many is dropped.
-            let _ = more.send(conn);
+        if let Some(thread) = clients.get(&hello.client_id) {
+            // If the thread has all its connections already, this fails and drops the extra one.
+            let _ = thread.conn_tx.send(conn);
             continue;
         }
-        let (more, rest) = mpsc::channel();
-        let (core, floor) = (args.cores.first().copied(), args.floor.clone());
-        let work = move || match process::pin(core).and_then(|()| serve(conn, rest, hello, floor)) {
-            _ if quiet => {}
-            Ok(count) => note(format_args!("{peer}: done, {count} messages checked")),
-            Err(failure) => note_failure(&peer, failure),
+        let (conn_tx, conn_rx) = mpsc::channel();
+        let core = args.cores.first().copied();
+        let floor = args.floor.clone();
+        let work = move || {
+            let served =
+                process::pin(core).and_then(|()| serve_client(conn, conn_rx, hello, floor));
+            match served {
+                _ if is_child => {}
+                Ok(count) => print_note(format_args!("{peer}: done, {count} messages checked")),
+                Err(failure) => print_failure(&peer, failure),
+            }
         };
         match thread::Builder::new().spawn(work) {
-            Ok(thread) => drop(clients.insert(hello.client, (more, thread))),
-            Err(cause) => note(format_args!("cannot start a thread for a client: {cause}")),
+            Ok(handle) => {
+                clients.insert(hello.client_id, ClientThread { handle, conn_tx });
+            }
+            Err(cause) => print_note(format_args!("cannot start a thread for a client: {cause}")),
         }
     }
 }
 
-/// Most of the library's errors name the peer already.
-fn note_failure(peer: &ringway::Address, failure: impl ToString) {
-    let (text, prefix) = (failure.to_string(), format!("{peer}: "));
-    note(format_args!("{prefix}{}", text.strip_prefix(&prefix).unwrap_or(&text)));
+/// Prints `failure` after the peer's address, without repeating that: most of the library's errors
+/// start with it already.
+fn print_failure(peer: &ringway::Address, failure: impl ToString) {
+    let text = failure.to_string();
+    let prefix = format!("{peer}: ");
+    print_note(format_args!("{prefix}{}", text.strip_prefix(&prefix).unwrap_or(&text)));
 }
 
-/// Follows one client's orders until it closes. It returns how many messages it has checked.
-fn serve(
+/// Serves one client's rounds until it closes. Returns how many messages it has checked.
+fn serve_client(
     first: Connection,
-    rest: mpsc::Receiver<Connection>,
+    conn_rx: mpsc::Receiver<Connection>,
     hello: Hello,
     floor: Option<PathBuf>,
 ) -> Result<u64> {
-    let broke = |text| Failure::new(Status::Lost, text);
+    let protocol_error = |text| Failure::new(Status::Lost, text);
     let mut conns = vec![first];
     while conns.len() < hello.connections.into() {
-        let conn = rest.recv_timeout(GATHER_TIME);
-        conns.push(conn.map_err(|_| broke("the client did not open all its connections"))?);
+        let conn = conn_rx.recv_timeout(NEXT_CONNECTION_TIMEOUT);
+        conns
+            .push(conn.map_err(|_| protocol_error("the client did not open all its connections"))?);
     }
-    drop(rest);
+    drop(conn_rx);
     let mut floor = floor.map(|path| Floor::open(&path, compare::LEN)).transpose()?;
-    let mut links = Links::new(conns, hello.wait)?;
-    let mut total = Tally::default();
+    let mut conns = ConnSet::new(conns, hello.wait)?;
+    let mut total = Counters::default();
     loop {
-        let Some(order) = links.get(0).recv_ref()?.map(|message| Order::parse(&message)) else {
+        let Some(spec) = conns.get(0).recv_ref()?.map(|message| RoundSpec::parse(&message)) else {
             break;
         };
-        let order = order.ok_or_else(|| broke("the client sent something that is no order"))?;
-        let before = links.counters();
-        let mut tally = match (order.task, &mut floor, &mut links) {
-            (Task::Floor, Some(floor), _) => compare::answer(floor)?,
-            (Task::Floor, None, _) => return Err(broke("only an own peer has a bare slot ring")),
-            (_, _, Links::Many(many)) => many.answer(order)?,
-            (Task::Echo, _, Links::One(conn)) => echo(conn, order)?,
-            (Task::Sink, _, Links::One(conn)) => sink(conn, order)?,
+        let spec =
+            spec.ok_or_else(|| protocol_error("the client sent something that is no order"))?;
+        let before = conns.library_counters();
+        let mut counters = match (spec.task, &mut floor, &mut conns) {
+            (PeerTask::Floor, Some(floor), _) => compare::serve_round(floor)?,
+            (PeerTask::Floor, None, _) => {
+                return Err(protocol_error("only an own peer has a bare slot ring"));
+            }
+            (_, _, ConnSet::Polled(polled)) => polled.serve_round(spec)?,
+            (PeerTask::Echo, _, ConnSet::Single(conn)) => echo(conn, spec)?,
+            (PeerTask::Sink, _, ConnSet::Single(conn)) => sink(conn, spec)?,
         };
-        tally += links.counters().since(before);
-        tally.send(links.get(0))?;
-        total += tally;
+        counters += conns.library_counters().since(before);
+        counters.send(conns.get(0))?;
+        total += counters;
     }
     Ok(total.received)
 }
 
-fn echo(conn: &mut Connection, order: Order) -> Result<Tally> {
-    let (mut writer, mut checker) = (Writer::new(order.len, order.path), Checker::default());
+fn echo(conn: &mut Connection, spec: RoundSpec) -> Result<Counters> {
+    let mut writer = MessageWriter::new(spec.len, spec.path);
+    let mut checker = RoundChecker::default();
     loop {
-        checker.see(&conn.recv_ref()?.ok_or_else(left)?, order.len);
-        if checker.done {
-            return Ok(checker.tally);
+        checker.check(&conn.recv_ref()?.ok_or_else(peer_closed)?, spec.len);
+        if checker.has_ended {
+            return Ok(checker.counters);
         }
-        writer.send(conn, reply_to(checker.tally.received - 1))?;
+        writer.send(conn, reply_to(checker.counters.received - 1))?;
     }
 }
 
-fn sink(conn: &mut Connection, order: Order) -> Result<Tally> {
-    let mut checker = Checker::default();
-    while !checker.done {
-        conn.drain(|message| checker.see(message, order.len))?.ok_or_else(left)?;
+fn sink(conn: &mut Connection, spec: RoundSpec) -> Result<Counters> {
+    let mut checker = RoundChecker::default();
+    while !checker.has_ended {
+        conn.drain(|message| checker.check(message, spec.len))?.ok_or_else(peer_closed)?;
     }
-    Ok(checker.tally)
+    Ok(checker.counters)
 }

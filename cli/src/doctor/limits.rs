@@ -1,4 +1,4 @@
-//! Checks the limits of this process, which are those of any other started from the same shell.
+//! Checks this process's resource limits. Any other process started from the same shell has the same.
 
 use std::fs;
 
@@ -6,25 +6,26 @@ use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::report::{Level, Report};
+use super::report::{DoctorReport, Severity};
 use crate::text::bytes;
 
 /// The most that one end of a default `rdma://` connection locks.
 const LOCKED_PER_CONNECTION: u64 = 384 << 10;
 /// The kernel's default limit, which Ringway's defaults are made for.
 const USUAL_MEMLOCK: u64 = 8 << 20;
-/// Too few for a listener and one connection beside the standard streams.
-const TOO_FEW_DESCRIPTORS: u64 = 16;
-/// The usual soft limit.
-const USUAL_DESCRIPTORS: u64 = 1024;
+/// Fewer file descriptors than this do not suffice for the standard streams, a listener and a connection.
+const TOO_FEW_FDS: u64 = 16;
+/// The usual soft limit on file descriptors.
+const USUAL_FDS: u64 = 1024;
 /// The defaults of `Config::ring_size` and `Config::max_message_size`.
 const DEFAULT_RING: u64 = 128 << 10;
 const DEFAULT_MAX_MESSAGE: u64 = 1 << 30;
 
-pub(super) fn locked_memory(report: &mut Report) {
+pub(super) fn check_locked_memory(report: &mut DoctorReport) {
     let limit = getrlimit(Resource::Memlock);
-    let Some(current) = limit.current.filter(|_| !may_lock_anything()) else {
-        return report.ok("memlock", "locked memory is not limited for this process");
+    let current = match limit.current {
+        Some(current) if !is_exempt_from_memlock() => current,
+        _ => return report.ok("memlock", "locked memory is not limited for this process"),
     };
     let fix = match limit.maximum {
         None => "run `ulimit -l unlimited`".into(),
@@ -38,50 +39,51 @@ pub(super) fn locked_memory(report: &mut Report) {
                 .to_string()
         }
     };
-    let (shown, connections) = (bytes(current), current / LOCKED_PER_CONNECTION);
+    let shown = bytes(current);
+    let connections = current / LOCKED_PER_CONNECTION;
     if connections == 0 {
         let needed = bytes(LOCKED_PER_CONNECTION);
         let text =
             format!("the limit on locked memory is {shown}, and a connection needs up to {needed}");
-        return report.flaw(Level::Failure, "memlock", text, fix);
+        return report.problem(Severity::Failure, "memlock", text, fix);
     }
     let text = format!(
         "the limit on locked memory is {shown}: room for about {connections} connections, and a \
          bound on the largest message to send"
     );
-    let level = if current < USUAL_MEMLOCK { Level::Warning } else { Level::Note };
-    report.flaw(level, "memlock", text, fix);
+    let severity = if current < USUAL_MEMLOCK { Severity::Warning } else { Severity::Note };
+    report.problem(severity, "memlock", text, fix);
 }
 
-/// CAP_IPC_LOCK lifts the limit, but only in the first user namespace, which maps every id.
-fn may_lock_anything() -> bool {
-    let whole = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
+/// CAP_IPC_LOCK lifts the limit, but only in the initial user namespace, whose uid map covers every id.
+fn is_exempt_from_memlock() -> bool {
+    let maps_every_id = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
     capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
-        && fs::read_to_string("/proc/self/uid_map").map_or(true, whole)
+        && fs::read_to_string("/proc/self/uid_map").map_or(true, maps_every_id)
 }
 
-pub(super) fn descriptors(report: &mut Report) {
+pub(super) fn check_file_descriptors(report: &mut DoctorReport) {
     let limit = getrlimit(Resource::Nofile);
     let current = limit.current.unwrap_or(u64::MAX);
     let text =
         format!("the limit on open descriptors is {current}, and each connection takes a few");
-    let level = match current {
-        ..TOO_FEW_DESCRIPTORS => Level::Failure,
-        TOO_FEW_DESCRIPTORS..USUAL_DESCRIPTORS => Level::Warning,
-        USUAL_DESCRIPTORS => Level::Note,
+    let severity = match current {
+        ..TOO_FEW_FDS => Severity::Failure,
+        TOO_FEW_FDS..USUAL_FDS => Severity::Warning,
+        USUAL_FDS => Severity::Note,
         _ => return report.ok("descriptors", format_args!("up to {current} may be open")),
     };
-    let fix = match limit.maximum.filter(|&hard| hard > USUAL_DESCRIPTORS) {
+    let fix = match limit.maximum.filter(|&hard| hard > USUAL_FDS) {
         Some(hard) => format!("run `ulimit -n {hard}`"),
         None => {
             "run `sudo prlimit --pid $$ --nofile=65536`; a service needs `LimitNOFILE=65536`".into()
         }
     };
-    report.flaw(level, "descriptors", text, fix);
+    report.problem(severity, "descriptors", text, fix);
 }
 
-/// Shared memory lies in memory files, which this limit applies to as to any other.
-pub(super) fn file_size(report: &mut Report) {
+/// Shared memory is made of memory files, and the limit on file size applies to those too.
+pub(super) fn check_file_size(report: &mut DoctorReport) {
     let limit = getrlimit(Resource::Fsize);
     let Some(current) = limit.current.filter(|&current| current < DEFAULT_MAX_MESSAGE) else {
         return;
@@ -94,16 +96,19 @@ pub(super) fn file_size(report: &mut Report) {
         }
     };
     let ring_file = DEFAULT_RING + page_size() as u64;
-    let (level, effect) = if current < ring_file {
-        (Level::Failure, format!("a shm:// connection needs a memory file of {}", bytes(ring_file)))
+    let (severity, effect) = if current < ring_file {
+        (
+            Severity::Failure,
+            format!("a shm:// connection needs a memory file of {}", bytes(ring_file)),
+        )
     } else {
-        (Level::Warning, "a message on shm:// cannot be longer than that".into())
+        (Severity::Warning, "a message on shm:// cannot be longer than that".into())
     };
     let text = format!("the limit on file size is {}, and {effect}", bytes(current));
-    report.flaw(level, "file size", text, fix);
+    report.problem(severity, "file size", text, fix);
 }
 
-pub(super) fn huge_pages(report: &mut Report) {
+pub(super) fn check_huge_pages(report: &mut DoctorReport) {
     const SETTING: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
     let setting = fs::read_to_string(SETTING).unwrap_or_default();
     let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
@@ -118,5 +123,5 @@ pub(super) fn huge_pages(report: &mut Report) {
     let fix = format!(
         "for big buffers, run `echo madvise | sudo tee {SETTING}` or `sudo sysctl vm.nr_hugepages=64`"
     );
-    report.flaw(Level::Note, "huge pages", text, fix);
+    report.problem(Severity::Note, "huge pages", text, fix);
 }

@@ -12,7 +12,7 @@ use std::io;
 
 use ringway::{Address, Backend};
 
-use self::report::Report;
+use self::report::DoctorReport;
 use crate::exit::{Failure, Result, Status};
 use crate::text;
 
@@ -32,53 +32,69 @@ pub(crate) fn run(args: &Args) -> Result {
         Some(address) => check_address(address),
         None => check_machine(),
     };
-    let printed = match args.json {
-        true => text::print_json(&report.to_json()),
-        false => report.print(&mut io::stdout().lock()),
+    let printed = if args.json {
+        text::print_json(&report.to_json())
+    } else {
+        report.print(&mut io::stdout().lock())
     };
-    // The verdict comes first, since a closed pipe must not turn it into a success.
+    // This is checked before `printed`, since a closed pipe counts as success and must not hide a failure.
     if report.has_failed() {
         return Err(Failure::silent(Status::Unavailable));
     }
     Ok(printed?)
 }
 
-fn check_address(address: &Address) -> Report {
-    let mut report = Report::default();
+fn check_address(address: &Address) -> DoctorReport {
+    let mut report = DoctorReport::default();
     match address.backend() {
         Backend::Rdma => rdma::check(&mut report, Some(address)),
-        Backend::Tcp => sockets::tcp(&mut report, address),
-        _ => sockets::shm(&mut report, Some(address)),
+        Backend::Tcp => sockets::check_tcp(&mut report, address),
+        _ => sockets::check_shm(&mut report, Some(address)),
     }
-    limits::descriptors(&mut report);
-    let verdict = match (report.has_failed(), address.backend()) {
+    limits::check_file_descriptors(&mut report);
+    let summary = match (report.has_failed(), address.backend()) {
         (true, _) => format!("{address} cannot work until the failures above are fixed."),
         (false, Backend::Shm) => format!("This machine is ready for {address}."),
         (false, _) => {
             format!("This machine is ready for {address}. `ringway ping` checks the far end.")
         }
     };
-    report.conclude(verdict)
+    report.with_summary(summary)
 }
 
-/// With no address nothing was asked for, so nothing fails.
-fn check_machine() -> Report {
-    let [mut report, mut shm, mut all]: [Report; 3] = Default::default();
-    rdma::check(&mut report, None);
-    sockets::shm(&mut shm, None);
-    limits::descriptors(&mut all);
-    let backends =
-        [("shm://", shm.has_failed()), ("tcp://", false), ("rdma://", report.has_failed())]
-            .map(|(name, failed)| (name, !failed && !all.has_failed()));
-    report.append(shm);
-    report.append(all);
-    report.soften();
-    let names = |ready| {
-        backends.iter().filter(|b| b.1 == ready).map(|b| b.0).collect::<Vec<_>>().join(", ")
+/// Checks every back end. No address was asked about, so no finding is a failure.
+fn check_machine() -> DoctorReport {
+    let mut rdma = DoctorReport::default();
+    rdma::check(&mut rdma, None);
+    let mut shm = DoctorReport::default();
+    sockets::check_shm(&mut shm, None);
+    let mut common = DoctorReport::default();
+    limits::check_file_descriptors(&mut common);
+
+    let mut ready = Vec::new();
+    let mut missing = Vec::new();
+    for (scheme, has_failed) in
+        [("shm://", shm.has_failed()), ("tcp://", false), ("rdma://", rdma.has_failed())]
+    {
+        if has_failed || common.has_failed() {
+            missing.push(scheme);
+        } else {
+            ready.push(scheme);
+        }
+    }
+    let ready = ready.join(", ");
+    let missing = missing.join(", ");
+    let summary = if missing.is_empty() {
+        format!("Ready here: {ready}.")
+    } else if ready.is_empty() {
+        "Nothing is ready until the fixes above.".into()
+    } else {
+        format!("Ready here: {ready}. Not until the fixes above: {missing}.")
     };
-    report.conclude(match names(false) {
-        missing if missing.is_empty() => format!("Ready here: {}.", names(true)),
-        _ if names(true).is_empty() => "Nothing is ready until the fixes above.".into(),
-        missing => format!("Ready here: {}. Not until the fixes above: {missing}.", names(true)),
-    })
+
+    let mut report = rdma;
+    report.append(shm);
+    report.append(common);
+    report.downgrade_failures();
+    report.with_summary(summary)
 }

@@ -10,56 +10,59 @@ use ringway::fabric::{
     self, Device, Port, PortState, Problem, ProblemKind, RoceVersion, Route, Survey,
 };
 
-use super::report::{Level, Report};
+use super::report::{DoctorReport, Severity};
 use super::{limits, sockets};
 use crate::text::ranges;
 
 /// What RoCE v2 adds to a packet's payload, with room for a VLAN tag and IPv6, rounded up.
 const ROCE_HEADERS: u32 = 104;
 
-pub(super) fn check(report: &mut Report, address: Option<&Address>) {
+pub(super) fn check(report: &mut DoctorReport, address: Option<&Address>) {
     let survey = fabric::survey();
     let targets = match address {
         Some(address) => sockets::resolve(report, address),
         None => vec![SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0))],
     };
-    // A host name works if any of its addresses does.
+    // A host name works if any of its addresses does. If none does, the first one's problem is shown.
     let routes = targets.iter().map(|&target| survey.route(target));
-    let route = routes.reduce(|first, next| first.or_else(|problem| next.or(Err(problem))));
+    let route =
+        routes.reduce(|first, next| if first.is_err() && next.is_ok() { next } else { first });
     let fatal = route.as_ref().and_then(|route| route.as_ref().err());
 
-    layers(report, &survey);
+    report_working_layers(report, &survey);
     for problem in survey.problems().iter().filter(|&problem| Some(problem) != fatal) {
-        add(report, Level::Warning, problem);
+        add_problem(report, Severity::Warning, problem);
     }
-    let mut used = None;
+    let mut used_route = None;
     match &route {
-        Some(Ok(route)) if address.is_some() => used = Some(route),
-        Some(Err(problem)) => add(report, Level::Failure, problem),
+        Some(Ok(route)) if address.is_some() => used_route = Some(route),
+        Some(Err(problem)) => add_problem(report, Severity::Failure, problem),
         _ => {}
     }
     for device in survey.devices() {
-        if used.is_some_and(|route| route.device.name() != device.name()) {
+        if used_route.is_some_and(|route| route.device.name() != device.name()) {
             continue;
         }
-        let wanted = |port: &&Port| used.is_none_or(|route| route.port.number() == port.number());
-        for port in device.ports().iter().filter(wanted) {
+        let is_wanted =
+            |port: &&Port| used_route.is_none_or(|route| route.port.number() == port.number());
+        for port in device.ports().iter().filter(is_wanted) {
             if port.state() == PortState::Active && !device.is_iwarp() {
-                active_port(report, device, port);
+                check_active_port(report, device, port);
             }
         }
-        interrupts(report, device);
+        check_interrupts(report, device);
     }
-    if let Some(route) = used {
-        describe_route(report, route);
+    if let Some(route) = used_route {
+        check_route(report, route);
     }
     if !survey.devices().is_empty() {
-        limits::locked_memory(report);
-        limits::huge_pages(report);
+        limits::check_locked_memory(report);
+        limits::check_huge_pages(report);
     }
 }
 
-fn check_of(kind: ProblemKind) -> &'static str {
+/// The name of the check that a problem of this kind is reported under.
+fn check_name(kind: ProblemKind) -> &'static str {
     match kind {
         ProblemKind::NoLibrary => "libraries",
         ProblemKind::NoKernelSupport => "kernel",
@@ -72,26 +75,26 @@ fn check_of(kind: ProblemKind) -> &'static str {
     }
 }
 
-fn add(report: &mut Report, level: Level, problem: &Problem) {
-    report.flaw(level, check_of(problem.kind()), problem.cause(), problem.remedy());
+fn add_problem(report: &mut DoctorReport, severity: Severity, problem: &Problem) {
+    report.problem(severity, check_name(problem.kind()), problem.cause(), problem.remedy());
 }
 
-/// The layers below the ports that are known to be in order.
-fn layers(report: &mut Report, survey: &Survey) {
-    let mut passed = |check, text: &str| {
-        if survey.problems().iter().all(|problem| check_of(problem.kind()) != check) {
+/// Adds an `ok` finding for each layer below the ports in which the survey found no problem.
+fn report_working_layers(report: &mut DoctorReport, survey: &Survey) {
+    let mut report_if_ok = |check, text: &str| {
+        if survey.problems().iter().all(|problem| check_name(problem.kind()) != check) {
             report.ok(check, text);
         }
     };
-    passed("libraries", "libibverbs and librdmacm load");
+    report_if_ok("libraries", "libibverbs and librdmacm load");
     if !survey.devices().is_empty() {
         let names: Vec<_> = survey.devices().iter().map(Device::name).collect();
-        passed("providers", &format!("libibverbs drives {}", names.join(", ")));
-        passed("device nodes", "this user may open them");
+        report_if_ok("providers", &format!("libibverbs drives {}", names.join(", ")));
+        report_if_ok("device nodes", "this user may open them");
     }
 }
 
-fn active_port(report: &mut Report, device: &Device, port: &Port) {
+fn check_active_port(report: &mut DoctorReport, device: &Device, port: &Port) {
     let name = format!("{} port {}", device.name(), port.number());
     let addresses: Vec<_> = port.addresses().map(|(_, ip)| ip.to_string()).collect();
     let addresses =
@@ -109,24 +112,26 @@ fn active_port(report: &mut Report, device: &Device, port: &Port) {
     };
     report.ok("subnet manager", manager);
 
-    let (mtu, most) = (port.mtu(), port.max_mtu());
-    if mtu >= most {
+    let mtu = port.mtu();
+    let max_mtu = port.max_mtu();
+    if mtu >= max_mtu {
         return report.ok("mtu", format_args!("{name} sends packets of {mtu} bytes, its largest"));
     }
     let fix = match port.gids().iter().find_map(|gid| gid.interface()) {
         Some(interface) => format!(
             "if the switches allow it, run `sudo ip link set {interface} mtu {}` on every host",
-            most + ROCE_HEADERS
+            max_mtu + ROCE_HEADERS
         ),
         None => "raise the MTU of the switch's port; `ibv_devinfo` shows the result".into(),
     };
-    let text = format!("{name} sends packets of {mtu} bytes, and could send {most}");
-    report.flaw(Level::Note, "mtu", text, fix);
+    let text = format!("{name} sends packets of {mtu} bytes, and could send {max_mtu}");
+    report.problem(Severity::Note, "mtu", text, fix);
 }
 
-fn describe_route(report: &mut Report, route: &Route<'_>) {
+fn check_route(report: &mut DoctorReport, route: &Route<'_>) {
     let Route { source, interface, device, port, gid, .. } = route;
-    let (device, number) = (device.name(), port.number());
+    let device = device.name();
+    let number = port.number();
     let text = format!(
         "from {source} on {interface}: {device} port {number}, GID {} ({})",
         gid.index(),
@@ -139,39 +144,56 @@ fn describe_route(report: &mut Report, route: &Route<'_>) {
         "unless the peers use version 1 too, run `echo 'RoCE v2' | sudo tee \
          /sys/kernel/config/rdma_cm/{device}/ports/{number}/default_roce_mode`"
     );
-    report.flaw(Level::Warning, "route", text, fix);
+    report.problem(Severity::Warning, "route", text, fix);
 }
 
-fn interrupts(report: &mut Report, device: &Device) {
+/// A completion vector whose interrupt the system shows.
+struct VectorIrq<'a> {
+    vector: u32,
+    irq: u32,
+    /// The cores that the interrupt may go to.
+    cores: &'a [usize],
+}
+
+fn check_interrupts(report: &mut DoctorReport, device: &Device) {
     let vectors = device.completion_vectors();
-    let shown = vectors.iter().filter_map(|v| Some((v.index(), v.interrupt()?, v.cores())));
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    judge_interrupts(report, device.name(), vectors.len(), &shown.collect::<Vec<_>>(), cores);
+    let irqs = vectors.iter().filter_map(|vector| {
+        Some(VectorIrq { vector: vector.index(), irq: vector.interrupt()?, cores: vector.cores() })
+    });
+    let core_count = std::thread::available_parallelism().map_or(1, usize::from);
+    report_interrupts(report, device.name(), vectors.len(), &irqs.collect::<Vec<_>>(), core_count);
 }
 
-/// `shown` has the vector, the interrupt and its cores.
-fn judge_interrupts(
-    report: &mut Report,
+/// Warns if several interrupts all go to one core, on a machine that has more.
+fn report_interrupts(
+    report: &mut DoctorReport,
     device: &str,
-    vectors: usize,
-    shown: &[(u32, u32, &[usize])],
-    cores: usize,
+    vector_count: usize,
+    irqs: &[VectorIrq<'_>],
+    core_count: usize,
 ) {
-    let routes = shown
-        .iter()
-        .map(|(vector, irq, cores)| format!("{vector} (IRQ {irq}) to {}", ranges(cores)));
-    let routes = routes.collect::<Vec<_>>().join(", ");
-    let text = format!("{device} has {vectors} completion vectors");
-    match shown {
-        [] => report.ok("interrupts", format_args!("{text}; the system shows no interrupt for them")),
-        [(_, _, [core]), .., (_, irq, _)] if cores > 1 && shown.iter().all(|v| v.2 == [*core]) => report.flaw(
-            Level::Warning,
-            "interrupts",
-            format_args!("{text}, and all interrupt core {core}: {routes}"),
-            format_args!("give each a core of its own, as in `echo CORE | sudo tee /proc/irq/{irq}/smp_affinity_list`"),
-        ),
-        _ => report.ok("interrupts", format_args!("{text}, which go to these cores: {routes}")),
+    let text = format!("{device} has {vector_count} completion vectors");
+    if irqs.is_empty() {
+        return report
+            .ok("interrupts", format_args!("{text}; the system shows no interrupt for them"));
     }
+    let routes = irqs.iter().map(|VectorIrq { vector, irq, cores }| {
+        format!("{vector} (IRQ {irq}) to {}", ranges(cores))
+    });
+    let routes = routes.collect::<Vec<_>>().join(", ");
+    if let [first, .., last] = irqs
+        && let [core] = first.cores
+        && core_count > 1
+        && irqs.iter().all(|other| other.cores == first.cores)
+    {
+        let text = format!("{text}, and all interrupt core {core}: {routes}");
+        let fix = format!(
+            "give each a core of its own, as in `echo CORE | sudo tee /proc/irq/{}/smp_affinity_list`",
+            last.irq
+        );
+        return report.problem(Severity::Warning, "interrupts", text, fix);
+    }
+    report.ok("interrupts", format_args!("{text}, which go to these cores: {routes}"));
 }
 
 #[cfg(test)]
@@ -185,7 +207,7 @@ mod tests {
         let model = Fabric::with_cards([Profile::connectx_infiniband()], 6);
         let failure = |state| {
             model.card(0).change_port(1, |port| port.state = state);
-            let mut report = Report::default();
+            let mut report = DoctorReport::default();
             check(&mut report, Some(&"rdma://0.0.0.0:7471".parse().unwrap()));
             let findings = report.to_json()["findings"].as_array().unwrap().clone();
             findings.iter().find(|finding| finding["level"] == "fail").unwrap()["fix"].to_string()
@@ -197,8 +219,12 @@ mod tests {
     #[test]
     fn interrupts_that_pile_up_on_one_core_get_a_warning() {
         let finding = |second: &[usize], cores| {
-            let mut report = Report::default();
-            judge_interrupts(&mut report, "card", 2, &[(0, 70, &[3]), (1, 71, second)], cores);
+            let mut report = DoctorReport::default();
+            let irqs = [
+                VectorIrq { vector: 0, irq: 70, cores: &[3] },
+                VectorIrq { vector: 1, irq: 71, cores: second },
+            ];
+            report_interrupts(&mut report, "card", 2, &irqs, cores);
             report.to_json()["findings"][0].clone()
         };
         assert!(

@@ -1,7 +1,7 @@
 //! Runs the `ringway` command and the system's tools, for the tests of the command.
 #![allow(dead_code, reason = "each test binary uses a part")]
 
-pub(crate) mod link;
+pub(crate) mod running;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
@@ -17,8 +17,8 @@ pub(crate) fn ringway(args: &[&str]) -> Command {
     command
 }
 
-/// The command as a terminal starts it. Tests that run as a background job would hand down an
-/// ignored SIGINT, and Ctrl-C would not end it.
+/// The command with SIGINT at its default action, as a terminal starts it. Tests that run as a background
+/// job ignore SIGINT, and a child would inherit that.
 pub(crate) fn interruptible(args: &[&str]) -> Command {
     let mut command = Command::new("env");
     command.args(["--default-signal=INT", BINARY]).args(args).env_remove("RUST_LOG");
@@ -40,7 +40,7 @@ pub(crate) fn shell(script: &str) -> String {
     text(&output.stdout)
 }
 
-/// The first finding of the doctor's with that level and check.
+/// The first finding in the doctor's report with that level and check.
 #[track_caller]
 pub(crate) fn finding<'a>(report: &'a Value, level: &str, check: &str) -> &'a Value {
     let mut findings = report["findings"].as_array().unwrap().iter();
@@ -49,7 +49,7 @@ pub(crate) fn finding<'a>(report: &'a Value, level: &str, check: &str) -> &'a Va
 }
 
 #[track_caller]
-pub(crate) fn assert_says(value: &Value, words: &str) {
+pub(crate) fn assert_contains(value: &Value, words: &str) {
     assert!(value.as_str().is_some_and(|text| text.contains(words)), "no {words:?} in {value}");
 }
 

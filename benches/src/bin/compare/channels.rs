@@ -1,4 +1,4 @@
-//! The contestants, and how each is set up on the two sides.
+//! The transports that are compared, and how each is set up in the two processes.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -7,10 +7,10 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
 use ringway::{Config, Connection, Listener, RdmaMode, Wait};
 use ringway_benches::{Result, check, fill, pin};
+use ringway_cli::floor::Floor;
 
-use crate::floor::Floor;
-use crate::outside::Program;
-use crate::work::{Channel, Contestant, Work};
+use crate::external::Program;
+use crate::workload::{BoxedEndpoint, Channel, Endpoint, Workload};
 
 /// Messages for one doorbell.
 const BATCH: u64 = 32;
@@ -23,87 +23,86 @@ pub(crate) enum Kind {
     Rtrb,
     Unix,
     Tcp,
-    Outside(Program),
+    External(Program),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Ringway {
     pub(crate) address: String,
-    pub(crate) path: Path,
+    pub(crate) path: SendPath,
     pub(crate) wait: Wait,
     pub(crate) mode: RdmaMode,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Path {
+pub(crate) enum SendPath {
     /// `reserve` and `recv_ref`.
     Single,
     /// `batch` and `drain`.
     Batch,
-    /// `send_buf` and `recv_ref`, with nothing but the first word written or read.
+    /// `send_buf` and `recv_ref`, with no byte of the payload written or read.
     Untouched,
 }
 
-pub(crate) type Boxed = Box<dyn Contestant>;
-
 impl Kind {
-    /// Sets up the leading side. `invite` passes the other what it needs for [`join`](Self::join).
-    /// It gives `None` for a peer that is absent.
-    pub(crate) fn host(
+    /// Sets up the client's end, or returns `None` if the transport is absent. If the other end belongs in
+    /// the peer process, `announce` is called with the address for that to [`connect`](Self::connect) to.
+    pub(crate) fn listen(
         &self,
         len: usize,
         cores: [usize; 2],
-        invite: impl FnOnce(&str) -> Result,
-    ) -> Result<Option<Boxed>> {
+        announce: impl FnOnce(&str) -> Result,
+    ) -> Result<Option<BoxedEndpoint>> {
         let name = format!("ringway-compare-{}-{len}", std::process::id());
         Ok(Some(match self {
             Self::Ringway(ringway) => {
                 let listener = Listener::bind_with(&ringway.address, &ringway.config())?;
-                invite(listener.local_addr().as_str())?;
-                ringway.on(listener.accept()?)
+                announce(listener.local_addr().as_str())?;
+                ringway.endpoint(listener.accept()?)
             }
             Self::Floor => {
                 let floor = Floor::create(len)?;
-                invite(&floor.path().to_string_lossy())?;
+                announce(&floor.path().to_string_lossy())?;
                 Box::new(floor)
             }
             #[cfg(with_iceoryx2)]
             Self::Iceoryx2 => {
-                let end = crate::iceoryx::open(&name, len, true)?;
-                invite(&name)?;
+                let end = crate::iceoryx::open(&name, len, crate::iceoryx::Side::Client)?;
+                announce(&name)?;
                 end
             }
             #[cfg(not(with_iceoryx2))]
             Self::Iceoryx2 => return Ok(None),
-            Self::Rtrb => Box::new(Threads::new(cores[1])),
+            Self::Rtrb => Box::new(RtrbThreads::new(cores[1])),
             Self::Unix => {
                 let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
-                invite(&name)?;
-                Box::new(Socket(listener.accept()?.0, vec![0; len]))
+                announce(&name)?;
+                Box::new(Socket::new(listener.accept()?.0, len))
             }
             Self::Tcp => {
                 let listener = TcpListener::bind("127.0.0.1:0")?;
-                invite(&listener.local_addr()?.to_string())?;
+                announce(&listener.local_addr()?.to_string())?;
                 tcp(listener.accept()?.0, len)?
             }
-            Self::Outside(program) => return Ok(program.find(cores)),
+            Self::External(program) => return Ok(program.find(cores)),
         }))
     }
 
-    pub(crate) fn join(&self, len: usize, invitation: &str) -> Result<Boxed> {
+    /// Sets up the end in the peer process.
+    pub(crate) fn connect(&self, len: usize, address: &str) -> Result<BoxedEndpoint> {
         Ok(match self {
             Self::Ringway(ringway) => {
-                ringway.on(Connection::connect_with(invitation, &ringway.config())?)
+                ringway.endpoint(Connection::connect_with(address, &ringway.config())?)
             }
-            Self::Floor => Box::new(Floor::open(invitation.as_ref(), len)?),
+            Self::Floor => Box::new(Floor::open(address.as_ref(), len)?),
             #[cfg(with_iceoryx2)]
-            Self::Iceoryx2 => crate::iceoryx::open(invitation, len, false)?,
+            Self::Iceoryx2 => crate::iceoryx::open(address, len, crate::iceoryx::Side::Peer)?,
             Self::Unix => {
-                let address = SocketAddr::from_abstract_name(invitation)?;
-                Box::new(Socket(UnixStream::connect_addr(&address)?, vec![0; len]))
+                let address = SocketAddr::from_abstract_name(address)?;
+                Box::new(Socket::new(UnixStream::connect_addr(&address)?, len))
             }
-            Self::Tcp => tcp(TcpStream::connect(invitation)?, len)?,
-            _ => return Err("this contestant has no second side here".into()),
+            Self::Tcp => tcp(TcpStream::connect(address)?, len)?,
+            _ => return Err("this transport has no end in the peer process".into()),
         })
     }
 }
@@ -113,11 +112,11 @@ impl Ringway {
         Config::default().wait(self.wait).rdma_mode(self.mode)
     }
 
-    fn on(&self, conn: Connection) -> Boxed {
+    fn endpoint(&self, conn: Connection) -> BoxedEndpoint {
         match self.path {
-            Path::Single => Box::new(Single(conn)),
-            Path::Batch => Box::new(Batched(Single(conn))),
-            Path::Untouched => Box::new(Untouched(conn)),
+            SendPath::Single => Box::new(Single(conn)),
+            SendPath::Batch => Box::new(Batched(Single(conn))),
+            SendPath::Untouched => Box::new(Untouched(conn)),
         }
     }
 }
@@ -151,8 +150,9 @@ impl Channel for Batched {
     }
 
     fn send_many(&mut self, len: usize, count: u64) -> Result {
+        let Single(conn) = &mut self.0;
         for first in (0..count).step_by(BATCH as usize) {
-            let mut batch = self.0.0.batch();
+            let mut batch = conn.batch();
             for serial in first..count.min(first + BATCH) {
                 let mut slot = batch.reserve(len)?;
                 fill(&mut slot, serial);
@@ -163,15 +163,14 @@ impl Channel for Batched {
     }
 
     fn recv_many(&mut self, len: usize, count: u64) -> Result {
+        let Single(conn) = &mut self.0;
         let mut serial = 0;
         while serial < count {
-            self.0
-                .0
-                .drain(|message| {
-                    check(message, len, serial);
-                    serial += 1;
-                })?
-                .ok_or("closed")?;
+            let drained = conn.drain(|message| {
+                check(message, len, serial);
+                serial += 1;
+            });
+            drained?.ok_or("closed")?;
         }
         Ok(())
     }
@@ -204,37 +203,49 @@ impl Channel for Floor {
 }
 
 /// A blocking socket: one write and one read for each message.
-struct Socket<S>(S, Vec<u8>);
+struct Socket<S> {
+    stream: S,
+    buffer: Vec<u8>,
+}
 
-fn tcp(stream: TcpStream, len: usize) -> Result<Boxed> {
+impl<S> Socket<S> {
+    fn new(stream: S, len: usize) -> Self {
+        Self { stream, buffer: vec![0; len] }
+    }
+}
+
+fn tcp(stream: TcpStream, len: usize) -> Result<BoxedEndpoint> {
     stream.set_nodelay(true)?;
-    Ok(Box::new(Socket(stream, vec![0; len])))
+    Ok(Box::new(Socket::new(stream, len)))
 }
 
 impl<S: Read + Write> Channel for Socket<S> {
     fn send(&mut self, _: usize, serial: u64) -> Result {
-        fill(&mut self.1, serial);
-        Ok(self.0.write_all(&self.1)?)
+        fill(&mut self.buffer, serial);
+        Ok(self.stream.write_all(&self.buffer)?)
     }
 
     fn recv(&mut self, len: usize, serial: u64) -> Result {
-        self.0.read_exact(&mut self.1)?;
-        check(&self.1, len, serial);
+        self.stream.read_exact(&mut self.buffer)?;
+        check(&self.buffer, len, serial);
         Ok(())
     }
 }
 
-/// rtrb's `push` and `pop` of 64-byte items, in a ring as large as Ringway's. The two ends lie side
-/// by side, and must not share a cache line.
+/// rtrb's `push` and `pop` of 64-byte items, in a ring as large as Ringway's. It is aligned because
+/// the two ends lie side by side in [`RtrbThreads`], and must not share a cache line.
 #[repr(align(128))]
-struct Rtrb(rtrb::Producer<[u8; 64]>, rtrb::Consumer<[u8; 64]>);
+struct Rtrb {
+    producer: rtrb::Producer<[u8; 64]>,
+    consumer: rtrb::Consumer<[u8; 64]>,
+}
 
 impl Channel for Rtrb {
     #[inline]
     fn send(&mut self, _: usize, serial: u64) -> Result {
         let mut item = [0; 64];
         fill(&mut item, serial);
-        while self.0.push(item).is_err() {
+        while self.producer.push(item).is_err() {
             std::hint::spin_loop();
         }
         Ok(())
@@ -243,50 +254,64 @@ impl Channel for Rtrb {
     #[inline]
     fn recv(&mut self, len: usize, serial: u64) -> Result {
         loop {
-            match self.1.pop() {
-                Ok(item) => break check(&item, len, serial),
-                Err(_) => std::hint::spin_loop(),
+            if let Ok(item) = self.consumer.pop() {
+                check(&item, len, serial);
+                return Ok(());
             }
+            std::hint::spin_loop();
         }
-        Ok(())
     }
 }
 
-/// rtrb joins threads, so its other end runs here, on the other process's core.
-struct Threads([Rtrb; 2], usize);
+/// Both ends of rtrb. It works only between threads, so the server's end runs in this process too, on
+/// the peer process's core.
+struct RtrbThreads {
+    client: Rtrb,
+    server: Rtrb,
+    server_core: usize,
+}
 
-impl Threads {
-    fn new(core: usize) -> Self {
-        let [(a, b), (c, d)] = [(); 2].map(|()| rtrb::RingBuffer::new((128 << 10) / 64));
-        Self([Rtrb(a, d), Rtrb(c, b)], core)
+impl RtrbThreads {
+    fn new(server_core: usize) -> Self {
+        let ring = || rtrb::RingBuffer::new((128 << 10) / 64);
+        let (to_server, from_client) = ring();
+        let (to_client, from_server) = ring();
+        Self {
+            client: Rtrb { producer: to_server, consumer: from_server },
+            server: Rtrb { producer: to_client, consumer: from_client },
+            server_core,
+        }
     }
 
-    fn both<T>(
+    /// Calls `run_client` while a pinned thread runs the server's end.
+    fn with_server<T>(
         &mut self,
-        work: Work,
+        workload: Workload,
         count: u64,
-        lead: impl FnOnce(&mut Rtrb) -> Result<T>,
+        run_client: impl FnOnce(&mut Rtrb) -> Result<T>,
     ) -> Result<T> {
-        let Self([near, far], core) = self;
+        let Self { client, server, server_core } = self;
         std::thread::scope(|scope| {
-            let (pinned, moved) = std::sync::mpsc::channel();
-            let follower = scope.spawn(move || {
-                pinned.send(pin(*core))?;
-                far.follow(work, 64, count)
+            let (pinned_tx, pinned_rx) = std::sync::mpsc::channel();
+            let thread = scope.spawn(move || {
+                pinned_tx.send(pin(*server_core))?;
+                server.run_server(workload, 64, count)
             });
-            moved.recv()??;
-            let led = lead(near);
-            follower.join().expect("it does not panic").and(led)
+            pinned_rx.recv()??;
+            let result = run_client(client);
+            thread.join().expect("it does not panic").and(result)
         })
     }
 }
 
-impl Contestant for Threads {
-    fn lead(&mut self, work: Work, len: usize, count: u64) -> Result<f64> {
-        self.both(work, count, |near| near.lead(work, len, count))
+impl Endpoint for RtrbThreads {
+    fn run_client(&mut self, workload: Workload, len: usize, count: u64) -> Result<f64> {
+        self.with_server(workload, count, |client| client.run_client(workload, len, count))
     }
 
-    fn lead_timed(&mut self, len: usize, count: u64, times: &mut Vec<f64>) -> Result {
-        self.both(Work::RoundTrip, count, |near| near.lead_timed(len, count, times))
+    fn run_client_timed(&mut self, len: usize, count: u64, times: &mut Vec<f64>) -> Result {
+        self.with_server(Workload::RoundTrip, count, |client| {
+            client.run_client_timed(len, count, times)
+        })
     }
 }

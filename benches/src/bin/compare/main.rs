@@ -1,46 +1,51 @@
-//! Ringway beside its peers. Run it through `scripts/compare`.
+//! Compares Ringway with other transports. Run it through `scripts/compare`.
 //!
-//! `compare [--rdma IP] [--quick] [--plot FILE] [FILTER]` prints Markdown tables of the matches whose
-//! title holds FILTER. `--quick` leaves out the peers that are programs of their own.
+//! `compare [--rdma IP] [--quick] [--plot FILE] [FILTER]` prints Markdown tables of the comparisons whose
+//! title contains FILTER. `--quick` leaves out the external programs.
 
-mod arena;
 mod channels;
-#[path = "../../../../cli/src/bench/floor.rs"]
-mod floor;
+mod comparisons;
+mod external;
 #[cfg(with_iceoryx2)]
 mod iceoryx;
-mod matches;
-mod outside;
 mod plot;
 mod report;
-mod work;
+mod runner;
+mod workload;
 
 use ringway_benches::Result;
 
 fn main() -> Result {
-    let (mut rdma, mut plot, mut quick, mut filter) = (None, None, false, String::new());
+    let mut rdma = None;
+    let mut plot = None;
+    let mut is_quick = false;
+    let mut filter = String::new();
     let mut arguments = std::env::args().skip(1);
     while let Some(argument) = arguments.next() {
         match argument.as_str() {
-            "--peer" => return arena::follow(),
+            "--peer" => return runner::run_peer_process(),
             "--rdma" => rdma = arguments.next(),
             "--plot" => plot = arguments.next(),
-            "--quick" => quick = true,
+            "--quick" => is_quick = true,
             flag if flag.starts_with('-') => return Err(format!("unknown option {flag}").into()),
             _ => filter = argument,
         }
     }
-    let mut arena = arena::Arena::new()?;
+    let mut runner = runner::Runner::new()?;
     let mut results = Vec::new();
-    for mut contest in rdma.as_deref().map_or_else(matches::on_one_host, matches::over_rdma) {
-        if contest.title.contains(&filter) {
-            contest
-                .entries
-                .retain(|entry| !(quick && matches!(entry.kind, channels::Kind::Outside(_))));
-            eprintln!("{}", contest.title);
-            results.push(arena.hold(contest)?);
+    for mut comparison in comparisons::all(rdma.as_deref()) {
+        if !comparison.title.contains(&filter) {
+            continue;
         }
+        if is_quick {
+            comparison.entries.retain(|entry| !entry.is_external());
+        }
+        eprintln!("{}", comparison.title);
+        results.push(runner.measure(comparison)?);
     }
     print!("{}", report::tables(&results));
-    plot.map_or(Ok(()), |file| Ok(std::fs::write(file, plot::draw(&results))?))
+    if let Some(file) = plot {
+        std::fs::write(file, plot::draw(&results))?;
+    }
+    Ok(())
 }

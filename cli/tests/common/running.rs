@@ -1,4 +1,4 @@
-//! Running commands that talk to each other, and what must hold on every back end.
+//! Commands that run in the background and talk to each other, and checks that run on every back end.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -10,16 +10,16 @@ use serde_json::Value;
 use super::{Folder, json, ringway, shell, text};
 
 /// Only a hang takes this long.
-const HANG: Duration = Duration::from_secs(120);
+const HANG_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[track_caller]
-pub(crate) fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+pub(crate) fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
-        if let Some(found) = look() {
+        if let Some(found) = poll() {
             return found;
         }
-        assert!(start.elapsed() < HANG, "still waiting for {what}");
+        assert!(start.elapsed() < HANG_TIMEOUT, "still waiting for {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
 }
@@ -36,7 +36,7 @@ impl Running {
         Self { stderr: BufReader::new(child.stderr.take().unwrap()), child }
     }
 
-    /// Starts `ringway COMMAND --listen ADDRESS`, and tells where it listens.
+    /// Starts `ringway COMMAND --listen ADDRESS`, and returns the address that it has bound.
     pub(crate) fn listen(command: &str, address: &str, out: impl Into<Stdio>) -> (Self, String) {
         let mut listener = Self::start(ringway(&[command, "--listen", address]).stdout(out));
         let line = listener.line();
@@ -51,7 +51,7 @@ impl Running {
         line
     }
 
-    /// Its exit status, and the rest of its standard error.
+    /// Waits for the command to end. Returns its exit status, and the rest of its standard error.
     pub(crate) fn end(mut self) -> (Option<i32>, String) {
         let status = wait_for("the command to end", || self.child.try_wait().unwrap());
         let mut rest = String::new();
@@ -115,7 +115,8 @@ pub(crate) fn bench_and_ping(address: &str, options: &str) -> Value {
 
 pub(crate) fn pipe_a_file(address: &str, options: &str, len: usize) {
     let folder = Folder::new();
-    let (from, to) = (folder.path().join("from"), folder.path().join("to"));
+    let from = folder.path().join("from");
+    let to = folder.path().join("to");
     let mut data = vec![0; len];
     fastrand::Rng::with_seed(len as u64).fill(&mut data);
     fs::write(&from, data).unwrap();
@@ -125,7 +126,7 @@ pub(crate) fn pipe_a_file(address: &str, options: &str, len: usize) {
         Running::start(sender.stdin(File::open(&from).unwrap())).end(),
         (Some(0), "".into())
     );
-    // Before the listener has ended: the sender's success alone means that all is written.
+    // This is checked before the listener has ended: the sender's success alone means that all is written.
     let [sent, written] = [from, to].map(|path| shell(&format!("cksum <'{}'", path.display())));
     assert_eq!(sent, written);
     assert_eq!(listener.end(), (Some(0), "".into()));
@@ -140,8 +141,11 @@ pub(crate) fn crash_each_end_of_a_pipe(address: &str) {
         listener.child.stdout.as_mut().unwrap().read_exact(&mut [0; 4]).unwrap();
         let mut ends = vec![listener, sender];
         drop(ends.remove(victim));
-        let (status, said) = ends.remove(0).end();
-        assert!(status == Some(5) && said.starts_with("ringway: "), "{victim}: {status:?} {said}");
+        let (status, stderr) = ends.remove(0).end();
+        assert!(
+            status == Some(5) && stderr.starts_with("ringway: "),
+            "{victim}: {status:?} {stderr}"
+        );
     }
 }
 

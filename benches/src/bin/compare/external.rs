@@ -1,5 +1,5 @@
-//! Peers that are programs of their own: UCX's `ucx_perftest`, and perftest. Neither writes nor reads
-//! its payload, which favours them. Both print half a round trip, which is doubled here.
+//! Peers that are external programs: UCX's `ucx_perftest`, and perftest. Neither writes nor reads its
+//! payload, which favours them. Both print half a round trip, which is doubled here.
 
 use std::net::TcpListener;
 use std::process::{Command, Stdio};
@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use ringway_benches::Result;
 
-use crate::channels::Boxed;
-use crate::work::{Contestant, Work};
+use crate::workload::{BoxedEndpoint, Endpoint, Workload};
 
 /// The longest that one run may take, in seconds.
 const TIME_LIMIT: &str = "20";
@@ -17,15 +16,15 @@ const TIME_LIMIT: &str = "20";
 pub(crate) enum Program {
     /// With these transports, and this family of tests: `tag`, `ucp_am` or `am`.
     Ucx { transports: &'static str, family: &'static str, host: String },
-    /// One of perftest's programs, through rdma_cm.
-    Perftest { name: &'static str, sleeps: bool, host: String },
+    /// One of perftest's programs, through rdma_cm. With `uses_events` it sleeps instead of spinning.
+    Perftest { name: &'static str, uses_events: bool, host: String },
 }
 
-struct Runner {
+struct ProgramEndpoint {
     program: Program,
     cores: [usize; 2],
     /// It has given no figure, and is not tried again.
-    failed: bool,
+    has_failed: bool,
 }
 
 impl Program {
@@ -36,10 +35,14 @@ impl Program {
         }
     }
 
-    pub(crate) fn find(&self, cores: [usize; 2]) -> Option<Boxed> {
+    /// An endpoint that runs the program, or `None` if that is not on `PATH`.
+    pub(crate) fn find(&self, cores: [usize; 2]) -> Option<BoxedEndpoint> {
         let paths = std::env::var_os("PATH")?;
         let found = std::env::split_paths(&paths).any(|folder| folder.join(self.name()).is_file());
-        found.then(|| Box::new(Runner { program: self.clone(), cores, failed: false }) as Boxed)
+        found.then(|| {
+            Box::new(ProgramEndpoint { program: self.clone(), cores, has_failed: false })
+                as BoxedEndpoint
+        })
     }
 }
 
@@ -53,14 +56,22 @@ fn port_of(host: &str) -> Option<(String, u32)> {
     })
 }
 
-impl Runner {
-    fn command(&self, core: usize, port: u16, work: Work, len: usize, count: u64) -> Command {
+impl ProgramEndpoint {
+    fn command(
+        &self,
+        core: usize,
+        port: u16,
+        workload: Workload,
+        len: usize,
+        count: u64,
+    ) -> Command {
         let mut command = Command::new("timeout");
         command.args([TIME_LIMIT, "taskset", "-c", &core.to_string(), self.program.name()]);
         command.args(["-p", &port.to_string(), "-s", &len.to_string(), "-n", &count.to_string()]);
         match &self.program {
             Program::Ucx { transports, family, host } => {
-                let test = format!("{family}_{}", if work == Work::Stream { "bw" } else { "lat" });
+                let test =
+                    format!("{family}_{}", if workload == Workload::Stream { "bw" } else { "lat" });
                 command.args(["-t", &test, "-w", &(count / 4).max(4).to_string(), "-f", "-v"]);
                 command.env("UCX_TLS", transports).env("UCX_WARN_UNUSED_ENV_VARS", "n");
                 if *transports == "tcp" {
@@ -72,8 +83,11 @@ impl Runner {
                     command.env("UCX_IB_GID_INDEX", gid.to_string());
                 }
             }
-            Program::Perftest { sleeps, .. } => {
-                _ = command.args(["-R", "-F"]).args(sleeps.then_some("-e"))
+            Program::Perftest { uses_events, .. } => {
+                command.args(["-R", "-F"]);
+                if *uses_events {
+                    command.arg("-e");
+                }
             }
         }
         command.stdin(Stdio::null()).stderr(Stdio::null());
@@ -81,7 +95,7 @@ impl Runner {
     }
 
     /// The nanoseconds per message, from the last line of figures.
-    fn parse(&self, output: &str, work: Work) -> Option<f64> {
+    fn parse(&self, output: &str, workload: Workload) -> Option<f64> {
         let figures = |line: &str| -> Option<Vec<f64>> {
             let words = line.split([',', ' ', '\t']).filter(|word| !word.is_empty());
             words
@@ -90,40 +104,43 @@ impl Runner {
                 .filter(|all| all.len() >= 5)
         };
         let figures = output.lines().rev().find_map(figures)?;
-        Some(match (&self.program, work) {
-            (Program::Ucx { .. }, Work::RoundTrip) => 2e3 * figures[3],
-            (Program::Ucx { .. }, Work::Stream) => 1e9 / figures.last()?,
-            (Program::Perftest { .. }, Work::RoundTrip) => 2e3 * figures.get(5)?,
+        Some(match (&self.program, workload) {
+            (Program::Ucx { .. }, Workload::RoundTrip) => 2e3 * figures[3],
+            (Program::Ucx { .. }, Workload::Stream) => 1e9 / figures.last()?,
+            (Program::Perftest { .. }, Workload::RoundTrip) => 2e3 * figures.get(5)?,
             // From MiB/s, which has more digits than the message rate.
-            (Program::Perftest { .. }, Work::Stream) => {
+            (Program::Perftest { .. }, Workload::Stream) => {
                 1e9 * figures[0] / (figures[3] * f64::from(1 << 20))
             }
         })
     }
 }
 
-impl Contestant for Runner {
-    fn lead(&mut self, work: Work, len: usize, count: u64) -> Result<f64> {
-        if self.failed {
+impl Endpoint for ProgramEndpoint {
+    fn run_client(&mut self, workload: Workload, len: usize, count: u64) -> Result<f64> {
+        if self.has_failed {
             return Ok(f64::NAN);
         }
         let (Program::Ucx { host, .. } | Program::Perftest { host, .. }) = &self.program;
         let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
         let count = count.max(16);
-        let mut server =
-            self.command(self.cores[1], port, work, len, count).stdout(Stdio::null()).spawn()?;
+        let mut server = self
+            .command(self.cores[1], port, workload, len, count)
+            .stdout(Stdio::null())
+            .spawn()?;
         // The client fails at once until the server listens.
         let mut time = None;
         for attempt in 0..8 {
             std::thread::sleep(Duration::from_millis(30 << attempt));
-            let output = self.command(self.cores[0], port, work, len, count).arg(host).output()?;
-            time = self.parse(&String::from_utf8_lossy(&output.stdout), work);
+            let output =
+                self.command(self.cores[0], port, workload, len, count).arg(host).output()?;
+            time = self.parse(&String::from_utf8_lossy(&output.stdout), workload);
             if time.is_some() || server.try_wait()?.is_some() {
                 break;
             }
         }
         server.wait()?;
-        self.failed = time.is_none();
+        self.has_failed = time.is_none();
         Ok(time.unwrap_or(f64::NAN))
     }
 }

@@ -1,20 +1,20 @@
-//! The words that stand for the library's values in JSON. Programs match on them, so they never change,
-//! whatever becomes of the text for people.
+//! The names of the library's enum values in JSON output. Programs match on them, so they never change,
+//! even if the text for people does.
 
 use ringway::fabric::{EventKind, LinkLayer, Network, PortState, RoceVersion};
 
-macro_rules! tokens {
-    ($($name:ident: $type:ident { $($variant:ident => $token:literal,)* })*) => {$(
+macro_rules! json_names {
+    ($($name:ident: $type:ident { $($variant:ident => $text:literal,)* })*) => {$(
         pub(crate) fn $name(value: $type) -> &'static str {
             match value {
-                $($type::$variant => $token,)*
+                $($type::$variant => $text,)*
                 _ => "unknown",
             }
         }
     )*};
 }
 
-tokens! {
+json_names! {
     event: EventKind {
         PortUp => "port-up",
         PortDown => "port-down",
