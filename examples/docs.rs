@@ -1,4 +1,4 @@
-//! Has `cargo test` compile and run the code in the manual.
+//! Makes `cargo test` compile and run the code in the manual.
 
 macro_rules! pages {
     ($($name:ident: $path:literal),* $(,)?) => {$(

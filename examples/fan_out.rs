@@ -21,20 +21,32 @@ struct Quote {
     price: u64,
 }
 
-fn subscribe(address: Address, slow: bool) -> Result<()> {
-    let config = Config::default().user_data(if slow { "lossy" } else { "all" });
-    let (mut conn, mut seen) = (Connection::connect_with(address, &config)?, 0);
+/// The user data of a subscriber that would rather miss a snapshot than delay the publisher.
+const LOSSY: &[u8] = b"lossy";
+
+#[derive(Clone, Copy, PartialEq)]
+enum Speed {
+    Quick,
+    Slow,
+}
+
+fn subscribe(address: Address, speed: Speed) -> Result<()> {
+    let user_data = if speed == Speed::Slow { LOSSY } else { b"all" };
+    let config = Config::default().user_data(user_data);
+    let mut conn = Connection::connect_with(address, &config)?;
+    let mut seen = 0;
     while let Some(snapshot) = conn.recv_ref()? {
         // Headers and payloads arrive aligned, so these casts copy nothing.
         let number: &u64 = bytemuck::from_bytes(snapshot.header());
         let quotes: &[Quote] = bytemuck::cast_slice(&snapshot);
         assert!(quotes.iter().all(|quote| quote.price == quote.instrument + number));
         seen += 1;
-        if slow {
+        if speed == Speed::Slow {
             thread::sleep(Duration::from_millis(20));
         }
     }
-    println!("a {} subscriber read {seen} snapshots", if slow { "slow" } else { "quick" });
+    let adjective = if speed == Speed::Slow { "slow" } else { "quick" };
+    println!("a {adjective} subscriber read {seen} snapshots");
     Ok(())
 }
 
@@ -43,14 +55,17 @@ fn main() -> Result<()> {
     let pool = Pool::new();
     // No subscriber can hold more of the pool than this.
     let config = Config::default().pool(&pool).max_in_flight(256 << 10);
-    let listener =
-        Listener::bind_with(std::env::args().nth(1).unwrap_or("shm://".into()), &config)?;
-    let threads = Vec::from_iter((0..SUBSCRIBERS).map(|index| {
+    let address = std::env::args().nth(1).unwrap_or("shm://".into());
+    let listener = Listener::bind_with(address, &config)?;
+
+    let mut threads = Vec::new();
+    let mut subscribers = Vec::new();
+    for index in 0..SUBSCRIBERS {
         let address = listener.local_addr();
-        thread::spawn(move || subscribe(address, index == 0))
-    }));
-    let mut subscribers: Vec<_> =
-        threads.iter().map(|_| listener.accept()).collect::<Result<_>>()?;
+        let speed = if index == 0 { Speed::Slow } else { Speed::Quick };
+        threads.push(thread::spawn(move || subscribe(address, speed)));
+        subscribers.push(listener.accept()?);
+    }
 
     let mut skipped = 0;
     for number in 0..SNAPSHOTS {
@@ -58,22 +73,29 @@ fn main() -> Result<()> {
         for (instrument, quote) in (0..).zip(bytemuck::cast_slice_mut(&mut buf)) {
             *quote = Quote { instrument, price: instrument + number };
         }
-        let (header, snapshot) = (number.to_ne_bytes(), buf.freeze());
+        let header = number.to_ne_bytes();
+        let snapshot = buf.freeze();
         for conn in &mut subscribers {
-            let sent = match &conn.info().peer_data[..] {
-                b"lossy" => conn.try_send_shared(&header, &snapshot),
-                _ => conn.send_shared(&header, &snapshot),
+            let sent = if conn.info().peer_data == LOSSY {
+                conn.try_send_shared(&header, &snapshot)
+            } else {
+                conn.send_shared(&header, &snapshot)
             };
             match sent {
+                Ok(_ticket) => {}
                 Err(error) if error.kind() == ErrorKind::Full => skipped += 1,
-                sent => _ = sent?,
+                Err(error) => return Err(error),
             }
         }
     }
 
     let copies: u64 = subscribers.iter().map(|conn| conn.stats().copies).sum();
-    subscribers.into_iter().try_for_each(Connection::close)?;
-    threads.into_iter().try_for_each(|thread| thread.join().expect("no subscriber panics"))?;
+    for conn in subscribers {
+        conn.close()?;
+    }
+    for thread in threads {
+        thread.join().expect("no subscriber panics")?;
+    }
     println!(
         "published {SNAPSHOTS} snapshots from {} KiB of memory with {copies} copies; skipped {skipped}",
         pool.stats().reserved_bytes >> 10

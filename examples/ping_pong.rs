@@ -19,7 +19,8 @@ fn serve(listener: &Listener) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    let listener = Listener::bind(std::env::args().nth(1).unwrap_or("shm://".into()))?;
+    let address = std::env::args().nth(1).unwrap_or("shm://".into());
+    let listener = Listener::bind(address)?;
     let address = listener.local_addr();
     let server = std::thread::spawn(move || serve(&listener));
 

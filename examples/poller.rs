@@ -2,27 +2,28 @@
 //!
 //! `cargo run --example poller [ADDRESS]`. The clients are threads here.
 
-use ringway::{Connection, ErrorKind, Interest, Listener, Poller, Result, TryRecv};
+use ringway::{Address, Connection, ErrorKind, Interest, Listener, Poller, Result, TryRecv};
 
 const CLIENTS: usize = 8;
 /// A bound on each connection's turn keeps a flooding client from starving the others.
-const TURN: usize = 64;
+const MESSAGES_PER_TURN: usize = 64;
 
-/// Echoes what has come. Returns what to wait for next, or `None` once the client has closed.
+/// Echoes the messages that have arrived. Returns what to wait for next, or `None` once the client has closed.
 fn echo(conn: &mut Connection) -> Result<Option<Interest>> {
     let (mut tx, mut rx) = conn.split();
-    for _ in 0..TURN {
+    for _ in 0..MESSAGES_PER_TURN {
         let len = match rx.try_peek()? {
             TryRecv::Message(next) => next.len,
             TryRecv::Empty => break,
             TryRecv::Closed => return Ok(None),
         };
-        // Room comes first, so a message that cannot be answered yet stays where it is.
+        // Reserve the reply first, so that a message which cannot be answered yet stays unread.
         let mut reply = match tx.try_reserve(len) {
+            Ok(slot) => slot,
             Err(error) if error.kind() == ErrorKind::Full => return Ok(Some(Interest::WRITABLE)),
-            reply => reply?,
+            Err(error) => return Err(error),
         };
-        // A big payload may still be on its way.
+        // The payload of a large message may still be on its way.
         let Some(message) = rx.try_recv_ref()?.message() else { break };
         reply.copy_from_slice(&message);
         reply.send()?;
@@ -30,7 +31,7 @@ fn echo(conn: &mut Connection) -> Result<Option<Interest>> {
     Ok(Some(Interest::READABLE))
 }
 
-fn client(address: &str) -> Result<()> {
+fn client(address: Address) -> Result<()> {
     let mut conn = Connection::connect(address)?;
     for round in 0..100u32 {
         conn.send(&round.to_le_bytes())?;
@@ -40,26 +41,35 @@ fn client(address: &str) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    let listener = Listener::bind(std::env::args().nth(1).unwrap_or("shm://".into()))?;
-    let addresses = vec![listener.local_addr(); CLIENTS];
-    let spawn = |address: ringway::Address| std::thread::spawn(move || client(address.as_str()));
-    let clients: Vec<_> = addresses.into_iter().map(spawn).collect();
+    let address = std::env::args().nth(1).unwrap_or("shm://".into());
+    let listener = Listener::bind(address)?;
+    let mut clients = Vec::new();
+    for _ in 0..CLIENTS {
+        let address = listener.local_addr();
+        clients.push(std::thread::spawn(move || client(address)));
+    }
 
     let mut poller = Poller::new()?;
     poller.insert(listener, Interest::READABLE);
-    let (mut found, mut served) = (Vec::new(), 0);
+    let mut events = Vec::new();
+    let mut served = 0;
     while served < CLIENTS {
-        poller.wait(&mut found, None)?;
-        for key in found.iter().map(|found| found.key) {
+        poller.wait(&mut events, None)?;
+        for event in &events {
+            let key = event.key;
             if let Some(listener) = poller.get::<Listener>(key) {
                 if let Some(conn) = listener.try_accept()? {
                     poller.insert(conn, Interest::READABLE);
                 }
             } else if let Some(conn) = poller.get_mut::<Connection>(key) {
                 // One client's failure ends only its own connection.
-                match echo(conn).inspect_err(|error| eprintln!("{error}")) {
-                    Ok(Some(interest)) => poller.set_interest(key, interest)?,
-                    Ok(None) | Err(_) => {
+                let interest = echo(conn).unwrap_or_else(|error| {
+                    eprintln!("{error}");
+                    None
+                });
+                match interest {
+                    Some(interest) => poller.set_interest(key, interest)?,
+                    None => {
                         poller.remove::<Connection>(key);
                         served += 1;
                     }
@@ -68,5 +78,8 @@ fn main() -> Result<()> {
         }
     }
     println!("served {served} clients in one thread");
-    clients.into_iter().try_for_each(|client| client.join().expect("a client does not panic"))
+    for client in clients {
+        client.join().expect("a client does not panic")?;
+    }
+    Ok(())
 }

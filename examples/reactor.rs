@@ -16,14 +16,25 @@ enum Role {
     Client { name: String, done: mpsc::Sender<Result<()>> },
 }
 
-type Work = mpsc::SyncSender<(Handle, Message)>;
+/// A request for the worker thread, and the handle of the connection to answer on.
+struct Job {
+    handle: Handle,
+    request: Message,
+}
 
-fn on_event(conn: &mut Context<Role>, role: &mut Role, event: Event, work: &Work) -> Result<()> {
+type JobQueue = mpsc::SyncSender<Job>;
+
+fn on_event(
+    conn: &mut Context<Role>,
+    role: &mut Role,
+    event: Event,
+    queue: &JobQueue,
+) -> Result<()> {
     match (role, event) {
         (Role::Server, Event::Message(request)) => {
-            // A callback must not block, so a full queue gets an answer at once.
-            let job = (conn.handle().clone(), request.into_owned());
-            if work.try_send(job).is_err() {
+            // A callback must not block, so if the queue is full the client is told at once.
+            let job = Job { handle: conn.handle().clone(), request: request.into_owned() };
+            if queue.try_send(job).is_err() {
                 conn.send(b"busy")?;
             }
         }
@@ -32,7 +43,10 @@ fn on_event(conn: &mut Context<Role>, role: &mut Role, event: Event, work: &Work
             println!("{name} got {} on core {}", reply.escape_ascii(), conn.core());
             conn.close();
         }
-        (Role::Client { done, .. }, Event::Closed(outcome)) => _ = done.send(outcome),
+        (Role::Client { done, .. }, Event::Closed(outcome)) => {
+            // This fails only if `main` has stopped waiting.
+            let _ = done.send(outcome);
+        }
         (Role::Server, Event::Closed(Err(error))) => eprintln!("{error}"),
         _ => {}
     }
@@ -40,9 +54,9 @@ fn on_event(conn: &mut Context<Role>, role: &mut Role, event: Event, work: &Work
 }
 
 fn main() -> Result<()> {
-    let (work, jobs) = mpsc::sync_channel::<(Handle, Message)>(64);
+    let (queue, jobs) = mpsc::sync_channel::<Job>(64);
     let worker = std::thread::spawn(move || {
-        for (handle, request) in jobs {
+        for Job { handle, request } in jobs {
             if let Err(error) = handle.send(request.to_ascii_uppercase()) {
                 eprintln!("the client did not wait: {error}");
             }
@@ -50,7 +64,7 @@ fn main() -> Result<()> {
     });
 
     let reactor = Reactor::start(move |conn, role, event| {
-        if let Err(error) = on_event(conn, role, event, &work) {
+        if let Err(error) = on_event(conn, role, event, &queue) {
             eprintln!("{error}");
             conn.abort();
         }
@@ -63,7 +77,9 @@ fn main() -> Result<()> {
         let role = Role::Client { name: format!("client {number}"), done: done.clone() };
         reactor.connect(&address, role)?;
     }
-    outcomes.iter().take(CLIENTS).collect::<Result<()>>()?;
+    for outcome in outcomes.iter().take(CLIENTS) {
+        outcome?;
+    }
 
     reactor.shutdown(Duration::from_secs(5))?;
     worker.join().expect("the worker does not panic");

@@ -15,48 +15,60 @@ use ringway::{Buf, Connection, Listener, Pool, Result};
 const TENSORS: [(&str, usize); 3] = [("embedding", 400_000), ("attention", 200_000), ("bias", 512)];
 const STEPS: u32 = 20;
 
-/// Turns the application's own vector into a buffer of `pool`, where it lies.
-fn adopt(pool: &Pool, mut tensor: Vec<f32>) -> Buf {
+/// Registers the application's own vector as a buffer of `pool`, without copying it.
+fn register(pool: &Pool, mut tensor: Vec<f32>) -> Buf {
     let memory = NonNull::from(bytemuck::cast_slice_mut(&mut tensor));
-    // SAFETY: the vector owns the memory, and is given away with it.
+    // SAFETY: the vector owns the memory, and the pool now owns the vector.
     unsafe { pool.register(memory, tensor) }
 }
 
 fn train(mut conn: Connection) -> Result<()> {
-    let mut tensors =
-        Vec::from(TENSORS.map(|(name, len)| (name, adopt(conn.pool(), vec![0.0; len]))));
+    let mut tensors = Vec::new();
+    for (name, len) in TENSORS {
+        tensors.push((name, register(conn.pool(), vec![0.0; len])));
+    }
     for _ in 0..STEPS {
         let mut in_flight = Vec::new();
-        for (name, mut tensor) in tensors {
-            bytemuck::cast_slice_mut(&mut tensor).iter_mut().for_each(|x: &mut f32| *x += 1.0);
+        for (name, mut tensor) in tensors.drain(..) {
+            for value in bytemuck::cast_slice_mut::<u8, f32>(&mut tensor) {
+                *value += 1.0;
+            }
             let tensor = tensor.freeze();
             conn.send_shared(name.as_bytes(), &tensor)?;
             in_flight.push((name, tensor));
         }
-        // A tensor becomes writable again once the peer is done with it.
-        let reclaimed = in_flight.into_iter().map(|(name, tensor)| Ok((name, tensor.reclaim()?)));
-        tensors = reclaimed.collect::<Result<_>>()?;
+        for (name, tensor) in in_flight {
+            // This waits until the peer has released the tensor, and makes it writable again.
+            tensors.push((name, tensor.reclaim()?));
+        }
     }
     println!("the sender made {} copies", conn.stats().copies);
     conn.close()
 }
 
 fn main() -> Result<()> {
-    let listener = Listener::bind(std::env::args().nth(1).unwrap_or("shm://".into()))?;
+    let address = std::env::args().nth(1).unwrap_or("shm://".into());
+    let listener = Listener::bind(address)?;
     let address = listener.local_addr();
     let trainer = std::thread::spawn(move || train(Connection::connect(address)?));
 
-    let (mut conn, start) = (listener.accept()?, Instant::now());
+    let mut conn = listener.accept()?;
+    let start = Instant::now();
     let mut model = HashMap::new();
-    // The name and the length come first, and decide where the payload goes.
+    // `peek` shows the name and the length before the payload is received, so we can choose its buffer.
     while let Some(next) = conn.peek()? {
-        let (name, len) = (String::from_utf8_lossy(next.header).into_owned(), next.len);
-        let home = model.remove(&name).unwrap_or_else(|| adopt(conn.pool(), vec![0.0; len / 4]));
-        conn.land_in(home)?;
+        let name = String::from_utf8_lossy(next.header).into_owned();
+        let elements = next.len / size_of::<f32>();
+        let landing_buffer = match model.remove(&name) {
+            Some(buffer) => buffer,
+            None => register(conn.pool(), vec![0.0; elements]),
+        };
+        conn.land_in(landing_buffer)?;
         let tensor = conn.recv()?.expect("peek has shown it");
         model.insert(name, tensor.into_buf().expect("it landed in our buffer"));
     }
-    let (stats, time) = (conn.stats(), start.elapsed());
+    let stats = conn.stats();
+    let time = start.elapsed();
     trainer.join().expect("the trainer does not panic")?;
 
     for (name, len) in TENSORS {

@@ -17,9 +17,11 @@ async fn echo(conn: Connection) -> Result<()> {
 
 async fn serve(listener: Listener) {
     loop {
-        // Running out of descriptors fails one client, so the loop goes on.
+        // Running out of file descriptors fails only one client, so the loop goes on.
         match listener.accept().await {
-            Ok(conn) => drop(tokio::spawn(echo(conn))),
+            Ok(conn) => {
+                tokio::spawn(echo(conn));
+            }
             Err(error) if error.kind() == ringway::ErrorKind::DeviceRemoved => return,
             Err(error) => eprintln!("{error}"),
         }
@@ -28,7 +30,8 @@ async fn serve(listener: Listener) {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let listener = Listener::bind(std::env::args().nth(1).unwrap_or("shm://".into())).await?;
+    let address = std::env::args().nth(1).unwrap_or("shm://".into());
+    let listener = Listener::bind(address).await?;
     let address = listener.local_addr();
     tokio::spawn(serve(listener));
 

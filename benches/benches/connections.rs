@@ -23,25 +23,50 @@ fn receive(conn: &mut Connection, len: usize, serial: u64) -> Result {
     Ok(())
 }
 
-/// Times `count` messages. With `echo` each is answered, else only the last.
-fn run([near, far]: &mut [Connection; 2], len: usize, count: u64, echo: bool) -> Result<Duration> {
-    let answer = |serial| (echo || serial + 1 == count).then_some(if echo { len } else { 8 });
+/// The length of the messages that only signal the start or the end of a run.
+const SIGNAL_LEN: usize = 8;
+
+#[derive(Clone, Copy)]
+enum Workload {
+    /// Each message is echoed.
+    RoundTrip,
+    /// Only the last message is answered.
+    Stream,
+}
+
+/// Times `count` messages.
+fn run(
+    [near, far]: &mut [Connection; 2],
+    workload: Workload,
+    len: usize,
+    count: u64,
+) -> Result<Duration> {
+    let answer_len = |serial| match workload {
+        Workload::RoundTrip => Some(len),
+        Workload::Stream => (serial + 1 == count).then_some(SIGNAL_LEN),
+    };
     std::thread::scope(|scope| {
-        let peer = scope.spawn(|| {
-            send(far, 8, 0)?;
-            (0..count).try_for_each(|serial| {
+        let peer = scope.spawn(|| -> Result {
+            send(far, SIGNAL_LEN, 0)?;
+            for serial in 0..count {
                 receive(far, len, serial)?;
-                answer(serial).map_or(Ok(()), |len| send(far, len, serial))
-            })
+                if let Some(len) = answer_len(serial) {
+                    send(far, len, serial)?;
+                }
+            }
+            Ok(())
         });
-        receive(near, 8, 0)?;
+        receive(near, SIGNAL_LEN, 0)?;
         let start = Instant::now();
         for serial in 0..count {
             send(near, len, serial)?;
-            answer(serial).map_or(Ok(()), |len| receive(near, len, serial))?;
+            if let Some(len) = answer_len(serial) {
+                receive(near, len, serial)?;
+            }
         }
         let time = start.elapsed();
-        peer.join().expect("the peer does not panic").map(|()| time)
+        peer.join().expect("the peer does not panic")?;
+        Ok(time)
     })
 }
 
@@ -59,20 +84,20 @@ fn connections(criterion: &mut Criterion) {
         .map_or(usize::MAX, |max| max.parse().expect("a number of bytes"));
     for (name, address, config) in targets {
         let mut ends = Connection::pair_with(address, &config).unwrap().into();
-        for (work, echo) in [("round trip", true), ("stream", false)] {
-            let mut group = criterion.benchmark_group(format!("{name}/{work}"));
+        for (title, workload) in [("round trip", Workload::RoundTrip), ("stream", Workload::Stream)]
+        {
+            let mut group = criterion.benchmark_group(format!("{name}/{title}"));
             group
                 .sample_size(20)
                 .warm_up_time(Duration::from_millis(300))
                 .measurement_time(Duration::from_secs(1));
             for len in SIZES.into_iter().filter(|&len| len <= max) {
-                group.throughput(if echo {
-                    Throughput::Elements(1)
-                } else {
-                    Throughput::Bytes(len as u64)
+                group.throughput(match workload {
+                    Workload::RoundTrip => Throughput::Elements(1),
+                    Workload::Stream => Throughput::Bytes(len as u64),
                 });
                 group.bench_function(size_name(len), |bencher| {
-                    bencher.iter_custom(|count| run(&mut ends, len, count, echo).unwrap());
+                    bencher.iter_custom(|count| run(&mut ends, workload, len, count).unwrap());
                 });
             }
         }

@@ -26,7 +26,7 @@ impl Memory for Words {
     }
 }
 
-/// The cursors' own cost: one lap of frames published and taken, with no payload touched.
+/// The cost of the cursors alone: one ring's worth of frames is written and read, with no payload touched.
 fn ring(criterion: &mut Criterion) {
     let memory = Words(vec![Cell::new(0); RING / 8]);
     let mut group = criterion.benchmark_group("ring");
@@ -35,7 +35,8 @@ fn ring(criterion: &mut Criterion) {
         group.throughput(Throughput::Elements(frames as u64));
         group.bench_function(size_name(len), |bencher| {
             bencher.iter(|| {
-                let (mut writer, mut reader) = (Writer::default(), Reader::default());
+                let mut writer = Writer::default();
+                let mut reader = Reader::default();
                 Space::polled(RING).widen(&mut writer, 0);
                 reader.open(0..RING, RING);
                 for _ in 0..frames {

@@ -16,15 +16,16 @@ const BODY: [u8; 32] = [7; 32];
 const DEPTH: usize = 128;
 
 fn pipelined(client: &mut Client, count: u64) -> Duration {
-    let (start, mut left) = (Instant::now(), count as usize);
-    while left > 0 || client.open_calls() > 0 {
-        let room = left.min(DEPTH - client.open_calls());
+    let start = Instant::now();
+    let mut unsent = count as usize;
+    while unsent > 0 || client.open_calls() > 0 {
+        let room = unsent.min(DEPTH - client.open_calls());
         let mut batch = client.batch();
         for _ in 0..room {
             batch.start(Request::new(RAW, BODY));
         }
         drop(batch);
-        left -= room;
+        unsent -= room;
         client.drain(|_, reply| assert_eq!(*reply.unwrap(), BODY));
     }
     start.elapsed()
@@ -35,14 +36,15 @@ fn rpc(criterion: &mut Criterion) {
         Ok(address) => vec![("given", address)],
         Err(_) => vec![("shm", "shm://".into()), ("tcp", "tcp://127.0.0.1:0".into())],
     };
-    let [here, there] = two_cores().unwrap();
+    let [client_core, server_core] = two_cores().unwrap();
     let router = Router::new().raw(RAW, |call, answer| answer.send(call.body())).typed(TYPED, Ok);
-    let options = ServerOptions::default().reactor(Reactor::builder().cores([there]));
-    // Before pinning, since a reactor keeps to the cores of the thread that starts it.
+    let options = ServerOptions::default().reactor(Reactor::builder().cores([server_core]));
+    // The servers start before this thread is pinned, since a reactor may use only the cores of the
+    // thread that starts it.
     let bind =
         |(name, address)| (name, Server::bind_with(address, router.clone(), &options).unwrap());
     let servers: Vec<_> = targets.into_iter().map(bind).collect();
-    pin(here).unwrap();
+    pin(client_core).unwrap();
     for (name, server) in servers {
         let mut client = Client::connect(server.local_addr()).unwrap();
         let mut group = criterion.benchmark_group(format!("{name}/rpc"));

@@ -21,7 +21,7 @@ pub fn check(message: &[u8], len: usize, serial: u64) {
     assert!(wrong == 0 && message.len() == len, "a message is wrong");
 }
 
-/// The first two cores that this thread may use, or the one twice.
+/// The first two cores that this thread may use. If there is only one, it is returned twice.
 pub fn two_cores() -> Result<[usize; 2]> {
     let allowed = sched_getaffinity(None)?;
     let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
@@ -29,7 +29,7 @@ pub fn two_cores() -> Result<[usize; 2]> {
     Ok([first, cores.next().unwrap_or(first)])
 }
 
-/// Keeps the calling thread on one core.
+/// Pins the calling thread to one core.
 pub fn pin(core: usize) -> Result {
     let mut set = CpuSet::new();
     set.set(core);

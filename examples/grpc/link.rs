@@ -17,7 +17,10 @@ use tonic::transport::{Channel, Endpoint, Error};
 pub(crate) async fn connect(address: Address) -> Result<Channel, Error> {
     let connector = tower::service_fn(move |_| {
         let address = address.clone();
-        async move { Connection::connect(address).await.map(ByteStream::new).map(TokioIo::new) }
+        async move {
+            let conn = Connection::connect(address).await?;
+            Ok::<_, ringway::Error>(TokioIo::new(ByteStream::new(conn)))
+        }
     });
     // This only names the authority in requests. The connector decides where they go.
     Endpoint::from_static("http://ringway").connect_with_connector(connector).await
@@ -42,24 +45,30 @@ impl Connected for Accepted {
     }
 }
 
-type Done<T = ()> = Poll<io::Result<T>>;
-
 impl AsyncRead for Accepted {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, to: &mut ReadBuf<'_>) -> Done {
-        Pin::new(&mut self.0).poll_read(cx, to)
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(cx, buf)
     }
 }
 
 impl AsyncWrite for Accepted {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Done<usize> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.0).poll_write(cx, bytes)
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Done {
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.0).poll_flush(cx)
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Done {
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.0).poll_shutdown(cx)
     }
 }

@@ -18,7 +18,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
-type Failure = Box<dyn std::error::Error>;
+type BoxError = Box<dyn std::error::Error>;
 type Reply<T> = Result<Response<T>, Status>;
 
 /// The one message of the service.
@@ -63,9 +63,11 @@ impl Words for Service {
 }
 
 /// Serves at `address`, sends `sentence` through each kind of call, and shuts down.
-async fn converse(address: &str, sentence: &str) -> Result<(), Failure> {
+async fn run(address: &str, sentence: &str) -> Result<(), BoxError> {
     let listener = ringway::tokio::Listener::bind(address).await?;
-    let (address, (stop, stopped)) = (listener.local_addr(), oneshot::channel::<()>());
+    let address = listener.local_addr();
+    // Dropping `stop` shuts the server down.
+    let (stop, stopped) = oneshot::channel::<()>();
     let server = tokio::spawn(tonic::transport::Server::builder().serve_with_incoming_shutdown(
         WordsServer::new(Service),
         link::incoming(listener),
@@ -88,17 +90,19 @@ async fn converse(address: &str, sentence: &str) -> Result<(), Failure> {
     println!("client streaming: {joined:.60}");
 
     // Each word goes only when the one before has come back, so both directions are open at once.
-    let (say, said) = mpsc::channel(1);
-    let mut heard = client.shout_each(ReceiverStream::new(said)).await?.into_inner();
+    let (request_tx, request_rx) = mpsc::channel(1);
+    let mut replies = client.shout_each(ReceiverStream::new(request_rx)).await?.into_inner();
     for (word, loud) in words.into_iter().zip(loud.split(' ')) {
-        say.send(word).await?;
-        assert!(heard.message().await? == Some(text(loud)));
+        request_tx.send(word).await?;
+        assert!(replies.message().await? == Some(text(loud)));
     }
-    drop(say);
-    assert!(heard.message().await?.is_none());
+    drop(request_tx);
+    assert!(replies.message().await?.is_none());
     println!("streaming both ways: every word came back");
 
-    drop((heard, client, stop));
+    drop(replies);
+    drop(client);
+    drop(stop);
     Ok(server.await??)
 }
 
@@ -106,36 +110,36 @@ fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
 
-fn main() -> Result<(), Failure> {
+fn main() -> Result<(), BoxError> {
     let address = std::env::args().nth(1).unwrap_or("shm://".into());
-    runtime()?.block_on(converse(&address, "the same tonic over another wire"))
+    runtime()?.block_on(run(&address, "the same tonic over another wire"))
 }
 
 #[cfg(test)]
 mod tests {
     /// The sentence is several rings long, and its words have many lengths.
-    fn converse(address: &str) {
+    fn run(address: &str) {
         let words: Vec<_> = (1..60).map(|n| format!("w{n}").repeat(n * n * 3)).collect();
-        let (sentence, patience) = (words.join(" "), std::time::Duration::from_secs(120));
-        let timed =
-            async { tokio::time::timeout(patience, super::converse(address, &sentence)).await };
+        let sentence = words.join(" ");
+        let timeout = std::time::Duration::from_secs(120);
+        let timed = async { tokio::time::timeout(timeout, super::run(address, &sentence)).await };
         super::runtime().unwrap().block_on(timed).expect("it hangs").unwrap();
     }
 
     #[test]
     fn tonic_makes_every_kind_of_call_over_shared_memory() {
-        converse("shm://");
+        run("shm://");
     }
 
     #[test]
     fn tonic_makes_every_kind_of_call_over_tcp() {
-        converse("tcp://127.0.0.1:0");
+        run("tcp://127.0.0.1:0");
     }
 
     #[test]
     #[ignore = "needs an RDMA device: run scripts/test"]
     fn tonic_makes_every_kind_of_call_over_rdma() {
         let ip = std::env::var("RINGWAY_TEST_RDMA").expect("RINGWAY_TEST_RDMA is set");
-        converse(&format!("rdma://{}", std::net::SocketAddr::new(ip.parse().unwrap(), 0)));
+        run(&format!("rdma://{}", std::net::SocketAddr::new(ip.parse().unwrap(), 0)));
     }
 }

@@ -6,8 +6,9 @@
 //! median of the rounds' own. Rounds are grouped by the raw round trip before and after them, which
 //! tells whether the two cores shared a cache.
 
+mod echo;
+mod others;
 mod ours;
-mod rivals;
 
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Command, Stdio};
@@ -20,21 +21,16 @@ use ringway_benches::{Result, fill, pin, quantile, two_cores};
 use ringway_rpc::{Client, Response, Router, Server, ServerOptions};
 use tokio::runtime::{Builder, Runtime};
 
-const LEN: usize = 32;
+use crate::echo::{Caller, LEN};
+
+/// The numbers of calls in flight.
 const DEPTHS: [u64; 3] = [1, 16, 128];
-/// Long against a wake-up, and short against the drift.
+/// One contender's time in a round: long compared with a wake-up, and short compared with the drift.
 const TURN: Duration = Duration::from_millis(10);
 /// Between the raw round trips of near cores, about 150 ns, and far ones, about 460 ns.
 const NEAR: Duration = Duration::from_nanos(280);
 
-type Body = [u8; LEN];
-
-/// An async client. `round_trip` returns whether the reply equals the request.
-trait Caller: Clone + 'static {
-    async fn round_trip(&mut self, body: Body) -> Result<bool>;
-}
-
-/// Makes so many calls at a depth.
+/// Makes `count` calls with `depth` of them in flight. The arguments are `depth` and `count`.
 type Run<'a> = Box<dyn FnMut(u64, u64) -> Result + 'a>;
 
 fn runtime() -> Result<Runtime> {
@@ -47,9 +43,10 @@ fn serve(core: usize) -> Result {
     let listener = Listener::bind("shm://")?;
     println!("{}", listener.local_addr());
     std::thread::spawn(move || {
-        for batches in [false, true] {
+        // The client connects once for a depth of 1, and once for the greater depths.
+        for serve_raw in [ours::echo_singly, ours::echo_in_batches] {
             let conn = listener.accept().expect("the client connects");
-            std::thread::spawn(move || ours::serve_raw(conn, batches));
+            std::thread::spawn(move || serve_raw(conn));
         }
     });
     let router = Router::new().raw(ours::ECHO, |call, answer| answer.send(call.body()));
@@ -62,12 +59,13 @@ fn serve(core: usize) -> Result {
         println!("{}", server.local_addr());
         let echo = async |call: ringway_rpc::Call| Ok(Response::new(call.into_payload()));
         tokio::spawn(server.serve(ringway_rpc::tokio::Router::new().raw(ours::ECHO, echo)));
-        println!("{}\n{}", rivals::serve_tonic().await?, rivals::serve_tarpc().await?);
+        println!("{}\n{}", others::serve_tonic().await?, others::serve_tarpc().await?);
         tokio::task::spawn_blocking(|| std::io::stdin().read(&mut [0])).await??;
         Ok(())
     })
 }
 
+/// Runs `depth` futures, each of which makes one call at a time.
 fn concurrently(runtime: &Runtime, caller: impl Caller) -> Run<'_> {
     Box::new(move |depth, count| {
         let lane = async |mut caller: _, first: u64| {
@@ -84,9 +82,9 @@ fn concurrently(runtime: &Runtime, caller: impl Caller) -> Run<'_> {
     })
 }
 
-/// Calls a second, in one turn. `count` is adapted to fill the next turn.
+/// Takes one turn, and returns the calls a second. `count` is adapted to fill the next turn.
 fn rate(run: &mut Run<'_>, depth: u64, count: &mut u64) -> Result<f64> {
-    // Wakes the server, and lets the one before it fall asleep.
+    // This untimed run wakes the server, and lets the previous contender's fall asleep.
     run(depth, *count / 8 + depth)?;
     let start = Instant::now();
     run(depth, *count)?;
@@ -101,9 +99,9 @@ fn report(names: &[&str], depth: u64, cores: &str, rounds: &[&Vec<f64>]) {
     };
     println!("\ndepth {depth}, {cores} cores, {} rounds", rounds.len());
     println!("{:<26}{:>12}{:>10}{:>16}", "", "calls/s", "ns/call", "rpc's rate over");
-    for (place, name) in names.iter().enumerate() {
-        let (rate, ratio) =
-            (median(&|rates| rates[place]), median(&|rates| rates[1] / rates[place]));
+    for (index, name) in names.iter().enumerate() {
+        let rate = median(&|rates| rates[index]);
+        let ratio = median(&|rates| rates[1] / rates[index]);
         println!("{name:<26}{rate:>12.0}{:>10.0}{ratio:>16.2}", 1e9 / rate);
     }
     if depth == 1 {
@@ -121,11 +119,14 @@ fn main() -> Result {
         [serve_on, core] if serve_on == "--serve-on" => return serve(core.parse()?),
         _ => return Err("the only argument is the number of rounds".into()),
     };
-    let [here, there] = two_cores()?;
+    let [client_core, server_core] = two_cores()?;
     let mut command = Command::new(std::env::current_exe()?);
-    command.args(["--serve-on", &there.to_string()]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    command
+        .args(["--serve-on", &server_core.to_string()])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped());
     let mut server = command.spawn()?;
-    pin(here)?;
+    pin(client_core)?;
     let mut lines = BufReader::new(server.stdout.take().ok_or("no pipe")?).lines();
     let addresses = lines.by_ref().take(6).collect::<std::io::Result<Vec<_>>>()?;
     let [raw, shm, tcp, tokio, tonic, tarpc] = &addresses[..] else {
@@ -147,15 +148,16 @@ fn main() -> Result {
         ("ringway-rpc, shm", blocking(shm)?),
         ("ringway-rpc, tcp", blocking(tcp)?),
         ("ringway-rpc, tokio, shm", concurrently(&runtime, tokio)),
-        ("tonic, tcp", concurrently(&runtime, runtime.block_on(rivals::connect_tonic(tonic))?)),
-        ("tarpc, tcp", concurrently(&runtime, runtime.block_on(rivals::connect_tarpc(tarpc))?)),
+        ("tonic, tcp", concurrently(&runtime, runtime.block_on(others::connect_tonic(tonic))?)),
+        ("tarpc, tcp", concurrently(&runtime, runtime.block_on(others::connect_tarpc(tarpc))?)),
     ];
     let (names, mut runs): (Vec<_>, Vec<_>) = contenders.into_iter().unzip();
     for depth in DEPTHS {
-        let (mut counts, mut results) = (vec![4 * depth; runs.len()], Vec::new());
+        let mut counts = vec![4 * depth; runs.len()];
+        let mut results = Vec::new();
         let is_near =
             |raw: &mut Run<'_>| Result::Ok(rate(raw, 1, &mut 2_000)? * NEAR.as_secs_f64() > 1.0);
-        // The first two find the counts.
+        // The first two rounds only calibrate `counts`.
         for _ in 0..rounds + 2 {
             let before = is_near(&mut runs[0])?;
             let turns =
@@ -172,7 +174,7 @@ fn main() -> Result {
         }
     }
     drop(runs);
-    // This closes its standard input first.
+    // `wait` first closes the server's standard input, which makes it exit.
     server.wait()?;
     Ok(())
 }

@@ -1,25 +1,31 @@
 //! The raw connection and ringway-rpc, each used in its fastest way and doing the same work.
 
+use std::ops::Range;
+
 use ringway::Connection;
 use ringway_benches::{Result, check, fill};
 use ringway_rpc::{Client, InPlace, Request};
 
-use crate::{Body, Caller, LEN};
+use crate::echo::{Body, Caller, LEN};
 
 pub const ECHO: u16 = 1;
 
-/// The most messages for one doorbell. A quarter of the depth lets both ends work at once.
-fn run_length(depth: u64) -> u64 {
-    depth.div_ceil(4)
+/// The serial numbers of the next batch, within `depth` in flight and `count` in all.
+/// A batch has at most a quarter of the depth, which lets both ends work at once.
+fn next_batch(sent: u64, received: u64, depth: u64, count: u64) -> Range<u64> {
+    sent..count.min(received + depth).min(sent + depth.div_ceil(4))
 }
 
-pub fn serve_raw(conn: Connection, batches: bool) -> Result {
+pub fn echo_singly(conn: Connection) -> Result {
     let (mut tx, mut rx) = conn.into_split();
-    if !batches {
-        while let Some(message) = rx.recv_ref()? {
-            tx.send(&message)?;
-        }
+    while let Some(message) = rx.recv_ref()? {
+        tx.send(&message)?;
     }
+    Ok(())
+}
+
+pub fn echo_in_batches(conn: Connection) -> Result {
+    let (mut tx, mut rx) = conn.into_split();
     let mut batch = tx.batch();
     while rx.drain(|message| batch.send(message).expect("the client reads"))?.is_some() {
         batch.flush()?;
@@ -29,20 +35,22 @@ pub fn serve_raw(conn: Connection, batches: bool) -> Result {
 
 pub fn raw(conn: &mut Connection, depth: u64, count: u64) -> Result {
     if depth == 1 {
-        return (0..count).try_for_each(|serial| {
+        for serial in 0..count {
             let mut slot = conn.reserve(LEN)?;
             fill(&mut slot, serial);
             slot.send()?;
             check(&conn.recv_ref()?.ok_or("the server has closed")?, LEN, serial);
-            Ok(())
-        });
+        }
+        return Ok(());
     }
-    let (mut sent, mut received) = (0, 0);
+    let mut sent = 0;
+    let mut received = 0;
     while received < count {
         while sent < count.min(received + depth) {
-            let (mut batch, end) =
-                (conn.batch(), count.min(received + depth).min(sent + run_length(depth)));
-            for serial in std::mem::replace(&mut sent, end)..end {
+            let serials = next_batch(sent, received, depth, count);
+            sent = serials.end;
+            let mut batch = conn.batch();
+            for serial in serials {
                 let mut slot = batch.reserve(LEN)?;
                 fill(&mut slot, serial);
                 slot.send()?;
@@ -60,16 +68,19 @@ pub fn raw(conn: &mut Connection, depth: u64, count: u64) -> Result {
 pub fn rpc(client: &mut Client, depth: u64, count: u64) -> Result {
     let request = |serial| Request::new(ECHO, InPlace::new(LEN, move |to| fill(to, serial)));
     if depth == 1 {
-        return (0..count).try_for_each(|serial| {
-            Ok(client.call_ref(request(serial), |reply| check(&reply, LEN, serial))?)
-        });
+        for serial in 0..count {
+            client.call_ref(request(serial), |reply| check(&reply, LEN, serial))?;
+        }
+        return Ok(());
     }
-    let (mut sent, mut received) = (0, 0);
+    let mut sent = 0;
+    let mut received = 0;
     while received < count {
         while sent < count.min(received + depth) {
-            let (mut batch, end) =
-                (client.batch(), count.min(received + depth).min(sent + run_length(depth)));
-            for serial in std::mem::replace(&mut sent, end)..end {
+            let serials = next_batch(sent, received, depth, count);
+            sent = serials.end;
+            let mut batch = client.batch();
+            for serial in serials {
                 batch.start(request(serial));
             }
         }

@@ -12,16 +12,24 @@ use ringway_card_model::{Fabric, Profile, Timing};
 /// Messages sent before the receiver takes them, as in a one-way stream.
 const BURST: usize = 32;
 
+/// How messages are sent and received.
+#[derive(Clone, Copy, PartialEq)]
+enum SendPath {
+    Single,
+    Batch,
+}
+
+/// Callgrind counts inside this function, which the script selects by name.
 #[inline(never)]
 fn counted(
     a: &mut Connection,
     b: &mut Connection,
-    batched: bool,
+    path: SendPath,
     count: usize,
 ) -> ringway::Result<()> {
     let message = black_box([7; 64]);
     for _ in 0..count / BURST {
-        if batched {
+        if path == SendPath::Batch {
             let mut batch = a.batch();
             (0..BURST).try_for_each(|_| batch.send(&message))?;
             batch.flush()?;
@@ -52,10 +60,13 @@ fn main() -> Result {
     };
     let (mut a, mut b) = Connection::pair_with(address, &Config::default().rdma_mode(mode))?;
     let count = count.parse()?;
-    counted(&mut a, &mut b, path == "batch", count)?;
+    let path = if path == "batch" { SendPath::Batch } else { SendPath::Single };
+    counted(&mut a, &mut b, path, count)?;
     let per_message = |total: u64| total as f64 / count as f64;
-    let (a, b) = (a.stats(), b.stats());
-    let (posts, completions) = (a.doorbells + b.doorbells, a.send_completions + b.send_completions);
+    let a = a.stats();
+    let b = b.stats();
+    let posts = a.doorbells + b.doorbells;
+    let completions = a.send_completions + b.send_completions;
     println!("{:.3} | {:.3}", per_message(posts), per_message(completions));
     Ok(())
 }

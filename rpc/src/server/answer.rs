@@ -119,7 +119,8 @@ impl fmt::Debug for Answer<'_> {
 /// use ringway_rpc::{Client, Request, Router, Server};
 ///
 /// let router = Router::new().raw(1, |call, answer| {
-///     let (call, responder) = (call.into_owned(), answer.defer());
+///     let call = call.into_owned();
+///     let responder = answer.defer();
 ///     std::thread::spawn(move || responder.send(call.body().to_ascii_uppercase()));
 ///     Ok(())
 /// });

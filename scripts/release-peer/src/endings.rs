@@ -2,21 +2,21 @@
 
 use ringway::{Connection, ErrorKind, Result};
 
-use crate::payload::{BIG, check, expect, expect_end, payload};
+use crate::payload::{LARGE, check, expect_end, expect_message, payload};
 use crate::side::Side;
 
-/// Few enough to go out unread.
-const LENS: [usize; 6] = [50, BIG, 0, BIG, 2000, BIG];
+/// The lengths of a scenario's messages. They are few enough to be sent while the peer is not reading.
+const LENS: [usize; 6] = [50, LARGE, 0, LARGE, 2000, LARGE];
 
-fn send_few(conn: &mut Connection) {
+fn send_all(conn: &mut Connection) {
     for (number, len) in LENS.into_iter().enumerate() {
         conn.send(payload(number, len)).unwrap();
     }
 }
 
-fn expect_few(conn: &mut Connection) {
+fn expect_all(conn: &mut Connection) {
     for (number, len) in LENS.into_iter().enumerate() {
-        expect(conn, number, len);
+        expect_message(conn, number, len);
     }
 }
 
@@ -32,7 +32,7 @@ fn send_until_refused(conn: &mut Connection) -> Result<()> {
     }
 }
 
-/// Expects some of the few messages, and then the loss in both directions.
+/// Expects any number of the messages in `LENS`, and then `PeerLost` in both directions.
 fn expect_loss(mut conn: Connection) {
     for (number, len) in LENS.into_iter().enumerate() {
         let Ok(message) = conn.recv() else { break };
@@ -47,29 +47,29 @@ fn expect_loss(mut conn: Connection) {
 pub(crate) fn finish(side: &mut Side) {
     let mut conn = side.connect();
     if side.is_parent() {
-        send_few(&mut conn);
+        send_all(&mut conn);
         conn.finish().unwrap();
-        expect_few(&mut conn);
+        expect_all(&mut conn);
         expect_end(&mut conn);
     } else {
-        expect_few(&mut conn);
+        expect_all(&mut conn);
         expect_end(&mut conn);
-        send_few(&mut conn);
+        send_all(&mut conn);
     }
     conn.close().unwrap();
 }
 
-/// All is delivered, although the end that leaves has input that it never read.
+/// Everything is delivered, although the end that leaves has messages that it never read.
 pub(crate) fn close_and_drop(side: &mut Side) {
     let endings: [fn(Connection); 2] = [|conn| conn.close().unwrap(), drop];
     for ending in endings {
         let mut conn = side.connect();
-        send_few(&mut conn);
+        send_all(&mut conn);
         side.barrier();
         if side.is_parent() {
             ending(conn);
         } else {
-            expect_few(&mut conn);
+            expect_all(&mut conn);
             expect_end(&mut conn);
             assert_fails(send_until_refused(&mut conn), ErrorKind::Closed);
             conn.close().unwrap();
@@ -82,7 +82,7 @@ pub(crate) fn abort(side: &mut Side) {
     let mut conn = side.connect();
     side.barrier();
     if side.is_parent() {
-        send_few(&mut conn);
+        send_all(&mut conn);
         conn.abort();
     } else {
         expect_loss(conn);
@@ -90,7 +90,7 @@ pub(crate) fn abort(side: &mut Side) {
     side.barrier();
 }
 
-/// The peer's sends are refused, and it can still receive.
+/// The parent drops its receiving half. The child's sends then fail, and it can still receive.
 pub(crate) fn dropped_receiver(side: &mut Side) {
     let mut conn = side.connect();
     if side.is_parent() {
@@ -98,14 +98,14 @@ pub(crate) fn dropped_receiver(side: &mut Side) {
         side.barrier();
         drop(rx);
         side.barrier();
-        tx.send(payload(1, BIG)).unwrap();
+        tx.send(payload(1, LARGE)).unwrap();
         tx.close().unwrap();
     } else {
-        send_few(&mut conn);
+        send_all(&mut conn);
         side.barrier();
         assert_fails(send_until_refused(&mut conn), ErrorKind::Closed);
         side.barrier();
-        expect(&mut conn, 1, BIG);
+        expect_message(&mut conn, 1, LARGE);
         expect_end(&mut conn);
         conn.close().unwrap();
     }
@@ -114,13 +114,13 @@ pub(crate) fn dropped_receiver(side: &mut Side) {
 /// The child is killed with messages unread in both directions.
 pub(crate) fn kill(side: &mut Side) {
     let mut conn = side.connect();
-    send_few(&mut conn);
+    send_all(&mut conn);
     if side.is_parent() {
-        assert_eq!(side.hear(), "sent");
+        assert_eq!(side.recv_line(), "sent");
         side.kill_child();
         expect_loss(conn);
     } else {
-        side.tell("sent");
-        side.hear();
+        side.send_line("sent");
+        side.recv_line();
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! `ringway-release-peer OTHER ADDRESS [MODE]` starts the program `OTHER` as its child, and both go
 //! through every scenario in step: once with the parent listening, and once with the child. The
-//! parent takes the first part in each, so the caller runs both builds as the parent.
+//! two have different roles in a scenario, so the caller runs each build as the parent.
 //!
 //! This uses only the API of the oldest release, and expects only what that release does.
 
@@ -33,8 +33,8 @@ const SCENARIOS: &[Scenario] = &[
     ("small messages", messages::small),
     ("round trips", messages::round_trips),
     ("urgent messages", messages::urgent),
-    ("big messages", messages::big),
-    ("kept messages", messages::kept),
+    ("large messages", messages::large),
+    ("owned messages", messages::owned),
     ("fan-out", messages::fan_out),
     ("trim", messages::trim),
     ("finish", endings::finish),
@@ -47,9 +47,9 @@ const SCENARIOS: &[Scenario] = &[
     ("kill", endings::kill),
 ];
 
-fn play(mut side: Side) {
+fn run_scenarios(mut side: Side) {
     for &(name, scenario) in SCENARIOS {
-        let listener = if side.is_parent() == side.listens { "parent" } else { "child" };
+        let listener = if side.is_parent() == side.is_listener { "parent" } else { "child" };
         // The thread's name is in the message of a panic.
         let name = format!("{name}, with the {listener} listening");
         std::thread::scope(|scope| {
@@ -68,9 +68,15 @@ fn main() {
         &[other, address, "send-receive"] => (other, address, RdmaMode::SendReceive),
         _ => panic!("usage: ringway-release-peer OTHER ADDRESS [write-ring|send-receive]"),
     };
-    if let Ok(listens) = std::env::var(CHILD_LISTENS) {
+    if let Ok(is_listener) = std::env::var(CHILD_LISTENS) {
         let socket = std::io::stdin().as_fd().try_clone_to_owned().unwrap();
-        return play(Side::new(address, mode, listens.parse().unwrap(), socket.into(), None));
+        return run_scenarios(Side::new(
+            address,
+            mode,
+            is_listener.parse().unwrap(),
+            socket.into(),
+            None,
+        ));
     }
     for child_listens in [false, true] {
         let (ours, theirs) = UnixStream::pair().unwrap();
@@ -80,6 +86,6 @@ fn main() {
             .stdin(OwnedFd::from(theirs))
             .spawn()
             .unwrap();
-        play(Side::new(address, mode, !child_listens, ours, Some(child)));
+        run_scenarios(Side::new(address, mode, !child_listens, ours, Some(child)));
     }
 }

@@ -1,8 +1,10 @@
-//! Messages of every size, by every way that looks different on the wire. The parent sends.
+//! Messages of every size, sent in every way that differs on the wire. The parent sends.
 
 use ringway::{Connection, Interest, MAX_HEADER, Poller, Pool, Wait};
 
-use crate::payload::{BIG, LONGEST, big_len, check, end, expect, filled, payload};
+use crate::payload::{
+    LARGE, LONGEST, check, close_both_ends, expect_message, filled_buf, large_len, payload,
+};
 use crate::side::Side;
 
 /// Every short length, and those around the ring's limit, through a ring that wraps many times.
@@ -22,24 +24,24 @@ pub(crate) fn small(side: &mut Side) {
             batch.flush().unwrap();
         } else {
             for (number, len) in lens.clone().chain(lens) {
-                expect(&mut conn, number, len);
+                expect_message(&mut conn, number, len);
             }
         }
-        end(conn);
+        close_both_ends(conn);
     }
 }
 
-/// Each end wakes the other for every message: the parent in a blocking call, and the child in a
-/// poller. On shared memory those are different signals.
+/// Each end wakes the other for every message: the parent from a blocking call, and the child from a
+/// poller. On shared memory the first uses a futex, and the second a socket.
 pub(crate) fn round_trips(side: &mut Side) {
     let mut conn = side.connect_with(&side.config().wait(Wait::Sleep));
-    let lens = [0, 64, 5000, BIG].into_iter().cycle().take(side.scale(200)).enumerate();
+    let lens = [0, 64, 5000, LARGE].into_iter().cycle().take(side.scale(200)).enumerate();
     if side.is_parent() {
         for (number, len) in lens {
             conn.send(payload(number, len)).unwrap();
-            expect(&mut conn, number, len);
+            expect_message(&mut conn, number, len);
         }
-        return end(conn);
+        return close_both_ends(conn);
     }
     let mut poller = Poller::with_wait(Wait::Sleep).unwrap();
     let key = poller.insert(conn, Interest::READABLE);
@@ -49,10 +51,10 @@ pub(crate) fn round_trips(side: &mut Side) {
         let message = conn.recv().unwrap().unwrap();
         conn.send(&message).unwrap();
     }
-    end(poller.remove(key).unwrap());
+    close_both_ends(poller.remove(key).unwrap());
 }
 
-/// A receiver that waits only for urgent news is woken by an urgent message, and by a full ring.
+/// A receiver that waits only for urgent events is woken by an urgent message, and by a full ring.
 pub(crate) fn urgent(side: &mut Side) {
     let mut conn = side.connect_with(&side.config().ring_size(4 << 10).wait(Wait::Sleep));
     if side.is_parent() {
@@ -64,30 +66,30 @@ pub(crate) fn urgent(side: &mut Side) {
         }
     } else {
         conn.wait_urgent().unwrap();
-        expect(&mut conn, 0, 10);
-        expect(&mut conn, 1, 10);
+        expect_message(&mut conn, 0, 10);
+        expect_message(&mut conn, 1, 10);
         side.barrier();
         conn.wait_urgent().unwrap();
         for number in 0..100 {
-            expect(&mut conn, number, 400);
+            expect_message(&mut conn, number, 400);
         }
     }
-    end(conn);
+    close_both_ends(conn);
 }
 
 /// Many sizes, by each pairing of three ways to send and four to receive.
-pub(crate) fn big(side: &mut Side) {
+pub(crate) fn large(side: &mut Side) {
     let mut conn = side.connect();
     for number in 0..side.scale(240) {
-        let len = if number == 7 { LONGEST } else { big_len(number) };
+        let len = if number == 7 { LONGEST } else { large_len(number) };
         let header = payload(number, if number % 3 == 2 { MAX_HEADER - number } else { 0 });
         if side.is_parent() {
             match number % 3 {
                 0 => conn.send(payload(number, len)).unwrap(),
-                1 => conn.send_buf(filled(conn.pool(), number, len)).unwrap(),
+                1 => conn.send_buf(filled_buf(conn.pool(), number, len)).unwrap(),
                 _ => {
                     // A slice, so that the payload does not start where its buffer does.
-                    let shared = filled(conn.pool(), number - 1, len + 1).freeze();
+                    let shared = filled_buf(conn.pool(), number - 1, len + 1).freeze();
                     let ticket = conn.send_shared(header, &shared.slice(1..)).unwrap();
                     conn.wait_complete(ticket).unwrap();
                 }
@@ -99,37 +101,37 @@ pub(crate) fn big(side: &mut Side) {
         match number % 4 {
             0 => conn.land_in(conn.pool().alloc(len).unwrap()).unwrap(),
             1 => {
-                expect(&mut conn, number, len);
+                expect_message(&mut conn, number, len);
                 continue;
             }
             _ => {}
         }
         check(&conn.recv().unwrap().unwrap(), number, len);
     }
-    end(conn);
+    close_both_ends(conn);
 }
 
-/// The receiver keeps far more than may be in flight. That neither stops the sender nor lets it
-/// overwrite them, and they outlive the connection.
-pub(crate) fn kept(side: &mut Side) {
+/// The receiver holds far more bytes in owned messages than `max_in_flight`. The sender is neither
+/// stopped nor able to overwrite those messages, and they outlive the connection.
+pub(crate) fn owned(side: &mut Side) {
     let mut conn = side.connect_with(&side.config().max_in_flight(1 << 20));
-    let mut kept = Vec::new();
+    let mut owned = Vec::new();
     for number in 0..side.scale(150) {
         if side.is_parent() {
-            conn.send(payload(number, big_len(number))).unwrap();
+            conn.send(payload(number, large_len(number))).unwrap();
             continue;
         }
-        kept.push((number, conn.recv().unwrap().unwrap()));
+        owned.push((number, conn.recv().unwrap().unwrap()));
         if number % 4 == 3 {
             // Out of order, as an application would.
-            let (number, message) = kept.swap_remove(kept.len() / 2);
-            check(&message, number, big_len(number));
+            let (number, message) = owned.swap_remove(owned.len() / 2);
+            check(&message, number, large_len(number));
         }
     }
-    end(conn);
+    close_both_ends(conn);
     side.barrier();
-    for (number, message) in kept {
-        check(&message, number, big_len(number));
+    for (number, message) in owned {
+        check(&message, number, large_len(number));
     }
 }
 
@@ -143,9 +145,9 @@ pub(crate) fn fan_out(side: &mut Side) {
         if number == 3 {
             conns.push(side.connect_with(&config));
         }
-        let len = big_len(number);
+        let len = large_len(number);
         if side.is_parent() {
-            let shared = filled(&pool, number, len).freeze();
+            let shared = filled_buf(&pool, number, len).freeze();
             for conn in &mut conns {
                 conn.send_shared(&[], &shared).unwrap();
             }
@@ -156,17 +158,19 @@ pub(crate) fn fan_out(side: &mut Side) {
             }
         }
     }
-    conns.into_iter().for_each(end);
+    for conn in conns {
+        close_both_ends(conn);
+    }
 }
 
-/// Both ends give their idle memory back between messages, and the receiver keeps some of those.
-/// The rounds outnumber the 256 chunks that a descriptor can name on shared memory.
+/// Both ends trim their pools between messages, while the receiver holds some owned messages. There
+/// are more rounds than the 256 chunks that a descriptor can name on shared memory.
 pub(crate) fn trim(side: &mut Side) {
     let mut conn = side.connect();
-    let mut kept = Vec::new();
+    let mut owned = Vec::new();
     for round in 0..side.scale(300) {
         for number in [2 * round, 2 * round + 1] {
-            let len = big_len(number) / if round % 10 == 0 { 1 } else { 4 };
+            let len = large_len(number) / if round % 10 == 0 { 1 } else { 4 };
             if side.is_parent() {
                 conn.send(payload(number, len)).unwrap();
                 continue;
@@ -174,7 +178,7 @@ pub(crate) fn trim(side: &mut Side) {
             let message = conn.recv().unwrap().unwrap();
             check(&message, number, len);
             if number % 50 == 0 {
-                kept.push((number, len, message));
+                owned.push((number, len, message));
             }
         }
         // Two rounds in three trim with nothing in flight.
@@ -185,9 +189,9 @@ pub(crate) fn trim(side: &mut Side) {
     }
     // The last trim is followed only by a small message and the end.
     conn.send(payload(0, 10)).unwrap();
-    expect(&mut conn, 0, 10);
-    end(conn);
-    for (number, len, message) in kept {
+    expect_message(&mut conn, 0, 10);
+    close_both_ends(conn);
+    for (number, len, message) in owned {
         check(&message, number, len);
     }
 }

@@ -1,19 +1,19 @@
-//! Messages that follow from their number and length. They use no library's random numbers, since
-//! the two builds may have different versions of it.
+//! Messages whose bytes depend only on their number and length. They use no crate's random numbers,
+//! since the two builds may have different versions of that crate.
 
 use std::sync::LazyLock;
 
 use ringway::{Buf, Connection, Pool};
 
 /// Over a quarter of the default ring, so it travels in a pool buffer.
-pub(crate) const BIG: usize = 100_000;
+pub(crate) const LARGE: usize = 100_000;
 /// More than the smallest chunk of a pool.
 pub(crate) const LONGEST: usize = 3 << 20;
-/// A message starts at one of this many places in the noise. It is a prime.
-const STARTS: usize = 65_521;
+/// A message starts at one of this many offsets in `NOISE`. It is a prime.
+const START_OFFSETS: usize = 65_521;
 
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let mut noise = vec![0; (STARTS + LONGEST).next_multiple_of(8)];
+    let mut noise = vec![0; (START_OFFSETS + LONGEST).next_multiple_of(8)];
     for (index, word) in noise.chunks_exact_mut(8).enumerate() {
         word.copy_from_slice(&hash(index).to_le_bytes());
     }
@@ -27,16 +27,16 @@ fn hash(number: usize) -> u64 {
 }
 
 /// A length from 32 KiB to 1 MiB, with each power of two as likely as the next.
-pub(crate) fn big_len(number: usize) -> usize {
+pub(crate) fn large_len(number: usize) -> usize {
     let least = (32 << 10) << (number % 5);
     least + 1 + hash(number) as usize % least
 }
 
 pub(crate) fn payload(number: usize, len: usize) -> &'static [u8] {
-    &NOISE[number % STARTS..][..len]
+    &NOISE[number % START_OFFSETS..][..len]
 }
 
-pub(crate) fn filled(pool: &Pool, number: usize, len: usize) -> Buf {
+pub(crate) fn filled_buf(pool: &Pool, number: usize, len: usize) -> Buf {
     let mut buf = pool.alloc(len).unwrap();
     buf.copy_from_slice(payload(number, len));
     buf
@@ -49,7 +49,7 @@ pub(crate) fn check(message: &[u8], number: usize, len: usize) {
 }
 
 #[track_caller]
-pub(crate) fn expect(conn: &mut Connection, number: usize, len: usize) {
+pub(crate) fn expect_message(conn: &mut Connection, number: usize, len: usize) {
     check(&conn.recv_ref().unwrap().expect("the peer finished early"), number, len);
 }
 
@@ -60,7 +60,7 @@ pub(crate) fn expect_end(conn: &mut Connection) {
 
 /// Ends a connection in order at both ends, with nothing left unread.
 #[track_caller]
-pub(crate) fn end(mut conn: Connection) {
+pub(crate) fn close_both_ends(mut conn: Connection) {
     conn.finish().unwrap();
     expect_end(&mut conn);
     conn.close().unwrap();

@@ -8,7 +8,7 @@ use ringway_rpc::{
     ServerOptions,
 };
 
-use crate::payload::{BIG, check, filled, payload};
+use crate::payload::{LARGE, check, filled_buf, payload};
 use crate::side::Side;
 
 const DIVIDE: Method<(i64, i64), i64> = Method::new(1);
@@ -19,9 +19,10 @@ const DEFER: u16 = 3;
 const UNKNOWN: u16 = 0x1234;
 const DIVISION_BY_ZERO: u32 = 22;
 /// A time limit that is never reached.
-const MINUTES: Duration = Duration::from_secs(600);
+const LONG_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// A body of an application's own, which stops compiling if the trait comes to need more.
+/// A body of this length, which is also its number. It implements [`Body`] as an application would, so
+/// it stops compiling if the trait gains a required method.
 struct Numbered(usize);
 
 impl Body for Numbered {
@@ -29,8 +30,8 @@ impl Body for Numbered {
         self.0
     }
 
-    fn write_to(self, place: &mut [u8]) {
-        place.copy_from_slice(payload(self.0, self.0));
+    fn write_to(self, to: &mut [u8]) {
+        to.copy_from_slice(payload(self.0, self.0));
     }
 }
 
@@ -47,7 +48,7 @@ fn assert_division_failed(result: Result<i64, Error>) {
 }
 
 pub(crate) fn blocking(side: &mut Side) {
-    if side.listens { serve(side) } else { call(side) }
+    if side.is_listener { serve(side) } else { call(side) }
 }
 
 fn serve(side: &mut Side) {
@@ -70,15 +71,18 @@ fn serve(side: &mut Side) {
         });
     let options = ServerOptions::default().config(&side.config());
     let server = Server::bind_with(&side.address, router, &options).unwrap();
-    side.tell(server.local_addr());
+    side.send_line(server.local_addr());
 
     let (one_way, _) = deferred.recv().unwrap();
-    check(one_way.body(), BIG, BIG);
+    check(one_way.body(), LARGE, LARGE);
     assert_eq!(one_way.deadline(), None);
 
     let (timed, responder) = deferred.recv().unwrap();
     let left = timed.deadline().unwrap() - std::time::Instant::now();
-    assert!(MINUTES / 2 < left && left <= MINUTES, "{left:?} are left of {MINUTES:?}");
+    assert!(
+        LONG_TIMEOUT / 2 < left && left <= LONG_TIMEOUT,
+        "{left:?} are left of {LONG_TIMEOUT:?}"
+    );
     side.barrier();
     while !responder.is_cancelled() {
         std::thread::sleep(Duration::from_millis(1));
@@ -95,48 +99,48 @@ fn serve(side: &mut Side) {
 
 fn call(side: &mut Side) {
     let options = ClientOptions::default().config(&side.config());
-    let mut client = Client::connect_with(side.hear(), &options).unwrap();
+    let mut client = Client::connect_with(side.recv_line(), &options).unwrap();
     assert_eq!(client.invoke(DIVIDE, &(-42, 6)).unwrap(), -7);
     assert_division_failed(client.invoke(DIVIDE, &(1, 0)));
     for (method, kind) in [(UNKNOWN, ErrorKind::UnknownMethod), (1, ErrorKind::Codec)] {
         assert_eq!(client.call(Request::new(method, [])).unwrap_err().kind(), kind);
     }
 
-    let lens = (0..side.scale(500)).chain([BIG, 3 * BIG]);
+    let lens = (0..side.scale(500)).chain([LARGE, 3 * LARGE]);
     let calls: Vec<_> =
         lens.map(|len| (len, client.start(Request::new(ECHO, Numbered(len))))).collect();
     for (len, id) in calls {
         check(&client.wait(id).unwrap(), len, len);
     }
     // A short body goes beside its attachment, and a long one in a message of its own.
-    for len in [0, 240, 241, BIG] {
-        let request = Request::new(ECHO, Numbered(len)).attach(filled(client.pool(), 7, BIG));
+    for len in [0, 240, 241, LARGE] {
+        let request = Request::new(ECHO, Numbered(len)).attach(filled_buf(client.pool(), 7, LARGE));
         let reply = client.call(request).unwrap();
         check(&reply, len, len);
-        check(reply.attachment().unwrap(), 7, BIG);
+        check(reply.attachment().unwrap(), 7, LARGE);
     }
 
-    client.notify(Request::new(DEFER, Numbered(BIG))).unwrap();
-    let timed = client.start(Request::new(DEFER, []).timeout(MINUTES));
-    // The client moves calls on only inside its methods.
+    client.notify(Request::new(DEFER, Numbered(LARGE))).unwrap();
+    let timed = client.start(Request::new(DEFER, []).timeout(LONG_TIMEOUT));
+    // The client sends queued calls only inside its methods.
     client.call(Request::new(ECHO, [])).unwrap();
     side.barrier();
     assert!(client.cancel(timed));
 
     let last = client.start(Request::new(DEFER, []));
-    let refusal = loop {
+    let error = loop {
         if let Err(error) = client.call(Request::new(ECHO, [])) {
             break error;
         }
     };
-    assert_eq!(refusal.kind(), ErrorKind::ShuttingDown, "{refusal}");
+    assert_eq!(error.kind(), ErrorKind::ShuttingDown, "{error}");
     side.barrier();
     assert_eq!(&client.wait(last).unwrap()[..], b"last");
 }
 
 pub(crate) fn on_tokio(side: &mut Side) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    if side.listens {
+    if side.is_listener {
         runtime.block_on(serve_on_tokio(side));
     } else {
         runtime.block_on(call_on_tokio(side));
@@ -154,17 +158,18 @@ async fn serve_on_tokio(side: &mut Side) {
         });
     let options = ServerOptions::default().config(&side.config());
     let server = ringway_rpc::tokio::Server::bind_with(&side.address, &options).await.unwrap();
-    side.tell(server.local_addr());
+    side.send_line(server.local_addr());
     server.serve_with_shutdown(router, async { stopped.recv().await.unwrap() }).await.unwrap();
 }
 
 async fn call_on_tokio(side: &mut Side) {
     let options = ClientOptions::default().config(&side.config());
-    let client = ringway_rpc::tokio::Client::connect_with(side.hear(), &options).await.unwrap();
+    let client =
+        ringway_rpc::tokio::Client::connect_with(side.recv_line(), &options).await.unwrap();
     assert_eq!(client.invoke(DIVIDE, &(-42, 6)).await.unwrap(), -7);
     assert_division_failed(client.invoke(DIVIDE, &(1, 0)).await);
-    for len in [0, 100, BIG] {
-        let request = Request::new(ECHO, Numbered(len)).timeout(MINUTES);
+    for len in [0, 100, LARGE] {
+        let request = Request::new(ECHO, Numbered(len)).timeout(LONG_TIMEOUT);
         check(&client.call(request).await.unwrap(), len, len);
     }
     assert_eq!(&client.call(Request::new(DEFER, [])).await.unwrap()[..], b"last");

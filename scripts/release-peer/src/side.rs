@@ -1,4 +1,4 @@
-//! One of the two processes, and the lines of text that keep them in step.
+//! One of the two processes, and the control socket whose lines of text keep them in step.
 
 use std::fmt::Display;
 use std::io::{BufRead, BufReader, Write};
@@ -10,7 +10,7 @@ use ringway::{Config, Connection, Listener, RdmaMode};
 pub(crate) struct Side {
     /// An address to listen at, which picks a free name or port.
     pub(crate) address: String,
-    pub(crate) listens: bool,
+    pub(crate) is_listener: bool,
     mode: RdmaMode,
     control: BufReader<UnixStream>,
     child: Option<Child>,
@@ -20,19 +20,19 @@ impl Side {
     pub(crate) fn new(
         address: &str,
         mode: RdmaMode,
-        listens: bool,
+        is_listener: bool,
         control: UnixStream,
         child: Option<Child>,
     ) -> Self {
-        Self { address: address.into(), listens, mode, control: BufReader::new(control), child }
+        Self { address: address.into(), is_listener, mode, control: BufReader::new(control), child }
     }
 
     pub(crate) fn is_parent(&self) -> bool {
         self.child.is_some()
     }
 
-    /// The default settings. Only the parent asks for the RDMA mode, so the child has to follow,
-    /// both as a client and as a listener.
+    /// The default settings. Only the parent asks for the RDMA mode, so the child has to adopt it from
+    /// the handshake, both as a client and as a listener.
     pub(crate) fn config(&self) -> Config {
         let mode = if self.is_parent() { self.mode } else { RdmaMode::WriteRing };
         Config::default().rdma_mode(mode)
@@ -43,11 +43,11 @@ impl Side {
         if self.address.starts_with("rdma") { count / 10 } else { count }
     }
 
-    pub(crate) fn tell(&mut self, text: impl Display) {
+    pub(crate) fn send_line(&mut self, text: impl Display) {
         writeln!(self.control.get_mut(), "{text}").expect("the other side has ended");
     }
 
-    pub(crate) fn hear(&mut self) -> String {
+    pub(crate) fn recv_line(&mut self) -> String {
         let mut line = String::new();
         self.control.read_line(&mut line).unwrap();
         line.strip_suffix('\n').expect("the other side has ended").into()
@@ -55,14 +55,14 @@ impl Side {
 
     /// Waits until the other side has called this too.
     pub(crate) fn barrier(&mut self) {
-        self.tell("barrier");
-        assert_eq!(self.hear(), "barrier");
+        self.send_line("barrier");
+        assert_eq!(self.recv_line(), "barrier");
     }
 
     /// Listens, and tells the other side where.
     pub(crate) fn listen(&mut self, config: &Config) -> Listener {
         let listener = Listener::bind_with(&self.address, config).unwrap();
-        self.tell(listener.local_addr());
+        self.send_line(listener.local_addr());
         listener
     }
 
@@ -72,10 +72,10 @@ impl Side {
 
     /// This side's end of a new connection.
     pub(crate) fn connect_with(&mut self, config: &Config) -> Connection {
-        let conn = if self.listens {
+        let conn = if self.is_listener {
             self.listen(config).accept().unwrap()
         } else {
-            Connection::connect_with(self.hear(), config).unwrap()
+            Connection::connect_with(self.recv_line(), config).unwrap()
         };
         if let Some(rdma) = &conn.info().rdma {
             assert_eq!(rdma.mode, self.mode);

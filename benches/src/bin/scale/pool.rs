@@ -7,22 +7,24 @@ use std::time::Instant;
 use ringway::{Config, Connection, Pool};
 use ringway_benches::{Result, check, fill};
 
-use super::servers::Server;
-use super::{Bench, Rival, SMALLEST_RING, TURN, race};
+use crate::harness::{SMALLEST_RING, TURN, Variant, compare};
+use crate::servers::{Server, Setup};
 
-const BIG: usize = 64 << 10;
+/// Too long for the ring, so it is sent from the pool.
+const LARGE: usize = 64 << 10;
 
-/// A server, and connections to it that have each echoed a big message.
-struct Crowd {
+/// A server, and connections to it that have each echoed a large message.
+struct SharedPoolConns {
     server: Server,
     pool: Pool,
     config: Config,
     connections: RefCell<Vec<Connection>>,
 }
 
-impl Crowd {
-    fn new(bench: &Bench, idle: usize) -> Result<Self> {
-        let (server, pool) = (bench.server("reactor")?, Pool::new());
+impl SharedPoolConns {
+    fn new(setup: &Setup, idle: usize) -> Result<Self> {
+        let server = Server::start(setup, "reactor")?;
+        let pool = Pool::new();
         let config = Config::default().ring_size(SMALLEST_RING).pool(&pool);
         let mut connections = Vec::new();
         for _ in 0..=idle {
@@ -35,46 +37,48 @@ impl Crowd {
 }
 
 fn echo(conn: &mut Connection, serial: u64) -> Result {
-    let mut slot = conn.reserve(BIG)?;
+    let mut slot = conn.reserve(LARGE)?;
     fill(&mut slot, serial);
     slot.send()?;
-    check(&conn.recv_ref()?.ok_or("closed")?, BIG, serial);
+    check(&conn.recv_ref()?.ok_or("closed")?, LARGE, serial);
     Ok(())
 }
 
-type Work = fn(&Crowd, u64) -> Result;
+type Work = fn(&SharedPoolConns, u64) -> Result;
 
-fn rival(crowd: &Crowd, work: Work) -> Rival<'_> {
+fn variant(conns: &SharedPoolConns, work: Work) -> Variant<'_> {
     Box::new(move |time| {
-        let (start, mut count) = (Instant::now(), 0);
+        let start = Instant::now();
+        let mut count = 0;
         while start.elapsed() < time {
-            work(crowd, count)?;
+            work(conns, count)?;
             count += 1;
         }
         Ok(start.elapsed().as_nanos() as f64 / count as f64)
     })
 }
 
-pub(super) fn shared(bench: &Bench) -> Result {
-    let (few, many) = (Crowd::new(bench, 10)?, Crowd::new(bench, 5000)?);
+pub(super) fn run(setup: &Setup) -> Result {
+    let few = SharedPoolConns::new(setup, 10)?;
+    let many = SharedPoolConns::new(setup, 5000)?;
     let works: [(_, Work); 3] = [
-        ("Round trip of 64 KiB", |crowd, serial| {
-            echo(&mut crowd.connections.borrow_mut()[0], serial)
+        ("Round trip of 64 KiB", |conns, serial| {
+            echo(&mut conns.connections.borrow_mut()[0], serial)
         }),
-        ("Pool::stats, which takes back all that peers are done with", |crowd, _| {
-            black_box(crowd.pool.stats());
+        ("Pool::stats, which takes back all that peers are done with", |conns, _| {
+            black_box(conns.pool.stats());
             Ok(())
         }),
-        ("Connect, one round trip of 64 KiB, and close", |crowd, serial| {
-            let mut conn = Connection::connect_with(&crowd.server.address, &crowd.config)?;
+        ("Connect, one round trip of 64 KiB, and close", |conns, serial| {
+            let mut conn = Connection::connect_with(&conns.server.address, &conns.config)?;
             echo(&mut conn, serial)?;
             Ok(conn.close()?)
         }),
     ];
     for (title, work) in works {
-        let rivals =
-            vec![("among 10 idle", rival(&few, work)), ("among 5,000 idle", rival(&many, work))];
-        race(&format!("{title}, on a shared pool"), TURN, rivals)?;
+        let mut variants =
+            [("among 10 idle", variant(&few, work)), ("among 5,000 idle", variant(&many, work))];
+        compare(&format!("{title}, on a shared pool"), TURN, &mut variants)?;
     }
     Ok(())
 }

@@ -12,7 +12,13 @@ use ringway::{Config, Connection, Interest, Listener, Poller, TryRecv};
 use ringway_benches::{Result, pin};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::LEN;
+use crate::harness::LEN;
+
+/// Where the servers of a run listen, and the core that they run on.
+pub(crate) struct Setup {
+    pub(crate) address: String,
+    pub(crate) server_core: usize,
+}
 
 pub(crate) struct Server {
     child: Child,
@@ -20,9 +26,10 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub(crate) fn start(kind: &str, address: &str, core: usize) -> Result<Self> {
+    /// Starts a server of a kind that [`serve`] knows.
+    pub(crate) fn start(setup: &Setup, kind: &str) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.args(["--serve", kind, address, &core.to_string()]);
+        command.args(["--serve", kind, &setup.address, &setup.server_core.to_string()]);
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let mut lines = BufReader::new(child.stdout.take().ok_or("no pipe")?).lines();
         Ok(Self { address: lines.next().ok_or("the server did not start")??, child })
@@ -32,19 +39,19 @@ impl Server {
         self.child.id()
     }
 
-    pub(crate) fn descriptors(&self) -> Result<f64> {
+    pub(crate) fn fd_count(&self) -> Result<f64> {
         Ok(fs::read_dir(format!("/proc/{}/fd", self.pid()))?.count() as f64)
     }
 
-    /// It counts both rings of a shared-memory connection, though the peer maps them too.
+    /// This counts both rings of a shared-memory connection, though the client maps them too.
     pub(crate) fn resident_kib(&self) -> Result<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid()))?;
         let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).ok_or("no VmRSS")?;
         Ok(line.trim_end_matches("kB").trim().parse()?)
     }
 
-    /// The share of a core that it uses in the next `time`. Threads that end meanwhile are left out.
-    pub(crate) fn load(&self, time: Duration) -> Result<f64> {
+    /// The share of a core that the server uses in the next `time`. Threads that end meanwhile are left out.
+    pub(crate) fn cpu_share(&self, time: Duration) -> Result<f64> {
         let before = self.thread_nanos()?;
         thread::sleep(time);
         let gain = |(thread, nanos)| nanos - before.get(&thread).unwrap_or(&0);
@@ -66,21 +73,28 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        let _ = (self.child.kill(), self.child.wait());
+        let _ = self.child.kill();
+        let _ = self.child.wait();
     }
 }
 
+/// The main function of a server process. It prints its address.
 pub(crate) fn serve(kind: &str, address: &str, core: usize) -> Result {
     pin(core)?;
-    // It ends with its parent, however that ends.
+    // Standard input ends when the parent does, however that ends. The server then exits too.
     thread::spawn(|| std::process::exit(std::io::stdin().lines().count() as i32));
     match kind {
         "direct" => direct(address),
         "poller" => poller(address),
         "reactor" => reactor(address),
-        "tokio" => crate::in_a_task(ringway_task(address.into())),
-        _ => crate::in_a_task(unix_task()),
+        "tokio" => run_in_task(ringway_task(address.into())),
+        _ => run_in_task(unix_task()),
     }
+}
+
+fn run_in_task(task: impl Future<Output = Result> + Send + 'static) -> Result {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(runtime.spawn(task))?
 }
 
 fn listen(address: &str) -> Result<Listener> {
@@ -98,11 +112,12 @@ fn direct(address: &str) -> Result {
 }
 
 fn poller(address: &str) -> Result {
-    let (mut poller, mut found) = (Poller::new()?, Vec::new());
-    let door = poller.insert(listen(address)?, Interest::READABLE);
+    let mut poller = Poller::new()?;
+    let mut events = Vec::new();
+    poller.insert(listen(address)?, Interest::READABLE);
     loop {
-        poller.wait(&mut found, None)?;
-        for key in found.iter().map(|found| found.key) {
+        poller.wait(&mut events, None)?;
+        for key in events.iter().map(|event| event.key) {
             if let Some(connection) = poller.get_mut::<Connection>(key) {
                 let (mut tx, mut rx) = connection.split();
                 let echoed = rx.try_recv_ref()?.map(|message| tx.try_send(&message));
@@ -111,8 +126,10 @@ fn poller(address: &str) -> Result {
                     TryRecv::Empty => {}
                     TryRecv::Closed => drop(poller.remove::<Connection>(key)),
                 }
-            } else if let Some(new) = poller.get::<Listener>(door).ok_or("no door")?.try_accept()? {
-                poller.insert(new, Interest::READABLE);
+            } else if let Some(listener) = poller.get::<Listener>(key)
+                && let Some(conn) = listener.try_accept()?
+            {
+                poller.insert(conn, Interest::READABLE);
             }
         }
     }
@@ -145,7 +162,8 @@ async fn unix_task() -> Result {
     let name = format!("\0ringway-scale-{}", std::process::id());
     let listener = tokio::net::UnixListener::bind(&name)?;
     println!("{name}");
-    let (mut stream, mut message) = (listener.accept().await?.0, [0; LEN]);
+    let (mut stream, _) = listener.accept().await?;
+    let mut message = [0; LEN];
     while stream.read_exact(&mut message).await.is_ok() {
         stream.write_all(&message).await?;
     }

@@ -9,7 +9,7 @@ use tarpc::tokio_serde::formats::Bincode;
 use tokio::net::{TcpListener, TcpStream};
 use tonic::transport::server::TcpIncoming;
 
-use crate::{Body, Caller};
+use crate::echo::{Body, Caller};
 
 include!(concat!(env!("OUT_DIR"), "/bench.Grpc.rs"));
 
@@ -42,7 +42,8 @@ impl Tarpc for Echo {
 
 pub async fn serve_tonic() -> Result<SocketAddr> {
     let incoming = TcpIncoming::bind("127.0.0.1:0".parse()?)?.with_nodelay(Some(true));
-    let (address, service) = (incoming.local_addr()?, grpc_server::GrpcServer::new(Echo));
+    let address = incoming.local_addr()?;
+    let service = grpc_server::GrpcServer::new(Echo);
     tokio::spawn(tonic::transport::Server::builder().serve_with_incoming(service, incoming));
     Ok(address)
 }
@@ -61,11 +62,11 @@ pub async fn serve_tarpc() -> Result<SocketAddr> {
     Ok(address)
 }
 
-pub async fn connect_tonic(address: &str) -> Result<impl Caller> {
+pub(crate) async fn connect_tonic(address: &str) -> Result<impl Caller> {
     Ok(grpc_client::GrpcClient::connect(format!("http://{address}")).await?)
 }
 
-pub async fn connect_tarpc(address: &str) -> Result<impl Caller> {
+pub(crate) async fn connect_tarpc(address: &str) -> Result<impl Caller> {
     let stream = TcpStream::connect(address).await?;
     stream.set_nodelay(true)?;
     let transport = tarpc::serde_transport::Transport::from((stream, Bincode::default()));
