@@ -9,12 +9,12 @@ const SPARE_MAPPINGS: usize = 16;
 /// The background thread frees a connection some time after it is dropped.
 const HANG_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// A process's descriptors and memory at one moment.
+/// A process's file descriptors and memory at one moment.
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
-    /// Open descriptors.
+    /// Open file descriptors.
     pub descriptors: usize,
-    /// Mapped regions.
+    /// Mappings.
     pub mappings: usize,
     /// Resident memory in KiB.
     pub resident_kib: usize,
@@ -23,11 +23,11 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    /// This process's, now.
+    /// Measures this process.
     pub fn now() -> Self {
-        // Or what the allocator keeps for later would pass for a leak.
+        // Otherwise the memory that the allocator keeps for later would look like a leak.
         #[cfg(target_env = "gnu")]
-        // SAFETY: it takes no pointers, and frees only what is unused.
+        // SAFETY: the call takes no pointers, and frees only what is unused.
         unsafe {
             libc::malloc_trim(0);
         }
@@ -45,20 +45,21 @@ impl Footprint {
         }
     }
 
-    /// This process's, once the count of descriptors has stopped changing.
+    /// Measures this process once its count of file descriptors has stopped changing.
     pub fn settled() -> Self {
         let mut last = Self::now();
         loop {
             std::thread::sleep(Duration::from_millis(200));
-            let earlier = std::mem::replace(&mut last, Self::now());
-            if earlier.descriptors == last.descriptors {
-                return last;
+            let now = Self::now();
+            if now.descriptors == last.descriptors {
+                return now;
             }
+            last = now;
         }
     }
 
-    /// Waits until the process is back at this footprint, and gives the new one. Panics if it stays
-    /// larger.
+    /// Waits until the process is no larger than this footprint again, and returns the new
+    /// footprint. Panics if it stays larger.
     #[track_caller]
     pub fn assert_regained(self) -> Self {
         let start = Instant::now();

@@ -1,10 +1,10 @@
-//! Trying a value in a forked child.
+//! Running a closure in a forked child.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
-/// Runs `body` in a child with that child's copy of `value`, and gives the parent's back.
+/// Runs `body` in a child with that child's copy of `value`, and returns the parent's back.
 #[track_caller]
 pub fn in_child<T>(value: T, body: impl FnOnce(T)) -> T {
     // SAFETY: the child uses only Ringway and the allocator, which are both made for this.
@@ -12,7 +12,7 @@ pub fn in_child<T>(value: T, body: impl FnOnce(T)) -> T {
     if child == 0 {
         process::set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
         let failed = catch_unwind(AssertUnwindSafe(|| body(value))).is_err();
-        // SAFETY: it takes no pointers.
+        // SAFETY: the call takes no pointers.
         unsafe { libc::_exit(failed.into()) }
     }
     assert!(child > 0, "cannot fork");

@@ -7,6 +7,7 @@
 pub mod footprint;
 pub mod fork;
 mod harness;
+pub mod limits;
 pub mod traffic;
 
 pub use harness::*;

@@ -13,10 +13,10 @@ use ringway::{Connection, Error, ErrorKind, Receiver, Result, Sender, TryRecv};
 
 /// Several times the default ring's limit, and small enough for 8 MiB of locked memory.
 const LONGEST: usize = 512 << 10;
-/// Messages start at one of this many places in the noise, which a core's cache holds.
+/// A message starts at one of this many offsets in `NOISE`: few enough for a core's cache.
 const STARTS: usize = 64 << 10;
 /// So short that timed calls expire all the time, which must lose nothing.
-const IMPATIENT: Duration = Duration::from_micros(200);
+const TINY_TIMEOUT: Duration = Duration::from_micros(200);
 
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut noise = vec![0; STARTS + LONGEST];
@@ -42,7 +42,7 @@ pub struct Traffic {
     rng: Rng,
     /// Messages sent, or received and checked.
     pub done: u64,
-    /// Their bytes.
+    /// The bytes of those messages.
     pub bytes: u64,
 }
 
@@ -112,7 +112,8 @@ impl Traffic {
                 batch.flush()?;
                 continue;
             }
-            // Pool buffers cost the most, and would crowd the rest out.
+            // Paths 6 and 7 use pool buffers, which cost the most. Long runs of them would leave
+            // little time for the others.
             let run = if path >= 6 { 2 } else { 64 };
             for _ in 0..self.rng.u64(1..=run).min(total - self.done) {
                 let message = self.upcoming();
@@ -123,7 +124,7 @@ impl Traffic {
         Ok(())
     }
 
-    /// Receives and checks until at least `total` messages have come. Gives false if the sender
+    /// Receives and checks until at least `total` messages have come. Returns false if the sender
     /// finished before that. After a shortage it can be called again.
     pub fn receive_until(&mut self, rx: &mut Receiver, total: u64) -> Result<bool> {
         while self.done < total {
@@ -155,15 +156,17 @@ impl Traffic {
                 TryRecv::Empty => return self.receive_by(1, rx),
                 found => found.message().map(|message| self.check(&message)),
             },
-            4 => match rx.recv_timeout(IMPATIENT) {
+            4 => match rx.recv_timeout(TINY_TIMEOUT) {
                 Err(error) if error.kind() == ErrorKind::TimedOut => return self.receive_by(0, rx),
                 found => found?.map(|message| self.check(&message)),
             },
-            // An earlier call has begun to fetch it.
+            // An earlier call has begun to fetch this payload, so it is too late to choose a
+            // landing buffer.
             _ if rx.is_arriving() => return self.receive_by(0, rx),
             _ => {
                 let Some(len) = rx.peek()?.map(|preview| preview.len) else { return Ok(false) };
-                // A receive that met a shortage has left its buffer, and a lost peer hides that above.
+                // A receive that failed for a shortage has left its landing buffer behind.
+                // `is_arriving` above misses that once the peer is lost.
                 drop(rx.take_landing());
                 // Waiting for the pool would wait for the peer to read, and it may be doing the same.
                 match rx.pool().try_alloc(len) {
@@ -191,7 +194,7 @@ fn send_by(path: u8, tx: &mut Sender, message: &[u8]) -> Result<()> {
             buf
         })
     };
-    let hasty = match path {
+    let first_try = match path {
         1 => return tx.send(message),
         2 => {
             let mut slot = tx.reserve(message.len())?;
@@ -199,17 +202,18 @@ fn send_by(path: u8, tx: &mut Sender, message: &[u8]) -> Result<()> {
             return slot.send();
         }
         3 => {
-            let (mut writer, (head, tail)) = (tx.writer(), message.split_at(message.len() / 3));
+            let mut writer = tx.writer();
+            let (head, tail) = message.split_at(message.len() / 3);
             writer.write_all(head)?;
             writer.write_all(tail)?;
             return writer.send();
         }
         4 => tx.try_send(message),
-        5 => tx.send_timeout(message, IMPATIENT),
+        5 => tx.send_timeout(message, TINY_TIMEOUT),
         6 => return Ok(tx.send_buf(filled(tx)?)?),
         _ => return tx.send_shared(&[], &filled(tx)?.freeze()).map(drop),
     };
-    match hasty {
+    match first_try {
         Err(error) if matches!(error.kind(), ErrorKind::Full | ErrorKind::TimedOut) => {
             tx.send(message)
         }
@@ -221,7 +225,8 @@ fn send_by(path: u8, tx: &mut Sender, message: &[u8]) -> Result<()> {
 pub fn flood_both_ways((a, b): (Connection, Connection), stream: &Traffic, total: u64) {
     std::thread::scope(|scope| {
         for (mut tx, mut rx) in [a.into_split(), b.into_split()] {
-            let (mut sent, mut got) = (stream.clone(), stream.clone());
+            let mut sent = stream.clone();
+            let mut got = stream.clone();
             scope.spawn(move || sent.send_until(&mut tx, total).and_then(|()| tx.close()).unwrap());
             scope.spawn(move || {
                 got.receive_all(&mut rx).unwrap();

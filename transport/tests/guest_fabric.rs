@@ -18,9 +18,9 @@ fn shell(script: &str) {
 }
 
 /// The interface `odd`, for a device named `spare`. Both are removed on drop.
-struct Spare;
+struct SpareInterface;
 
-impl Spare {
+impl SpareInterface {
     fn new() -> Self {
         assert!(
             std::env::var_os("RINGWAY_TEST_GUEST").is_some(),
@@ -31,7 +31,7 @@ impl Spare {
     }
 }
 
-impl Drop for Spare {
+impl Drop for SpareInterface {
     fn drop(&mut self) {
         let _ = Command::new("sh")
             .args(["-c", "rdma link del spare 2>/dev/null; ip link del odd"])
@@ -56,7 +56,7 @@ fn spare_port() -> fabric::Port {
 #[test]
 #[ignore = "needs an RDMA device: run scripts/test"]
 fn a_stream_follows_a_device_from_its_arrival_to_its_return() {
-    let _spare = Spare::new();
+    let _spare = SpareInterface::new();
     let events = Events::new().unwrap();
     shell(ADD);
     expect(&events, EventKind::DeviceAdded, None);
@@ -79,7 +79,7 @@ fn a_stream_follows_a_device_from_its_arrival_to_its_return() {
 #[test]
 #[ignore = "needs an RDMA device: run scripts/test"]
 fn holes_in_the_gid_table_are_skipped_and_a_snapshot_keeps_nothing_open() {
-    let _spare = Spare::new();
+    let _spare = SpareInterface::new();
     shell(ADD);
     // The kernel changes the table a little after the address.
     let ipv4_gids = |count| {
@@ -107,7 +107,7 @@ fn holes_in_the_gid_table_are_skipped_and_a_snapshot_keeps_nothing_open() {
 #[test]
 #[ignore = "needs an RDMA device: run scripts/test"]
 fn soft_roce_is_version_2_only_and_has_no_subnet_manager() {
-    let _spare = Spare::new();
+    let _spare = SpareInterface::new();
     shell(ADD);
     let port = spare_port();
     assert_eq!(port.roce_versions().collect::<Vec<_>>(), [RoceVersion::V2]);

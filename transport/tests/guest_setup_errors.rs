@@ -41,7 +41,8 @@ fn each_broken_set_up_is_named_by_bind_and_connect() {
         ("chmod 600 /dev/infiniband/rdma_cm", ours, "PermissionDenied", "chmod a+rw"),
         ("chmod 600 /dev/infiniband/uverbs*", ours, "PermissionDenied", "chmod a+rw"),
         ("mount -t tmpfs none /etc/libibverbs.d", ours, "Unavailable", "ibverbs-providers"),
-        // Neither bind nor connect is possible, and each has its own kind.
+        // `bind` fails with `Unavailable` and `connect` with `Unreachable`, so only the start of
+        // the kind is compared.
         ("", "rdma://203.0.113.1:7471", "Un", "203.0.113.1"),
     ] {
         let errors = errors_after(damage, address);

@@ -27,9 +27,9 @@ async fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
-async fn take(service: &Service) -> Held {
+async fn take(service: &Service) -> HeldCall {
     eventually("the call is held", || !service.state.held.lock().unwrap().is_empty()).await;
-    service.state.take(1).remove(0)
+    service.state.take_held(1).remove(0)
 }
 
 #[scenario(fewer_cards)]
@@ -56,10 +56,10 @@ fn tasks_share_an_async_client(t: &Target) {
             }
             tasks.join_all().await;
             assert_eq!(client.invoke(DIVIDE, &(9, 3)).await.unwrap(), 3);
-            fails(client.invoke(DIVIDE, &(9, 0)).await, ErrorKind::Application);
+            assert_rpc_fails(client.invoke(DIVIDE, &(9, 0)).await, ErrorKind::Application);
             client.notify(numbered(COUNT, 0)).await.unwrap();
             client.close().await.unwrap();
-            fails(client.call(numbered(ECHO, 0)).await, ErrorKind::Transport);
+            assert_rpc_fails(client.call(numbered(ECHO, 0)).await, ErrorKind::Transport);
             eventually("the one-way call has run", || service.state.counted.load(SeqCst) == 1)
                 .await;
         });
@@ -72,10 +72,11 @@ fn dropping_a_future_cancels_its_call(t: &Target) {
         let service = Service::start(t, flavor);
         runtime().block_on(async {
             let client = connect(&service, options(t).window(1)).await;
-            let (sent, waiting) = (client.call(numbered(HOLD, 1)), client.call(numbered(COUNT, 0)));
+            let sent = client.call(numbered(HOLD, 1));
+            let waiting = client.call(numbered(COUNT, 0));
             let held = take(&service).await;
             let late = numbered(COUNT, 0).timeout(Duration::from_millis(20));
-            fails(client.call(late).await, ErrorKind::DeadlineExceeded);
+            assert_rpc_fails(client.call(late).await, ErrorKind::DeadlineExceeded);
             drop((waiting, sent));
             eventually("the server knows", || held.is_cancelled()).await;
             assert_eq!(number(&client.call(numbered(ECHO, 2)).await.unwrap()), 2);
@@ -95,8 +96,9 @@ fn calls_dropped_at_random_get_no_wrong_reply_and_leak_nothing(t: &Target) {
     let rounds = t.scale(if is_full_run() { 100_000 } else { 4_000 }) as u64;
     let sizes = |n: u64| ([8, 300, 2_000][n as usize % 3], [0, 0, 100, 6_000][n as usize % 4]);
     for flavor in FLAVORS {
-        let (ours, theirs, mut random) =
-            (Pool::new(), Pool::new(), fastrand::Rng::with_seed(seed()));
+        let ours = Pool::new();
+        let theirs = Pool::new();
+        let mut random = fastrand::Rng::with_seed(seed());
         let config = t.config().ring_size(4096).max_in_flight(16 << 10);
         let service = Service::with_config(t, flavor, &config.clone().pool(&theirs));
         runtime().block_on(async {
@@ -115,7 +117,8 @@ fn calls_dropped_at_random_get_no_wrong_reply_and_leak_nothing(t: &Target) {
                     let (n, call) = open.swap_remove(random.usize(..open.len()));
                     match random.u8(..8) {
                         0..4 => drop(call),
-                        // Its reply has no buffer, which would leak with it.
+                        // Only a call whose reply has no pool buffer is forgotten, since that
+                        // buffer would leak.
                         4 if n % 12 == 0 => std::mem::forget(call),
                         _ => {
                             let reply = call.await.unwrap();
@@ -124,7 +127,7 @@ fn calls_dropped_at_random_get_no_wrong_reply_and_leak_nothing(t: &Target) {
                         }
                     }
                 }
-                // A buffer that was freed while in flight would now spoil its message.
+                // If a buffer had been freed while in flight, this would overwrite its message.
                 ours.alloc(6_000).unwrap().fill(0xEE);
             }
             drop(open);
@@ -139,16 +142,17 @@ fn calls_dropped_at_random_get_no_wrong_reply_and_leak_nothing(t: &Target) {
 #[scenario(fewer_cards)]
 fn an_async_client_reconnects_to_a_new_server(t: &Target) {
     let service = Service::start(t, Flavor::Tokio);
-    let (runtime, address) = (runtime(), service.address.clone());
-    let tireless = options(t).reconnect(Backoff::default().attempts(u32::MAX));
-    let client = runtime.block_on(connect(&service, tireless));
+    let runtime = runtime();
+    let address = service.address.clone();
+    let unlimited_retries = options(t).reconnect(Backoff::default().attempts(u32::MAX));
+    let client = runtime.block_on(connect(&service, unlimited_retries));
     let plain = runtime.block_on(connect(&service, options(t)));
     service.shutdown().unwrap();
     runtime.block_on(async {
-        fails(plain.call(numbered(ECHO, 1)).await, ErrorKind::ShuttingDown);
+        assert_rpc_fails(plain.call(numbered(ECHO, 1)).await, ErrorKind::ShuttingDown);
         eventually("the client has noticed", || !client.is_connected()).await;
         let timed = numbered(ECHO, 1).timeout(Duration::from_millis(50));
-        fails(client.call(timed).await, ErrorKind::DeadlineExceeded);
+        assert_rpc_fails(client.call(timed).await, ErrorKind::DeadlineExceeded);
     });
     let call = client.call(Request::new(ECHO, b"").attach(buffer(&client.pool(), 1, 5_000)));
     let options = ServerOptions::default().config(&t.config());
@@ -158,7 +162,7 @@ fn an_async_client_reconnects_to_a_new_server(t: &Target) {
     // With its runtime gone, a client fails its calls and does not hang.
     let orphan = client.call(numbered(HOLD, 1));
     drop(runtime);
-    fails(self::runtime().block_on(orphan), ErrorKind::Transport);
+    assert_rpc_fails(self::runtime().block_on(orphan), ErrorKind::Transport);
 }
 
 #[scenario(fewer_cards)]

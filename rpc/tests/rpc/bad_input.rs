@@ -13,8 +13,9 @@ fn each_kind_of_failure_fails_its_own_call_alone(t: &Target) {
         let service = Service::start(t, flavor);
         let mut client = service.client(t);
         let bystander = client.start(numbered(HOLD, 1));
-        let mut call =
-            |method, body: &[u8], kind| fails(client.call(Request::new(method, body)), kind);
+        let mut call = |method, body: &[u8], kind| {
+            assert_rpc_fails(client.call(Request::new(method, body)), kind)
+        };
 
         let refusal = call(REFUSE, b"", ErrorKind::Application);
         assert_eq!((refusal.code(), refusal.message()), (Some(403), "non è permesso"));
@@ -29,15 +30,20 @@ fn each_kind_of_failure_fails_its_own_call_alone(t: &Target) {
         if flavor == Flavor::Reactor {
             call(SILENT, b"", ErrorKind::Internal);
         }
-        assert_eq!(fails(client.invoke(DIVIDE, &(1, 0)), ErrorKind::Application).code(), Some(22));
+        assert_eq!(
+            assert_rpc_fails(client.invoke(DIVIDE, &(1, 0)), ErrorKind::Application).code(),
+            Some(22)
+        );
         let other_result = ringway_rpc::Method::<(i64, i64), (i64, i64)>::new(DIVIDE.number());
-        fails(client.invoke(other_result, &(1, 1)), ErrorKind::Codec);
+        assert_rpc_fails(client.invoke(other_result, &(1, 1)), ErrorKind::Codec);
 
-        let held = service.state.take(1);
+        let held = service.state.take_held(1);
         let forgotten = client.start(numbered(HOLD, 2));
-        drop(service.state.take(1));
-        fails(client.wait(forgotten), ErrorKind::Internal);
-        held.into_iter().for_each(Held::release);
+        drop(service.state.take_held(1));
+        assert_rpc_fails(client.wait(forgotten), ErrorKind::Internal);
+        for held_call in held {
+            held_call.release();
+        }
         assert_eq!(number(&client.wait(bystander).unwrap()), 1);
     }
 }
@@ -52,15 +58,16 @@ fn sizes_at_the_maximum_pass_and_those_over_it_fail_alone(t: &Target) {
         let service = Service::with_config(t, flavor, &t.config().max_message_size(theirs));
         let options = options(t).config(&t.config().max_message_size(ours));
         let mut client = Client::connect_with(&service.address, &options).unwrap();
-        let (max, most) = (ours.min(theirs), ours.min(theirs) - 16);
+        let max = ours.min(theirs);
+        let most = ours.min(theirs) - 16;
         for len in [most + 1, (1 << 32) + 8, usize::MAX] {
             let request = Request::new(ECHO, InPlace::new(len, |_| unreachable!()));
-            let error = fails(client.call(request), ErrorKind::TooLarge);
+            let error = assert_rpc_fails(client.call(request), ErrorKind::TooLarge);
             assert!(error.message().contains(&max.to_string()), "{error}");
-            fails(client.call(numbered(SIZED, len as u64)), ErrorKind::TooLarge);
+            assert_rpc_fails(client.call(numbered(SIZED, len as u64)), ErrorKind::TooLarge);
         }
         let request = Request::new(ECHO, b"").attach(buffer(&Pool::new(), 1, max + 1));
-        fails(client.call(request), ErrorKind::TooLarge);
+        assert_rpc_fails(client.call(request), ErrorKind::TooLarge);
         let request = Request::new(ECHO, b"").attach(buffer(client.pool(), 1, max));
         assert_pattern(client.call(request).unwrap().attachment().unwrap(), 1, max);
         for len in [most - 1, most] {
@@ -68,7 +75,8 @@ fn sizes_at_the_maximum_pass_and_those_over_it_fail_alone(t: &Target) {
             assert_pattern(&client.call(numbered(SIZED, len as u64)).unwrap(), 1, len);
         }
         // An error's text is cut to fit.
-        let refusal = fails(client.call(Request::new(REFUSE, b"")), ErrorKind::Application);
+        let refusal =
+            assert_rpc_fails(client.call(Request::new(REFUSE, b"")), ErrorKind::Application);
         assert_eq!(refusal.message(), if most == 8 { "non è p" } else { "non è permesso" });
     }
 }
@@ -99,7 +107,7 @@ fn a_malformed_header_ends_its_own_connection_alone(t: &Target) {
             conn.send(&message(1, 3, 0, 12345, b"")).unwrap();
             conn.send(&message(1, 1, ECHO, 5, b"by hand")).unwrap();
             assert_eq!(conn.recv().unwrap().unwrap()[..], message(1, 4, 0, 5, b"by hand"));
-            let held = service.state.take(1);
+            let held = service.state.take_held(1);
 
             conn.send(&bytes).unwrap();
             let end = conn.recv_timeout(HANG_TIMEOUT).unwrap_err();
@@ -126,11 +134,11 @@ fn a_client_hangs_up_on_a_malformed_reply(t: &Target) {
             }
         });
         let mut client = Client::connect_with(&address, &options(t)).unwrap();
-        fails(client.call(numbered(ECHO, 1)), ErrorKind::Protocol);
-        fails(client.call(numbered(ECHO, 2)), ErrorKind::Protocol);
+        assert_rpc_fails(client.call(numbered(ECHO, 1)), ErrorKind::Protocol);
+        assert_rpc_fails(client.call(numbered(ECHO, 2)), ErrorKind::Protocol);
         runtime().block_on(async {
             let client = ringway_rpc::tokio::Client::connect_with(&address, &options(t)).await;
-            fails(client.unwrap().call(numbered(ECHO, 1)).await, ErrorKind::Protocol);
+            assert_rpc_fails(client.unwrap().call(numbered(ECHO, 1)).await, ErrorKind::Protocol);
         });
     });
 }

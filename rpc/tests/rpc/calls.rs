@@ -107,7 +107,7 @@ fn replies_come_in_any_order(t: &Target) {
         let service = Service::start(t, flavor);
         let mut client = service.client(t);
         let ids: Vec<_> = (0..20).map(|n| client.start(numbered(HOLD, n))).collect();
-        let mut held = service.state.take(20);
+        let mut held = service.state.take_held(20);
         assert_eq!(number(&client.call(numbered(ECHO, 99)).unwrap()), 99);
         for last in held.drain(10..).rev() {
             let n = number(&last.body);
@@ -117,12 +117,14 @@ fn replies_come_in_any_order(t: &Target) {
             };
             assert_eq!(client.drain(check), 1);
         }
-        // Those that come while the client waits for another are kept.
-        held.into_iter().for_each(Held::release);
+        // Replies that come while the client waits for another reply are kept.
+        for held_call in held {
+            held_call.release();
+        }
         assert_eq!(number(&client.wait(ids[9]).unwrap()), 9);
         while client.drain(|id, reply| assert_eq!(ids[number(&reply.unwrap()) as usize], id)) > 0 {}
         assert_eq!(client.open_calls(), 0);
-        fails(client.wait(ids[9]), ErrorKind::InvalidInput);
+        assert_rpc_fails(client.wait(ids[9]), ErrorKind::InvalidInput);
     }
 }
 
@@ -131,29 +133,32 @@ fn calls_beyond_the_window_wait_and_cancelling_them_sends_nothing(t: &Target) {
     let service = Service::start(t, Flavor::Reactor);
     let mut client = Client::connect_with(&service.address, &options(t).window(3)).unwrap();
     let ids: Vec<_> = (0..10).map(|n| client.start(numbered(HOLD, n))).collect();
-    let held = service.state.take(3);
+    let held = service.state.take_held(3);
     assert!(ids[3..9].iter().all(|&id| client.cancel(id) && !client.cancel(id)));
     let late = Request::new(HOLD, b"").timeout(Duration::from_millis(5));
-    fails(client.call(late), ErrorKind::DeadlineExceeded);
+    assert_rpc_fails(client.call(late), ErrorKind::DeadlineExceeded);
     assert_eq!(client.stats().unwrap().messages_sent, 3);
 
-    held.into_iter().for_each(Held::release);
+    for held_call in held {
+        held_call.release();
+    }
     assert_eq!(number(&client.wait(ids[2]).unwrap()), 2);
-    assert_eq!(number(&service.state.take(1)[0].body), 9);
+    assert_eq!(number(&service.state.take_held(1)[0].body), 9);
     assert_eq!(client.stats().unwrap().messages_sent, 4);
 }
 
 #[scenario(fewer_cards)]
-fn a_cancellation_reaches_the_server_and_its_late_reply_no_call(t: &Target) {
+fn a_cancellation_reaches_the_server_and_a_late_reply_is_dropped(t: &Target) {
     for flavor in FLAVORS {
         let service = Service::start(t, flavor);
         let mut client = Client::connect_with(&service.address, &options(t).window(1)).unwrap();
         let id = client.start(numbered(HOLD, 1));
-        let held = service.state.take(1).remove(0);
+        let held = service.state.take_held(1).remove(0);
         assert!(!held.is_cancelled() && client.cancel(id));
         eventually("the server knows", || held.is_cancelled());
         held.release();
-        // Each of these is answered before its cancellation arrives, and the next takes its place.
+        // Each cancelled call is answered before its cancellation arrives, and the next call reuses
+        // its place in the window.
         for n in 0..50 {
             let id = client.start(numbered(ECHO, u64::MAX));
             client.cancel(id);
@@ -171,15 +176,18 @@ fn a_deadline_fails_the_call_and_reaches_the_server(t: &Target) {
             Client::connect_with(&service.address, &options(t).timeout(short)).unwrap();
         let start = Instant::now();
         let id = client.start(Request::new(HOLD, b""));
-        let held = service.state.take(1).remove(0);
+        let held = service.state.take_held(1).remove(0);
         assert!((start + short..=Instant::now() + short).contains(&held.deadline.unwrap()));
-        // The client is not running, so the server knows by itself.
+        // The client makes no call here, so the server must notice the deadline by itself.
         eventually("the server gives up", || held.is_cancelled());
-        fails(client.wait(id), ErrorKind::DeadlineExceeded);
+        assert_rpc_fails(client.wait(id), ErrorKind::DeadlineExceeded);
         assert!(start.elapsed() >= short);
 
         let sent = client.stats().unwrap().messages_sent;
-        fails(client.call(numbered(COUNT, 0).deadline(start)), ErrorKind::DeadlineExceeded);
+        assert_rpc_fails(
+            client.call(numbered(COUNT, 0).deadline(start)),
+            ErrorKind::DeadlineExceeded,
+        );
         assert_eq!(client.stats().unwrap().messages_sent, sent);
         for timeout in [HANG_TIMEOUT, Duration::MAX] {
             assert_eq!(number(&client.call(numbered(ECHO, 5).timeout(timeout)).unwrap()), 5);
@@ -191,13 +199,16 @@ fn a_deadline_fails_the_call_and_reaches_the_server(t: &Target) {
 fn one_way_calls_all_run_in_order_though_the_client_leaves(t: &Target) {
     for flavor in FLAVORS {
         let service = Service::with_config(t, flavor, &t.config().ring_size(4096));
-        let (mut client, count) = (service.client(t), t.scale(5_000) as u64);
+        let mut client = service.client(t);
+        let count = t.scale(5_000) as u64;
         client.notify(Request::new(PANIC, b"")).unwrap();
         client.notify(Request::new(999, b"")).unwrap();
-        (0..count).for_each(|n| client.notify(numbered(COUNT, n)).unwrap());
+        for n in 0..count {
+            client.notify(numbered(COUNT, n)).unwrap();
+        }
         client.call(Request::new(ECHO, b"")).unwrap();
         assert_eq!(client.stats().unwrap().messages_received, 1);
-        // The server fails to answer these, and must read on.
+        // The client leaves without reading these replies, and the server must go on reading.
         for n in count..count + 20 {
             client.start(Request::new(ECHO, b""));
             client.notify(numbered(COUNT, n)).unwrap();
@@ -212,19 +223,28 @@ fn a_server_stops_reading_at_its_limit_of_pending_calls(t: &Target) {
     for flavor in FLAVORS {
         let limited = ServerOptions::default().config(&t.config()).max_pending(4);
         let service = Service::at(t, &t.address, flavor, limited);
-        let (mut client, mut other) = (service.client(t), service.client(t));
-        (0..4).for_each(|n| client.notify(numbered(HOLD, n)).unwrap());
-        (4..12).for_each(|n| _ = client.start(numbered(HOLD, n)));
+        let mut client = service.client(t);
+        let mut other = service.client(t);
+        for n in 0..4 {
+            client.notify(numbered(HOLD, n)).unwrap();
+        }
+        for n in 4..12 {
+            _ = client.start(numbered(HOLD, n));
+        }
         for _ in 0..3 {
-            (0..5).for_each(|_| drop(other.call(Request::new(ECHO, b"")).unwrap()));
-            service.state.take(4).into_iter().for_each(Held::release);
+            for _ in 0..5 {
+                drop(other.call(Request::new(ECHO, b"")).unwrap());
+            }
+            for held_call in service.state.take_held(4) {
+                held_call.release();
+            }
         }
         while client.drain(|_, reply| assert!(number(&reply.unwrap()) >= 4)) > 0 {}
     }
 }
 
 #[scenario(fewer_cards)]
-fn floods_of_big_calls_through_the_smallest_buffers_never_deadlock(t: &Target) {
+fn floods_of_large_calls_through_the_smallest_buffers_never_deadlock(t: &Target) {
     let config = t.config().ring_size(4096).max_in_flight(4096);
     let count = t.scale(if is_full_run() { 250_000 } else { 1_500 }) as u64;
     let size = |n: u64| [8, 1_000, 1_008, 300, 5_000, 70_000, 900][n as usize % 7];
@@ -232,7 +252,8 @@ fn floods_of_big_calls_through_the_smallest_buffers_never_deadlock(t: &Target) {
         let service = Service::with_config(t, flavor, &config);
         let options = options(t).config(&config).window(window);
         let mut client = Client::connect_with(&service.address, &options).unwrap();
-        let (mut open, mut started) = (std::collections::HashMap::new(), 0);
+        let mut open = std::collections::HashMap::new();
+        let mut started = 0;
         while started < count || !open.is_empty() {
             while started < count && open.len() < 60 {
                 let mut request = Request::new(ECHO, pattern(started, size(started)));
@@ -243,10 +264,13 @@ fn floods_of_big_calls_through_the_smallest_buffers_never_deadlock(t: &Target) {
                 started += 1;
             }
             client.drain(|id, reply| {
-                let (n, reply) = (open.remove(&id).unwrap(), reply.unwrap());
+                let n = open.remove(&id).unwrap();
+                let reply = reply.unwrap();
                 assert_pattern(&reply, n, size(n));
                 assert_eq!(reply.attachment().is_some(), n % 5 == 0);
-                reply.attachment().inspect(|attached| assert_pattern(attached, !n, 20_000));
+                if let Some(attached) = reply.attachment() {
+                    assert_pattern(attached, !n, 20_000);
+                }
             });
         }
     }

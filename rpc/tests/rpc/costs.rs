@@ -24,13 +24,19 @@ fn a_raw_call_allocates_nothing_at_either_end(t: &Target) {
             let ids = [(); 8].map(|()| client.start(request()));
             assert!(ids.into_iter().rev().all(|id| client.wait(id).is_ok()));
             let mut batch = client.batch();
-            (0..64).for_each(|_| _ = batch.start(request()));
+            for _ in 0..64 {
+                _ = batch.start(request());
+            }
             drop(batch);
             while client.drain(|_, reply| assert_eq!(reply.unwrap().len(), 32)) > 0 {}
         };
-        (0..200).for_each(|_| round());
+        for _ in 0..200 {
+            round();
+        }
         let before = allocations();
-        (0..200).for_each(|_| round());
+        for _ in 0..200 {
+            round();
+        }
         assert_eq!(allocations() - before, 0);
     });
 }

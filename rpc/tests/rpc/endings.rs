@@ -14,44 +14,53 @@ use crate::service::*;
 fn shutdown_finishes_the_calls_in_flight(t: &Target) {
     for flavor in FLAVORS {
         let config = t.config().ring_size(4096);
-        let patient = ServerOptions::default().config(&config).grace(HANG_TIMEOUT);
-        let service = Service::at(t, &t.address, flavor, patient);
-        let (mut client, mut idle) = (service.client(t), service.client(t));
+        let long_timeout = ServerOptions::default().config(&config).grace(HANG_TIMEOUT);
+        let service = Service::at(t, &t.address, flavor, long_timeout);
+        let mut client = service.client(t);
+        let mut idle = service.client(t);
         let slow = client.start(numbered(HOLD, 1));
-        // More than the connection holds, so that the server still has them when it is told to stop.
-        let big: Vec<_> = (0..30).map(|_| client.start(numbered(SIZED, 900))).collect();
-        let (held, address) = (service.state.take(1), service.address.clone());
+        // More replies than the connection holds, so that some are still queued at the server when
+        // it is told to stop.
+        let large: Vec<_> = (0..30).map(|_| client.start(numbered(SIZED, 900))).collect();
+        let held = service.state.take_held(1);
+        let address = service.address.clone();
         let stopping = thread::spawn(|| {
-            let result = service.shutdown();
-            result.unwrap();
+            service.shutdown().unwrap();
         });
         eventually("it takes no more clients", || {
             Client::connect_with(&address, &options(t)).is_err()
         });
-        big.into_iter().for_each(|id| assert_pattern(&client.wait(id).unwrap(), 1, 900));
+        for id in large {
+            assert_pattern(&client.wait(id).unwrap(), 1, 900);
+        }
         eventually("it takes no more calls", || {
             let refusal = client.call(numbered(ECHO, 0)).err();
-            refusal.inspect(|error| assert_eq!(error.kind(), ErrorKind::ShuttingDown)).is_some()
+            let Some(error) = refusal else { return false };
+            assert_eq!(error.kind(), ErrorKind::ShuttingDown);
+            true
         });
         assert!(!stopping.is_finished() && !held[0].is_cancelled());
-        held.into_iter().for_each(Held::release);
+        for held_call in held {
+            held_call.release();
+        }
         assert_eq!(number(&client.wait(slow).unwrap()), 1);
         stopping.join().unwrap();
-        fails(idle.call(numbered(ECHO, 0)), ErrorKind::ShuttingDown);
+        assert_rpc_fails(idle.call(numbered(ECHO, 0)), ErrorKind::ShuttingDown);
     }
 }
 
 #[scenario(fewer_cards)]
 fn shutdown_gives_up_after_the_grace_time(t: &Target) {
     for flavor in FLAVORS {
-        let hasty = ServerOptions::default().config(&t.config()).grace(Duration::from_millis(50));
-        let service = Service::at(t, &t.address, flavor, hasty);
+        let short_timeout =
+            ServerOptions::default().config(&t.config()).grace(Duration::from_millis(50));
+        let service = Service::at(t, &t.address, flavor, short_timeout);
         let mut client = service.client(t);
         let id = client.start(numbered(HOLD, 1));
-        let held = service.state.take(1);
-        fails(service.shutdown(), ErrorKind::DeadlineExceeded);
-        // It did run, so this must not be `ShuttingDown`.
-        fails(client.wait(id), ErrorKind::Transport);
+        let held = service.state.take_held(1);
+        assert_rpc_fails(service.shutdown(), ErrorKind::DeadlineExceeded);
+        // The handler did run, so the error must not be `ShuttingDown`.
+        assert_rpc_fails(client.wait(id), ErrorKind::Transport);
         assert!(held[0].is_cancelled());
     }
 }
@@ -63,7 +72,7 @@ fn a_client_that_leaves_cancels_its_calls(t: &Target) {
         let mut client = service.client(t);
         client.notify(numbered(HOLD, 0)).unwrap();
         client.start(numbered(HOLD, 1));
-        let held = service.state.take(2);
+        let held = service.state.take_held(2);
         drop(client);
         eventually("the call is cancelled", || held[1].is_cancelled());
         assert!(!held[0].is_cancelled(), "nobody was waiting for the one-way call");
@@ -76,25 +85,27 @@ fn reconnecting_gives_up_after_its_attempts_or_at_the_deadline(t: &Target) {
     let address = service.address.clone();
     let connect = |backoff| Client::connect_with(&address, &options(t).reconnect(backoff)).unwrap();
     let mut brief = connect(Backoff::default().attempts(3));
-    let mut tireless = connect(Backoff::default().attempts(u32::MAX));
-    for client in [&mut brief, &mut tireless] {
-        fails(client.call(Request::new(HANG_UP, b"")), ErrorKind::Transport);
+    let mut unlimited_retries = connect(Backoff::default().attempts(u32::MAX));
+    for client in [&mut brief, &mut unlimited_retries] {
+        assert_rpc_fails(client.call(Request::new(HANG_UP, b"")), ErrorKind::Transport);
         assert_eq!(number(&client.call(numbered(ECHO, 1)).unwrap()), 1);
-        fails(client.call(Request::new(HANG_UP, b"")), ErrorKind::Transport);
+        assert_rpc_fails(client.call(Request::new(HANG_UP, b"")), ErrorKind::Transport);
     }
     service.shutdown().unwrap();
-    let error = fails(brief.call(numbered(ECHO, 1)), ErrorKind::Transport);
+    let error = assert_rpc_fails(brief.call(numbered(ECHO, 1)), ErrorKind::Transport);
     assert_eq!(error.transport().unwrap().kind(), ringway::ErrorKind::Refused);
     let timed = numbered(ECHO, 1).timeout(Duration::from_millis(100));
-    fails(tireless.call(timed), ErrorKind::DeadlineExceeded);
+    assert_rpc_fails(unlimited_retries.call(timed), ErrorKind::DeadlineExceeded);
 }
 
 #[scenario(fewer_cards)]
 fn clients_that_leave_together_do_not_harm_the_server(t: &Target) {
     let rounds = if is_full_run() { 200 } else { t.scale(40).max(3) };
     for flavor in FLAVORS {
-        let (service, together) = (Service::start(t, flavor), Barrier::new(4));
-        let (address, state) = (&service.address, &service.state);
+        let service = Service::start(t, flavor);
+        let together = Barrier::new(4);
+        let address = &service.address;
+        let state = &service.state;
         let leave = |who: usize| {
             t.enter();
             for round in 0..rounds {
@@ -111,15 +122,21 @@ fn clients_that_leave_together_do_not_harm_the_server(t: &Target) {
                 if together.wait().is_leader() {
                     // These replies race with the ends of their connections.
                     let held = std::mem::take(&mut *state.held.lock().unwrap());
-                    held.into_iter().for_each(Held::release);
+                    for held_call in held {
+                        held_call.release();
+                    }
                 }
                 drop(client.unwrap());
             }
         };
-        thread::scope(|scope| (0..4).for_each(|who| drop(scope.spawn(move || leave(who)))));
+        thread::scope(|scope| {
+            for who in 0..4 {
+                drop(scope.spawn(move || leave(who)));
+            }
+        });
         assert_eq!(number(&service.client(t).call(numbered(ECHO, 7)).unwrap()), 7);
         eventually("no call is left pending", || {
-            state.held.lock().unwrap().iter().all(Held::is_cancelled)
+            state.held.lock().unwrap().iter().all(HeldCall::is_cancelled)
         });
     }
 }

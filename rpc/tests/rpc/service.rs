@@ -18,13 +18,16 @@ use tokio::sync::oneshot;
 
 /// Answers with the call's own body and attachment.
 pub(crate) const ECHO: u16 = 1;
-/// Echoes the body when the test says so.
+/// Echoes the body when the test calls `HeldCall::release`.
 pub(crate) const HOLD: u16 = 2;
+/// Panics: with an empty body at once, and otherwise while it writes the reply.
 pub(crate) const PANIC: u16 = 3;
+/// Fails with the application error 403.
 pub(crate) const REFUSE: u16 = 4;
 /// Takes a length, and answers with that much of the pattern of seed 1.
 pub(crate) const SIZED: u16 = 5;
-/// Takes how many such calls came before, and counts this one if that is right.
+/// The body is the number of `COUNT` calls that came before. The call is counted only if that is
+/// right, so the count also checks the order.
 pub(crate) const COUNT: u16 = 6;
 pub(crate) const DIVIDE: Method<(i64, i64), i64> = Method::new(7);
 /// The reactor only: returns without an answer.
@@ -32,6 +35,7 @@ pub(crate) const SILENT: u16 = 8;
 /// The reactor only: ends the caller's connection.
 pub(crate) const HANG_UP: u16 = 9;
 
+/// What runs a server.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Flavor {
     Reactor,
@@ -40,52 +44,54 @@ pub(crate) enum Flavor {
 
 pub(crate) const FLAVORS: [Flavor; 2] = [Flavor::Reactor, Flavor::Tokio];
 
-enum Way {
+/// How a held call gets its reply.
+enum ReplyPath {
     Responder(Responder),
     Task(oneshot::Sender<()>),
 }
 
 /// A call of `HOLD`.
-pub(crate) struct Held {
+pub(crate) struct HeldCall {
     pub(crate) body: Vec<u8>,
     pub(crate) deadline: Option<Instant>,
-    way: Way,
+    reply_path: ReplyPath,
 }
 
-impl Held {
+impl HeldCall {
     pub(crate) fn is_cancelled(&self) -> bool {
-        match &self.way {
-            Way::Responder(responder) => responder.is_cancelled(),
-            Way::Task(task) => task.is_closed(),
+        match &self.reply_path {
+            ReplyPath::Responder(responder) => responder.is_cancelled(),
+            ReplyPath::Task(task) => task.is_closed(),
         }
     }
 
     pub(crate) fn release(self) {
-        match self.way {
-            Way::Responder(responder) => responder.send(self.body).unwrap(),
-            Way::Task(task) => drop(task.send(())),
+        match self.reply_path {
+            ReplyPath::Responder(responder) => responder.send(self.body).unwrap(),
+            ReplyPath::Task(task) => drop(task.send(())),
         }
     }
 }
 
+/// What the handlers share with the test.
 #[derive(Default)]
-pub(crate) struct State {
-    pub(crate) held: Mutex<Vec<Held>>,
+pub(crate) struct ServiceState {
+    pub(crate) held: Mutex<Vec<HeldCall>>,
     pub(crate) counted: AtomicU64,
 }
 
-impl State {
+impl ServiceState {
     /// Waits for exactly `count` calls of `HOLD`, and takes them.
     #[track_caller]
-    pub(crate) fn take(&self, count: usize) -> Vec<Held> {
+    pub(crate) fn take_held(&self, count: usize) -> Vec<HeldCall> {
         eventually("the calls are held", || self.held.lock().unwrap().len() >= count);
         let held = std::mem::take(&mut *self.held.lock().unwrap());
         assert_eq!(held.len(), count);
         held
     }
 
-    fn hold(&self, body: &[u8], deadline: Option<Instant>, way: Way) {
-        self.held.lock().unwrap().push(Held { body: body.to_vec(), deadline, way });
+    fn hold(&self, body: &[u8], deadline: Option<Instant>, reply_path: ReplyPath) {
+        self.held.lock().unwrap().push(HeldCall { body: body.to_vec(), deadline, reply_path });
     }
 
     fn count(&self, body: &[u8]) -> [u8; 0] {
@@ -117,22 +123,23 @@ fn divide((a, b): (i64, i64)) -> Result<i64> {
     a.checked_div(b).ok_or_else(|| Error::application(22, "division by zero"))
 }
 
-/// Unlike `panic!`, it prints nothing.
-fn blow_up() -> ! {
+/// Panics without printing anything.
+fn panic_silently() -> ! {
     std::panic::resume_unwind(Box::new("a secret"))
 }
 
-fn router(state: &Arc<State>) -> Router {
-    let (holds, counts) = (state.clone(), state.clone());
+fn router(state: &Arc<ServiceState>) -> Router {
+    let holds = state.clone();
+    let counts = state.clone();
     Router::new()
         .raw(ECHO, |call, answer| answer.send(echo(call.body(), call.attachment(), call.pool())?))
         .raw(HOLD, move |call, answer| {
-            holds.hold(call.body(), call.deadline(), Way::Responder(answer.defer()));
+            holds.hold(call.body(), call.deadline(), ReplyPath::Responder(answer.defer()));
             Ok(())
         })
         .raw(PANIC, |call, answer| match call.body() {
-            b"" => blow_up(),
-            _ => answer.send(InPlace::new(8, |_| blow_up())),
+            b"" => panic_silently(),
+            _ => answer.send(InPlace::new(8, |_| panic_silently())),
         })
         .raw(REFUSE, |_, _| Err(Error::application(403, "non è permesso")))
         .raw(SIZED, |call, answer| answer.send(sized(call.body())))
@@ -145,21 +152,22 @@ fn router(state: &Arc<State>) -> Router {
         })
 }
 
-fn async_router(state: &Arc<State>) -> asynchronous::Router {
-    let (holds, counts) = (state.clone(), state.clone());
+fn async_router(state: &Arc<ServiceState>) -> asynchronous::Router {
+    let holds = state.clone();
+    let counts = state.clone();
     asynchronous::Router::new()
         .raw(ECHO, async |call| echo(call.body().to_vec(), call.attachment(), call.pool()))
         .raw(HOLD, move |call| {
             let (task, released) = oneshot::channel();
-            holds.hold(call.body(), call.deadline(), Way::Task(task));
+            holds.hold(call.body(), call.deadline(), ReplyPath::Task(task));
             async move {
-                released.await.unwrap_or_else(|_| blow_up());
+                released.await.unwrap_or_else(|_| panic_silently());
                 Ok(Response::new(call.into_payload()))
             }
         })
         .raw(PANIC, async |call| match call.body() {
-            b"" => blow_up(),
-            _ => Ok(Response::new(InPlace::new(8, |_| blow_up()))),
+            b"" => panic_silently(),
+            _ => Ok(Response::new(InPlace::new(8, |_| panic_silently()))),
         })
         .raw(REFUSE, async |_| Err::<Response, _>(Error::application(403, "non è permesso")))
         .raw(SIZED, async |call| Ok(sized(call.body())))
@@ -174,7 +182,7 @@ pub(crate) fn runtime() -> Runtime {
 /// A running server, which shuts down when it is dropped.
 pub(crate) struct Service {
     pub(crate) address: Address,
-    pub(crate) state: Arc<State>,
+    pub(crate) state: Arc<ServiceState>,
     stop: Option<Box<dyn FnOnce() -> Result<()> + Send>>,
 }
 
@@ -213,7 +221,7 @@ impl Service {
         address: &str,
         flavor: Flavor,
         options: ServerOptions,
-        state: Arc<State>,
+        state: Arc<ServiceState>,
         routers: (Router, asynchronous::Router),
     ) -> Self {
         if flavor == Flavor::Reactor {
@@ -221,9 +229,12 @@ impl Service {
             let address = server.local_addr();
             return Self { address, state, stop: Some(Box::new(|| server.shutdown())) };
         }
-        let (runtime, router, t) = (runtime(), routers.1, t.clone());
+        let runtime = runtime();
+        let router = routers.1;
+        let t = t.clone();
         let server = runtime.block_on(asynchronous::Server::bind_with(address, &options)).unwrap();
-        let (address, (stop, stopped)) = (server.local_addr(), oneshot::channel::<()>());
+        let address = server.local_addr();
+        let (stop, stopped) = oneshot::channel::<()>();
         let thread = thread::spawn(move || {
             t.enter();
             runtime.block_on(server.serve_with_shutdown(router, async { drop(stopped.await) }))
@@ -247,7 +258,10 @@ impl Service {
 impl Drop for Service {
     fn drop(&mut self) {
         self.state.held.lock().unwrap_or_else(|poisoned| poisoned.into_inner()).clear();
-        self.stop.take().map(|stop| stop());
+        if let Some(stop) = self.stop.take() {
+            // A scenario that cares about the result calls `shutdown`.
+            let _ = stop();
+        }
     }
 }
 
@@ -256,7 +270,7 @@ pub(crate) fn options(t: &Target) -> ClientOptions {
 }
 
 #[track_caller]
-pub(crate) fn fails(result: Result<impl Debug>, kind: ErrorKind) -> Error {
+pub(crate) fn assert_rpc_fails(result: Result<impl Debug>, kind: ErrorKind) -> Error {
     let error = result.unwrap_err();
     assert_eq!(error.kind(), kind, "{error}");
     error

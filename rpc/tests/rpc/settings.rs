@@ -2,7 +2,7 @@
 
 use ringway_rpc::{Backoff, Client, ClientOptions, ErrorKind, Router, ServerOptions};
 
-use crate::service::fails;
+use crate::service::assert_rpc_fails;
 
 #[test]
 fn bad_settings_and_addresses_are_refused_at_once() {
@@ -10,11 +10,11 @@ fn bad_settings_and_addresses_are_refused_at_once() {
     let backoffs = [Backoff::default().attempts(0), Backoff::default().pauses(2 * second, second)];
     let bad = backoffs.map(|backoff| ClientOptions::default().reconnect(backoff));
     for options in bad.into_iter().chain([ClientOptions::default().window(0)]) {
-        fails(Client::connect_with("shm://unused", &options), ErrorKind::InvalidInput);
+        assert_rpc_fails(Client::connect_with("shm://unused", &options), ErrorKind::InvalidInput);
     }
-    fails(Client::connect("pigeon://loft"), ErrorKind::InvalidInput);
+    assert_rpc_fails(Client::connect("pigeon://loft"), ErrorKind::InvalidInput);
     let options = ServerOptions::default().max_pending(0);
-    fails(
+    assert_rpc_fails(
         ringway_rpc::Server::bind_with("shm://", Router::new(), &options),
         ErrorKind::InvalidInput,
     );

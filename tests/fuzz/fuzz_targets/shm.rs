@@ -6,8 +6,8 @@
 use std::sync::LazyLock;
 
 use ringway::Listener;
-use ringway_shm_peer::script::{Tally, listeners, play};
+use ringway_shm_peer::script::{ScriptCounts, listeners, run_script};
 
 static LISTENERS: LazyLock<[Listener; 2]> = LazyLock::new(listeners);
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| play(&LISTENERS, bytes, &mut Tally::default()));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| run_script(&LISTENERS, bytes, &mut ScriptCounts::default()));

@@ -38,14 +38,14 @@ fn socket_name(address: &str) -> SocketAddr {
 }
 
 /// A raw listener, and its fresh `shm://` address.
-pub fn pose() -> (String, UnixListener) {
+pub fn listen_raw() -> (String, UnixListener) {
     let address = format!("shm://rogue-{}-{}", std::process::id(), fastrand::u64(..));
     let listener = UnixListener::bind_addr(&socket_name(&address)).unwrap();
     (address, listener)
 }
 
 /// A raw socket to the listener at an `shm://name` address.
-pub fn dial(address: &str) -> UnixStream {
+pub fn connect_raw(address: &str) -> UnixStream {
     UnixStream::connect_addr(&socket_name(address)).unwrap()
 }
 
@@ -80,12 +80,16 @@ pub fn pipe() -> OwnedFd {
 }
 
 /// Sends `bytes`, with up to 16 `files` attached.
-pub fn pass(socket: &UnixStream, bytes: &[u8], files: &[OwnedFd]) {
-    try_pass(socket, bytes, files).unwrap();
+pub fn send_files(socket: &UnixStream, bytes: &[u8], files: &[OwnedFd]) {
+    try_send_files(socket, bytes, files).unwrap();
 }
 
-/// Like [`pass`], for a socket that may be full or closed.
-pub fn try_pass(socket: &UnixStream, bytes: &[u8], files: &[OwnedFd]) -> rustix::io::Result<usize> {
+/// Like [`send_files`], for a socket that may be full or closed.
+pub fn try_send_files(
+    socket: &UnixStream,
+    bytes: &[u8],
+    files: &[OwnedFd],
+) -> rustix::io::Result<usize> {
     let files = Vec::from_iter(files.iter().map(AsFd::as_fd));
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(16))];
     let mut control = net::SendAncillaryBuffer::new(&mut space);
@@ -93,8 +97,8 @@ pub fn try_pass(socket: &UnixStream, bytes: &[u8], files: &[OwnedFd]) -> rustix:
     net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)
 }
 
-/// Reads `len` bytes, and gives the files that came with them.
-pub fn take(socket: impl AsFd, len: usize) -> Vec<File> {
+/// Reads `len` bytes, and returns the files that came with them.
+pub fn recv_files(socket: impl AsFd, len: usize) -> Vec<File> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
     let mut control = net::RecvAncillaryBuffer::new(&mut space);
     let mut bytes = vec![0; len];
@@ -109,20 +113,20 @@ pub fn take(socket: impl AsFd, len: usize) -> Vec<File> {
 
 /// A file's words, mapped for as long as this lives.
 #[derive(Debug)]
-pub struct Mapped {
+pub struct Mapping {
     start: *mut AtomicU64,
     len: usize,
 }
 
 /// Maps the first `len` bytes of `file` for reading and writing.
-pub fn map(file: &File, len: usize) -> rustix::io::Result<Mapped> {
+pub fn map(file: &File, len: usize) -> rustix::io::Result<Mapping> {
     let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
     let start = unsafe { mm::mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) };
-    start.map(|start| Mapped { start: start.cast(), len })
+    start.map(|start| Mapping { start: start.cast(), len })
 }
 
-impl Mapped {
+impl Mapping {
     /// The mapping as 64-bit words.
     pub fn words(&self) -> &[AtomicU64] {
         // SAFETY: the mapping is aligned and this long, and any bits are a valid word.
@@ -130,7 +134,7 @@ impl Mapped {
     }
 }
 
-impl Drop for Mapped {
+impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and no borrow of it is left.
         unsafe { mm::munmap(self.start.cast(), self.len) }.unwrap();

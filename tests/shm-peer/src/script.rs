@@ -34,9 +34,9 @@ pub fn listeners() -> [Listener; 2] {
     })
 }
 
-/// How far scripts have got.
+/// Counts that show how far the scripts have got.
 #[derive(Debug, Default)]
-pub struct Tally {
+pub struct ScriptCounts {
     /// Messages received that were short enough for the ring.
     pub ring_messages: usize,
     /// Large messages received.
@@ -48,12 +48,13 @@ pub struct Tally {
 }
 
 /// Runs the script `bytes` on a new connection to one of `listeners`.
-pub fn play(listeners: &[Listener; 2], bytes: &[u8], tally: &mut Tally) {
-    let mut script = Script(bytes.iter());
-    let (untrusted, releases_chunks) = (script.below(2), script.below(2));
-    let (mut peer, conn) = Peer::connect(&listeners[untrusted], releases_chunks as u8);
-    let mut application = Application { conn, kept: Vec::new(), tally };
-    while script.0.len() > 0 {
+pub fn run_script(listeners: &[Listener; 2], bytes: &[u8], counts: &mut ScriptCounts) {
+    let mut script = Script { bytes: bytes.iter() };
+    let untrusted = script.below(2);
+    let releases_chunks = script.below(2);
+    let (mut peer, conn) = RawPeer::connect(&listeners[untrusted], releases_chunks as u8);
+    let mut application = Application { conn, kept: Vec::new(), counts };
+    while script.bytes.len() > 0 {
         match script.below(16) {
             0..2 => peer.write_data(&mut script),
             2..4 => peer.write_descriptor(&mut script),
@@ -62,7 +63,7 @@ pub fn play(listeners: &[Listener; 2], bytes: &[u8], tally: &mut Tally) {
             6 => peer.acknowledge(&mut script),
             7..12 => application.receive(&mut script),
             12..15 => application.send(&mut script),
-            _ => application.look_around(&mut script),
+            _ => application.make_other_call(&mut script),
         }
         if untrusted == 1 {
             application.assert_kept_unchanged();
@@ -71,20 +72,23 @@ pub fn play(listeners: &[Listener; 2], bytes: &[u8], tally: &mut Tally) {
     // The last byte is used again, so that every script has an ending.
     let ending = bytes.last().copied().unwrap_or(0);
     let peer = (ending & 1 == 0).then_some(peer);
-    let Application { conn, kept, tally } = application;
+    let Application { conn, kept, counts } = application;
     match (ending >> 1) % 3 {
         0 => conn.abort(),
         1 => drop(conn),
-        _ => _ = tally.check(conn.close()),
+        _ => _ = counts.check(conn.close()),
     }
     drop((kept, peer));
 }
 
-struct Script<'a>(std::slice::Iter<'a, u8>);
+/// The bytes that make every choice. Once they are used up, each further byte is 0.
+struct Script<'a> {
+    bytes: std::slice::Iter<'a, u8>,
+}
 
 impl Script<'_> {
     fn byte(&mut self) -> u8 {
-        self.0.next().copied().unwrap_or(0)
+        self.bytes.next().copied().unwrap_or(0)
     }
 
     /// `bound` is at most 256.
@@ -92,7 +96,7 @@ impl Script<'_> {
         usize::from(self.byte()) % bound
     }
 
-    /// Mostly a word at the edge of some range.
+    /// A word that is usually at the edge of some range, or close to `near`.
     fn word(&mut self, near: u64) -> u64 {
         let small = u64::from(self.byte());
         match self.below(8) {
@@ -107,34 +111,34 @@ impl Script<'_> {
         }
     }
 
-    /// Mostly `sound`, so that a connection lasts for a while.
-    fn mostly(&mut self, sound: u64) -> u64 {
-        if self.below(32) == 31 { self.word(sound) } else { sound }
+    /// Returns `valid` 31 times in 32, so that a connection lasts for a while.
+    fn mostly(&mut self, valid: u64) -> u64 {
+        if self.below(32) == 31 { self.word(valid) } else { valid }
     }
 }
 
-struct Peer {
+struct RawPeer {
     socket: UnixStream,
     back: UnixStream,
-    ring: Mapped,
-    words: Mapped,
+    ring: Mapping,
+    words: Mapping,
     /// Where the next frame goes.
     offset: usize,
-    chunks: Vec<Mapped>,
+    chunks: Vec<Mapping>,
 }
 
-impl Peer {
+impl RawPeer {
     fn connect(listener: &Listener, features: u8) -> (Self, Connection) {
         let file = unsealed(RING_FILE);
         let ring = map(&file, RING_FILE).unwrap();
-        let socket = dial(listener.local_addr().as_str());
+        let socket = connect_raw(listener.local_addr().as_str());
         let mut request = REQUEST;
         request[23] = features;
-        pass(&socket, &request, &[sealed(file, SEALED)]);
+        send_files(&socket, &request, &[sealed(file, SEALED)]);
         let conn = listener.accept().unwrap();
-        let [_, words, back] = take(&socket, 32).try_into().unwrap();
-        let (words, back) =
-            (map(&words, WORDS_FILE).unwrap(), UnixStream::from(OwnedFd::from(back)));
+        let [_, words, back] = recv_files(&socket, 32).try_into().unwrap();
+        let words = map(&words, WORDS_FILE).unwrap();
+        let back = UnixStream::from(OwnedFd::from(back));
         socket.set_nonblocking(true).unwrap();
         back.set_nonblocking(true).unwrap();
         (Self { socket, back, ring, words, offset: 0, chunks: Vec::new() }, conn)
@@ -144,7 +148,7 @@ impl Peer {
         self.ring.words()[(RING_START + offset % RING) / 8].store(word, SeqCst);
     }
 
-    /// It never waits for room, so it may overwrite what has not been read.
+    /// Writes a frame without waiting for room, so it may overwrite what has not been read.
     fn write_frame(&mut self, header: u64, payload: &[u64]) {
         let size = (8 + header as u32 as usize % RING).next_multiple_of(16);
         if self.offset + size >= RING {
@@ -170,27 +174,27 @@ impl Peer {
         let is_new = self.chunks.is_empty() || script.below(4) == 0;
         let index = script.below((self.chunks.len() + usize::from(is_new)).min(256)) as u64;
         if is_new {
-            self.pass_chunk(script);
+            self.send_chunk(script);
         }
         let len = 2000 + 16 * u64::from(script.byte());
         let start = 64 * script.below(128) as u64;
         let tail = u64::from(is_new) << 40 | (script.below(64) as u64) << 32 | index;
-        let record = [len, start, tail].map(|sound| script.mostly(sound));
+        let record = [len, start, tail].map(|valid| script.mostly(valid));
         let header_len = u64::from(script.byte());
         self.write_frame(script.mostly(2 << 32 | (24 + header_len)), &record);
     }
 
-    fn pass_chunk(&mut self, script: &mut Script<'_>) {
+    fn send_chunk(&mut self, script: &mut Script<'_>) {
         let file = unsealed(CHUNK);
         file.write_all_at(&[1; CHUNK], 0).unwrap();
         self.chunks.push(map(&file, CHUNK).unwrap());
         let file = if script.below(8) == 7 { odd_file(script) } else { sealed(file, SEALED) };
-        self.pass(&[file]);
+        self.send_files(&[file]);
     }
 
-    fn pass(&self, files: &[OwnedFd]) {
+    fn send_files(&self, files: &[OwnedFd]) {
         // The socket may be full, or the other end may have hung up.
-        let _ = try_pass(&self.socket, &[0], files);
+        let _ = try_send_files(&self.socket, &[0], files);
     }
 
     fn write_word(&mut self, script: &mut Script<'_>) {
@@ -202,14 +206,14 @@ impl Peer {
         word.store(script.word(word.load(SeqCst)), SeqCst);
     }
 
-    /// A small step of what an honest receiver writes, which may be one step too many.
+    /// Advances one of the words that a real receiver writes, which may take it too far.
     fn acknowledge(&mut self, script: &mut Script<'_>) {
         let word = |offset: u64| &self.words.words()[offset as usize / 8];
         match script.below(4) {
             0 => word(CURSOR).fetch_add(16 * script.below(8) as u64, SeqCst),
             1 => word(RECEIVED).fetch_add(1, SeqCst),
             2 => word(RELEASED).fetch_xor(1 << script.below(2), SeqCst),
-            // This closes the files that wait.
+            // Reading closes the files that wait in the socket.
             _ => (&self.back).read(&mut [0; 64]).unwrap_or(0) as u64,
         };
     }
@@ -218,17 +222,27 @@ impl Peer {
         match script.below(16) {
             0 => self.store(8 * script.below(256), script.word(1 << 32)),
             1 => self.write_frame((script.below(8) as u64) << 32, &[]),
-            2 => self.pass(&Vec::from_iter((0..script.below(17)).map(|_| odd_file(script)))),
-            3 => (0..script.below(80)).for_each(|_| self.pass_chunk(&mut Script([].iter()))),
-            4 => _ = try_pass(&self.back, &[0], &[odd_file(script)]),
+            2 => self.send_files(&Vec::from_iter((0..script.below(17)).map(|_| odd_file(script)))),
+            3 => {
+                for _ in 0..script.below(80) {
+                    self.send_chunk(&mut Script { bytes: [].iter() });
+                }
+            }
+            4 => _ = try_send_files(&self.back, &[0], &[odd_file(script)]),
             5 => _ = self.socket.shutdown(std::net::Shutdown::Write),
             6 => _ = self.back.shutdown(std::net::Shutdown::Read),
-            7..10 => (0..script.byte()).for_each(|_| self.pass(&[])),
-            // What has been sent changes.
+            7..10 => {
+                for _ in 0..script.byte() {
+                    self.send_files(&[]);
+                }
+            }
+            // Overwrites a chunk that has already been sent.
             _ => {
                 let fill = u64::from(script.byte());
-                let chunk = self.chunks.last().map_or(&[][..], Mapped::words);
-                chunk.iter().for_each(|word| word.store(fill, SeqCst));
+                let chunk = self.chunks.last().map_or(&[][..], Mapping::words);
+                for word in chunk.iter() {
+                    word.store(fill, SeqCst);
+                }
             }
         }
     }
@@ -252,40 +266,41 @@ fn odd_file(script: &mut Script<'_>) -> OwnedFd {
 
 struct Application<'a> {
     conn: Connection,
-    /// Each with a copy of what it held at first.
+    /// Owned messages, each with a copy of what it held when it came.
     kept: Vec<(Message, Vec<u8>)>,
-    tally: &'a mut Tally,
+    counts: &'a mut ScriptCounts,
 }
 
 impl Application<'_> {
     fn receive(&mut self, script: &mut Script<'_>) {
-        let Self { conn, kept, tally } = self;
+        let Self { conn, kept, counts } = self;
         match script.below(5) {
             0 => {
-                if let Some(message) = tally.check(conn.try_recv()).and_then(|got| got.message()) {
-                    let copy = tally.count(&message);
+                if let Some(message) = counts.check(conn.try_recv()).and_then(|got| got.message()) {
+                    let copy = counts.count(&message);
                     kept.push((message, copy));
                 }
             }
             1 => {
                 if let Some(message) =
-                    tally.check(conn.try_recv_ref()).and_then(|got| got.message())
+                    counts.check(conn.try_recv_ref()).and_then(|got| got.message())
                 {
-                    tally.count(&message);
+                    counts.count(&message);
                 }
             }
             2 => {
-                let drained = conn.try_drain(|message| _ = tally.count(message));
-                tally.check(drained);
+                let drained = conn.try_drain(|message| _ = counts.count(message));
+                counts.check(drained);
             }
             3 => {
-                let next = tally.check(conn.try_peek()).and_then(|got| got.message());
+                let next = counts.check(conn.try_peek()).and_then(|got| got.message());
                 if let Some(len) = next.map(|next| next.len) {
-                    // It is refused if this message has a buffer already, or has been rewritten.
+                    // This is refused if the message already has a landing buffer, or if the peer
+                    // has rewritten it.
                     let _ = conn.land_in(conn.pool().alloc(len).unwrap());
                 }
             }
-            _ => _ = tally.check(conn.wait_urgent_timeout(Duration::ZERO)),
+            _ => _ = counts.check(conn.wait_urgent_timeout(Duration::ZERO)),
         }
     }
 
@@ -297,10 +312,10 @@ impl Application<'_> {
             let payload = self.conn.pool().alloc(len).unwrap().freeze();
             self.conn.try_send_shared(b"header", &payload).map(drop)
         };
-        self.tally.sends += usize::from(self.tally.check(sent).is_some());
+        self.counts.sends += usize::from(self.counts.check(sent).is_some());
     }
 
-    fn look_around(&mut self, script: &mut Script<'_>) {
+    fn make_other_call(&mut self, script: &mut Script<'_>) {
         let all = Interest::READABLE | Interest::WRITABLE | Interest::URGENT | Interest::COMPLETED;
         match script.below(8) {
             0..3 => _ = self.conn.arm(all).unwrap(),
@@ -308,7 +323,7 @@ impl Application<'_> {
             4 => self.conn.pool().trim(),
             5 => drop(self.conn.take_landing()),
             6 => self.kept.clear(),
-            _ => _ = self.tally.check(self.conn.finish()),
+            _ => _ = self.counts.check(self.conn.finish()),
         }
     }
 
@@ -317,7 +332,7 @@ impl Application<'_> {
     }
 }
 
-impl Tally {
+impl ScriptCounts {
     fn check<T>(&mut self, result: ringway::Result<T>) -> Option<T> {
         use ErrorKind::{Closed, Full, PeerLost, Protocol, TimedOut};
         let error = match result {

@@ -12,7 +12,9 @@ fn words(seed: u64) -> impl Iterator<Item = [u8; 8]> {
 pub fn fill(bytes: &mut [u8], seed: u64) {
     let (whole, rest) = bytes.as_chunks_mut();
     let mut words = words(seed);
-    whole.iter_mut().zip(&mut words).for_each(|(place, word)| *place = word);
+    for (place, word) in whole.iter_mut().zip(&mut words) {
+        *place = word;
+    }
     rest.copy_from_slice(&words.next().unwrap()[..rest.len()]);
 }
 

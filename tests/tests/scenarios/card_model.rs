@@ -35,10 +35,11 @@ fn padded(text: &[u8], length: usize) -> Vec<u8> {
 #[scenario(on(write_ring), because = "raw verbs have no mode")]
 fn private_data_arrives_padded_and_one_byte_more_is_refused(t: &Target) {
     with_device(t, &[], |ip| {
-        let (_listener, client) = approach(ip, USUAL).unwrap();
+        let (_listener, client) = listener_and_client(ip, USUAL).unwrap();
         assert_eq!(client.connect(&[1; 57]), Err(libc::EINVAL));
 
-        let (listener, client) = approach(ip, Settings { initiator_depth: 3, ..USUAL }).unwrap();
+        let (listener, client) =
+            listener_and_client(ip, Settings { initiator_depth: 3, ..USUAL }).unwrap();
         client.connect(b"hello").unwrap();
         let (id, request) = listener.incoming().unwrap();
         assert_eq!(request.data, padded(b"hello", 56));
@@ -53,7 +54,7 @@ fn private_data_arrives_padded_and_one_byte_more_is_refused(t: &Target) {
 #[scenario(on(write_ring), because = "raw verbs have no mode")]
 fn a_rejection_says_whether_anybody_listened(t: &Target) {
     with_device(t, &[], |ip| {
-        let (listener, client) = approach(ip, USUAL).unwrap();
+        let (listener, client) = listener_and_client(ip, USUAL).unwrap();
         client.receive(1, &[]);
         client.connect(&[]).unwrap();
         let (id, _) = listener.incoming().unwrap();
@@ -62,12 +63,12 @@ fn a_rejection_says_whether_anybody_listened(t: &Target) {
         assert_eq!((rejection.status, rejection.data), (28, padded(b"no", 148)));
         client.expect(1, IBV_WC_WR_FLUSH_ERR);
 
-        let (listener, client) = approach(ip, USUAL).unwrap();
+        let (listener, client) = listener_and_client(ip, USUAL).unwrap();
         client.connect(&[]).unwrap();
         drop(listener.incoming().unwrap());
         assert_eq!(client.id.expect(RDMA_CM_EVENT_REJECTED).status, 28);
 
-        let (listener, client) = approach(ip, USUAL).unwrap();
+        let (listener, client) = listener_and_client(ip, USUAL).unwrap();
         drop(listener);
         client.connect(&[]).unwrap();
         assert_eq!(client.id.expect(RDMA_CM_EVENT_REJECTED).status, 8);
@@ -199,12 +200,15 @@ fn the_qp_names_the_gid_of_its_address(t: &Target) {
         let options = &[(RDMA_OPTION_ID_TOS, 104), (RDMA_OPTION_ID_ACK_TIMEOUT, 16)];
         let (client, server) = pair(ip, Settings { options, ..USUAL }, USUAL);
         assert_eq!(client.query().timeout, 16);
-        let (context, ah) = (server.id.context(), server.path());
-        let (mut port, mut entry) = (ibv_port_attr::default(), ibv_gid_entry::default());
+        let context = server.id.context();
+        let ah = server.path();
+        let mut port = ibv_port_attr::default();
+        let mut entry = ibv_gid_entry::default();
         assert_eq!(verb!(ibv_query_port(context, ah.port_num, &mut port)), 0);
         assert_eq!(port.state, IBV_PORT_ACTIVE);
         let query = api().unwrap()._ibv_query_gid_ex.unwrap();
-        let (number, size) = (ah.port_num.into(), size_of::<ibv_gid_entry>());
+        let number = ah.port_num.into();
+        let size = size_of::<ibv_gid_entry>();
         assert_eq!(c!(query(context, number, ah.grh.sgid_index.into(), &mut entry, 0, size)), 0);
         assert_eq!(entry.gid, c!((*server.id.raw).route.addr.addr.ibaddr.sgid));
         if port.link_layer == IBV_LINK_LAYER_ETHERNET {
@@ -222,7 +226,7 @@ fn the_qp_names_the_gid_of_its_address(t: &Target) {
 #[scenario(on(write_ring), because = "raw verbs have no mode")]
 fn objects_in_use_cannot_be_destroyed(t: &Target) {
     with_device(t, &[Rule::DestroyOrder; 3], |ip| {
-        let (_listener, end) = approach(ip, USUAL).unwrap();
+        let (_listener, end) = listener_and_client(ip, USUAL).unwrap();
         assert_eq!(verb!(ibv_destroy_cq(end.cq)), libc::EBUSY);
         assert_eq!(verb!(ibv_destroy_comp_channel(end.channel)), libc::EBUSY);
         assert_eq!(verb!(ibv_dealloc_pd(end.pd)), libc::EBUSY);

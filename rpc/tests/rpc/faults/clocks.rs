@@ -14,13 +14,13 @@ use tokio::time;
 use crate::calls::numbered;
 use crate::service::*;
 
-/// Far longer than a test may run, so only tokio's clock can get there.
+/// Far longer than a test may run, so a day passes only on tokio's paused clock.
 const DAY: Duration = Duration::from_secs(24 * 3600);
-/// The same, and short enough to be sent to the server.
+/// Also longer than a test may run, but short enough to be sent to the server as a deadline.
 const HOUR: Duration = Duration::from_secs(3600);
 
-/// Pauses tokio's clock. While the sender is kept, the clock does not advance by itself when the
-/// runtime waits for I/O, since a blocking task is running.
+/// Pauses tokio's clock. A paused clock jumps ahead whenever the runtime is idle, unless a blocking
+/// task is running. So this starts one, which runs until the returned sender is dropped.
 fn hold_clock() -> mpsc::Sender<()> {
     time::pause();
     let (hold, held) = mpsc::channel();
@@ -74,7 +74,7 @@ fn a_deadline_passes_with_tokios_clock(t: &Target) {
         client.call(numbered(ECHO, 2)).await.unwrap();
         assert!(call.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
         time::advance(HOUR / 2 + Duration::from_secs(1)).await;
-        fails(call.await, ErrorKind::DeadlineExceeded);
+        assert_rpc_fails(call.await, ErrorKind::DeadlineExceeded);
     });
 }
 
@@ -96,12 +96,12 @@ fn reconnecting_and_shutting_down_keep_tokios_time(t: &Target) {
         time::advance(DAY).await;
         let start = time::Instant::now();
         drop(stop);
-        fails(serving.await.unwrap(), ErrorKind::DeadlineExceeded);
+        assert_rpc_fails(serving.await.unwrap(), ErrorKind::DeadlineExceeded);
         assert!(start.elapsed() >= HOUR);
-        fails(held.await, ErrorKind::Transport);
+        assert_rpc_fails(held.await, ErrorKind::Transport);
 
         let start = time::Instant::now();
-        fails(client.call(numbered(ECHO, 3)).await, ErrorKind::Transport);
+        assert_rpc_fails(client.call(numbered(ECHO, 3)).await, ErrorKind::Transport);
         assert!(start.elapsed() >= HOUR, "two pauses, each of half an hour at least");
     });
 }
@@ -110,17 +110,18 @@ fn reconnecting_and_shutting_down_keep_tokios_time(t: &Target) {
 fn a_call_ends_on_time_while_its_clients_runtime_stands_still(t: &Target) {
     let service = Service::start(t, Flavor::Reactor);
     let brief = Duration::from_millis(20);
-    let (home, other) = (runtime(), runtime());
+    let home = runtime();
+    let other = runtime();
     let options = options(t).window(1).timeout(brief);
     let client = home.block_on(Client::connect_with(&service.address, &options)).unwrap();
     other.block_on(async {
         let start = Instant::now();
         let ends = async {
-            fails(client.call(numbered(HOLD, 1)).await, ErrorKind::DeadlineExceeded);
+            assert_rpc_fails(client.call(numbered(HOLD, 1)).await, ErrorKind::DeadlineExceeded);
             let _fills_the_window = client.call(numbered(HOLD, 2).timeout(DAY));
             let _waits = client.call(numbered(HOLD, 3).timeout(DAY));
-            fails(client.call(numbered(ECHO, 4)).await, ErrorKind::DeadlineExceeded);
-            fails(client.notify(numbered(COUNT, 0)).await, ErrorKind::DeadlineExceeded);
+            assert_rpc_fails(client.call(numbered(ECHO, 4)).await, ErrorKind::DeadlineExceeded);
+            assert_rpc_fails(client.notify(numbered(COUNT, 0)).await, ErrorKind::DeadlineExceeded);
         };
         time::timeout(HANG_TIMEOUT, ends).await.expect("a call has outlived its timeout");
         assert!(start.elapsed() >= 3 * brief);
@@ -134,6 +135,7 @@ fn a_server_ends_if_the_runtime_that_bound_it_has_shut_down(t: &Target) {
     let (server, router) = runtime().block_on(bind(t));
     let served =
         runtime().block_on(async { time::timeout(HANG_TIMEOUT, server.serve(router)).await });
-    let error = fails(served.expect("it serves nobody, and does not end"), ErrorKind::Transport);
+    let error =
+        assert_rpc_fails(served.expect("it serves nobody, and does not end"), ErrorKind::Transport);
     assert!(error.message().contains("runtime"), "{error}");
 }

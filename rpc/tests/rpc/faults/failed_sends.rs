@@ -17,14 +17,14 @@ use crate::calls::{buffer, numbered};
 use crate::either_client::{EitherClient, pairings};
 use crate::service::*;
 
-const BIG: usize = 100_000;
+const LARGE: usize = 100_000;
 const DESCRIPTORS: u64 = 256;
 
 #[scenario(on(sockets), because = "it relies on when a socket reports an abort")]
 fn a_call_fails_if_its_connection_ends_while_it_is_written(t: &Target) {
     let listener = t.listen();
     for flavor in FLAVORS {
-        for (one_way, len) in [(true, 8), (true, BIG), (false, 8), (false, BIG)] {
+        for (one_way, len) in [(true, 8), (true, LARGE), (false, 8), (false, LARGE)] {
             let (mut client, server) = thread::scope(|scope| {
                 let server = scope.spawn(|| listener.accept_timeout(HANG_TIMEOUT).unwrap());
                 let client = EitherClient::connect(flavor, &listener.local_addr(), &options(t));
@@ -33,25 +33,29 @@ fn a_call_fails_if_its_connection_ends_while_it_is_written(t: &Target) {
             let body = InPlace::new(len, |to| {
                 to.fill(0);
                 server.abort();
-                // Each takes a turn of the background thread: one for the abort, one for its effect.
-                (0..2).for_each(|_| t.pair().0.close().unwrap());
+                // Each close waits for one turn of the background thread: the first turn carries
+                // out the abort, and the second shows it to the client.
+                for _ in 0..2 {
+                    t.pair().0.close().unwrap();
+                }
             });
             let request = Request::new(ECHO, body);
             let outcome =
                 if one_way { client.notify(request) } else { client.call(request).map(drop) };
-            let error = fails(outcome, ErrorKind::Transport);
+            let error = assert_rpc_fails(outcome, ErrorKind::Transport);
             assert_eq!(error.transport().unwrap().kind(), ringway::ErrorKind::PeerLost);
         }
     }
 }
 
-/// The kernel passes no descriptor for a user who has more in flight than a process may have open. The
-/// count is the user's, so the two ways to raise it share one test.
+/// The kernel refuses to pass a file descriptor for a user who has more of them in flight than a
+/// process may have open. That count is per user, so two tests that raise it would disturb each
+/// other, and both ways to raise it are in this one.
 #[scenario(on(shm), because = "only shared memory passes files")]
-fn calls_run_or_fail_while_too_many_descriptors_are_in_flight(t: &Target) {
+fn calls_run_or_fail_while_too_many_fds_are_in_flight(t: &Target) {
     t.peer().unprivileged().nofile(DESCRIPTORS).alone(|t| {
-        big_calls_run_or_fail(t, pass_descriptors_until_refused);
-        big_calls_run_or_fail(t, || fan_out_unread(t));
+        large_calls_run_or_fail(t, pass_descriptors_until_refused);
+        large_calls_run_or_fail(t, || fan_out_unread(t));
     });
 }
 
@@ -75,7 +79,8 @@ fn fan_out_unread(t: &Target) -> Vec<(Connection, Connection)> {
     let pool = Pool::new();
     let config = t.config().pool(&pool);
     let mut pairs = Vec::new();
-    // Those of the last round are closed in the background, and their descriptors count until then.
+    // The previous round's connections are closed in the background, and their file descriptors
+    // count against the limit until then.
     eventually("ten peers are connected", || {
         pairs.extend(Connection::pair_with(&t.address, &config).ok());
         pairs.len() == 10
@@ -92,9 +97,10 @@ fn fan_out_unread(t: &Target) -> Vec<(Connection, Connection)> {
     pairs
 }
 
-/// Makes big calls and asks for big replies for as long as what `obstruct` gives is kept.
-fn big_calls_run_or_fail<T>(t: &Target, obstruct: impl Fn() -> T) {
-    // All at first, since connecting passes descriptors too.
+/// Makes large calls and asks for large replies while the value that `obstruct` returns is alive.
+fn large_calls_run_or_fail<T>(t: &Target, obstruct: impl Fn() -> T) {
+    // Every client connects before the first obstacle, since connecting passes file descriptors
+    // too.
     let connect = |(client, server)| {
         let service = Service::start(t, server);
         (EitherClient::connect(client, &service.address, &options(t)), service)
@@ -102,9 +108,9 @@ fn big_calls_run_or_fail<T>(t: &Target, obstruct: impl Fn() -> T) {
     for (mut client, service) in pairings().map(connect).collect::<Vec<_>>() {
         let obstacle = obstruct();
         let caller = thread::spawn(move || {
-            let notified = client.notify(Request::new(COUNT, vec![0; BIG]));
-            let echoed = client.call(Request::new(ECHO, pattern(1, BIG)).timeout(HANG_TIMEOUT));
-            let sized = client.call(numbered(SIZED, BIG as u64).timeout(HANG_TIMEOUT));
+            let notified = client.notify(Request::new(COUNT, vec![0; LARGE]));
+            let echoed = client.call(Request::new(ECHO, pattern(1, LARGE)).timeout(HANG_TIMEOUT));
+            let sized = client.call(numbered(SIZED, LARGE as u64).timeout(HANG_TIMEOUT));
             (client, notified, echoed, sized)
         });
         // A call may also wait for the obstacle to go.
@@ -119,7 +125,7 @@ fn big_calls_run_or_fail<T>(t: &Target, obstruct: impl Fn() -> T) {
         let runs = u64::from(notified.is_ok());
         eventually("it ran if it was taken", || service.state.counted.load(SeqCst) == runs);
         match echoed {
-            Ok(reply) => assert_pattern(&reply, 1, BIG),
+            Ok(reply) => assert_pattern(&reply, 1, LARGE),
             Err(error) => {
                 assert!(
                     matches!(error.kind(), ErrorKind::Transport | ErrorKind::Internal),
@@ -128,7 +134,7 @@ fn big_calls_run_or_fail<T>(t: &Target, obstruct: impl Fn() -> T) {
             }
         }
         match sized {
-            Ok(reply) => assert_pattern(&reply, 1, BIG),
+            Ok(reply) => assert_pattern(&reply, 1, LARGE),
             Err(error) => assert_eq!(error.kind(), ErrorKind::Internal, "its handler ran: {error}"),
         }
     }

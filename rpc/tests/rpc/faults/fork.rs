@@ -15,7 +15,7 @@ use crate::service::*;
 
 #[track_caller]
 fn assert_forked(result: Result<impl Debug>) {
-    let error = fails(result, ErrorKind::Transport);
+    let error = assert_rpc_fails(result, ErrorKind::Transport);
     assert_eq!(error.transport().map(ringway::Error::kind), Some(ringway::ErrorKind::Forked));
 }
 
@@ -31,14 +31,14 @@ fn a_child_sends_none_of_its_parents_calls(t: &Target) {
         let mut client = Client::connect_with(&service.address, &options).unwrap();
 
         // The parent has lost its connection, and a call waits for the next.
-        fails(client.call(Request::new(HANG_UP, b"")), ErrorKind::Transport);
+        assert_rpc_fails(client.call(Request::new(HANG_UP, b"")), ErrorKind::Transport);
         let sent = client.start(numbered(HOLD, 1));
         client = in_child(client, |mut client| assert_forked(client.wait(sent)));
         ringway_tests::eventually("it has been sent", || {
             client.try_drain(|_, _| panic!("it is held"));
             !service.state.held.lock().unwrap().is_empty()
         });
-        let held = service.state.take(1);
+        let held = service.state.take_held(1);
 
         let waiting = client.start(numbered(COUNT, 0));
         client = in_child(client, drop);
@@ -52,7 +52,9 @@ fn a_child_sends_none_of_its_parents_calls(t: &Target) {
 
         assert_eq!(service.state.counted.load(SeqCst), 0);
         assert!(!held[0].is_cancelled());
-        held.into_iter().for_each(Held::release);
+        for held_call in held {
+            held_call.release();
+        }
         assert_eq!(number(&client.wait(sent).unwrap()), 1);
         client.wait(waiting).unwrap();
         assert_eq!(service.state.counted.load(SeqCst), 1);
@@ -68,7 +70,7 @@ fn a_child_cannot_use_its_parents_async_client(t: &Target) {
         let connecting = ringway_rpc::tokio::Client::connect_with(&service.address, &options);
         let client = home.block_on(connecting).unwrap();
         let call = client.call(numbered(HOLD, 1));
-        let held = service.state.take(1);
+        let held = service.state.take_held(1);
 
         let try_all = |(mut client, call): (
             ringway_rpc::tokio::Client,
@@ -92,13 +94,16 @@ fn a_child_cannot_use_its_parents_async_client(t: &Target) {
         };
         let (client, call) = in_child(in_child((client, call), drop), try_all);
         assert!(!held[0].is_cancelled());
-        held.into_iter().for_each(Held::release);
+        for held_call in held {
+            held_call.release();
+        }
         assert_eq!(number(&home.block_on(promptly(call)).unwrap()), 1);
 
         // Another thread is inside the client at the fork, as it is while a body is written.
         let call = client.call(numbered(ECHO, 3));
         assert_eq!(number(&home.block_on(client.call(numbered(ECHO, 4))).unwrap()), 4);
-        let ((enter, entered), (leave, left)) = (mpsc::channel(), mpsc::channel::<()>());
+        let (enter, entered) = mpsc::channel();
+        let (leave, left) = mpsc::channel::<()>();
         let theirs = client.clone();
         let writer = std::thread::spawn(move || {
             let body = InPlace::new(8, |to| {
@@ -142,7 +147,7 @@ fn a_child_cannot_stop_its_parents_server_or_answer_for_it(t: &Target) {
         responder.send("from the parent").unwrap();
         assert_eq!(&client.wait(call).unwrap()[..], b"from the parent");
         let mut second = Client::connect_with(server.local_addr(), &options(t)).unwrap();
-        fails(second.call(numbered(ECHO, 0)), ErrorKind::UnknownMethod);
+        assert_rpc_fails(second.call(numbered(ECHO, 0)), ErrorKind::UnknownMethod);
         server.shutdown().unwrap();
     });
 }
@@ -163,7 +168,7 @@ fn a_child_cannot_serve_with_its_parents_async_server(t: &Target) {
         home.spawn(server.serve(Router::new()));
         home.block_on(async {
             let client = Client::connect_with(address, &options(t)).await.unwrap();
-            fails(client.call(numbered(ECHO, 0)).await, ErrorKind::UnknownMethod);
+            assert_rpc_fails(client.call(numbered(ECHO, 0)).await, ErrorKind::UnknownMethod);
         });
     });
 }

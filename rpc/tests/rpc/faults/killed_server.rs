@@ -5,13 +5,14 @@ use ringway_tests::{Peer, Target, eventually, scenario};
 
 use crate::service::*;
 
-/// A server in a process of its own, which says when it holds a window of calls.
+/// Starts a server in a process of its own. When it is sent a number, it waits for that many `HOLD`
+/// calls and then sends back a line.
 fn spawn_server(t: &Target, address: &str) -> (Peer, String) {
     let peer = t.peer().arg(address).spawn(|t| {
         let service =
             Service::at(t, &t.arg, Flavor::Reactor, ServerOptions::default().config(&t.config()));
         t.send_line(&service.address);
-        let _held = service.state.take(t.recv_line().parse().unwrap());
+        let _held = service.state.take_held(t.recv_line().parse().unwrap());
         t.send_line("held");
         t.recv_line();
     });
@@ -30,7 +31,8 @@ fn pending_calls_fail_once_when_the_server_is_killed_and_new_ones_work(t: &Targe
 
     let mut ids: Vec<_> = (0..100).map(|_| client.start(Request::new(HOLD, b"old"))).collect();
     let futures: Vec<_> = (0..100).map(|_| shared.call(Request::new(HOLD, b"old"))).collect();
-    // A window may be more than the connection holds, and this client sends only when it is called.
+    // A window of calls may be more than the connection holds, and the blocking client sends the
+    // rest only inside its own methods.
     eventually("its window is full", || {
         assert_eq!(client.try_drain(|_, _| ()), 0);
         client.stats().unwrap().messages_sent == 80
@@ -42,20 +44,20 @@ fn pending_calls_fail_once_when_the_server_is_killed_and_new_ones_work(t: &Targe
             server.kill();
         });
         for future in futures {
-            fails(future.await, ErrorKind::Transport);
+            assert_rpc_fails(future.await, ErrorKind::Transport);
         }
         killer.await.unwrap();
     });
     while client.open_calls() > 0 {
         client.drain(|id, outcome| {
-            let error = fails(outcome, ErrorKind::Transport);
+            let error = assert_rpc_fails(outcome, ErrorKind::Transport);
             assert_eq!(error.transport().unwrap().kind(), ringway::ErrorKind::PeerLost);
             ids.remove(ids.iter().position(|&open| open == id).expect("a call failed twice"));
         });
     }
     assert_eq!(ids, []);
 
-    // This one starts while nobody listens.
+    // This call starts while no server is listening.
     let first = client.start(Request::new(ECHO, b"new"));
     assert_eq!(client.try_drain(|_, _| ()), 0);
     let (server, _) = spawn_server(t, &address);

@@ -1,4 +1,4 @@
-//! Big calls and replies that come while their receiver has no descriptor or no memory for them.
+//! Large calls and replies that come while their receiver has no file descriptor or no memory for them.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
@@ -7,44 +7,47 @@ use ringway_rpc::{ErrorKind, Request};
 use ringway_tests::{Target, assert_pattern, eventually, pattern, scenario, status_bytes};
 use rustix::process::Resource;
 
-use super::shortages::{A_WHILE, LoweredLimit};
+use super::shortages::A_WHILE;
 use crate::calls::numbered;
 use crate::either_client::EitherClient;
 use crate::service::*;
+use ringway_tests::limits::SoftLimit;
 
 /// More than the address space that the shortage leaves.
 const HUGE: usize = 24 << 20;
 
-/// Takes away what receiving a huge message needs: a descriptor on shared memory, and else memory.
-fn begin_shortage(t: &Target) -> LoweredLimit {
+/// Takes away what receiving a huge message needs: a free file descriptor on shared memory, and
+/// address space elsewhere.
+fn begin_shortage(t: &Target) -> SoftLimit {
     if t.is_shm() {
-        return LoweredLimit::no_descriptors();
+        return SoftLimit::no_descriptors();
     }
-    LoweredLimit::new(Resource::As, (status_bytes("VmSize") + (8 << 20)) as u64)
+    SoftLimit::new(Resource::As, status_bytes("VmSize") + (8 << 20))
 }
 
 fn flavor(t: &Target) -> Flavor {
     FLAVORS[t.arg.split(' ').next().unwrap().parse::<usize>().unwrap()]
 }
 
-#[scenario(on(sockets), because = "it exhausts files or address space")]
-fn a_client_waits_until_it_can_receive_a_big_reply(t: &Target) {
+#[scenario(on(sockets), because = "all back ends share this code")]
+fn a_client_waits_until_it_can_receive_a_large_reply(t: &Target) {
     let service = Service::start(t, Flavor::Reactor);
     for index in 0..FLAVORS.len() {
         t.peer().arg(format!("{index} {}", service.address)).alone(|t| {
             let address = t.arg.split(' ').nth(1).unwrap().parse().unwrap();
             let mut client = EitherClient::connect(flavor(t), &address, &options(t));
-            let (end, ended) = std::sync::mpsc::sync_channel::<Option<LoweredLimit>>(0);
+            let (end, ended) = std::sync::mpsc::sync_channel::<Option<SoftLimit>>(0);
             let ender = thread::spawn(move || {
                 let shortage = ended.iter().flatten().next();
                 thread::sleep(A_WHILE);
                 drop(shortage);
             });
-            // Once it has taken this, the thread has all the address space that it needs.
+            // The channel has no buffer, so after this send the thread is running, and has mapped
+            // its stack.
             end.send(None).unwrap();
             let shortage = begin_shortage(t);
             let late = numbered(SIZED, HUGE as u64).timeout(5 * A_WHILE);
-            fails(client.call(late), ErrorKind::DeadlineExceeded);
+            assert_rpc_fails(client.call(late), ErrorKind::DeadlineExceeded);
             end.send(Some(shortage)).unwrap();
             assert_pattern(&client.call(numbered(SIZED, HUGE as u64)).unwrap(), 1, HUGE);
             ender.join().unwrap();
@@ -52,19 +55,21 @@ fn a_client_waits_until_it_can_receive_a_big_reply(t: &Target) {
     }
 }
 
-#[scenario(on(sockets), because = "it exhausts files or address space")]
-fn a_server_waits_until_it_can_receive_a_big_call(t: &Target) {
+#[scenario(on(sockets), because = "all back ends share this code")]
+fn a_server_waits_until_it_can_receive_a_large_call(t: &Target) {
     for index in 0..FLAVORS.len() {
         let server = t.peer().arg(index).spawn(|t| {
             let service = Service::start(t, flavor(t));
             t.send_line(&service.address);
-            let held = service.state.take(1);
+            let held = service.state.take_held(1);
             let shortage = begin_shortage(t);
             t.send_line("short");
             t.recv_line();
             assert_eq!(service.state.counted.load(SeqCst), 0);
             // A call that came before is still answered.
-            held.into_iter().for_each(Held::release);
+            for held_call in held {
+                held_call.release();
+            }
             t.recv_line();
             drop(shortage);
             eventually("the one-way call has run", || service.state.counted.load(SeqCst) == 1);
@@ -76,7 +81,10 @@ fn a_server_waits_until_it_can_receive_a_big_call(t: &Target) {
         assert_eq!(server.recv_line(), "short");
         client.notify(Request::new(COUNT, vec![0; HUGE])).unwrap();
         let behind = client.start(Request::new(ECHO, pattern(2, 100)));
-        fails(client.call(numbered(ECHO, 3).timeout(A_WHILE)), ErrorKind::DeadlineExceeded);
+        assert_rpc_fails(
+            client.call(numbered(ECHO, 3).timeout(A_WHILE)),
+            ErrorKind::DeadlineExceeded,
+        );
         server.send_line("answer");
         assert_eq!(number(&client.wait(earlier).unwrap()), 1);
         server.send_line("end the shortage");

@@ -34,7 +34,7 @@ pub fn outcome(result: i32) -> Result<(), i32> {
 }
 
 /// The outcome of a call that returns null and sets `errno`.
-pub fn made<T>(object: *mut T) -> Result<*mut T, i32> {
+pub fn non_null<T>(object: *mut T) -> Result<*mut T, i32> {
     if object.is_null() { Err(errno()) } else { Ok(object) }
 }
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use ringway_verbs_sys::*;
 
-use super::calls::{HANG_TIMEOUT, made, outcome, readable, set_nonblocking};
+use super::calls::{HANG_TIMEOUT, non_null, outcome, readable, set_nonblocking};
 use super::id::Id;
 use crate::{c, verb};
 
@@ -84,11 +84,11 @@ impl End {
             buffer,
             settings,
         };
-        end.pd = made(verb!(ibv_alloc_pd(context)))?;
-        end.mr = made(verb!(ibv_reg_mr(end.pd, buffer.cast(), BYTES, settings.access)))?;
-        end.channel = made(verb!(ibv_create_comp_channel(context)))?;
+        end.pd = non_null(verb!(ibv_alloc_pd(context)))?;
+        end.mr = non_null(verb!(ibv_reg_mr(end.pd, buffer.cast(), BYTES, settings.access)))?;
+        end.channel = non_null(verb!(ibv_create_comp_channel(context)))?;
         set_nonblocking(end.fd());
-        end.cq = made(verb!(ibv_create_cq(
+        end.cq = non_null(verb!(ibv_create_cq(
             context,
             settings.cq,
             null_mut(),
@@ -268,8 +268,8 @@ impl End {
 
     /// The queue pair's state, path, MTU and timeout.
     pub fn query(&self) -> ibv_qp_attr {
-        let (mut attr, mask) =
-            (ibv_qp_attr::default(), IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_TIMEOUT);
+        let mut attr = ibv_qp_attr::default();
+        let mask = IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_TIMEOUT;
         assert_eq!(verb!(ibv_query_qp(self.qp, &mut attr, mask, &mut Default::default())), 0);
         attr
     }
@@ -319,7 +319,7 @@ impl Drop for End {
 pub const NOWHERE: ibv_send_wr_rdma = ibv_send_wr_rdma { remote_addr: 0, rkey: 0 };
 
 /// A listener, and a client that is ready to connect to it.
-pub fn approach(ip: IpAddr, settings: Settings) -> Result<(Id, End), i32> {
+pub fn listener_and_client(ip: IpAddr, settings: Settings) -> Result<(Id, End), i32> {
     let listener = Id::listen((ip, 0))?;
     let id = Id::towards((ip, listener.port()).into(), settings.options)?;
     Ok((listener, End::new(id, settings)?))
@@ -327,7 +327,7 @@ pub fn approach(ip: IpAddr, settings: Settings) -> Result<(Id, End), i32> {
 
 /// A client, and a server that has accepted it. Neither has fetched `ESTABLISHED`.
 pub fn accepted(ip: IpAddr, client: Settings, server: Settings) -> Result<(End, End), i32> {
-    let (listener, client) = approach(ip, client)?;
+    let (listener, client) = listener_and_client(ip, client)?;
     client.connect(&[])?;
     let server = End::new(listener.incoming()?.0, server)?;
     server.accept(&[])?;

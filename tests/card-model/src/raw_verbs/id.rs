@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ringway_verbs_sys::*;
 
-use super::calls::{HANG_TIMEOUT, made, outcome, readable};
+use super::calls::{HANG_TIMEOUT, non_null, outcome, readable};
 use crate::{c, verb};
 
 /// An rdma_cm event that has been acknowledged.
@@ -34,14 +34,16 @@ pub struct Id {
 impl Id {
     /// An id that is not bound.
     pub fn new() -> Result<Self, i32> {
-        let mut id = Self { raw: null_mut(), channel: made(verb!(rdma_create_event_channel()))? };
+        let mut id =
+            Self { raw: null_mut(), channel: non_null(verb!(rdma_create_event_channel()))? };
         outcome(verb!(rdma_create_id(id.channel, &mut id.raw, null_mut(), RDMA_PS_TCP)))?;
         Ok(id)
     }
 
     /// An id that listens at `address`.
     pub fn listen(address: impl Into<SocketAddr>) -> Result<Self, i32> {
-        let (id, address) = (Self::new()?, socket2::SockAddr::from(address.into()));
+        let id = Self::new()?;
+        let address = socket2::SockAddr::from(address.into());
         outcome(verb!(rdma_bind_addr(id.raw, address.as_ptr() as _)))?;
         outcome(verb!(rdma_listen(id.raw, 0)))?;
         Ok(id)
@@ -82,7 +84,7 @@ impl Id {
     pub fn incoming(&self) -> Result<(Self, Event), i32> {
         let event = self.expect(RDMA_CM_EVENT_CONNECT_REQUEST);
         let mut id = Self { raw: event.id, channel: null_mut() };
-        id.channel = made(verb!(rdma_create_event_channel()))?;
+        id.channel = non_null(verb!(rdma_create_event_channel()))?;
         outcome(verb!(rdma_migrate_id(id.raw, id.channel)))?;
         Ok((id, event))
     }

@@ -12,7 +12,9 @@ fn fields_that_are_not_promised_hold_junk() {
     fabric.settle();
     assert_ne!(client.expect(1, IBV_WC_SUCCESS).byte_len, 8);
 
-    (0..8).for_each(|id| client.receive(id, &[]));
+    for id in 0..8 {
+        client.receive(id, &[]);
+    }
     client.disconnect();
     let flushed: Vec<_> = (0..8).map(|id| client.expect(id, IBV_WC_WR_FLUSH_ERR)).collect();
     assert!(flushed.iter().any(|wc| wc.opcode & IBV_WC_RECV == 0));
@@ -23,7 +25,9 @@ fn fields_that_are_not_promised_hold_junk() {
 fn a_cq_dies_on_overrun_and_flushed_unsignalled_sends_count() {
     let fabric = manual(0);
     let (client, _server) = pair(fabric.card(0).ipv4(), Settings { cq: 4, ..USUAL }, USUAL);
-    (0..5).for_each(|id| assert_eq!(client.probe(id, 0), 0));
+    for id in 0..5 {
+        assert_eq!(client.probe(id, 0), 0);
+    }
     client.disconnect();
     assert_eq!(broken(&fabric), [Rule::CqOverrun]);
     assert!(c!(ibv_poll_cq(client.cq, 1, &mut ibv_wc::default())) < 0);
@@ -48,11 +52,12 @@ fn a_completion_often_lands_between_the_last_poll_and_the_arm() {
         let fabric = Fabric::new(Profile::connectx_roce(), seed);
         let (client, _server) = connected(&fabric);
         client.probe(1, IBV_SEND_SIGNALED);
-        client.poll().is_none() && {
-            client.arm(false);
-            client.expect(1, IBV_WC_SUCCESS);
-            !readable(client.fd(), Duration::ZERO)
+        if client.poll().is_some() {
+            return false;
         }
+        client.arm(false);
+        client.expect(1, IBV_WC_SUCCESS);
+        !readable(client.fd(), Duration::ZERO)
     });
     assert!(missed.count() > 10);
 }
@@ -113,7 +118,7 @@ fn immediate_timing_completes_inside_the_post() {
 }
 
 #[test]
-fn what_was_asked_for_is_on_record() {
+fn the_settings_of_each_object_can_be_inspected() {
     let fabric = manual(0);
     let asked = Settings {
         vector: 5,
@@ -122,7 +127,8 @@ fn what_was_asked_for_is_on_record() {
         ..USUAL
     };
     let _ends = pair(fabric.card(0).ipv6(), asked, USUAL);
-    let (server, client) = (fabric.card(0), fabric.card(1));
+    let server = fabric.card(0);
+    let client = fabric.card(1);
     assert_eq!([client, server].map(|card| card.completion_queues()[0].vector), [5, 0]);
     assert_eq!(
         [client, server].map(|card| card.regions()[0].access),

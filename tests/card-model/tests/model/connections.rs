@@ -36,7 +36,7 @@ fn the_server_must_not_send_before_the_client_has_fetched_the_reply() {
 #[test]
 fn a_request_counts_against_its_listener_and_its_data_dies_with_the_ack() {
     let fabric = manual(0);
-    let (listener, client) = approach(fabric.card(0).ipv4(), USUAL).unwrap();
+    let (listener, client) = listener_and_client(fabric.card(0).ipv4(), USUAL).unwrap();
     client.connect(b"x").unwrap();
     let event = listener.fetch();
     let data = c!((*event).param.conn.private_data).cast::<u8>();
@@ -54,8 +54,9 @@ fn a_destroy_waits_for_the_ack_of_another_thread() {
     let fabric = manual(0);
     let id = Id::new().unwrap();
     id.resolve_addr((fabric.card(0).ipv4(), 1).into()).unwrap();
-    let (event, doomed) = (id.fetch() as usize, id.raw as usize);
-    let destroyer = std::thread::spawn(move || verb!(rdma_destroy_id(doomed as _)));
+    let event = id.fetch() as usize;
+    let raw_id = id.raw as usize;
+    let destroyer = std::thread::spawn(move || verb!(rdma_destroy_id(raw_id as _)));
     std::thread::sleep(Duration::from_millis(20));
     assert_eq!(fabric.live().ids, 1);
     verb!(rdma_ack_cm_event(event as _));
@@ -76,15 +77,15 @@ fn an_id_goes_after_its_qp_and_before_its_channel() {
 }
 
 #[test]
-fn whoever_goes_away_is_missed_at_each_stage() {
+fn a_peer_that_goes_away_is_noticed_at_each_stage() {
     let fabric = manual(0);
     let ip = fabric.card(0).ipv4();
-    let (listener, client) = approach(ip, USUAL).unwrap();
+    let (listener, client) = listener_and_client(ip, USUAL).unwrap();
     client.connect(&[]).unwrap();
     drop(listener);
     assert_eq!(client.id.expect(RDMA_CM_EVENT_REJECTED).status, 28);
 
-    let (listener, client) = approach(ip, USUAL).unwrap();
+    let (listener, client) = listener_and_client(ip, USUAL).unwrap();
     client.connect(&[]).unwrap();
     let server = End::new(listener.incoming().unwrap().0, USUAL).unwrap();
     drop(client);
@@ -101,7 +102,7 @@ fn whoever_goes_away_is_missed_at_each_stage() {
 }
 
 #[test]
-fn wildcard_and_loopback_listeners_hear_every_card() {
+fn wildcard_and_loopback_listeners_accept_on_every_card() {
     let fabric = manual(0);
     for wildcard in [
         IpAddr::from(Ipv6Addr::UNSPECIFIED),
@@ -131,8 +132,8 @@ fn a_request_beyond_the_backlog_is_dropped_and_sent_again() {
     let fabric = manual(0);
     fabric.set_cm_timeout(Duration::from_secs(8));
     let ip = fabric.card(0).ipv4();
-    let (listener, address) =
-        (Id::new().unwrap(), socket2::SockAddr::from(SocketAddr::new(ip, 7471)));
+    let listener = Id::new().unwrap();
+    let address = socket2::SockAddr::from(SocketAddr::new(ip, 7471));
     assert_eq!(verb!(rdma_bind_addr(listener.raw, address.as_ptr() as _)), 0);
     assert_eq!(verb!(rdma_listen(listener.raw, 1)), 0);
     let clients = [b"a", b"b"].map(|name| {
@@ -159,12 +160,14 @@ fn a_lone_card_connects_to_itself_and_a_foreign_address_is_an_error() {
 #[test]
 fn a_silent_link_fails_a_send_once_its_retries_are_used_up() {
     let fabric = Fabric::new(Profile::connectx_roce(), 0);
-    let hasty = Settings { options: &[(RDMA_OPTION_ID_ACK_TIMEOUT, 10)], ..USUAL };
-    let (client, server) = pair(fabric.card(0).ipv4(), hasty, USUAL);
+    let short_timeout = Settings { options: &[(RDMA_OPTION_ID_ACK_TIMEOUT, 10)], ..USUAL };
+    let (client, server) = pair(fabric.card(0).ipv4(), short_timeout, USUAL);
     fabric.card(0).silence(true);
     client.arm(true);
     let start = Instant::now();
-    [1, 2].iter().for_each(|&id| assert_eq!(client.probe(id, 0), 0));
+    for id in [1, 2] {
+        assert_eq!(client.probe(id, 0), 0);
+    }
     client.sleep();
     assert!(start.elapsed() >= Duration::from_nanos(4096 << 10) * 7);
     client.expect(1, IBV_WC_RETRY_EXC_ERR);
@@ -175,8 +178,8 @@ fn a_silent_link_fails_a_send_once_its_retries_are_used_up() {
 #[test]
 fn a_short_silence_only_delays() {
     let fabric = Fabric::new(Profile::connectx_roce(), 0);
-    let patient = Settings { options: &[(RDMA_OPTION_ID_ACK_TIMEOUT, 0)], ..USUAL };
-    let (client, _server) = pair(fabric.card(0).ipv4(), patient, USUAL);
+    let long_timeout = Settings { options: &[(RDMA_OPTION_ID_ACK_TIMEOUT, 0)], ..USUAL };
+    let (client, _server) = pair(fabric.card(0).ipv4(), long_timeout, USUAL);
     fabric.card(1).silence(true);
     client.probe(1, IBV_SEND_SIGNALED);
     client.arm(false);
@@ -191,7 +194,7 @@ fn a_short_silence_only_delays() {
 fn an_unanswered_connect_or_disconnect_times_out() {
     let fabric = manual(0);
     let (leaving, _server) = connected(&fabric);
-    let (listener, client) = approach(fabric.card(0).ipv4(), USUAL).unwrap();
+    let (listener, client) = listener_and_client(fabric.card(0).ipv4(), USUAL).unwrap();
     fabric.set_cm_timeout(Duration::from_millis(5));
     fabric.card(0).silence(true);
     client.connect(&[]).unwrap();
@@ -207,7 +210,7 @@ fn each_set_up_call_can_be_failed_in_turn() {
     let fabric = manual(0);
     let _ends = set_up(&fabric).unwrap();
     let mut calls = fabric.calls();
-    // The test rig has no way to go on after these.
+    // `raw_verbs` panics if one of these fails.
     calls.retain(|verb, _| !["rdma_get_cm_event", "rdma_destroy_id"].contains(verb));
     assert_eq!((calls.len(), calls["rdma_create_event_channel"], calls["ibv_reg_mr"]), (14, 3, 2));
     for (verb, count) in calls {

@@ -7,17 +7,17 @@ use ringway_card_model::Port;
 
 use super::*;
 
-/// Opens the first device in the list, and says how long the list was.
+/// Opens the first device in the list. Also returns the length of the list.
 fn open_first() -> (*mut ibv_context, i32) {
     let mut count = 0;
-    let list = made(verb!(ibv_get_device_list(&mut count))).unwrap();
-    let context = made(verb!(ibv_open_device(c!(*list)))).unwrap();
+    let list = non_null(verb!(ibv_get_device_list(&mut count))).unwrap();
+    let context = non_null(verb!(ibv_open_device(c!(*list)))).unwrap();
     verb!(ibv_free_device_list(list));
     (context, count)
 }
 
 fn rescan() {
-    verb!(rdma_free_devices(made(verb!(rdma_get_devices(null_mut()))).unwrap()));
+    verb!(rdma_free_devices(non_null(verb!(rdma_get_devices(null_mut()))).unwrap()));
 }
 
 fn with_port(change: impl Fn(&mut Port)) -> Profile {
@@ -31,7 +31,8 @@ fn a_thread_lists_its_own_fabric_with_the_limits_of_the_profile() {
     let _other = manual(0);
     let fabric = Fabric::with_cards([Profile::connectx_infiniband()], 0);
     let (context, count) = open_first();
-    let (mut device, mut port) = (ibv_device_attr::default(), ibv_port_attr::default());
+    let mut device = ibv_device_attr::default();
+    let mut port = ibv_port_attr::default();
     assert_eq!(verb!(ibv_query_device(context, &mut device)), 0);
     assert_eq!(verb!(ibv_query_port(context, 1, &mut port)), 0);
     assert_eq!((count, device.max_qp_rd_atom, device.phys_port_cnt), (1, 16, 1));
@@ -48,7 +49,10 @@ fn a_thread_lists_its_own_fabric_with_the_limits_of_the_profile() {
 
 #[test]
 fn a_gid_table_has_the_holes_and_versions_of_its_port() {
-    let v1_only = with_port(|port| (port.roce_v2, port.gid_holes) = (false, 2));
+    let v1_only = with_port(|port| {
+        port.roce_v2 = false;
+        port.gid_holes = 2;
+    });
     let fabric = Fabric::new(v1_only, 0);
     let (client, _server) = connected(&fabric);
     let valid = (0..12).filter(|&index| {
@@ -67,7 +71,7 @@ fn the_client_picks_the_roce_version_and_a_server_without_it_hears_nothing() {
     let (_client, server) = pair(fabric.card(1).ipv4(), USUAL, USUAL);
     assert_eq!(server.query().ah_attr.grh.sgid_index, 2);
     fabric.set_cm_timeout(Duration::from_millis(5));
-    let (_listener, client) = approach(fabric.card(2).ipv4(), USUAL).unwrap();
+    let (_listener, client) = listener_and_client(fabric.card(2).ipv4(), USUAL).unwrap();
     client.connect(&[]).unwrap();
     client.id.expect(RDMA_CM_EVENT_UNREACHABLE);
 }
@@ -86,7 +90,10 @@ fn changing_a_port_raises_its_events() {
     assert_eq!(events(|port| port.state = IBV_PORT_ACTIVE), [(IBV_EVENT_PORT_ACTIVE, 1)]);
     assert_eq!(events(|port| port.gid_holes = 1), [(IBV_EVENT_GID_CHANGE, 1)]);
     assert_eq!(
-        events(|port| (port.lid, port.sm_lid) = (4, 5)),
+        events(|port| {
+            port.lid = 4;
+            port.sm_lid = 5;
+        }),
         [(IBV_EVENT_LID_CHANGE, 1), (IBV_EVENT_SM_CHANGE, 1)]
     );
     fabric.card(0).raise(1, IBV_EVENT_CLIENT_REREGISTER);
@@ -108,9 +115,10 @@ fn infiniband_needs_a_subnet_manager_for_a_route() {
 #[test]
 fn removal_is_announced_flushes_nothing_and_leaves_eio() {
     let fabric = manual(0);
-    let (card, (own, _)) = (fabric.card(0), open_first());
-    let (listener, wildcard) =
-        (Id::listen((card.ipv4(), 0)).unwrap(), Id::listen(([0; 4], 0)).unwrap());
+    let card = fabric.card(0);
+    let (own, _) = open_first();
+    let listener = Id::listen((card.ipv4(), 0)).unwrap();
+    let wildcard = Id::listen(([0; 4], 0)).unwrap();
     let (client, server) = connected(&fabric);
     server.receive(1, &[]);
     card.remove();
@@ -125,7 +133,7 @@ fn removal_is_announced_flushes_nothing_and_leaves_eio() {
     fabric.settle();
     assert!(server.poll().is_none() && readable(server.fd(), Duration::ZERO));
     assert_eq!(server.fetch_event(), Err(libc::EIO));
-    assert_eq!(made(verb!(ibv_alloc_pd(server.id.context()))), Err(libc::EIO));
+    assert_eq!(non_null(verb!(ibv_alloc_pd(server.id.context()))), Err(libc::EIO));
     assert_eq!(Id::listen((card.ipv4(), 0)).err(), Some(libc::ENODEV));
 
     card.add_again();
@@ -155,7 +163,8 @@ fn only_an_id_or_a_list_keeps_the_context_of_a_removed_card_open() {
 #[test]
 fn a_context_is_closed_last_and_only_by_its_owner() {
     let fabric = manual(0);
-    let (id, (own, _)) = (Id::listen((fabric.card(0).ipv4(), 0)).unwrap(), open_first());
+    let id = Id::listen((fabric.card(0).ipv4(), 0)).unwrap();
+    let (own, _) = open_first();
     verb!(ibv_close_device(id.context()));
     let pd = verb!(ibv_alloc_pd(own));
     verb!(ibv_close_device(own));

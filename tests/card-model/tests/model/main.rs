@@ -43,7 +43,7 @@ fn async_event(context: *mut ibv_context) -> Result<ibv_async_event, i32> {
 #[should_panic(expected = "SendBeforeReady")]
 fn a_violation_that_nobody_took_fails_the_test() {
     let fabric = manual(0);
-    let (_listener, end) = approach(fabric.card(0).ipv4(), USUAL).unwrap();
+    let (_listener, end) = listener_and_client(fabric.card(0).ipv4(), USUAL).unwrap();
     assert_eq!(end.probe(1, 0), libc::EINVAL);
 }
 

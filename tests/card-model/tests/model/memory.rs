@@ -10,9 +10,11 @@ fn attempt(
     access: i32,
     spoil: fn(&mut [End; 2], &mut ibv_sge, &mut ibv_send_wr_rdma),
 ) -> (u32, Vec<Rule>) {
-    let (fabric, settings) = (manual(0), Settings { access, ..USUAL });
+    let fabric = manual(0);
+    let settings = Settings { access, ..USUAL };
     let mut ends: [End; 2] = pair(fabric.card(0).ipv4(), settings, settings).into();
-    let (mut local, mut remote) = (ends[0].local(0, 8), ends[1].remote(0));
+    let mut local = ends[0].local(0, 8);
+    let mut remote = ends[1].remote(0);
     spoil(&mut ends, &mut local, &mut remote);
     ends[0].post(1, opcode, &[local], remote);
     fabric.settle();
@@ -81,24 +83,30 @@ fn memory_must_be_mapped_for_as_long_as_it_is_registered() {
     let fabric = manual(0);
     let (client, _server) = connected(&fabric);
     // Far from where the kernel puts mappings, so that no other test fills the hole.
-    let (place, flags) = (0x10_0000_0000usize as _, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    let place = 0x10_0000_0000usize as _;
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
     let page = c!(libc::mmap(place, 4096, libc::PROT_READ, flags, -1, 0));
-    let mr = made(verb!(ibv_reg_mr(client.pd, page, 4096, 0))).unwrap();
+    let mr = non_null(verb!(ibv_reg_mr(client.pd, page, 4096, 0))).unwrap();
     assert_eq!(c!(libc::munmap(page, 4096)), 0);
     assert_eq!(verb!(ibv_dereg_mr(mr)), 0);
     assert_eq!(broken(&fabric), [Rule::UnmappedWhileRegistered]);
-    assert_eq!(made(verb!(ibv_reg_mr(client.pd, page, 4096, 0))), Err(libc::EFAULT));
+    assert_eq!(non_null(verb!(ibv_reg_mr(client.pd, page, 4096, 0))), Err(libc::EFAULT));
 }
 
 #[test]
 fn a_buffer_is_busy_until_a_completion_that_covers_it_is_polled() {
-    // The stages at which it can be changed: posted, completed, polled.
+    // The buffer is changed at one of three stages: after the post, after the completion, or after
+    // the poll.
     for (stage, expected) in
         [&[Rule::BufferChanged][..], &[Rule::BufferChanged], &[]].into_iter().enumerate()
     {
         let fabric = manual(0);
         let (client, server) = connected(&fabric);
-        let reach = |now| (now == stage).then(|| client.fill(98, b"x"));
+        let reach = |now| {
+            if now == stage {
+                client.fill(98, b"x");
+            }
+        };
         client.try_post(1, (IBV_WR_RDMA_WRITE, 0), &[client.local(0, 99)], server.remote(0));
         client.probe(2, IBV_SEND_SIGNALED);
         reach(0);
@@ -111,7 +119,7 @@ fn a_buffer_is_busy_until_a_completion_that_covers_it_is_polled() {
 }
 
 /// What the server's memory holds after each step of one write.
-fn landing(seed: u64) -> Vec<Vec<u8>> {
+fn memory_after_each_step(seed: u64) -> Vec<Vec<u8>> {
     let fabric = manual(seed);
     let (client, server) = connected(&fabric);
     client.fill(0, &pattern(500));
@@ -127,10 +135,10 @@ fn landing(seed: u64) -> Vec<Vec<u8>> {
 
 #[test]
 fn the_last_byte_can_land_first_and_the_seed_decides() {
-    let runs: Vec<_> = (0..40).map(landing).collect();
+    let runs: Vec<_> = (0..40).map(memory_after_each_step).collect();
     assert!(runs.iter().all(|views| views.last() == Some(&pattern(500))));
     assert!(runs.iter().flatten().any(|view| view[499] != 0 && view[0] == 0));
-    assert!(runs == (0..40).map(landing).collect::<Vec<_>>());
+    assert!(runs == (0..40).map(memory_after_each_step).collect::<Vec<_>>());
 }
 
 #[test]
@@ -154,15 +162,16 @@ fn a_write_can_overtake_a_read_unless_it_is_fenced() {
 fn locked_memory_is_charged_in_pages_for_regions_and_queues() {
     let fabric = manual(0);
     let (client, _server) = connected(&fabric);
-    let (card, page) = (fabric.card(1), c!(libc::sysconf(libc::_SC_PAGESIZE)) as usize);
-    let register = || made(verb!(ibv_reg_mr(client.pd, client.local(0, 0).addr as _, 1, 0)));
+    let card = fabric.card(1);
+    let page = c!(libc::sysconf(libc::_SC_PAGESIZE)) as usize;
+    let register = || non_null(verb!(ibv_reg_mr(client.pd, client.local(0, 0).addr as _, 1, 0)));
     let before = card.pinned_bytes();
     card.limit_locked_memory(before + page);
     let mr = register().unwrap();
     assert_eq!(card.pinned_bytes(), before + page);
     assert_eq!(register(), Err(libc::ENOMEM));
     let cq = verb!(ibv_create_cq(client.id.context(), 1, null_mut(), null_mut(), 0));
-    assert_eq!(made(cq), Err(libc::ENOMEM));
+    assert_eq!(non_null(cq), Err(libc::ENOMEM));
     verb!(ibv_dereg_mr(mr));
     card.limit_locked_memory(0);
     assert_eq!(register(), Err(libc::EPERM));
@@ -172,7 +181,8 @@ fn locked_memory_is_charged_in_pages_for_regions_and_queues() {
 fn a_stale_pointer_is_a_violation_and_not_a_crash() {
     let fabric = manual(0);
     let (client, _server) = connected(&fabric);
-    let (mr, cq) = (client.mr, client.cq);
+    let mr = client.mr;
+    let cq = client.cq;
     drop(client);
     assert_eq!(verb!(ibv_dereg_mr(mr)), libc::EINVAL);
     assert!(c!(ibv_poll_cq(cq, 1, &mut ibv_wc::default())) < 0);

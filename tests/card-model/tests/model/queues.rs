@@ -22,7 +22,9 @@ fn send_slots_are_freed_only_by_a_polled_completion() {
 fn receive_slots_are_freed_only_by_a_polled_completion() {
     let fabric = manual(0);
     let (client, server) = connected(&fabric);
-    (0..8).for_each(|id| server.receive(id, &[]));
+    for id in 0..8 {
+        server.receive(id, &[]);
+    }
     client.post(1, IBV_WR_SEND, &[], NOWHERE);
     fabric.settle();
     assert_eq!(server.try_receive(8, &[]), libc::ENOMEM);
@@ -38,7 +40,9 @@ fn a_chain_is_one_call_and_is_posted_up_to_the_request_that_fails() {
     let mut chain = [ibv_send_wr::default(); 10];
     chain[7].send_flags = IBV_SEND_SIGNALED;
     let first = chain.as_mut_ptr();
-    (0..9).for_each(|i| c!((*first.add(i)).next = first.add(i + 1)));
+    for i in 0..9 {
+        c!((*first.add(i)).next = first.add(i + 1));
+    }
     let mut bad = null_mut();
     assert_eq!(c!(ibv_post_send(client.qp, first, &mut bad)), libc::ENOMEM);
     assert_eq!(bad, first.wrapping_add(8));
@@ -84,7 +88,9 @@ fn more_reads_than_granted_are_fatal_but_more_than_the_own_depth_only_wait() {
     let greedy = Settings { initiator_depth: 4, ..USUAL };
     let (client, server) = pair(fabric.card(0).ipv4(), USUAL, greedy);
     let read_three = |from: &End, by: &End| {
-        (0..3).for_each(|id| by.post(id, IBV_WR_RDMA_READ, &[by.local(0, 8)], from.remote(8)));
+        for id in 0..3 {
+            by.post(id, IBV_WR_RDMA_READ, &[by.local(0, 8)], from.remote(8));
+        }
         fabric.settle();
         [0; 3].map(|_| by.completion().status)
     };
@@ -101,7 +107,8 @@ fn more_reads_than_granted_are_fatal_but_more_than_the_own_depth_only_wait() {
 fn requests_must_fit_what_the_qp_was_created_for() {
     let fabric = manual(0);
     let (client, server) = connected(&fabric);
-    let (byte, to) = (client.local(0, 1), server.remote(0));
+    let byte = client.local(0, 1);
+    let to = server.remote(0);
     let inline = (IBV_WR_RDMA_WRITE, IBV_SEND_INLINE);
     assert_eq!(client.try_post(1, inline, &[client.local(0, 64)], to), 0);
     assert_eq!(client.try_post(1, inline, &[client.local(0, 65)], to), libc::EINVAL);
@@ -117,9 +124,12 @@ fn requests_must_fit_what_the_qp_was_created_for() {
 #[test]
 fn the_limits_of_a_profile_are_enforced() {
     let mut small = Profile::e810();
-    (small.max_qp_wr, small.max_cqe, small.max_qp, small.max_reads) = (8, 16, 1, 2);
+    small.max_qp_wr = 8;
+    small.max_cqe = 16;
+    small.max_qp = 1;
+    small.max_reads = 2;
     let fabric = Fabric::new(small, 0);
-    let attempt = |settings| approach(fabric.card(0).ipv4(), settings);
+    let attempt = |settings| listener_and_client(fabric.card(0).ipv4(), settings);
     for beyond in [
         Settings { inline: 102, ..USUAL },
         Settings { queue: 9, ..USUAL },
@@ -156,10 +166,11 @@ fn two_threads_that_sleep_between_messages_lose_none() {
 
     const ROUNDS: u32 = 2000;
     let next = |end: &End| loop {
-        if let Some(wc) = end.poll().or_else(|| {
-            end.arm(false);
-            end.poll()
-        }) {
+        if let Some(wc) = end.poll() {
+            return wc;
+        }
+        end.arm(false);
+        if let Some(wc) = end.poll() {
             return wc;
         }
         end.sleep();
@@ -171,17 +182,18 @@ fn two_threads_that_sleep_between_messages_lose_none() {
             let how = (IBV_WR_SEND, IBV_SEND_INLINE | IBV_SEND_SIGNALED);
             assert_eq!(end.try_post(0, how, &[end.local(0, 4)], NOWHERE), 0);
         };
-        let (mut unfinished, mut heard) = (0, 0);
+        let mut unfinished = 0;
+        let mut received = 0;
         for n in 0..ROUNDS {
-            while unfinished == 8 || heard < n + first {
+            while unfinished == 8 || received < n + first {
                 let wc = next(&end);
                 assert_eq!(wc.status, IBV_WC_SUCCESS);
                 if wc.wr_id == 0 {
                     unfinished -= 1;
                 } else {
-                    assert_eq!(end.bytes(8, 4), heard.to_le_bytes());
+                    assert_eq!(end.bytes(8, 4), received.to_le_bytes());
                     end.receive(1, &[end.local(8, 4)]);
-                    heard += 1;
+                    received += 1;
                 }
             }
             send(n);
@@ -191,7 +203,9 @@ fn two_threads_that_sleep_between_messages_lose_none() {
     };
     let fabric = Fabric::new(Profile::connectx_roce(), 1);
     let (client, server) = connected(&fabric);
-    [&client, &server].iter().for_each(|end| end.receive(1, &[end.local(8, 4)]));
+    for end in [&client, &server] {
+        end.receive(1, &[end.local(8, 4)]);
+    }
     let server = Movable(server);
     let other = std::thread::spawn(move || play(server, 1));
     drop((play(Movable(client), 0), other.join().unwrap()));

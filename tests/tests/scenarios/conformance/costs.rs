@@ -5,26 +5,28 @@ use std::time::{Duration, Instant};
 
 use ringway::{Connection, ErrorKind};
 use ringway_card_model::Timing;
-
-use super::support::*;
 use ringway_tests::*;
 
-/// Six messages, by each of the fast ways.
-fn exercise(a: &mut Connection, b: &mut Connection) {
+use super::support::*;
+
+/// Exchanges six messages, which use each of the fast paths.
+fn exchange_by_fast_paths(a: &mut Connection, b: &mut Connection) {
     a.send(&[1; 64]).unwrap();
-    assert_eq!(got(b.recv())[..], [1; 64]);
+    assert_eq!(unwrap_message(b.recv())[..], [1; 64]);
     let mut slot = b.reserve(1000).unwrap();
     fill(&mut slot, 2);
     slot.send().unwrap();
     expect(a, 2, 1000);
     let mut batch = a.batch();
-    (0..3).for_each(|_| batch.send(&[3; 64]).unwrap());
+    for _ in 0..3 {
+        batch.send(&[3; 64]).unwrap();
+    }
     drop(batch);
     let mut left = 3;
     while left > 0 {
-        left -= got(b.drain(|bytes| assert_eq!(bytes, [3; 64])));
+        left -= unwrap_message(b.drain(|bytes| assert_eq!(bytes, [3; 64])));
     }
-    b.send_buf(filled(b.pool(), 4, 5000)).unwrap();
+    b.send_buf(filled_buf(b.pool(), 4, 5000)).unwrap();
     expect(a, 4, 5000);
 }
 
@@ -34,13 +36,20 @@ fn a_steady_stream_allocates_grows_and_registers_nothing(t: &Target) {
         if t.is_model() {
             t.fabric().set_timing(Timing::Immediate);
         }
-        let ((mut a, mut b), rounds) = (t.pair(), t.scale(5000));
-        (0..rounds).for_each(|_| exercise(&mut a, &mut b));
+        let (mut a, mut b) = t.pair();
+        let rounds = t.scale(5000);
+        for _ in 0..rounds {
+            exchange_by_fast_paths(&mut a, &mut b);
+        }
         let pools = |a: &Connection, b: &Connection| {
             [a, b].map(|end| end.pool().stats()).map(|pool| (pool.growths, pool.registrations))
         };
-        let (before, here, anywhere) = (pools(&a, &b), thread_allocations(), allocations());
-        (0..rounds).for_each(|_| exercise(&mut a, &mut b));
+        let before = pools(&a, &b);
+        let here = thread_allocations();
+        let anywhere = allocations();
+        for _ in 0..rounds {
+            exchange_by_fast_paths(&mut a, &mut b);
+        }
         assert_eq!(thread_allocations() - here, 0);
         // The background thread allocates a little every few seconds.
         assert!(allocations() - anywhere < rounds as u64, "{}", allocations() - anywhere);
@@ -53,12 +62,16 @@ fn a_steady_stream_allocates_grows_and_registers_nothing(t: &Target) {
 fn busy_shared_memory_makes_no_system_call(t: &Target) {
     t.alone(|t| {
         let (mut a, mut b) = t.pair();
-        (0..1000).for_each(|_| exercise(&mut a, &mut b));
+        for _ in 0..1000 {
+            exchange_by_fast_paths(&mut a, &mut b);
+        }
         if !forbid_system_calls() {
             return not_run("the kernel has no seccomp filters");
         }
-        (0..100_000).for_each(|_| exercise(&mut a, &mut b));
-        // SAFETY: it ends the process, and is the one call that the filter allows.
+        for _ in 0..100_000 {
+            exchange_by_fast_paths(&mut a, &mut b);
+        }
+        // SAFETY: `_exit` ends the process, and is the one call that the filter allows.
         unsafe { libc::_exit(0) }
     });
 }
@@ -81,16 +94,20 @@ fn forbid_system_calls() -> bool {
 
 #[scenario(on(tcp, rdma), because = "shared memory has no doorbell")]
 fn a_batch_of_32_is_one_doorbell(t: &Target) {
-    // No probe is posted in between.
+    // With this liveness time, no probe adds a post.
     let (mut a, mut b) = t.pair_with(&t.config().liveness(Duration::from_secs(3600)));
     let posts = |a: &Connection| match t.is_model() {
         true => t.fabric().card(1).counters().post_send_calls,
         false => a.stats().doorbells,
     };
-    // Several times round the ring, except on TCP, where a batch that meets the wrap is two writes.
-    for round in 0..if t.is_tcp() { 50 } else { 120 } {
-        let (before, mut batch) = (posts(&a), a.batch());
-        (0..32).for_each(|n| batch.send(&pattern(n, 64)).unwrap());
+    // Several laps of the ring, except on TCP, where a batch that crosses the wrap is two writes.
+    let rounds = if t.is_tcp() { 50 } else { 120 };
+    for round in 0..rounds {
+        let before = posts(&a);
+        let mut batch = a.batch();
+        for n in 0..32 {
+            batch.send(&pattern(n, 64)).unwrap();
+        }
         drop(batch);
         assert_eq!(posts(&a) - before, 1, "in round {round}");
         expect_all(&mut b, 0..32, |_| 64);
@@ -100,7 +117,8 @@ fn a_batch_of_32_is_one_doorbell(t: &Target) {
 #[scenario(on(rdma), because = "it counts work requests")]
 fn a_single_send_costs_little_more_than_one_post(t: &Target) {
     for ping_pong in [false, true] {
-        let ((mut a, mut b), count) = (t.pair(), 1000);
+        let (mut a, mut b) = t.pair();
+        let count = 1000;
         if ping_pong {
             for n in 0..count as u64 / 2 {
                 a.send(&pattern(n, 64)).unwrap();
@@ -111,7 +129,8 @@ fn a_single_send_costs_little_more_than_one_post(t: &Target) {
         } else {
             stream(&mut a, &mut b, count, |_| 64);
         }
-        let (a, b) = (a.stats(), b.stats());
+        let a = a.stats();
+        let b = b.stats();
         let posts = (a.doorbells + b.doorbells) as f64 / count as f64;
         let completions = (a.send_completions + b.send_completions) as f64 / count as f64;
         report(t, format_args!("ping-pong {ping_pong}: {posts} posts, {completions} completions"));
@@ -126,24 +145,32 @@ fn a_single_send_costs_little_more_than_one_post(t: &Target) {
 )]
 fn idle_and_blocked_connections_use_under_a_hundredth_of_a_core(t: &Target) {
     t.alone(|t| {
-        let (listener, mut idle) = (t.listen(), t.pair());
+        let listener = t.listen();
+        let mut idle = t.pair();
         assert_works(&mut idle.0, &mut idle.1);
-        let ((mut reader, silent), (mut writer, deaf)) = (t.pair(), t.pair());
-        fill_up(&mut writer, 2000);
+        let (mut reader, silent) = t.pair();
+        let (mut writer, not_reading) = t.pair();
+        send_until_full(&mut writer, 2000);
         let share = scope(|scope| {
             scope.spawn(|| assert_ends(reader.recv()));
             scope.spawn(|| while writer.send(&[0; 2000]).is_ok() {});
             scope.spawn(|| listener.accept().unwrap());
             sleep(Duration::from_millis(500));
             // Long enough for a round of liveness probes.
-            let (before, start) = (cpu_time(), Instant::now());
+            let before = cpu_time();
+            let start = Instant::now();
             sleep(Duration::from_millis(2500));
             let share = (cpu_time() - before).div_duration_f64(start.elapsed());
-            drop((silent, deaf, Connection::connect_with(listener.local_addr(), &t.config())));
+            drop((
+                silent,
+                not_reading,
+                Connection::connect_with(listener.local_addr(), &t.config()),
+            ));
             share
         });
         report(t, format_args!("six ends and a listener use {:.3}% of a core", share * 100.0));
-        // An emulated probe is slow, so there the bound is for each connection.
+        // A liveness probe is slow under emulation, so on a device each of the three connections
+        // gets 1%.
         assert!(share < if t.is_device() { 0.03 } else { 0.01 }, "{share} of a core");
         assert!(reader.stats().sleeps > 0 && writer.stats().sleeps > 0);
     });
@@ -156,7 +183,7 @@ fn memory_stays_flat_over_mixed_sizes(t: &Target) {
         let tenth = t.scale(if is_full_run() { 1_000_000 } else { 10_000 });
         let mut resident = [0; 10];
         for (round, bytes) in (0..).zip(&mut resident) {
-            stream(&mut a, &mut b, tenth, |n| mixed(n + round * tenth as u64));
+            stream(&mut a, &mut b, tenth, |n| mixed_len(n + round * tenth as u64));
             *bytes = status_bytes("VmRSS");
         }
         report(
@@ -167,7 +194,7 @@ fn memory_stays_flat_over_mixed_sizes(t: &Target) {
                 resident.map(|bytes| bytes / KIB)
             ),
         );
-        // A rare run of one size may still add a chunk.
+        // A rare run of messages of one size may still add a chunk to a pool.
         assert!(resident[9] < resident[2] + 4 * MIB, "{resident:?}");
     });
 }
@@ -181,22 +208,26 @@ fn locked(t: &Target) -> usize {
 }
 
 /// Runs `scenario` alone, with 8 MiB to lock: in all on a device, and for each card on the model.
-pub(super) fn with_default_limit(t: &Target, scenario: fn(&Target)) {
+pub(super) fn with_default_memlock(t: &Target, scenario: fn(&Target)) {
     t.peer().memlock(8 * MIB as u64).alone(scenario);
 }
 
 pub(super) fn limit_cards(t: &Target) {
     if t.is_model() {
-        (0..2).for_each(|card| t.fabric().card(card).limit_locked_memory(8 * MIB));
+        for card in 0..2 {
+            t.fabric().card(card).limit_locked_memory(8 * MIB);
+        }
     }
 }
 
 #[scenario(on(rdma), because = "only RDMA locks memory")]
 fn ten_default_connections_fit_in_the_default_locked_memory(t: &Target) {
-    with_default_limit(t, |t| {
+    with_default_memlock(t, |t| {
         limit_cards(t);
         let mut pairs: Vec<_> = (0..10).map(|_| t.pair()).collect();
-        pairs.iter_mut().for_each(|(a, b)| stream(a, b, 20, |_| 1000));
+        for (a, b) in &mut pairs {
+            stream(a, b, 20, |_| 1000);
+        }
         let each = locked(t) / 20;
         report(t, format_args!("{} KiB locked for each end", each / KIB));
         assert!((pairs[0].0.stats().ring_bytes as usize..=384 * KIB).contains(&each), "{each}");
@@ -209,22 +240,23 @@ fn ten_default_connections_fit_in_the_default_locked_memory(t: &Target) {
 
 #[scenario(on(rdma), because = "only RDMA locks memory")]
 fn the_locked_memory_limit_refuses_a_send_and_hands_the_buffer_back(t: &Target) {
-    with_default_limit(t, |t| {
+    with_default_memlock(t, |t| {
         limit_cards(t);
         let (mut a, mut b) = t.pair();
         assert_works(&mut a, &mut b);
         let words = ["8388608", "ulimit -l"];
         assert_fails(a.send(&vec![0; 9 * MIB]), ErrorKind::LockedMemory, &words);
-        // The second is under the limit, but does not fit beside the rings.
+        // The second length is under the limit, but does not fit beside the rings.
         for len in [9 * MIB, 8 * MIB - KIB] {
             let start = Instant::now();
-            let refused = a.send_buf(filled(a.pool(), 1, len)).unwrap_err();
+            let refused = a.send_buf(filled_buf(a.pool(), 1, len)).unwrap_err();
             assert_fails(Err::<(), _>(refused.error().clone()), ErrorKind::LockedMemory, &words);
             assert!(start.elapsed() < Duration::from_secs(9), "it waited out the linger time");
             assert_pattern(&refused.into_inner(), 1, len);
             assert_works(&mut a, &mut b);
         }
-        // Together these are over the limit, so idle chunks must be given back.
+        // Together the two messages are over the limit, so the idle chunk of the first must be
+        // unregistered.
         stream(&mut a, &mut b, 2, |n| [2 * MIB, 6 * MIB][n as usize] + 1);
     });
 }
@@ -234,20 +266,20 @@ fn the_locked_memory_limit_never_bounds_what_is_received(t: &Target) {
     let (mut a, mut b) = t.pair();
     let card = t.fabric().card(0);
     card.limit_locked_memory(card.pinned_bytes());
-    stream(&mut a, &mut b, 6, |n| BIG << n);
+    stream(&mut a, &mut b, 6, |n| LARGE << n);
     assert_eq!(b.stats().copies, 6);
 }
 
 #[scenario(on(rdma), because = "only RDMA has receiver-not-ready")]
-fn a_flood_never_finds_a_slow_reader_unready(t: &Target) {
-    let (mut conn, peer) = t.peer().connect(|_, mut conn| send_all(&mut conn, 0..1500, mixed));
-    // The model takes it for a broken rule; a device counts it.
+fn a_flood_never_causes_receiver_not_ready_at_a_slow_reader(t: &Target) {
+    let (mut conn, peer) = t.peer().connect(|_, mut conn| send_all(&mut conn, 0..1500, mixed_len));
+    // The model reports receiver-not-ready as a broken rule. A device only counts it.
     let device = conn.info().rdma.as_ref().unwrap().device.clone();
     let count = || (!t.is_model()).then(|| not_ready_events(&device));
     let before = count();
     for burst in 0..10 {
-        sleep(2 * MOMENT);
-        expect_all(&mut conn, burst * 150..(burst + 1) * 150, mixed);
+        sleep(2 * SHORT_WAIT);
+        expect_all(&mut conn, burst * 150..(burst + 1) * 150, mixed_len);
     }
     peer.join();
     report(t, format_args!("receiver-not-ready counters: {:?}", count()));

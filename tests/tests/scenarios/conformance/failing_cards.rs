@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use ringway::{Config, Connection, ErrorKind, Result};
-
-use super::support::*;
 use ringway_tests::*;
 
-/// A whole life of a connection. What arrives must be right, and a failure must show as one.
-fn converse(t: &Target, config: &Config) -> Result<()> {
+use super::support::*;
+
+/// Connects, exchanges messages and closes. Whatever arrives must be right, and a failure must be
+/// returned as an error.
+fn connect_exchange_close(t: &Target, config: &Config) -> Result<()> {
     let (mut a, mut b) = Connection::pair_with(&t.address, config)?;
-    for len in [10, BIG] {
+    for len in [10, LARGE] {
         a.send(&pattern(1, len))?;
         assert_pattern(&b.recv()?.expect("no orderly end"), 1, len);
     }
@@ -25,18 +26,20 @@ fn failing_each_verb_at_each_call_leaks_nothing(t: &Target) {
         let fabric = t.fabric();
         // Some failures leave the other end without an answer.
         let config = t.config().connect_timeout(Duration::from_secs(1));
-        converse(t, &t.config()).unwrap();
+        connect_exchange_close(t, &t.config()).unwrap();
         fabric.assert_no_leaks(HANG_TIMEOUT);
-        let (descriptors, mut failures) = (open_descriptors(), 0);
-        // An object whose destructor fails stays, whatever the caller does.
+        let descriptors = open_descriptors();
+        let mut failures = 0;
+        // These verbs are not failed: an object whose destroy verb fails leaks, whatever the caller
+        // does.
         let frees = |verb: &str| {
             ["destroy", "dealloc", "dereg", "close", "ack"].iter().any(|part| verb.contains(part))
         };
         for (verb, calls) in fabric.calls().into_iter().filter(|(verb, _)| !frees(verb)) {
-            // Only polling is called more often than this.
+            // Only the polling verbs are called more than 16 times.
             for nth in 1..=calls.min(16) {
                 fabric.fail(verb, nth, libc::ENOMEM);
-                let outcome = converse(t, &config);
+                let outcome = connect_exchange_close(t, &config);
                 fabric.cancel_failures();
                 failures += usize::from(outcome.is_err());
                 let case = format!("call {nth} of {verb} has failed, giving {outcome:?}");
@@ -47,7 +50,7 @@ fn failing_each_verb_at_each_call_leaks_nothing(t: &Target) {
             }
         }
         assert!(failures > 20, "only {failures} failures showed");
-        converse(t, &t.config()).unwrap();
+        connect_exchange_close(t, &t.config()).unwrap();
         eventually("every descriptor is closed", || open_descriptors() <= descriptors);
     });
 }
@@ -61,30 +64,33 @@ fn stream_until_removal(mut conn: Connection) {
         );
     };
     let (mut tx, mut rx) = conn.split();
-    let send = || lost((0..).find_map(|n| tx.send(&pattern(n, mixed(n))).err()).unwrap());
-    let receive = |n| rx.recv().map(|message| assert_pattern(&message.unwrap(), n, mixed(n))).err();
-    together(send, || lost((0..).find_map(receive).unwrap()));
+    let send = || lost((0..).find_map(|n| tx.send(&pattern(n, mixed_len(n))).err()).unwrap());
+    let receive =
+        |n| rx.recv().map(|message| assert_pattern(&message.unwrap(), n, mixed_len(n))).err();
+    run_both(send, || lost((0..).find_map(receive).unwrap()));
 }
 
 #[scenario(on(model), because = "only the model can break a card")]
 fn a_card_removed_at_any_point_wakes_everyone_and_works_again(t: &Target) {
-    let (fabric, mut rng) = (t.fabric(), fastrand::Rng::with_seed(seed()));
+    let fabric = t.fabric();
+    let mut rng = fastrand::Rng::with_seed(seed());
     let config = t.config().source(fabric.card(1).ipv4()).connect_timeout(Duration::from_secs(1));
-    for round in 0..if is_full_run() { 1000 } else { 24 } {
+    let rounds = if is_full_run() { 1000 } else { 24 };
+    for round in 0..rounds {
         let card = fabric.card(round % 2);
         let remove = || {
-            // From inside the handshake to well into the stream.
+            // The delays range from inside the handshake to well into the stream.
             std::thread::sleep(Duration::from_micros(rng.u64(..8000) >> rng.u32(..6)));
             card.remove();
         };
-        together(remove, || {
+        run_both(remove, || {
             if let Ok((a, b)) = Connection::pair_with(&t.address, &config) {
-                together(|| stream_until_removal(a), || stream_until_removal(b));
+                run_both(|| stream_until_removal(a), || stream_until_removal(b));
             }
         });
         fabric.assert_no_leaks(HANG_TIMEOUT);
         assert_eq!(fabric.take_violations(), [], "in round {round}");
         card.add_again();
     }
-    converse(t, &t.config()).unwrap();
+    connect_exchange_close(t, &t.config()).unwrap();
 }

@@ -69,7 +69,8 @@ fn each_end_learns_the_others_value_of_the_features_that_both_offer(t: &Target) 
 fn the_longest_features_arrive_beside_the_longest_user_data(t: &Target) {
     let name = "n".repeat(48);
     let value = |seed| pattern(seed, 1024 - 6 - name.len());
-    let (data, reply) = ([1; ringway::MAX_REQUEST_DATA], [2; ringway::MAX_REPLY_DATA]);
+    let data = [1; ringway::MAX_REQUEST_DATA];
+    let reply = [2; ringway::MAX_REPLY_DATA];
     let listener = t.listen_with(&t.config().offer_feature(&name, value(1)));
     let config = t.config().offer_feature(&name, value(2)).user_data(data);
     let (client, mut server) = connect(t, &listener, &config, || {
@@ -146,7 +147,7 @@ fn features_are_agreed_in_one_thread_that_never_blocks(t: &Target) {
 #[scenario]
 fn a_request_with_settings_of_its_own_keeps_the_listeners_features(t: &Target) {
     let listener = t.listen_with(&version(t, "listener"));
-    // A client in write-ring mode has to ask again.
+    // A client in write-ring mode has to connect a second time, in send/receive mode.
     let own = version(t, "request").rdma_mode(RdmaMode::SendReceive);
     let (client, server) = connect(t, &listener, &version(t, "client").user_data("hi"), || {
         loop {
@@ -163,13 +164,14 @@ fn a_request_with_settings_of_its_own_keeps_the_listeners_features(t: &Target) {
 
 #[scenario]
 fn features_are_agreed_in_a_reactor_and_under_tokio(t: &Target) {
-    let (tell, heard) = mpsc::channel();
+    let (versions_tx, versions) = mpsc::channel();
     let reactor = Reactor::start(move |conn, (): &mut (), event| {
         if let Event::Established = event {
-            tell.send(version_in(conn.info().unwrap())).unwrap();
+            versions_tx.send(version_in(conn.info().unwrap())).unwrap();
         }
     });
-    let (reactor, in_reactor) = (reactor.unwrap(), version(t, "reactor"));
+    let reactor = reactor.unwrap();
+    let in_reactor = version(t, "reactor");
     let in_tokio = version(t, "tokio");
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(async {
@@ -177,7 +179,7 @@ fn features_are_agreed_in_a_reactor_and_under_tokio(t: &Target) {
         let address = address.unwrap();
         let client = ringway::tokio::Connection::connect_with(&address, &in_tokio).await.unwrap();
         assert_eq!(version_in(client.info()).unwrap(), "reactor");
-        assert_eq!(heard.recv_timeout(HANG_TIMEOUT).unwrap().unwrap(), "tokio");
+        assert_eq!(versions.recv_timeout(HANG_TIMEOUT).unwrap().unwrap(), "tokio");
 
         let strict = t.config().require_feature("streams", "");
         let connected = ringway::tokio::Connection::connect_with(&address, &strict).await;
@@ -187,7 +189,7 @@ fn features_are_agreed_in_a_reactor_and_under_tokio(t: &Target) {
         reactor.connect_with(listener.local_addr(), &in_reactor, Placement::Spread, ()).unwrap();
         let server = listener.accept_timeout(HANG_TIMEOUT).await.unwrap();
         assert_eq!(version_in(server.info()).unwrap(), "reactor");
-        assert_eq!(heard.recv_timeout(HANG_TIMEOUT).unwrap().unwrap(), "tokio");
+        assert_eq!(versions.recv_timeout(HANG_TIMEOUT).unwrap().unwrap(), "tokio");
     });
 }
 

@@ -1,4 +1,5 @@
-//! A sender is never left without room, nor a receiver without news, by what the other end has done.
+//! Flow control never stalls by itself: a sender gets room once its peer has read, and a receiver
+//! learns of all that was sent.
 
 use std::time::Duration;
 
@@ -10,11 +11,12 @@ use ringway_tests::{Target, assert_pattern, pattern, scenario, seed};
 const LONG: Duration = Duration::from_secs(20);
 
 #[scenario]
-fn a_ring_that_has_been_read_has_room_although_the_reader_is_away(t: &Target) {
+fn a_ring_that_has_been_read_has_room_although_the_reader_makes_no_call(t: &Target) {
     let (mut a, mut b) = t.pair();
     let longest = a.info().max_ring_message_size;
     let mut rng = fastrand::Rng::with_seed(seed());
-    // The reader withholds most when the longest frames follow ones that end just short of a step.
+    // The reader holds back the most credit when the longest frames follow frames that end just
+    // short of the threshold for returning it.
     let awkward = [8, 24, 0, 0].map(|less| longest - less);
     let random = (0..t.scale(2000)).map(|_| (longest >> rng.u32(..4)) - rng.usize(..40));
     for (serial, len) in (0..).zip(awkward.into_iter().chain(random)) {
@@ -24,7 +26,7 @@ fn a_ring_that_has_been_read_has_room_although_the_reader_is_away(t: &Target) {
 }
 
 #[scenario]
-fn a_kept_message_leaves_a_small_pool_able_to_send(t: &Target) {
+fn an_owned_message_leaves_a_small_pool_able_to_send(t: &Target) {
     const LEN: usize = 192 << 10;
     let (mut a, mut b) = t.pair_with(&t.config().pool_limit(256 << 10));
     let exchange = |serial| {

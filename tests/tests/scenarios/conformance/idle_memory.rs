@@ -4,14 +4,15 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use ringway::{Config, Connection, ErrorKind, Pool};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use ringway_tests::limits::SoftLimit;
+use ringway_tests::*;
+use rustix::process::Resource;
 
 use super::support::*;
-use ringway_tests::*;
 
 const IDLE: Duration = Duration::from_millis(100);
 
-fn forgetful(t: &Target) -> Config {
+fn short_idle_timeout(t: &Target) -> Config {
     t.config().pool_idle_timeout(Some(IDLE))
 }
 
@@ -29,27 +30,10 @@ fn mapped() -> usize {
     maps.lines().filter(|line| line.contains("memfd:ringway")).map(len).sum()
 }
 
-/// Sets a soft limit until it is dropped.
-pub(super) struct SoftLimit(Resource, Rlimit);
-
-impl SoftLimit {
-    pub(super) fn new(resource: Resource, limit: usize) -> Self {
-        let before = getrlimit(resource);
-        setrlimit(resource, Rlimit { current: Some(limit as u64), ..before }).unwrap();
-        Self(resource, before)
-    }
-}
-
-impl Drop for SoftLimit {
-    fn drop(&mut self) {
-        setrlimit(self.0, self.1).unwrap();
-    }
-}
-
 #[scenario(fewer_cards)]
 fn idle_memory_goes_back_at_both_ends_with_no_call(t: &Target) {
     t.alone(|t| {
-        let (mut a, mut b) = t.pair_with(&forgetful(t));
+        let (mut a, mut b) = t.pair_with(&short_idle_timeout(t));
         let rings = mapped();
         for _ in 0..2 {
             stream(&mut a, &mut b, 4, |n| (n as usize + 1) * MIB);
@@ -62,23 +46,23 @@ fn idle_memory_goes_back_at_both_ends_with_no_call(t: &Target) {
 
 #[scenario(fewer_cards)]
 fn a_trickle_does_not_keep_the_memory_of_a_burst(t: &Target) {
-    let (mut a, mut b) = t.pair_with(&forgetful(t));
-    let burst: Vec<_> = (0..1000).map(|_| a.pool().alloc(BIG).unwrap()).collect();
+    let (mut a, mut b) = t.pair_with(&short_idle_timeout(t));
+    let burst: Vec<_> = (0..1000).map(|_| a.pool().alloc(LARGE).unwrap()).collect();
     assert!(reserved(&a) > 32 * MIB);
     drop(burst);
-    // One is always on its way, so the chunk that it lies in is never idle.
-    a.send(&pattern(0, BIG)).unwrap();
+    // One message is always in flight, so the chunk that holds it is never idle.
+    a.send(&pattern(0, LARGE)).unwrap();
     let mut number = 0;
     eventually("the pool has shrunk", || {
-        a.send(&pattern(number + 1, BIG)).unwrap();
-        expect(&mut b, number, BIG);
+        a.send(&pattern(number + 1, LARGE)).unwrap();
+        expect(&mut b, number, LARGE);
         number += 1;
         reserved(&a) <= 2 * MIB
     });
 }
 
 #[scenario(fewer_cards)]
-fn memory_is_kept_for_those_who_ask(t: &Target) {
+fn idle_memory_is_kept_when_there_is_no_idle_timeout(t: &Target) {
     let shared = Pool::new();
     shared.set_idle_timeout(Some(IDLE));
     let (mut a, mut b) = t.pair_of(&t.config().pool_idle_timeout(None), &t.config().pool(&shared));
@@ -116,15 +100,17 @@ fn trimming_at_both_ends_unmaps_at_once(t: &Target) {
     t.alone(|t| {
         let (mut a, mut b) = t.pair();
         let rings = mapped();
-        // Once a second the pool thread unmaps too, and may be in the middle of that.
-        let rounds_unmapped = (0..4).filter(|&number| {
+        // Once a second the pool's thread unmaps too. A trim may find it half-way, so one round may
+        // fail.
+        let mut rounds_unmapped = 0;
+        for number in 0..4 {
             a.send(&pattern(number, MIB)).unwrap();
             expect(&mut b, number, MIB);
             a.pool().trim();
             b.pool().trim();
-            mapped() == rings
-        });
-        assert!(rounds_unmapped.count() >= 3);
+            rounds_unmapped += usize::from(mapped() == rings);
+        }
+        assert!(rounds_unmapped >= 3);
     });
 }
 
@@ -132,7 +118,7 @@ fn trimming_at_both_ends_unmaps_at_once(t: &Target) {
 fn rising_sizes_leave_no_chunks_behind(t: &Target) {
     let (mut a, mut b) = t.pair();
     for (n, len) in (0..).zip([2, 3, 4, 6].map(|len| len * MIB)) {
-        together(|| a.send(&pattern(n, len)).unwrap(), || expect(&mut b, n, len));
+        run_both(|| a.send(&pattern(n, len)).unwrap(), || expect(&mut b, n, len));
         eventually("the buffer is back", || a.pool().stats().used_bytes == 0);
         assert!(reserved(&a) <= len && reserved(&b) <= len, "{} for {len}", reserved(&a));
     }
@@ -151,7 +137,8 @@ fn a_small_buffer_does_not_keep_a_large_one_from_a_small_pool(_: &Target) {
 fn a_task_gets_memory_from_a_chunk_that_was_about_to_be_freed(_: &Target) {
     let pool = Pool::with_limit(64 * MIB);
     drop(pool.alloc(64 * MIB).unwrap());
-    let (half, _small) = (pool.alloc(32 * MIB).unwrap(), pool.alloc(MIB).unwrap());
+    let half = pool.alloc(32 * MIB).unwrap();
+    let _small = pool.alloc(MIB).unwrap();
     drop(half);
     pool.set_idle_timeout(Some(IDLE));
     sleep(4 * IDLE);
@@ -159,12 +146,13 @@ fn a_task_gets_memory_from_a_chunk_that_was_about_to_be_freed(_: &Target) {
     assert_eq!(runtime.block_on(ringway::tokio::alloc(&pool, 4 * MIB)).unwrap().len(), 4 * MIB);
 }
 
-#[scenario(on(sockets), because = "RDMA meets the locked-memory limit first")]
+#[scenario(on(sockets), because = "all back ends share this code")]
 fn idle_memory_goes_back_at_once_when_the_system_refuses_more(t: &Target) {
     t.alone(|t| {
         let (mut a, mut b) = t.pair();
         assert_works(&mut a, &mut b);
-        let (idle, message) = (Pool::new(), pattern(1, 24 * MIB));
+        let idle = Pool::new();
+        let message = pattern(1, 24 * MIB);
         drop(idle.alloc(128 * MIB).unwrap());
         let _limit = SoftLimit::new(Resource::As, status_bytes("VmSize") + 8 * MIB);
         a.send(&message).unwrap();
@@ -209,11 +197,12 @@ fn the_limit_on_file_size_fails_a_send_and_is_named(t: &Target) {
 
 #[scenario(on(rdma), fewer_cards, because = "only RDMA locks memory")]
 fn a_buffer_is_sent_from_a_chunk_that_is_too_large_to_lock(t: &Target) {
-    super::costs::with_default_limit(t, |t| {
+    super::costs::with_default_memlock(t, |t| {
         super::costs::limit_cards(t);
         let (mut a, mut b) = t.pair();
         let mut bufs: Vec<_> = (0..2048).map(|_| a.pool().alloc(32 * KIB).unwrap()).collect();
-        // Far enough apart that earlier ones must be unregistered for later ones.
+        // The buffers lie so far apart that earlier parts of the chunk must be unregistered to make
+        // room for later ones.
         for number in 0..16 {
             let mut buf = bufs.swap_remove(2000 - 100 * number as usize);
             fill(&mut buf, number);

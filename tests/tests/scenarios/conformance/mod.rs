@@ -16,4 +16,5 @@ mod setup;
 mod shared_pools;
 mod sockets;
 mod support;
+mod urgent;
 mod user_data;

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use ringway::fabric::{self, RoceVersion};
 use ringway::{Config, Connection, ErrorKind, RdmaInfo, RdmaMode};
 use ringway_card_model::Port;
+use ringway_tests::*;
 
 use super::support::*;
-use ringway_tests::*;
 
 fn path(conn: &Connection) -> &RdmaInfo {
     conn.info().rdma.as_ref().unwrap()
@@ -15,11 +15,12 @@ fn path(conn: &Connection) -> &RdmaInfo {
 
 #[scenario(on(write_ring), because = "it chooses the modes itself")]
 fn send_receive_mode_is_used_if_either_end_asks_for_it(t: &Target) {
-    let (writes, sends) = (Config::default(), Config::default().rdma_mode(RdmaMode::SendReceive));
+    let writes = Config::default();
+    let sends = Config::default().rdma_mode(RdmaMode::SendReceive);
     for (client, server) in [(&writes, &sends), (&sends, &writes)] {
         let (mut a, mut b) = t.pair_of(client, server);
         assert_eq!([path(&a).mode, path(&b).mode], [RdmaMode::SendReceive; 2]);
-        stream(&mut a, &mut b, t.scale(5000), mixed);
+        stream(&mut a, &mut b, t.scale(5000), mixed_len);
         assert_works(&mut a, &mut b);
     }
 }
@@ -60,7 +61,9 @@ fn the_source_address_or_the_device_can_be_fixed(t: &Target) {
     for (source, device) in &choices {
         let mut configs = vec![t.config().source(*source)];
         // An InfiniBand GID names no IP address, so there the routes choose the device.
-        configs.extend(path(&b).roce_version.map(|_| t.config().device(device)));
+        if path(&b).roce_version.is_some() {
+            configs.push(t.config().device(device));
+        }
         for config in configs {
             let (mut a, mut b) = t.pair_of(&config, &t.config());
             assert_eq!(path(&a).device, *device);
@@ -77,7 +80,8 @@ fn the_source_address_or_the_device_can_be_fixed(t: &Target) {
     }
 }
 
-/// Requiring `used` works, and requiring any other version fails at either end.
+/// Checks that requiring the version `used` works, and that requiring any other fails, whichever
+/// end requires it.
 fn assert_version(t: &Target, used: Option<RoceVersion>) {
     for version in [RoceVersion::V1, RoceVersion::V2] {
         let strict = t.config().require_roce_version(version);
@@ -91,8 +95,9 @@ fn assert_version(t: &Target, used: Option<RoceVersion>) {
         for (client, server) in [(&strict, &t.config()), (&t.config(), &strict)] {
             let listener = t.listen_with(server);
             let start = std::time::Instant::now();
-            let (mut accepted, address) = (None, listener.local_addr());
-            let connected = together(
+            let mut accepted = None;
+            let address = listener.local_addr();
+            let connected = run_both(
                 || accepted = Some(listener.request().unwrap().accept()),
                 || Connection::connect_with(address, client),
             );
@@ -118,12 +123,33 @@ fn a_required_roce_version_is_met_or_nothing_moves(t: &Target) {
 #[scenario(on(roce_write, e810_send), because = "it changes RoCE ports of the model")]
 fn ports_with_one_roce_version_work(t: &Target) {
     let changes: [(fn(&mut Port), _); 3] = [
-        (|port| (port.roce_v1, port.roce_v2) = (true, false), RoceVersion::V1),
-        (|port| (port.roce_v1, port.roce_v2, port.gid_holes) = (false, true, 2), RoceVersion::V2),
-        (|port| (port.roce_v1, port.prefers_v1) = (true, true), RoceVersion::V1),
+        (
+            |port| {
+                port.roce_v1 = true;
+                port.roce_v2 = false;
+            },
+            RoceVersion::V1,
+        ),
+        (
+            |port| {
+                port.roce_v1 = false;
+                port.roce_v2 = true;
+                port.gid_holes = 2;
+            },
+            RoceVersion::V2,
+        ),
+        (
+            |port| {
+                port.roce_v1 = true;
+                port.prefers_v1 = true;
+            },
+            RoceVersion::V1,
+        ),
     ];
     for (change, version) in changes {
-        (0..2).for_each(|card| t.fabric().card(card).change_port(1, change));
+        for card in 0..2 {
+            t.fabric().card(card).change_port(1, change);
+        }
         assert_version(t, Some(version));
     }
 }
@@ -133,7 +159,7 @@ fn rdma_connects_over_ipv6_and_by_host_name(t: &Target) {
     let address = if t.is_model() {
         format!("rdma://{}", SocketAddr::new(t.fabric().card(0).ipv6(), 0))
     } else if std::env::var_os("RINGWAY_TEST_GUEST").is_some() {
-        // The guest's own file, which ends with the guest.
+        // This is the guest's own /etc/hosts, which is discarded with the guest.
         let hosts = std::fs::File::options().append(true).open("/etc/hosts");
         std::io::Write::write_all(&mut hosts.unwrap(), b"192.0.2.1 first-card\n").unwrap();
         let listener = ringway::Listener::bind_with("rdma://first-card:0", &t.config()).unwrap();

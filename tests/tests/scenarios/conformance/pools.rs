@@ -1,22 +1,22 @@
-//! Big messages, and the buffers that carry them.
+//! Large messages, and the buffers that carry them.
 
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Instant;
 
 use ringway::{Connection, ErrorKind, MAX_HEADER, Pool};
+use ringway_tests::*;
 
 use super::support::*;
-use ringway_tests::*;
 
 #[scenario]
 fn a_pooled_message_is_never_copied(t: &Target) {
     let (mut a, mut b) = t.pair();
-    for (n, len) in (0..).zip([1, 64, BIG, 300 * KIB]) {
-        let mut buf = filled(a.pool(), n, len + 10);
+    for (n, len) in (0..).zip([1, 64, LARGE, 300 * KIB]) {
+        let mut buf = filled_buf(a.pool(), n, len + 10);
         buf.truncate(len);
         a.send_buf(buf).unwrap();
-        let message = got(b.recv());
+        let message = unwrap_message(b.recv());
         assert_pattern(&message, n, len);
         assert_eq!(message.as_ptr().addr() % 64, 0);
         let place = message.as_ptr();
@@ -32,26 +32,28 @@ fn a_pooled_message_is_never_copied(t: &Target) {
     assert_eq!(a.stats().buffers_in_flight, 0);
 
     let before = a.stats().copies;
-    send_all(&mut a, 0..2, |n| [100, BIG][n as usize]);
+    send_all(&mut a, 0..2, |n| [100, LARGE][n as usize]);
     assert_eq!(a.stats().copies - before, 2, "`send` copies once");
 }
 
 #[scenario]
 fn a_shared_buffer_goes_with_a_header_and_comes_back(t: &Target) {
     let (mut a, mut b) = t.pair();
-    let (len, whole) = (stuck_len(t), pattern(1, stuck_len(t)));
-    let shared = filled(a.pool(), 1, len).freeze();
-    let (place, header) = (shared.as_ptr(), pattern(2, MAX_HEADER + 1));
+    let len = stuck_len(t);
+    let whole = pattern(1, stuck_len(t));
+    let shared = filled_buf(a.pool(), 1, len).freeze();
+    let place = shared.as_ptr();
+    let header = pattern(2, MAX_HEADER + 1);
     assert_fails(a.send_shared(&header, &shared), ErrorKind::TooLarge, &[&MAX_HEADER.to_string()]);
     let first = a.send_shared(&header[..MAX_HEADER], &shared).unwrap();
     assert!(!a.is_complete(first));
     let refused = shared.try_reclaim().unwrap_err();
     assert_eq!(refused.kind(), ErrorKind::InUse);
-    let refused = refused.into_inner().reclaim_timeout(MOMENT).unwrap_err();
+    let refused = refused.into_inner().reclaim_timeout(SHORT_WAIT).unwrap_err();
     assert_eq!(refused.kind(), ErrorKind::TimedOut);
     let shared = refused.into_inner();
 
-    let message = got(b.recv_ref());
+    let message = unwrap_message(b.recv_ref());
     assert_eq!(
         (message.header(), message.header().as_ptr().addr() % 16),
         (&header[..MAX_HEADER], 0)
@@ -59,9 +61,9 @@ fn a_shared_buffer_goes_with_a_header_and_comes_back(t: &Target) {
     assert_pattern(&message, 1, len);
     drop(message);
     eventually("the ticket is complete", || a.is_complete(first));
-    for range in [64..5000, 3..BIG, len..len] {
+    for range in [64..5000, 3..LARGE, len..len] {
         assert!(a.send_shared(b"part", &shared.slice(range.clone())).unwrap() > first);
-        let part = got(b.recv());
+        let part = unwrap_message(b.recv());
         assert!(part[..] == whole[range] && part.header() == b"part");
         assert_eq!(part.as_ptr().addr() % 64, 0);
     }
@@ -70,7 +72,7 @@ fn a_shared_buffer_goes_with_a_header_and_comes_back(t: &Target) {
     assert_eq!(refused.kind(), ErrorKind::InUse);
     drop(refused);
     a.send_shared(&[], &view).unwrap();
-    let buf = together(|| expect(&mut b, 1, len), || view.reclaim().unwrap());
+    let buf = run_both(|| expect(&mut b, 1, len), || view.reclaim().unwrap());
     assert_eq!((buf.as_ptr(), buf.len()), (place, len));
 }
 
@@ -85,25 +87,29 @@ fn a_payload_lands_where_the_receiver_chooses(t: &Target) {
     for (n, len) in (0..).zip(lens) {
         match len {
             100 => a.send(&pattern(n, len)).unwrap(),
-            _ => _ = a.send_shared(b"tensor", &filled(a.pool(), n, len).freeze()).unwrap(),
+            _ => _ = a.send_shared(b"tensor", &filled_buf(a.pool(), n, len).freeze()).unwrap(),
         }
     }
     for (n, len) in (0..).zip(lens) {
-        let (preview, header) = (got(b.peek()), if len == 100 { &b""[..] } else { b"tensor" });
+        let preview = unwrap_message(b.peek());
+        let header = if len == 100 { &b""[..] } else { b"tensor" };
         assert_eq!((preview.header, preview.len), (header, len));
-        let (small, buf, second) = (own(&b, 1), own(&b, 2 * len), own(&b, len));
+        let small = own(&b, 1);
+        let buf = own(&b, 2 * len);
+        let second = own(&b, len);
         refused(&mut b, small, ErrorKind::TooLarge);
         refused(&mut b, Pool::new().alloc(len).unwrap(), ErrorKind::ForeignBuffer);
-        let (place, before) = (buf.as_ptr(), b.stats().copies);
+        let place = buf.as_ptr();
+        let before = b.stats().copies;
         b.land_in(buf).unwrap();
         refused(&mut b, second, ErrorKind::InvalidInput);
-        let message = got(b.recv());
+        let message = unwrap_message(b.recv());
         assert_eq!(message.header(), header);
         let buf = message.into_buf().unwrap();
         assert_pattern(&buf, n, len);
         assert_eq!(buf.as_ptr(), place);
         assert_copied(t, b.stats().copies - before, t.is_shm() || len == 100);
-        // After one big payload, TCP expects another, and does not read ahead.
+        // After one large payload, TCP expects another, and does not read ahead.
         assert!(n != 1 || t.is_shm() || b.stats().copies == before);
         b.send_buf(buf).unwrap();
         expect(&mut a, n, len);
@@ -112,23 +118,24 @@ fn a_payload_lands_where_the_receiver_chooses(t: &Target) {
 
 #[scenario]
 fn the_applications_own_memory_is_sent_and_landed_in(t: &Target) {
-    let ((mut a, mut b), owners) = (t.pair(), Arc::new(()));
+    let (mut a, mut b) = t.pair();
+    let owners = Arc::new(());
     let adopt = |pool: &Pool, mut memory: Vec<u8>| {
-        // Off any alignment, as the inside of an application's data may be.
+        // Misaligned, as a slice of an application's data may be.
         let place = NonNull::from(&mut memory[1..]);
         // SAFETY: the vector owns the memory, and is given away with it.
         unsafe { pool.register(place, (memory, owners.clone())) }
     };
-    let mut source = adopt(a.pool(), vec![0; 4 * BIG + 1]);
+    let mut source = adopt(a.pool(), vec![0; 4 * LARGE + 1]);
     fill(&mut source, 1);
     a.send_buf(source).unwrap();
     assert_eq!(a.stats().copies, u64::from(t.is_shm()));
-    got(b.peek());
-    let destination = adopt(b.pool(), vec![0; 4 * BIG + 1]);
+    unwrap_message(b.peek());
+    let destination = adopt(b.pool(), vec![0; 4 * LARGE + 1]);
     let place = destination.as_ptr();
     b.land_in(destination).unwrap();
-    let message = got(b.recv());
-    assert_pattern(&message, 1, 4 * BIG);
+    let message = unwrap_message(b.recv());
+    assert_pattern(&message, 1, 4 * LARGE);
     assert_eq!(message.as_ptr(), place);
     assert_copied(t, b.stats().copies, t.is_shm());
     drop(message);
@@ -141,9 +148,10 @@ fn the_applications_own_memory_is_sent_and_landed_in(t: &Target) {
 fn a_landing_can_be_abandoned_half_way(t: &Target) {
     for abort in [false, true] {
         let (mut a, mut b) = t.pair();
-        let (pool, len) = (b.pool().clone(), stuck_len(t));
+        let pool = b.pool().clone();
+        let len = stuck_len(t);
         a.send(&pattern(1, len)).unwrap();
-        got(b.peek());
+        unwrap_message(b.peek());
         b.land_in(pool.alloc(len).unwrap()).unwrap();
         drop(b.try_recv().unwrap());
         if abort {
@@ -152,7 +160,7 @@ fn a_landing_can_be_abandoned_half_way(t: &Target) {
             drop(b)
         }
         eventually("the buffer is back", || pool.stats().used_bytes == 0);
-        let reused = filled(&pool, 2, len);
+        let reused = filled_buf(&pool, 2, len);
         assert_eq!(a.recv().is_err(), abort);
         assert_pattern(&reused, 2, len);
     }
@@ -162,19 +170,20 @@ fn a_landing_can_be_abandoned_half_way(t: &Target) {
 fn a_foreign_buffer_is_handed_back(t: &Target) {
     let (mut a, mut b) = t.pair();
     assert_ne!(a.pool(), b.pool());
-    let refused = a.send_buf(filled(b.pool(), 1, BIG)).unwrap_err();
+    let refused = a.send_buf(filled_buf(b.pool(), 1, LARGE)).unwrap_err();
     assert_eq!(refused.kind(), ErrorKind::ForeignBuffer);
     let shared = refused.into_inner().freeze();
     assert_fails(a.send_shared(&[], &shared), ErrorKind::ForeignBuffer, &["Config::pool"]);
     b.send_buf(shared.try_reclaim().unwrap()).unwrap();
-    expect(&mut a, 1, BIG);
+    expect(&mut a, 1, LARGE);
     assert_works(&mut a, &mut b);
 }
 
 #[scenario]
 fn a_message_over_either_ends_maximum_is_refused(t: &Target) {
-    for (most, client_is_strict) in [(0, true), (100, false), (BIG, true), (BIG, false)] {
-        let (strict, usual) = (t.config().max_message_size(most), t.config());
+    for (most, client_is_strict) in [(0, true), (100, false), (LARGE, true), (LARGE, false)] {
+        let strict = t.config().max_message_size(most);
+        let usual = t.config();
         let (mut a, mut b) =
             if client_is_strict { t.pair_of(&strict, &usual) } else { t.pair_of(&usual, &strict) };
         let words = [&most.to_string(), &(most + 1).to_string(), "max_message_size"];
@@ -183,7 +192,7 @@ fn a_message_over_either_ends_maximum_is_refused(t: &Target) {
             assert_fails(end.send(&vec![0; most + 1]), ErrorKind::TooLarge, &words);
             assert_fails(end.batch().send(&vec![0; most + 1]), ErrorKind::TooLarge, &words);
             assert_fails(end.reserve(usize::MAX), ErrorKind::TooLarge, &[]);
-            let refused = end.send_buf(filled(end.pool(), 1, most + 1)).unwrap_err();
+            let refused = end.send_buf(filled_buf(end.pool(), 1, most + 1)).unwrap_err();
             assert_eq!(refused.kind(), ErrorKind::TooLarge);
             assert_pattern(&refused.into_inner(), 1, most + 1);
         }
@@ -199,12 +208,12 @@ fn an_exhausted_pool_fails_sends_but_never_receives(t: &Target) {
     assert_fails(a.pool().alloc(usize::MAX), ErrorKind::PoolExhausted, &words);
     let all = a.pool().alloc(256 * KIB).unwrap();
     assert_fails(a.pool().alloc(1), ErrorKind::PoolExhausted, &words);
-    assert_fails(a.send(&pattern(0, BIG)), ErrorKind::PoolExhausted, &words);
+    assert_fails(a.send(&pattern(0, LARGE)), ErrorKind::PoolExhausted, &words);
     stream(&mut b, &mut a, 4, |n| 100 * KIB * n as usize);
     drop(all);
     assert_works(&mut a, &mut b);
-    // Sizes that each need most of the pool take turns in it.
-    stream(&mut a, &mut b, 12, |n| [BIG, 200 * KIB, 130 * KIB][n as usize % 3]);
+    // Each of these sizes needs most of the pool, so chunks must be freed and made again.
+    stream(&mut a, &mut b, 12, |n| [LARGE, 200 * KIB, 130 * KIB][n as usize % 3]);
     eventually("the pool gives all back", || {
         a.pool().trim();
         a.pool().stats().reserved_bytes == 0
@@ -216,58 +225,64 @@ fn an_exhausted_pool_fails_sends_but_never_receives(t: &Target) {
 fn an_allocation_waits_for_a_buffer_in_flight(t: &Target) {
     let len = stuck_len(t).next_power_of_two();
     let (mut a, mut b) = t.pair_of(&t.config().pool_limit(len), &t.config());
-    a.send_buf(filled(a.pool(), 1, len)).unwrap();
+    a.send_buf(filled_buf(a.pool(), 1, len)).unwrap();
     assert_fails(a.pool().try_alloc(len), ErrorKind::PoolExhausted, &[]);
-    assert_fails(a.pool().alloc_timeout(len, MOMENT), ErrorKind::TimedOut, &[]);
-    together(|| expect(&mut b, 1, len), || a.pool().alloc(len).unwrap().fill(0));
+    assert_fails(a.pool().alloc_timeout(len, SHORT_WAIT), ErrorKind::TimedOut, &[]);
+    run_both(|| expect(&mut b, 1, len), || a.pool().alloc(len).unwrap().fill(0));
 }
 
 #[scenario]
 fn a_reader_that_keeps_everything_never_stalls_the_sender(t: &Target) {
     let (mut a, mut b) = t.pair_with(&t.config().max_in_flight(256 * KIB));
     let count = t.scale(2000) as u64;
-    let kept: Vec<_> = together(
-        || send_all(&mut a, 0..count, |n| mixed(n) + n as usize % 2 * BIG),
-        || (0..count).map(|_| got(b.recv())).collect(),
+    let kept: Vec<_> = run_both(
+        || send_all(&mut a, 0..count, |n| mixed_len(n) + n as usize % 2 * LARGE),
+        || (0..count).map(|_| unwrap_message(b.recv())).collect(),
     );
     let bytes: usize = kept.iter().map(|message| message.len()).sum();
     let [sender, reader] = [&a, &b].map(|end| end.pool().stats().reserved_bytes as usize);
     // Size classes round up, and each has a chunk that is not yet full.
     assert!(sender <= 4 * MIB && reader <= 2 * bytes + 2 * MIB, "{sender}, {reader} for {bytes}");
     for (n, message) in (0..).zip(kept) {
-        assert_pattern(&message, n, mixed(n) + n as usize % 2 * BIG);
+        assert_pattern(&message, n, mixed_len(n) + n as usize % 2 * LARGE);
     }
 }
 
 #[scenario]
 fn one_buffer_fans_out_to_fifty_peers_although_one_is_stopped(t: &Target) {
-    const ALLOWANCE: usize = 16 * KIB;
-    const FRAME: usize = ALLOWANCE / 4;
-    let pool = Pool::with_limit(4 * ALLOWANCE);
-    let listener = t.listen_with(&t.config().pool(&pool).max_in_flight(ALLOWANCE));
+    const MAX_IN_FLIGHT: usize = 16 * KIB;
+    const FRAME: usize = MAX_IN_FLIGHT / 4;
+    let pool = Pool::with_limit(4 * MAX_IN_FLIGHT);
+    let listener = t.listen_with(&t.config().pool(&pool).max_in_flight(MAX_IN_FLIGHT));
     let start = |connections: usize| {
         let peer = t.peer().arg(listener.local_addr()).spawn(|t| {
             let connect = |_| Connection::connect_with(&t.arg, &t.config()).unwrap();
             let mut conns: Vec<_> = (0..t.recv_line().parse().unwrap()).map(connect).collect();
             for n in 0..t.recv_line().parse().unwrap() {
-                conns.iter_mut().for_each(|conn| expect(conn, n, FRAME));
+                for conn in &mut conns {
+                    expect(conn, n, FRAME);
+                }
             }
         });
         peer.send_line(connections);
         (peer, Vec::from_iter((0..connections).map(|_| listener.accept().unwrap())))
     };
-    let ((sleeper, mut stopped), (readers, mut others)) = (start(1), start(49));
+    let (stopped_peer, mut stopped) = start(1);
+    let (readers, mut others) = start(49);
     if !t.is_model() {
-        sleeper.stop();
+        stopped_peer.stop();
     }
-    // More than the pool holds, so the stopped peer must not keep them all.
-    let (frames, mut taken) = (20, 0);
+    // More frames than the pool holds, so the stopped peer must not keep them all in flight.
+    let frames = 20;
+    let mut taken = 0;
     for n in 0..frames {
-        let frame = filled(&pool, n, FRAME).freeze();
+        let frame = filled_buf(&pool, n, FRAME).freeze();
         if taken == n {
             taken += u64::from(stopped[0].try_send_shared(&[], &frame).is_ok());
         }
-        others.iter_mut().for_each(|conn| _ = conn.send_shared(&[], &frame).unwrap());
+        for conn in &mut others {
+            _ = conn.send_shared(&[], &frame).unwrap();
+        }
         if n == 0 {
             assert_eq!(pool.stats().used_bytes as usize, FRAME);
             readers.send_line(frames);
@@ -275,18 +290,23 @@ fn one_buffer_fans_out_to_fifty_peers_although_one_is_stopped(t: &Target) {
     }
     readers.join();
     assert_eq!(others.iter().map(|conn| conn.stats().copies).sum::<u64>(), 0);
-    eventually("one allowance is out", || pool.stats().used_bytes as usize <= ALLOWANCE);
-    assert!(taken > 0 && (t.is_tcp() || taken as usize <= ALLOWANCE / FRAME), "it took {taken}");
+    eventually("at most max_in_flight is in flight", || {
+        pool.stats().used_bytes as usize <= MAX_IN_FLIGHT
+    });
+    assert!(
+        taken > 0 && (t.is_tcp() || taken as usize <= MAX_IN_FLIGHT / FRAME),
+        "it took {taken}"
+    );
     if !t.is_model() {
-        sleeper.resume();
+        stopped_peer.resume();
     }
-    sleeper.send_line(taken);
-    sleeper.join();
+    stopped_peer.send_line(taken);
+    stopped_peer.join();
     eventually("every buffer is back", || pool.stats().used_bytes == 0);
 }
 
-/// A gibibyte, which on a device needs a full run, and `RDMA_VM_MEM=4G` in the guest. Else the
-/// message is still more than the receiver may lock.
+/// The message is 1 GiB. On a device that takes a full run, and `RDMA_VM_MEM=4G` in the guest;
+/// otherwise it is 9 MiB there, which is still more than the receiver may lock.
 #[scenario(on(sockets, device), because = "the model has no second process")]
 fn the_largest_message_reaches_a_receiver_that_is_not_root(t: &Target) {
     fn send(t: &Target) {
@@ -295,11 +315,13 @@ fn the_largest_message_reaches_a_receiver_that_is_not_root(t: &Target) {
         let peer = t.peer().arg(listener.local_addr()).memlock(8 * MIB as u64).spawn(|t| {
             assert!(!rustix::process::geteuid().is_root());
             let mut conn = Connection::connect_with(&t.arg, &t.config()).unwrap();
-            let sum = checksum(&got(conn.recv()));
+            let sum = checksum(&unwrap_message(conn.recv()));
             conn.send(&sum.to_le_bytes()).unwrap();
         });
-        let (mut conn, message) = (listener.accept().unwrap(), pattern(1, len));
-        let (sum, start) = (checksum(&message), Instant::now());
+        let mut conn = listener.accept().unwrap();
+        let message = pattern(1, len);
+        let sum = checksum(&message);
+        let start = Instant::now();
         match conn.send(&message) {
             Err(error) if error.kind() == ErrorKind::LockedMemory => {
                 return not_run(&error.to_string());
@@ -307,22 +329,22 @@ fn the_largest_message_reaches_a_receiver_that_is_not_root(t: &Target) {
             sent => sent.unwrap(),
         }
         drop(message);
-        assert_eq!(got(conn.recv())[..], sum.to_le_bytes());
+        assert_eq!(unwrap_message(conn.recv())[..], sum.to_le_bytes());
         report(t, format_args!("{len} bytes sent and checksummed in {:.1?}", start.elapsed()));
         peer.join();
     }
-    // A name on shared memory is for one user.
+    // Both ends of an `shm://name` must be the same user.
     if t.is_shm() { t.peer().unprivileged().alone(send) } else { send(t) }
 }
 
 #[scenario]
 fn a_sender_can_wait_until_one_payload_is_back(t: &Target) {
     let (mut a, mut b) = t.pair_with(&t.config().wait(ringway::Wait::Sleep));
-    // More than the kernel's buffers take on TCP.
+    // On TCP, more than the kernel's socket buffers take.
     let payload = a.pool().alloc(if t.is_tcp() { 64 << 20 } else { 64 << 10 }).unwrap().freeze();
     let ticket = a.send_shared(&[], &payload).unwrap();
     let brief = std::time::Duration::from_millis(20);
     assert_fails(a.wait_complete_timeout(ticket, brief), ErrorKind::TimedOut, &[]);
-    together(|| drop(b.recv().unwrap()), || a.wait_complete(ticket)).unwrap();
+    run_both(|| drop(b.recv().unwrap()), || a.wait_complete(ticket)).unwrap();
     payload.try_reclaim().unwrap();
 }

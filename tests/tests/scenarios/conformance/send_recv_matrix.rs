@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use ringway::{Config, ErrorKind, ReceiveHalf, Result, SendHalf, Wait};
+use ringway_tests::*;
 
 use super::support::*;
-use ringway_tests::*;
 
 fn settings(t: &Target, rng: &mut Rng) -> Config {
     t.config()
@@ -21,7 +21,8 @@ fn settings(t: &Target, rng: &mut Rng) -> Config {
 
 /// Tries to send message `*next`, and in a batch some after it.
 fn send_some(tx: &mut SendHalf<'_>, next: &mut u64, count: u64, rng: &mut Rng) -> Result<()> {
-    let (message, brief) = (pattern(*next, mixed(*next)), Duration::from_micros(rng.u64(..200)));
+    let message = pattern(*next, mixed_len(*next));
+    let brief = Duration::from_micros(rng.u64(..200));
     let pooled = |pool: &ringway::Pool, message: &[u8]| {
         pool.alloc(message.len()).map(|mut buf| {
             buf.copy_from_slice(message);
@@ -45,13 +46,14 @@ fn send_some(tx: &mut SendHalf<'_>, next: &mut u64, count: u64, rng: &mut Rng) -
         }
         5 => tx.send_buf_timeout(pooled(tx.pool(), &message)?, brief)?,
         6 => {
-            tx.reserve(mixed(rng.u64(..)))?.fill(0xff);
+            tx.reserve(mixed_len(rng.u64(..)))?.fill(0xff);
             return Ok(());
         }
         _ => {
             let mut batch = tx.batch();
             for n in *next..count.min(*next + rng.u64(..20)) {
-                let (message, header) = (pattern(n, mixed(n)), pattern(n, rng.usize(..=256)));
+                let message = pattern(n, mixed_len(n));
+                let header = pattern(n, rng.usize(..=256));
                 let pool = batch.pool().clone();
                 let shared = || pooled(&pool, &message).map(ringway::Buf::freeze);
                 match rng.u8(..12) {
@@ -71,24 +73,29 @@ fn send_some(tx: &mut SendHalf<'_>, next: &mut u64, count: u64, rng: &mut Rng) -
 
 /// Tries to receive message `*next`, and in a drain some after it.
 fn receive_some(rx: &mut ReceiveHalf<'_>, next: &mut u64, rng: &mut Rng) -> Result<()> {
-    let (brief, len) = (Duration::from_micros(rng.u64(..200)), mixed(*next));
+    let brief = Duration::from_micros(rng.u64(..200));
+    let len = mixed_len(*next);
     let mut check = |header: &[u8], payload: &[u8]| {
         assert_pattern(header, *next, header.len());
-        assert_pattern(payload, *next, mixed(*next));
+        assert_pattern(payload, *next, mixed_len(*next));
         *next += 1;
     };
     let mut check_owned = |message: ringway::Message| check(message.header(), &message);
     match rng.u8(..16) {
-        0..3 => check_owned(got(rx.recv())),
-        3..6 => rx.try_recv()?.message().into_iter().for_each(check_owned),
+        0..3 => check_owned(unwrap_message(rx.recv())),
+        3..6 => {
+            if let Some(message) = rx.try_recv()?.message() {
+                check_owned(message);
+            }
+        }
         6 => _ = rx.wait_urgent_timeout(brief),
-        // Rarely, since nothing is fetched ahead from then on.
+        // A peek is rare, since no payload is fetched ahead after the first one.
         7 if rng.u8(..50) == 0 => {
-            assert_eq!(got(rx.peek()).len, len);
+            assert_eq!(unwrap_message(rx.peek()).len, len);
             let buf = rx.pool().try_alloc(len)?;
             let place = buf.as_ptr();
             rx.land_in(buf).unwrap();
-            let message = got(rx.recv());
+            let message = unwrap_message(rx.recv());
             assert_eq!(message.as_ptr(), place);
             check_owned(message);
         }
@@ -103,7 +110,7 @@ fn receive_some(rx: &mut ReceiveHalf<'_>, next: &mut u64, rng: &mut Rng) -> Resu
 }
 
 /// Repeats `step`, through errors that lose nothing, until it has counted to `count`.
-fn persist(count: u64, mut step: impl FnMut(&mut u64) -> Result<()>) {
+fn retry_until(count: u64, mut step: impl FnMut(&mut u64) -> Result<()>) {
     use ErrorKind::{Full, PoolExhausted, TimedOut};
     let mut next = 0;
     while next < count {
@@ -115,16 +122,22 @@ fn persist(count: u64, mut step: impl FnMut(&mut u64) -> Result<()>) {
 }
 
 #[scenario]
-fn every_way_of_sending_meets_every_way_of_receiving(t: &Target) {
+fn every_way_of_sending_works_with_every_way_of_receiving(t: &Target) {
     let mut rng = Rng::with_seed(seed());
-    for _ in 0..if is_full_run() { 100 } else { 6 } {
+    let rounds = if is_full_run() { 100 } else { 6 };
+    for _ in 0..rounds {
         let (mut a, mut b) = t.pair_of(&settings(t, &mut rng), &settings(t, &mut rng));
         let count = t.scale(3000) as u64;
         std::thread::scope(|scope| {
             for (mut tx, mut rx) in [a.split(), b.split()] {
-                let (mut sending, mut receiving) = (rng.fork(), rng.fork());
-                scope.spawn(move || persist(count, |n| send_some(&mut tx, n, count, &mut sending)));
-                scope.spawn(move || persist(count, |n| receive_some(&mut rx, n, &mut receiving)));
+                let mut sending = rng.fork();
+                let mut receiving = rng.fork();
+                scope.spawn(move || {
+                    retry_until(count, |n| send_some(&mut tx, n, count, &mut sending))
+                });
+                scope.spawn(move || {
+                    retry_until(count, |n| receive_some(&mut rx, n, &mut receiving))
+                });
             }
         });
         a.close().unwrap();

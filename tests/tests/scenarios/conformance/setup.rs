@@ -6,17 +6,17 @@ use ringway::{
     Backend, Config, Connecting, Connection, ErrorKind, Listener, MAX_REPLY_DATA, MAX_REQUEST_DATA,
     Request, Result,
 };
-
-use super::support::*;
 use ringway_tests::*;
 
-/// Connects while `answer` deals with the request.
-fn knock(
+use super::support::*;
+
+/// Connects to `listener`, while another thread passes the incoming request to `answer`.
+fn connect_and_answer(
     listener: &Listener,
     config: &Config,
     answer: impl FnOnce(Request) + Send,
 ) -> Result<Connection> {
-    together(
+    run_both(
         || answer(listener.request_timeout(HANG_TIMEOUT).unwrap()),
         || Connection::connect_with(listener.local_addr(), config),
     )
@@ -26,11 +26,12 @@ fn knock(
 pub(super) fn assert_serves(t: &Target, listener: &Listener, address: &str) {
     let mut server = None;
     let accept = || server = Some(listener.accept_timeout(HANG_TIMEOUT).unwrap());
-    let mut client = together(accept, || Connection::connect_with(address, &t.config()).unwrap());
+    let mut client = run_both(accept, || Connection::connect_with(address, &t.config()).unwrap());
     assert_works(&mut client, &mut server.unwrap());
 }
 
-/// RDMA pads private data with zeros, so these end in some.
+/// User data whose second half is zeros. RDMA pads private data with zeros, and the two must not be
+/// confused.
 fn data(len: usize) -> Vec<u8> {
     (0..len).map(|index| if index < len / 2 { index as u8 + 1 } else { 0 }).collect()
 }
@@ -40,15 +41,16 @@ fn user_data_arrives_exactly_in_requests_replies_and_rejections(t: &Target) {
     let listener = t.listen();
     for (asked, answered) in [(0, 0), (1, 1), (MAX_REQUEST_DATA, MAX_REPLY_DATA)] {
         let config = t.config().user_data(data(asked));
-        let client = knock(&listener, &config, |request| {
+        let client = connect_and_answer(&listener, &config, |request| {
             assert_eq!(request.user_data(), data(asked));
             let peer = request.peer_addr().clone();
             let server = request.accept_with(&data(answered)).unwrap();
             assert_eq!((&server.info().peer_data, &server.info().peer_addr), (&data(asked), &peer));
         });
         assert_eq!(client.unwrap().info().peer_data, data(answered));
-        let rejected =
-            knock(&listener, &config, |request| request.reject(&data(answered)).unwrap());
+        let rejected = connect_and_answer(&listener, &config, |request| {
+            request.reject(&data(answered)).unwrap()
+        });
         let error = assert_fails(rejected, ErrorKind::Rejected, &[listener.local_addr().as_str()]);
         assert_eq!(error.rejection(), Some(&data(answered)[..]));
     }
@@ -60,14 +62,15 @@ fn user_data_over_its_limit_is_refused(t: &Target) {
     let config = t.config().user_data(data(MAX_REQUEST_DATA + 1));
     let connected = Connection::connect_with(listener.local_addr(), &config);
     assert_fails(connected, ErrorKind::TooLarge, &["25", "24"]);
-    let (long, words) = (data(MAX_REPLY_DATA + 1), ["117", "116"]);
+    let long = data(MAX_REPLY_DATA + 1);
+    let words = ["117", "116"];
     let answers: [&(dyn Fn(Request) + Sync); 3] = [
         &|request| drop(assert_fails(request.accept_with(&long), ErrorKind::TooLarge, &words)),
         &|request| drop(assert_fails(request.reject(&long), ErrorKind::TooLarge, &words)),
         &drop,
     ];
     for answer in answers {
-        assert_fails(knock(&listener, &t.config(), answer), ErrorKind::Refused, &[]);
+        assert_fails(connect_and_answer(&listener, &t.config(), answer), ErrorKind::Refused, &[]);
     }
     assert_serves(t, &listener, listener.local_addr().as_str());
 }
@@ -90,15 +93,16 @@ fn the_ends_agree_on_the_smaller_sizes(t: &Target) {
         }
         assert_eq!(a.info().peer_addr, b.info().local_addr);
         assert_eq!(a.info().local_addr, b.info().peer_addr);
-        stream(&mut a, &mut b, t.scale(5000), mixed);
-        stream(&mut b, &mut a, t.scale(5000), mixed);
+        stream(&mut a, &mut b, t.scale(5000), mixed_len);
+        stream(&mut b, &mut a, t.scale(5000), mixed_len);
     }
 }
 
 #[scenario]
 fn a_request_can_be_given_settings_of_its_own(t: &Target) {
-    let (listener, pool) = (t.listen(), ringway::Pool::new());
-    let client = knock(&listener, &t.config(), |request| {
+    let listener = t.listen();
+    let pool = ringway::Pool::new();
+    let client = connect_and_answer(&listener, &t.config(), |request| {
         let server = request.config(&t.config().pool(&pool).ring_size(8 * KIB)).accept().unwrap();
         assert_eq!(*server.pool(), pool);
     });
@@ -109,13 +113,18 @@ fn a_request_can_be_given_settings_of_its_own(t: &Target) {
 fn accepting_and_connecting_need_not_block(t: &Target) {
     let listener = t.listen();
     assert!(listener.try_accept().unwrap().is_none() && listener.try_request().unwrap().is_none());
-    assert_fails(listener.accept_timeout(MOMENT), ErrorKind::TimedOut, &[]);
-    assert_fails(listener.request_timeout(MOMENT), ErrorKind::TimedOut, &[]);
+    assert_fails(listener.accept_timeout(SHORT_WAIT), ErrorKind::TimedOut, &[]);
+    assert_fails(listener.request_timeout(SHORT_WAIT), ErrorKind::TimedOut, &[]);
     let mut connecting = Connecting::start_with(listener.local_addr(), &t.config()).unwrap();
-    let (mut client, mut server) = (None, None);
+    let mut client = None;
+    let mut server = None;
     eventually("both ends are there", || {
-        client = client.take().or_else(|| connecting.try_wait().unwrap());
-        server = server.take().or_else(|| listener.try_accept().unwrap());
+        if client.is_none() {
+            client = connecting.try_wait().unwrap();
+        }
+        if server.is_none() {
+            server = listener.try_accept().unwrap();
+        }
         client.is_some() && server.is_some()
     });
     assert_fails(connecting.try_wait(), ErrorKind::InvalidInput, &[]);
@@ -127,7 +136,8 @@ fn clients_that_come_at_once_each_get_their_own_connection(t: &Target) {
     let listener = t.listen();
     std::thread::scope(|scope| {
         for n in 0..8 {
-            let (address, config) = (listener.local_addr(), t.config().user_data([n]));
+            let address = listener.local_addr();
+            let config = t.config().user_data([n]);
             scope.spawn(move || {
                 expect(&mut Connection::connect_with(address, &config).unwrap(), n.into(), 100);
             });
@@ -142,10 +152,11 @@ fn clients_that_come_at_once_each_get_their_own_connection(t: &Target) {
 #[scenario]
 fn a_client_that_gave_up_does_not_harm_the_listener(t: &Target) {
     let listener = t.listen();
-    let config = t.config().connect_timeout(10 * MOMENT);
+    let config = t.config().connect_timeout(10 * SHORT_WAIT);
     let connected = Connection::connect_with(listener.local_addr(), &config);
     assert_fails(connected, ErrorKind::TimedOut, &["connect_timeout"]);
-    // Its request may still be there, and then shows as a lost peer.
+    // The abandoned request may still be queued. Accepting it then gives a connection whose peer is
+    // lost.
     let serve = || loop {
         let mut conn = listener.accept().unwrap();
         match conn.recv() {
@@ -153,7 +164,7 @@ fn a_client_that_gave_up_does_not_harm_the_listener(t: &Target) {
             Err(error) => assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}"),
         }
     };
-    together(serve, || {
+    run_both(serve, || {
         let mut conn = Connection::connect_with(listener.local_addr(), &t.config()).unwrap();
         conn.send(&pattern(1, 10)).unwrap();
     });
@@ -168,11 +179,11 @@ fn a_dropped_listener_frees_its_address_and_leaves_its_connections(t: &Target) {
         assert_fails(Listener::bind(&address), ErrorKind::InUse, &[address.as_str()]);
         let mut server = None;
         let accept = |request: Request| server = Some(request.accept().unwrap());
-        let mut client = knock(&listener, &t.config(), accept).unwrap();
+        let mut client = connect_and_answer(&listener, &t.config(), accept).unwrap();
         let mut waiting = Connecting::start_with(&address, &t.config()).unwrap();
         for _ in 0..10 {
             assert!(waiting.try_wait().unwrap().is_none());
-            std::thread::sleep(MOMENT / 4);
+            std::thread::sleep(SHORT_WAIT / 4);
         }
         drop(listener);
         assert_fails(waiting.wait(), ErrorKind::Refused, &[]);
@@ -190,24 +201,27 @@ fn failures_and_closed_connections_leave_nothing_behind(t: &Target) {
     fn round(t: &Target) {
         let listener = t.listen();
         let (mut a, mut b) = t.pair();
-        // A client's own port is ours, and nobody listens there.
+        // No other test can take a client's local port, and nobody listens there.
         let mut vacant = a.info().local_addr.to_string();
         vacant += if t.is_shm() { "-vacant" } else { "" };
         let connected = Connection::connect_with(&vacant, &t.config());
         assert_fails(connected, ErrorKind::Refused, &[&vacant, "nobody listens"]);
         Listener::bind(listener.local_addr()).unwrap_err();
-        knock(&listener, &t.config(), |request| request.reject(b"no").unwrap()).unwrap_err();
+        connect_and_answer(&listener, &t.config(), |request| request.reject(b"no").unwrap())
+            .unwrap_err();
         drop(Connecting::start_with(listener.local_addr(), &t.config()).unwrap());
         assert_works(&mut a, &mut b);
-        a.send(&pattern(0, BIG)).unwrap();
+        a.send(&pattern(0, LARGE)).unwrap();
         t.pair().0.abort();
     }
     t.alone(|t| {
         // The first round starts the background thread, and opens the device.
         round(t);
-        std::thread::sleep(10 * MOMENT);
+        std::thread::sleep(10 * SHORT_WAIT);
         let before = open_descriptors();
-        (0..t.scale(50).max(3)).for_each(|_| round(t));
+        for _ in 0..t.scale(50).max(3) {
+            round(t);
+        }
         eventually("every descriptor is closed", || open_descriptors() <= before);
         eventually("nothing is mapped or locked", || mappings() + status_bytes("VmPin") == 0);
     });

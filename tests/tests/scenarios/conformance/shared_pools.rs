@@ -6,9 +6,9 @@ use std::thread::{scope, sleep};
 
 use ringway::reactor::{Context, Event, Placement, Reactor};
 use ringway::{Buf, Config, Connection, ErrorKind, Pool};
+use ringway_tests::*;
 
 use super::support::*;
-use ringway_tests::*;
 
 fn pair_on(t: &Target, pool: &Pool) -> (Connection, Connection) {
     t.pair_of(&t.config().pool(pool), &t.config())
@@ -25,13 +25,14 @@ fn serve(
     (reactor, Connection::connect_with(address, &t.config()).unwrap())
 }
 
-/// Sends buffers until the peer has no room for a while, and returns how many.
-fn clog(conn: &mut Connection, capacity: usize, len: usize) -> u64 {
+/// Sends `len` bytes from buffers of `capacity` until a send times out, and returns how many were
+/// sent.
+fn send_until_stuck(conn: &mut Connection, capacity: usize, len: usize) -> u64 {
     for number in 0.. {
         let mut buf = conn.pool().alloc_timeout(capacity, HANG_TIMEOUT).unwrap();
         buf.truncate(len);
         fill(&mut buf, number);
-        if let Err(refused) = conn.send_buf_timeout(buf, 2 * MOMENT) {
+        if let Err(refused) = conn.send_buf_timeout(buf, 2 * SHORT_WAIT) {
             assert_eq!(refused.kind(), ErrorKind::TimedOut, "{refused}");
             return number;
         }
@@ -45,7 +46,8 @@ fn stuck_readers_leave_a_shared_pool_to_a_healthy_one(t: &Target) {
     for len in [BUFFER / 20, BUFFER] {
         let pool = Pool::with_limit(32 * BUFFER);
         let mut stuck: Vec<_> = (0..6).map(|_| pair_on(t, &pool)).collect();
-        let counts: Vec<_> = stuck.iter_mut().map(|(conn, _)| clog(conn, BUFFER, len)).collect();
+        let counts: Vec<_> =
+            stuck.iter_mut().map(|(conn, _)| send_until_stuck(conn, BUFFER, len)).collect();
         let (mut a, mut b) = pair_on(t, &pool);
         for number in 0..8 {
             let mut buf = pool.alloc_timeout(BUFFER, HANG_TIMEOUT).unwrap();
@@ -59,13 +61,16 @@ fn stuck_readers_leave_a_shared_pool_to_a_healthy_one(t: &Target) {
     }
 }
 
-#[scenario(on(shm), because = "elsewhere a kept message is a copy")]
-fn what_one_peer_keeps_does_not_shrink_anothers_allowance(t: &Target) {
+#[scenario(on(shm), because = "elsewhere it is in the receiver's pool")]
+fn one_peers_owned_messages_do_not_shrink_anothers_max_in_flight(t: &Target) {
     let pool = Pool::with_limit(32 * MIB);
-    let ((mut a, mut keeper), (mut b, mut reader)) = (pair_on(t, &pool), pair_on(t, &pool));
+    let (mut a, mut keeper) = pair_on(t, &pool);
+    let (mut b, mut reader) = pair_on(t, &pool);
     send_all(&mut a, 0..8, |_| MIB);
-    let _kept: Vec<_> = (0..8).map(|_| got(keeper.recv())).collect();
-    (0..16).for_each(|number| b.send_timeout(&pattern(number, MIB), HANG_TIMEOUT).unwrap());
+    let _kept: Vec<_> = (0..8).map(|_| unwrap_message(keeper.recv())).collect();
+    for number in 0..16 {
+        b.send_timeout(&pattern(number, MIB), HANG_TIMEOUT).unwrap();
+    }
     expect_all(&mut reader, 0..16, |_| MIB);
 }
 
@@ -74,20 +79,24 @@ fn a_send_outlasts_more_stuck_readers_than_a_pool_has_buffers(t: &Target) {
     let len = 64 * KIB;
     let pool = Pool::with_limit(2 * len);
     let mut stuck = [pair_on(t, &pool), pair_on(t, &pool)];
-    stuck.iter_mut().for_each(|(conn, _)| conn.send(&pattern(9, len)).unwrap());
+    for (conn, _) in &mut stuck {
+        conn.send(&pattern(9, len)).unwrap();
+    }
     let (mut a, mut b) = pair_on(t, &pool);
     for number in 0..20 {
         a.send_timeout(&pattern(number, len), HANG_TIMEOUT).unwrap();
         expect(&mut b, number, len);
     }
-    stuck.iter_mut().for_each(|(_, reader)| expect(reader, 9, len));
+    for (_, reader) in &mut stuck {
+        expect(reader, 9, len);
+    }
 }
 
 #[scenario(fewer_cards)]
 fn an_abort_frees_the_pool_and_spares_what_the_peer_can_still_read(t: &Target) {
     let pool = Pool::with_limit(4 * MIB);
     let (mut a, mut b) = pair_on(t, &pool);
-    let frame = filled(&pool, 0, MIB).freeze();
+    let frame = filled_buf(&pool, 0, MIB).freeze();
     a.send_shared(&[], &frame).unwrap();
     a.send(&pattern(1, MIB)).unwrap();
     a.abort();
@@ -96,7 +105,11 @@ fn an_abort_frees_the_pool_and_spares_what_the_peer_can_still_read(t: &Target) {
     frame.fill(0);
     drop(frame);
     let alloc = |_| pool.alloc_timeout(MIB, HANG_TIMEOUT).unwrap();
-    (0..4).map(alloc).collect::<Vec<_>>().iter_mut().for_each(|buf| buf.fill(0));
+    let mut whole_pool = Vec::from_iter((0..4).map(alloc));
+    for buf in &mut whole_pool {
+        buf.fill(0);
+    }
+    drop(whole_pool);
     pool.trim();
     let (count, error) = read_prefix(&mut b, |_| MIB);
     assert!(error == ErrorKind::PeerLost && (count == 2 || !t.is_shm()), "{error:?} after {count}");
@@ -107,16 +120,17 @@ fn reclaim_waits_for_a_payload_in_a_reactors_queue(t: &Target) {
     let (began, handles) = mpsc::channel();
     let (_reactor, mut client) = serve(t, &t.config(), move |conn, event| {
         if matches!(event, Event::Established) {
-            // Only this thread can send it, so here it must not wait.
-            let shared = filled(conn.pool().unwrap(), 99, BIG).freeze();
+            // Only this thread can send the queued payload, so `reclaim` must fail here and not
+            // wait.
+            let shared = filled_buf(conn.pool().unwrap(), 99, LARGE).freeze();
             conn.handle().send_shared(&[], &shared).unwrap();
             assert_fails(shared.reclaim(), ErrorKind::InUse, &[]);
             began.send(conn.handle().clone()).unwrap();
         }
     });
     let handle = handles.recv_timeout(HANG_TIMEOUT).unwrap();
-    expect(&mut client, 99, BIG);
-    let mut buf = handle.pool().unwrap().alloc(BIG).unwrap();
+    expect(&mut client, 99, LARGE);
+    let mut buf = handle.pool().unwrap().alloc(LARGE).unwrap();
     let send = move || {
         for number in 0..50 {
             fill(&mut buf, number);
@@ -125,14 +139,17 @@ fn reclaim_waits_for_a_payload_in_a_reactors_queue(t: &Target) {
             buf = shared.reclaim().unwrap();
         }
     };
-    together(send, || {
-        (0..50).for_each(|n| assert_pattern(&got(client.recv_timeout(HANG_TIMEOUT)), n, BIG))
+    run_both(send, || {
+        for n in 0..50 {
+            assert_pattern(&unwrap_message(client.recv_timeout(HANG_TIMEOUT)), n, LARGE);
+        }
     });
 }
 
 #[scenario(fewer_cards)]
 fn every_kind_of_sender_waits_for_a_pool_that_is_briefly_empty(t: &Target) {
-    // On TCP the first connection holds it only if its socket cannot take it.
+    // On TCP the first connection keeps the buffer in flight only if its socket cannot take all of
+    // it.
     let len = stuck_len(t).next_power_of_two();
     for kind in ["blocking", "tokio", "reactor", "reactor's try_send"] {
         let pool = Pool::with_limit(len);
@@ -166,9 +183,9 @@ fn every_kind_of_sender_waits_for_a_pool_that_is_briefly_empty(t: &Target) {
                 });
                 (None, reader)
             };
-            sleep(2 * MOMENT);
+            sleep(2 * SHORT_WAIT);
             expect(&mut slow, 0, len);
-            assert_pattern(&got(reader.recv_timeout(HANG_TIMEOUT)), 1, len);
+            assert_pattern(&unwrap_message(reader.recv_timeout(HANG_TIMEOUT)), 1, len);
         });
         assert_eq!(pool.stats().growths, 1, "{kind}");
     }
@@ -186,15 +203,15 @@ fn a_thread_that_waits_for_memory_sleeps_until_it_is_woken(t: &Target) {
         count.unwrap().trim().parse::<u64>().unwrap()
     };
     let read = || {
-        sleep(25 * MOMENT);
+        sleep(25 * SHORT_WAIT);
         expect(&mut b, 0, len);
     };
-    let slept = together(read, || {
+    let slept = run_both(read, || {
         let before = sleeps();
         drop(pool.alloc(len).unwrap());
         sleeps() - before
     });
-    // A lock that another thread holds counts too.
+    // The margin is for contended locks, which count as sleeps too.
     assert!(slept < 15, "it slept {slept} times");
 }
 
@@ -206,7 +223,7 @@ fn a_reactor_refuses_at_once_what_its_pool_can_never_hold(t: &Target) {
             let long = vec![0; 65 * KIB];
             report.send(conn.send(&long)).unwrap();
             report.send(conn.handle().send(long).map_err(Into::into)).unwrap();
-            conn.send(&pattern(1, BIG)).unwrap();
+            conn.send(&pattern(1, LARGE)).unwrap();
         }
     });
     for _ in 0..2 {
@@ -216,7 +233,7 @@ fn a_reactor_refuses_at_once_what_its_pool_can_never_hold(t: &Target) {
             &["65536"],
         );
     }
-    expect(&mut client, 1, BIG);
+    expect(&mut client, 1, LARGE);
 }
 
 #[scenario(on(rdma), fewer_cards, because = "only RDMA locks memory")]
@@ -236,13 +253,19 @@ fn a_reactor_echoes_more_at_once_than_it_can_lock(t: &Target) {
         let connect = |_| Connection::connect_with(address, &t.config()).unwrap();
         let mut clients: Vec<_> = (0..8).map(connect).collect();
         for number in 0..2 {
-            clients.iter_mut().for_each(|conn| conn.send(&pattern(number, LEN)).unwrap());
+            for conn in &mut clients {
+                conn.send(&pattern(number, LEN)).unwrap();
+            }
             // Each reply stays locked at the server until its client asks for it.
-            sleep(10 * MOMENT);
+            sleep(10 * SHORT_WAIT);
             scope(|scope| {
                 for conn in &mut clients {
                     scope.spawn(move || {
-                        assert_pattern(&got(conn.recv_timeout(HANG_TIMEOUT)), number, LEN)
+                        assert_pattern(
+                            &unwrap_message(conn.recv_timeout(HANG_TIMEOUT)),
+                            number,
+                            LEN,
+                        )
                     });
                 }
             });
@@ -265,12 +288,13 @@ fn a_reactor_echoes_more_at_once_than_it_can_lock(t: &Target) {
 
 #[scenario(on(rdma), fewer_cards, because = "only RDMA locks memory")]
 fn a_stuck_reader_leaves_locked_memory_to_a_healthy_one(t: &Target) {
-    super::costs::with_default_limit(t, |t| {
+    super::costs::with_default_memlock(t, |t| {
         super::costs::limit_cards(t);
-        let ((mut stuck, mut reader), (mut a, mut b)) = (t.pair(), t.pair());
-        // The messages after this one lie in its chunk, and must not keep all of that locked.
+        let (mut stuck, mut reader) = t.pair();
+        let (mut a, mut b) = t.pair();
+        // Later messages reuse this message's chunk, and must not keep all of that chunk locked.
         stream(&mut stuck, &mut reader, 1, |_| 6 * MIB);
-        let count = clog(&mut stuck, MIB, MIB);
+        let count = send_until_stuck(&mut stuck, MIB, MIB);
         assert!(count > 1, "it is held to {count}");
         stream(&mut a, &mut b, 3, |_| MIB);
         expect_all(&mut reader, 0..count, |_| MIB);
@@ -278,7 +302,7 @@ fn a_stuck_reader_leaves_locked_memory_to_a_healthy_one(t: &Target) {
 }
 
 /// Memory of the application's own, whose owner calls `on_drop`.
-fn owned(pool: &Pool, len: usize, on_drop: impl FnOnce() + Send + Sync + 'static) -> Buf {
+fn registered_buf(pool: &Pool, len: usize, on_drop: impl FnOnce() + Send + Sync + 'static) -> Buf {
     struct Owner<F: FnOnce()>(Option<F>);
     impl<F: FnOnce()> Drop for Owner<F> {
         fn drop(&mut self) {
@@ -296,22 +320,23 @@ fn an_owner_that_panics_blocks_or_uses_its_pool_harms_no_connection(t: &Target) 
     t.alone(|t| {
         let len = stuck_len(t);
         let (dropped, drops) = mpsc::channel();
-        for deed in ["panic", "use the pool", "block"] {
+        for action in ["panic", "use the pool", "block"] {
             let (mut a, mut b) = t.pair();
-            let (pool, dropped) = (a.pool().clone(), dropped.clone());
-            let buf = owned(a.pool(), len, move || {
-                if deed == "use the pool" {
+            let pool = a.pool().clone();
+            let dropped = dropped.clone();
+            let buf = registered_buf(a.pool(), len, move || {
+                if action == "use the pool" {
                     pool.stats();
                 }
-                dropped.send(deed).unwrap();
-                assert_ne!(deed, "panic", "this panic is on purpose");
-                if deed == "block" {
+                dropped.send(action).unwrap();
+                assert_ne!(action, "panic", "this panic is on purpose");
+                if action == "block" {
                     sleep(std::time::Duration::MAX);
                 }
             });
             a.send_buf(buf).unwrap();
-            together(|| expect(&mut b, 1, len), || a.close().unwrap());
-            assert_eq!(drops.recv_timeout(HANG_TIMEOUT), Ok(deed));
+            run_both(|| expect(&mut b, 1, len), || a.close().unwrap());
+            assert_eq!(drops.recv_timeout(HANG_TIMEOUT), Ok(action));
             b.close().unwrap();
         }
         let (mut a, mut b) = t.pair();

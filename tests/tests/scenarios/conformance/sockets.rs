@@ -9,19 +9,19 @@ use std::process::{self, Command};
 use std::{env, fs};
 
 use ringway::{Address, Connection, ErrorKind, Listener};
+use ringway_tests::*;
 
 use super::setup::assert_serves;
 use super::support::*;
-use ringway_tests::*;
 
-/// The start of a greeting from a later version.
+/// The start of a handshake message from a later version of the protocol.
 pub(super) const VERSION_9: &[u8] = b"RWAY\x09\0\0\0";
 
 fn abstract_name(address: &str) -> SocketAddr {
     SocketAddr::from_abstract_name(address.replace("shm://", "ringway/")).unwrap()
 }
 
-fn dial(t: &Target, address: &Address) -> fs::File {
+fn connect_raw(t: &Target, address: &Address) -> fs::File {
     let socket: OwnedFd = match address.port() {
         Some(port) => TcpStream::connect((t.ip(), port)).unwrap().into(),
         None => UnixStream::connect_addr(&abstract_name(address.as_str())).unwrap().into(),
@@ -29,31 +29,32 @@ fn dial(t: &Target, address: &Address) -> fs::File {
     socket.into()
 }
 
-/// All that comes until the peer hangs up, in order or not.
-fn last_words(mut socket: fs::File) -> Vec<u8> {
+/// Reads until the peer closes or resets the socket.
+fn read_until_closed(mut socket: fs::File) -> Vec<u8> {
     let mut bytes = Vec::new();
     let _ = socket.read_to_end(&mut bytes);
     bytes
 }
 
 #[scenario(on(sockets), because = "the peer is a raw socket")]
-fn stalled_and_strange_clients_delay_nobody(t: &Target) {
+fn stalled_and_non_ringway_clients_delay_nobody(t: &Target) {
     let listener = t.listen_with(&t.config().connect_timeout(std::time::Duration::MAX));
     let address = listener.local_addr();
-    let (_silent, mut halting) = (dial(t, &address), dial(t, &address));
-    halting.write_all(b"RWAY\x01").unwrap();
+    let _silent = connect_raw(t, &address);
+    let mut half_sent = connect_raw(t, &address);
+    half_sent.write_all(b"RWAY\x01").unwrap();
     for (opening, words) in [(&b"GET / HTTP/1.1\r\n"[..], "not Ringway"), (VERSION_9, "version 9")]
     {
-        let mut stranger = dial(t, &address);
-        stranger.write_all(opening).unwrap();
-        let answer = String::from_utf8_lossy(&last_words(stranger)).into_owned();
+        let mut outsider = connect_raw(t, &address);
+        outsider.write_all(opening).unwrap();
+        let answer = String::from_utf8_lossy(&read_until_closed(outsider)).into_owned();
         assert!(answer.starts_with("RWAY\x01") && answer.contains(words), "{answer:?}");
     }
     assert_serves(t, &listener, address.as_str());
     assert!(listener.try_request().unwrap().is_none());
 
-    let hasty = t.listen_with(&t.config().connect_timeout(MOMENT));
-    assert!(last_words(dial(t, &hasty.local_addr())).ends_with(b"in time"));
+    let short_timeout = t.listen_with(&t.config().connect_timeout(SHORT_WAIT));
+    assert!(read_until_closed(connect_raw(t, &short_timeout.local_addr())).ends_with(b"in time"));
 }
 
 #[scenario(on(sockets), because = "the peer is a raw socket")]
@@ -75,15 +76,15 @@ fn a_listener_that_is_not_ringway_is_named(t: &Target) {
         let serve = || {
             let mut client = fs::File::from(accept());
             client.write_all(answer).unwrap();
-            last_words(client);
+            read_until_closed(client);
         };
         assert_fails(
-            together(serve, || Connection::connect(&address)),
+            run_both(serve, || Connection::connect(&address)),
             ErrorKind::Incompatible,
             &words,
         );
     }
-    let connected = together(|| drop(accept()), || Connection::connect(&address));
+    let connected = run_both(|| drop(accept()), || Connection::connect(&address));
     assert_fails(connected, ErrorKind::Refused, &["hung up"]);
 }
 
@@ -136,7 +137,7 @@ fn messages_cross_between_two_network_namespaces(t: &Target) {
         return not_run("it needs `unshare -rn`, `ip` and veth devices");
     }
     t.peer().under(&ISOLATED).alone(|t| {
-        // Nothing leads out of here, so no name server is asked.
+        // This namespace has no route out, so no name server is asked.
         let connected = Connection::connect("tcp://nowhere.invalid:7471");
         assert_fails(connected, ErrorKind::Unreachable, &["cannot resolve nowhere.invalid"]);
         assert_fails(Connection::connect("tcp://192.0.2.2:7471"), ErrorKind::Unreachable, &[]);
@@ -146,7 +147,7 @@ fn messages_cross_between_two_network_namespaces(t: &Target) {
             ip("address add 192.0.2.2/24 dev far");
             ip("link set far up");
             let mut conn = Connection::connect(address).unwrap();
-            send_all(&mut conn, 0..10_000, mixed);
+            send_all(&mut conn, 0..10_000, mixed_len);
             expect(&mut conn, 1, 8 * MIB);
         });
         ip(&format!("link add near type veth peer name far netns {}", peer.pid()));
@@ -156,7 +157,7 @@ fn messages_cross_between_two_network_namespaces(t: &Target) {
         peer.send_line(listener.local_addr());
         let mut conn = listener.accept().unwrap();
         assert_eq!(conn.info().peer_addr.host(), Some("192.0.2.2"));
-        expect_all(&mut conn, 0..10_000, mixed);
+        expect_all(&mut conn, 0..10_000, mixed_len);
         conn.send(&pattern(1, 8 * MIB)).unwrap();
         conn.close().unwrap();
         peer.join();

@@ -11,14 +11,14 @@ use ringway_tests::{HANG_TIMEOUT, Target, assert_pattern, fill, pattern};
 
 pub(super) const KIB: usize = 1 << 10;
 pub(super) const MIB: usize = 1 << 20;
-/// Too long for the default ring, and no multiple of anything.
-pub(super) const BIG: usize = 40_001;
-/// For a wait that is meant to run out.
-pub(super) const MOMENT: Duration = Duration::from_millis(20);
+/// The length of a large message: too long for the default ring, and no multiple of any alignment.
+pub(super) const LARGE: usize = 40_001;
+/// For a wait that is meant to time out.
+pub(super) const SHORT_WAIT: Duration = Duration::from_millis(20);
 
-/// The message that a receive must have given.
+/// Unwraps the result of a receive that must have given a message.
 #[track_caller]
-pub(super) fn got<T>(received: Result<Option<T>>) -> T {
+pub(super) fn unwrap_message<T>(received: Result<Option<T>>) -> T {
     received.unwrap().expect("the stream ended early")
 }
 
@@ -29,7 +29,7 @@ pub(super) fn assert_ends(received: Result<Option<impl Debug>>) {
 
 #[track_caller]
 pub(super) fn expect(conn: &mut Connection, number: u64, len: usize) {
-    assert_pattern(&got(conn.recv_ref()), number, len);
+    assert_pattern(&unwrap_message(conn.recv_ref()), number, len);
 }
 
 #[track_caller]
@@ -53,21 +53,22 @@ pub(super) fn stream(
     count: usize,
     len: impl Fn(u64) -> usize + Sync,
 ) {
-    together(|| send_all(from, 0..count as u64, &len), || expect_all(to, 0..count as u64, &len));
+    run_both(|| send_all(from, 0..count as u64, &len), || expect_all(to, 0..count as u64, &len));
 }
 
 /// Runs `other` on a thread of its own, beside `here`.
-pub(super) fn together<T>(other: impl FnOnce() + Send, here: impl FnOnce() -> T) -> T {
+pub(super) fn run_both<T>(other: impl FnOnce() + Send, here: impl FnOnce() -> T) -> T {
     thread::scope(|scope| {
         scope.spawn(other);
         here()
     })
 }
 
-/// Nothing stray is on its way, and a short and a long message pass in each direction.
+/// Checks that no stray message is queued, and that a short and a large message pass in each
+/// direction.
 #[track_caller]
 pub(super) fn assert_works(a: &mut Connection, b: &mut Connection) {
-    for len in [9, BIG].map(|len| len.min(a.info().max_message_size)) {
+    for len in [9, LARGE].map(|len| len.min(a.info().max_message_size)) {
         a.send(&pattern(77, len)).unwrap();
         expect(b, 77, len);
         b.send(&pattern(78, len)).unwrap();
@@ -75,8 +76,8 @@ pub(super) fn assert_works(a: &mut Connection, b: &mut Connection) {
     }
 }
 
-/// Mostly short lengths, empty ones among them, and a few for the pool.
-pub(super) fn mixed(number: u64) -> usize {
+/// The length of message `number`: mostly short, sometimes 0, and now and then large.
+pub(super) fn mixed_len(number: u64) -> usize {
     let mut rng = fastrand::Rng::with_seed(number);
     let most = match rng.u8(..64) {
         0 => 100 * KIB,
@@ -88,10 +89,10 @@ pub(super) fn mixed(number: u64) -> usize {
 }
 
 /// Sends messages from number 0 until there is no room, and returns how many.
-pub(super) fn fill_up(conn: &mut Connection, len: usize) -> u64 {
+pub(super) fn send_until_full(conn: &mut Connection, len: usize) -> u64 {
     for number in 0.. {
         assert!(number as usize * len < 64 * MIB, "nothing holds the sender back");
-        if let Err(error) = conn.send_timeout(&pattern(number, len), 5 * MOMENT) {
+        if let Err(error) = conn.send_timeout(&pattern(number, len), 5 * SHORT_WAIT) {
             assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}");
             return number;
         }
@@ -111,7 +112,7 @@ pub(super) fn read_prefix(conn: &mut Connection, len: impl Fn(u64) -> usize) -> 
     unreachable!()
 }
 
-pub(super) fn filled(pool: &Pool, number: u64, len: usize) -> Buf {
+pub(super) fn filled_buf(pool: &Pool, number: u64, len: usize) -> Buf {
     let mut buf = pool.alloc(len).unwrap();
     fill(&mut buf, number);
     buf
@@ -121,17 +122,17 @@ pub(super) fn smallest_ring(t: &Target) -> Config {
     t.config().ring_size(4 * KIB).max_in_flight(4 * KIB)
 }
 
-/// A length that cannot leave the sender's hands while the peer reads nothing.
+/// The length of a message that stays in flight for as long as the peer reads nothing.
 pub(super) fn stuck_len(t: &Target) -> usize {
     // More than both of TCP's socket buffers hold.
-    if t.is_tcp() { 24 * MIB } else { 4 * BIG }
+    if t.is_tcp() { 24 * MIB } else { 4 * LARGE }
 }
 
 pub(super) fn copies(a: &Connection, b: &Connection) -> u64 {
     a.stats().copies + b.stats().copies
 }
 
-/// Checks a receiver's copies of one message. TCP may read the start of a big payload along with the
+/// Checks a receiver's copies of one message. TCP may read the start of a large payload along with the
 /// frames before it, and counts moving that as a copy.
 #[track_caller]
 pub(super) fn assert_copied(t: &Target, copies: u64, expected: bool) {

@@ -1,4 +1,4 @@
-//! The library's own threads: they take no signals, and nothing of the application's holds them up.
+//! The library's own threads take no signals, and none of the application's code can block them.
 
 use std::fs;
 use std::pin::pin;
@@ -13,16 +13,16 @@ use ringway::ErrorKind;
 use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, eventually, is_full_run, scenario};
 use tracing::{Event, Metadata, Subscriber, span};
 
-/// A waker or a subscriber that runs this whenever it is called.
-struct Calls<F>(F);
+/// A waker or a `tracing` subscriber that runs the closure whenever it is called.
+struct Callback<F>(F);
 
-impl<F: Fn()> Wake for Calls<F> {
+impl<F: Fn()> Wake for Callback<F> {
     fn wake(self: Arc<Self>) {
         self.0();
     }
 }
 
-impl<F: Fn() + 'static> Subscriber for Calls<F> {
+impl<F: Fn() + 'static> Subscriber for Callback<F> {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         *metadata.level() <= tracing::Level::INFO
     }
@@ -41,13 +41,13 @@ impl<F: Fn() + 'static> Subscriber for Calls<F> {
     fn exit(&self, _: &span::Id) {}
 }
 
-static MISDEEDS: AtomicUsize = AtomicUsize::new(0);
+static MISBEHAVIOURS: AtomicUsize = AtomicUsize::new(0);
 
 /// Blocks for ever or panics, as the process's argument says.
 fn misbehaviour(t: &Target) -> impl Fn() + Send + Sync + use<> {
     let blocks = t.arg == "block";
     move || {
-        MISDEEDS.fetch_add(1, SeqCst);
+        MISBEHAVIOURS.fetch_add(1, SeqCst);
         assert!(blocks, "the application panics on purpose");
         loop {
             thread::park();
@@ -77,7 +77,8 @@ fn assert_background_works(t: &Target) {
     b.close().unwrap();
 }
 
-/// Starts to close a sender until that has to wait, and then calls `waiting` with a way to poll again.
+/// Starts async closes until one returns `Pending`. Then calls `waiting` with that connection's
+/// receiver, and with a function that polls the close again.
 fn while_closing(
     t: &Target,
     waker: &Waker,
@@ -90,7 +91,7 @@ fn while_closing(
         let (tx, rx) = a.into_split();
         let mut close = pin!(ringway::tokio::Sender::from(tx).close());
         let mut poll = || close.as_mut().poll(&mut Context::from_waker(waker));
-        // Else the background thread was quicker than the poll.
+        // If it is ready, the background thread was quicker than the poll, so try again.
         if poll().is_pending() {
             return waiting(rx, &mut poll);
         }
@@ -100,9 +101,9 @@ fn while_closing(
 #[scenario(fewer_cards)]
 fn a_waker_that_blocks_or_panics_holds_up_nobody_else(t: &Target) {
     with_each_misbehaviour(t, |t| {
-        let waker = Waker::from(Arc::new(Calls(misbehaviour(t))));
+        let waker = Waker::from(Arc::new(Callback(misbehaviour(t))));
         while_closing(t, &waker, |rx, poll| {
-            eventually("the waker is called", || MISDEEDS.load(SeqCst) > 0);
+            eventually("the waker is called", || MISBEHAVIOURS.load(SeqCst) > 0);
             assert_background_works(t);
             assert!(matches!(poll(), Poll::Ready(Ok(()))));
             drop(rx);
@@ -113,11 +114,11 @@ fn a_waker_that_blocks_or_panics_holds_up_nobody_else(t: &Target) {
 #[scenario(fewer_cards)]
 fn a_subscriber_that_blocks_or_panics_holds_up_no_connection(t: &Target) {
     with_each_misbehaviour(t, |t| {
-        tracing::subscriber::set_global_default(Calls(misbehaviour(t))).unwrap();
+        tracing::subscriber::set_global_default(Callback(misbehaviour(t))).unwrap();
         let (mut a, b) = t.pair();
         b.abort();
         assert_fails(a.recv_timeout(HANG_TIMEOUT), ErrorKind::PeerLost, &[]);
-        eventually("the failure is logged", || MISDEEDS.load(SeqCst) > 0);
+        eventually("the failure is logged", || MISBEHAVIOURS.load(SeqCst) > 0);
         assert_background_works(t);
     });
 }
@@ -127,7 +128,7 @@ fn an_owner_that_panics_lets_the_close_and_the_exit_finish(t: &Target) {
     struct Owner(Vec<u8>);
     impl Drop for Owner {
         fn drop(&mut self) {
-            MISDEEDS.fetch_add(1, SeqCst);
+            MISBEHAVIOURS.fetch_add(1, SeqCst);
             panic!("the application panics on purpose");
         }
     }
@@ -140,7 +141,7 @@ fn an_owner_that_panics_lets_the_close_and_the_exit_finish(t: &Target) {
         let buf = unsafe { a.pool().register(memory, owner) };
         a.send_buf(buf).unwrap();
         assert_fails(a.close_timeout(Duration::from_millis(10)), ErrorKind::Undelivered, &[]);
-        eventually("the owner is dropped", || MISDEEDS.load(SeqCst) > 0);
+        eventually("the owner is dropped", || MISBEHAVIOURS.load(SeqCst) > 0);
         drop(b);
         assert_background_works(t);
     });
@@ -150,10 +151,11 @@ fn an_owner_that_panics_lets_the_close_and_the_exit_finish(t: &Target) {
 fn a_close_keeps_its_outcome_when_the_receiver_is_dropped(t: &Target) {
     for _ in 0..10 {
         let (report, woken) = mpsc::channel();
-        let waker = Waker::from(Arc::new(Calls(move || report.send(()).unwrap())));
+        let waker = Waker::from(Arc::new(Callback(move || report.send(()).unwrap())));
         while_closing(t, &waker, |rx, poll| {
             woken.recv_timeout(HANG_TIMEOUT).unwrap();
-            // That starts a delivery of its own, with no time limit, which the close must not join.
+            // Dropping the receiver starts a background delivery of its own, with no time limit.
+            // The close must not wait for that delivery.
             drop(rx);
             assert!(matches!(poll(), Poll::Ready(Ok(()))));
         });
@@ -180,12 +182,17 @@ fn thread_ids() -> Vec<String> {
 
 #[scenario(on(sockets, device), because = "the model starts a thread of its own")]
 fn no_thread_of_the_library_is_ever_open_to_signals(t: &Target) {
-    // A thread that blocks its signals itself is open only for a moment, so this takes many tries.
-    for _ in 0..if is_full_run() { 1000 } else { t.scale(50) } {
+    // A thread that blocked its signals only after it had started would be open to them for just a
+    // moment, so this takes many tries.
+    let rounds = if is_full_run() { 1000 } else { t.scale(50) };
+    for _ in 0..rounds {
         t.alone(|t| {
             let before = thread_ids();
-            let assert_quiet =
-                || (0..20).for_each(|_| assert_eq!(threads_open_to_signals(&before), [""; 0]));
+            let assert_quiet = || {
+                for _ in 0..20 {
+                    assert_eq!(threads_open_to_signals(&before), [""; 0]);
+                }
+            };
             let listener = t.listen();
             assert_quiet();
             if t.is_tcp() {
@@ -197,7 +204,7 @@ fn no_thread_of_the_library_is_ever_open_to_signals(t: &Target) {
             assert_quiet();
             let _reactor = ringway::reactor::Reactor::<()>::start(|_, _, _| {}).unwrap();
             assert_quiet();
-            // The thread that started them is as open as it was.
+            // The threads that were there before still take signals.
             assert_eq!(threads_open_to_signals(&[]).len(), before.len());
         });
     }

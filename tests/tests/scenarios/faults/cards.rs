@@ -1,4 +1,4 @@
-//! Cards that are small, or are pulled under traffic.
+//! Cards that are small, or are removed under traffic.
 
 use std::thread;
 use std::time::Duration;
@@ -21,7 +21,9 @@ fn a_small_card_clamps_depths_and_names_what_runs_out(t: &Target) {
     assert_fails(pair_on(&fabric), ErrorKind::ResourceLimit, &["max_qp_wr is 8"]);
     fabric.assert_no_leaks(HANG_TIMEOUT);
 
-    (small.max_qp, small.max_qp_wr, small.max_cqe) = (3, 64, 100);
+    small.max_qp = 3;
+    small.max_qp_wr = 64;
+    small.max_cqe = 100;
     let fabric = Fabric::new(small, seed());
     let pairs = [(); 3].map(|()| pair_on(&fabric).unwrap());
     let error = pair_on(&fabric).unwrap_err();
@@ -36,18 +38,22 @@ fn a_small_card_clamps_depths_and_names_what_runs_out(t: &Target) {
 }
 
 #[scenario(on(model), because = "only the model can break a card")]
-fn a_card_pulled_at_any_point_wakes_everyone_and_works_on_its_return(t: &Target) {
-    let (card, mut rng) = (t.fabric().card(0), Rng::with_seed(seed()));
-    for _ in 0..if is_full_run() { 200 } else { 5 } {
+fn a_card_removed_under_traffic_fails_each_end_by_kind_and_works_on_its_return(t: &Target) {
+    let card = t.fabric().card(0);
+    let mut rng = Rng::with_seed(seed());
+    let rounds = if is_full_run() { 200 } else { 5 };
+    for _ in 0..rounds {
         let listener = t.listen();
-        let (survivor, pulled) = t.pair_with(&t.config().liveness(Duration::from_secs(2)));
+        let (survivor, removed) = t.pair_with(&t.config().liveness(Duration::from_secs(2)));
         let stream = Traffic::new(rng.u64(..), Sizes::Mixed);
         thread::scope(|scope| {
             scope.spawn(|| assert_fails(listener.accept(), ErrorKind::DeviceRemoved, &[]));
-            for (end, kind) in [(pulled, ErrorKind::DeviceRemoved), (survivor, ErrorKind::PeerLost)]
+            for (end, kind) in
+                [(removed, ErrorKind::DeviceRemoved), (survivor, ErrorKind::PeerLost)]
             {
-                let ((mut tx, mut rx), mut sent, mut got) =
-                    (end.into_split(), stream.clone(), stream.clone());
+                let (mut tx, mut rx) = end.into_split();
+                let mut sent = stream.clone();
+                let mut got = stream.clone();
                 scope.spawn(move || assert_fails(sent.send_until(&mut tx, u64::MAX), kind, &[]));
                 scope.spawn(move || assert_fails(got.receive_all(&mut rx), kind, &[]));
             }
@@ -59,7 +65,8 @@ fn a_card_pulled_at_any_point_wakes_everyone_and_works_on_its_return(t: &Target)
     flood_both_ways(t.pair(), &Traffic::new(seed(), Sizes::Mixed), 50);
 }
 
-/// As a process does that is killed, whichever request meets the missing key.
+/// A killed process loses its remote keys before its queue pair. That must count as a lost peer,
+/// whether an RDMA read or a send meets the missing key.
 #[scenario(on(model), fewer_cards, because = "only the model can break a card")]
 fn a_peer_that_loses_its_keys_before_it_hangs_up_is_lost(t: &Target) {
     for reads in [true, false] {
@@ -86,8 +93,10 @@ fn a_connection_event_that_lacks_memory_is_read_later(t: &Target) {
     let (mut a, mut b) = t.pair();
     let events_read = || t.fabric().calls()["rdma_get_cm_event"];
     let before = events_read();
-    (1..=3).for_each(|nth| t.fabric().fail("rdma_get_cm_event", nth, libc::ENOMEM));
-    // This has the background thread look at the connection.
+    for nth in 1..=3 {
+        t.fabric().fail("rdma_get_cm_event", nth, libc::ENOMEM);
+    }
+    // This makes the background thread read the connection's events.
     a.finish().unwrap();
     ringway_tests::eventually("the events are read again", || events_read() > before + 3);
     assert!(b.recv_timeout(HANG_TIMEOUT).unwrap().is_none());

@@ -12,12 +12,13 @@ fn len_of(number: u64) -> usize {
 /// The kernel frees a dying process's keys before its queue pair, so the reads that are under way fail
 /// as if the peer had named memory that it does not have.
 #[scenario(on(sockets, device), because = "the model has no second process")]
-fn a_peer_that_dies_while_its_payloads_are_fetched_is_lost(t: &Target) {
+fn a_peer_that_dies_while_its_payloads_are_read_is_lost(t: &Target) {
     let mut rng = fastrand::Rng::with_seed(seed());
-    for round in 0..if is_full_run() { 100 } else { 4 } {
+    let rounds = if is_full_run() { 100 } else { 4 };
+    for round in 0..rounds {
         let (mut conn, peer) = t.peer().connect(|t, mut conn| {
             std::thread::spawn(move || (0..).try_for_each(|n| conn.send(&pattern(n, len_of(n)))));
-            // It exits with the connection open.
+            // The peer exits with the connection open.
             t.recv_line();
         });
         let dies_after = rng.u64(5..30);
@@ -54,7 +55,8 @@ fn a_dropped_receiver_is_noticed_behind_messages_that_are_not_read(t: &Target) {
     ];
     for (before, after, ours) in cases {
         let (a, b) = t.pair_with(&config);
-        let ((mut tx, mut rx), (mut their_tx, their_rx)) = (a.into_split(), b.into_split());
+        let (mut tx, mut rx) = a.into_split();
+        let (mut their_tx, their_rx) = b.into_split();
         their_tx.send(&pattern(1, before)).unwrap();
         drop(their_rx);
         their_tx.send(&pattern(2, after)).unwrap();

@@ -21,11 +21,13 @@ fn exchange((a, b): &mut (Connection, Connection), len: usize) {
 }
 
 #[scenario(on(sockets, device), because = "the model has no second process")]
-fn running_out_of_descriptors_names_the_limit_and_spares_open_connections(t: &Target) {
+fn running_out_of_fds_names_the_limit_and_spares_open_connections(t: &Target) {
     t.alone(|t| {
         let mut open = t.pair();
-        let (before, usual) = (Footprint::settled(), process::getrlimit(Resource::Nofile));
-        // One more each time, so that every call that makes a descriptor fails in its turn.
+        let before = Footprint::settled();
+        let usual = process::getrlimit(Resource::Nofile);
+        // The limit rises by one each time, so that each call that makes a file descriptor fails in
+        // its turn.
         for limit in open_descriptors() as u64.. {
             process::setrlimit(Resource::Nofile, Rlimit { current: Some(limit), ..usual }).unwrap();
             let made = Connection::pair_with(&t.address, &t.config());
@@ -44,7 +46,8 @@ fn running_out_of_descriptors_names_the_limit_and_spares_open_connections(t: &Ta
 
 #[scenario(on(sockets, device), because = "it tests loading the real libraries")]
 fn a_first_exchange_works_in_every_new_process(t: &Target) {
-    for _ in 0..if is_full_run() { 200 } else { t.scale(20) } {
+    let rounds = if is_full_run() { 200 } else { t.scale(20) };
+    for _ in 0..rounds {
         t.alone(|t| exchange(&mut t.pair(), 100_000));
     }
 }
@@ -83,7 +86,8 @@ fn a_killed_client_of_another_user_leaves_nothing_behind(t: &Target) {
         });
         fs::set_permissions(&path, Permissions::from_mode(0o666)).unwrap();
         let before = Footprint::settled();
-        for _ in 0..if is_full_run() { 100 } else { 20 } {
+        let rounds = if is_full_run() { 100 } else { 20 };
+        for _ in 0..rounds {
             let peer = client().spawn(|t| {
                 let mut conn = Connection::connect(&t.arg).unwrap();
                 let held = conn.recv().unwrap().unwrap();
@@ -114,9 +118,12 @@ fn too_little_locked_memory_is_explained_and_leaks_nothing(t: &Target) {
         };
         refused();
         let before = Footprint::settled();
-        (0..5).for_each(|_| refused());
+        for _ in 0..5 {
+            refused();
+        }
         assert_eq!(before.assert_regained().pinned_kib, 0);
-        // The remedy that needs no rights works, and the limit does not bound what can be received.
+        // A smaller ring, the remedy that needs no privileges, works. The limit does not bound what
+        // can be received.
         let mut conn = Connection::connect_with(&t.arg, &t.config().ring_size(8 << 10)).unwrap();
         assert_pattern(&conn.recv().unwrap().unwrap(), 1, 200_000);
         conn.send(b"it came").unwrap();

@@ -10,24 +10,24 @@ use ringway_tests::{
     HANG_TIMEOUT, Target, assert_fails, assert_pattern, is_full_run, pattern, scenario, seed,
 };
 
-/// A million in a full run.
+/// A count of messages: `usual`, or a million in a full run, scaled to the target.
 fn many(t: &Target, usual: usize) -> u64 {
     t.scale(if is_full_run() { 1_000_000 } else { usual }) as u64
 }
 
 #[scenario(fewer_cards)]
 fn no_wake_up_is_lost_whatever_the_pause(t: &Target) {
-    fn dawdle(rng: &mut Rng) {
+    fn spin_briefly(rng: &mut Rng) {
         let until = Instant::now() + Duration::from_nanos(rng.u64(..50_000) >> rng.u8(..6));
         while Instant::now() < until {}
     }
-    // No probe comes to end a stall. A sleeper looks once more when its time is up, so the clock
-    // must tell that it came to that.
+    // With this liveness time no probe ends a stall. A sleeper polls once more when its timeout
+    // expires, so only the elapsed time shows a lost wake-up.
     let (mut a, mut b) = t.pair_with(&t.config().wait(Wait::Sleep).liveness(HANG_TIMEOUT * 120));
     let echo = thread::spawn(move || {
         let mut rng = Rng::with_seed(seed() + 1);
         while let Some(message) = b.recv().unwrap() {
-            dawdle(&mut rng);
+            spin_briefly(&mut rng);
             b.send(&message).unwrap();
         }
     });
@@ -35,7 +35,7 @@ fn no_wake_up_is_lost_whatever_the_pause(t: &Target) {
     for round in 0..many(t, 10_000) {
         let start = Instant::now();
         a.send(&round.to_le_bytes()).unwrap();
-        dawdle(&mut rng);
+        spin_briefly(&mut rng);
         assert_eq!(a.recv_timeout(HANG_TIMEOUT).unwrap().unwrap()[..], round.to_le_bytes());
         assert!(start.elapsed() < HANG_TIMEOUT, "round {round} stalled");
     }
@@ -59,23 +59,32 @@ fn full_windows_wait_unharmed_for_a_late_reader(t: &Target) {
     thread::sleep(Duration::from_millis(if is_full_run() { 5000 } else { 200 }));
     for (index, ((tx, mut rx), sent)) in pairs.into_iter().enumerate() {
         drop(tx);
-        (0..sent).for_each(|n| assert_pattern(&rx.recv_ref().unwrap().unwrap(), n, len(index)));
+        for n in 0..sent {
+            assert_pattern(&rx.recv_ref().unwrap().unwrap(), n, len(index));
+        }
         assert!(rx.recv().unwrap().is_none());
     }
 }
 
 #[scenario(fewer_cards)]
-fn big_messages_from_many_senders_pass_while_the_receiver_sends(t: &Target) {
-    // Eight of them at once must fit in an ordinary user's locked memory, and in an emulator's time.
+fn large_messages_from_many_senders_pass_while_the_receiver_sends(t: &Target) {
+    // On RDMA eight messages at once must fit in an ordinary user's locked memory, and not take an
+    // emulator too long.
     let len = if t.is_rdma() && !is_full_run() { 256 << 10 } else { 8 << 20 };
     let config = t.config().ring_size(64 << 10);
     let (far, mut near): (Vec<_>, Vec<_>) = (0..4).map(|_| t.pair_with(&config)).unzip();
     thread::scope(|scope| {
         for (id, connection) in (0..).step_by(2).zip(far) {
             let (mut tx, mut rx) = connection.into_split();
-            scope.spawn(move || (id..id + 2).for_each(|n| tx.send(&pattern(n, len)).unwrap()));
             scope.spawn(move || {
-                (id..id + 2).for_each(|n| assert_pattern(&rx.recv().unwrap().unwrap(), n, len));
+                for n in id..id + 2 {
+                    tx.send(&pattern(n, len)).unwrap();
+                }
+            });
+            scope.spawn(move || {
+                for n in id..id + 2 {
+                    assert_pattern(&rx.recv().unwrap().unwrap(), n, len);
+                }
             });
         }
         for turn in 0..2 {
@@ -90,7 +99,7 @@ fn big_messages_from_many_senders_pass_while_the_receiver_sends(t: &Target) {
 }
 
 #[scenario(fewer_cards)]
-fn two_ends_that_only_send_are_told_so_and_lose_nothing(t: &Target) {
+fn two_ends_that_only_send_are_refused_and_lose_nothing(t: &Target) {
     const LEN: usize = 1000;
     let (a, b) = t.pair_with(&t.config().ring_size(8 << 10));
     let filled = [a, b].map(|mut end| {
@@ -115,14 +124,20 @@ fn two_ends_that_only_send_are_told_so_and_lose_nothing(t: &Target) {
             break (end, sent);
         }
     });
-    // Split, each goes on to a multiple of what blocked it.
+    // With a reader on each side, each end goes on to several times the count that blocked it.
     let total = filled[0].1.max(filled[1].1) * if t.is_tcp() { 2 } else { 10 };
     thread::scope(|scope| {
         for (end, sent) in filled {
             let (mut tx, mut rx) = end.into_split();
-            scope.spawn(move || (sent..total).for_each(|n| tx.send(&pattern(n, LEN)).unwrap()));
             scope.spawn(move || {
-                (0..total).for_each(|n| assert_pattern(&rx.recv().unwrap().unwrap(), n, LEN));
+                for n in sent..total {
+                    tx.send(&pattern(n, LEN)).unwrap();
+                }
+            });
+            scope.spawn(move || {
+                for n in 0..total {
+                    assert_pattern(&rx.recv().unwrap().unwrap(), n, LEN);
+                }
                 assert!(rx.recv().unwrap().is_none());
             });
         }
@@ -139,7 +154,7 @@ fn the_smallest_window_flooded_both_ways_keeps_moving(t: &Target) {
 }
 
 #[scenario(fewer_cards)]
-fn a_big_message_arrives_while_its_sender_makes_no_call(t: &Target) {
+fn a_large_message_arrives_while_its_sender_makes_no_call(t: &Target) {
     // On TCP, far more than the kernel takes at once.
     fn len(t: &Target) -> usize {
         if t.is_rdma() { 1 << 20 } else { 16 << 20 }

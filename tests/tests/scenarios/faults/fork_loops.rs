@@ -49,7 +49,8 @@ fn a_child_cannot_change_what_its_parents_poller_watches(t: &Target) {
             let listener: Listener = poller.remove(listener_key).unwrap();
             assert_forked(poller.set_interest(server_key, Interest::NONE));
 
-            // In a poller of the child's own they are ready, so that their next calls can fail.
+            // In a new poller of the child's, inherited sources are ready, so that the next call on
+            // them can fail.
             let mut own = Poller::new().unwrap();
             own.insert(server, Interest::READABLE | Interest::WRITABLE);
             own.insert(listener, Interest::READABLE);
@@ -75,7 +76,7 @@ fn a_child_cannot_change_what_its_parents_poller_watches(t: &Target) {
 }
 
 #[scenario(on(sockets, device), because = "the model does not survive a fork")]
-fn a_child_cannot_arm_its_parents_descriptors(t: &Target) {
+fn a_child_cannot_arm_its_parents_readiness_fds(t: &Target) {
     fn try_arming(source: &mut impl Pollable) {
         assert_forked(source.arm(Interest::READABLE | Interest::WRITABLE));
         assert_forked(source.arm(Interest::NONE));
@@ -88,7 +89,7 @@ fn a_child_cannot_arm_its_parents_descriptors(t: &Target) {
         let mut listener = t.listen();
         let readers = [descriptor(&mut whole), descriptor(&mut rx)];
         let idle = [descriptor(&mut tx), descriptor(&mut listener)];
-        // The last steps of setting up may still wake them.
+        // The last steps of the handshake may still make these readable.
         ringway_tests::eventually("nothing is ready", || {
             whole.arm(Interest::READABLE).unwrap();
             rx.arm(Interest::READABLE).unwrap();
@@ -105,8 +106,10 @@ fn a_child_cannot_arm_its_parents_descriptors(t: &Target) {
             });
 
         // On RDMA a probe of the peer may complete at any time.
-        let quiet = idle.iter().chain(readers.iter().filter(|_| !t.is_rdma()));
-        quiet.for_each(|fd| assert!(!is_readable(fd, Duration::ZERO)));
+        let quiet_readers = if t.is_rdma() { &[] } else { &readers[..] };
+        for fd in idle.iter().chain(quiet_readers) {
+            assert!(!is_readable(fd, Duration::ZERO));
+        }
         client.send(b"hello").unwrap();
         other_client.send(b"hello").unwrap();
         assert!(readers.iter().all(|fd| is_readable(fd, HANG_TIMEOUT)));
@@ -117,20 +120,22 @@ fn a_child_cannot_arm_its_parents_descriptors(t: &Target) {
 fn a_child_cannot_finish_or_answer_its_parents_connect(t: &Target) {
     t.alone(|t| {
         let listener = t.listen();
-        for deed in ["drop", "try", "wait", "poll"] {
+        for action in ["drop", "try", "wait", "poll"] {
             let config = t.config().connect_timeout(4 * HANG_TIMEOUT);
             let mut connecting = Connecting::start_with(listener.local_addr(), &config).unwrap();
             let watched = descriptor(&mut connecting);
             let mut request = None;
             ringway_tests::eventually("the request has come", || {
                 assert!(connecting.try_wait().unwrap().is_none());
-                request = request.take().or_else(|| listener.try_request().unwrap());
+                if request.is_none() {
+                    request = listener.try_request().unwrap();
+                }
                 request.is_some() && !is_readable(&watched, Duration::ZERO)
             });
 
             let both = (connecting, request.unwrap());
             let (mut connecting, request) =
-                in_child(both, |(mut connecting, request)| match deed {
+                in_child(both, |(mut connecting, request)| match action {
                     "try" => {
                         assert_forked(connecting.arm(Interest::READABLE));
                         assert_forked(connecting.descriptor());
@@ -150,11 +155,11 @@ fn a_child_cannot_finish_or_answer_its_parents_connect(t: &Target) {
                     _ => {}
                 });
 
-            assert!(!is_readable(&watched, Duration::ZERO), "{deed}");
-            let mut server = request.accept().expect(deed);
+            assert!(!is_readable(&watched, Duration::ZERO), "{action}");
+            let mut server = request.accept().expect(action);
             let mut client = loop {
-                assert!(is_readable(&watched, HANG_TIMEOUT), "{deed}");
-                if let Some(client) = connecting.try_wait().expect(deed) {
+                assert!(is_readable(&watched, HANG_TIMEOUT), "{action}");
+                if let Some(client) = connecting.try_wait().expect(action) {
                     break client;
                 }
             };
@@ -212,7 +217,7 @@ fn a_child_cannot_use_or_stop_its_parents_reactor(t: &Target) {
     });
 }
 
-#[scenario(on(sockets), because = "it tests the reactor alone")]
+#[scenario(on(sockets), because = "all back ends share this code")]
 fn a_child_of_a_callback_does_not_go_on_serving(t: &Target) {
     t.alone(|t| {
         let (forked, children) = mpsc::channel();
@@ -253,7 +258,8 @@ fn a_child_of_a_callback_does_not_go_on_serving(t: &Target) {
 fn a_child_cannot_use_its_parents_byte_stream(t: &Target) {
     t.alone(|t| {
         let (a, b) = t.pair();
-        let (mut a, mut b) = (ByteStream::new(a), ByteStream::new(b));
+        let mut a = ByteStream::new(a);
+        let mut b = ByteStream::new(b);
         a.write_all(b"half read").unwrap();
         b.read_exact(&mut [0; 5]).unwrap();
 

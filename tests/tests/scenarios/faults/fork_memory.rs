@@ -5,7 +5,7 @@ use std::io::Write;
 use ringway::ErrorKind;
 use ringway_tests::{Target, assert_fails, assert_pattern, fill, pattern, scenario};
 
-use super::fork::Forked;
+use super::fork::ForkedChild;
 
 #[scenario(on(sockets), because = "a child does not inherit registered memory")]
 fn what_a_forked_child_writes_stays_in_the_child(t: &Target) {
@@ -16,7 +16,7 @@ fn what_a_forked_child_writes_stays_in_the_child(t: &Target) {
             fill(&mut buf, 1);
             let mut slot = Some(a.reserve(len).unwrap());
             fill(slot.as_mut().unwrap(), 2);
-            let child = Forked::run(|| {
+            let child = ForkedChild::run(|| {
                 let mut slot = slot.take().unwrap();
                 for (bytes, seed) in [(&mut buf[..], 1), (&mut slot[..], 2)] {
                     assert_pattern(bytes, seed, len);
@@ -34,7 +34,7 @@ fn what_a_forked_child_writes_stays_in_the_child(t: &Target) {
             let mut writer = a.writer();
             writer.write_all(&pattern(3, len)).unwrap();
             let child =
-                Forked::run(|| _ = assert_fails(writer.write(b"x"), ErrorKind::Forked, &[]));
+                ForkedChild::run(|| _ = assert_fails(writer.write(b"x"), ErrorKind::Forked, &[]));
             assert_eq!(child.wait(), Ok(0));
             writer.send().unwrap();
             assert_pattern(&b.recv().unwrap().unwrap(), 3, len);

@@ -16,7 +16,7 @@ pub(super) fn runtime() -> Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
 }
 
-/// Fails if `future` has to be polled by the timer, since nothing else has woken it.
+/// Awaits `future`, and fails if only the timeout wakes it.
 pub(super) async fn promptly<T>(future: impl Future<Output = T>) -> T {
     let start = std::time::Instant::now();
     let outcome = tokio::time::timeout(HANG_TIMEOUT, future).await.expect("it hangs");
@@ -98,7 +98,8 @@ fn a_child_cannot_use_or_unwatch_its_parents_async_listener(t: &Target) {
             }));
         });
 
-        let (address, config) = (listener.local_addr(), t.config());
+        let address = listener.local_addr();
+        let config = t.config();
         let client = home.spawn(async move { Connection::connect_with(address, &config).await });
         let mut request = home.block_on(promptly(listener.request())).unwrap();
         request = in_child(request, drop);
@@ -116,7 +117,8 @@ fn a_child_cannot_use_its_parents_async_byte_stream(t: &Target) {
     t.alone(|t| {
         let home = runtime();
         let (a, b) = home.block_on(pair(t));
-        let (mut a, mut b) = (ByteStream::new(a), ByteStream::new(b));
+        let mut a = ByteStream::new(a);
+        let mut b = ByteStream::new(b);
         home.block_on(async {
             a.write_all(b"half read").await.unwrap();
             b.read_exact(&mut [0; 5]).await.unwrap();

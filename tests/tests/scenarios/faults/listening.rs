@@ -1,4 +1,4 @@
-//! Listeners that run short of descriptors, are inherited, or outlive their process's change of user.
+//! Listeners that run short of file descriptors, are inherited, or outlive their process's change of user.
 
 use std::io::Write;
 use std::net::TcpStream;
@@ -15,22 +15,22 @@ use super::many_clients::{advance, small, start};
 const NOBODY: u32 = 65534;
 
 fn become_user(user: u32) {
-    // SAFETY: it takes no pointers.
+    // SAFETY: the call takes no pointers.
     assert_eq!(unsafe { libc::setuid(user) }, 0);
 }
 
-/// Descriptors in flight are counted for each user but root. The crowd and its server use up one user's
-/// share, so that must not be the one that other tests run as.
-fn become_crowd_user() {
+/// The kernel limits the file descriptors in flight for each user but root. These clients and their
+/// server reach that limit, so they must not be the user that other tests run as.
+fn become_dedicated_user() {
     if process::geteuid().is_root() {
         become_user(NOBODY - 77);
     }
 }
 
 #[scenario(on(sockets), because = "an RDMA connection needs more fds")]
-fn a_server_with_1024_descriptors_accepts_400_clients_at_once(t: &Target) {
+fn a_server_with_1024_fds_accepts_400_clients_at_once(t: &Target) {
     let server = t.peer().nofile(1024).spawn(|t| {
-        become_crowd_user();
+        become_dedicated_user();
         let listener = t.listen_with(&small(t));
         t.send_line(listener.local_addr());
         let mut conns =
@@ -40,10 +40,10 @@ fn a_server_with_1024_descriptors_accepts_400_clients_at_once(t: &Target) {
         }
         t.recv_line();
     });
-    let crowd = t.peer().nofile(1024).arg(server.recv_line()).spawn(|t| {
-        become_crowd_user();
+    let client_process = t.peer().nofile(1024).arg(server.recv_line()).spawn(|t| {
+        become_dedicated_user();
         let mut clients = start(&t.arg, &small(t), 400);
-        // The answers lie unread meanwhile.
+        // Meanwhile the server's handshake messages, with their files, lie unread.
         std::thread::sleep(Duration::from_millis(500));
         let mut made = Vec::new();
         eventually("all are accepted", || {
@@ -54,17 +54,17 @@ fn a_server_with_1024_descriptors_accepts_400_clients_at_once(t: &Target) {
             assert_eq!(&conn.recv_timeout(HANG_TIMEOUT).unwrap().unwrap()[..], b"welcome");
         }
     });
-    crowd.join();
+    client_process.join();
     server.send_line("done");
     server.join();
 }
 
 #[scenario(on(sockets), because = "it tests the socket acceptor")]
-fn a_lack_of_descriptors_refuses_one_client_at_a_time(t: &Target) {
-    t.alone(meet_a_lack_of_descriptors);
+fn a_lack_of_fds_refuses_one_client_at_a_time(t: &Target) {
+    t.alone(accept_with_no_fd_free);
 }
 
-fn meet_a_lack_of_descriptors(t: &Target) {
+fn accept_with_no_fd_free(t: &Target) {
     const CLIENTS: usize = 300;
     let server = t.peer().spawn(|t| {
         let listener = t.listen_with(&small(t));
@@ -78,7 +78,7 @@ fn meet_a_lack_of_descriptors(t: &Target) {
             ErrorKind::ResourceLimit,
             &["ulimit -n"],
         );
-        // Long enough to refuse them all, for a listener that would.
+        // Long enough for a faulty listener to refuse every client.
         std::thread::sleep(Duration::from_millis(300));
         process::setrlimit(Resource::Nofile, usual).unwrap();
         loop {
@@ -90,14 +90,14 @@ fn meet_a_lack_of_descriptors(t: &Target) {
     let clients = start(&server.recv_line(), &small(t), CLIENTS);
     server.send_line("they wait");
     let refused = Vec::from_iter(clients.into_iter().filter_map(|client| client.wait().err()));
-    // Ten a second are refused, so all of them would be only after half a minute.
+    // Ten clients a second are refused, so refusing all of them would take half a minute.
     assert!((1..CLIENTS).contains(&refused.len()), "{} were refused", refused.len());
     assert_fails(Err::<(), _>(refused[0].clone()), ErrorKind::Refused, &["descriptors is 64"]);
     server.kill();
 }
 
 #[scenario(on(sockets), because = "the peers are raw sockets")]
-fn a_crowd_of_silent_clients_keeps_nobody_out(t: &Target) {
+fn hundreds_of_silent_clients_keep_nobody_out(t: &Target) {
     t.alone(connect_behind_silent_clients);
 }
 
@@ -108,7 +108,7 @@ fn connect_behind_silent_clients(t: &Target) {
         listener.accept_timeout(HANG_TIMEOUT).unwrap().close().unwrap();
     });
     let address = server.recv_line();
-    // More than the server has descriptors, and twenty times as many as it keeps.
+    // More clients than the server has file descriptors, and twenty times its backlog.
     let _silent = Vec::from_iter((0..640).map(|_| -> Box<dyn Write> {
         match address.split_once("://").unwrap() {
             ("tcp", place) => Box::new(TcpStream::connect(place).unwrap()),
@@ -126,7 +126,8 @@ fn connect_behind_silent_clients(t: &Target) {
 fn daemon(t: &Target) {
     let inherited = Listener::bind(&t.arg).unwrap();
     let address = inherited.local_addr();
-    // Freeing this keeps the parent's descriptors open for a while after it has called `_exit`.
+    // Freeing this memory delays the parent's exit, so its file descriptors stay open for a while
+    // after `_exit`.
     let ballast = vec![1u8; 64 << 20];
     // SAFETY: the child uses only Ringway and the allocator. The alarm ends it whatever happens.
     unsafe {
@@ -145,7 +146,7 @@ fn daemon(t: &Target) {
         drop(listener);
         t.send_line("done");
     }));
-    // SAFETY: it takes no pointers.
+    // SAFETY: the call takes no pointers.
     unsafe { libc::_exit(served.is_err().into()) }
 }
 
@@ -182,7 +183,7 @@ fn a_child_that_drops_its_inherited_listener_holds_no_address(t: &Target) {
         drop(inherited);
         t.send_line(address);
         t.recv_line();
-        // SAFETY: it takes no pointers.
+        // SAFETY: the call takes no pointers.
         unsafe { libc::_exit(0) }
     });
     let address = peer.recv_line();
@@ -191,7 +192,7 @@ fn a_child_that_drops_its_inherited_listener_holds_no_address(t: &Target) {
     peer.join();
 }
 
-/// Tells the parent the address afterwards.
+/// Binds, becomes the user `nobody`, and then sends the address to the parent.
 fn listen_and_become_nobody(t: &Target) -> Listener {
     let listener = t.listen();
     become_user(NOBODY);
@@ -199,7 +200,7 @@ fn listen_and_become_nobody(t: &Target) -> Listener {
     listener
 }
 
-/// Starts `body` in a peer that is root. Gives `None` if this process is not.
+/// Starts `body` in a peer that is root. Returns `None` if this process is not.
 fn spawn_as_root(t: &Target, body: fn(&Target)) -> Option<Peer> {
     if !process::geteuid().is_root() {
         not_run("it needs root, to become a second user");

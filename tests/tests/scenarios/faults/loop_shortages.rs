@@ -1,27 +1,26 @@
-//! Tasks and byte streams while descriptors or memory are short.
+//! Tasks and byte streams while file descriptors or memory are short.
 
 use std::io::{self, Read};
 use std::time::Duration;
 
 use futures_util::SinkExt;
 use ringway::ByteStream;
+use ringway_tests::limits::SoftLimit;
 use ringway_tests::{Target, assert_pattern, pattern, scenario};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::AsyncReadExt;
 
 use super::fork_tasks::{promptly, runtime};
 use super::receiving::{HUGE, pair_with_huge_message, short_of_memory};
 
 #[scenario(on(shm), because = "only shared memory takes its fds late")]
-fn tasks_wait_for_each_other_with_no_descriptor_free(t: &Target) {
+fn tasks_wait_for_each_other_with_no_fd_free(t: &Target) {
     t.alone(|t| {
-        // A converted connection takes its descriptors when it first waits.
+        // A connection that is converted for tokio opens its file descriptors when it first waits.
         let (a, b) = t.pair_with(&t.config().ring_size(4096).wait(ringway::Wait::Sleep));
         let (mut tx, _rx) = ringway::tokio::Connection::from(a).into_split();
         let mut b = ringway::tokio::Connection::from(b);
         let runtime = runtime();
-        let usual = getrlimit(Resource::Nofile);
-        setrlimit(Resource::Nofile, Rlimit { current: Some(3), ..usual }).unwrap();
+        let _limit = SoftLimit::no_descriptors();
         runtime.block_on(promptly(async {
             tokio::spawn(async move {
                 tokio::time::sleep(Duration::from_millis(10)).await;
@@ -34,11 +33,10 @@ fn tasks_wait_for_each_other_with_no_descriptor_free(t: &Target) {
             }
             assert!(b.recv().await.unwrap().is_none());
         }));
-        setrlimit(Resource::Nofile, usual).unwrap();
     });
 }
 
-#[scenario(on(tcp, device), because = "shared memory allocates no receive buffer")]
+#[scenario(on(tcp, rdma), fewer_cards, because = "shared memory allocates no receive buffer")]
 fn a_byte_stream_goes_on_after_a_lack_of_memory(t: &Target) {
     t.alone(|t| {
         let mut bytes = vec![0; HUGE];

@@ -15,7 +15,7 @@ pub(super) fn start(address: &str, config: &Config, count: usize) -> Vec<Connect
     Vec::from_iter((0..count).map(|_| Connecting::start_with(address, config).unwrap()))
 }
 
-/// Moves every client on, and gives the connections that are made. None may fail.
+/// Polls every client once, and removes and returns those that have connected. None may fail.
 pub(super) fn advance(clients: &mut Vec<Connecting>) -> Vec<Connection> {
     let mut made = Vec::new();
     clients.retain_mut(|client| match client.try_wait().unwrap() {
@@ -41,7 +41,7 @@ fn serve_all(listener: &Listener, mut clients: Vec<Connecting>) {
 }
 
 #[scenario(on(sockets, roce_write), because = "it is slow, so one card will do")]
-fn more_clients_than_a_listener_takes_in_wait_their_turn(t: &Target) {
+fn clients_beyond_the_accept_queue_wait_and_are_served(t: &Target) {
     t.alone(|t| {
         let limit = process::getrlimit(Resource::Nofile);
         if limit.maximum.is_some_and(|most| most < 16_384) {
@@ -51,7 +51,7 @@ fn more_clients_than_a_listener_takes_in_wait_their_turn(t: &Target) {
         let count = if t.is_rdma() { 1100 } else { 2000 };
         let listener = t.listen_with(&small(t));
         let mut clients = start(listener.local_addr().as_str(), &small(t), count);
-        // On RDMA, each turn takes a client one step further towards its request.
+        // On RDMA, each poll takes a client one step further towards sending its request.
         for _ in 0..10 {
             assert!(advance(&mut clients).is_empty());
             std::thread::sleep(Duration::from_millis(30));
@@ -61,13 +61,13 @@ fn more_clients_than_a_listener_takes_in_wait_their_turn(t: &Target) {
 }
 
 #[scenario(on(sockets, device), because = "the model has no second process")]
-fn requests_that_wait_hold_few_descriptors(t: &Target) {
+fn requests_that_wait_hold_few_fds(t: &Target) {
     t.alone(|t| {
         let listener = t.listen_with(&small(t));
         let address = listener.local_addr();
         let before = open_descriptors();
         let count = if t.is_rdma() { 40 } else { 300 };
-        let crowd = t.peer().arg(format!("{count} {address}")).spawn(|t| {
+        let client_process = t.peer().arg(format!("{count} {address}")).spawn(|t| {
             let (count, address) = t.arg.split_once(' ').unwrap();
             let mut clients = start(address, &small(t), count.parse().unwrap());
             for _ in 0..10 {
@@ -81,12 +81,13 @@ fn requests_that_wait_hold_few_descriptors(t: &Target) {
                 std::thread::sleep(Duration::from_millis(1));
             }
         });
-        crowd.recv_line();
-        // Two for each of 64 requests and of a few on their way in, and those that reach the peer.
+        client_process.recv_line();
+        // Two file descriptors for each of the 64 queued requests and of a few that are arriving,
+        // and those of the peer's control channel.
         let most = if t.is_rdma() { 8 } else { 2 * 64 + 16 };
         assert!(open_descriptors() <= before + most, "{} after {before}", open_descriptors());
         let _servers =
             Vec::from_iter((0..count).map(|_| listener.accept_timeout(HANG_TIMEOUT).unwrap()));
-        crowd.join();
+        client_process.join();
     });
 }

@@ -7,7 +7,8 @@ use std::time::Duration;
 use ringway::{Config, Connection, ErrorKind, Listener};
 use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, not_run, scenario};
 
-/// In the namespace, packets to these two vanish, or stay on the host once it is given the address.
+/// Inside the namespace, packets to these addresses are dropped, until a local route is added for
+/// one.
 const ADDRESSES: [&str; 2] = ["203.0.113.1", "203.0.113.2"];
 
 /// Runs `scenario` with a network and an `/etc` of its own.
@@ -24,14 +25,14 @@ fn in_namespaces(t: &Target, scenario: fn(&Target)) {
     t.peer().under(&wrapper).alone(scenario);
 }
 
-/// Gives the name `server` these addresses, and returns them in the resolver's order.
-fn name_server(addresses: &[IpAddr]) -> Vec<IpAddr> {
+/// Returns the name `server` these addresses, and returns them in the resolver's order.
+fn set_server_addresses(addresses: &[IpAddr]) -> Vec<IpAddr> {
     let hosts: String = addresses.iter().map(|ip| format!("{ip} server\n")).collect();
     std::fs::write("/etc/hosts", hosts).unwrap();
     ("server", 1).to_socket_addrs().unwrap().map(|address| address.ip()).collect()
 }
 
-/// Connects to `server`, and checks that the listener's application hears of one client only.
+/// Connects to the name `server`, and checks that the listener's application sees only one request.
 fn assert_found(t: &Target, listener: &Listener, config: &Config) {
     let address = listener.local_addr();
     let name =
@@ -61,15 +62,15 @@ fn a_name_is_reached_although_its_first_address_is_silent(t: &Target) {
             assert!(Command::new("ip").args(route.split(' ')).status().unwrap().success());
         };
 
-        let order = name_server(&addresses);
-        let hurried = config.clone().connect_timeout(Duration::from_millis(600));
-        let silence = Connection::connect_with("tcp://server:7471", &hurried);
+        let order = set_server_addresses(&addresses);
+        let short_timeout = config.clone().connect_timeout(Duration::from_millis(600));
+        let silence = Connection::connect_with("tcp://server:7471", &short_timeout);
         assert_fails(silence, ErrorKind::TimedOut, &["no answer"]);
 
         add_route(order[1]);
-        assert_eq!(name_server(&order), order);
+        assert_eq!(set_server_addresses(&order), order);
         assert_found(t, &listener, &config);
-        // Both lead to the one listener now.
+        // Now both addresses lead to the listener.
         add_route(order[0]);
         assert_found(t, &listener, &config);
         let port = listener.local_addr().port().unwrap();
@@ -79,7 +80,7 @@ fn a_name_is_reached_although_its_first_address_is_silent(t: &Target) {
     });
 }
 
-/// On the model, where a silent card still has a path to it, as when only RoCE is filtered.
+/// A silent model card still resolves, as a real one does when only RoCE packets are filtered.
 #[scenario(on(model), fewer_cards, because = "only the model can silence a card")]
 fn a_name_is_reached_although_its_first_card_is_silent(t: &Target) {
     use ringway_card_model::{Fabric, Profile};
@@ -87,7 +88,7 @@ fn a_name_is_reached_although_its_first_card_is_silent(t: &Target) {
         let fabric = Fabric::with_cards([(); 3].map(|()| Profile::connectx_roce()), 1);
         let [client, first, second] = [0, 1, 2].map(|index| fabric.card(index));
         let config = t.config().source(client.ipv4()).connect_timeout(HANG_TIMEOUT);
-        assert_eq!(name_server(&[first.ipv4(), second.ipv4()])[0], first.ipv4());
+        assert_eq!(set_server_addresses(&[first.ipv4(), second.ipv4()])[0], first.ipv4());
         let listener = Listener::bind_with("rdma://0.0.0.0:0", &t.config()).unwrap();
         assert_found(t, &listener, &config);
         first.silence(true);

@@ -9,9 +9,9 @@ use ringway_tests::footprint::Footprint;
 use ringway_tests::traffic::{Sizes, Traffic};
 use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, is_full_run, scenario, seed};
 
-use super::fork::Forked;
+use super::fork::ForkedChild;
 
-/// What a victim would send, if it lived.
+/// The messages that a victim sends unless it is killed first, and their count.
 fn victims_stream(seed: u64) -> (Traffic, u64) {
     match seed % 2 {
         0 => (Traffic::new(seed, Sizes::Mixed), 40),
@@ -19,18 +19,19 @@ fn victims_stream(seed: u64) -> (Traffic, u64) {
     }
 }
 
-/// Forks a victim for each order, which is much quicker than starting a program.
-fn breed_victims(t: &Target) {
+/// Forks a victim for each line that the test sends. A fork is much quicker than starting a
+/// program.
+fn fork_victims(t: &Target) {
     loop {
         let order = t.recv_line();
         let (seed, address) = order.split_once(' ').unwrap();
-        let victim = Forked::run(|| {
+        let victim = ForkedChild::run(|| {
             let config = t.config().ring_size(16 << 10).max_in_flight(256 << 10);
             let (mut tx, mut rx) = Connection::connect_with(address, &config).unwrap().into_split();
             let (mut stream, total) = victims_stream(seed.parse().unwrap());
             let mut echo = stream.clone();
             thread::spawn(move || stream.send_until(&mut tx, total).and_then(|()| tx.close()));
-            // This fails if the test has been told that we are dead, and has let go.
+            // This fails if the test has already dropped its end.
             let _ = echo.receive_all(&mut rx);
             thread::sleep(HANG_TIMEOUT);
         });
@@ -44,28 +45,34 @@ fn breed_victims(t: &Target) {
 #[scenario(on(sockets, device), because = "the model has no second process")]
 fn a_peer_killed_at_any_point_leaves_a_prefix_and_an_error(t: &Target) {
     t.alone(|t| {
-        // The two RDMA modes share the thousand.
+        // A full run kills 1,000 peers on each back end, so 500 in each RDMA mode.
         let rounds = match (is_full_run(), t.is_rdma()) {
-            (true, rdma) => 1000 >> u8::from(rdma),
+            (true, true) => 500,
+            (true, false) => 1000,
             (false, true) => 10,
             (false, false) => 100,
         };
-        let (breeder, mut rng) = (t.peer().spawn(breed_victims), Rng::with_seed(seed()));
-        let (mut warm, mut unconnected, mut cut, mut whole) = (None, 0, 0, 0);
+        let forker = t.peer().spawn(fork_victims);
+        let mut rng = Rng::with_seed(seed());
+        let mut warm = None;
+        let mut unconnected = 0;
+        let mut cut = 0;
+        let mut whole = 0;
         for round in 0..rounds {
-            let (listener, seed) = (t.listen(), rng.u64(..));
-            breeder.send_line(format_args!("{seed} {}", listener.local_addr()));
-            let victim: i32 = breeder.recv_line().parse().unwrap();
+            let listener = t.listen();
+            let seed = rng.u64(..);
+            forker.send_line(format_args!("{seed} {}", listener.local_addr()));
+            let victim: i32 = forker.recv_line().parse().unwrap();
             let delay = Duration::from_micros(rng.u64(..2000) >> rng.u8(..8));
             let kill = || {
                 thread::sleep(delay * if t.is_rdma() { 10 } else { 1 });
-                // SAFETY: it takes no pointers. The id is the victim's until the breeder reaps it.
+                // SAFETY: the call takes no pointers. The id is the victim's until `forker` reaps it.
                 assert_eq!(unsafe { libc::kill(victim, libc::SIGKILL) }, 0);
-                breeder.send_line("reap");
-                breeder.recv_line();
+                forker.send_line("reap");
+                forker.recv_line();
             };
             let (mut stream, total) = victims_stream(seed);
-            // One in ten dies before it is answered.
+            // One victim in ten is killed before its request is answered.
             let kill_after = (round % 10 != 9).then(|| rng.u64(..=total) >> rng.u8(..4));
             let accepted = if kill_after.is_some() {
                 Some(listener.accept_timeout(HANG_TIMEOUT).unwrap())
@@ -131,7 +138,8 @@ fn a_peer_stopped_for_longer_than_the_liveness_time_is_not_lost(t: &Target) {
         tx.close()
     }
     fn receive(t: &Target, connection: Connection) {
-        let (mut stream, (_tx, mut rx)) = (stream(), connection.into_split());
+        let mut stream = stream();
+        let (_tx, mut rx) = connection.into_split();
         stream.receive_all(&mut rx).unwrap();
         assert_eq!(stream.done, total(t));
     }

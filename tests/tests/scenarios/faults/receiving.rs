@@ -4,23 +4,20 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use ringway::{Connection, ErrorKind, Interest, Poller};
+use ringway_tests::limits::SoftLimit;
 use ringway_tests::{
     HANG_TIMEOUT, Target, assert_fails, assert_pattern, eventually, fill, pattern, scenario,
     status_bytes,
 };
-use rustix::process::{self, Resource, Rlimit};
+use rustix::process::Resource;
 
 /// More than both of TCP's socket buffers hold, and than the room that `short_of_memory` leaves.
 pub(super) const HUGE: usize = 24 << 20;
 
 /// Runs `body` with 8 MiB of address space to spare.
 pub(super) fn short_of_memory<T>(body: impl FnOnce() -> T) -> T {
-    let usual = process::getrlimit(Resource::As);
-    let limit = (status_bytes("VmSize") + (8 << 20)) as u64;
-    process::setrlimit(Resource::As, Rlimit { current: Some(limit), ..usual }).unwrap();
-    let result = body();
-    process::setrlimit(Resource::As, usual).unwrap();
-    result
+    let _limit = SoftLimit::new(Resource::As, status_bytes("VmSize") + (8 << 20));
+    body()
 }
 
 /// A sender, and a receiver for which a huge message waits.
@@ -67,7 +64,8 @@ fn a_stream_of_messages_goes_on_after_a_lack_of_memory(t: &Target) {
     t.alone(|t| {
         let (_a, b) = pair_with_huge_message(t);
         let (_tx, rx) = b.into_split();
-        let (runtime, mut rx) = (runtime(), ringway::tokio::Receiver::from(rx));
+        let runtime = runtime();
+        let mut rx = ringway::tokio::Receiver::from(rx);
         // The runtime's blocking thread starts while there is memory for it.
         runtime.block_on(runtime.spawn_blocking(|| {})).unwrap();
         let first = short_of_memory(|| runtime.block_on(rx.next()));
@@ -104,7 +102,7 @@ fn a_landing_buffer_comes_back_when_the_sender_is_lost(t: &Target) {
         a.abort();
         eventually("the loss is known", || b.send(b"").is_err());
         let mut buf = match early.map_or_else(|| b.recv(), |message| Ok(Some(message))) {
-            // All of it had come, as it always has on shared memory.
+            // The whole payload had arrived, as it always has on shared memory.
             Ok(message) => message.unwrap().into_buf().unwrap(),
             Err(error) => {
                 assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}");
@@ -141,21 +139,21 @@ fn a_landing_buffer_can_be_taken_back_before_the_receive(t: &Target) {
 }
 
 #[scenario(fewer_cards)]
-fn a_forgotten_borrow_is_let_go_of_by_any_later_look(t: &Target) {
+fn a_forgotten_borrowed_message_is_released_by_any_later_poll(t: &Target) {
     const LEN: usize = 256 << 10;
-    let looks: [fn(&mut Connection); 4] = [
+    let polls: [fn(&mut Connection); 4] = [
         |conn| assert!(conn.try_recv().unwrap().message().is_none()),
         |conn| assert!(conn.try_peek().unwrap().message().is_none()),
         |conn| _ = conn.wait_urgent_timeout(Duration::ZERO),
         |conn| assert!(ringway::Pollable::arm(conn, Interest::READABLE).unwrap().is_empty()),
     ];
-    for look in looks {
+    for poll in polls {
         let (mut a, mut b) = t.pair_with(&t.config().max_in_flight(LEN));
         a.send(&pattern(1, LEN)).unwrap();
         let kept = b.recv().unwrap().unwrap();
         a.send(&pattern(2, LEN)).unwrap();
         std::mem::forget(b.recv_ref().unwrap().unwrap());
-        look(&mut b);
+        poll(&mut b);
         // On shared memory a payload lies in the sender's pool, and otherwise in the receiver's.
         let pool = if t.is_shm() { a.pool() } else { b.pool() };
         assert!(pool.stats().used_bytes < 2 * LEN as u64, "{:?}", pool.stats());

@@ -1,4 +1,4 @@
-//! Signals that reach a process, and the one that must not.
+//! Signals that interrupt blocking calls, and `SIGPIPE`, which must never be raised.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -9,14 +9,17 @@ use ringway::{Connecting, Connection, ErrorKind, Pool, Result};
 use ringway_tests::traffic::{Sizes, Traffic};
 use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, eventually, scenario, seed};
 
-/// A mere count, which orders nothing.
+/// Only a count: no other memory depends on it, so `Relaxed` is enough.
 static CAUGHT: AtomicU64 = AtomicU64::new(0);
-const BIG: usize = 256 << 10;
+const LARGE: usize = 256 << 10;
 const TIMEOUT: Duration = Duration::from_millis(30);
 
 /// Runs `call` while this thread is sent a signal every millisecond, with no `SA_RESTART`. Another
 /// thread runs `release` once ten have been caught.
-fn stormed<T, U: Send>(call: impl FnOnce() -> T, release: impl FnOnce() -> U + Send) -> (T, U) {
+fn under_signals<T, U: Send>(
+    call: impl FnOnce() -> T,
+    release: impl FnOnce() -> U + Send,
+) -> (T, U) {
     extern "C" fn count(_: i32) {
         CAUGHT.fetch_add(1, Relaxed);
     }
@@ -27,12 +30,14 @@ fn stormed<T, U: Send>(call: impl FnOnce() -> T, release: impl FnOnce() -> U + S
         assert_eq!(libc::sigaction(libc::SIGUSR1, &raw const action, std::ptr::null_mut()), 0);
         libc::pthread_self()
     };
-    let (raging, calm) = mpsc::channel::<()>();
+    let (keep_signalling, stop_signalling) = mpsc::channel::<()>();
     let enough = CAUGHT.load(Relaxed) + 10;
     thread::scope(|scope| {
         scope.spawn(move || {
-            while calm.recv_timeout(Duration::from_millis(1)) == Err(RecvTimeoutError::Timeout) {
-                // SAFETY: the victim owns this scope, and so outlives it.
+            while stop_signalling.recv_timeout(Duration::from_millis(1))
+                == Err(RecvTimeoutError::Timeout)
+            {
+                // SAFETY: the signalled thread owns this scope, and so outlives it.
                 unsafe { libc::pthread_kill(victim, libc::SIGUSR1) };
             }
         });
@@ -40,7 +45,7 @@ fn stormed<T, U: Send>(call: impl FnOnce() -> T, release: impl FnOnce() -> U + S
             eventually("signals are caught", || CAUGHT.load(Relaxed) >= enough);
             release()
         });
-        let _raging = raging;
+        let _keep_signalling = keep_signalling;
         (call(), releaser.join().unwrap())
     })
 }
@@ -51,30 +56,32 @@ fn assert_waits_in_full(call: impl FnOnce() -> Result<()>) {
         let start = Instant::now();
         (call(), start.elapsed())
     };
-    let ((result, waited), ()) = stormed(timed, || {});
+    let ((result, waited), ()) = under_signals(timed, || {});
     assert_fails(result, ErrorKind::TimedOut, &[]);
     assert!(waited >= TIMEOUT, "it gave up after {waited:?}");
 }
 
-/// Sends until there has been no room for a while, and gives the count.
+/// Sends until a send times out, and returns how many messages were sent.
 fn fill(tx: &mut Connection, len: usize) -> usize {
     let message = vec![1; len];
     (0..).find(|_| tx.send_timeout(&message, TIMEOUT).is_err()).unwrap()
 }
 
 fn skip(rx: &mut Connection, count: usize) {
-    (0..count).for_each(|_| drop(rx.recv_timeout(HANG_TIMEOUT).unwrap().unwrap()));
+    for _ in 0..count {
+        drop(rx.recv_timeout(HANG_TIMEOUT).unwrap().unwrap());
+    }
 }
 
 #[scenario(on(sockets, device), because = "it interrupts real system calls")]
 fn signals_neither_fail_nor_shorten_a_blocking_call(t: &Target) {
     t.alone(|t| {
-        let config = t.config().ring_size(16 << 10).max_in_flight(BIG);
+        let config = t.config().ring_size(16 << 10).max_in_flight(LARGE);
         let listener = t.listen_with(&config);
         let connect = || Connection::connect_with(listener.local_addr(), &config).unwrap();
         assert_waits_in_full(|| listener.accept_timeout(TIMEOUT).map(drop));
-        stormed(|| listener.accept().unwrap(), connect);
-        let (mut a, mut b) = stormed(connect, || listener.accept().unwrap());
+        under_signals(|| listener.accept().unwrap(), connect);
+        let (mut a, mut b) = under_signals(connect, || listener.accept().unwrap());
 
         assert_waits_in_full(|| a.recv_timeout(TIMEOUT).map(drop));
         let receives: [fn(&mut Connection) -> usize; 5] = [
@@ -92,9 +99,9 @@ fn signals_neither_fail_nor_shorten_a_blocking_call(t: &Target) {
                 rx.recv().unwrap().unwrap().len()
             },
         ];
-        for (receive, len) in receives.into_iter().flat_map(|call| [(call, 9), (call, BIG)]) {
+        for (receive, len) in receives.into_iter().flat_map(|call| [(call, 9), (call, LARGE)]) {
             assert_eq!(
-                stormed(|| receive(&mut a), || b.send_urgent(&vec![1; len]).unwrap()).0,
+                under_signals(|| receive(&mut a), || b.send_urgent(&vec![1; len]).unwrap()).0,
                 len
             );
         }
@@ -104,35 +111,37 @@ fn signals_neither_fail_nor_shorten_a_blocking_call(t: &Target) {
             (4000, |tx, len| tx.send(&vec![1; len])),
             (4000, |tx, len| tx.reserve(len)?.send()),
             (4000, |tx, len| tx.batch().send(&vec![1; len])),
-            (BIG, |tx, len| tx.send(&vec![1; len])),
-            (BIG, |tx, len| Ok(tx.send_buf(tx.pool().alloc(len)?)?)),
+            (LARGE, |tx, len| tx.send(&vec![1; len])),
+            (LARGE, |tx, len| Ok(tx.send_buf(tx.pool().alloc(len)?)?)),
         ];
         for (len, send) in sends {
             let waiting = fill(&mut a, len);
-            stormed(|| send(&mut a, len).unwrap(), || skip(&mut b, waiting + 1));
+            under_signals(|| send(&mut a, len).unwrap(), || skip(&mut b, waiting + 1));
         }
         // TCP's buffers may still grow, so any one try may find room.
         assert_waits_in_full(|| (0..).try_for_each(|_| a.send_timeout(&[1; 4000], TIMEOUT)));
-        let (closed, ()) = stormed(|| a.close(), || while b.recv().unwrap().is_some() {});
+        let (closed, ()) = under_signals(|| a.close(), || while b.recv().unwrap().is_some() {});
         closed.unwrap();
 
-        // The pool's own waits, for a buffer that is on its way.
-        let pool = Pool::with_limit(BIG);
+        // The pool's own blocking calls, which wait for an in-flight buffer.
+        let pool = Pool::with_limit(LARGE);
         let (mut a, mut b) = t.pair_of(&t.config().pool(&pool), &t.config());
-        let shared = pool.alloc(BIG).unwrap().freeze();
+        let shared = pool.alloc(LARGE).unwrap().freeze();
         a.send_shared(&[], &shared).unwrap();
-        let (buf, ()) = stormed(|| shared.reclaim().unwrap(), || skip(&mut b, 1));
+        let (buf, ()) = under_signals(|| shared.reclaim().unwrap(), || skip(&mut b, 1));
         a.send_buf(buf).unwrap();
-        stormed(|| pool.alloc(BIG).unwrap(), || skip(&mut b, 1));
+        under_signals(|| pool.alloc(LARGE).unwrap(), || skip(&mut b, 1));
 
         let (a, b) = t.pair_with(&config);
-        let (mut tx, mut rx) = (a.into_split().0, b.into_split().1);
-        let (mut sent, total) = (Traffic::new(seed(), Sizes::Mixed), t.scale(2000) as u64);
+        let mut tx = a.into_split().0;
+        let mut rx = b.into_split().1;
+        let mut sent = Traffic::new(seed(), Sizes::Mixed);
+        let total = t.scale(2000) as u64;
         let mut got = sent.clone();
-        stormed(|| sent.send_until(&mut tx, total), || got.receive_until(&mut rx, total))
+        under_signals(|| sent.send_until(&mut tx, total), || got.receive_until(&mut rx, total))
             .0
             .unwrap();
-        let (received, result) = stormed(
+        let (received, result) = under_signals(
             || got.receive_until(&mut rx, 2 * total),
             || sent.send_until(&mut tx, 2 * total),
         );
@@ -145,8 +154,8 @@ fn writing_to_a_dead_peer_raises_no_sigpipe(t: &Target) {
     t.alone(|t| {
         // SAFETY: this restores the default, which ends the process. Rust's start-up had changed it.
         unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
-        for len in [1, BIG] {
-            // A peer that sleeps on its descriptor is woken through a socket.
+        for len in [1, LARGE] {
+            // A peer that has armed its readiness descriptor is woken by a write to a socket.
             let (mut conn, peer) = t.peer().connect(|t, mut conn| {
                 ringway::Pollable::arm(&mut conn, ringway::Interest::READABLE).unwrap();
                 t.send_line("armed");

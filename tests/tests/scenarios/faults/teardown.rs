@@ -1,4 +1,4 @@
-//! Giving up half-way, and letting go in any order.
+//! Abandoning a handshake half-way, and dropping handles in any order.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -22,18 +22,22 @@ fn assert_no_leak(t: &Target, rounds: impl FnOnce()) {
 }
 
 #[scenario(fewer_cards)]
-fn sleepers_that_were_woken_unevenly_are_freed_even_by_a_panic(t: &Target) {
-    fn wake_unevenly(t: &Target) -> Vec<(Connection, Connection)> {
+fn connections_with_unfetched_events_are_freed_even_by_a_panic(t: &Target) {
+    fn leave_unfetched_events(t: &Target) -> Vec<(Connection, Connection)> {
         let mut pairs = Vec::from_iter((0..4).map(|_| t.pair_with(&t.config().wait(Wait::Sleep))));
         for (wakes, (tx, rx)) in (1..).zip(&mut pairs) {
             thread::scope(|scope| {
-                scope.spawn(|| (0..wakes).for_each(|_| drop(rx.recv().unwrap().unwrap())));
+                scope.spawn(|| {
+                    for _ in 0..wakes {
+                        drop(rx.recv().unwrap().unwrap());
+                    }
+                });
                 for _ in 0..wakes {
                     thread::sleep(Duration::from_millis(2));
                     tx.send(b"wake up").unwrap();
                 }
             });
-            // One more event, which nobody fetches.
+            // Causes one more completion event, which nobody fetches.
             assert_fails(rx.recv_timeout(Duration::from_millis(1)), ErrorKind::TimedOut, &[]);
             tx.send(b"unread").unwrap();
         }
@@ -41,8 +45,8 @@ fn sleepers_that_were_woken_unevenly_are_freed_even_by_a_panic(t: &Target) {
     }
     t.alone(|t| {
         assert_no_leak(t, || {
-            drop(wake_unevenly(t));
-            let pairs = wake_unevenly(t);
+            drop(leave_unfetched_events(t));
+            let pairs = leave_unfetched_events(t);
             let panicking = AssertUnwindSafe(move || {
                 let _pairs = pairs;
                 resume_unwind(Box::new(()))
@@ -108,7 +112,8 @@ fn a_handshake_given_up_at_any_step_leaks_nothing(t: &Target) {
                 request.is_some()
             });
         }
-        let accepted = request.take_if(|_| step >= 4).map(|request| request.accept().unwrap());
+        let accepted =
+            if step >= 4 { Some(request.take().unwrap().accept().unwrap()) } else { None };
         if client_quits {
             drop(client);
             if let Some(mut accepted) = accepted {
@@ -116,27 +121,36 @@ fn a_handshake_given_up_at_any_step_leaks_nothing(t: &Target) {
             }
         } else {
             drop((listener, request));
-            accepted.into_iter().for_each(Connection::abort);
+            if let Some(accepted) = accepted {
+                accepted.abort();
+            }
             let error = client.wait().and_then(|mut conn| conn.recv()).unwrap_err();
             assert!(matches!(error.kind(), ErrorKind::Refused | ErrorKind::PeerLost), "{error:?}");
         }
     }
     t.alone(|t| {
-        assert_no_leak(t, || (0..10).for_each(|case| give_up(t, case / 2, case % 2 == 0)));
+        assert_no_leak(t, || {
+            for step in 0..5 {
+                for client_quits in [true, false] {
+                    give_up(t, step, client_quits);
+                }
+            }
+        });
     });
 }
 
 #[scenario(fewer_cards)]
 fn handles_can_be_dropped_in_any_order(t: &Target) {
-    const BIG: usize = 100_000;
+    const LARGE: usize = 100_000;
     fn drop_all(t: &Target, mut order: usize) {
         let (mut a, mut b) = t.pair();
-        a.send(&pattern(1, BIG)).unwrap();
+        a.send(&pattern(1, LARGE)).unwrap();
         let held = b.recv().unwrap().unwrap();
-        // Left on its way, in a buffer that must not be the held one's.
-        a.send(&pattern(2, BIG)).unwrap();
-        let buf = a.pool().alloc(BIG).unwrap();
-        let ((a_tx, a_rx), (b_tx, b_rx)) = (a.into_split(), b.into_split());
+        // This message stays in flight, in a buffer that must not be that of `held`.
+        a.send(&pattern(2, LARGE)).unwrap();
+        let buf = a.pool().alloc(LARGE).unwrap();
+        let (a_tx, a_rx) = a.into_split();
+        let (b_tx, b_rx) = b.into_split();
         let mut handles: Vec<Box<dyn Any>> =
             vec![Box::new(a_tx), Box::new(a_rx), Box::new(b_tx), Box::new(b_rx), Box::new(buf)];
         handles.push(Box::new(held));
@@ -146,7 +160,7 @@ fn handles_can_be_dropped_in_any_order(t: &Target) {
             thread::sleep(Duration::from_micros(200));
             if let Some(held) = handles.last().and_then(|it| it.downcast_ref::<ringway::Message>())
             {
-                assert_pattern(held, 1, BIG);
+                assert_pattern(held, 1, LARGE);
             }
         }
     }
@@ -154,6 +168,10 @@ fn handles_can_be_dropped_in_any_order(t: &Target) {
         let mut orders = Vec::from_iter(0..720);
         Rng::with_seed(seed()).shuffle(&mut orders);
         orders.truncate(if is_full_run() { 720 } else { t.scale(360) });
-        assert_no_leak(t, || orders.into_iter().for_each(|order| drop_all(t, order)));
+        assert_no_leak(t, || {
+            for order in orders {
+                drop_all(t, order);
+            }
+        });
     });
 }

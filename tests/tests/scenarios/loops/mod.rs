@@ -4,6 +4,7 @@ mod epoll;
 mod handles;
 mod poller;
 mod reactor;
+mod reactor_cores;
 mod rendezvous;
 mod scale;
 mod streams;

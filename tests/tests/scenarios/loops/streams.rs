@@ -3,21 +3,22 @@
 use std::io::{self, BufRead, IoSlice, Read, Write};
 
 use ringway::ByteStream;
+use ringway_tests::{Target, assert_pattern, pattern, scenario, seed};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::support::{MOMENT, block_on, small, spawn};
-use ringway_tests::{Target, assert_pattern, pattern, scenario, seed};
+use super::support::{SHORT_WAIT, block_on, small_ring, spawn};
 
 #[scenario(fewer_cards, one_device_mode)]
 fn bytes_survive_any_cutting_and_a_half_close(t: &Target) {
-    let ((a, b), len) = (t.pair_with(&small(t)), t.scale(2 << 20));
+    let (a, b) = t.pair_with(&small_ring(t));
+    let len = t.scale(2 << 20);
     let echo = spawn(t, move || {
         let (mut tx, mut rx) = ByteStream::new(b).into_split();
         io::copy(&mut rx, &mut tx).unwrap();
         tx.write_all(b"after the end").unwrap();
     });
-    let ((mut tx, mut rx), mut random) =
-        (ByteStream::new(a).into_split(), fastrand::Rng::with_seed(seed()));
+    let (mut tx, mut rx) = ByteStream::new(a).into_split();
+    let mut random = fastrand::Rng::with_seed(seed());
     let mut cuts = random.fork();
     let writer = spawn(t, move || {
         let all = pattern(1, len);
@@ -28,21 +29,24 @@ fn bytes_survive_any_cutting_and_a_half_close(t: &Target) {
             rest = &rest[tx.write_vectored(&[first, &[], second].map(IoSlice::new)).unwrap()..];
         }
     });
-    let (mut got, mut room) = (Vec::new(), [0; 3000]);
+    let mut got = Vec::new();
+    let mut room = [0; 3000];
     while let count @ 1.. = rx.read(&mut room[..random.usize(1..=3000)]).unwrap() {
         got.extend(&room[..count]);
     }
     assert_pattern(&got[..len], 1, len);
     assert_eq!(&got[len..], b"after the end");
-    [writer, echo].into_iter().for_each(|thread| thread.join().unwrap());
+    for thread in [writer, echo] {
+        thread.join().unwrap();
+    }
 }
 
 #[scenario(fewer_cards, one_device_mode)]
-fn a_stream_reads_empty_and_big_messages_and_outlives_a_timeout(t: &Target) {
+fn a_stream_reads_empty_and_large_messages_and_outlives_a_timeout(t: &Target) {
     let (mut a, b) = t.pair();
     let mut stream = ByteStream::new(b);
     a.send(b"").unwrap();
-    stream.set_read_timeout(Some(MOMENT));
+    stream.set_read_timeout(Some(SHORT_WAIT));
     assert_eq!(stream.fill_buf().unwrap_err().kind(), io::ErrorKind::TimedOut);
     stream.set_read_timeout(None);
     let all = pattern(2, 200_000);
@@ -84,9 +88,11 @@ fn a_crash_is_an_error_and_never_the_end_of_a_stream(t: &Target) {
 
 #[scenario(fewer_cards, one_device_mode)]
 fn an_async_stream_copies_both_ways_and_half_closes(t: &Target) {
-    let ((a, b), len) = (t.pair_with(&small(t)), t.scale(2 << 20));
+    let (a, b) = t.pair_with(&small_ring(t));
+    let len = t.scale(2 << 20);
     let [a, b] = [a, b].map(|conn| tokio::io::split(ringway::tokio::ByteStream::new(conn.into())));
-    let ((mut rx, mut tx), (mut from, mut to)) = (a, b);
+    let (mut rx, mut tx) = a;
+    let (mut from, mut to) = b;
     block_on(async {
         tokio::spawn(async move {
             tokio::io::copy(&mut from, &mut to).await.unwrap();

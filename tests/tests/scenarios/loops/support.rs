@@ -1,4 +1,4 @@
-//! What these scenarios share.
+//! Helpers that the event-loop scenarios share.
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -8,10 +8,10 @@ use ringway::{Address, Config, Connection, ErrorKind, Result};
 
 use ringway_tests::{HANG_TIMEOUT, Target};
 
-/// Long enough for a wrong wake-up to show. No test needs anything to happen within it.
-pub(super) const MOMENT: Duration = Duration::from_millis(30);
+/// Long enough for a spurious wake-up to show. No test needs anything to happen within this time.
+pub(super) const SHORT_WAIT: Duration = Duration::from_millis(30);
 
-pub(super) fn small(t: &Target) -> Config {
+pub(super) fn small_ring(t: &Target) -> Config {
     t.config().ring_size(4096)
 }
 
@@ -28,7 +28,7 @@ pub(super) fn spawn<T: Send + 'static>(
 }
 
 /// Sends numbered messages until one is refused, and returns how many went.
-pub(super) fn fill_up(mut try_send: impl FnMut(&[u8]) -> Result<()>) -> u64 {
+pub(super) fn try_send_until_full(mut try_send: impl FnMut(&[u8]) -> Result<()>) -> u64 {
     let refused = |number: &u64| match try_send(&ringway_tests::pattern(*number, 400)) {
         Err(error) if error.kind() != ErrorKind::Full => panic!("{error}"),
         sent => sent.is_err(),
@@ -36,7 +36,7 @@ pub(super) fn fill_up(mut try_send: impl FnMut(&[u8]) -> Result<()>) -> u64 {
     (0..).find(refused).unwrap()
 }
 
-pub(super) fn next(conn: &mut Connection) -> Vec<u8> {
+pub(super) fn recv_vec(conn: &mut Connection) -> Vec<u8> {
     conn.recv_timeout(HANG_TIMEOUT).unwrap().expect("the peer has not finished").to_vec()
 }
 
@@ -45,9 +45,8 @@ pub(super) fn block_on<T>(future: impl Future<Output = T>) -> T {
 }
 
 pub(super) fn echo(conn: &mut Context<'_, ()>, event: Event<'_>) {
-    if let Event::Message(message) = event
-        && conn.send(&message).is_err()
-    {
+    let Event::Message(message) = event else { return };
+    if conn.send(&message).is_err() {
         conn.close();
     }
 }
@@ -59,7 +58,7 @@ pub(super) struct Service {
     config: Config,
     handles: mpsc::Receiver<Handle>,
     outcomes: mpsc::Receiver<Result<()>>,
-    notices: mpsc::Receiver<()>,
+    notifications: mpsc::Receiver<()>,
 }
 
 impl Service {
@@ -67,7 +66,7 @@ impl Service {
         t: &Target,
         handler: impl FnMut(&mut Context<'_, ()>, Event<'_>) + Clone + Send + 'static,
     ) -> Self {
-        Self::start_with(t, Reactor::builder(), &small(t), handler)
+        Self::start_with(t, Reactor::builder(), &small_ring(t), handler)
     }
 
     pub(super) fn start_with(
@@ -76,8 +75,9 @@ impl Service {
         config: &Config,
         mut handler: impl FnMut(&mut Context<'_, ()>, Event<'_>) + Clone + Send + 'static,
     ) -> Self {
-        let ((began, handles), (ended, outcomes)) = (mpsc::channel(), mpsc::channel());
-        let (notified, notices) = mpsc::channel();
+        let (began, handles) = mpsc::channel();
+        let (ended, outcomes) = mpsc::channel();
+        let (notified, notifications) = mpsc::channel();
         let reactor = builder.start(move |conn, (): &mut (), event| {
             match &event {
                 Event::Established => _ = began.send(conn.handle().clone()),
@@ -89,7 +89,7 @@ impl Service {
         });
         let reactor = reactor.unwrap();
         let address = reactor.listen_with(&t.address, config, Placement::Spread, || ()).unwrap();
-        Self { reactor, address, config: config.clone(), handles, outcomes, notices }
+        Self { reactor, address, config: config.clone(), handles, outcomes, notifications }
     }
 
     pub(super) fn try_client(&self) -> Result<Connection> {
@@ -105,11 +105,12 @@ impl Service {
         self.handles.recv_timeout(HANG_TIMEOUT).expect("a connection begins")
     }
 
-    /// Returns when a connection has had a whole turn: the second notice comes after the first one's.
-    pub(super) fn await_turn(&self, handle: &Handle) {
+    /// Returns once the reactor has given this connection a whole turn: the second `Notified` comes
+    /// after the turn that delivered the first.
+    pub(super) fn wait_for_turn(&self, handle: &Handle) {
         for _ in 0..2 {
             handle.notify();
-            self.notices.recv_timeout(HANG_TIMEOUT).expect("the core runs");
+            self.notifications.recv_timeout(HANG_TIMEOUT).expect("the core runs");
         }
     }
 

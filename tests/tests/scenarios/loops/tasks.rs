@@ -11,19 +11,19 @@ use std::time::Duration;
 use futures_util::{FutureExt, SinkExt, StreamExt, stream};
 use ringway::tokio::{Connection, Listener, alloc, reclaim};
 use ringway::{Config, ErrorKind, Pool, Wait};
-use tokio::time::timeout;
-
-use super::support::{MOMENT, block_on, fill_up, small};
 use ringway_tests::{
     Target, assert_fails, assert_pattern, eventually, fill, pattern, scenario, seed,
 };
+use tokio::time::timeout;
+
+use super::support::{SHORT_WAIT, block_on, small_ring, try_send_until_full};
 
 async fn pair(t: &Target, config: &Config) -> (Connection, Connection) {
     Connection::pair_with(&t.address, config).await.unwrap()
 }
 
 /// Polls `future` at most `polls` times, and then drops it.
-async fn briefly<T>(mut polls: u32, future: impl Future<Output = T>) -> Option<T> {
+async fn poll_at_most<T>(mut polls: u32, future: impl Future<Output = T>) -> Option<T> {
     let mut future = pin!(future);
     while polls > 0 {
         if let Poll::Ready(done) =
@@ -40,11 +40,12 @@ async fn briefly<T>(mut polls: u32, future: impl Future<Output = T>) -> Option<T
 #[scenario(fewer_cards, one_device_mode)]
 fn tasks_connect_echo_and_close_on_one_thread(t: &Target) {
     for wait in [Wait::Adaptive, Wait::Sleep] {
-        let (config, rounds) = (small(t).wait(wait), t.scale(300) as u64);
+        let config = small_ring(t).wait(wait);
+        let rounds = t.scale(300) as u64;
         block_on(async {
             let at = t.address.replace("tcp://127.0.0.1", "tcp://localhost");
             let listener = Listener::bind_with(at, &config).await.unwrap();
-            assert_fails(listener.accept_timeout(MOMENT).await, ErrorKind::TimedOut, &[]);
+            assert_fails(listener.accept_timeout(SHORT_WAIT).await, ErrorKind::TimedOut, &[]);
             let address = listener.local_addr();
             let server = tokio::spawn(async move {
                 let (mut tx, mut rx) = listener.accept().await?.into_split();
@@ -56,7 +57,7 @@ fn tasks_connect_echo_and_close_on_one_thread(t: &Target) {
                 tx.close().await
             });
             let mut client = Connection::connect_with(address, &config).await.unwrap();
-            assert_fails(client.recv_timeout(MOMENT).await, ErrorKind::TimedOut, &[]);
+            assert_fails(client.recv_timeout(SHORT_WAIT).await, ErrorKind::TimedOut, &[]);
             for (number, len) in (0..rounds).zip([0, 1, 400, 1025, 70_000].into_iter().cycle()) {
                 client.send(&pattern(number, len)).await.unwrap();
                 assert_eq!(client.peek().await.unwrap().unwrap().len, len);
@@ -70,10 +71,12 @@ fn tasks_connect_echo_and_close_on_one_thread(t: &Target) {
 
 #[scenario(fewer_cards, one_device_mode)]
 fn a_stream_forwarded_into_a_sink_loses_nothing(t: &Target) {
-    let (count, len) = (t.scale(3000) as u64, |number| if number % 9 == 0 { 3000 } else { 300 });
+    let count = t.scale(3000) as u64;
+    let len = |number| if number % 9 == 0 { 3000 } else { 300 };
     block_on(async {
-        let (a, b) = pair(t, &small(t)).await;
-        let ((mut tx, mut rx), (back, there)) = (a.into_split(), b.into_split());
+        let (a, b) = pair(t, &small_ring(t)).await;
+        let (mut tx, mut rx) = a.into_split();
+        let (back, there) = b.into_split();
         let echo = tokio::spawn(there.forward(back));
         let sending = tokio::spawn(async move {
             tx.send_all(&mut stream::iter(0..count).map(|n| Ok(pattern(n, len(n))))).await
@@ -82,16 +85,19 @@ fn a_stream_forwarded_into_a_sink_loses_nothing(t: &Target) {
             assert_pattern(&rx.next().await.unwrap().unwrap(), number, len(number));
         }
         assert!(rx.next().await.is_none());
-        [sending.await, echo.await].into_iter().for_each(|task| task.unwrap().unwrap());
+        for task in [sending.await, echo.await] {
+            task.unwrap().unwrap();
+        }
     });
 }
 
 #[scenario(fewer_cards, one_device_mode)]
 fn a_sink_that_is_dropped_with_an_item_does_not_end_in_order(t: &Target) {
     block_on(async {
-        let (a, b) = pair(t, &small(t)).await;
-        let ((mut tx, _open), (_too, rx)) = (a.into_split(), b.into_split());
-        while timeout(3 * MOMENT, tx.feed([0; 400])).await.is_ok() {}
+        let (a, b) = pair(t, &small_ring(t)).await;
+        let (mut tx, _open) = a.into_split();
+        let (_too, rx) = b.into_split();
+        while timeout(3 * SHORT_WAIT, tx.feed([0; 400])).await.is_ok() {}
         drop(tx);
         // The error is the stream's last item.
         let errors: Vec<_> = rx.filter_map(async |got| Some(got.err()?.kind())).collect().await;
@@ -102,9 +108,9 @@ fn a_sink_that_is_dropped_with_an_item_does_not_end_in_order(t: &Target) {
 #[scenario(fewer_cards, one_device_mode)]
 fn a_task_waits_for_room_before_it_gives_up_a_buffer(t: &Target) {
     block_on(async {
-        let (mut a, mut b) = pair(t, &small(t)).await;
-        let mut sent = fill_up(|message| a.try_send(message));
-        while timeout(3 * MOMENT, a.writable(400)).await.is_ok() {
+        let (mut a, mut b) = pair(t, &small_ring(t)).await;
+        let mut sent = try_send_until_full(|message| a.try_send(message));
+        while timeout(3 * SHORT_WAIT, a.writable(400)).await.is_ok() {
             a.try_send(&pattern(sent, 400)).unwrap();
             sent += 1;
         }
@@ -133,7 +139,8 @@ fn a_task_waits_for_room_before_it_gives_up_a_buffer(t: &Target) {
 #[scenario(fewer_cards, one_device_mode)]
 fn waiting_for_pool_memory_leaves_the_runtime_free(t: &Target) {
     const LEN: usize = 64 << 10;
-    let (pool, config) = (Pool::with_limit(LEN), small(t));
+    let pool = Pool::with_limit(LEN);
+    let config = small_ring(t);
     let [(mut a, b), (mut c, d)] = [(); 2].map(|()| {
         let (sender, receiver) = t.pair_of(&config.clone().pool(&pool), &config);
         (Connection::from(sender), Connection::from(receiver))
@@ -142,7 +149,7 @@ fn waiting_for_pool_memory_leaves_the_runtime_free(t: &Target) {
         a.send_buf(alloc(&pool, LEN).await.unwrap()).await.unwrap();
         let readers = [b, d].map(|mut conn| {
             tokio::spawn(async move {
-                tokio::time::sleep(MOMENT).await;
+                tokio::time::sleep(SHORT_WAIT).await;
                 assert_eq!(conn.recv().await.unwrap().unwrap().len(), LEN);
             })
         });
@@ -161,7 +168,9 @@ fn a_flooded_task_lets_the_others_run(t: &Target) {
     block_on(async {
         let (mut a, mut b) = pair(t, &t.config()).await;
         let mut batch = a.batch();
-        (0..1000).for_each(|_| batch.try_send(b"").unwrap());
+        for _ in 0..1000 {
+            batch.try_send(b"").unwrap();
+        }
         drop(batch);
         b.recv().await.unwrap();
         let ran = Arc::new(AtomicBool::new(false));
@@ -176,32 +185,35 @@ fn a_flooded_task_lets_the_others_run(t: &Target) {
 
 #[scenario(fewer_cards, one_device_mode)]
 fn futures_cancelled_at_random_lose_nothing_and_free_nothing_early(t: &Target) {
-    let (rounds, len) = (t.scale(100_000), |number| if number % 4 == 0 { 2000 } else { 300 });
+    let rounds = t.scale(100_000);
+    let len = |number| if number % 4 == 0 { 2000 } else { 300 };
     let mut random = fastrand::Rng::with_seed(seed());
     let pools = block_on(async {
-        let (mut a, mut b) = pair(t, &small(t).max_in_flight(8192)).await;
-        let (mut sent, mut got) = (0, 0);
+        let (mut a, mut b) = pair(t, &small_ring(t).max_in_flight(8192)).await;
+        let mut sent = 0;
+        let mut got = 0;
         for round in 0..rounds {
             let polls = random.u32(..3);
-            // The two take turns at being ahead, so that both find it full and empty.
+            // Sender and receiver take turns at being faster, so that the ring is both full and
+            // empty at times.
             if random.u32(..10) < if round / 200 % 2 == 0 { 8 } else { 2 } {
                 let mut buf = alloc(a.pool(), len(sent)).await.unwrap();
                 fill(&mut buf, sent);
                 let outcome = match random.bool() {
-                    true => briefly(polls, a.send(&buf)).await,
-                    false => briefly(polls, async { Ok(a.send_buf(buf).await?) }).await,
+                    true => poll_at_most(polls, a.send(&buf)).await,
+                    false => poll_at_most(polls, async { Ok(a.send_buf(buf).await?) }).await,
                 };
                 sent += u64::from(outcome.map(Result::unwrap).is_some());
-            } else if let Some(message) = briefly(polls, b.recv()).await {
+            } else if let Some(message) = poll_at_most(polls, b.recv()).await {
                 assert_pattern(&message.unwrap().unwrap(), got, len(got));
                 got += 1;
             }
-            [a.pool(), b.pool()]
-                .into_iter()
-                .for_each(|pool| pool.try_alloc(2000).unwrap().fill(0xee));
+            for pool in [a.pool(), b.pool()] {
+                pool.try_alloc(2000).unwrap().fill(0xee);
+            }
         }
         let mut forgotten = Box::pin(b.wait_urgent());
-        briefly(1, forgotten.as_mut()).await;
+        poll_at_most(1, forgotten.as_mut()).await;
         std::mem::forget(forgotten);
         a.finish().unwrap();
         while let Some(message) = b.recv().await.unwrap() {
@@ -219,8 +231,10 @@ fn futures_cancelled_at_random_lose_nothing_and_free_nothing_early(t: &Target) {
 fn a_pool_grows_by_large_chunks_off_the_runtime(t: &Target) {
     const LEN: usize = 5 << 20;
     let (a, b) = t.pair();
-    let (mut a, mut b) = (Connection::from(a), Connection::from(b));
-    let (pools, message) = ([a.pool().clone(), b.pool().clone()], pattern(1, LEN));
+    let mut a = Connection::from(a);
+    let mut b = Connection::from(b);
+    let pools = [a.pool().clone(), b.pool().clone()];
+    let message = pattern(1, LEN);
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_all().max_blocking_threads(1).build().unwrap().block_on(async {
         let occupy = || {
@@ -228,8 +242,9 @@ fn a_pool_grows_by_large_chunks_off_the_runtime(t: &Target) {
             tokio::task::spawn_blocking(move || held.recv());
             hold
         };
-        let (hold, mut sending) = (occupy(), Box::pin(a.send(&message)));
-        assert!(timeout(MOMENT, &mut sending).await.is_err());
+        let hold = occupy();
+        let mut sending = Box::pin(a.send(&message));
+        assert!(timeout(SHORT_WAIT, &mut sending).await.is_err());
         assert_eq!(pools[0].stats().growths, 0);
         drop(hold);
         sending.await.unwrap();
@@ -238,7 +253,7 @@ fn a_pool_grows_by_large_chunks_off_the_runtime(t: &Target) {
         let hold = occupy();
         b.peek().await.unwrap();
         if !t.is_shm() {
-            assert!(timeout(MOMENT, b.recv()).await.is_err() && b.is_arriving());
+            assert!(timeout(SHORT_WAIT, b.recv()).await.is_err() && b.is_arriving());
             assert_eq!(pools[1].stats().growths, 0);
         }
         drop(hold);
@@ -256,8 +271,8 @@ fn a_pool_grows_by_large_chunks_off_the_runtime(t: &Target) {
 fn a_writer_in_a_task_never_waits_until_it_is_sent(t: &Target) {
     const LENS: [usize; 4] = [300, 0, 1024, 20_000];
     block_on(async {
-        let (mut a, mut b) = pair(t, &small(t)).await;
-        let ahead = fill_up(|message| a.try_send(message));
+        let (mut a, mut b) = pair(t, &small_ring(t)).await;
+        let ahead = try_send_until_full(|message| a.try_send(message));
         let lens = move || (0..ahead).map(|_| 400).chain(LENS.repeat(3)).zip(0..);
         let reader = tokio::spawn(async move {
             for (len, number) in lens() {
@@ -266,7 +281,9 @@ fn a_writer_in_a_task_never_waits_until_it_is_sent(t: &Target) {
         });
         for (len, number) in lens().skip(ahead as usize).collect::<Vec<_>>() {
             let mut writer = a.writer();
-            pattern(number, len).chunks(100).for_each(|part| writer.write_all(part).unwrap());
+            for part in pattern(number, len).chunks(100) {
+                writer.write_all(part).unwrap();
+            }
             writer.send().await.unwrap();
         }
         reader.await.unwrap();
@@ -278,10 +295,13 @@ fn long_calls_that_are_cancelled_share_their_memory_and_a_timeout_spares_the_cop
     const LEN: usize = 5 << 20;
     let message = pattern(1, LEN);
     let (a, b) = t.pair();
-    let (mut a, mut b) = (Connection::from(a), Connection::from(b));
-    let (pool, other) = (a.pool().clone(), Pool::new());
+    let mut a = Connection::from(a);
+    let mut b = Connection::from(b);
+    let pool = a.pool().clone();
+    let other = Pool::new();
     let growths = || [&pool, &other].map(|pool| pool.stats().growths);
-    // Each future is polled once. The runtime's end waits for the threads that they leave behind.
+    // Each future is polled once and dropped. Dropping the runtime waits for the blocking threads
+    // that the futures started.
     block_on(async {
         for _ in 0..8 {
             a.reserve(LEN).now_or_never();
@@ -289,10 +309,11 @@ fn long_calls_that_are_cancelled_share_their_memory_and_a_timeout_spares_the_cop
         }
         eventually("both have grown", || growths().iter().all(|&count| count > 0));
     });
-    // A thread that finds the first chunk in use for a moment makes a second.
+    // A blocking thread that finds the first chunk briefly in use makes a second chunk.
     assert!(growths().iter().all(|&count| count <= 2), "{:?}", growths());
     block_on(async {
-        // A timer that is due fires at the first pause, and the copy has four.
+        // A timer that is due fires when the future first yields, and copying this message yields
+        // four times.
         let mut sending = pin!(a.send_timeout(&message, Duration::ZERO));
         assert!(sending.as_mut().now_or_never().is_none());
         tokio::time::sleep(Duration::from_millis(5)).await;

@@ -5,14 +5,14 @@ use std::thread;
 
 use ringway::{Connection, Receiver, Sender};
 
-use super::end::{Input, Output, RETRY, report};
+use super::end::{BACKOFF, Receiving, Sending, report};
 use super::plan::Ending;
 use super::report::{Outcome, Report};
 
 pub(super) fn run(
     conn: Connection,
-    mut output: Output,
-    mut input: Input,
+    mut output: Sending,
+    mut input: Receiving,
     start: &Barrier,
 ) -> Report {
     let (mut tx, rx) = conn.into_split();
@@ -33,11 +33,11 @@ pub(super) fn run(
     report(&output, &mut input, closing)
 }
 
-/// Gives the sender back if it is still to be closed.
+/// Ends sending as planned, but without blocking. Returns the sender if it is still to be closed.
 pub(super) fn end_without_waiting(mut tx: Sender, ending: Ending) -> Option<Sender> {
     match ending {
         Ending::Finish | Ending::Close => {
-            // The close repeats a failure.
+            // If this fails, the later close reports the same failure.
             Outcome::of(tx.finish());
             return Some(tx);
         }
@@ -47,25 +47,26 @@ pub(super) fn end_without_waiting(mut tx: Sender, ending: Ending) -> Option<Send
     None
 }
 
-fn send(tx: &mut Sender, output: &mut Output) {
+fn send(tx: &mut Sender, output: &mut Sending) {
     while output.upcoming().is_some() {
-        if let Err(error) = output.traffic.send_until(tx, output.total)
-            && output.failed(&error)
-        {
-            thread::sleep(RETRY);
+        let Err(error) = output.traffic.send_until(tx, output.total) else { continue };
+        let is_shortage = output.record_failure(&error);
+        if is_shortage {
+            thread::sleep(BACKOFF);
         }
     }
     output.check_stays_failed(|| tx.try_send(b"late"));
 }
 
-fn receive(mut rx: Receiver, input: &mut Input) {
+fn receive(mut rx: Receiver, input: &mut Receiving) {
     while !input.is_over() {
         match input.traffic.receive_until(&mut rx, input.quota) {
             Ok(true) => {}
             Ok(false) => input.outcome = Some(Outcome::Done),
             Err(error) => {
-                if input.failed(&error) {
-                    thread::sleep(RETRY);
+                let is_shortage = input.record_failure(&error);
+                if is_shortage {
+                    thread::sleep(BACKOFF);
                 }
             }
         }

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use ringway::{Error, ErrorKind, Message, Result};
+use ringway_tests::traffic::{Traffic, is_shortage};
 
 use super::plan::{EndPlan, Ending};
 use super::report::{Outcome, Report};
-use ringway_tests::traffic::{Traffic, is_shortage};
 
-/// The pause before a call that met a shortage is made again.
-pub(super) const RETRY: Duration = Duration::from_millis(1);
+/// The back-off before a call that failed for a shortage is made again.
+pub(super) const BACKOFF: Duration = Duration::from_millis(1);
 
 static LAST_SHORTAGE: Mutex<Option<(Instant, Error)>> = Mutex::new(None);
 
@@ -20,7 +20,8 @@ fn note_shortage(count: &mut u64, error: &Error) {
     *LAST_SHORTAGE.lock().unwrap() = Some((Instant::now(), error.clone()));
 }
 
-/// For the report of a hang: it tells a shortage that never passes from a lost wake-up.
+/// Describes the latest shortage. In the report of a hang, that tells a shortage that never ends
+/// from a lost wake-up.
 pub(super) fn last_shortage() -> String {
     match &*LAST_SHORTAGE.lock().unwrap() {
         Some((when, error)) => format!("{:?} ago a call failed with {error:?}", when.elapsed()),
@@ -29,7 +30,7 @@ pub(super) fn last_shortage() -> String {
 }
 
 /// The sending direction.
-pub(super) struct Output {
+pub(super) struct Sending {
     pub(super) traffic: Traffic,
     pub(super) total: u64,
     pub(super) ending: Ending,
@@ -38,7 +39,7 @@ pub(super) struct Output {
     shortages: u64,
 }
 
-impl Output {
+impl Sending {
     pub(super) fn new(own: &EndPlan) -> Self {
         Self {
             traffic: own.traffic(),
@@ -58,9 +59,9 @@ impl Output {
         self.outcome.is_none().then(|| self.traffic.upcoming())
     }
 
-    /// Takes note of a failed send. Gives true for a shortage, after which sending goes on.
+    /// Records a failed send. Returns true for a shortage, after which sending goes on.
     #[track_caller]
-    pub(super) fn failed(&mut self, error: &Error) -> bool {
+    pub(super) fn record_failure(&mut self, error: &Error) -> bool {
         if is_shortage(error) {
             note_shortage(&mut self.shortages, error);
         } else {
@@ -78,18 +79,18 @@ impl Output {
 }
 
 /// The receiving direction.
-pub(super) struct Input {
+pub(super) struct Receiving {
     pub(super) traffic: Traffic,
     /// The count of messages at which this end stops receiving.
     pub(super) quota: u64,
     pub(super) rng: Rng,
     pub(super) outcome: Option<Outcome>,
-    /// An earlier message, and what it held when it came.
+    /// An owned message from earlier, and the bytes that it must still hold.
     kept: Option<(Message, &'static [u8])>,
     shortages: u64,
 }
 
-impl Input {
+impl Receiving {
     pub(super) fn new(own: &EndPlan, peer: &EndPlan) -> Self {
         Self {
             traffic: peer.traffic(),
@@ -108,15 +109,15 @@ impl Input {
         self.outcome.is_some()
     }
 
-    /// Checks a message, and keeps it until the next one that is passed here.
+    /// Checks `message`, and holds it until the next call.
     pub(super) fn keep(&mut self, message: Message) {
-        self.release();
+        self.check_owned_message();
         let wanted = self.traffic.upcoming();
         self.traffic.check(&message);
         self.kept = Some((message, wanted));
     }
 
-    fn release(&mut self) {
+    fn check_owned_message(&mut self) {
         if let Some((message, wanted)) = self.kept.take() {
             assert!(
                 *message == *wanted,
@@ -126,9 +127,9 @@ impl Input {
         }
     }
 
-    /// Takes note of a failed receive. Gives true for a shortage, after which receiving goes on.
+    /// Records a failed receive. Returns true for a shortage, after which receiving goes on.
     #[track_caller]
-    pub(super) fn failed(&mut self, error: &Error) -> bool {
+    pub(super) fn record_failure(&mut self, error: &Error) -> bool {
         // A receive needs neither room in the pool nor locked memory.
         if error.kind() == ErrorKind::ResourceLimit {
             note_shortage(&mut self.shortages, error);
@@ -153,8 +154,8 @@ impl Input {
     }
 }
 
-pub(super) fn report(output: &Output, input: &mut Input, closing: Outcome) -> Report {
-    input.release();
+pub(super) fn report(output: &Sending, input: &mut Receiving, closing: Outcome) -> Report {
+    input.check_owned_message();
     Report {
         sent: output.traffic.done,
         received: input.traffic.done,

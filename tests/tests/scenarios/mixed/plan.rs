@@ -9,9 +9,10 @@ use ringway::{Config, Pool, Wait};
 use ringway_tests::Target;
 use ringway_tests::traffic::{Sizes, Traffic};
 
-/// A close that gave up would hide a hang, so it waits longer than any watchdog.
+/// A close that timed out would hide a hang, so its timeout is longer than the watchdog's.
 const NEVER: Duration = Duration::from_secs(3600);
-/// Messages in flight fill these, but those that the ends hold, 512 KiB at most each, never do.
+/// Messages in flight can fill these pools. The owned messages that the ends hold, of 512 KiB at
+/// most, never do.
 const PRIVATE_POOL_LIMIT: usize = 4 << 20;
 const SHARED_POOL_LIMIT: usize = 8 << 20;
 
@@ -27,7 +28,7 @@ pub(super) enum Style {
 /// What an end does with its sender after the last message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Ending {
-    /// Finishes, and closes once it has done with receiving.
+    /// Calls `finish`, and `close` once receiving is over.
     Finish,
     Close,
     Drop,
@@ -40,7 +41,7 @@ pub(super) struct EndPlan {
     pub(super) style: Style,
     pub(super) sizes: Sizes,
     pub(super) sends: u64,
-    /// It drops its receiver after so many messages, and otherwise reads to the end.
+    /// The end drops its receiver after so many messages. With `None` it reads to the end.
     pub(super) leaves_after: Option<u64>,
     pub(super) ending: Ending,
     pub(super) shares_pool: bool,
@@ -91,7 +92,7 @@ impl EndPlan {
 #[derive(Clone, Debug)]
 pub(super) struct Plan {
     pub(super) seed: u64,
-    /// For each, the listener's end and the client's.
+    /// For each connection, the listener's end and the client's.
     pub(super) connections: Vec<[EndPlan; 2]>,
     /// The side whose process is killed.
     pub(super) victim: Option<usize>,
@@ -105,7 +106,8 @@ impl Plan {
             .collect();
         let victim = (rng.u8(..4) == 0).then(|| rng.usize(..2));
         if victim.is_some() {
-            // So the kill meets traffic in both directions, however fast the machine is.
+            // The first connection never ends, so the kill meets traffic in both directions however
+            // fast the machine is.
             for end in &mut connections[0] {
                 end.sends = u64::MAX;
                 end.leaves_after = None;
@@ -117,4 +119,10 @@ impl Plan {
     pub(super) fn shared_pool() -> Pool {
         Pool::with_limit(SHARED_POOL_LIMIT)
     }
+}
+
+/// A random time of up to `millis` milliseconds, or ten times that on a device, which is usually
+/// emulated.
+pub(super) fn random_time(t: &Target, rng: &mut Rng, millis: u64) -> Duration {
+    Duration::from_micros(rng.u64(..millis * 1000)) * if t.is_rdma() { 10 } else { 1 }
 }

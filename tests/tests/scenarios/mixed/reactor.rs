@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use ringway::reactor::{Context, Event, Placement, Reactor};
 use ringway::{Connection, ErrorKind, Result};
 
-use super::end::{Input, Output, RETRY, report, try_send_by};
+use super::end::{BACKOFF, Receiving, Sending, report, try_send_by};
 use super::plan::{EndPlan, Ending, Style};
 use super::report::{Outcome, Report};
 
@@ -15,9 +15,9 @@ const TURN: usize = 16;
 /// Small, so that the queue's limit is reached too.
 const QUEUE_LIMIT: usize = 8;
 
-struct State {
-    output: Output,
-    input: Input,
+struct ReactorEnd {
+    output: Sending,
+    input: Receiving,
     /// How many messages to wait for before closing.
     awaited: u64,
     /// `Context::send` stops reading while its queue waits, so only one of the two ends may use it.
@@ -30,16 +30,17 @@ struct State {
 
 pub(super) fn run(
     conn: Connection,
-    output: Output,
-    mut input: Input,
+    output: Sending,
+    mut input: Receiving,
     peer: &EndPlan,
     start: Arc<Barrier>,
 ) -> Report {
     let (reports, report) = mpsc::channel();
-    // It cannot drop its receiver alone, and reads until it closes.
-    let awaited = std::mem::replace(&mut input.quota, u64::MAX).min(peer.sends);
+    // A reactor's connection cannot drop only its receiver, so it reads until it closes.
+    let awaited = input.quota.min(peer.sends);
+    input.quota = u64::MAX;
     let may_queue = peer.style != Style::Reactor;
-    let state = State { output, input, awaited, may_queue, is_waiting: false, start, reports };
+    let state = ReactorEnd { output, input, awaited, may_queue, is_waiting: false, start, reports };
     let builder = Reactor::builder().cores([rustix::thread::sched_getcpu()]);
     let reactor = builder.queue_limit(QUEUE_LIMIT).start(handle).unwrap();
     reactor.adopt(conn, Placement::Spread, state).map_err(ringway::Error::from).unwrap();
@@ -48,7 +49,7 @@ pub(super) fn run(
     report
 }
 
-fn handle(conn: &mut Context<'_, State>, state: &mut State, event: Event<'_>) {
+fn handle(conn: &mut Context<'_, ReactorEnd>, state: &mut ReactorEnd, event: Event<'_>) {
     match event {
         Event::Established => {
             state.start.wait();
@@ -73,7 +74,7 @@ fn handle(conn: &mut Context<'_, State>, state: &mut State, event: Event<'_>) {
     }
 }
 
-impl State {
+impl ReactorEnd {
     fn send(&mut self, conn: &mut Context<'_, Self>) {
         let output = &mut self.output;
         let mut pause = Duration::ZERO;
@@ -90,8 +91,9 @@ impl State {
                     return;
                 }
                 Err(error) => {
-                    if output.failed(&error) {
-                        pause = RETRY;
+                    let is_shortage = output.record_failure(&error);
+                    if is_shortage {
+                        pause = BACKOFF;
                         break;
                     }
                 }

@@ -1,4 +1,5 @@
-//! How an end fared, and what the contract in docs/guide.md allows.
+//! How each end's sending, receiving and closing ended, and what the contract in docs/guide.md
+//! allows.
 
 use ringway::{Error, ErrorKind, Result};
 
@@ -76,9 +77,9 @@ impl Report {
 
 /// Panics unless one connection's reports agree with its plan and with each other. An end that was
 /// killed before it was done has no report.
-pub(super) fn judge(plan: &Plan, connection: usize, reports: &[Option<Report>; 2]) {
+pub(super) fn check_reports(plan: &Plan, connection: usize, reports: &[Option<Report>; 2]) {
     for side in 0..2 {
-        if let Err(breach) = judge_end(plan, connection, reports, side) {
+        if let Err(breach) = check_end(plan, connection, reports, side) {
             panic!(
                 "RINGWAY_TEST_SEED={}, connection {connection}, side {side}: {breach}\n\
                  victim: {:?}\nreports: {reports:?}\nplan: {:?}",
@@ -88,7 +89,7 @@ pub(super) fn judge(plan: &Plan, connection: usize, reports: &[Option<Report>; 2
     }
 }
 
-fn judge_end(
+fn check_end(
     plan: &Plan,
     connection: usize,
     reports: &[Option<Report>; 2],
@@ -96,8 +97,8 @@ fn judge_end(
 ) -> Result<(), &'static str> {
     let require = |holds: bool, breach| if holds { Ok(()) } else { Err(breach) };
     let Some(report) = &reports[side] else { return Ok(()) };
-    let (own, peer) =
-        (&plan.connections[connection][side], &plan.connections[connection][1 - side]);
+    let own = &plan.connections[connection][side];
+    let peer = &plan.connections[connection][1 - side];
     let peer_report = reports[1 - side].as_ref();
 
     let aborts = own.ending == Ending::Abort;

@@ -18,7 +18,7 @@ const ADDRESS_SPACE: u64 = 256 << 20;
 /// address space at the start, so that only mappings meet the limit.
 pub(super) const HEAP_SETTINGS: [&str; 2] = ["MALLOC_ARENA_MAX=1", "MALLOC_TOP_PAD_=134217728"];
 
-/// Sets a soft limit, and gives the limits from before.
+/// Sets a soft limit, and returns the limits from before.
 fn set_soft_limit(resource: Resource, limit: u64) -> Rlimit {
     let before = getrlimit(resource);
     setrlimit(resource, Rlimit { current: Some(limit), ..before }).unwrap();
@@ -54,7 +54,7 @@ impl Shortage {
         if rng.bool() {
             shortage.lower(Resource::Memlock, rng.choice([0, 1 << 20, 2 << 20]).unwrap());
         }
-        // Last, since reading the size above takes one.
+        // File descriptors come last, since `status_bytes` above needs one.
         if rng.bool() {
             let copies = std::iter::from_fn(|| io::stderr().as_fd().try_clone_to_owned().ok());
             shortage.descriptors = copies.collect();

@@ -9,14 +9,14 @@ use ringway::tokio::{Receiver, Sender, alloc};
 use ringway::{Connection, Result};
 use tokio::time::{sleep, timeout};
 
-use super::end::{Input, Output, RETRY, report};
+use super::end::{BACKOFF, Receiving, Sending, report};
 use super::plan::Ending;
 use super::report::{Outcome, Report};
 
 pub(super) fn run(
     conn: Connection,
-    mut output: Output,
-    mut input: Input,
+    mut output: Sending,
+    mut input: Receiving,
     start: &Barrier,
 ) -> Report {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
@@ -28,7 +28,7 @@ pub(super) fn run(
             match output.ending {
                 Ending::Close => return (None, Outcome::of(tx.close().await)),
                 Ending::Finish => {
-                    // The close repeats a failure.
+                    // If this fails, the later close reports the same failure.
                     Outcome::of(tx.finish());
                     return (Some(tx), Outcome::Skipped);
                 }
@@ -45,24 +45,25 @@ pub(super) fn run(
     report(&output, &mut input, closing)
 }
 
-/// By the number `patience`, below 4, cancels `call` after one poll, after a moment, or never.
-async fn cancellable<T>(patience: u8, call: impl Future<Output = T>) -> Option<T> {
-    match patience {
+/// Runs `call`. Depending on `choice`, which is below 4, cancels it after one poll, after a
+/// millisecond, or never.
+async fn cancellable<T>(choice: u8, call: impl Future<Output = T>) -> Option<T> {
+    match choice {
         0 => call.now_or_never(),
         1 => timeout(Duration::from_millis(1), call).await.ok(),
         _ => Some(call.await),
     }
 }
 
-async fn send(tx: &mut Sender, output: &mut Output) {
+async fn send(tx: &mut Sender, output: &mut Sending) {
     while let Some(message) = output.upcoming() {
         match cancellable(output.rng.u8(..4), send_by(output.rng.u8(..5), tx, message)).await {
             None => {}
             Some(Ok(())) => output.traffic.advance(message.len()),
             Some(Err(error)) => {
-                let goes_on = output.failed(&error);
-                if goes_on {
-                    sleep(RETRY).await;
+                let is_shortage = output.record_failure(&error);
+                if is_shortage {
+                    sleep(BACKOFF).await;
                 }
             }
         }
@@ -91,14 +92,15 @@ async fn send_by(path: u8, tx: &mut Sender, message: &[u8]) -> Result<()> {
     }
 }
 
-async fn receive(mut rx: Receiver, input: &mut Input) {
+async fn receive(mut rx: Receiver, input: &mut Receiving) {
     while !input.is_over() {
         match cancellable(input.rng.u8(..4), receive_one(&mut rx, input)).await {
             None | Some(Ok(Some(()))) => {}
             Some(Ok(None)) => input.outcome = Some(Outcome::Done),
             Some(Err(error)) => {
-                if input.failed(&error) {
-                    sleep(RETRY).await;
+                let is_shortage = input.record_failure(&error);
+                if is_shortage {
+                    sleep(BACKOFF).await;
                 }
             }
         }
@@ -106,7 +108,7 @@ async fn receive(mut rx: Receiver, input: &mut Input) {
     input.check_end_repeats(|| rx.try_recv());
 }
 
-async fn receive_one(rx: &mut Receiver, input: &mut Input) -> Result<Option<()>> {
+async fn receive_one(rx: &mut Receiver, input: &mut Receiving) -> Result<Option<()>> {
     Ok(match input.rng.u8(..3) {
         0 => rx.recv().await?.map(|message| input.keep(message)),
         1 => rx.recv_ref().await?.map(|message| input.traffic.check(&message)),

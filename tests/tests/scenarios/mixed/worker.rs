@@ -8,15 +8,16 @@ use std::time::Instant;
 
 use fastrand::Rng;
 use ringway::{Connection, Pool};
-
-use super::end::{Input, Output, last_shortage};
-use super::plan::{EndPlan, Plan, Style};
-use super::report::Report;
-use super::shortage::{self, Shortage};
-use super::{blocking, polled, random_time, reactor, tasks};
 use ringway_tests::{Peer, Target, time_limit};
 
-/// An order is a seed, and then this word or the address to connect to.
+use super::end::{Receiving, Sending, last_shortage};
+use super::plan::{EndPlan, Plan, Style, random_time};
+use super::report::Report;
+use super::shortage::{self, Shortage};
+use super::{blocking, polled, reactor, tasks};
+
+/// The supervisor starts a round with a line: the seed, and then this word or the address to
+/// connect to.
 pub(super) const LISTEN: &str = "listen";
 pub(super) const CONNECTED: &str = "connected";
 
@@ -36,20 +37,19 @@ fn work(t: &Target) {
 
         let shared_pool = Plan::shared_pool();
         let configs = plan.connections.iter().map(|ends| ends[side].config(&shared_pool));
-        let conns = if address == LISTEN {
+        let conns: ringway::Result<Vec<_>> = if address == LISTEN {
             let listener = t.listen();
             t.send_line(listener.local_addr());
             configs.map(|config| listener.request()?.config(&config).accept()).collect()
         } else {
             configs.map(|config| Connection::connect_with(address, &config)).collect()
         };
-        let conns: ringway::Result<Vec<_>> = conns;
         run_round(t, &plan, side, conns.unwrap());
     }
 }
 
-/// A reactor would take a panic for the end of one connection, and a backtrace needs the resources
-/// that may have run out.
+/// Makes any panic abort the process. A reactor would otherwise catch it and end only one
+/// connection, and a backtrace needs resources that may have run out.
 fn exit_on_panic(plan: &Plan, side: usize) {
     let plan = plan.clone();
     std::panic::set_hook(Box::new(move |panic| {
@@ -71,8 +71,9 @@ fn run_round(t: &Target, plan: &Plan, side: usize, conns: Vec<Connection>) {
     let (reports, reported) = mpsc::channel();
     thread::scope(|scope| {
         for (number, conn) in conns.into_iter().enumerate() {
-            let (ends, start, reports) =
-                (&plan.connections[number], start.clone(), reports.clone());
+            let ends = &plan.connections[number];
+            let start = start.clone();
+            let reports = reports.clone();
             let run = move || {
                 let report = run_end(conn, &ends[side], &ends[1 - side], start);
                 reports.send((number, report)).unwrap();
@@ -84,16 +85,19 @@ fn run_round(t: &Target, plan: &Plan, side: usize, conns: Vec<Connection>) {
         t.send_line(CONNECTED);
 
         let mut rng = Rng::with_seed(plan.seed ^ side as u64).fork();
-        let (began, mut shortage) = (Instant::now(), None);
+        let began = Instant::now();
+        let mut shortage = None;
         while !running.is_empty() {
-            // Ahead of the watchdog, which knows nothing of the round.
+            // This fails before the watchdog does, and can say which connections hang.
             assert!(
                 began.elapsed() < time_limit() / 2,
                 "the connections {running:?} hang; {}",
                 last_shortage()
             );
-            // Every shortage passes, and a time of plenty follows it.
-            if shortage.take().is_none() {
+            // Turns with a shortage alternate with turns without one.
+            if shortage.is_some() {
+                shortage = None;
+            } else {
                 if rng.bool() {
                     pools[rng.usize(..pools.len())].trim();
                 }
@@ -111,7 +115,8 @@ fn run_round(t: &Target, plan: &Plan, side: usize, conns: Vec<Connection>) {
 }
 
 fn run_end(conn: Connection, own: &EndPlan, peer: &EndPlan, start: Arc<Barrier>) -> Report {
-    let (output, input) = (Output::new(own), Input::new(own, peer));
+    let output = Sending::new(own);
+    let input = Receiving::new(own, peer);
     match own.style {
         Style::Blocking => blocking::run(conn, output, input, &start),
         Style::Poller => polled::run(conn, output, input, &start),

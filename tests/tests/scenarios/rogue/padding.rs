@@ -9,8 +9,8 @@ const PAYLOAD: u8 = 0x11;
 /// Every length of padding, twice.
 const LENS: std::ops::Range<usize> = 0..32;
 
-/// Leaves stale bytes where the next frame goes and sends a message there, in each way that there is.
-/// `carry` gives the bytes that then reach the peer, of which it is told how many to expect.
+/// In each way of sending, leaves stale bytes where the next frame goes and then sends a message
+/// there. `carry` is given a length, and returns that many bytes as they reached the peer.
 pub(super) fn assert_padding_is_zero(
     conn: &mut Connection,
     mut carry: impl FnMut(usize) -> Vec<u8>,
@@ -45,7 +45,7 @@ pub(super) fn assert_padding_is_zero(
         assert_eq!(payload, vec![PAYLOAD; len]);
         assert_eq!(padding, vec![0; padding.len()], "after {record} and {len} bytes");
     };
-    // They go round the smallest ring, so earlier laps leave their bytes too.
+    // The messages take several laps of the smallest ring, so earlier laps leave stale bytes too.
     for len in LENS {
         for send in ways {
             send(conn, &vec![PAYLOAD; len]);

@@ -8,17 +8,17 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use ringway::{Config, Connection, ErrorKind, Listener};
+use ringway_shm_peer::files::{ring_with, send_files};
 use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, scenario};
 
-use super::handshake::{dial, refusal};
-use super::wire::{Victim, changed, greeting};
-use ringway_shm_peer::files::{pass, ring_with};
+use super::handshake::{connect_raw, refusal};
+use super::wire::{ListenerUnderTest, handshake, with_byte};
 
 const RECORDS: u8 = 1 << 1;
 const CONTINUE: u8 = 5;
 
-fn with_records(greeting: Vec<u8>) -> Vec<u8> {
-    changed(greeting, 23, RECORDS)
+fn with_records(handshake: Vec<u8>) -> Vec<u8> {
+    with_byte(handshake, 23, RECORDS)
 }
 
 fn block(records: &[u8]) -> Vec<u8> {
@@ -32,11 +32,11 @@ fn read<const N: usize>(mut socket: impl Read) -> [u8; N] {
 }
 
 /// A raw client that has been asked for its records.
-fn asked(t: &Target, listener: &Listener, request: &[u8]) -> File {
-    let mut socket = dial(listener);
+fn client_asked_for_records(t: &Target, listener: &Listener, request: &[u8]) -> File {
+    let mut socket = connect_raw(listener);
     if t.is_shm() {
         let copy = UnixStream::from(OwnedFd::from(socket.try_clone().unwrap()));
-        pass(&copy, request, &[ring_with(&[])]);
+        send_files(&copy, request, &[ring_with(&[])]);
     } else {
         socket.write_all(request).unwrap();
     }
@@ -47,8 +47,8 @@ fn asked(t: &Target, listener: &Listener, request: &[u8]) -> File {
 #[scenario(on(sockets), because = "the peer is a raw socket")]
 fn a_newer_clients_unknown_bits_and_records_are_skipped(t: &Target) {
     let listener = t.listen_with(&t.config().offer_feature("v", "ours").offer_feature("w", ""));
-    let request = changed(changed(greeting(0), 23, 0x80 | RECORDS), 27, 0xff);
-    let mut socket = asked(t, &listener, &request);
+    let request = with_byte(with_byte(handshake(0), 23, 0x80 | RECORDS), 27, 0xff);
+    let mut socket = client_asked_for_records(t, &listener, &request);
     let unknown = [&b"\xff\x7f\x00\x10"[..], &[0xff; 4096]].concat();
     socket.write_all(&block(&[&unknown[..], b"\x01\x00\x04\x00\x00\x01v9"].concat())).unwrap();
 
@@ -60,81 +60,86 @@ fn a_newer_clients_unknown_bits_and_records_are_skipped(t: &Target) {
 }
 
 #[scenario(on(sockets), because = "the peer is a raw socket")]
-fn garbled_or_late_records_are_turned_away_unseen(t: &Target) {
-    let mut victim = Victim::new(t, &t.config());
+fn garbled_or_late_records_never_reach_the_application(t: &Target) {
+    let mut tested = ListenerUnderTest::new(t, &t.config());
     for (records, words) in [
         (block(b"\x01\x00\x09\x00cut"), "malformed record"),
         (block(b"\x01\x00\x03\x00\x00\x01\x1b"), "malformed record"),
         (8193u16.to_le_bytes().into(), "the limit is 8192"),
     ] {
-        let mut socket = asked(t, &victim.listener, &with_records(greeting(0)));
+        let mut socket = client_asked_for_records(t, &tested.listener, &with_records(handshake(0)));
         socket.write_all(&records).unwrap();
         let reason = refusal(socket);
         assert!(reason.contains(words), "{reason}");
     }
-    let _silent = asked(t, &victim.listener, &with_records(greeting(0)));
-    victim.assert_unharmed();
+    let _silent = client_asked_for_records(t, &tested.listener, &with_records(handshake(0)));
+    tested.assert_unharmed();
 
     let listener = t.listen_with(&t.config().connect_timeout(Duration::from_secs(2)));
-    assert!(refusal(asked(t, &listener, &with_records(greeting(0)))).contains("in time"));
+    assert!(
+        refusal(client_asked_for_records(t, &listener, &with_records(handshake(0))))
+            .contains("in time")
+    );
     assert!(listener.try_request().unwrap().is_none());
 }
 
-/// Connects to a raw listener that sends `answer`. Gives the outcome, and all that the client sent.
+/// Connects to a raw listener that sends `answer`. Returns the outcome, and all that the client sent.
 fn connect_to(answer: Vec<u8>, config: &Config) -> (ringway::Result<Option<Vec<u8>>>, Vec<u8>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = format!("tcp://{}", listener.local_addr().unwrap());
-    let poser = std::thread::spawn(move || {
+    let raw_listener = std::thread::spawn(move || {
         let mut socket = listener.accept().unwrap().0;
-        let mut heard = read::<32>(&socket).to_vec();
+        let mut received = read::<32>(&socket).to_vec();
         socket.write_all(&answer).unwrap();
-        // It ends with a reset, or when the client closes.
-        let _ = socket.read_to_end(&mut heard);
-        heard
+        // The read ends with a reset, or when the client closes.
+        let _ = socket.read_to_end(&mut received);
+        received
     });
     let outcome = Connection::connect_with(address, config).map(|conn| {
         let value = conn.info().peer_feature("v").map(Vec::from);
         conn.abort();
         value
     });
-    (outcome, poser.join().unwrap())
+    (outcome, raw_listener.join().unwrap())
 }
 
 #[scenario(on(tcp), because = "the peer is a raw TCP socket")]
 fn a_listener_that_knows_no_records_is_sent_none(t: &Target) {
-    let (outcome, heard) = connect_to(greeting(1), &t.config());
-    assert_eq!((outcome.unwrap(), heard.len(), heard[23]), (None, 32, 0));
+    let (outcome, received) = connect_to(handshake(1), &t.config());
+    assert_eq!((outcome.unwrap(), received.len(), received[23]), (None, 32, 0));
 
-    let (outcome, heard) = connect_to(greeting(1), &t.config().offer_feature("v", "1"));
-    assert_eq!((outcome.unwrap(), heard.len(), heard[23]), (None, 32, RECORDS));
+    let (outcome, received) = connect_to(handshake(1), &t.config().offer_feature("v", "1"));
+    assert_eq!((outcome.unwrap(), received.len(), received[23]), (None, 32, RECORDS));
 
-    let (outcome, _) = connect_to(greeting(1), &t.config().require_feature("streams", ""));
+    let (outcome, _) = connect_to(handshake(1), &t.config().require_feature("streams", ""));
     assert_fails(outcome, ErrorKind::Incompatible, &["the listener lacks", "streams"]);
 }
 
 #[scenario(on(tcp), because = "the peer is a raw TCP socket")]
 fn a_listeners_wrong_records_fail_the_connect(t: &Target) {
     let config = t.config().offer_feature("v", "1");
-    let (ask, yes) = (with_records(greeting(CONTINUE)), with_records(greeting(1)));
-    let sound = block(b"\x01\x00\x04\x00\x00\x01v2");
-    let (outcome, heard) = connect_to([&ask[..], &yes, &sound].concat(), &config);
+    let continue_message = with_records(handshake(CONTINUE));
+    let acceptance = with_records(handshake(1));
+    let valid = block(b"\x01\x00\x04\x00\x00\x01v2");
+    let (outcome, received) =
+        connect_to([&continue_message[..], &acceptance, &valid].concat(), &config);
     assert_eq!(outcome.unwrap().unwrap(), b"2");
-    assert_eq!(heard[32..], block(b"\x01\x00\x04\x00\x00\x01v1"));
+    assert_eq!(received[32..], block(b"\x01\x00\x04\x00\x00\x01v1"));
 
     for (case, answer) in [
-        ("records that were not asked for", [&yes[..], &sound].concat()),
-        ("asked twice", [&ask[..], &ask].concat()),
-        ("no records after asking", [&ask[..], &greeting(1)].concat()),
+        ("records that were not asked for", [&acceptance[..], &valid].concat()),
+        ("asked twice", [&continue_message[..], &continue_message].concat()),
+        ("no records after asking", [&continue_message[..], &handshake(1)].concat()),
         (
             "a name that was not offered",
-            [&ask[..], &yes, &block(b"\x01\x00\x03\x00\x00\x01w")].concat(),
+            [&continue_message[..], &acceptance, &block(b"\x01\x00\x03\x00\x00\x01w")].concat(),
         ),
-        ("too long", [&ask[..], &yes, &[0xff; 2]].concat()),
+        ("too long", [&continue_message[..], &acceptance, &[0xff; 2]].concat()),
     ] {
         println!("{case}");
         assert_fails(connect_to(answer, &config).0, ErrorKind::Protocol, &[]);
     }
-    for answer in [ask, yes] {
+    for answer in [continue_message, acceptance] {
         assert_fails(connect_to(answer, &t.config()).0, ErrorKind::Protocol, &[]);
     }
 }

@@ -10,45 +10,45 @@ use std::thread;
 use std::time::Duration;
 
 use ringway::{Connection, ErrorKind};
+use ringway_shm_peer::files::*;
 use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, is_full_run, not_run, scenario, seed};
 use rustix::fs::{self, SealFlags};
 
 use super::handshake::refusal;
 use super::wire::{
-    DATA, Victim, assert_prelude_then_protocol_error, descriptor, frame, garbled_frames, greeting,
-    prelude,
+    DATA, ListenerUnderTest, assert_valid_frame_then_protocol_error, descriptor, frame,
+    garbled_frames, handshake, valid_frame,
 };
-use ringway_shm_peer::files::*;
 
-/// A client that has been accepted, and what it was given.
-pub(super) struct Rogue {
+/// A raw client that has been accepted, and the files that the listener passed to it.
+pub(super) struct RawShmClient {
     pub(super) socket: UnixStream,
     their_ring: File,
     pub(super) words: File,
     back: File,
 }
 
-impl Rogue {
-    pub(super) fn connect(victim: &Victim, ring: OwnedFd) -> (Self, Connection) {
-        Self::connect_with(victim, &greeting(0), ring)
+impl RawShmClient {
+    pub(super) fn connect(tested: &ListenerUnderTest, ring: OwnedFd) -> (Self, Connection) {
+        Self::connect_with(tested, &handshake(0), ring)
     }
 
     pub(super) fn connect_with(
-        victim: &Victim,
+        tested: &ListenerUnderTest,
         request: &[u8],
         ring: OwnedFd,
     ) -> (Self, Connection) {
-        let socket = dial(victim.listener.local_addr().as_str());
-        pass(&socket, request, &[ring]);
-        let conn = victim.listener.accept_timeout(HANG_TIMEOUT).unwrap();
-        let [their_ring, words, back] = take(&socket, 32).try_into().unwrap();
+        let socket = connect_raw(tested.listener.local_addr().as_str());
+        send_files(&socket, request, &[ring]);
+        let conn = tested.listener.accept_timeout(HANG_TIMEOUT).unwrap();
+        let [their_ring, words, back] = recv_files(&socket, 32).try_into().unwrap();
         (Self { socket, their_ring, words, back }, conn)
     }
 }
 
 #[scenario(on(shm), because = "the peer speaks only shared memory")]
-fn a_request_with_the_wrong_descriptors_is_refused(t: &Target) {
-    let mut victim = Victim::new(t, &t.config());
+fn a_request_with_the_wrong_files_is_refused(t: &Target) {
+    let mut tested = ListenerUnderTest::new(t, &t.config());
     let many = |count| Vec::from_iter((0..count).map(|_| ring_with(&[])));
     let lone = [
         pipe(),
@@ -59,35 +59,35 @@ fn a_request_with_the_wrong_descriptors_is_refused(t: &Target) {
         memory(1 << 40, SEALED),
     ];
     for files in lone.into_iter().map(|file| vec![file]).chain([0, 2, 16].map(many)) {
-        let socket = dial(victim.listener.local_addr().as_str());
-        pass(&socket, &greeting(0), &files);
+        let socket = connect_raw(tested.listener.local_addr().as_str());
+        send_files(&socket, &handshake(0), &files);
         let reader = thread::spawn(move || refusal(socket));
         while !reader.is_finished() {
-            let accepted = victim.listener.accept_timeout(Duration::from_millis(1));
+            let accepted = tested.listener.accept_timeout(Duration::from_millis(1));
             assert_fails(accepted, ErrorKind::TimedOut, &[]);
         }
         let reason = reader.join().unwrap();
         assert!(reason.contains("protocol error"), "{files:?}: {reason}");
     }
-    victim.assert_unharmed();
+    tested.assert_unharmed();
 }
 
 #[scenario(on(shm), because = "the peer speaks only shared memory")]
-fn an_answer_with_the_wrong_descriptors_fails_the_connect(_: &Target) {
+fn an_answer_with_the_wrong_files_fails_the_connect(_: &Target) {
     let answer_with = |files: Vec<OwnedFd>| {
-        let (address, listener) = pose();
-        let poser = thread::spawn(move || {
+        let (address, listener) = listen_raw();
+        let raw_listener = thread::spawn(move || {
             let socket = listener.accept().unwrap().0;
-            take(&socket, 32);
-            pass(&socket, &greeting(1), &files);
+            recv_files(&socket, 32);
+            send_files(&socket, &handshake(1), &files);
         });
         let connected = Connection::connect(address);
-        poser.join().unwrap();
+        raw_listener.join().unwrap();
         connected
     };
     let socket = || UnixStream::pair().unwrap().0.into();
-    let sound = || vec![ring_with(&[]), memory(WORDS_FILE, FIXED), socket()];
-    answer_with(sound()).unwrap();
+    let valid = || vec![ring_with(&[]), memory(WORDS_FILE, FIXED), socket()];
+    answer_with(valid()).unwrap();
     let wrongs = [
         (0, unsealed(RING_FILE).into()),
         (0, memory(RING_FILE / 2, SEALED)),
@@ -98,22 +98,22 @@ fn an_answer_with_the_wrong_descriptors_fails_the_connect(_: &Target) {
         (2, std::os::unix::net::UnixDatagram::pair().unwrap().0.into()),
     ];
     for (index, wrong) in wrongs {
-        let mut files = sound();
+        let mut files = valid();
         files[index] = wrong;
         assert_fails(answer_with(files), ErrorKind::Protocol, &[]);
     }
     for count in [0, 2, 4, 15] {
-        let files = std::iter::repeat_with(sound).flatten().take(count).collect();
+        let files = std::iter::repeat_with(valid).flatten().take(count).collect();
         assert_fails(answer_with(files), ErrorKind::Protocol, &[]);
     }
 }
 
 #[scenario(on(shm), because = "the peer speaks only shared memory")]
 fn shared_memory_can_be_neither_resized_nor_overwritten(t: &Target) {
-    let victim = Victim::new(t, &t.config());
-    let (rogue, mut conn) = Rogue::connect(&victim, ring_with(&prelude()));
+    let tested = ListenerUnderTest::new(t, &t.config());
+    let (rogue, mut conn) = RawShmClient::connect(&tested, ring_with(&valid_frame()));
     conn.send(&[1; 100_000]).unwrap();
-    let chunk = take(&rogue.back, 1).pop().unwrap();
+    let chunk = recv_files(&rogue.back, 1).pop().unwrap();
     for file in [&rogue.their_ring, &rogue.words, &chunk] {
         for len in [0, 1 << 30] {
             assert_eq!(fs::ftruncate(file, len), Err(rustix::io::Errno::PERM));
@@ -125,44 +125,50 @@ fn shared_memory_can_be_neither_resized_nor_overwritten(t: &Target) {
         let hole = fs::FallocateFlags::PUNCH_HOLE | fs::FallocateFlags::KEEP_SIZE;
         fs::fallocate(file, hole, 0, 4096).unwrap_err();
     }
-    assert_eq!(&conn.recv().unwrap().unwrap()[..], b"sound");
+    assert_eq!(&conn.recv().unwrap().unwrap()[..], b"valid");
 }
 
 #[scenario(on(shm), because = "the peer speaks only shared memory")]
 fn garbage_in_the_ring_ends_that_connection_alone(t: &Target) {
     for untrusted in [false, true] {
-        let mut victim = Victim::new(t, &t.config().untrusted(untrusted));
+        let mut tested = ListenerUnderTest::new(t, &t.config().untrusted(untrusted));
         for (case, garbage) in garbled_frames().into_iter().chain([("a stop", frame(5, &[0; 8]))]) {
-            let (rogue, conn) = Rogue::connect(&victim, ring_with(&[prelude(), garbage].concat()));
-            assert_prelude_then_protocol_error(conn, case);
+            let (rogue, conn) =
+                RawShmClient::connect(&tested, ring_with(&[valid_frame(), garbage].concat()));
+            assert_valid_frame_then_protocol_error(conn, case);
             assert!(!matches!((&rogue.back).read(&mut [0]), Ok(1)), "{case}: no hang-up");
         }
-        let (_rogue, mut conn) = Rogue::connect(&victim, ring_with(&frame(3, b"")));
+        let (_rogue, mut conn) = RawShmClient::connect(&tested, ring_with(&frame(3, b"")));
         assert_fails(conn.recv(), ErrorKind::Protocol, &[]);
-        victim.assert_unharmed();
+        tested.assert_unharmed();
     }
 }
 
 #[scenario(on(shm), because = "the peer speaks only shared memory")]
 fn a_message_in_the_ring_over_the_maximum_is_not_delivered(t: &Target) {
     for untrusted in [false, true] {
-        let victim = Victim::new(t, &t.config().max_message_size(5).untrusted(untrusted));
-        let frames = [prelude(), frame(DATA, &[1; 6])].concat();
-        let (_rogue, conn) = Rogue::connect(&victim, ring_with(&frames));
-        assert_prelude_then_protocol_error(conn, "a message over the maximum");
+        let tested =
+            ListenerUnderTest::new(t, &t.config().max_message_size(5).untrusted(untrusted));
+        let frames = [valid_frame(), frame(DATA, &[1; 6])].concat();
+        let (_rogue, conn) = RawShmClient::connect(&tested, ring_with(&frames));
+        assert_valid_frame_then_protocol_error(conn, "a message over the maximum");
     }
 }
 
 #[scenario(on(shm), because = "the peer speaks only shared memory")]
 fn a_descriptor_must_lie_in_sealed_memory(t: &Target) {
-    let mut victim = Victim::new(t, &t.config());
-    let (chunk, whole) = (|| Some(memory(4096, SEALED)), descriptor(4096, 0, 0, NEW_CHUNK));
-    let send = |victim: &Victim, descriptor: Vec<u8>, chunk: Option<OwnedFd>| {
-        let (rogue, conn) = Rogue::connect(victim, ring_with(&[prelude(), descriptor].concat()));
-        chunk.into_iter().for_each(|chunk| pass(&rogue.socket, &[0], &[chunk]));
+    let mut tested = ListenerUnderTest::new(t, &t.config());
+    let chunk = || Some(memory(4096, SEALED));
+    let whole = descriptor(4096, 0, 0, NEW_CHUNK);
+    let send = |tested: &ListenerUnderTest, descriptor: Vec<u8>, chunk: Option<OwnedFd>| {
+        let (rogue, conn) =
+            RawShmClient::connect(tested, ring_with(&[valid_frame(), descriptor].concat()));
+        if let Some(chunk) = chunk {
+            send_files(&rogue.socket, &[0], &[chunk]);
+        }
         (rogue, conn)
     };
-    let (_rogue, mut conn) = send(&victim, whole.clone(), chunk());
+    let (_rogue, mut conn) = send(&tested, whole.clone(), chunk());
     assert_eq!([(); 2].map(|()| conn.recv().unwrap().unwrap().len()), [5, 4096]);
     for (case, descriptor, chunk) in [
         ("no chunk passed", whole.clone(), None),
@@ -175,15 +181,15 @@ fn a_descriptor_must_lie_in_sealed_memory(t: &Target) {
         ("a start beyond the end", descriptor(64, 1 << 62, 0, NEW_CHUNK), chunk()),
         ("an odd start", descriptor(64, 1, 0, NEW_CHUNK), chunk()),
     ] {
-        let (_rogue, conn) = send(&victim, descriptor, chunk);
-        assert_prelude_then_protocol_error(conn, case);
+        let (_rogue, conn) = send(&tested, descriptor, chunk);
+        assert_valid_frame_then_protocol_error(conn, case);
     }
-    victim.assert_unharmed();
+    tested.assert_unharmed();
 }
 
 #[scenario(on(shm), because = "the peer speaks only shared memory")]
 fn garbage_in_the_cursors_ends_that_connection_alone(t: &Target) {
-    let mut victim = Victim::new(t, &t.config());
+    let mut tested = ListenerUnderTest::new(t, &t.config());
     let cases = [
         (CURSOR, 1 << 20, 100),
         (CURSOR, u64::MAX, 100),
@@ -191,26 +197,28 @@ fn garbage_in_the_cursors_ends_that_connection_alone(t: &Target) {
         (RELEASED, 1 << 63, 5000),
     ];
     for (offset, word, len) in cases {
-        let (rogue, mut conn) = Rogue::connect(&victim, ring_with(&[]));
+        let (rogue, mut conn) = RawShmClient::connect(&tested, ring_with(&[]));
         conn.send(&vec![1; len]).unwrap();
         rogue.words.write_all_at(&word.to_le_bytes(), offset).unwrap();
         let sent = (0..).try_for_each(|_| conn.send_timeout(&vec![1; len], HANG_TIMEOUT));
         assert_fails(sent, ErrorKind::Protocol, &[]);
         assert_fails(conn.recv(), ErrorKind::Protocol, &[]);
     }
-    victim.assert_unharmed();
+    tested.assert_unharmed();
 }
 
 #[scenario(on(shm), because = "the peer speaks only shared memory")]
 fn a_peer_that_scribbles_all_the_time_causes_only_errors(t: &Target) {
-    let mut victim = Victim::new(t, &t.config().untrusted(true));
-    let (mut rng, mut received) = (fastrand::Rng::with_seed(seed()), 0);
-    for _ in 0..if is_full_run() { 10_000 } else { 100 } {
+    let mut tested = ListenerUnderTest::new(t, &t.config().untrusted(true));
+    let mut rng = fastrand::Rng::with_seed(seed());
+    let mut received = 0;
+    let rounds = if is_full_run() { 10_000 } else { 100 };
+    for _ in 0..rounds {
         let file = unsealed(RING_FILE);
         let ring = map(&file, RING_FILE).unwrap();
-        let (rogue, mut conn) = Rogue::connect(&victim, sealed(file, SEALED));
+        let (rogue, mut conn) = RawShmClient::connect(&tested, sealed(file, SEALED));
         let words = map(&rogue.words, WORDS_FILE).unwrap();
-        // Mostly words that pass for headers, so that the reader gets far.
+        // Mostly words that look like frame headers, so that the reader gets far.
         let mut scribble = |word: &AtomicU64| {
             let plausible = [DATA << 32 | rng.u64(..200), rng.u64(1..6) << 32 | rng.u64(..5000)];
             let odds = rng.u8(..100);
@@ -219,7 +227,9 @@ fn a_peer_that_scribbles_all_the_time_causes_only_errors(t: &Target) {
                 Relaxed,
             );
         };
-        ring.words().iter().for_each(&mut scribble);
+        for word in ring.words() {
+            scribble(word);
+        }
         let user = thread::spawn(move || {
             for count in 0..1000 {
                 let _ = conn.try_send(&[1; 2000][..count * 300 % 2000]);
@@ -231,18 +241,20 @@ fn a_peer_that_scribbles_all_the_time_causes_only_errors(t: &Target) {
                 let Some(message) = message else { return count };
                 let before = message.to_vec();
                 thread::yield_now();
-                assert_eq!(std::hint::black_box(&*message), before, "a lent message changed");
+                assert_eq!(std::hint::black_box(&*message), before, "a borrowed message changed");
             }
             1000
         });
         while !user.is_finished() {
-            ring.words().iter().chain(words.words()).for_each(&mut scribble);
+            for word in ring.words().iter().chain(words.words()) {
+                scribble(word);
+            }
             thread::yield_now();
         }
         received += user.join().unwrap();
     }
     assert!(received > 100, "only {received} messages were tried");
-    victim.assert_unharmed();
+    tested.assert_unharmed();
 }
 
 #[scenario(on(shm), because = "the peer speaks only shared memory")]
@@ -250,25 +262,25 @@ fn another_user_can_neither_connect_to_a_name_nor_pose_as_it(t: &Target) {
     if !rustix::process::geteuid().is_root() {
         return not_run("it needs root, to become a second user");
     }
-    let mut victim = Victim::new(t, &t.config());
-    let stranger = t.peer().unprivileged().arg(victim.listener.local_addr()).spawn(|t| {
+    let mut tested = ListenerUnderTest::new(t, &t.config());
+    let outsider = t.peer().unprivileged().arg(tested.listener.local_addr()).spawn(|t| {
         assert_fails(Connection::connect(&t.arg), ErrorKind::PermissionDenied, &["user 0"]);
-        // A client that skips its own check meets the listener's.
-        let socket = dial(&t.arg);
-        pass(&socket, &greeting(0), &[ring_with(&[])]);
+        // A client that skips its own check of the user is stopped by the listener's check.
+        let socket = connect_raw(&t.arg);
+        send_files(&socket, &handshake(0), &[ring_with(&[])]);
         assert!(refusal(socket).contains("permission denied"));
 
-        let (address, listener) = pose();
+        let (address, listener) = listen_raw();
         t.send_line(address);
-        let heard = listener.accept().unwrap().0.read(&mut [0]).unwrap();
-        assert_eq!(heard, 0, "a poser was sent the request");
+        let received = listener.accept().unwrap().0.read(&mut [0]).unwrap();
+        assert_eq!(received, 0, "a false listener was sent the request");
     });
     let config = t.config().user_data("secret");
     assert_fails(
-        Connection::connect_with(stranger.recv_line(), &config),
+        Connection::connect_with(outsider.recv_line(), &config),
         ErrorKind::PermissionDenied,
         &[],
     );
-    stranger.join();
-    victim.assert_unharmed();
+    outsider.join();
+    tested.assert_unharmed();
 }

@@ -1,7 +1,8 @@
 //! The contract while Soft-RoCE devices and their links are removed, cut, lossy or set up oddly. Each
 //! test makes a pair of devices of its own, so nothing needs restoring.
 
-use std::net::IpAddr;
+mod network;
+
 use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -14,77 +15,10 @@ use ringway_tests::{
     seed,
 };
 
-const NEAR: &str = "198.51.100.1";
-const FAR: &str = "198.51.100.2";
+use crate::network::{DevicePair, FAR, NEAR, RoceFilter, ip, shell};
+
 /// Short, yet the device's retries outlast the pauses of an emulator on a crowded machine.
 const LIVENESS: Duration = Duration::from_secs(4);
-
-fn shell(script: &str) {
-    assert!(
-        std::env::var_os("RINGWAY_TEST_GUEST").is_some(),
-        "this breaks links: run scripts/test"
-    );
-    assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
-}
-
-fn ip(text: &str) -> IpAddr {
-    text.parse().unwrap()
-}
-
-/// Devices `left` and `right` on the interfaces `near` and `far`, which are joined. No name says RDMA.
-struct Rig;
-
-impl Rig {
-    fn new() -> Self {
-        Self::after("")
-    }
-
-    /// Runs `setup` before the devices are made. One CPU takes all arrivals, which keeps them in order.
-    fn after(setup: &str) -> Self {
-        shell(&format!(
-            "ip -b - <<END
-             link add near mtu 4200 type veth peer name far mtu 4200
-             address add {NEAR}/24 dev near
-             address add {FAR}/24 dev far
-             link set near up
-             link set far up\nEND
-             for link in near far; do
-                 echo 1 >/proc/sys/net/ipv4/conf/$link/accept_local
-                 echo 1 >/sys/class/net/$link/queues/rx-0/rps_cpus
-             done
-             {setup}
-             rdma link add left type rxe netdev near; rdma link add right type rxe netdev far"
-        ));
-        Self
-    }
-
-    fn listen(&self, config: &Config) -> Listener {
-        Listener::bind_with(format!("rdma://{NEAR}:0"), config).unwrap()
-    }
-
-    /// A client on `right`, and a server on `left`.
-    fn pair(&self, config: &Config) -> (Connection, Connection) {
-        Connection::pair_with(format!("rdma://{NEAR}:0"), &config.clone().source(ip(FAR))).unwrap()
-    }
-
-    /// `how` is in the words of tc-netem(8).
-    fn spoil(&self, how: &str) {
-        shell(&format!(
-            "for link in near far; do echo qdisc replace dev $link root netem {how}; done | tc -b -"
-        ));
-    }
-
-    fn lose(&self, percent: u8) {
-        self.spoil(&format!("loss {percent}%"));
-    }
-}
-
-impl Drop for Rig {
-    fn drop(&mut self) {
-        let script = "rdma link del left & rdma link del right; wait; ip link del near";
-        let _ = Command::new("timeout").args(["-s", "KILL", "60", "sh", "-c", script]).status();
-    }
-}
 
 fn exchange((a, b): &mut (Connection, Connection), lens: &[usize]) {
     for &len in lens {
@@ -95,10 +29,11 @@ fn exchange((a, b): &mut (Connection, Connection), lens: &[usize]) {
     }
 }
 
-/// Sends and receives without end, and gives both halves back once they have failed with `kind`.
+/// Sends and receives until both halves have failed with `kind`, and then returns the halves.
 fn run_until_it_fails(end: Connection, kind: ErrorKind) -> thread::JoinHandle<impl Send> {
     thread::spawn(move || {
-        let ((mut tx, mut rx), stream) = (end.into_split(), Traffic::new(seed(), Sizes::Mixed));
+        let (mut tx, mut rx) = end.into_split();
+        let stream = Traffic::new(seed(), Sizes::Mixed);
         thread::scope(|scope| {
             scope.spawn(|| assert_fails(stream.clone().send_until(&mut tx, u64::MAX), kind, &[]));
             assert_fails(stream.clone().receive_all(&mut rx), kind, &[]);
@@ -109,14 +44,23 @@ fn run_until_it_fails(end: Connection, kind: ErrorKind) -> thread::JoinHandle<im
 
 #[scenario(on(device), because = "it breaks Soft-RoCE links")]
 fn a_deleted_device_wakes_its_waiters_spares_the_rest_and_works_on_its_return(t: &Target) {
-    let (rig, config) = (Rig::new(), t.config().max_in_flight(256 << 10));
-    let (mut bystanders, listener) = (t.pair(), rig.listen(&config));
-    let [(_idle_peer, mut idle), (_deaf, mut blocked), (busy_peer, busy), (mut giver, mut holder)] =
-        [(); 4].map(|()| rig.pair(&config));
-    // Held throughout, by an application that makes no call on them.
-    giver.send(&pattern(1, 100_000)).unwrap();
-    let (message, buf) = (holder.recv().unwrap().unwrap(), holder.pool().alloc(100_000).unwrap());
-    let (address, source) = (listener.local_addr(), config.clone().source(ip(FAR)));
+    let devices = DevicePair::new();
+    let config = t.config().max_in_flight(256 << 10);
+    let mut bystanders = t.pair();
+    let listener = devices.listen(&config);
+    let [
+        (_idle_peer, mut idle),
+        (_not_reading, mut blocked),
+        (busy_peer, busy),
+        (mut sender, mut holder),
+    ] = [(); 4].map(|()| devices.pair(&config));
+    // The application holds this message and this buffer throughout, and makes no call on their
+    // connection.
+    sender.send(&pattern(1, 100_000)).unwrap();
+    let message = holder.recv().unwrap().unwrap();
+    let buf = holder.pool().alloc(100_000).unwrap();
+    let address = listener.local_addr();
+    let source = config.clone().source(ip(FAR));
     let waiting = thread::spawn(move || Connection::connect_with(address, &source));
     let request = listener.request_timeout(HANG_TIMEOUT).unwrap();
 
@@ -144,20 +88,21 @@ fn a_deleted_device_wakes_its_waiters_spares_the_rest_and_works_on_its_return(t:
     waiting.join().unwrap().unwrap_err();
 
     shell("rdma link add left type rxe netdev near");
-    exchange(&mut rig.pair(&config), &[100, 100_000]);
+    exchange(&mut devices.pair(&config), &[100, 100_000]);
     exchange(&mut bystanders, &[100, 100_000]);
 }
 
 #[scenario(on(device), because = "it breaks Soft-RoCE links")]
 fn packet_loss_loses_no_message(t: &Target) {
-    let rig = Rig::new();
+    let devices = DevicePair::new();
     // A lost packet can cost an ack timeout, which follows from the liveness time.
     let config = t.config().liveness(LIVENESS).linger(HANG_TIMEOUT);
-    let (usual, narrow) = (rig.pair(&config), rig.pair(&config.ring_size(4 << 10)));
+    let usual = devices.pair(&config);
+    let narrow = devices.pair(&config.ring_size(4 << 10));
     let scale = if is_full_run() { 50 } else { 1 };
-    rig.lose(1);
+    devices.lose(1);
     flood_both_ways(narrow, &Traffic::new(seed(), Sizes::MostlySmall), 1000 * scale);
-    rig.lose(5);
+    devices.lose(5);
     flood_both_ways(usual, &Traffic::new(seed(), Sizes::Mixed), 25 * scale);
 }
 
@@ -166,28 +111,29 @@ fn packet_loss_loses_no_message(t: &Target) {
 #[scenario(on(device), because = "it breaks Soft-RoCE links")]
 fn packets_out_of_order_tear_no_message(t: &Target) {
     const LEN: usize = 64 << 10;
-    let (rig, config) = (Rig::new(), t.config().liveness(LIVENESS));
-    let pairs = [(); 8].map(|()| rig.pair(&config));
+    let devices = DevicePair::new();
+    let config = t.config().liveness(LIVENESS);
+    let pairs = [(); 8].map(|()| devices.pair(&config));
     // For scripts/rdma-vm, which otherwise fails on the driver's warning.
     shell("echo reordering on purpose >/dev/kmsg");
-    rig.spoil("delay 2ms reorder 95%");
-    let pull_until_it_fails = |(mut giver, mut taker): (Connection, Connection)| {
+    devices.impair("delay 2ms reorder 95%");
+    let exchange_until_it_fails = |(mut sender, mut receiver): (Connection, Connection)| {
         (0..20).try_for_each(|number| {
-            giver.send(&pattern(number, LEN))?;
-            taker.peek()?;
-            // Its acknowledgement comes just ahead of the answer to the read.
-            taker.send(b"")?;
-            assert_pattern(&taker.recv()?.unwrap(), number, LEN);
-            giver.recv().map(drop)
+            sender.send(&pattern(number, LEN))?;
+            receiver.peek()?;
+            // The acknowledgement of this send comes just ahead of the response to the RDMA read.
+            receiver.send(b"")?;
+            assert_pattern(&receiver.recv()?.unwrap(), number, LEN);
+            sender.recv().map(drop)
         })
     };
     for pair in pairs {
-        if let ended @ Err(_) = pull_until_it_fails(pair) {
+        if let ended @ Err(_) = exchange_until_it_fails(pair) {
             assert_fails(ended, ErrorKind::PeerLost, &[]);
         }
     }
-    rig.lose(0);
-    exchange(&mut rig.pair(&config), &[100, LEN]);
+    devices.lose(0);
+    exchange(&mut devices.pair(&config), &[100, LEN]);
 }
 
 /// Cuts the link, and checks that every waiter ends. The bound on the time only catches a liveness
@@ -212,22 +158,23 @@ fn assert_cut_is_noticed(
 
 #[scenario(on(device), because = "it breaks Soft-RoCE links")]
 fn a_silent_link_is_noticed_idle_and_busy_and_a_short_outage_is_not(t: &Target) {
-    let (rig, config) = (Rig::new(), t.config().liveness(LIVENESS).max_in_flight(256 << 10));
-    let mut patient = rig.pair(&t.config().liveness(HANG_TIMEOUT));
-    rig.lose(100);
+    let devices = DevicePair::new();
+    let config = t.config().liveness(LIVENESS).max_in_flight(256 << 10);
+    let mut long_timeout = devices.pair(&t.config().liveness(HANG_TIMEOUT));
+    devices.lose(100);
     thread::scope(|scope| {
-        scope.spawn(|| exchange(&mut patient, &[100, 100_000]));
+        scope.spawn(|| exchange(&mut long_timeout, &[100, 100_000]));
         thread::sleep(Duration::from_millis(200));
-        rig.lose(0);
+        devices.lose(0);
     });
 
-    let [(_idle_peer, idle), (busy_peer, busy)] = [(); 2].map(|()| rig.pair(&config));
+    let [(_idle_peer, idle), (busy_peer, busy)] = [(); 2].map(|()| devices.pair(&config));
     let busy_peer = run_until_it_fails(busy_peer, ErrorKind::PeerLost);
     let busy = run_until_it_fails(busy, ErrorKind::PeerLost);
-    assert_cut_is_noticed(|| rig.lose(100), idle, move || drop(busy.join().unwrap()));
+    assert_cut_is_noticed(|| devices.lose(100), idle, move || drop(busy.join().unwrap()));
     busy_peer.join().unwrap();
-    rig.lose(0);
-    exchange(&mut rig.pair(&config), &[100, 100_000]);
+    devices.lose(0);
+    exchange(&mut devices.pair(&config), &[100, 100_000]);
 }
 
 #[scenario(on(device), one_device_mode, because = "it breaks Soft-RoCE links")]
@@ -237,7 +184,8 @@ fn a_silent_tcp_link_is_noticed_idle_and_with_data_in_flight(t: &Target) {
             t.recv_line();
             shell(&format!("ip address add {FAR}/24 dev far; ip link set far up"));
             t.send_line("up");
-            let (address, config) = (t.recv_line(), Config::default().liveness(LIVENESS));
+            let address = t.recv_line();
+            let config = Config::default().liveness(LIVENESS);
             let _ends = [(); 2].map(|()| Connection::connect_with(&address, &config).unwrap());
             t.recv_line();
         });
@@ -272,16 +220,16 @@ fn a_silent_tcp_link_is_noticed_idle_and_with_data_in_flight(t: &Target) {
 
 #[scenario(on(device), one_device_mode, because = "it breaks Soft-RoCE links")]
 fn a_neighbour_that_answers_at_once_or_late_is_connected_to(t: &Target) {
-    let rig = Rig::new();
+    let devices = DevicePair::new();
     for delay in ["", "tc qdisc add dev far root netem delay 300ms"] {
         shell(&format!("ip neighbour flush dev far; {delay}"));
-        exchange(&mut rig.pair(&t.config()), &[100]);
+        exchange(&mut devices.pair(&t.config()), &[100]);
     }
 }
 
 #[scenario(on(device), one_device_mode, because = "it breaks Soft-RoCE links")]
 fn ends_with_different_mtus_deliver_or_refuse(t: &Target) {
-    let _rig = Rig::after("ip link set near mtu 1500; ip link set far mtu 9000");
+    let _devices = DevicePair::after("ip link set near mtu 1500; ip link set far mtu 9000");
     let mut delivered = 0;
     for (server, client) in [(NEAR, FAR), (FAR, NEAR)] {
         match Connection::pair_with(format!("rdma://{server}:0"), &t.config().source(ip(client))) {
@@ -295,36 +243,16 @@ fn ends_with_different_mtus_deliver_or_refuse(t: &Target) {
     assert!(delivered > 0);
 }
 
-/// Drops RoCE packets to `NEAR`. The guest has no packet filter, but a routing rule ahead of the local
-/// table does the same.
-struct Filter;
-
-impl Filter {
-    fn new() -> Self {
-        shell(&format!(
-            "ip rule add pref 1 iif near to {NEAR} ipproto 17 dport 4791 blackhole
-             ip rule add pref 2 table local; ip rule del pref 0"
-        ));
-        Self
-    }
-}
-
-impl Drop for Filter {
-    fn drop(&mut self) {
-        shell("ip rule add pref 0 table local; ip rule del pref 1; ip rule del pref 2");
-    }
-}
-
 #[scenario(on(device), one_device_mode, because = "it breaks Soft-RoCE links")]
-fn a_filtered_roce_port_fails_the_connect_in_words(t: &Target) {
-    let rig = Rig::new();
-    let _filter = Filter::new();
+fn a_filtered_roce_port_fails_the_connect_with_an_explanation(t: &Target) {
+    let devices = DevicePair::new();
+    let _filter = RoceFilter::new();
     let config = t.config().source(ip(FAR)).connect_timeout(Duration::from_secs(2));
     exchange(
         &mut Connection::pair_with(format!("tcp://{NEAR}:0"), &Config::default()).unwrap(),
         &[100],
     );
-    let listener = rig.listen(&config);
+    let listener = devices.listen(&config);
     let connected = Connection::connect_with(listener.local_addr(), &config);
     assert_fails(connected, ErrorKind::TimedOut, &[NEAR, FAR, "UDP port 4791", "ringway doctor"]);
     assert!(listener.try_request().unwrap().is_none());
@@ -333,7 +261,7 @@ fn a_filtered_roce_port_fails_the_connect_in_words(t: &Target) {
 #[scenario(on(device), one_device_mode, because = "it breaks Soft-RoCE links")]
 fn a_name_is_reached_although_roce_is_filtered_at_its_first_address(t: &Target) {
     const SECOND: &str = "198.51.100.3";
-    let _rig = Rig::after(&format!(
+    let _devices = DevicePair::after(&format!(
         "ip address add {SECOND}/24 dev near
          echo 'multi on' >/etc/host.conf; printf '%s server\\n' {NEAR} {SECOND} >>/etc/hosts"
     ));
@@ -352,7 +280,7 @@ fn a_name_is_reached_although_roce_is_filtered_at_its_first_address(t: &Target) 
             pair.0.info().peer_addr.host().unwrap().to_owned()
         };
         assert!([NEAR, SECOND].contains(&address_reached().as_str()));
-        let _filter = Filter::new();
+        let _filter = RoceFilter::new();
         let first = std::net::ToSocketAddrs::to_socket_addrs("server:1").unwrap().next().unwrap();
         assert_eq!(first.ip(), ip(NEAR));
         assert_eq!(address_reached(), SECOND);
@@ -362,7 +290,7 @@ fn a_name_is_reached_although_roce_is_filtered_at_its_first_address(t: &Target) 
 #[scenario(on(device), one_device_mode, because = "it breaks Soft-RoCE links")]
 fn the_gid_follows_the_address_past_holes_and_ports_that_are_down(t: &Target) {
     // `aaa` sorts first, and its port is down.
-    let _rig = Rig::after(
+    let _devices = DevicePair::after(
         "ip link add dark type veth peer name darker; rdma link add aaa type rxe netdev dark",
     );
     shell(
@@ -399,7 +327,7 @@ fn the_gid_follows_the_address_past_holes_and_ports_that_are_down(t: &Target) {
 
 #[scenario(on(device), one_device_mode, because = "it breaks Soft-RoCE links")]
 fn private_and_link_local_ipv6_addresses_work_as_printed(t: &Target) {
-    let _rig = Rig::after(
+    let _devices = DevicePair::after(
         "ip address add fd00::1/64 dev near nodad; ip address add fe80::1/64 dev near nodad",
     );
     for place in ["rdma://[fd00::1]:0", "rdma://[fe80::1%near]:0", "tcp://[fe80::1%near]:0"] {
@@ -412,19 +340,23 @@ fn private_and_link_local_ipv6_addresses_work_as_printed(t: &Target) {
 
 #[scenario(on(device), one_device_mode, because = "it breaks Soft-RoCE links")]
 fn one_listener_serves_two_devices_and_forwards_between_them(t: &Target) {
-    let _rig = Rig::new();
+    let _devices = DevicePair::new();
     for pool in [None, Some(Pool::new())] {
-        let config = pool.iter().fold(t.config(), Config::pool);
+        let config = match &pool {
+            Some(pool) => t.config().pool(pool),
+            None => t.config(),
+        };
         let listener = Listener::bind_with("rdma://0.0.0.0:0", &config).unwrap();
         let port = listener.local_addr().port().unwrap();
         let [(mut source, mut inward), (mut sink, mut outward)] = [NEAR, FAR].map(|host| {
-            let (address, config) = (format!("rdma://{host}:{port}"), t.config().source(ip(host)));
+            let address = format!("rdma://{host}:{port}");
+            let config = t.config().source(ip(host));
             let client = thread::spawn(move || Connection::connect_with(address, &config).unwrap());
             let server = listener.accept_timeout(HANG_TIMEOUT).unwrap();
             (client.join().unwrap(), server)
         });
-        let devices = [&inward, &outward].map(|end| end.info().rdma.clone().unwrap().device);
-        assert_eq!(devices, ["left", "right"]);
+        let device_names = [&inward, &outward].map(|end| end.info().rdma.clone().unwrap().device);
+        assert_eq!(device_names, ["left", "right"]);
         source.send(&pattern(1, 100_000)).unwrap();
         let forwarded = outward.send_buf(inward.recv().unwrap().unwrap().into_buf().unwrap());
         if pool.is_some() {
