@@ -1,0 +1,142 @@
+//! The part of the send ring that the next frames may be written to.
+//!
+//! Invariant: the writer's window is open only while the [`SendQueue`] can send it. So a message that
+//! has been accepted never waits for a later call.
+
+use std::ops::Range;
+
+use ringway_ring::{Flags, Space, Writer};
+
+use super::send_queue::SendQueue;
+use super::sizes::Sizes;
+use super::work::SendRequest;
+use crate::wire::handshake::Params;
+
+/// A send starts with at least this much room before the end of the ring, so that the wrap does not
+/// split a batch of small messages into two sends.
+const BATCH_ROOM: usize = 4096;
+
+pub(crate) struct SendWindow {
+    space: Space,
+    /// In send/receive mode, the length of the peer's receive buffers, which no send may exceed.
+    max_send_len: Option<usize>,
+    /// `BATCH_ROOM`, or an eighth of the ring if that is less.
+    batch_room: usize,
+    /// `Flags::WRAP` if the next send starts at offset 0 of a new lap, else `Flags::NONE`.
+    wrap_flag: Flags,
+    has_sent_since_stall_report: bool,
+}
+
+impl SendWindow {
+    pub(crate) fn new(params: Params) -> Self {
+        let sizes = Sizes::new(params);
+        Self {
+            space: Space::carried(sizes.send_ring_len),
+            max_send_len: Some(sizes.recv_buffer_len).filter(|&len| len > 0),
+            batch_room: BATCH_ROOM.min(sizes.send_ring_len / 8),
+            wrap_flag: Flags::NONE,
+            has_sent_since_stall_report: false,
+        }
+    }
+
+    /// Opens the window as far as `queue` allows, and returns whether a frame of `size` bytes fits.
+    #[inline]
+    pub(crate) fn open(&mut self, queue: &SendQueue, writer: &mut Writer, size: usize) -> bool {
+        let starts_send = writer.pending() == 0;
+        if starts_send && !queue.can_send_data() {
+            writer.limit(0);
+            return false;
+        }
+        self.space.free_to(writer, queue.freed_to()).expect("checked when it was credited");
+        let should_wrap = |size| self.space.should_wrap(writer, size);
+        if starts_send && (should_wrap(size) || should_wrap(self.batch_room.max(size))) {
+            self.space.wrap(writer);
+            self.wrap_flag = Flags::WRAP;
+        }
+        self.space.widen(writer, 0);
+        if let Some(len) = self.max_send_len {
+            writer.limit(len);
+        }
+        writer.fits(size)
+    }
+
+    /// Whether the next send would start with little room. The driver then polls for completions
+    /// first, since the credit that allows the wrap may be waiting there.
+    #[inline]
+    pub(crate) fn is_nearly_full(&self, writer: &Writer) -> bool {
+        writer.pending() == 0 && !writer.fits(self.batch_room)
+    }
+
+    /// The request that sends `frames`, which `Writer::seal` has just returned. It is `None` if `queue`
+    /// holds it back. The caller posts it, and then calls `reopen`.
+    #[inline(always)]
+    pub(crate) fn send(
+        &mut self,
+        queue: &mut SendQueue,
+        writer: &Writer,
+        frames: Range<usize>,
+        is_urgent: bool,
+    ) -> Option<SendRequest> {
+        let mut flags = std::mem::take(&mut self.wrap_flag);
+        if is_urgent {
+            flags = flags | Flags::URGENT;
+        }
+        self.has_sent_since_stall_report = true;
+        queue.send_data(frames, self.space.position(writer), flags)
+    }
+
+    /// After `send`: opens the window for the next send, or closes it so that the next message has to
+    /// poll for completions first.
+    #[inline(always)]
+    pub(crate) fn reopen(&mut self, queue: &SendQueue, writer: &mut Writer) {
+        if let Some(len) = self.max_send_len {
+            self.space.widen(writer, 0);
+            writer.limit(len);
+        }
+        if !queue.can_send_data() || !writer.fits(self.batch_room) {
+            self.open_or_close(queue, writer);
+        }
+    }
+
+    #[inline(never)]
+    fn open_or_close(&mut self, queue: &SendQueue, writer: &mut Writer) {
+        self.open(queue, writer, 0);
+        if self.is_nearly_full(writer) {
+            writer.limit(0);
+        }
+    }
+
+    /// Whether `report_stall` might return a request. It needs no `SendQueue`, and so no lock.
+    pub(crate) fn has_sent_since_stall_report(&self) -> bool {
+        self.has_sent_since_stall_report
+    }
+
+    /// A message has been refused for lack of room. Returns the request that wakes a peer that sleeps
+    /// through ordinary messages, if the peer has asked for that.
+    pub(crate) fn report_stall(
+        &mut self,
+        queue: &mut SendQueue,
+        writer: &mut Writer,
+    ) -> Option<SendRequest> {
+        let is_wanted = self.has_sent_since_stall_report && queue.peer_wants_stall_reports;
+        if !is_wanted || !queue.can_send_empty(0) {
+            return None;
+        }
+        self.has_sent_since_stall_report = false;
+        let request = queue.send_empty(Flags::URGENT);
+        // The report may have spent the credit that the open window counted on.
+        self.open(queue, writer, 0);
+        request
+    }
+
+    /// The bytes of the peer's memory that we have filled and the peer has not returned.
+    pub(crate) fn backlog(&self, queue: &SendQueue, writer: &Writer) -> u64 {
+        match self.max_send_len {
+            None => self.space.position(writer) - queue.freed_to(),
+            // Each send takes a whole receive buffer, however short it is.
+            Some(len) => {
+                writer.pending() as u64 + u64::from(queue.spent_recv_credits()) * len as u64
+            }
+        }
+    }
+}
