@@ -79,6 +79,11 @@ impl Buf {
         &self.block().pages
     }
 
+    /// As `pages`, for a device to write.
+    pub(crate) fn pages_mut(&mut self) -> &mut OwnedPages {
+        &mut self.block.as_mut().expect("present until drop").pages
+    }
+
     /// Where its bytes lie in its chunk.
     pub(crate) fn range(&self) -> Range<usize> {
         self.chunk().range_of(self)

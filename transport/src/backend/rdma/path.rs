@@ -16,22 +16,23 @@ use crate::sys::linux::process::{ForkGeneration, PerProcess};
 use crate::sys::lock;
 use crate::sys::verbs::cm::{self, CmId, release_removed_devices};
 use crate::sys::verbs::device::DeviceContext;
-use crate::sys::verbs::queue::Queue;
+use crate::sys::verbs::qp::QueuePair;
 use crate::wire::handshake::RdmaMode;
 
-/// How often to look for removed devices that librdmacm holds open although we have no id on them.
-/// Nothing announces those, and their removal blocks until we look.
+/// How often to check for removed devices that librdmacm holds open although we have no id on them. No
+/// event reports those, and their removal blocks until `release_removed_devices` has run.
 pub(crate) const RESCAN: Duration = Duration::from_secs(2);
 
-struct Rescan;
+struct RescanTask;
 
-impl Task for Rescan {
+impl Task for RescanTask {
     fn run(&mut self, _: &mut WaitSet) -> TaskStatus {
         release_removed_devices();
         TaskStatus::Wait(next_tick(RESCAN))
     }
 }
 
+/// A new rdma_cm id. `about` is the address that an error should be explained for.
 pub(crate) fn new_id(about: IpAddr) -> Result<CmId> {
     static RESCANNING: PerProcess<bool> = PerProcess::new();
     static FIRST_USER: OnceLock<ForkGeneration> = OnceLock::new();
@@ -45,13 +46,14 @@ pub(crate) fn new_id(about: IpAddr) -> Result<CmId> {
         CmId::new(cm::load()?).map_err(|cause| explain("create an rdma_cm id", about, cause))?;
     let mut rescanning = lock(RESCANNING.get());
     if !*rescanning {
-        TaskHandle::new()?.start(Rescan);
+        TaskHandle::new()?.start(RescanTask);
         *rescanning = true;
     }
     Ok(id)
 }
 
-/// rdma_cm has one number for many causes, so the fabric is asked which it is.
+/// The error for a failed rdma_cm call. One `errno` stands for many causes there, so `fabric` examines the
+/// machine to find the real one.
 pub(crate) fn explain(action: &str, about: IpAddr, cause: io::Error) -> Error {
     match cause.raw_os_error() {
         // An event for a device that librdmacm cannot open has status -1, which reads as EPERM.
@@ -60,13 +62,6 @@ pub(crate) fn explain(action: &str, about: IpAddr, cause: io::Error) -> Error {
         }
         _ => Error::os(action, cause),
     }
-}
-
-/// The kernel takes commands on an rdma_cm channel only under the credentials that opened it.
-pub(crate) fn explain_user_change(denied: Error) -> Error {
-    let advice = "the process has changed its user or groups since it made this RDMA handle, and the \
-        kernel does not let the handle go on; call setuid first, and then bind or connect";
-    denied.explained(ErrorKind::PermissionDenied, advice)
 }
 
 pub(crate) fn refuse_loopback(address: SocketAddr) -> Result<()> {
@@ -78,7 +73,7 @@ pub(crate) fn refuse_loopback(address: SocketAddr) -> Result<()> {
     Err(Error::new(ErrorKind::InvalidInput, text))
 }
 
-/// An address of `device`, or of any device, in the family of `like`.
+/// A local address on `device`, or on any device, with the IP version and the scope of `like`.
 pub(crate) fn own_address(device: Option<&str>, like: IpAddr) -> Result<Option<IpAddr>> {
     let mut devices = fabric::devices()?;
     let names: Vec<_> = devices.iter().map(|device| device.name().to_owned()).collect();
@@ -96,11 +91,11 @@ pub(crate) fn own_address(device: Option<&str>, like: IpAddr) -> Result<Option<I
     let ports = devices.iter().flat_map(|device| device.ports());
     let active = ports.filter(|port| port.state() == PortState::Active);
     let addresses = active.flat_map(|port| {
-        // A RoCE GID is its address, even where no interface is seen to have it.
+        // A RoCE GID holds an IP address, which counts even if no visible interface has it.
         let roce = port.gids().iter().filter(|gid| gid.network().roce_version().is_some());
         port.addresses().map(|(_, address)| address).chain(roce.map(|gid| gid.address()))
     });
-    // The one that shares the longest prefix is likeliest to be on the peer's network.
+    // The address that shares the longest prefix with `like` is likeliest to be on the peer's network.
     let bits = |address: IpAddr| match address {
         IpAddr::V4(address) => address.to_bits().into(),
         IpAddr::V6(address) => address.to_bits(),
@@ -110,7 +105,7 @@ pub(crate) fn own_address(device: Option<&str>, like: IpAddr) -> Result<Option<I
         .min_by_key(|&address| bits(address) ^ bits(like)))
 }
 
-/// The device that `id` has been given, if it will do.
+/// The device that rdma_cm has given `id`, if it is supported and `config` allows it.
 pub(crate) fn check_device(id: &CmId, config: &Config) -> Result<DeviceContext> {
     let unavailable = |text: String| Err(Error::new(ErrorKind::Unavailable, text));
     let Some((device, _)) = id.device() else { return Err(fabric::explain_no_device(None)) };
@@ -126,13 +121,18 @@ pub(crate) fn check_device(id: &CmId, config: &Config) -> Result<DeviceContext> 
     }
 }
 
+/// The bytes of an `IBV_MTU_*` value.
+fn mtu_bytes(mtu: u32) -> u32 {
+    128 << mtu.min(5)
+}
+
 /// On RoCE a client takes the path's MTU from its own port, and nothing checks that ours carries it.
 /// The connection would come up, and die at its first long message.
 pub(crate) fn check_mtu(request: &CmId) -> Result<()> {
-    let Some(((device, port), theirs)) = request.device().zip(request.path_mtu()) else {
-        return Ok(());
-    };
-    let [ours, theirs] = [device.port(port)?.active_mtu, theirs].map(|mtu| 128 << mtu.min(5));
+    let Some((device, port)) = request.device() else { return Ok(()) };
+    let Some(theirs) = request.path_mtu() else { return Ok(()) };
+    let ours = mtu_bytes(device.port(port)?.active_mtu);
+    let theirs = mtu_bytes(theirs);
     if theirs <= ours {
         return Ok(());
     }
@@ -144,10 +144,10 @@ pub(crate) fn check_mtu(request: &CmId) -> Result<()> {
 }
 
 pub(crate) fn choose_vector(device: &DeviceContext, config: &Config) -> Result<u32> {
-    static DEALT: AtomicU32 = AtomicU32::new(0);
+    static NEXT_VECTOR: AtomicU32 = AtomicU32::new(0);
     let count = device.completion_vectors().max(1);
     match &config.vector {
-        Vector::Any => Ok(DEALT.fetch_add(1, Ordering::Relaxed) % count),
+        Vector::Any => Ok(NEXT_VECTOR.fetch_add(1, Ordering::Relaxed) % count),
         Vector::ForCore { cores, index } => {
             Ok(fabric::vector_for_core(&device.name(), count, cores, *index))
         }
@@ -160,18 +160,19 @@ pub(crate) fn choose_vector(device: &DeviceContext, config: &Config) -> Result<u
     }
 }
 
-/// What a connected queue pair really uses, if that meets the requirements.
+/// The path that a connected queue pair uses, or an error if `config` requires another RoCE version.
 pub(crate) fn describe(
     id: &CmId,
-    queue: &Queue,
+    qp: &QueuePair,
     mode: RdmaMode,
     vector: u32,
     config: &Config,
 ) -> Result<RdmaInfo> {
     let (device, port) = id.device().expect("a connected id has a device");
-    // Some drivers, the E810's among them, do not report a queue pair's path. But they are all that
-    // is left to ask if the peer has come and gone already, and its messages must still be read.
-    let path = id.path().or_else(|_| queue.path())?;
+    // rdma_cm is asked first, since some drivers, the E810's among them, do not report a queue pair's path.
+    // But rdma_cm has forgotten the path if the peer has disconnected already, and such a connection must
+    // still be set up so that its messages can be read.
+    let path = id.path().or_else(|_| qp.path())?;
     let gid = fabric::gid_at(&device, port, path.ah_attr.grh.sgid_index.into())?;
     let info = RdmaInfo {
         mode,
@@ -180,18 +181,20 @@ pub(crate) fn describe(
         roce_version: gid.as_ref().and_then(|gid| gid.network().roce_version()),
         gid,
         completion_vector: vector,
-        mtu: 128 << path.path_mtu.min(5),
+        mtu: mtu_bytes(path.path_mtu),
         traffic_class: path.ah_attr.grh.traffic_class,
-        max_inline: queue.max_inline(),
+        max_inline: qp.max_inline(),
     };
-    check_version(&device, port, info.roce_version, config).map(|()| info)
+    check_version(&device, port, info.roce_version, config)?;
+    Ok(info)
 }
 
 /// Checks a request's RoCE version while the client can still be told why it is refused.
 pub(crate) fn check_request(request: &CmId, config: &Config) -> Result<()> {
-    let Some((device, port)) = request.device().filter(|_| config.roce_version.is_some()) else {
+    if config.roce_version.is_none() {
         return Ok(());
-    };
+    }
+    let Some((device, port)) = request.device() else { return Ok(()) };
     let path = request.path().cannot("examine the request's path")?;
     let gid = fabric::gid_at(&device, port, path.ah_attr.grh.sgid_index.into())?;
     check_version(&device, port, gid.and_then(|gid| gid.network().roce_version()), config)

@@ -1,83 +1,79 @@
-//! The receiving half: it reads the segments that completions have announced, and asks for pulls.
+//! The receiving half's back end. It gives the reader the frames that completions have announced, and
+//! starts an RDMA read for each descriptor.
 
 use std::sync::Arc;
 
 use ringway_ring::{Flags, Half, Look, Reader, Sleep, WakeOn};
 
-use super::Rdma;
-use super::pull::Pull;
-use super::reaper::Reaper;
+use super::driver::{RdmaDriver, RecvState};
+use super::proto::{ReadTarget, RecvWindow, RemoteAddress};
 use crate::backend::{Fetched, RecvBackend, Refill, Sleeper};
 use crate::error::{Error, Result};
 use crate::pool::Buf;
 use crate::sys::linux::pages::RecvRing;
 use crate::sys::linux::poll::WaitSet;
-use crate::sys::lock;
 use crate::wire::descriptor::Descriptor;
 
 pub(super) struct RdmaRecv {
-    rdma: Arc<Rdma>,
-    /// Where the reader was when its window was last opened.
-    opened_at: usize,
-    /// Frame bytes read before that.
-    read: u64,
-    /// The bytes after which the reader pauses to give space back; see `is_worth_returning`.
-    stride: usize,
-    /// Pulls that were started and not taken.
-    pulling: usize,
-    asked_for_stalls: bool,
+    driver: Arc<RdmaDriver>,
+    window: RecvWindow,
+    /// How many payloads have been started and not returned by `fetch`.
+    started_payloads: usize,
+    has_asked_for_stall_reports: bool,
 }
 
 impl RdmaRecv {
-    pub(super) fn new(rdma: Arc<Rdma>) -> Self {
-        let stride = rdma.common.params.ring_size / 16;
-        Self { rdma, opened_at: 0, read: 0, stride, pulling: 0, asked_for_stalls: false }
+    pub(super) fn new(driver: Arc<RdmaDriver>) -> Self {
+        Self {
+            window: RecvWindow::new(driver.common.params),
+            driver,
+            started_payloads: 0,
+            has_asked_for_stall_reports: false,
+        }
     }
 
-    fn start(&mut self, descriptor: &Descriptor, into: Option<Buf>) -> Result<()> {
-        let chosen = into.is_some();
-        let buf = into.map_or_else(|| self.allocate(descriptor.len), Ok)?;
-        // Receiving never waits for locked memory, nor fails for lack of it.
-        let mr = (!buf.is_empty())
-            .then(|| (self.rdma.registrar)(buf.chunk(), buf.range()).ok())
-            .flatten();
-        let mut reaper = lock(&self.rdma.reaper);
-        reaper.inbox.state.pulls.push(Pull::new(descriptor, buf, mr, chosen));
-        reaper.inbox.settle(&self.rdma);
-        self.pulling += 1;
+    /// Starts to read a payload into `landing`, or else into a buffer from the pool.
+    fn start_read(&mut self, descriptor: &Descriptor, landing: Option<Buf>) -> Result<()> {
+        let is_landing = landing.is_some();
+        let buf = match landing {
+            Some(buf) => buf,
+            None => self.allocate(descriptor.len)?,
+        };
+        let mut registration = None;
+        let mut target = ReadTarget::Payload;
+        if !buf.is_empty() {
+            match self.driver.register(buf.chunk(), buf.range()) {
+                Ok(mr) => registration = Some(mr),
+                // Receiving never waits for locked memory, and never fails for lack of it.
+                Err(_) => target = ReadTarget::BounceBuffer,
+            }
+        }
+        let source = RemoteAddress { address: descriptor.place.address, key: descriptor.place.key };
+        let state = &mut *self.driver.lock_recv();
+        state.side.handler.reads.start(buf.len(), source, target);
+        state.side.buffers.push(buf, registration);
+        state.side.buffers.is_first_landing |= is_landing;
+        self.driver.update_send_side(state);
+        self.started_payloads += 1;
         Ok(())
     }
 
-    /// A buffer for a payload. A lack of memory is not worth waiting out if nothing can be read any more.
     fn allocate(&self, len: usize) -> Result<Buf> {
-        self.rdma.common.pool.landing(len).or_else(|shortage| {
-            check_alive(&self.rdma, &lock(&self.rdma.reaper))?;
+        self.driver.common.pool.landing(len).or_else(|shortage| {
+            // The caller would wait for memory, which is pointless once nothing can be read any more.
+            check_connected(&self.driver, &self.driver.lock_recv())?;
             Err(shortage)
         })
     }
 }
 
-impl Drop for RdmaRecv {
-    fn drop(&mut self) {
-        if self.rdma.common.fork_generation.is_current() {
-            let mut reaper = lock(&self.rdma.reaper);
-            let is_torn_down = reaper.inbox.resources.is_none();
-            let pulls = &mut reaper.inbox.state.pulls;
-            pulls.disown();
-            if is_torn_down {
-                pulls.fail();
-            }
-        }
-    }
-}
-
-/// The reason why nothing more will come, once all that did has been reaped.
+/// Fails after teardown, when no further completion can come.
 #[inline]
-fn check_alive(rdma: &Rdma, reaper: &Reaper) -> Result<()> {
-    match reaper.inbox.resources {
-        Some(_) => Ok(()),
-        None => Err(rdma.common.fail_peer_lost("the connection has ended")),
+fn check_connected(driver: &RdmaDriver, state: &RecvState) -> Result<()> {
+    if state.is_torn_down() {
+        return Err(driver.common.fail_peer_lost("the connection has ended"));
     }
+    Ok(())
 }
 
 impl RecvBackend for RdmaRecv {
@@ -85,24 +81,23 @@ impl RecvBackend for RdmaRecv {
         if found != Look::Pause {
             return Err(Error::protocol("a malformed frame"));
         }
-        let (rest, len) = (reader.rest(), reader.offset() - self.opened_at);
-        self.read += len as u64;
-        let mut reaper = lock(&self.rdma.reaper);
-        let landing = &mut reaper.inbox.state.landing;
-        landing.leave(len, rest.is_empty());
-        let mut next = if rest.is_empty() { landing.enter() } else { Some(rest.clone()) };
-        if next.is_none() || landing.is_worth_returning() {
-            reaper.reap(&self.rdma, Some(Half::Receive));
-            next = next.or_else(|| reaper.inbox.state.landing.enter());
+        let state = &mut *self.driver.lock_recv();
+        let recv_queue = &mut state.side.handler.recv_queue;
+        let mut frames = self.window.release(recv_queue, reader);
+        if frames.is_none() || recv_queue.should_return_credits() {
+            self.driver.poll(state, Some(Half::Receive));
+            frames = frames.or_else(|| state.side.handler.recv_queue.next_segment());
         }
-        let window = next.clone().unwrap_or(rest);
-        self.opened_at = window.start;
-        reader.open(window, self.stride);
-        match next {
-            Some(_) => Ok(Refill::Again),
-            None if reaper.inbox.state.finished => Ok(Refill::Finished),
-            None => check_alive(&self.rdma, &reaper).map(|()| Refill::Empty),
+        let has_frames = frames.is_some();
+        self.window.open(reader, frames);
+        if has_frames {
+            return Ok(Refill::Again);
         }
+        if state.side.handler.has_peer_finished() {
+            return Ok(Refill::Finished);
+        }
+        check_connected(&self.driver, state)?;
+        Ok(Refill::Empty)
     }
 
     fn fetch(
@@ -110,61 +105,80 @@ impl RecvBackend for RdmaRecv {
         _: &mut Reader,
         _: &mut RecvRing,
         descriptor: &Descriptor,
-        into: &mut Option<Buf>,
+        landing: &mut Option<Buf>,
     ) -> Result<Option<Fetched>> {
-        if self.pulling == 0 {
-            self.start(descriptor, into.take())?;
+        if self.started_payloads == 0 {
+            self.start_read(descriptor, landing.take())?;
         }
-        let mut reaper = lock(&self.rdma.reaper);
-        reaper.reap(&self.rdma, Some(Half::Receive));
-        let fetched = reaper.inbox.state.pulls.take();
-        match fetched {
-            Some(_) => self.pulling -= 1,
-            None => check_alive(&self.rdma, &reaper)?,
-        }
-        Ok(fetched)
+        let state = &mut *self.driver.lock_recv();
+        self.driver.poll(state, Some(Half::Receive));
+        let Some(target) = state.side.handler.reads.take() else {
+            check_connected(&self.driver, state)?;
+            return Ok(None);
+        };
+        let buf = state.side.buffers.pop().expect("a complete payload has no read in flight");
+        self.started_payloads -= 1;
+        let is_copied = target == ReadTarget::BounceBuffer;
+        Ok(Some(Fetched::Landed(buf, is_copied)))
     }
 
     fn take_unfinished(&mut self) -> Option<Buf> {
-        let mut reaper = lock(&self.rdma.reaper);
-        let is_torn_down = reaper.inbox.resources.is_none();
-        if is_torn_down { reaper.inbox.state.pulls.take_unfinished() } else { None }
+        let mut state = self.driver.lock_recv();
+        if state.is_torn_down() { state.side.buffers.pop() } else { None }
     }
 
     fn wants_prefetch(&self) -> bool {
-        lock(&self.rdma.reaper).inbox.state.pulls.has_room()
+        self.driver.lock_recv().side.handler.reads.can_prefetch()
     }
 
     fn prefetch(&mut self, descriptor: &Descriptor) -> Result<()> {
-        self.start(descriptor, None)
+        self.start_read(descriptor, None)
     }
 
     fn has_urgent(&mut self, reader: &mut Reader, _: &mut RecvRing) -> Result<bool> {
-        if !std::mem::replace(&mut self.asked_for_stalls, true) {
-            lock(&self.rdma.poster).say(&self.rdma.common, Flags::REPORT_STALLS);
+        if !self.has_asked_for_stall_reports {
+            self.has_asked_for_stall_reports = true;
+            self.driver.lock_send().send_flags(&self.driver.common, Flags::REPORT_STALLS);
         }
-        let mut reaper = lock(&self.rdma.reaper);
-        reaper.reap(&self.rdma, Some(Half::Receive));
-        let (state, read) =
-            (&reaper.inbox.state, self.read + (reader.offset() - self.opened_at) as u64);
-        Ok(state.finished || state.landing.pressing > read)
+        let state = &mut *self.driver.lock_recv();
+        self.driver.poll(state, Some(Half::Receive));
+        let handler = &state.side.handler;
+        Ok(handler.has_peer_finished() || handler.has_urgent_after(self.window.bytes_read(reader)))
     }
 
     fn stop(&mut self) {
-        lock(&self.rdma.reaper).stop(&self.rdma);
+        let state = &mut *self.driver.lock_recv();
+        state.sleepers.disarm(Half::Receive);
+        state.side.handler.stop_reading();
+        self.driver.update_send_side(state);
     }
 }
 
 impl Sleeper for RdmaRecv {
-    fn arm(&mut self, sleep: Sleep, wake_on: WakeOn) {
-        self.rdma.arm(Half::Receive, sleep, wake_on);
+    fn arm(&mut self, _: Sleep, wake_on: WakeOn) {
+        self.driver.arm(Half::Receive, wake_on);
     }
 
     fn disarm(&mut self) {
-        self.rdma.disarm(Half::Receive);
+        self.driver.disarm(Half::Receive);
     }
 
     fn watch(&self, waits: &mut WaitSet) {
-        self.rdma.watch(Half::Receive, waits);
+        self.driver.add_wake_fds(Half::Receive, waits);
+    }
+}
+
+impl Drop for RdmaRecv {
+    /// The application can no longer ask for its landing buffer, so that need not outlive the queue pair.
+    fn drop(&mut self) {
+        // In a forked child the lock may be held for good.
+        if !self.driver.common.fork_generation.is_current() {
+            return;
+        }
+        let mut state = self.driver.lock_recv();
+        state.side.buffers.is_first_landing = false;
+        if state.is_torn_down() {
+            state.side.free_incomplete_payloads();
+        }
     }
 }

@@ -1,141 +1,88 @@
-//! The sending half. Invariant: the writer's window is open only while the post that will carry it is
-//! sure to go out, so a message that has been accepted never waits for a later call.
+//! The sending half's back end. Each flush posts one work request.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use ringway_ring::{Flags, Half, Sleep, Space, WakeOn, Writer};
+use ringway_ring::{Flags, Half, Sleep, WakeOn, Writer};
 
-use super::poster::Poster;
-use super::{Rdma, device_removed};
+use super::driver::RdmaDriver;
+use super::errors::device_removed;
+use super::proto::SendWindow;
 use crate::backend::{SendBackend, Sleeper};
 use crate::error::{Error, Result};
 use crate::pool::{Chunk, LockedMemory, MrRef, Payload};
-use crate::sys::linux::pages::{Pages, SendRing};
+use crate::sys::linux::pages::SendRing;
 use crate::sys::linux::poll::WaitSet;
-use crate::sys::lock;
 use crate::sys::verbs::memory::enforced_locked_memory_limit;
 use crate::wire::descriptor::PayloadAddress;
-use crate::wire::handshake::RdmaMode;
-
-/// A post starts with at least this much room before the mirror's end, so that a batch of small
-/// messages is not split by the wrap.
-const UNBROKEN_RUN: usize = 4096;
 
 pub(crate) struct RdmaSend {
-    rdma: Arc<Rdma>,
-    mirror: Pages,
-    window: Window,
+    driver: Arc<RdmaDriver>,
+    window: SendWindow,
     max_descriptors: usize,
     locked_memory_limit: Option<usize>,
-    /// Data has been posted since a stall was last reported.
-    unreported: bool,
-}
-
-struct Window {
-    space: Space,
-    /// The most bytes in one post.
-    longest: usize,
-    unbroken: usize,
-    /// `WRAP`, if the next post starts a lap.
-    wrapped: Flags,
-}
-
-impl Window {
-    #[inline]
-    fn open(&mut self, poster: &Poster, writer: &mut Writer, size: usize) -> bool {
-        let starts_post = writer.pending() == 0;
-        if starts_post && !poster.may_post_data() {
-            writer.limit(0);
-            return false;
-        }
-        self.space.free_to(writer, poster.freed()).expect("checked when it was credited");
-        let wraps = |size| self.space.should_wrap(writer, size);
-        if starts_post && (wraps(size) || wraps(self.unbroken.max(size))) {
-            self.space.wrap(writer);
-            self.wrapped = Flags::WRAP;
-        }
-        self.slide(writer);
-        writer.fits(size)
-    }
-
-    /// Gives the next post what is known to be free.
-    #[inline]
-    fn slide(&self, writer: &mut Writer) {
-        self.space.widen(writer, 0);
-        writer.limit(self.longest);
-    }
 }
 
 impl RdmaSend {
-    pub(super) fn new(rdma: Arc<Rdma>, mirror: Pages) -> Self {
-        let params = rdma.common.params;
-        let window = Window {
-            space: Space::carried(mirror.len()),
-            longest: if params.mode == RdmaMode::WriteRing {
-                mirror.len()
-            } else {
-                params.buffer_size
-            },
-            unbroken: UNBROKEN_RUN.min(mirror.len() / 8),
-            wrapped: Flags::NONE,
-        };
-        let max_descriptors = lock(&rdma.poster).max_descriptors();
-        let locked_memory_limit = enforced_locked_memory_limit();
-        Self { rdma, mirror, window, max_descriptors, locked_memory_limit, unreported: false }
+    pub(super) fn new(driver: Arc<RdmaDriver>) -> Self {
+        let max_descriptors = driver.lock_send().queue.max_descriptors();
+        Self {
+            window: SendWindow::new(driver.common.params),
+            driver,
+            max_descriptors,
+            locked_memory_limit: enforced_locked_memory_limit(),
+        }
     }
 
-    fn open(&mut self, writer: &mut Writer, size: usize) -> bool {
-        self.window.open(&lock(&self.rdma.poster), writer, size)
+    fn open_window(&mut self, writer: &mut Writer, size: usize) -> bool {
+        self.window.open(&self.driver.lock_send().queue, writer, size)
+    }
+
+    #[cold]
+    fn registration_error(&self, error: Error) -> Error {
+        let common = &self.driver.common;
+        // The background thread may not have read the event for the removal yet.
+        if matches!(error.raw_os_error(), Some(libc::EIO | libc::ENODEV)) {
+            common.fail(device_removed());
+        }
+        if common.is_open() { error } else { common.send_error() }
     }
 }
 
 impl SendBackend for RdmaSend {
     fn make_room(&mut self, writer: &mut Writer, ring: &mut SendRing, size: usize) -> Result<bool> {
-        if self.open(writer, size) && (writer.pending() > 0 || writer.fits(self.window.unbroken)) {
+        if self.open_window(writer, size) && !self.window.is_nearly_full(writer) {
             return Ok(true);
         }
-        lock(&self.rdma.reaper).reap(&self.rdma, Some(Half::Send));
-        if self.open(writer, size) {
+        self.driver.poll(&mut self.driver.lock_recv(), Some(Half::Send));
+        if self.open_window(writer, size) {
             return Ok(true);
         }
         if writer.pending() == 0 {
             return Ok(false);
         }
         self.flush(writer, ring, false)?;
-        Ok(self.open(writer, size))
+        Ok(self.open_window(writer, size))
     }
 
     fn flush(&mut self, writer: &mut Writer, ring: &mut SendRing, urgent: bool) -> Result<()> {
-        let bytes = writer.seal(&ring.headers());
-        let mut flags = std::mem::take(&mut self.window.wrapped);
-        if urgent {
-            flags = flags | Flags::URGENT;
-        }
-        self.unreported = true;
-        let mut poster = lock(&self.rdma.poster);
-        let posted =
-            poster.post_data(&self.rdma.common, bytes, self.window.space.position(writer), flags);
-        if self.window.longest < self.mirror.len() {
-            self.window.slide(writer);
-        }
-        if !(poster.may_post_data() && writer.fits(self.window.unbroken)) {
-            self.window.open(&poster, writer, 0);
-            if !writer.fits(self.window.unbroken) {
-                // Has the next post reap first: the credit that allows the wrap may be waiting.
-                writer.limit(0);
-            }
-        }
+        let frames = writer.seal(&ring.headers());
+        let send_side = &mut *self.driver.lock_send();
+        let posted = match self.window.send(&mut send_side.queue, writer, frames, urgent) {
+            Some(request) => send_side.post(&self.driver.common, request),
+            None => Ok(()),
+        };
+        self.window.reopen(&send_side.queue, writer);
         posted
     }
 
     fn report_stall(&mut self, writer: &mut Writer) {
-        if self.unreported {
-            let mut poster = lock(&self.rdma.poster);
-            if poster.peer_wants_stalls && poster.post_empty(&self.rdma.common, Flags::URGENT, 0) {
-                self.unreported = false;
-                self.window.open(&poster, writer, 0);
-            }
+        if !self.window.has_sent_since_stall_report() {
+            return;
+        }
+        let send_side = &mut *self.driver.lock_send();
+        if let Some(request) = self.window.report_stall(&mut send_side.queue, writer) {
+            send_side.post_or_fail(&self.driver.common, request);
         }
     }
 
@@ -145,20 +92,15 @@ impl SendBackend for RdmaSend {
 
     fn register_range(&mut self, chunk: &Chunk, range: Range<usize>) -> Result<Option<MrRef>> {
         if let Some(limit) = self.locked_memory_limit {
-            let on_its_way = self.rdma.common.in_flight().bytes();
-            if on_its_way > 0 && !LockedMemory::is_within_share(on_its_way + range.len(), limit) {
+            let in_flight = self.driver.common.in_flight().bytes();
+            if in_flight > 0 && !LockedMemory::is_within_share(in_flight + range.len(), limit) {
                 return Err(Error::FULL);
             }
         }
-        let pinned = (!range.is_empty()).then(|| (self.rdma.registrar)(chunk, range)).transpose();
-        let common = &self.rdma.common;
-        pinned.map_err(|error| {
-            // The event that tells of the removal may not have been served yet.
-            if matches!(error.raw_os_error(), Some(libc::EIO | libc::ENODEV)) {
-                common.fail(device_removed());
-            }
-            if common.is_open() { error } else { common.send_error() }
-        })
+        if range.is_empty() {
+            return Ok(None);
+        }
+        self.driver.register(chunk, range).map(Some).map_err(|error| self.registration_error(error))
     }
 
     fn place(&mut self, payload: &Payload, mr: Option<&MrRef>, _: u8) -> Result<PayloadAddress> {
@@ -168,31 +110,24 @@ impl SendBackend for RdmaSend {
 
     fn finish(&mut self, _: &mut Writer, _: &mut SendRing) {
         self.disarm();
-        lock(&self.rdma.poster).say(&self.rdma.common, Flags::FINISH);
+        self.driver.lock_send().send_flags(&self.driver.common, Flags::FINISH);
     }
 
     fn backlog(&self, writer: &Writer) -> u64 {
-        let (poster, params) = (lock(&self.rdma.poster), self.rdma.common.params);
-        match params.mode {
-            RdmaMode::WriteRing => self.window.space.position(writer) - poster.freed(),
-            // The mirror is free once a send has landed. What stays taken is a whole buffer.
-            RdmaMode::SendReceive => {
-                writer.pending() as u64 + poster.receives_out() * params.buffer_size as u64
-            }
-        }
+        self.window.backlog(&self.driver.lock_send().queue, writer)
     }
 }
 
 impl Sleeper for RdmaSend {
-    fn arm(&mut self, sleep: Sleep, wake_on: WakeOn) {
-        self.rdma.arm(Half::Send, sleep, wake_on);
+    fn arm(&mut self, _: Sleep, wake_on: WakeOn) {
+        self.driver.arm(Half::Send, wake_on);
     }
 
     fn disarm(&mut self) {
-        self.rdma.disarm(Half::Send);
+        self.driver.disarm(Half::Send);
     }
 
     fn watch(&self, waits: &mut WaitSet) {
-        self.rdma.watch(Half::Send, waits);
+        self.driver.add_wake_fds(Half::Send, waits);
     }
 }

@@ -110,7 +110,7 @@ impl IncomingBackend for RdmaIncoming {
                 error
             }
         })?;
-        endpoint.introduce(&mut answer);
+        endpoint.fill_in(&mut answer);
         let reads = ReadDepths {
             incoming: endpoint.reads.incoming.min(self.client_reads.incoming),
             outgoing: endpoint.reads.outgoing.min(self.client_reads.outgoing),

@@ -9,17 +9,14 @@ use ringway_verbs_sys as ffi;
 
 use crate::address::Backend;
 use crate::backend::ConnParts;
-use crate::backend::rdma::endpoint::Endpoint;
+use crate::backend::rdma::endpoint::{Endpoint, placeholder_queue_pair};
 use crate::backend::rdma::{device_removed, path, verb_failed};
 use crate::config::Config;
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
 use crate::fabric;
-use crate::pool::DomainRef;
 use crate::setup::connect_context::ConnectContext;
 use crate::sys::linux::poll::READABLE;
 use crate::sys::verbs::cm::{CmEvent, CmId, CmIdOption, ReadDepths};
-use crate::sys::verbs::memory::ProtectionDomain;
-use crate::sys::verbs::queue::Queue;
 use crate::wire::features::Features;
 use crate::wire::fragment::{ClientExchange, Fragment};
 use crate::wire::handshake::{Handshake, HandshakeKind, RdmaMode};
@@ -64,7 +61,7 @@ pub(in crate::setup) async fn probe(
 ) -> Result<()> {
     let (from, to) = choose_addresses(to, config)?;
     let id = resolve_route(from, to, config, context).await?;
-    let _queue = placeholder_queue(&id, config)?;
+    let _queue = placeholder_queue_pair(&id, config)?;
     let not_a_request = Handshake::denial(HandshakeKind::Refuse, &[]).encode();
     send_request(&id, &not_a_request, ReadDepths::default(), to, context).await.map(drop)
 }
@@ -118,7 +115,7 @@ async fn connect_in_mode(
     }
     let id = resolve_route(from, to, config, context).await?;
     let endpoint = Endpoint::new(&id, request.params, config)?;
-    endpoint.introduce(&mut request);
+    endpoint.fill_in(&mut request);
     let event = send_request(&id, &request.encode(), endpoint.reads, to, context).await?;
 
     let answer = Handshake::decode(&event.data)?;
@@ -159,7 +156,7 @@ async fn exchange_records(
     let mut exchange = ClientExchange::new(&our_records);
     loop {
         let id = resolve_route(from, to, config, context).await?;
-        let _queue = placeholder_queue(&id, config)?;
+        let _queue = placeholder_queue_pair(&id, config)?;
         let event =
             send_request(&id, &exchange.request().encode(), ReadDepths::default(), to, context)
                 .await?;
@@ -179,14 +176,6 @@ async fn exchange_records(
             return Ok(Some((exchange.ticket(), listener_records)));
         }
     }
-}
-
-/// A queue pair for a request that will be rejected. Every request must name one, and a made-up number
-/// could belong to another connection and end it. Its protection domain holds no memory.
-fn placeholder_queue(id: &Arc<CmId>, config: &Config) -> Result<Queue> {
-    let device = path::check_device(id, config)?;
-    let domain = ProtectionDomain::new(&device)?;
-    DomainRef::with_room(|| Queue::new(id, &device, &domain, (1, 1), 0))
 }
 
 /// Creates an id that has a route to the listener.

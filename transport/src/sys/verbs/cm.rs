@@ -12,15 +12,10 @@ use ringway_verbs_sys as ffi;
 use rustix::net::SocketAddrAny;
 
 use super::device::{DeviceContext, DeviceList, api};
-use super::memory::Handle;
+use super::handle::{VerbsHandle, check_minus_one};
 use crate::error::Result;
 use crate::sys::linux::process::PerProcess;
 use crate::sys::lock;
-
-/// Turns the result of a call that reports failure by -1 and `errno`.
-pub(super) fn checked(result: libc::c_int) -> io::Result<()> {
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
-}
 
 /// Loads the libraries, and makes registered memory safe from forks where the kernel does not.
 pub(crate) fn load() -> Result<&'static ffi::Api> {
@@ -38,15 +33,18 @@ pub(crate) fn load() -> Result<&'static ffi::Api> {
 /// The devices on which librdmacm may have a context open with no id of ours.
 static OPENED: PerProcess<HashSet<usize>> = PerProcess::new();
 
-/// Makes librdmacm close the context of any device that has gone and has no id left. Until it does,
-/// the device's removal blocks. It is asked only when one has gone: asking opens every device, and
-/// one that fails to open, even for want of a descriptor, is dead to it for good.
+/// Makes librdmacm close the context of each device that has been removed and has no id left. The
+/// removal blocks until then.
+///
+/// `rdma_get_devices` has that effect, and is called only after a removal: it also opens every device,
+/// and librdmacm never again uses a device that failed to open, even for lack of a file descriptor.
 pub(crate) fn release_removed_devices() {
-    // Read first, so that a device which comes in between is not taken for one that has gone.
+    // Read before the device list, so that a device that is added in between does not look removed.
     let opened = lock(OPENED.get()).clone();
-    let (Ok(api), Ok(list)) = (api(), DeviceList::new()) else { return };
+    let Ok(api) = api() else { return };
+    let Ok(list) = DeviceList::new() else { return };
     let listed: HashSet<_> = list.iter().map(|device| device.identity()).collect();
-    // It cannot let go of the last device.
+    // librdmacm cannot close the last device.
     if listed.is_empty() || opened.is_subset(&listed) {
         return;
     }
@@ -63,13 +61,13 @@ pub(crate) fn release_removed_devices() {
     }
 }
 
-/// An event channel that never blocks.
-pub(crate) struct CmChannel(Handle<ffi::rdma_event_channel>);
+/// A non-blocking rdma_cm event channel.
+pub(crate) struct CmChannel(VerbsHandle<ffi::rdma_event_channel>);
 
 impl CmChannel {
     fn new(api: &'static ffi::Api) -> io::Result<Arc<Self>> {
         // SAFETY: it takes no argument.
-        let channel = Self(Handle::new(api, unsafe { (api.rdma_create_event_channel)() })?);
+        let channel = Self(VerbsHandle::new(api, unsafe { (api.rdma_create_event_channel)() })?);
         rustix::fs::fcntl_setfl(&channel, rustix::fs::OFlags::NONBLOCK)?;
         Ok(Arc::new(channel))
     }
@@ -99,7 +97,7 @@ pub(crate) struct ReadDepths {
 pub(crate) struct CmEvent {
     pub(crate) kind: u32,
     pub(crate) status: i32,
-    /// With the transport's padding.
+    /// The private data, with the padding that the transport has added.
     pub(crate) data: Vec<u8>,
     pub(crate) reads: ReadDepths,
     /// The new id of a connect request. It is still on the listener's channel.
@@ -113,26 +111,29 @@ pub(crate) enum CmIdOption {
 }
 
 pub(crate) struct CmId {
-    pub(super) handle: Handle<ffi::rdma_cm_id>,
+    pub(super) handle: VerbsHandle<ffi::rdma_cm_id>,
     channel: Arc<CmChannel>,
 }
 
 impl CmId {
     /// An id on a channel of its own.
     pub(crate) fn new(api: &'static ffi::Api) -> io::Result<Self> {
-        let (channel, mut id) = (CmChannel::new(api)?, null_mut());
+        let channel = CmChannel::new(api)?;
+        let mut id = null_mut();
         // SAFETY: the channel is alive, and `id` is written on success.
-        checked(unsafe {
+        check_minus_one(unsafe {
             (api.rdma_create_id)(channel.0.raw(), &raw mut id, null_mut(), ffi::RDMA_PS_TCP)
         })?;
-        Ok(Self { handle: Handle::new(api, id)?, channel })
+        Ok(Self { handle: VerbsHandle::new(api, id)?, channel })
     }
 
     /// Moves a request's id off the listener's channel.
     pub(crate) fn move_to_own_channel(&mut self) -> io::Result<()> {
         let channel = CmChannel::new(self.handle.api)?;
         // SAFETY: both are alive, and a request's id has no events before it is accepted.
-        checked(unsafe { (self.handle.api.rdma_migrate_id)(self.handle.raw(), channel.0.raw()) })?;
+        check_minus_one(unsafe {
+            (self.handle.api.rdma_migrate_id)(self.handle.raw(), channel.0.raw())
+        })?;
         self.channel = channel;
         Ok(())
     }
@@ -143,16 +144,20 @@ impl CmId {
 
     /// Not to be called while another thread destroys this id's queue pair.
     pub(crate) fn next_event(&self) -> io::Result<Option<CmEvent>> {
-        let (api, mut raw) = (self.handle.api, null_mut());
+        let api = self.handle.api;
+        let mut raw = null_mut();
         // SAFETY: the channel is alive, and `raw` is written on success.
-        match checked(unsafe { (api.rdma_get_cm_event)(self.channel.0.raw(), &raw mut raw) }) {
+        match check_minus_one(unsafe {
+            (api.rdma_get_cm_event)(self.channel.0.raw(), &raw mut raw)
+        }) {
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(None),
             other => other?,
         }
         // SAFETY: the event and its data are valid until the acknowledgement, and on a connected
         // port space `conn` is the union's member.
         let (event, param, data) = unsafe {
-            let (event, param) = (*raw, (*raw).param.conn);
+            let event = *raw;
+            let param = event.param.conn;
             let data = match param.private_data.cast::<u8>() {
                 data if data.is_null() => Vec::new(),
                 data => std::slice::from_raw_parts(data, param.private_data_len.into()).to_vec(),
@@ -161,9 +166,10 @@ impl CmId {
             (event, param, data)
         };
         let request = match event.event {
-            ffi::RDMA_CM_EVENT_CONNECT_REQUEST => {
-                Some(Self { handle: Handle::new(api, event.id)?, channel: self.channel.clone() })
-            }
+            ffi::RDMA_CM_EVENT_CONNECT_REQUEST => Some(Self {
+                handle: VerbsHandle::new(api, event.id)?,
+                channel: self.channel.clone(),
+            }),
             _ => None,
         };
         let reads =
@@ -176,20 +182,23 @@ impl CmId {
             CmIdOption::TrafficClass(class) => (ffi::RDMA_OPTION_ID_TOS, class),
             CmIdOption::AckTimeout(power) => (ffi::RDMA_OPTION_ID_ACK_TIMEOUT, power),
         };
-        let (set, value) = (self.handle.api.rdma_set_option, (&raw mut value).cast());
+        let set = self.handle.api.rdma_set_option;
+        let value = (&raw mut value).cast();
         // SAFETY: the id is alive, and both options are one byte.
-        checked(unsafe { set(self.handle.raw(), ffi::RDMA_OPTION_ID, name, value, 1) })
+        check_minus_one(unsafe { set(self.handle.raw(), ffi::RDMA_OPTION_ID, name, value, 1) })
     }
 
     pub(crate) fn bind(&self, at: SocketAddr) -> io::Result<()> {
         let at = SocketAddrAny::from(at);
         // SAFETY: the id is alive, and the address is only read.
-        checked(unsafe { (self.handle.api.rdma_bind_addr)(self.handle.raw(), sockaddr(&at)) })
+        check_minus_one(unsafe {
+            (self.handle.api.rdma_bind_addr)(self.handle.raw(), sockaddr(&at))
+        })
     }
 
     pub(crate) fn listen(&self) -> io::Result<()> {
         // SAFETY: the id is alive. A backlog of 0 is the system's maximum.
-        checked(unsafe { (self.handle.api.rdma_listen)(self.handle.raw(), 0) })
+        check_minus_one(unsafe { (self.handle.api.rdma_listen)(self.handle.raw(), 0) })
     }
 
     pub(crate) fn resolve_addr(
@@ -198,29 +207,30 @@ impl CmId {
         to: SocketAddr,
         ms: i32,
     ) -> io::Result<()> {
-        let (from, to) = (from.map(SocketAddrAny::from), SocketAddrAny::from(to));
+        let from = from.map(SocketAddrAny::from);
+        let to = SocketAddrAny::from(to);
         let from = from.as_ref().map_or(null_mut(), sockaddr);
         // SAFETY: the id is alive, and the addresses are only read.
-        checked(unsafe {
+        check_minus_one(unsafe {
             (self.handle.api.rdma_resolve_addr)(self.handle.raw(), from, sockaddr(&to), ms)
         })
     }
 
     pub(crate) fn resolve_route(&self, ms: i32) -> io::Result<()> {
         // SAFETY: the id is alive.
-        checked(unsafe { (self.handle.api.rdma_resolve_route)(self.handle.raw(), ms) })
+        check_minus_one(unsafe { (self.handle.api.rdma_resolve_route)(self.handle.raw(), ms) })
     }
 
     pub(crate) fn connect(&self, data: &[u8], reads: ReadDepths) -> io::Result<()> {
         // SAFETY: the id is alive, and the data is copied during the call.
-        checked(unsafe {
+        check_minus_one(unsafe {
             (self.handle.api.rdma_connect)(self.handle.raw(), &mut parameters(data, reads))
         })
     }
 
     pub(crate) fn accept(&self, data: &[u8], reads: ReadDepths) -> io::Result<()> {
         // SAFETY: as in `connect`.
-        checked(unsafe {
+        check_minus_one(unsafe {
             (self.handle.api.rdma_accept)(self.handle.raw(), &mut parameters(data, reads))
         })
     }
@@ -261,12 +271,12 @@ impl CmId {
         }
     }
 
-    /// The path that rdma_cm gives the queue pair: from the request or its answer, until the
-    /// connection begins to end.
+    /// The path that rdma_cm gives the queue pair. It is known from the connect request or its reply on,
+    /// and until the disconnect begins.
     pub(crate) fn path(&self) -> io::Result<ffi::ibv_qp_attr> {
         let mut attr = ffi::ibv_qp_attr { qp_state: ffi::IBV_QPS_RTR, ..Default::default() };
         // SAFETY: the id is alive, and the attributes and the mask are written.
-        checked(unsafe {
+        check_minus_one(unsafe {
             (self.handle.api.rdma_init_qp_attr)(self.handle.raw(), &raw mut attr, &mut 0)
         })?;
         Ok(attr)
@@ -288,8 +298,8 @@ fn sockaddr(address: &SocketAddrAny) -> *mut libc::sockaddr {
     address.as_ptr().cast_mut().cast()
 }
 
-/// Tries after the first, for a lost packet or a missing receive. 7 would mean for ever on some
-/// devices, and hide a dead peer.
+/// How often a request is repeated after a lost packet or a receiver-not-ready. 7 would mean for ever on
+/// some devices, and hide a dead peer.
 pub(crate) const RETRIES: u8 = 6;
 
 fn parameters(data: &[u8], reads: ReadDepths) -> ffi::rdma_conn_param {

@@ -17,14 +17,14 @@ pub(crate) fn api() -> Result<&'static Api> {
     ringway_verbs_sys::api().map_err(|missing| Error::new(ErrorKind::Unavailable, missing))
 }
 
-/// The text in a C array, which need not end in a zero.
+/// The text in a C array, which need not be zero-terminated.
 pub(crate) fn text(array: &[c_char]) -> String {
     let bytes = bytemuck::cast_slice::<c_char, u8>(array);
     String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
 }
 
 /// The result of a verb that returns its `errno`, or -1 with `errno` set.
-fn status(code: i32) -> io::Result<()> {
+fn check_status(code: i32) -> io::Result<()> {
     match code {
         0 => Ok(()),
         1.. => Err(io::Error::from_raw_os_error(code)),
@@ -55,13 +55,14 @@ impl DeviceList {
         Ok(Self { api, list, count: count.max(0) as usize })
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = Listed<'_>> {
-        let devices = match self.list.is_null() {
-            true => &[],
+    pub(crate) fn iter(&self) -> impl Iterator<Item = ListedDevice<'_>> {
+        let devices = if self.list.is_null() {
+            &[]
+        } else {
             // SAFETY: the list has `count` entries, and lives as long as `self`.
-            false => unsafe { slice::from_raw_parts(self.list, self.count) },
+            unsafe { slice::from_raw_parts(self.list, self.count) }
         };
-        devices.iter().map(move |&device| Listed { list: self, device })
+        devices.iter().map(move |&device| ListedDevice { list: self, device })
     }
 }
 
@@ -75,19 +76,19 @@ impl Drop for DeviceList {
 }
 
 /// One entry of a [`DeviceList`].
-pub(crate) struct Listed<'a> {
+pub(crate) struct ListedDevice<'a> {
     list: &'a DeviceList,
     device: *mut ibv_device,
 }
 
-impl Listed<'_> {
+impl ListedDevice<'_> {
     pub(crate) fn name(&self) -> String {
         // SAFETY: the list keeps the device alive.
         text(unsafe { &(*self.device).name })
     }
 
-    /// Whether `context` is open on this very device. One that came back under its old name is
-    /// another: the context keeps the old entry alive, so the new one has another address.
+    /// Whether `context` is open on this device. A device that was removed and added again under the same
+    /// name does not match: `context` keeps the old entry alive, so the new entry has another address.
     pub(crate) fn is(&self, context: &DeviceContext) -> bool {
         self.identity() == context.identity()
     }
@@ -104,7 +105,7 @@ impl Listed<'_> {
             let cause = io::Error::last_os_error();
             return Err(Error::os(format_args!("open the RDMA device {}", self.name()), cause));
         }
-        Ok(DeviceContext { raw, owned: true })
+        Ok(DeviceContext { raw, is_owned: true })
     }
 }
 
@@ -112,7 +113,7 @@ impl Listed<'_> {
 #[derive(Debug)]
 pub(crate) struct DeviceContext {
     raw: *mut ibv_context,
-    owned: bool,
+    is_owned: bool,
 }
 
 // SAFETY: libibverbs lets any thread call verbs on a context, also at the same time.
@@ -127,7 +128,7 @@ impl DeviceContext {
     ///
     /// `raw` is open, and stays open while the result is used.
     pub(crate) unsafe fn borrowed(raw: *mut ibv_context) -> Self {
-        Self { raw, owned: false }
+        Self { raw, is_owned: false }
     }
 
     /// A number that no other device has while this one is open.
@@ -152,7 +153,7 @@ impl DeviceContext {
         self.device().transport_type == IBV_TRANSPORT_IWARP
     }
 
-    /// At least 1.
+    /// How many completion vectors the device has. It is at least 1.
     pub(crate) fn completion_vectors(&self) -> u32 {
         // SAFETY: the context is open.
         unsafe { (*self.raw).num_comp_vectors }.max(1) as u32
@@ -161,7 +162,7 @@ impl DeviceContext {
     pub(crate) fn attributes(&self) -> Result<ibv_device_attr> {
         let mut attr = ibv_device_attr::default();
         // SAFETY: the context is open, and `attr` is valid for a write.
-        status(unsafe { (api()?.ibv_query_device)(self.raw, &mut attr) })
+        check_status(unsafe { (api()?.ibv_query_device)(self.raw, &mut attr) })
             .map_err(|cause| Error::os(format_args!("query {}", self.name()), cause))?;
         Ok(attr)
     }
@@ -170,9 +171,9 @@ impl DeviceContext {
     pub(crate) fn port(&self, port: u8) -> Result<ibv_port_attr> {
         let mut attr = ibv_port_attr::default();
         // SAFETY: the context is open, and `attr` is valid for a write.
-        status(unsafe { (api()?.ibv_query_port)(self.raw, port, &mut attr) }).map_err(|cause| {
-            Error::os(format_args!("query port {port} of {}", self.name()), cause)
-        })?;
+        check_status(unsafe { (api()?.ibv_query_port)(self.raw, port, &mut attr) }).map_err(
+            |cause| Error::os(format_args!("query port {port} of {}", self.name()), cause),
+        )?;
         Ok(attr)
     }
 
@@ -194,14 +195,17 @@ impl DeviceContext {
             if matches!(code, libc::ENODATA | libc::ENOENT | libc::EINVAL | libc::ENODEV) {
                 return Ok(None);
             }
-            status(code).map_err(|cause| {
+            check_status(code).map_err(|cause| {
                 Error::os(format_args!("read GID {index} of {} port {port}", self.name()), cause)
             })?;
         } else {
             // SAFETY: the context is open, and the GID is valid for a write.
             let code = unsafe { (api.ibv_query_gid)(self.raw, port, index as i32, &mut entry.gid) };
             let in_use = code == 0 && entry.gid.raw != [0; 16];
-            let Some(gid_type) = in_use.then(type_of).flatten() else { return Ok(None) };
+            if !in_use {
+                return Ok(None);
+            }
+            let Some(gid_type) = type_of() else { return Ok(None) };
             entry.gid_type = gid_type;
         }
         // An unused InfiniBand slot shows the subnet's prefix and no GUID.
@@ -220,7 +224,7 @@ impl DeviceContext {
         let api = api()?;
         let mut event = ibv_async_event::default();
         // SAFETY: the context is open, and `event` is valid for a write.
-        match status(unsafe { (api.ibv_get_async_event)(self.raw, &mut event) }) {
+        match check_status(unsafe { (api.ibv_get_async_event)(self.raw, &mut event) }) {
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(None),
             result => result.cannot("read a device's events")?,
         }
@@ -234,8 +238,10 @@ impl DeviceContext {
 
 impl Drop for DeviceContext {
     fn drop(&mut self) {
-        if let (true, Ok(api)) = (self.owned, api()) {
-            // SAFETY: opened by `Listed::open`, and closed once.
+        if self.is_owned
+            && let Ok(api) = api()
+        {
+            // SAFETY: opened by `ListedDevice::open`, and closed once.
             unsafe { (api.ibv_close_device)(self.raw) };
         }
     }
@@ -243,10 +249,14 @@ impl Drop for DeviceContext {
 
 /// The name of the network interface with that index.
 pub(crate) fn interface_name(index: u32) -> Option<String> {
+    if index == 0 {
+        return None;
+    }
     let mut name = [0; libc::IF_NAMESIZE];
     // SAFETY: the buffer has the size that the call asks for.
-    let found = index != 0 && !unsafe { libc::if_indextoname(index, name.as_mut_ptr()) }.is_null();
-    found.then(|| text(&name))
+    let result = unsafe { libc::if_indextoname(index, name.as_mut_ptr()) };
+    let is_found = !result.is_null();
+    is_found.then(|| text(&name))
 }
 
 /// Every IP address of this network namespace, with its interface.

@@ -1,11 +1,9 @@
-//! Owned protection domains and memory registrations. Children keep their parents alive, and a
-//! forked child destroys nothing, since the objects are its parent's.
+//! Protection domains, memory regions, and the locked-memory limit that they count against.
 //!
-//! All of them must be dropped while an id on their device lives, because only ids keep librdmacm's
-//! context open.
+//! Both must be dropped while an rdma_cm id on their device lives, because only ids keep librdmacm's
+//! device context open.
 
 use std::io;
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -14,52 +12,22 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::device::{DeviceContext, api};
+use super::handle::VerbsHandle;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::linux::pages::Pages;
-use crate::sys::linux::process::ForkGeneration;
-
-/// A verbs object, which the libraries allow any thread to use.
-pub(super) struct Handle<T> {
-    raw: NonNull<T>,
-    pub(super) api: &'static ffi::Api,
-    fork_generation: ForkGeneration,
-}
-
-// SAFETY: libibverbs and librdmacm are thread-safe.
-unsafe impl<T> Send for Handle<T> {}
-// SAFETY: as above.
-unsafe impl<T> Sync for Handle<T> {}
-
-impl<T> Handle<T> {
-    /// Takes the result of a constructor that reports failure by null and `errno`.
-    pub(super) fn new(api: &'static ffi::Api, raw: *mut T) -> io::Result<Self> {
-        let raw = NonNull::new(raw).ok_or_else(io::Error::last_os_error)?;
-        Ok(Self { raw, api, fork_generation: ForkGeneration::current() })
-    }
-
-    #[inline]
-    pub(super) fn raw(&self) -> *mut T {
-        self.raw.as_ptr()
-    }
-
-    /// Calls the destructor, if the object is this process's.
-    pub(super) fn destroy<R>(&self, verb: impl FnOnce(&ffi::Api, *mut T) -> R) -> Option<R> {
-        self.fork_generation.is_current().then(|| verb(self.api, self.raw()))
-    }
-}
+use crate::sys::linux::pages::{Pages, PeerPages};
 
 pub(crate) fn locked_memory_limit() -> Option<u64> {
     getrlimit(Resource::Memlock).current
 }
 
-/// The limit, unless the process may ignore it, as root does.
+/// The locked-memory limit, unless the process may ignore it, as root does.
 pub(crate) fn enforced_locked_memory_limit() -> Option<usize> {
     let exempt =
         capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
     locked_memory_limit().filter(|_| !exempt).map(|limit| limit as usize)
 }
 
-/// The length of all registrations. A mere count, which orders nothing.
+/// The total length of all memory regions. It is a count only, and orders nothing.
 static REGISTERED_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 pub(crate) fn registered_bytes() -> usize {
@@ -69,13 +37,14 @@ pub(crate) fn registered_bytes() -> usize {
 /// The error of a verb that locks about `bytes` of memory.
 #[cold]
 pub(super) fn locking_error(action: &str, bytes: usize, cause: io::Error) -> Error {
-    let locks = matches!(cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM));
+    let is_over_limit = matches!(cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM));
     let error = Error::os(format_args!("{action} ({bytes} bytes)"), cause);
     if error.raw_os_error() == Some(libc::EIO) {
-        // The kernel's answer to any verb once the device has gone, which may be before its event.
+        // The kernel answers every verb with EIO once the device has gone, which can be before rdma_cm
+        // reports the removal.
         return error.explained(ErrorKind::DeviceRemoved, "the RDMA device was removed");
     }
-    if !locks {
+    if !is_over_limit {
         return error;
     }
     let advice = match locked_memory_limit() {
@@ -89,13 +58,13 @@ pub(super) fn locking_error(action: &str, bytes: usize, cause: io::Error) -> Err
     error.explained(ErrorKind::LockedMemory, advice)
 }
 
-pub(crate) struct ProtectionDomain(pub(super) Handle<ffi::ibv_pd>);
+pub(crate) struct ProtectionDomain(pub(super) VerbsHandle<ffi::ibv_pd>);
 
 impl ProtectionDomain {
     pub(crate) fn new(device: &DeviceContext) -> Result<Arc<Self>> {
         let api = api()?;
         // SAFETY: the context is open.
-        match Handle::new(api, unsafe { (api.ibv_alloc_pd)(device.as_ptr()) }) {
+        match VerbsHandle::new(api, unsafe { (api.ibv_alloc_pd)(device.as_ptr()) }) {
             Ok(handle) => Ok(Arc::new(Self(handle))),
             Err(cause) => Err(Error::os("allocate a protection domain (ibv_alloc_pd)", cause)),
         }
@@ -109,17 +78,16 @@ impl ProtectionDomain {
 
 impl Drop for ProtectionDomain {
     fn drop(&mut self) {
-        // SAFETY: its registrations and queue pairs hold it alive, so they are gone.
+        // SAFETY: its memory regions and queue pairs hold it alive, so they are gone.
         self.0.destroy(|api, pd| unsafe { (api.ibv_dealloc_pd)(pd) });
     }
 }
 
-/// What the peer may do with registered memory.
+/// What the peer may do with a memory region. For writes see [`MemoryRegion::for_peer_writes`].
 #[derive(Clone, Copy)]
 pub(crate) enum Access {
     Local,
     PeerReads,
-    PeerWrites,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -134,9 +102,9 @@ pub(crate) struct Keys {
     pub(crate) remote: RemoteKey,
 }
 
-/// Memory that a device can reach. It stays mapped for as long as that is so.
+/// Registered memory. It stays mapped until it has been deregistered.
 pub(crate) struct MemoryRegion {
-    handle: Handle<ffi::ibv_mr>,
+    handle: VerbsHandle<ffi::ibv_mr>,
     pages: Pages,
     _domain: Arc<ProtectionDomain>,
 }
@@ -147,17 +115,28 @@ impl MemoryRegion {
         pages: &Pages,
         access: Access,
     ) -> Result<Self> {
-        let access = ffi::IBV_ACCESS_LOCAL_WRITE
-            | match access {
-                Access::Local => 0,
-                Access::PeerReads => ffi::IBV_ACCESS_REMOTE_READ,
-                Access::PeerWrites => ffi::IBV_ACCESS_REMOTE_WRITE,
-            };
+        let remote_access = match access {
+            Access::Local => 0,
+            Access::PeerReads => ffi::IBV_ACCESS_REMOTE_READ,
+        };
+        Self::register(domain, pages, remote_access)
+    }
+
+    /// A region that the peer can write at any time, which no `&mut [u8]` may therefore cover.
+    pub(crate) fn for_peer_writes(
+        domain: &Arc<ProtectionDomain>,
+        pages: &PeerPages,
+    ) -> Result<Self> {
+        Self::register(domain, pages.pages(), ffi::IBV_ACCESS_REMOTE_WRITE)
+    }
+
+    fn register(domain: &Arc<ProtectionDomain>, pages: &Pages, remote_access: i32) -> Result<Self> {
+        let access = ffi::IBV_ACCESS_LOCAL_WRITE | remote_access;
         let start = std::ptr::with_exposed_provenance_mut(pages.address() as usize);
         let api = domain.0.api;
         // SAFETY: the domain is alive, and the pages are kept until they are deregistered.
         let raw = unsafe { (api.ibv_reg_mr)(domain.0.raw(), start, pages.len(), access) };
-        let handle = Handle::new(api, raw).map_err(|cause| {
+        let handle = VerbsHandle::new(api, raw).map_err(|cause| {
             locking_error("register memory with ibv_reg_mr", pages.len(), cause)
         })?;
         REGISTERED_BYTES.fetch_add(pages.len(), Ordering::Relaxed);
@@ -165,7 +144,7 @@ impl MemoryRegion {
     }
 
     pub(crate) fn keys(&self) -> Keys {
-        // SAFETY: the registration is alive, and its keys never change.
+        // SAFETY: the memory region is alive, and its keys never change.
         let mr = unsafe { &*self.handle.raw() };
         Keys { local: LocalKey(mr.lkey), remote: RemoteKey(mr.rkey) }
     }
@@ -174,9 +153,9 @@ impl MemoryRegion {
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
         REGISTERED_BYTES.fetch_sub(self.pages.len(), Ordering::Relaxed);
-        // SAFETY: the registration is alive, and is not used again.
+        // SAFETY: the memory region is alive, and is not used again.
         let errno = self.handle.destroy(|api, mr| unsafe { (api.ibv_dereg_mr)(mr) }).unwrap_or(0);
-        // EIO: the device is gone, and the kernel has already let go of the pages.
+        // EIO: the device is gone, and the kernel has already unpinned the pages.
         if errno != 0 && errno != libc::EIO {
             crate::sys::linux::log::defer(tracing::Level::WARN, move || {
                 tracing::warn!(errno, "ibv_dereg_mr failed; its memory is never freed");

@@ -1,6 +1,19 @@
-//! The objects of libibverbs and librdmacm.
+//! The objects of libibverbs and librdmacm, as owned types. A child keeps its parents alive, so no drop
+//! order can be wrong.
+//!
+//! Invariant: memory that a posted work request names stays mapped until the request has completed or
+//! its queue pair is destroyed, and no `&mut [u8]` covers memory that the device may write.
+//! [`work_queues`] keeps that for a connection's fixed memory, and [`read_buffers`] for the buffers of
+//! RDMA reads.
 
 pub(crate) mod cm;
+pub(crate) mod completion;
+pub(crate) mod cq;
 pub(crate) mod device;
+mod handle;
 pub(crate) mod memory;
-pub(crate) mod queue;
+pub(crate) mod qp;
+pub(crate) mod read_buffers;
+#[cfg(test)]
+mod tests;
+pub(crate) mod work_queues;

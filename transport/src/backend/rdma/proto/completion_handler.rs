@@ -125,7 +125,7 @@ impl CompletionHandler {
     #[inline(always)]
     fn handle_recv(
         &mut self,
-        index: u32,
+        index: u16,
         len: usize,
         immediate: u32,
         is_write: bool,
@@ -144,7 +144,7 @@ impl CompletionHandler {
     #[inline(never)]
     fn handle_unusual_recv(
         &mut self,
-        index: u32,
+        index: u16,
         len: usize,
         immediate: Immediate,
         is_write: bool,

@@ -36,7 +36,7 @@ mod sizes;
 mod tests;
 mod work;
 
-pub(super) use completion_handler::CompletionHandler;
+pub(super) use completion_handler::{CompletionHandler, ConnEvents};
 pub(super) use reads::{BounceCopy, READ_DEPTH};
 pub(super) use recv_window::RecvWindow;
 pub(super) use send_queue::SendQueue;

@@ -29,7 +29,7 @@ enum Frees {
     /// The bytes between the segment and the end of the ring, which the peer has skipped.
     SkippedBytes(u32),
     /// The receive with this index, whose buffer holds the segment.
-    Receive(u32),
+    Receive(u16),
 }
 
 pub(crate) struct RecvQueue {
@@ -48,7 +48,7 @@ pub(crate) struct RecvQueue {
     /// The ring bytes that the reader has released, and that are not pending credits yet.
     released_bytes: usize,
     /// The indices of the receives that must be posted again.
-    free_receives: Vec<u32>,
+    free_receives: Vec<u16>,
     /// How many of `free_receives` were consumed by data sends, and so give the peer a credit.
     free_data_receives: u32,
     repost_batch: u32,
@@ -78,13 +78,13 @@ impl RecvQueue {
 
     /// A data send's receive holds nothing for the reader, or no longer does.
     #[inline]
-    pub(super) fn free_data_receive(&mut self, index: u32) {
+    pub(super) fn free_data_receive(&mut self, index: u16) {
         self.free_receives.push(index);
         self.free_data_receives += 1;
     }
 
     /// A control send has consumed this receive. Posting it again gives the peer no credit.
-    pub(super) fn free_control_receive(&mut self, index: u32) {
+    pub(super) fn free_control_receive(&mut self, index: u16) {
         self.free_receives.push(index);
     }
 
@@ -102,7 +102,7 @@ impl RecvQueue {
 
     /// The receive with this `index` has completed with `len` bytes of frames, which is not 0.
     #[inline(always)]
-    pub(super) fn handle_frames(&mut self, index: u32, len: usize) -> Result<()> {
+    pub(super) fn handle_frames(&mut self, index: u16, len: usize) -> Result<()> {
         if !len.is_multiple_of(FRAME_ALIGN) {
             return Err(Error::protocol("a partial frame"));
         }
@@ -112,7 +112,7 @@ impl RecvQueue {
             self.current_lap.end += len;
             self.free_data_receive(index);
         } else if len <= self.buffer_len {
-            let start = index as usize * self.buffer_len;
+            let start = usize::from(index) * self.buffer_len;
             let segment = Segment { bytes: start..start + len, frees: Frees::Receive(index) };
             self.segments.push_back(segment);
         } else {
@@ -176,7 +176,7 @@ impl RecvQueue {
     }
 
     /// The indices of the receives that the driver must post.
-    pub(crate) fn receives_to_post(&self) -> &[u32] {
+    pub(crate) fn receives_to_post(&self) -> &[u16] {
         &self.free_receives
     }
 

@@ -11,7 +11,7 @@ pub(crate) enum Completion {
     Read,
     /// A request of the peer's has consumed the receive with this `index`. `is_write` tells an RDMA
     /// write with immediate from a send with immediate.
-    Recv { index: u32, len: usize, immediate: u32, is_write: bool },
+    Recv { index: u16, len: usize, immediate: u32, is_write: bool },
 }
 
 /// A request for the send queue. Requests must be posted in the order in which they are returned.

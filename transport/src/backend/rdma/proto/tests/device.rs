@@ -55,7 +55,7 @@ pub(super) struct Device {
     /// completion is polled.
     unsignaled_slots: u32,
     reads_in_flight: u8,
-    receives: VecDeque<u32>,
+    receives: VecDeque<u16>,
     /// Each with the send-queue slots that polling it frees.
     completions: VecDeque<(Completion, u32)>,
 }
@@ -72,7 +72,7 @@ impl Device {
             used_slots: 0,
             unsignaled_slots: 0,
             reads_in_flight: 0,
-            receives: (0..sizes.recv_depth).collect(),
+            receives: (0..sizes.recv_depth as u16).collect(),
             completions: VecDeque::new(),
         }
     }
@@ -97,7 +97,7 @@ impl Device {
         self.unsent.push_back(request);
     }
 
-    pub(super) fn post_receives(&mut self, indices: &[u32]) {
+    pub(super) fn post_receives(&mut self, indices: &[u16]) {
         for &index in indices {
             let has_buffer = self.sizes.recv_buffer_len > 0;
             assert!(!has_buffer || !self.receives.contains(&index), "a buffer is posted twice");
@@ -139,7 +139,7 @@ impl Device {
             send.bytes.start
         } else {
             assert!(len <= self.sizes.recv_buffer_len, "a send is longer than its receive");
-            index as usize * self.sizes.recv_buffer_len
+            usize::from(index) * self.sizes.recv_buffer_len
         };
         for offset in (0..len).step_by(8) {
             self.recv_memory.set(start + offset, source.get(send.bytes.start + offset));

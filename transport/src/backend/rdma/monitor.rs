@@ -1,0 +1,227 @@
+//! The background thread's part of an RDMA connection: rdma_cm events, liveness probes, control sends that
+//! found no slot, and teardown.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use ringway_verbs_sys as ffi;
+
+use super::driver::RdmaDriver;
+use super::errors::{device_removed, fatal_verb_error, peer_lost};
+use crate::backend::Driver;
+use crate::background::{TaskStatus, next_tick};
+use crate::error::{Error, ErrorKind};
+use crate::stats::Stats;
+use crate::sys::linux::poll::{READABLE, WaitSet};
+use crate::sys::lock;
+use crate::sys::verbs::cm::{CmId, release_removed_devices};
+
+/// How soon to try again to post a control send that found no slot, or to read an rdma_cm event for which
+/// there was no memory.
+const RETRY_PERIOD: Duration = Duration::from_millis(1);
+
+/// The least time that a peer gets to disconnect after its device has refused a request. A dying process
+/// must first unpin all its memory, and may have to wait for a core.
+const MIN_DISCONNECT_WAIT: Duration = Duration::from_secs(1);
+
+pub(super) struct ConnMonitor {
+    driver: Arc<RdmaDriver>,
+    state: Mutex<MonitorState>,
+    /// The length of the connection's own memory regions, for `Stats`.
+    locked_bytes: usize,
+}
+
+struct MonitorState {
+    /// `None` after teardown.
+    id: Option<Arc<CmId>>,
+    establishment: Establishment,
+    next_probe: Option<Instant>,
+    /// When `RecvSide::remote_error` was first seen.
+    remote_error_at: Option<Instant>,
+    /// The last attempt to read rdma_cm's events failed for lack of memory.
+    has_unread_events: bool,
+}
+
+/// Whether the client has finished rdma_cm's handshake.
+#[derive(Clone, Copy)]
+pub(super) enum Establishment {
+    /// The accepting side waits for that until `deadline`. `None` is never.
+    Awaited {
+        deadline: Option<Instant>,
+    },
+    Done,
+}
+
+impl Establishment {
+    fn deadline(self) -> Option<Instant> {
+        match self {
+            Self::Awaited { deadline } => deadline,
+            Self::Done => None,
+        }
+    }
+}
+
+impl ConnMonitor {
+    pub(super) fn new(
+        driver: Arc<RdmaDriver>,
+        id: Arc<CmId>,
+        establishment: Establishment,
+        locked_bytes: usize,
+    ) -> Self {
+        let state = MonitorState {
+            id: Some(id),
+            establishment,
+            next_probe: next_tick(driver.common.liveness / 4),
+            remote_error_at: None,
+            has_unread_events: false,
+        };
+        Self { driver, state: Mutex::new(state), locked_bytes }
+    }
+
+    fn poll_completions(&self) {
+        self.driver.poll(&mut self.driver.lock_recv(), None);
+    }
+
+    /// Reads rdma_cm's events, and returns the error that they end the connection with, if any.
+    fn handle_cm_events(&self, id: &CmId, state: &mut MonitorState) -> Option<Error> {
+        state.has_unread_events = false;
+        let mut error = None;
+        loop {
+            let event = match id.next_event() {
+                Ok(Some(event)) => event,
+                Ok(None) => return self.check_establishment(state).or(error),
+                // librdmacm allocates each event before it reads it, so none is lost.
+                Err(cause) if cause.raw_os_error() == Some(libc::ENOMEM) => {
+                    state.has_unread_events = true;
+                    return error;
+                }
+                Err(cause) => return Some(fatal_verb_error("read a connection event", cause)),
+            };
+            match event.kind {
+                ffi::RDMA_CM_EVENT_ESTABLISHED => {
+                    state.establishment = Establishment::Done;
+                    let mut send_side = self.driver.lock_send();
+                    send_side.queue.handle_peer_ready();
+                    send_side.post_pending(&self.driver.common);
+                }
+                ffi::RDMA_CM_EVENT_DEVICE_REMOVAL => return Some(device_removed()),
+                ffi::RDMA_CM_EVENT_DISCONNECTED | ffi::RDMA_CM_EVENT_REJECTED => {
+                    error = Some(peer_lost("its process ended, or it aborted the connection"));
+                }
+                // A working connection gets these too when a neighbour entry changes. So they end only the
+                // wait for establishment, and the probe decides about an established connection.
+                ffi::RDMA_CM_EVENT_UNREACHABLE | ffi::RDMA_CM_EVENT_CONNECT_ERROR => {
+                    if let Establishment::Awaited { deadline } = &mut state.establishment {
+                        *deadline = Some(Instant::now());
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Once the deadline for establishment has passed, only a send from the client shows that it is there.
+    fn check_establishment(&self, state: &mut MonitorState) -> Option<Error> {
+        if state.establishment.deadline()? > Instant::now() {
+            return None;
+        }
+        state.establishment = Establishment::Done;
+        self.poll_completions();
+        if self.driver.lock_send().queue.is_peer_ready() {
+            return None;
+        }
+        Some(peer_lost("it never finished the handshake"))
+    }
+
+    /// The kernel invalidates a dying process's keys first, and disconnects only after that. So a request
+    /// that the peer's device has refused is a protocol error only if no disconnect follows within a
+    /// quarter of the liveness time. Returns when that time runs out.
+    fn check_remote_error(
+        &self,
+        state: &mut MonitorState,
+        events_read_at: Instant,
+    ) -> Option<Instant> {
+        let common = &self.driver.common;
+        let error = self.driver.lock_recv().side.remote_error.clone()?;
+        let seen_at = *state.remote_error_at.get_or_insert_with(Instant::now);
+        let deadline = seen_at.checked_add((common.liveness / 4).max(MIN_DISCONNECT_WAIT))?;
+        if deadline <= events_read_at {
+            common.fail(error);
+        }
+        Some(deadline)
+    }
+}
+
+impl Driver for ConnMonitor {
+    fn reclaim(&self) {
+        self.poll_completions();
+    }
+
+    fn run_background(&self, waits: &mut WaitSet) -> Option<Instant> {
+        let common = &self.driver.common;
+        let mut state = lock(&self.state);
+        let id = state.id.clone()?;
+        let events_read_at = Instant::now();
+        let cm_error = self.handle_cm_events(&id, &mut state);
+        // Before the connection is failed, since the peer's last send may say that it has closed in order.
+        self.poll_completions();
+        if let Some(error) = cm_error {
+            common.fail(error);
+        }
+        let remote_error_deadline = self.check_remote_error(&mut state, events_read_at);
+
+        let mut send_side = self.driver.lock_send();
+        if state.next_probe.is_some_and(|due| due <= Instant::now()) {
+            if let Some(probe) = send_side.queue.probe() {
+                send_side.post_or_fail(common, probe);
+            }
+            state.next_probe = next_tick(common.liveness / 4);
+        }
+        if !state.has_unread_events {
+            waits.add(id.channel().clone(), READABLE);
+        }
+        let needs_retry = send_side.queue.is_control_due() || state.has_unread_events;
+        let retry = needs_retry.then(|| Instant::now() + RETRY_PERIOD);
+        let deadlines =
+            [retry, remote_error_deadline, state.next_probe, state.establishment.deadline()];
+        deadlines.into_iter().flatten().min()
+    }
+
+    fn undelivered(&self) -> Option<u64> {
+        let is_stopping = self.driver.lock_recv().side.handler.is_stopping();
+        let send_side = self.driver.lock_send();
+        let is_undelivered = is_stopping
+            || send_side.queue.has_unacknowledged_flags()
+            || self.driver.common.in_flight().count() > 0;
+        is_undelivered.then(|| send_side.queue.progress())
+    }
+
+    fn hang_up(&self, _: &mut WaitSet) -> TaskStatus {
+        let mut state = lock(&self.state);
+        if let Some(id) = &state.id {
+            id.disconnect();
+            self.driver.tear_down();
+        }
+        // Cleared last, so that a call after a panic repeats the steps above.
+        state.id = None;
+        drop(state);
+        let fault = self.driver.common.fault();
+        if fault.is_some_and(|fault| fault.kind() == ErrorKind::DeviceRemoved) {
+            release_removed_devices();
+        }
+        TaskStatus::Done
+    }
+
+    #[cfg(feature = "tokio")]
+    fn register(&self, location: &crate::pool::Location) {
+        // The send or the receive that needs the buffer tries again, and deals with a failure.
+        let _ = self.driver.register(&location.chunk, location.range.clone());
+    }
+
+    fn count(&self, stats: &mut Stats) {
+        let send_side = self.driver.lock_send();
+        stats.doorbells = send_side.queue.requests();
+        stats.send_completions = send_side.queue.send_completions();
+        stats.ring_bytes = self.locked_bytes as u64;
+    }
+}
