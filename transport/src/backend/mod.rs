@@ -154,9 +154,10 @@ pub(crate) trait Driver: Send + Sync {
     fn undelivered(&self) -> Option<u64>;
     /// Hangs up, wakes every waiter and frees what it can, over as many calls as that takes.
     fn hang_up(&self, waits: &mut WaitSet) -> TaskStatus;
-    /// Makes a buffer reachable by the device ahead of its use, which reports any failure.
-    #[cfg(feature = "tokio")]
-    fn register(&self, _location: &crate::pool::Location) {}
+    /// Registers a range of a chunk ahead of its use, from any thread. The send or the receive that needs
+    /// the range tries again after a failure, and reports it.
+    #[allow(dead_code, reason = "a caller that may block has no need to register ahead")]
+    fn register(&self, _chunk: &Chunk, _range: Range<usize>) {}
     /// Fills in the back end's share of the sending half's counters.
     fn count(&self, stats: &mut Stats);
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::close::{ConnTask, Ending};
 use crate::backend::{CommonState, Driver, Info, Properties};
 use crate::error::{Error, ErrorKind};
-use crate::pool::{Borrower, Lent, Scan};
+use crate::pool::{Borrower, Chunk, Lent, Probe, Scan};
 
 pub(crate) struct End {
     pub(crate) common: Arc<CommonState>,
@@ -47,6 +47,25 @@ impl End {
         if self.common.in_flight().count() > 0 {
             self.driver.reclaim();
         }
+    }
+
+    /// The bytes that must be mapped or registered before this end can use a pool buffer of `len` bytes.
+    pub(crate) fn setup_cost(&self, len: usize) -> usize {
+        let pool = &self.common.pool;
+        // In a forked child the pool's locks may be held for good.
+        if !pool.fork_generation().is_current() {
+            return 0;
+        }
+        match pool.probe(len) {
+            Probe::Free(chunk) => self.registration_cost(&chunk),
+            Probe::Growth(bytes) => bytes,
+        }
+    }
+
+    /// The bytes that this end's first use of `chunk` may have to register.
+    pub(crate) fn registration_cost(&self, chunk: &Chunk) -> usize {
+        let is_due = self.properties().registers_memory && !chunk.has_domain();
+        if is_due { chunk.pages().len() } else { 0 }
     }
 
     #[inline]

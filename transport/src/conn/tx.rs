@@ -55,7 +55,7 @@ pub(crate) struct Tx {
     /// The buffer of a slot that is too long for the ring.
     pub(crate) staged: Option<Staged>,
     /// What the last refused send lacked.
-    wanted: Need,
+    pub(crate) wanted: Need,
     pub(super) shortage: Shortage,
     pub(super) returns_reported: u64,
     finished: bool,
@@ -243,25 +243,6 @@ impl Tx {
         self.rearm(Interest::WRITABLE);
         self.returns_reported = reported;
         Err(if *timeout == Timeout::Zero { Error::FULL } else { Error::TIMED_OUT })
-    }
-
-    /// Finds room for `len` bytes, whichever way they are sent. It never waits.
-    #[cfg(feature = "tokio")]
-    pub(crate) fn admit_either_way(&mut self, len: usize) -> Result<()> {
-        self.check_len(len)?;
-        // The last send lacked memory that is in flight, and this one would too.
-        if matches!(self.wanted, Need::Progress(_)) {
-            self.admit(self.wanted, &mut Timeout::Zero)?;
-        }
-        let in_ring = if len <= self.ring_limit { len } else { 0 };
-        let descriptor = Descriptor::LEN + crate::wire::descriptor::MAX_HEADER;
-        let frame = frame_size(in_ring.max(descriptor));
-        // The buffer that was just refused may pin more than its length.
-        let weight = match self.wanted {
-            Need::Descriptor { len: refused, weight, .. } if refused == len => weight,
-            _ => len,
-        };
-        self.admit(Need::Descriptor { frame, len, weight }, &mut Timeout::Zero)
     }
 
     pub(crate) fn check_len(&self, len: usize) -> Result<()> {

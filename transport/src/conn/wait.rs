@@ -43,7 +43,7 @@ fn scale() -> Scale {
 /// What one half has learnt about its waits.
 #[derive(Clone)]
 pub(crate) struct Waiter {
-    strategy: Wait,
+    pub(crate) strategy: Wait,
     scale: Scale,
     budget: Duration,
     /// Looks between two readings of the clock.
@@ -85,11 +85,6 @@ impl Waiter {
     #[inline]
     pub(crate) fn spins(&self) -> bool {
         !self.crowded && self.strategy != Wait::Sleep
-    }
-
-    #[cfg(feature = "tokio")]
-    pub(crate) fn strategy(&self) -> Wait {
-        self.strategy
     }
 
     /// Passes the time between two looks. Returns false when it is time to sleep or to give up.

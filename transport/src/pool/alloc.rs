@@ -1,5 +1,6 @@
 //! Finding a block when its free list is empty: by collecting returns, by growing, or by waiting.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -74,6 +75,14 @@ impl Allocation {
         let changed = move |now| now != lent || theirs.has_returns_since(returns);
         MemoryWait::new(MemorySource::Pool(pool.clone()), deadline, changed).map(Attempt::Wait)
     }
+}
+
+/// Where the next buffer of some length would come from.
+pub(crate) enum Probe {
+    /// From a free block of this chunk.
+    Free(Arc<Chunk>),
+    /// The pool would have to grow by this many bytes.
+    Growth(usize),
 }
 
 enum Found {
@@ -169,7 +178,7 @@ impl Pool {
     }
 
     /// A block that needs no growth. What comes back is taken first, since it is still in the cache.
-    pub(super) fn find_idle(&self, class: Class, purpose: Purpose) -> Result<Block, Lent> {
+    fn find_idle(&self, class: Class, purpose: Purpose) -> Result<Block, Lent> {
         let take = || lock(&self.0.arena).take(class, purpose, &self.0.usage);
         if let Some(block) = lock(&self.0.arena).take_spare(class, purpose, &self.0.usage) {
             return Ok(block);
@@ -197,10 +206,17 @@ impl Pool {
         }
     }
 
-    /// The bytes that the pool would grow by for a block of `class`.
-    #[cfg(feature = "tokio")]
-    pub(super) fn growth_for(&self, class: Class) -> usize {
-        next_chunk_len(&lock(&self.0.arena), class.size(), self.limit()).max(class.size())
+    /// Tells where a buffer of `len` bytes would come from. It never grows the pool.
+    pub(crate) fn probe(&self, len: usize) -> Probe {
+        let class = Class::of(len);
+        let popped = lock(&self.0.arena).pop(class, Purpose::Send, &self.0.usage);
+        if let Some(block) = popped.or_else(|| self.find_idle(class, Purpose::Send).ok()) {
+            // Dropping the buffer leaves its block on top of the free list.
+            let buf = Buf::new(self.clone(), block, len);
+            return Probe::Free(buf.chunk().clone());
+        }
+        let chunk_len = next_chunk_len(&lock(&self.0.arena), class.size(), self.limit());
+        Probe::Growth(chunk_len.max(class.size()))
     }
 
     #[cold]
@@ -243,7 +259,7 @@ impl Pool {
         Ok(block)
     }
 
-    fn new_chunk(&self, len: usize, purpose: Purpose) -> Result<std::sync::Arc<Chunk>> {
+    fn new_chunk(&self, len: usize, purpose: Purpose) -> Result<Arc<Chunk>> {
         if !self.0.needs_files.load(Ordering::Relaxed) {
             return Chunk::private(len);
         }

@@ -15,13 +15,6 @@ use crate::sys::lock;
 /// application's code: it may block, panic or call into the pool.
 static OWNERS: Callbacks = Callbacks::new("ringway-drop");
 
-/// Where a buffer's bytes lie. It keeps the chunk alive, but does not hold the buffer.
-#[cfg(feature = "tokio")]
-pub(crate) struct Location {
-    pub(crate) chunk: Arc<Chunk>,
-    pub(crate) range: Range<usize>,
-}
-
 /// A buffer of a [`Pool`], to be filled and sent without a copy. Dropping it gives it back.
 pub struct Buf {
     /// `None` only while it is being dropped.
@@ -87,11 +80,6 @@ impl Buf {
     /// Where its bytes lie in its chunk.
     pub(crate) fn range(&self) -> Range<usize> {
         self.chunk().range_of(self)
-    }
-
-    #[cfg(feature = "tokio")]
-    pub(crate) fn location(&self) -> Location {
-        Location { chunk: self.chunk().clone(), range: self.range() }
     }
 
     /// The bytes of its pool's limit that it takes.

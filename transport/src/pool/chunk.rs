@@ -134,8 +134,7 @@ impl Chunk {
     }
 
     /// Whether any device has been asked to register it.
-    #[cfg(feature = "tokio")]
-    pub(crate) fn has_met_a_device(&self) -> bool {
+    pub(crate) fn has_domain(&self) -> bool {
         !lock(&self.domains).is_empty()
     }
 

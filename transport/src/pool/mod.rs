@@ -1,6 +1,6 @@
 //! Memory for big messages, which peers and devices can reach without a copy.
 
-mod alloc;
+pub(crate) mod alloc;
 mod arena;
 mod borrowers;
 mod buf;
@@ -11,9 +11,7 @@ mod extents;
 mod idle;
 mod maintenance;
 mod payload;
-mod shared;
-#[cfg(feature = "tokio")]
-mod stock;
+pub(crate) mod shared;
 mod wait;
 
 use std::fmt;
@@ -22,17 +20,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-pub(crate) use alloc::KEPT_AFTER;
-#[cfg(feature = "tokio")]
-pub(crate) use alloc::{Allocation, Attempt};
+pub(crate) use alloc::{KEPT_AFTER, Probe};
 use arena::{Arena, Block};
 use borrowers::Borrowers;
 pub(crate) use borrowers::{
     Borrower, BorrowerEntry, Lent, Pending, PoolCounter, Scan, this_thread_serves_queues,
 };
 pub use buf::Buf;
-#[cfg(feature = "tokio")]
-pub(crate) use buf::Location;
 pub(crate) use chunk::{Chunk, Exporter};
 pub(crate) use class::BLOCK_ALIGN;
 pub(crate) use domain::{DomainRef, LockedMemory, MrRef};
@@ -40,8 +34,6 @@ pub(crate) use idle::DEFAULT_IDLE_TIMEOUT;
 use idle::{IdleState, Usage};
 pub(crate) use maintenance::{Listing, Sweep, with_idle_memory, with_spare_descriptor};
 pub(crate) use payload::{Payload, Queued};
-#[cfg(feature = "tokio")]
-pub(crate) use shared::Reclaim;
 pub use shared::SharedBuf;
 pub(crate) use wait::{MemorySource, MemoryWait};
 
@@ -95,9 +87,6 @@ struct Inner {
     imports: Mutex<Vec<Weak<dyn Sweep>>>,
     domains: Mutex<Vec<Arc<domain::Domain>>>,
     registrations: AtomicU64,
-    /// Held while a chunk is made ahead of need, so that all who ask meanwhile share that chunk.
-    #[cfg(feature = "tokio")]
-    stocking: Mutex<()>,
     this: Weak<Self>,
     fork_generation: ForkGeneration,
 }
@@ -135,8 +124,6 @@ impl Pool {
             imports: Mutex::default(),
             domains: Mutex::default(),
             registrations: AtomicU64::new(0),
-            #[cfg(feature = "tokio")]
-            stocking: Mutex::default(),
             this: this.clone(),
             fork_generation: ForkGeneration::current(),
         }))

@@ -3,16 +3,55 @@
 //! them. That call then finds the buffer on top of its free list, and is the one to report any failure.
 
 use std::future::poll_fn;
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, Weak};
 
 use tokio::task::{JoinHandle, spawn_blocking};
 
 use crate::conn::End;
 use crate::error::{Result, Returned};
-use crate::pool::{Allocation, Attempt, Buf, Chunk, MemoryWait, Pool, Reclaim, SharedBuf};
+use crate::pool::alloc::{Allocation, Attempt};
+use crate::pool::shared::Reclaim;
+use crate::pool::{Buf, Chunk, MemoryWait, Pool, Probe, SharedBuf};
+use crate::sys::linux::process::PerProcess;
+use crate::sys::lock;
 
 /// Mapping, registering or filling this much takes about a millisecond: too long for a task's turn.
-pub(super) const SLOW: usize = 4 << 20;
+pub(super) const SLOW_BYTES: usize = 4 << 20;
+
+/// Lets one blocking thread at a time grow `pool`, so that all who ask meanwhile share the new chunk.
+struct GrowthLock {
+    pool: Pool,
+    mutex: Mutex<()>,
+}
+
+impl GrowthLock {
+    /// The lock of `pool`. It exists only while some thread holds it or waits for it.
+    fn of(pool: &Pool) -> Arc<Self> {
+        static LOCKS: PerProcess<Vec<Weak<GrowthLock>>> = PerProcess::new();
+        let mut locks = lock(LOCKS.get());
+        locks.retain(|known| known.strong_count() > 0);
+        let live: Vec<_> = locks.iter().filter_map(Weak::upgrade).collect();
+        let found = live.iter().find(|known| known.pool == *pool).cloned();
+        let growth_lock = found.unwrap_or_else(|| {
+            let new = Arc::new(Self { pool: pool.clone(), mutex: Mutex::new(()) });
+            locks.push(Arc::downgrade(&new));
+            new
+        });
+        // `live` may have the last handle to another pool, which takes long to free.
+        drop(locks);
+        growth_lock
+    }
+}
+
+/// Grows `pool`, unless a buffer of `len` bytes is free, and gives that buffer's chunk and range. Gives
+/// `None` after any failure, which the allocation that follows reports.
+fn grow(pool: &Pool, len: usize) -> Option<(Arc<Chunk>, Range<usize>)> {
+    let growth_lock = GrowthLock::of(pool);
+    let _guard = lock(&growth_lock.mutex);
+    let buf = pool.try_alloc(len).ok()?;
+    Some((buf.chunk().clone(), buf.range()))
+}
 
 /// [`Pool::alloc`] for tasks: it waits for buffers in flight, and maps large chunks, off the runtime.
 /// Cancel safe.
@@ -35,15 +74,15 @@ pub async fn alloc(pool: &Pool, len: usize) -> Result<Buf> {
 
 /// A buffer, if there is one without waiting for others to come back.
 async fn alloc_now(pool: &Pool, len: usize) -> Option<Buf> {
-    let is_slow = || pool.could_hold(len) && pool.peek(len).is_err_and(|growth| growth >= SLOW);
+    let is_slow = || pool.could_hold(len) && matches!(pool.probe(len), Probe::Growth(SLOW_BYTES..));
     if is_slow() {
         // Calls that are cancelled leave this one chunk behind, however many they are.
-        let theirs = pool.clone();
-        spawn_blocking(move || theirs.stock(len)).await.ok()??;
-        // Another task may have taken what was stocked.
+        let owned_pool = pool.clone();
+        spawn_blocking(move || grow(&owned_pool, len)).await.ok()??;
+        // Another task may have taken the new buffer.
         if is_slow() {
-            let theirs = pool.clone();
-            return spawn_blocking(move || theirs.try_alloc(len).ok()).await.ok()?;
+            let owned_pool = pool.clone();
+            return spawn_blocking(move || owned_pool.try_alloc(len).ok()).await.ok()?;
         }
     }
     pool.try_alloc(len).ok()
@@ -69,29 +108,13 @@ async fn until_over(wait: MemoryWait) {
     poll_fn(|context| wait.poll(context.waker())).await;
 }
 
-fn is_slow_to_register(end: &End, chunk: &Chunk) -> bool {
-    end.properties().registers_memory && chunk.pages().len() >= SLOW && !chunk.has_met_a_device()
-}
-
-pub(super) fn is_slow_to_get(end: &End, len: usize) -> bool {
-    let pool = &end.common.pool;
-    pool.fork_generation().is_current()
-        && pool
-            .peek(len)
-            .map_or_else(|growth| growth >= SLOW, |found| is_slow_to_register(end, &found.chunk))
-}
-
-/// On shared memory a payload is read where it lies, unless the peer is not trusted.
-pub(super) fn is_slow_to_land(end: &End, len: usize) -> bool {
-    (!end.properties().maps_peer_pool || end.common.untrusted) && is_slow_to_get(end, len)
-}
-
-/// Has a registered buffer of `len` bytes put on the pool's free list.
-pub(super) fn stock(end: &Arc<End>, len: usize) -> JoinHandle<()> {
-    let (pool, driver) = (end.common.pool.clone(), end.driver.clone());
+/// Has a blocking thread put a registered buffer of `len` bytes on the pool's free list.
+pub(super) fn prepare_buffer(end: &End, len: usize) -> JoinHandle<()> {
+    let pool = end.common.pool.clone();
+    let driver = end.driver.clone();
     spawn_blocking(move || {
-        if let Some(location) = pool.stock(len) {
-            driver.register(&location);
+        if let Some((chunk, range)) = grow(&pool, len) {
+            driver.register(&chunk, range);
         }
     })
 }
@@ -100,10 +123,11 @@ pub(super) fn stock(end: &Arc<End>, len: usize) -> JoinHandle<()> {
 pub(super) async fn register(end: &End, buf: &Buf) {
     if end.common.is_open()
         && *buf.pool() == end.common.pool
-        && is_slow_to_register(end, buf.chunk())
+        && end.registration_cost(buf.chunk()) >= SLOW_BYTES
     {
-        let (driver, location) = (end.driver.clone(), buf.location());
-        // The send registers it itself if this did not run.
-        let _ = spawn_blocking(move || driver.register(&location)).await;
+        let driver = end.driver.clone();
+        let (chunk, range) = (buf.chunk().clone(), buf.range());
+        // If this fails or does not run, the send registers the buffer itself.
+        let _ = spawn_blocking(move || driver.register(&chunk, range)).await;
     }
 }

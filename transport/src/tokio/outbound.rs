@@ -5,13 +5,16 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
+use ringway_ring::frame_size;
+
 use super::gate::Gate;
-use super::memory::{self, SLOW};
+use super::memory::{self, SLOW_BYTES};
 use crate::api::{Flush, Slot};
 use crate::conn::{Armable, Interest, Need, Ticket, Tx};
 use crate::error::{Error, ErrorKind, Result, Returned};
 use crate::pool::{Buf, SharedBuf};
 use crate::timeout::Timeout;
+use crate::wire::descriptor::{Descriptor, MAX_HEADER};
 
 pub(super) struct Outbound {
     pub(super) tx: Tx,
@@ -24,7 +27,7 @@ pub(super) struct Outbound {
 impl Outbound {
     pub(super) fn new(mut tx: Tx) -> Self {
         *tx.watch() = Default::default();
-        let gate = Gate::new(tx.waiter.strategy());
+        let gate = Gate::new(tx.waiter.strategy);
         Self { tx, gate, held: None, closing: false }
     }
 
@@ -106,7 +109,7 @@ impl Outbound {
         if len > self.tx.ring_limit {
             ready!(self.poll_memory(context));
         }
-        self.poll(context, |tx| tx.admit_either_way(len))
+        self.poll(context, |tx| check_room_for_any_send(tx, len))
     }
 
     #[inline]
@@ -149,7 +152,7 @@ impl Outbound {
     ) -> Result<()> {
         let mut slot = at_most(timeout, self.reserve(message.len(), Flush::OnSend)).await?;
         for (step, (to, from)) in
-            slot.chunks_mut(SLOW / 4).zip(message.chunks(SLOW / 4)).enumerate()
+            slot.chunks_mut(SLOW_BYTES / 4).zip(message.chunks(SLOW_BYTES / 4)).enumerate()
         {
             if step > 0 {
                 tokio::task::yield_now().await;
@@ -167,9 +170,9 @@ impl Outbound {
             // First, since the buffers that come back meanwhile are the ones to use.
             self.tx.check_len(len)?;
             self.with(|tx| tx.admit(Need::descriptor(0, len), &mut Timeout::Zero)).await?;
-            if memory::is_slow_to_get(&self.tx.end, len) {
+            if self.tx.end.setup_cost(len) >= SLOW_BYTES {
                 self.tx.flush()?;
-                let _ = memory::stock(&self.tx.end, len).await;
+                let _ = memory::prepare_buffer(&self.tx.end, len).await;
             }
         }
         self.with(|tx| Slot::make_room(tx, len, Timeout::Zero)).await?;
@@ -236,6 +239,24 @@ impl Outbound {
         self.tx.end.begin_close(timeout.map(|timeout| timeout.saturating_sub(start.elapsed())))?;
         poll_fn(|context| self.tx.end.poll_close(context.waker())).await
     }
+}
+
+/// Checks that there is room for `len` bytes, whether they are then sent in the ring or by descriptor.
+/// It never waits.
+fn check_room_for_any_send(tx: &mut Tx, len: usize) -> Result<()> {
+    tx.check_len(len)?;
+    // The last send lacked memory that is in flight, and this one would too.
+    if matches!(tx.wanted, Need::Progress(_)) {
+        tx.admit(tx.wanted, &mut Timeout::Zero)?;
+    }
+    let len_in_ring = if len <= tx.ring_limit { len } else { 0 };
+    let frame = frame_size(len_in_ring.max(Descriptor::LEN + MAX_HEADER));
+    // The buffer that was just refused may take more of the pool than its length.
+    let weight = match tx.wanted {
+        Need::Descriptor { len: refused, weight, .. } if refused == len => weight,
+        _ => len,
+    };
+    tx.admit(Need::Descriptor { frame, len, weight }, &mut Timeout::Zero)
 }
 
 async fn at_most<T>(timeout: Option<Duration>, call: impl Future<Output = Result<T>>) -> Result<T> {

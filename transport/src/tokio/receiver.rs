@@ -29,8 +29,8 @@ pub(super) struct Inbound {
 impl Inbound {
     pub(super) fn new(mut rx: Rx) -> Self {
         *rx.watch() = Default::default();
-        rx.is_slow_to_land = memory::is_slow_to_land;
-        Self { gate: Gate::new(rx.waiter.strategy()), rx, stocking: None, failed: false }
+        rx.setup_limit = Some(memory::SLOW_BYTES);
+        Self { gate: Gate::new(rx.waiter.strategy), rx, stocking: None, failed: false }
     }
 
     /// Repeats `receive` until it finds a message or the end.
@@ -41,14 +41,14 @@ impl Inbound {
         mut receive: impl FnMut(&mut Rx) -> Result<TryRecv<T>>,
     ) -> Poll<Result<Option<T>>> {
         loop {
-            if self.rx.postponed.is_some() {
+            if self.rx.deferred_len.is_some() {
                 // A child lacks the thread that this would wait for.
                 self.rx.end.common.fork_generation.check()?;
                 ready!(self.poll_stocked(context));
             }
             let got = self.gate.poll(context, &mut self.rx, Interest::READABLE, |rx| {
                 let got = receive(rx)?;
-                Ok((!matches!(got, TryRecv::Empty) || rx.postponed.is_some()).then_some(got))
+                Ok((!matches!(got, TryRecv::Empty) || rx.deferred_len.is_some()).then_some(got))
             });
             match ready!(got)? {
                 TryRecv::Empty => {}
@@ -59,8 +59,9 @@ impl Inbound {
 
     #[cold]
     fn poll_stocked(&mut self, context: &mut Context<'_>) -> Poll<()> {
-        let Some(len) = self.rx.postponed else { return Poll::Ready(()) };
-        let stocking = self.stocking.get_or_insert_with(|| memory::stock(&self.rx.end, len));
+        let Some(len) = self.rx.deferred_len else { return Poll::Ready(()) };
+        let stocking =
+            self.stocking.get_or_insert_with(|| memory::prepare_buffer(&self.rx.end, len));
         Pin::new(stocking).poll(context).map(|_| self.stocking = None)
     }
 

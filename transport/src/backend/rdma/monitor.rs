@@ -1,6 +1,7 @@
 //! The background thread's part of an RDMA connection: rdma_cm events, liveness probes, control sends that
 //! found no slot, and teardown.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -11,6 +12,7 @@ use super::errors::{device_removed, fatal_verb_error, peer_lost};
 use crate::backend::Driver;
 use crate::background::{TaskStatus, next_tick};
 use crate::error::{Error, ErrorKind};
+use crate::pool::Chunk;
 use crate::stats::Stats;
 use crate::sys::linux::poll::{READABLE, WaitSet};
 use crate::sys::lock;
@@ -212,10 +214,9 @@ impl Driver for ConnMonitor {
         TaskStatus::Done
     }
 
-    #[cfg(feature = "tokio")]
-    fn register(&self, location: &crate::pool::Location) {
+    fn register(&self, chunk: &Chunk, range: Range<usize>) {
         // The send or the receive that needs the buffer tries again, and deals with a failure.
-        let _ = self.driver.register(&location.chunk, location.range.clone());
+        let _ = self.driver.register(chunk, range);
     }
 
     fn count(&self, stats: &mut Stats) {

@@ -115,9 +115,7 @@ impl Rx {
     /// Moves the first arrival's payload along. Returns whether it is here.
     pub(super) fn fetch(&mut self) -> Result<bool> {
         let Arrival { descriptor: Descriptor { len, .. }, started, .. } = self.arrivals[0];
-        let may_postpone = !started && self.postponed.take().is_none() && !self.has_landing;
-        if may_postpone && (self.is_slow_to_land)(&self.end, len) {
-            self.postponed = Some(len);
+        if !started && self.defer_once(len) {
             self.end.arriving.store(true, Ordering::Relaxed);
             return Ok(false);
         }
@@ -130,6 +128,22 @@ impl Rx {
         }
         self.end.arriving.store(!here, Ordering::Relaxed);
         Ok(here)
+    }
+
+    /// Returns whether to leave the first payload, of `len` bytes, to the next receive.
+    fn defer_once(&mut self, len: usize) -> bool {
+        let was_deferred = self.deferred_len.take().is_some();
+        if !was_deferred && !self.has_landing && self.exceeds_setup_limit(len) {
+            self.deferred_len = Some(len);
+        }
+        self.deferred_len.is_some()
+    }
+
+    fn exceeds_setup_limit(&self, len: usize) -> bool {
+        let Some(limit) = self.setup_limit else { return false };
+        // On shared memory a payload is read where it lies, unless the peer is not trusted.
+        let needs_buffer = !self.end.properties().maps_peer_pool || self.end.common.untrusted;
+        needs_buffer && self.end.setup_cost(len) >= limit
     }
 
     fn fetch_first(&mut self) -> Result<bool> {
@@ -189,7 +203,7 @@ impl Rx {
         let before = self.reader.clone();
         match self.read_descriptor(header) {
             Ok(arrival)
-                if !(self.is_slow_to_land)(&self.end, arrival.descriptor.len)
+                if !self.exceeds_setup_limit(arrival.descriptor.len)
                     && self.recv_backend.prefetch(&arrival.descriptor).is_ok() =>
             {
                 self.arrivals.push_back(Arrival { started: true, ..arrival });

@@ -68,10 +68,12 @@ pub(crate) struct Rx {
     has_landing: bool,
     /// The application chooses where payloads land, so none is fetched ahead.
     chooses: bool,
-    /// Whether memory to land so many bytes in takes too long to get in this thread.
-    pub(crate) is_slow_to_land: fn(&End, usize) -> bool,
-    /// The length of the first arrival, if it was left alone once for that reason.
-    pub(crate) postponed: Option<usize>,
+    /// If set, a receive avoids mapping or registering this many bytes or more for a payload. Such a
+    /// payload is never prefetched, and the first receive that reaches it finds `Empty`.
+    pub(crate) setup_limit: Option<usize>,
+    /// The length of the payload that the last receive left alone because of `setup_limit`. The caller
+    /// may get the memory ready, since the next receive fetches the payload whatever that costs.
+    pub(crate) deferred_len: Option<usize>,
     /// The peer could change ring bytes while they are lent.
     distrusts_ring: bool,
     /// How the stream ended.
@@ -103,8 +105,8 @@ impl Rx {
             destination: None,
             has_landing: false,
             chooses: false,
-            is_slow_to_land: |_, _| false,
-            postponed: None,
+            setup_limit: None,
+            deferred_len: None,
             distrusts_ring,
             ended: None,
             stopped: false,
