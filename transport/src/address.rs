@@ -87,19 +87,19 @@ impl Address {
     }
 
     /// All that follows the scheme.
-    pub(crate) fn rest(&self) -> &str {
+    pub(crate) fn after_scheme(&self) -> &str {
         self.text.split_once("://").map_or("", |(_, rest)| rest)
     }
 
     /// The socket address, if no lookup is needed to know it.
-    pub(crate) fn literal(&self) -> Option<SocketAddr> {
-        self.rest().parse().ok()
+    pub(crate) fn socket_addr(&self) -> Option<SocketAddr> {
+        self.after_scheme().parse().ok()
     }
 
     /// Refuses a link-local address that names no interface, for which the kernel reports only `EINVAL`.
     /// Parsing accepts it, so that `fabric::Survey::route` can explain it.
     pub(crate) fn check_zone(&self) -> Result<()> {
-        match self.literal() {
+        match self.socket_addr() {
             Some(SocketAddr::V6(socket))
                 if self.backend != Backend::Shm
                     && socket.ip().is_unicast_link_local()
@@ -118,7 +118,7 @@ impl Address {
         if self.backend == Backend::Shm {
             return None;
         }
-        split_host_and_port(self.rest()).ok()
+        split_host_and_port(self.after_scheme()).ok()
     }
 }
 

@@ -276,7 +276,7 @@ impl Config {
         check_size("receive_buffer_size", self.receive_buffer_size, BUFFER_SIZES)?;
         check_size("max_in_flight", self.max_in_flight, MAX_IN_FLIGHT_SIZES)?;
         check_range("max_message_size", self.max_message_size, 0..=u32::MAX as usize)?;
-        check_range("backlog", self.most_waiting(), 1..=1 << 20)?;
+        check_range("backlog", self.max_queued(), 1..=1 << 20)?;
         // TCP's keep-alive counts in whole seconds, and needs one to idle and one to probe.
         check_range("liveness", self.liveness, Duration::from_secs(2)..=Duration::from_secs(3600))?;
         if self.connect_timeout.is_zero() {
@@ -293,7 +293,7 @@ impl Config {
     }
 
     /// The most requests, or exchanges of records on RDMA, that a listener keeps.
-    pub(crate) fn most_waiting(&self) -> usize {
+    pub(crate) fn max_queued(&self) -> usize {
         // The default of the sysctl net.core.somaxconn, which bounds a socket's queue.
         self.backlog.unwrap_or(4096)
     }

@@ -142,13 +142,13 @@ impl Error {
     }
 
     /// The same error, with `subject`, such as the peer's address, in front of its text.
-    pub(crate) fn about(self, subject: impl fmt::Display) -> Self {
+    pub(crate) fn with_subject(self, subject: impl fmt::Display) -> Self {
         let text = format!("{subject}: {self}");
         self.with_text(self.kind, text)
     }
 
     /// The same error with another `kind`, and with `advice` after its text.
-    pub(crate) fn explained(self, kind: ErrorKind, advice: impl fmt::Display) -> Self {
+    pub(crate) fn with_advice(self, kind: ErrorKind, advice: impl fmt::Display) -> Self {
         self.with_text(kind, format!("{self}; {advice}"))
     }
 

@@ -149,7 +149,7 @@ impl Connecting {
         waits.add(timer.clone(), READABLE);
         let updated = timer
             .set(next_step)
-            .and_then(|()| readiness_fd.show(Half::Receive, waits, self.is_finished()));
+            .and_then(|()| readiness_fd.update(Half::Receive, waits, self.is_finished()));
         if let Err(error) = updated {
             self.fail(error);
         }
@@ -162,7 +162,8 @@ impl Connecting {
     /// Makes `error` the outcome, unless there is one already.
     pub(crate) fn fail(&mut self, error: Error) {
         if !self.is_finished() {
-            self.state = ConnectingState::Finished(Box::new(Err(error.about(&self.address))));
+            self.state =
+                ConnectingState::Finished(Box::new(Err(error.with_subject(&self.address))));
         }
     }
 

@@ -51,8 +51,8 @@ impl Connection {
 
     /// Drops the readiness descriptor that the two halves share, and the interests that were armed.
     pub(crate) fn reset_readiness(&mut self) {
-        *self.rx.watch() = Default::default();
-        *self.tx.watch() = Default::default();
+        *self.rx.arm_state() = Default::default();
+        *self.tx.arm_state() = Default::default();
     }
 
     sending_calls!();

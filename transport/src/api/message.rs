@@ -18,7 +18,7 @@ pub struct Message(Body);
 impl Message {
     #[inline(always)]
     pub(crate) fn take(rx: &mut Rx, timeout: Timeout) -> Result<TryRecv<Self>> {
-        Ok(rx.take(timeout)?.map(|received| Self(rx.own(received))))
+        Ok(rx.take(timeout)?.map(|received| Self(rx.take_body(received))))
     }
 
     /// The header that was sent beside a shared payload, aligned to 16 bytes. Else it is empty.
@@ -114,9 +114,9 @@ impl<'a> MessageRef<'a> {
 
     /// Converts to an owned message, copying what [`recv`](crate::Receiver::recv) would have.
     pub fn into_owned(self) -> Message {
-        // `Rx::own` takes over a held message, so `drop` must not release it.
+        // `Rx::take_body` takes over a held message, so `drop` must not release it.
         let Self { rx, received } = &mut *ManuallyDrop::new(self);
-        Message(rx.own(received.unpack()))
+        Message(rx.take_body(received.unpack()))
     }
 }
 
@@ -126,7 +126,7 @@ impl Deref for MessageRef<'_> {
     #[inline(always)]
     fn deref(&self) -> &[u8] {
         match self.received.unpack() {
-            Received::Ring(range) => self.rx.lend(range),
+            Received::Ring(range) => self.rx.ring_bytes(range),
             Received::Held => self.held_body().payload(),
         }
     }

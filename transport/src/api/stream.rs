@@ -39,7 +39,11 @@ impl Unread {
     }
 
     pub(crate) fn bytes<'a>(&self, rx: &'a Rx) -> &'a [u8] {
-        if self.held { &held_payload(rx)[self.place.clone()] } else { rx.lend(self.place.clone()) }
+        if self.held {
+            &held_payload(rx)[self.place.clone()]
+        } else {
+            rx.ring_bytes(self.place.clone())
+        }
     }
 
     pub(crate) fn consume(&mut self, rx: &mut Rx, len: usize) {
@@ -53,7 +57,7 @@ impl Unread {
     }
 
     /// Passes up to `room` bytes to `put`: the unread ones, and then those of any further ring messages
-    /// that `Rx::take_direct` finds. Returns how many.
+    /// that `Rx::take_fast` finds. Returns how many.
     pub(crate) fn drain(&mut self, rx: &mut Rx, room: usize, mut put: impl FnMut(&[u8])) -> usize {
         let mut done = 0;
         while done < room && !self.is_empty() {
@@ -62,7 +66,7 @@ impl Unread {
             self.consume(rx, len);
             done += len;
             if self.is_empty()
-                && let Some(place) = rx.take_direct()
+                && let Some(place) = rx.take_fast()
             {
                 self.place = place;
             }

@@ -109,7 +109,7 @@ impl CommonState {
     /// Why a send fails once the connection is not open.
     #[cold]
     pub(crate) fn send_error(&self) -> Error {
-        let closed = |text| Error::new(ErrorKind::Closed, text).about(&self.peer);
+        let closed = |text| Error::new(ErrorKind::Closed, text).with_subject(&self.peer);
         match (self.fork_generation.check(), self.fault()) {
             (Err(forked), _) => forked,
             (_, Some(fault)) if fault.kind() != ErrorKind::PeerLost => fault.clone(),
@@ -131,7 +131,7 @@ impl CommonState {
         let mut first = false;
         let fault = self.fault.get_or_init(|| {
             first = true;
-            error.about(&self.peer)
+            error.with_subject(&self.peer)
         });
         self.shut();
         if first {

@@ -55,7 +55,7 @@ impl Interest {
 
     /// `one`, if it is in this set and `test` then holds.
     #[inline]
-    pub(crate) fn test(self, one: Self, test: impl FnOnce() -> bool) -> Self {
+    pub(crate) fn select_if(self, one: Self, test: impl FnOnce() -> bool) -> Self {
         if self.contains(one) && test() { one } else { Self::NONE }
     }
 }
@@ -110,8 +110,8 @@ pub(crate) trait EventSource {
 impl EventSource for Tx {
     #[inline]
     fn ready(&mut self, interest: Interest) -> Interest {
-        interest.test(Interest::WRITABLE, || self.is_writable())
-            | interest.test(Interest::COMPLETED, || self.has_new_returns())
+        interest.select_if(Interest::WRITABLE, || self.is_writable())
+            | interest.select_if(Interest::COMPLETED, || self.has_new_returns())
     }
 
     fn park(&mut self, interest: Interest, waits: &mut WaitSet) -> Interest {
@@ -139,8 +139,8 @@ impl EventSource for Rx {
     #[inline]
     fn ready(&mut self, interest: Interest) -> Interest {
         // In this order: either look may reap, and urgent news makes it readable too.
-        interest.test(Interest::URGENT, || self.has_urgent())
-            | interest.test(Interest::READABLE, || self.is_readable())
+        interest.select_if(Interest::URGENT, || self.has_urgent())
+            | interest.select_if(Interest::READABLE, || self.is_readable())
     }
 
     fn park(&mut self, interest: Interest, waits: &mut WaitSet) -> Interest {
@@ -202,7 +202,7 @@ impl ReadinessFd {
         self.nudge.raise();
     }
 
-    pub(crate) fn show(&self, half: Half, waits: WaitSet, ready: bool) -> Result<()> {
+    pub(crate) fn update(&self, half: Half, waits: WaitSet, ready: bool) -> Result<()> {
         let mut state = lock(&self.state);
         state.halves[half as usize] = (waits, ready);
         let mut wanted = state.halves[0].0.clone();
@@ -238,10 +238,10 @@ pub(crate) struct ArmState {
 pub(crate) trait Armable: EventSource {
     const HALF: Half;
 
-    fn watch(&mut self) -> &mut ArmState;
+    fn arm_state(&mut self) -> &mut ArmState;
 
     fn readiness_fd(&mut self) -> Result<&Arc<ReadinessFd>> {
-        let readiness_fd = &mut self.watch().readiness_fd;
+        let readiness_fd = &mut self.arm_state().readiness_fd;
         match readiness_fd {
             Some(readiness_fd) => Ok(readiness_fd),
             None => Ok(readiness_fd.insert(ReadinessFd::new()?)),
@@ -250,18 +250,18 @@ pub(crate) trait Armable: EventSource {
 
     fn arm(&mut self, interest: Interest) -> Result<Interest> {
         let readiness_fd = self.readiness_fd()?.clone();
-        self.watch().interest = interest;
+        self.arm_state().interest = interest;
         let mut waits = WaitSet::default();
         let ready = self.park(interest, &mut waits);
-        readiness_fd.show(Self::HALF, waits, !ready.is_empty())?;
+        readiness_fd.update(Self::HALF, waits, !ready.is_empty())?;
         Ok(ready)
     }
 
     /// A `try_` call came back empty-handed. As on a socket, that is enough to be woken next time.
     #[inline]
     fn rearm(&mut self, refused: Interest) {
-        if self.watch().readiness_fd.is_some() {
-            let last = self.watch().interest;
+        if self.arm_state().readiness_fd.is_some() {
+            let last = self.arm_state().interest;
             let urgent_only =
                 last & Interest::RECEIVING == Interest::URGENT && Self::HALF == Half::Receive;
             // After an error the beacon is readable, and the user's own `arm` reports it.
@@ -272,7 +272,7 @@ pub(crate) trait Armable: EventSource {
     /// Wakes the loop to arm again, if it had armed this half.
     fn nudge(&mut self) {
         let own = if Self::HALF == Half::Send { Interest::SENDING } else { Interest::RECEIVING };
-        if let ArmState { readiness_fd: Some(readiness_fd), interest } = self.watch()
+        if let ArmState { readiness_fd: Some(readiness_fd), interest } = self.arm_state()
             && !(*interest & own).is_empty()
         {
             readiness_fd.nudge(Self::HALF);

@@ -112,7 +112,7 @@ impl Tx {
                 Remedy::WaitForOwn => self.admit(Need::Progress(before.progress), timeout)?,
                 Remedy::WaitForOthers(wait) if *timeout == Timeout::Zero => {
                     self.shortage.wait = Some(wait);
-                    return Err(error.about(&self.common.peer));
+                    return Err(error.with_subject(&self.common.peer));
                 }
                 // So that a caller who must not block can tell it from what will never pass.
                 Remedy::WaitForOthers(_) if *timeout == Timeout::After(Duration::ZERO) => {
@@ -123,10 +123,10 @@ impl Tx {
                     false if error.kind() == ErrorKind::PoolExhausted => {
                         return Err(Error::TIMED_OUT);
                     }
-                    false => return Err(error.about(&self.common.peer)),
+                    false => return Err(error.with_subject(&self.common.peer)),
                 },
                 Remedy::ExceedLimit => limit = Limit::Exceed,
-                Remedy::None => return Err(error.about(&self.common.peer)),
+                Remedy::None => return Err(error.with_subject(&self.common.peer)),
             }
             self.admit(need, timeout)?;
         }
@@ -225,7 +225,7 @@ impl Tx {
     }
 
     /// Whether `error`, from a send that did not wait, is one that a blocking send would wait out.
-    pub(crate) fn awaits_memory(&self, error: &Error) -> bool {
+    pub(crate) fn is_memory_wait(&self, error: &Error) -> bool {
         matches!(error.kind(), ErrorKind::PoolExhausted | ErrorKind::LockedMemory)
             && self.shortage.wait.is_some()
     }

@@ -348,7 +348,7 @@ pub(crate) fn check_len(len: usize, limit: usize, peer: &Address) -> Result<()> 
         "a message of {len} bytes is over this connection's maximum of {limit}, the smaller of \
              the two ends' Config::max_message_size; raise both, or split the message"
     );
-    Err(Error::new(ErrorKind::TooLarge, text).about(peer))
+    Err(Error::new(ErrorKind::TooLarge, text).with_subject(peer))
 }
 
 impl Drop for Tx {
@@ -381,7 +381,7 @@ impl Armable for Tx {
     const HALF: Half = Half::Send;
 
     #[inline]
-    fn watch(&mut self) -> &mut ArmState {
+    fn arm_state(&mut self) -> &mut ArmState {
         &mut self.watch
     }
 }

@@ -63,13 +63,13 @@ pub(crate) struct Spin {
     yielded: Duration,
     spent: bool,
     /// The sources beyond the first that a sleep would have to arm.
-    pub(crate) others: u32,
+    pub(crate) extra_sources: u32,
 }
 
 impl Spin {
     /// Counts looks that were made with no pause between them.
     #[inline]
-    pub(crate) fn count(&mut self, looks: u32) {
+    pub(crate) fn add_polls(&mut self, looks: u32) {
         self.looks += looks;
     }
 }
@@ -107,7 +107,7 @@ impl Waiter {
             Wait::Spin => Duration::MAX,
             Wait::Adaptive if self.waits_without_yield > 0 => self.budget.min(self.scale.unbroken),
             // Arming a crowd takes longer than its peers spin. They would sleep in turn, and so on.
-            Wait::Adaptive => self.budget + self.scale.unbroken * spin.others,
+            Wait::Adaptive => self.budget + self.scale.unbroken * spin.extra_sources,
         };
         spin.spent = spun >= budget || timeout.deadline().is_some_and(|deadline| deadline <= now);
         if spin.spent {
@@ -129,7 +129,7 @@ impl Waiter {
 
     /// Learns from a wait that is over: spins in full if that would have been enough, else less.
     #[inline]
-    pub(crate) fn learn(&mut self, spin: &Spin) {
+    pub(crate) fn adapt_budget(&mut self, spin: &Spin) {
         self.waits_without_yield = self.waits_without_yield.saturating_sub(1);
         if spin.spent && self.strategy == Wait::Adaptive {
             let short = spin.started.is_some_and(|started| started.elapsed() < self.scale.longest);
@@ -166,7 +166,7 @@ pub(super) trait Blocking: Sized {
                 found => break found,
             }
         };
-        self.waiter().learn(&spin);
+        self.waiter().adapt_budget(&spin);
         found
     }
 

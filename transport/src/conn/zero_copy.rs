@@ -164,7 +164,7 @@ impl Tx {
         let len = bytes.len();
         self.check_len(len)?;
         check_zero_copy_send(header.len(), offered.buf().pool(), &self.common.pool)
-            .map_err(|error| error.about(&self.common.peer))?;
+            .map_err(|error| error.with_subject(&self.common.peer))?;
         // In a forked child the pool's locks may be held for good.
         self.common.fork_generation.check()?;
         if !self.send_backend.get_ref().can_lend(chunk, bytes) {

@@ -110,15 +110,15 @@ impl IsSmGuard {
                 let holder = find_holder(system, &node).unwrap_or_else(unknown_holder);
                 Err(refusal(ErrorKind::InUse, &format!("{holder} holds it")))
             }
-            Err(errno @ Errno::PERM) => Err(Error::os(action, errno).explained(
+            Err(errno @ Errno::PERM) => Err(Error::os(action, errno).with_advice(
                 ErrorKind::PermissionDenied,
                 "the device belongs to another network namespace, or a container's rules forbid it",
             )),
-            Err(errno @ Errno::ACCESS) => Err(Error::os(action, errno).explained(
+            Err(errno @ Errno::ACCESS) => Err(Error::os(action, errno).with_advice(
                 ErrorKind::PermissionDenied,
                 format_args!("run as root, or get access to {}", path.display()),
             )),
-            Err(errno @ Errno::NOENT) => Err(Error::os(action, errno).explained(
+            Err(errno @ Errno::NOENT) => Err(Error::os(action, errno).with_advice(
                 ErrorKind::Unavailable,
                 format_args!("start a container with `--device={}`", path.display()),
             )),

@@ -219,7 +219,7 @@ impl<S: EventSource> PollSet<S> {
             if is_woken || !found.is_empty() || has_timed_out {
                 break is_woken;
             }
-            spin.others = self.active.len().saturating_sub(1) as u32;
+            spin.extra_sources = self.active.len().saturating_sub(1) as u32;
             let keeps_spinning =
                 timeout != Timeout::Zero && self.waiter.pause(&mut spin, &mut timeout);
             if !keeps_spinning {
@@ -228,16 +228,16 @@ impl<S: EventSource> PollSet<S> {
                     break false;
                 }
             } else if self.active.is_empty() {
-                spin.count(POLLS_PER_SLOW_STEP);
+                spin.add_polls(POLLS_PER_SLOW_STEP);
                 self.check_epoll();
             } else {
                 let polls = self.active.len() as u32;
                 // `pause` has counted one of them.
-                spin.count(polls - 1);
+                spin.add_polls(polls - 1);
                 self.count_polls(polls);
             }
         };
-        self.waiter.learn(&spin);
+        self.waiter.adapt_budget(&spin);
         is_woken
     }
 

@@ -106,7 +106,7 @@ impl Pollable for Connection {
         self.rx.end.common.fork_generation.check()?;
         let readiness_fd = self.rx.readiness_fd()?;
         // The two halves share one.
-        self.tx.watch().readiness_fd.get_or_insert_with(|| readiness_fd.clone());
+        self.tx.arm_state().readiness_fd.get_or_insert_with(|| readiness_fd.clone());
         Ok(readiness_fd.as_fd())
     }
 
@@ -118,7 +118,7 @@ impl Pollable for Connection {
 
 impl EventSource for Listener {
     fn ready(&mut self, interest: Interest) -> Interest {
-        interest.test(Interest::READABLE, || self.bound.is_ready())
+        interest.select_if(Interest::READABLE, || self.bound.is_ready())
     }
 
     fn park(&mut self, interest: Interest, waits: &mut WaitSet) -> Interest {
@@ -144,7 +144,7 @@ impl Pollable for Listener {
 
     fn arm(&mut self, interest: Interest) -> Result<Interest> {
         self.bound.fork_generation.check()?;
-        Ok(interest.test(Interest::READABLE, || self.bound.raise_if_ready()))
+        Ok(interest.select_if(Interest::READABLE, || self.bound.raise_if_ready()))
     }
 }
 

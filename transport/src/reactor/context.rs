@@ -193,7 +193,7 @@ impl<S> Context<'_, S> {
 /// A lack of memory that will come back is reported as `Full`, like any other lack of room.
 #[cold]
 fn map_memory_wait_to_full(tx: &Tx, error: Error) -> Error {
-    if tx.awaits_memory(&error) { Error::FULL } else { error }
+    if tx.is_memory_wait(&error) { Error::FULL } else { error }
 }
 
 /// The sending half, unless the connection is not open, or older messages wait in the backlog.

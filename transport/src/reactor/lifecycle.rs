@@ -60,7 +60,7 @@ impl<S> ConnEntry<S> {
             if !conn_state.is_reading() {
                 break;
             }
-            let received = match rx.take_direct() {
+            let received = match rx.take_fast() {
                 Some(range) => Received::Ring(range),
                 // Flush the replies now, and do not first ask the back end for more. With a completion
                 // queue do ask: each of the peer's posts shows only when that queue is polled.
@@ -319,7 +319,8 @@ impl<S> ConnEntry<S> {
                 Some(_) => "the peer made no room within the reactor's grace period".into(),
                 None => format!("the peer made no room for {:?} (Config::linger)", tx.end.linger),
             };
-            conn_state.fail(Error::new(ErrorKind::Undelivered, text).about(&tx.end.common.peer));
+            conn_state
+                .fail(Error::new(ErrorKind::Undelivered, text).with_subject(&tx.end.common.peer));
         }
         if conn_state.has_failed() {
             tx.end.abort();

@@ -228,7 +228,7 @@ impl Mailbox {
         let Some(EstablishedConn { info, pool }) = self.established.get() else { return Ok(()) };
         if len > info.max_ring_message_size && !pool.could_hold(len) {
             pool.fork_generation().check()?;
-            return Err(pool.exhausted(len).about(&info.peer_addr));
+            return Err(pool.exhausted(len).with_subject(&info.peer_addr));
         }
         Ok(())
     }

@@ -92,7 +92,7 @@ impl SendBacklog {
             // This is not returned as a failure, since the peer's last messages can still be read.
             _ if !tx.end.common.is_open() => self.discard_all(mailbox, &error),
             // The pool wakes the mailbox when memory comes back.
-            _ if tx.awaits_memory(&error) => {}
+            _ if tx.is_memory_wait(&error) => {}
             // A direct send would fail here. But this message has been accepted, so it waits.
             kind if now - shortage_since < shortage_timeout(kind, tx) => {
                 self.shortage_since = Some(shortage_since);
@@ -132,7 +132,7 @@ impl SendBacklog {
         let text = format!("{} queued messages were never sent", self.lost);
         match result {
             Ok(()) => Err(Error::new(ErrorKind::Undelivered, format!("the peer closed; {text}"))),
-            Err(error) => Err(error.clone().explained(error.kind(), text)),
+            Err(error) => Err(error.clone().with_advice(error.kind(), text)),
         }
     }
 }

@@ -64,7 +64,7 @@ impl AcceptQueue {
         Ok(Arc::new(Self {
             state: Mutex::default(),
             eventfd: EventFd::new()?,
-            capacity: config.most_waiting(),
+            capacity: config.max_queued(),
             high_water_mark,
             acceptor: acceptor.clone(),
             listening_fd: OnceLock::new(),

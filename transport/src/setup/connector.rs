@@ -61,7 +61,7 @@ impl Connector {
             Some(reason) => tracing::info!(address = %self.address, len = reason.len(), "rejected"),
             None => tracing::info!(address = %self.address, %error, "cannot connect"),
         }
-        Err(error.about(&self.address))
+        Err(error.with_subject(&self.address))
     }
 
     /// Adds the file descriptors that the last `step` waits for, and returns when to step again at the

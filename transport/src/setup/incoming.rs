@@ -74,7 +74,7 @@ impl Incoming {
             Err(error) => {
                 tracing::info!(peer = %self.peer, %error, "cannot accept");
                 self.send_rejection(&Handshake::refusal(&error));
-                Err(error.about(&self.peer))
+                Err(error.with_subject(&self.peer))
             }
         }
     }

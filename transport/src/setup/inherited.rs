@@ -45,7 +45,7 @@ pub(super) fn bind_after_parent(
             }
             Some(_) => {
                 let advice = "the parent process may still listen there";
-                return Err(error.explained(ErrorKind::InUse, advice));
+                return Err(error.with_advice(ErrorKind::InUse, advice));
             }
         }
     }

@@ -34,7 +34,7 @@ impl BoundListener {
         let accept_queue = AcceptQueue::new(config, &acceptor)?;
         let start = || start_acceptor(requested, config, &accept_queue, &acceptor);
         let address = inherited::bind_after_parent(requested, start)
-            .map_err(|error| error.about(requested))?;
+            .map_err(|error| error.with_subject(requested))?;
         tracing::debug!(%address, "listening");
         Ok(Self { accept_queue, acceptor, address, fork_generation: ForkGeneration::current() })
     }
@@ -43,7 +43,8 @@ impl BoundListener {
     pub(crate) fn next_incoming(&self, timeout: &mut Timeout) -> Result<Option<Incoming>> {
         self.fork_generation.check()?;
         loop {
-            let incoming = self.accept_queue.pop().map_err(|error| error.about(&self.address))?;
+            let incoming =
+                self.accept_queue.pop().map_err(|error| error.with_subject(&self.address))?;
             if incoming.is_some() || timeout.has_expired() {
                 return Ok(incoming);
             }

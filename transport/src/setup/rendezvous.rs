@@ -121,7 +121,9 @@ impl Rendezvous<'_> {
         use ErrorKind::{PeerLost, Refused, Rejected, TimedOut, Unreachable};
         if let Some((id, user_data)) = error.rejection().and_then(decode_id) {
             if id == self.our_id {
-                return Err(Error::invalid("that is this side's own address").about(self.remote));
+                return Err(
+                    Error::invalid("that is this side's own address").with_subject(self.remote)
+                );
             }
             if self.peer.is_none() {
                 self.retry_delay = MIN_RETRY_DELAY;
@@ -146,7 +148,7 @@ impl Rendezvous<'_> {
 
     fn ordinary_listener(&self) -> Error {
         let text = "an ordinary listener is there; both sides must call `rendezvous`";
-        Error::new(ErrorKind::Incompatible, text).about(self.remote)
+        Error::new(ErrorKind::Incompatible, text).with_subject(self.remote)
     }
 
     fn timed_out(&self) -> Error {
@@ -156,7 +158,7 @@ impl Rendezvous<'_> {
         };
         let time = self.config.connect_timeout;
         let text = format!("no rendezvous within {time:?} (Config::connect_timeout): {why}");
-        Error::new(ErrorKind::TimedOut, text).about(self.remote)
+        Error::new(ErrorKind::TimedOut, text).with_subject(self.remote)
     }
 }
 

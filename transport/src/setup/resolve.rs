@@ -14,8 +14,8 @@ pub(super) async fn resolve(
     address: &Address,
     context: &ConnectContext,
 ) -> Result<Vec<SocketAddr>> {
-    if let Some(literal) = address.literal() {
-        return Ok(vec![literal]);
+    if let Some(socket_addr) = address.socket_addr() {
+        return Ok(vec![socket_addr]);
     }
     context.set_timeout_text("while resolving the host name");
     let result = Arc::new(OnceLock::new());

@@ -74,7 +74,7 @@ impl Gate {
     #[inline]
     fn end_wait(&mut self, source: &mut impl EventSource) {
         if let Some(spin) = self.spin.take() {
-            self.waiter.learn(&spin);
+            self.waiter.adapt_budget(&spin);
             if std::mem::take(&mut self.parked) {
                 source.unpark();
             }
@@ -90,7 +90,7 @@ impl Gate {
         let spin = self.spin.get_or_insert_default();
         let spins = !self.parked && source.is_cheap() && {
             // Any time may have passed since the last poll, so this has the clock read.
-            spin.count(u16::MAX.into());
+            spin.add_polls(u16::MAX.into());
             self.waiter.pause(spin, &mut Timeout::Never)
         };
         if !spins {

@@ -33,7 +33,7 @@ impl Listener {
     /// As for `bind`, and for a bad setting.
     pub async fn bind_with(address: impl AsRef<str>, config: &Config) -> Result<Self> {
         let (address, config) = (address.as_ref().parse::<Address>()?, config.clone());
-        let named = address.host().is_some() && address.literal().is_none();
+        let named = address.host().is_some() && address.socket_addr().is_none();
         let bind = move || crate::Listener::bind_with(address, &config);
         if named { tokio::task::spawn_blocking(bind).await.outcome() } else { bind() }?.try_into()
     }

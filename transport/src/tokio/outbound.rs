@@ -26,7 +26,7 @@ pub(super) struct Outbound {
 
 impl Outbound {
     pub(super) fn new(mut tx: Tx) -> Self {
-        *tx.watch() = Default::default();
+        *tx.arm_state() = Default::default();
         let gate = Gate::new(tx.waiter.strategy);
         Self { tx, gate, held: None, closing: false }
     }
@@ -67,7 +67,7 @@ impl Outbound {
                     sent => sent.map(Some),
                 });
             match ready!(sent) {
-                Err(error) if self.tx.awaits_memory(&error) => ready!(self.poll_memory(context)),
+                Err(error) if self.tx.is_memory_wait(&error) => ready!(self.poll_memory(context)),
                 sent => return Poll::Ready(sent),
             }
         }

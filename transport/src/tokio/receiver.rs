@@ -28,7 +28,7 @@ pub(super) struct Inbound {
 
 impl Inbound {
     pub(super) fn new(mut rx: Rx) -> Self {
-        *rx.watch() = Default::default();
+        *rx.arm_state() = Default::default();
         rx.setup_limit = Some(memory::SLOW_BYTES);
         Self { gate: Gate::new(rx.waiter.strategy), rx, stocking: None, failed: false }
     }

@@ -25,7 +25,7 @@ pub(crate) fn verb_failed(action: &str, cause: io::Error) -> Error {
         Some(libc::EACCES) => {
             let advice = "the process has changed its user or groups since it made this RDMA handle, \
                 and the kernel does not let the handle go on; call setuid first, and then bind or connect";
-            Error::os(action, cause).explained(ErrorKind::PermissionDenied, advice)
+            Error::os(action, cause).with_advice(ErrorKind::PermissionDenied, advice)
         }
         _ => Error::os(action, cause),
     }
@@ -37,7 +37,7 @@ pub(crate) fn verb_failed(action: &str, cause: io::Error) -> Error {
 pub(super) fn fatal_verb_error(action: &str, cause: io::Error) -> Error {
     match verb_failed(action, cause) {
         error if error.kind() == ErrorKind::ResourceLimit => {
-            error.explained(ErrorKind::Other, "the connection has ended")
+            error.with_advice(ErrorKind::Other, "the connection has ended")
         }
         error => error,
     }

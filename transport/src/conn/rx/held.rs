@@ -182,7 +182,9 @@ impl Rx {
             // No descriptor will tell an event loop of this message again.
             self.nudge();
             let advice = "the message waits, so receive again when there is room";
-            return error.explained(ErrorKind::ResourceLimit, advice).about(&self.end.common.peer);
+            return error
+                .with_advice(ErrorKind::ResourceLimit, advice)
+                .with_subject(&self.end.common.peer);
         }
         let unfinished = self.recv_backend.take_unfinished();
         if self.has_landing && self.destination.is_none() {

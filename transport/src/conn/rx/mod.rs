@@ -118,13 +118,13 @@ impl Rx {
     /// Consumes the next message.
     #[inline(always)]
     pub(crate) fn take(&mut self, timeout: Timeout) -> Result<TryRecv<Received>> {
-        if let Some(place) = self.take_direct() {
+        if let Some(place) = self.take_fast() {
             return Ok(TryRecv::Message(Received::Ring(place)));
         }
         if timeout != Timeout::Zero
             && self.polled
             && self.watch_header()
-            && let Some(place) = self.take_direct()
+            && let Some(place) = self.take_fast()
         {
             return Ok(TryRecv::Message(Received::Ring(place)));
         }
@@ -161,7 +161,7 @@ impl Rx {
     }
 
     #[inline(always)]
-    pub(crate) fn take_direct(&mut self) -> Option<Range<usize>> {
+    pub(crate) fn take_fast(&mut self) -> Option<Range<usize>> {
         if !self.direct.is_current() {
             return None;
         }
@@ -177,7 +177,7 @@ impl Rx {
     }
 
     #[inline(always)]
-    pub(crate) fn lend(&self, place: Range<usize>) -> &[u8] {
+    pub(crate) fn ring_bytes(&self, place: Range<usize>) -> &[u8] {
         self.ring.bytes(place)
     }
 
@@ -189,7 +189,7 @@ impl Rx {
 
     /// Makes a consumed message independent of the ring and, if need be, of the sender's pool.
     #[inline]
-    pub(crate) fn own(&mut self, taken: Received) -> Body {
+    pub(crate) fn take_body(&mut self, taken: Received) -> Body {
         if let Received::Ring(place) = taken {
             self.stats.copies += 1;
             return Body::copy_of(self.ring.bytes(place));
@@ -220,7 +220,7 @@ impl Rx {
                 Received::Ring(place) => each(self.ring.bytes(place)),
                 Received::Held => each(self.held.take().expect("just taken").payload()),
             }
-            while let Some(place) = self.take_direct() {
+            while let Some(place) = self.take_fast() {
                 each(self.ring.bytes(place));
             }
             // An error or the end stays, and the next call reports it.
@@ -327,7 +327,8 @@ impl Rx {
         let common = &self.end.common;
         let first = common.fail(error.clone());
         // Garbage from a peer that has since hung up is still garbage.
-        let error = if first.kind() == error.kind() { first } else { error.about(&common.peer) };
+        let error =
+            if first.kind() == error.kind() { first } else { error.with_subject(&common.peer) };
         (self.ended, self.direct) = (Some(Err(error.clone())), ForkGeneration::NONE);
         error
     }
@@ -417,7 +418,7 @@ impl Armable for Rx {
     const HALF: Half = Half::Receive;
 
     #[inline]
-    fn watch(&mut self) -> &mut ArmState {
+    fn arm_state(&mut self) -> &mut ArmState {
         &mut self.watch
     }
 }

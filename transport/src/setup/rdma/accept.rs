@@ -105,7 +105,7 @@ impl IncomingBackend for RdmaIncoming {
             } else if error.raw_os_error() == Some(libc::EINVAL) {
                 // No event tells that a client has withdrawn its request. Creating the queue pair
                 // just fails.
-                error.explained(ErrorKind::PeerLost, "the client has given up")
+                error.with_advice(ErrorKind::PeerLost, "the client has given up")
             } else {
                 error
             }

@@ -279,6 +279,6 @@ async fn expect_event(
     let error = path::explain("find a path to the host", subject, cause_of(&event));
     Err(match error.kind() {
         ErrorKind::Unavailable | ErrorKind::PermissionDenied => error,
-        _ => error.explained(ErrorKind::Unreachable, LIKELY_CAUSES),
+        _ => error.with_advice(ErrorKind::Unreachable, LIKELY_CAUSES),
     })
 }

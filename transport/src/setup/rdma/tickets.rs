@@ -37,7 +37,7 @@ impl Tickets {
         Self {
             entries: VecDeque::new(),
             features: config.features.clone(),
-            capacity: config.most_waiting(),
+            capacity: config.max_queued(),
             timeout: config.connect_timeout,
         }
     }

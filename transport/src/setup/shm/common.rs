@@ -16,11 +16,11 @@ use crate::wire::handshake::{Handshake, Params, RdmaMode};
 
 /// Whether `address` names a socket file (`shm:///path`), and not an abstract socket (`shm://name`).
 pub(super) fn is_path(address: &Address) -> bool {
-    address.rest().starts_with('/')
+    address.after_scheme().starts_with('/')
 }
 
 pub(super) fn socket_address(address: &Address) -> Result<SocketAddrUnix> {
-    let socket_address = match address.rest() {
+    let socket_address = match address.after_scheme() {
         path if is_path(address) => SocketAddrUnix::new(path),
         name => SocketAddrUnix::new_abstract_name(format!("ringway/{name}").as_bytes()),
     };

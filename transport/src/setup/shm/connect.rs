@@ -31,7 +31,7 @@ pub(in crate::setup) async fn connect(
     config: &Config,
     context: &ConnectContext,
 ) -> Result<ConnParts> {
-    if address.rest().is_empty() {
+    if address.after_scheme().is_empty() {
         return Err(Error::invalid(
             "a bare shm:// is for listeners; connect to the name that the listener got",
         ));

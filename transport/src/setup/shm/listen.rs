@@ -33,7 +33,7 @@ pub(in crate::setup) fn listen(
 ) -> Result<Address> {
     // Now, before clients can use up every file descriptor.
     refill_spares();
-    let address = match address.rest() {
+    let address = match address.after_scheme() {
         "" => format!("shm://{}-{:016x}", std::process::id(), unique()).parse()?,
         _ => address.clone(),
     };
@@ -82,7 +82,7 @@ impl SocketFile {
         if !is_path(address) {
             return None;
         }
-        let path = PathBuf::from(address.rest());
+        let path = PathBuf::from(address.after_scheme());
         let inode = path.symlink_metadata().ok()?.ino();
         Some(Self { path, inode })
     }
@@ -106,7 +106,8 @@ impl Drop for SocketFile {
 /// Whether `address` names a socket file on which nobody listens, as a crashed listener leaves behind.
 fn is_stale_socket_file(address: &Address, at: &SocketAddrUnix) -> Result<bool> {
     let is_socket_file = is_path(address)
-        && std::fs::symlink_metadata(address.rest()).is_ok_and(|file| file.file_type().is_socket());
+        && std::fs::symlink_metadata(address.after_scheme())
+            .is_ok_and(|file| file.file_type().is_socket());
     if !is_socket_file {
         return Ok(false);
     }
@@ -114,10 +115,10 @@ fn is_stale_socket_file(address: &Address, at: &SocketAddrUnix) -> Result<bool> 
 }
 
 fn remove_stale_socket_file(address: &Address) -> Result<()> {
-    match std::fs::remove_file(address.rest()) {
+    match std::fs::remove_file(address.after_scheme()) {
         Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
             let error = Error::os("remove the socket file that an earlier listener left", cause);
-            Err(error.explained(ErrorKind::InUse, "remove it as its owner, or use another path"))
+            Err(error.with_advice(ErrorKind::InUse, "remove it as its owner, or use another path"))
         }
         _ => Ok(()),
     }

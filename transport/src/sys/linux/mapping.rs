@@ -287,7 +287,7 @@ fn memory_error(action: std::fmt::Arguments<'_>, cause: Errno) -> Error {
     let advice = format!(
         "the process is out {address_space}of mappings (the sysctl vm.max_map_count) or of memory"
     );
-    error.explained(ErrorKind::ResourceLimit, advice)
+    error.with_advice(ErrorKind::ResourceLimit, advice)
 }
 
 fn seals(writers: Writers) -> SealFlags {

@@ -163,7 +163,7 @@ fn without_signals<T>(spawn: impl FnOnce() -> io::Result<T>) -> Result<T> {
     change_signal_mask(libc::SIG_SETMASK, &old_mask);
     spawned.map_err(|cause| {
         let advice = "see `ulimit -u` and `ulimit -v`";
-        Error::os("start a thread", cause).explained(ErrorKind::ResourceLimit, advice)
+        Error::os("start a thread", cause).with_advice(ErrorKind::ResourceLimit, advice)
     })
 }
 

@@ -42,7 +42,7 @@ pub(super) fn locking_error(action: &str, bytes: usize, cause: io::Error) -> Err
     if error.raw_os_error() == Some(libc::EIO) {
         // The kernel answers every verb with EIO once the device has gone, which can be before rdma_cm
         // reports the removal.
-        return error.explained(ErrorKind::DeviceRemoved, "the RDMA device was removed");
+        return error.with_advice(ErrorKind::DeviceRemoved, "the RDMA device was removed");
     }
     if !is_over_limit {
         return error;
@@ -55,7 +55,7 @@ pub(super) fn locking_error(action: &str, bytes: usize, cause: io::Error) -> Err
         ),
         None => "locked memory is unlimited, so the machine or the device has run out".into(),
     };
-    error.explained(ErrorKind::LockedMemory, advice)
+    error.with_advice(ErrorKind::LockedMemory, advice)
 }
 
 pub(crate) struct ProtectionDomain(pub(super) VerbsHandle<ffi::ibv_pd>);

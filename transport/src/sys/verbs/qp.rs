@@ -139,7 +139,7 @@ fn creation_error(id: &CmId, entries: u32, cause: io::Error) -> Error {
         && let Ok(limits) = device.attributes()
     {
         let advice = format!("or all {} queue pairs (max_qp) are in use", limits.max_qp);
-        return error.explained(ErrorKind::LockedMemory, advice);
+        return error.with_advice(ErrorKind::LockedMemory, advice);
     }
     error
 }
