@@ -28,7 +28,7 @@ pub fn check_descriptor(payload: &[u8]) {
     assert_eq!(&descriptor.encode(), record);
     assert!(descriptor.len <= LOCAL_PARAMS.max_message);
     assert!(usize::from(descriptor.slot) < Descriptor::SLOTS);
-    assert!(descriptor.place.address.checked_add(descriptor.len as u64).is_some());
+    assert!(descriptor.location.address.checked_add(descriptor.len as u64).is_some());
 }
 
 /// `bytes` are refused, or are a handshake that survives a round trip and raises no local limit.
@@ -51,10 +51,10 @@ pub fn check_handshake(bytes: &[u8]) {
         Ok(answer) => answer.params,
         Err(error) => {
             assert!(!error.to_string().contains(char::is_control));
-            LOCAL_PARAMS.meet(handshake.params)
+            LOCAL_PARAMS.negotiate(handshake.params)
         }
     };
-    assert_eq!(agreed.meet(LOCAL_PARAMS), agreed);
+    assert_eq!(agreed.negotiate(LOCAL_PARAMS), agreed);
     Handshake::decode(&Handshake { params: agreed, ..handshake }.encode()).unwrap();
 }
 
@@ -96,7 +96,7 @@ pub fn check_fragments(bytes: &[u8]) {
     }
     drop(listener.finish());
 
-    let mut client = ClientExchange::new(&Records::of(local_features()));
+    let mut client = ClientExchange::new(&Records::with_features(local_features()));
     for answer in cut_into_fragments(bytes, 132) {
         assert!(client.request().encode().len() <= 56);
         if !matches!(client.handle_answer(&answer), Ok(None)) {

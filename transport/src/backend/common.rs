@@ -23,9 +23,9 @@ use crate::wire::handshake::Params;
 /// stream.
 #[derive(Default)]
 pub(crate) struct TrafficHints {
-    pub(crate) sent: Hint,
+    pub(crate) has_sent: Hint,
     /// The receiving half has had to wait.
-    pub(crate) heard: Hint,
+    pub(crate) has_waited: Hint,
 }
 
 /// It only tunes speed, so it needs no ordering, and is written only when it changes.
@@ -34,7 +34,7 @@ pub(crate) struct Hint(AtomicBool);
 
 impl Hint {
     #[inline]
-    pub(crate) fn give(&self) {
+    pub(crate) fn set(&self) {
         if !self.0.load(Ordering::Relaxed) {
             self.0.store(true, Ordering::Relaxed);
         }
@@ -57,7 +57,7 @@ pub(crate) struct CommonState {
     /// Why the connection is broken. What has arrived can still be read.
     fault: OnceLock<Error>,
     /// The peer's receiver went away in order.
-    peer_stopped: AtomicBool,
+    has_peer_stopped: AtomicBool,
     /// Padded, since the halves may write it from two cores while they read the other fields.
     pub(crate) traffic_hints: CachePadded<TrafficHints>,
     in_flight: Mutex<InFlight>,
@@ -66,7 +66,7 @@ pub(crate) struct CommonState {
     pub(crate) params: Params,
     pub(crate) pool: Pool,
     pub(crate) liveness: Duration,
-    pub(crate) untrusted: bool,
+    pub(crate) is_untrusted: bool,
     /// The background task.
     pub(crate) task_handle: TaskHandle,
 }
@@ -82,7 +82,7 @@ impl CommonState {
         Ok(Arc::new(Self {
             open: AtomicU32::new(ForkGeneration::current_count()),
             fault: OnceLock::new(),
-            peer_stopped: AtomicBool::new(false),
+            has_peer_stopped: AtomicBool::new(false),
             traffic_hints: CachePadded::default(),
             in_flight: Mutex::default(),
             fork_generation,
@@ -90,19 +90,19 @@ impl CommonState {
             params,
             pool,
             liveness: config.liveness,
-            untrusted: config.untrusted,
+            is_untrusted: config.untrusted,
             task_handle: TaskHandle::new()?,
         }))
     }
 
     #[inline]
     pub(crate) fn is_open(&self) -> bool {
-        // Pairs with the release store in `shut`.
+        // Pairs with the release store in `close_for_sending`.
         self.open.load(Ordering::Acquire) == ForkGeneration::current_count()
     }
 
     /// Makes sends fail. The reason is recorded first.
-    pub(crate) fn shut(&self) {
+    pub(crate) fn close_for_sending(&self) {
         self.open.store(u32::MAX, Ordering::Release);
     }
 
@@ -113,7 +113,7 @@ impl CommonState {
         match (self.fork_generation.check(), self.fault()) {
             (Err(forked), _) => forked,
             (_, Some(fault)) if fault.kind() != ErrorKind::PeerLost => fault.clone(),
-            _ if self.peer_stopped() => closed("the peer has closed the connection"),
+            _ if self.has_peer_stopped() => closed("the peer has closed the connection"),
             (_, Some(fault)) => fault.clone(),
             (_, None) => closed("this end has finished sending"),
         }
@@ -133,9 +133,9 @@ impl CommonState {
             first = true;
             error.with_subject(&self.peer)
         });
-        self.shut();
+        self.close_for_sending();
         if first {
-            if fault.kind() != ErrorKind::PeerLost || !self.peer_stopped() {
+            if fault.kind() != ErrorKind::PeerLost || !self.has_peer_stopped() {
                 let fault = fault.clone();
                 log::defer(Level::INFO, move || tracing::info!(%fault, "connection failed"));
             }
@@ -149,14 +149,14 @@ impl CommonState {
         self.fail(Error::new(ErrorKind::PeerLost, format_args!("the peer is lost: {how}")))
     }
 
-    pub(crate) fn peer_stopped(&self) -> bool {
+    pub(crate) fn has_peer_stopped(&self) -> bool {
         // Pairs with the release store in `set_peer_stopped`.
-        self.peer_stopped.load(Ordering::Acquire)
+        self.has_peer_stopped.load(Ordering::Acquire)
     }
 
     pub(super) fn set_peer_stopped(&self) {
-        self.peer_stopped.store(true, Ordering::Release);
-        self.shut();
+        self.has_peer_stopped.store(true, Ordering::Release);
+        self.close_for_sending();
     }
 
     /// Buffers are dropped under this lock, so none is ever in neither the loans nor its pool.

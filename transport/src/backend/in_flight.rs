@@ -75,13 +75,13 @@ impl InFlight {
     }
 
     /// How many have come back.
-    pub(crate) fn returned(&self) -> u64 {
+    pub(crate) fn released_count(&self) -> u64 {
         self.made - self.count() as u64
     }
 
     /// A number that grows when a loan is received or comes back.
     pub(crate) fn progress(&self) -> u64 {
-        self.returned() + self.received
+        self.released_count() + self.received
     }
 
     pub(crate) fn lent(&self) -> Lent {
@@ -94,13 +94,13 @@ impl InFlight {
         }
     }
 
-    pub(crate) fn is_out(&self, number: u64) -> bool {
+    pub(crate) fn contains(&self, number: u64) -> bool {
         self.iter().any(|(_, entry)| entry.number == number)
     }
 
     /// Whether one more of `len` bytes is within the limits.
     #[inline]
-    pub(crate) fn admit(&self, len: usize, max_in_flight: usize, slots: usize) -> bool {
+    pub(crate) fn has_room_for(&self, len: usize, max_in_flight: usize, slots: usize) -> bool {
         self.count() < slots
             && (self.bytes + len <= max_in_flight || self.may_go_alone(max_in_flight))
     }
@@ -115,7 +115,7 @@ impl InFlight {
     /// Whether one more of this [`weight`] is within the connection's share of a pool that is short. One
     /// may always be on its way, and what peers keep does not count against it.
     #[cold]
-    pub(crate) fn within_share(&self, pool: &Pool, more: usize) -> bool {
+    pub(crate) fn is_within_share(&self, pool: &Pool, more: usize) -> bool {
         let unreceived = || self.iter().filter(|(_, entry)| entry.number >= self.received);
         let mut pinned = 0;
         let mut on_its_way = 0;
@@ -130,7 +130,7 @@ impl InFlight {
     }
 
     /// Whether a loan pins the buffer of `payload` already.
-    pub(crate) fn pins(&self, payload: &Payload) -> bool {
+    pub(crate) fn holds_buffer_of(&self, payload: &Payload) -> bool {
         self.iter().any(|(_, entry)| entry.payload.shares_buffer_with(payload))
     }
 
@@ -168,14 +168,14 @@ impl InFlight {
     }
 
     #[cold]
-    pub(crate) fn note_passed_file(&mut self, number: u64) {
+    pub(crate) fn record_passed_file(&mut self, number: u64) {
         let permit = (!self.unread_files.is_empty()).then(|| Permit::regardless(&UNREAD));
         self.unread_files.push_back((number, permit));
     }
 
     /// The slot that the next loan gets, if no loan ends before.
     #[inline]
-    pub(crate) fn vacancy(&self) -> u8 {
+    pub(crate) fn next_free_slot(&self) -> u8 {
         self.used.trailing_ones() as u8
     }
 
@@ -205,7 +205,7 @@ impl InFlight {
 
     /// Ends the loans whose bits are set. Returns false, and ends none, if a bit names no loan.
     #[inline]
-    pub(super) fn end(&mut self, slots: u64) -> bool {
+    pub(super) fn release(&mut self, slots: u64) -> bool {
         let sound = slots & !self.used == 0;
         if sound {
             self.remove(slots, |place| {
@@ -247,15 +247,15 @@ impl InFlight {
     }
 
     /// Ends the oldest loan. Returns false if there is none.
-    pub(super) fn end_oldest(&mut self) -> bool {
+    pub(super) fn release_oldest(&mut self) -> bool {
         let oldest = self.iter().min_by_key(|(_, entry)| entry.number).map(|(slot, _)| slot);
-        oldest.is_some_and(|slot| self.end(1 << slot))
+        oldest.is_some_and(|slot| self.release(1 << slot))
     }
 
     /// Ends the loans from this number on.
-    pub(super) fn end_from(&mut self, number: u64) {
+    pub(super) fn release_from(&mut self, number: u64) {
         let late = self.iter().filter(|(_, entry)| entry.number >= number);
-        self.end(late.fold(0, |slots, (slot, _)| slots | 1 << slot));
+        self.release(late.fold(0, |slots, (slot, _)| slots | 1 << slot));
     }
 
     fn iter(&self) -> impl Iterator<Item = (usize, &InFlightBuf)> {

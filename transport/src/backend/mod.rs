@@ -41,12 +41,12 @@ pub(crate) struct ConnParts {
     pub(crate) driver: Arc<dyn Driver>,
     pub(crate) send_backend: AnySendBackend,
     /// Where outgoing frames are built.
-    pub(crate) outgoing: SendRing,
+    pub(crate) send_ring: SendRing,
     pub(crate) recv_backend: AnyRecvBackend,
     /// Where incoming frames land.
-    pub(crate) incoming: RecvRing,
-    /// Whether the peer can write `incoming` at will.
-    pub(crate) exposed: bool,
+    pub(crate) recv_ring: RecvRing,
+    /// Whether the peer can write `recv_ring` at will.
+    pub(crate) is_recv_ring_peer_writable: bool,
 }
 
 /// How a half goes to sleep. After `arm` the caller looks for work once more.
@@ -54,11 +54,11 @@ pub(crate) trait Sleeper {
     fn arm(&mut self, sleep: Sleep, wake_on: WakeOn);
     fn disarm(&mut self);
     /// Adds the descriptors that end the sleep.
-    fn watch(&self, waits: &mut WaitSet);
+    fn add_wait_fds(&self, waits: &mut WaitSet);
     /// Sleeps after `arm(Sleep::Blocked, wake_on)`. It may return early for no reason.
     fn block(&mut self, _wish: WakeOn, deadline: Option<Instant>) {
         let mut waits = WaitSet::default();
-        self.watch(&mut waits);
+        self.add_wait_fds(&mut waits);
         waits.wait(deadline);
     }
 }
@@ -77,7 +77,7 @@ pub(crate) trait SendBackend: Sleeper {
         Descriptor::SLOTS
     }
     /// Whether the peer can be given `bytes`, which lie in `chunk`, where they are.
-    fn can_lend(&self, _chunk: &Chunk, _bytes: &[u8]) -> bool {
+    fn can_send_zero_copy(&self, _chunk: &Chunk, _bytes: &[u8]) -> bool {
         true
     }
     /// Gets a range of a chunk ready to be lent: on RDMA, reachable by the device. An error leaves the
@@ -87,7 +87,12 @@ pub(crate) trait SendBackend: Sleeper {
     }
     /// Says where a payload lies. A descriptor for it must be the next frame. An error leaves the
     /// connection working.
-    fn place(&mut self, payload: &Payload, mr: Option<&MrRef>, slot: u8) -> Result<PayloadAddress>;
+    fn locate_payload(
+        &mut self,
+        payload: &Payload,
+        mr: Option<&MrRef>,
+        slot: u8,
+    ) -> Result<PayloadAddress>;
     /// Ends the stream. Everything has been flushed.
     fn finish(&mut self, writer: &mut Writer, ring: &mut SendRing);
     /// Ring bytes that were written and not given back.
@@ -106,9 +111,9 @@ pub(crate) enum Refill {
 /// A big message's payload.
 pub(crate) enum Fetched {
     /// In a buffer of ours, with whether the library copied it there.
-    Landed(Buf, bool),
+    Owned { buf: Buf, is_copied: bool },
     /// In the peer's pages.
-    Lent(PeerBuf),
+    Peer(PeerBuf),
 }
 
 /// A back end's receiving half. No call blocks. An error ends the connection, unless the call says
@@ -147,19 +152,19 @@ pub(crate) trait RecvBackend: Sleeper {
 /// The part of a back end that works while the application is elsewhere.
 pub(crate) trait Driver: Send + Sync {
     /// Ends the loans that the peer is done with.
-    fn reclaim(&self);
+    fn release_completed(&self);
     /// Background work on a sound connection. Returns when to be called again at the latest.
     fn run_background(&self, waits: &mut WaitSet) -> Option<Instant>;
     /// `None` once the peer can read everything without us; else a number that changes with progress.
-    fn undelivered(&self) -> Option<u64>;
+    fn delivery_progress(&self) -> Option<u64>;
     /// Hangs up, wakes every waiter and frees what it can, over as many calls as that takes.
-    fn hang_up(&self, waits: &mut WaitSet) -> TaskStatus;
+    fn shut_down(&self, waits: &mut WaitSet) -> TaskStatus;
     /// Registers a range of a chunk ahead of its use, from any thread. The send or the receive that needs
     /// the range tries again after a failure, and reports it.
     #[allow(dead_code, reason = "a caller that may block has no need to register ahead")]
     fn register(&self, _chunk: &Chunk, _range: Range<usize>) {}
     /// Fills in the back end's share of the sending half's counters.
-    fn count(&self, stats: &mut Stats);
+    fn fill_stats(&self, stats: &mut Stats);
 }
 
 /// An enum, so that the calls on the hot path can be inlined.
@@ -198,15 +203,15 @@ impl AnySendBackend {
 
     /// Whether the peer's receiver is known to have gone, by a flag that costs nothing to read.
     #[inline]
-    pub(crate) fn sees_stop(&self) -> bool {
-        matches!(self, Self::Shm(send_backend) if send_backend.sees_stop())
+    pub(crate) fn has_peer_stopped(&self) -> bool {
+        matches!(self, Self::Shm(send_backend) if send_backend.has_peer_stopped())
     }
 
     /// A hint that a frame of `size` bytes comes next.
     #[inline(always)]
-    pub(crate) fn prepare(&self, writer: &Writer, ring: &SendRing, size: usize) {
+    pub(crate) fn prefetch_frame(&self, writer: &Writer, ring: &SendRing, size: usize) {
         if let Self::Shm(send_backend) = self {
-            send_backend.prepare(writer, ring, size);
+            send_backend.prefetch_frame(writer, ring, size);
         }
     }
 

@@ -49,8 +49,8 @@ impl Body {
 
     pub(super) fn new(header: HeaderBytes, fetched: Fetched) -> Self {
         match fetched {
-            Fetched::Landed(buf, _) => Self::Landed(header, buf),
-            Fetched::Lent(lease) => Self::Lent(header, lease),
+            Fetched::Owned { buf, .. } => Self::Landed(header, buf),
+            Fetched::Peer(lease) => Self::Lent(header, lease),
         }
     }
 
@@ -83,6 +83,6 @@ impl Body {
     pub(super) fn refuge(&self, pool: &Pool) -> Option<Buf> {
         let Self::Lent(_, lease) = self else { return None };
         // With no memory at all, a stalled sender is better than a lost message.
-        lease.is_excess().then(|| pool.landing(lease.bytes().len()).ok())?
+        lease.is_over_hold_limit().then(|| pool.landing(lease.bytes().len()).ok())?
     }
 }

@@ -119,7 +119,8 @@ impl ConnTask {
     /// The outcome, or when to look again.
     fn look_at_delivery(&mut self, close: &Close) -> Result<Result<()>, Instant> {
         let (common, now) = (&self.end.common, Instant::now());
-        let undelivered = common.fault().is_none().then(|| self.end.driver.undelivered()).flatten();
+        let undelivered =
+            common.fault().is_none().then(|| self.end.driver.delivery_progress()).flatten();
         let Some(progress) = undelivered else { return Ok(self.outcome()) };
         self.progress = self.progress.filter(|(known, _)| *known == progress);
         let (_, since) = *self.progress.get_or_insert((progress, now));
@@ -144,7 +145,7 @@ impl ConnTask {
     fn outcome(&self) -> Result<()> {
         let common = &self.end.common;
         let excused = |fault: &Error| {
-            common.peer_stopped()
+            common.has_peer_stopped()
                 && matches!(fault.kind(), ErrorKind::PeerLost | ErrorKind::Undelivered)
         };
         common.fault().filter(|fault| !excused(fault)).cloned().map_or(Ok(()), Err)
@@ -193,7 +194,7 @@ impl Task for ConnTask {
             // A fault that came after the look above has kicked us, so no deadline is needed for it.
             deadline = None;
             if !self.hung_up {
-                match end.driver.hang_up(waits) {
+                match end.driver.shut_down(waits) {
                     TaskStatus::Wait(again) => deadline = again,
                     TaskStatus::Done => self.hung_up = true,
                 }

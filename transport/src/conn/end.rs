@@ -45,7 +45,7 @@ impl End {
     /// Takes back the buffers that the peer is done with.
     pub(super) fn reclaim(&self) {
         if self.common.in_flight().count() > 0 {
-            self.driver.reclaim();
+            self.driver.release_completed();
         }
     }
 

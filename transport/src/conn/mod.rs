@@ -33,11 +33,28 @@ use crate::config::Config;
 
 /// Makes the two halves of a new connection, and starts its background task.
 pub(crate) fn open(parts: ConnParts, config: &Config) -> (Tx, Rx) {
-    let ConnParts { common, info, driver, send_backend, outgoing, recv_backend, incoming, exposed } =
-        parts;
+    let ConnParts {
+        common,
+        info,
+        driver,
+        send_backend,
+        send_ring,
+        recv_backend,
+        recv_ring,
+        is_recv_ring_peer_writable,
+    } = parts;
     tracing::debug!(?info, "connected");
     let waiter = Waiter::new(config.wait, info.backend.properties().polls_per_clock_read);
     let end = End::start(common, info, driver, config.linger);
-    let tx = Tx::new(end.clone(), send_backend, outgoing, waiter.clone());
-    (tx, Rx::new(end, recv_backend, incoming, exposed && config.untrusted, waiter))
+    let tx = Tx::new(end.clone(), send_backend, send_ring, waiter.clone());
+    (
+        tx,
+        Rx::new(
+            end,
+            recv_backend,
+            recv_ring,
+            is_recv_ring_peer_writable && config.untrusted,
+            waiter,
+        ),
+    )
 }

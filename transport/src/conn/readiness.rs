@@ -119,7 +119,7 @@ impl EventSource for Tx {
             && self.end.common.fork_generation.is_current()
         {
             self.sleeper().arm(Sleep::Polling, WakeOn::Anything);
-            self.sleeper().watch(waits);
+            self.sleeper().add_wait_fds(waits);
         }
         self.ready(interest)
     }
@@ -153,7 +153,7 @@ impl EventSource for Rx {
                 WakeOn::Urgent
             };
             self.sleeper().arm(Sleep::Polling, wake_on);
-            self.sleeper().watch(waits);
+            self.sleeper().add_wait_fds(waits);
         }
         self.ready(interest)
     }

@@ -218,7 +218,7 @@ impl Tx {
         let end = self.end.clone();
         let is_over = move |lent| {
             // This notices a peer that has stopped reading, and ends our own reads' hold on locked memory.
-            end.driver.reclaim();
+            end.driver.release_completed();
             !end.common.is_open() || improved(lent)
         };
         MemoryWait::new(source, Some(deadline), is_over).map(Remedy::WaitForOthers)

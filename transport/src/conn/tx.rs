@@ -114,7 +114,7 @@ impl Tx {
             return Ok(false);
         }
         let size = frame_size(len);
-        self.send_backend.prepare(&self.writer, &self.ring, size);
+        self.send_backend.prefetch_frame(&self.writer, &self.ring, size);
         if !(self.writer.fits(size) && self.is_open()) {
             self.admit(Need::Frame(size), &mut { timeout })?;
         }
@@ -123,7 +123,7 @@ impl Tx {
 
     #[inline(always)]
     fn is_open(&self) -> bool {
-        self.common.is_open() && !self.send_backend.sees_stop()
+        self.common.is_open() && !self.send_backend.has_peer_stopped()
     }
 
     #[inline(always)]
@@ -288,7 +288,7 @@ impl Tx {
     fn closed(&self) -> Error {
         if self.common.fork_generation.is_current() {
             // Has the back end record a stop that only its flag shows so far.
-            self.end.driver.reclaim();
+            self.end.driver.release_completed();
         }
         self.common.send_error()
     }
@@ -309,7 +309,7 @@ impl Tx {
             if self.common.fault().is_none() && self.writer.pending() == 0 {
                 self.send_backend.get().finish(&mut self.writer, &mut self.ring);
             }
-            self.common.shut();
+            self.common.close_for_sending();
             self.end.close_half(Half::Send);
         }
         match self.common.fault().map(|_| self.common.send_error()) {
@@ -329,8 +329,8 @@ impl Tx {
         stats.copies = stats.copies.wrapping_add(stats.messages_sent);
         stats.sleeps = self.waiter.sleeps;
         if self.common.fork_generation.is_current() {
-            self.end.driver.reclaim();
-            self.end.driver.count(&mut stats);
+            self.end.driver.release_completed();
+            self.end.driver.fill_stats(&mut stats);
             stats.backlog_bytes = self.send_backend.get_ref().backlog(&self.writer);
             let in_flight = self.common.in_flight();
             stats.backlog_bytes += in_flight.bytes() as u64;

@@ -83,7 +83,7 @@ impl Tx {
             let pool = &tx.common.pool;
             let pending = pool.is_shared().then(|| Pending::staged(pool));
             let buf = match pool.try_alloc(len) {
-                Ok(buf) if tx.can_lend(&buf) => buf,
+                Ok(buf) if tx.can_send_zero_copy(&buf) => buf,
                 Err(error) if limit == Limit::Keep => return Err(error),
                 _ => pool.beyond_limit(len)?,
             };
@@ -92,8 +92,8 @@ impl Tx {
     }
 
     #[inline]
-    fn can_lend(&self, buf: &Buf) -> bool {
-        self.send_backend.get_ref().can_lend(buf.chunk(), buf)
+    fn can_send_zero_copy(&self, buf: &Buf) -> bool {
+        self.send_backend.get_ref().can_send_zero_copy(buf.chunk(), buf)
     }
 
     #[inline]
@@ -110,7 +110,9 @@ impl Tx {
             return None;
         }
         pool.recount();
-        pool.is_short(0).then(|| pool.try_alloc(len).ok())?.filter(|smaller| self.can_lend(smaller))
+        pool.is_short(0)
+            .then(|| pool.try_alloc(len).ok())?
+            .filter(|smaller| self.can_send_zero_copy(smaller))
     }
 
     fn hand_over_copy(
@@ -167,7 +169,7 @@ impl Tx {
             .map_err(|error| error.with_subject(&self.common.peer))?;
         // In a forked child the pool's locks may be held for good.
         self.common.fork_generation.check()?;
-        if !self.send_backend.get_ref().can_lend(chunk, bytes) {
+        if !self.send_backend.get_ref().can_send_zero_copy(chunk, bytes) {
             let mut staged = self.stage(header.len(), len, &mut timeout)?;
             staged.buf.copy_from_slice(bytes);
             return self.hand_over_copy(header, staged.buf, staged.mr, false);
@@ -182,7 +184,8 @@ impl Tx {
                 smaller.copy_from_slice(bytes);
                 return self.hand_over_copy(header, smaller, mr, false);
             }
-            let pinned_already = offered.is_on_loan() && self.common.in_flight().pins(offered);
+            let pinned_already =
+                offered.is_on_loan() && self.common.in_flight().holds_buffer_of(offered);
             need = Need::weighted_descriptor(
                 header.len(),
                 len,
@@ -209,11 +212,11 @@ impl Tx {
         if !self.common.is_open() {
             return Err(self.common.send_error());
         }
-        let slot = in_flight.vacancy();
-        let place = self.send_backend.get().place(offered, mr.as_ref(), slot)?;
+        let slot = in_flight.next_free_slot();
+        let location = self.send_backend.get().locate_payload(offered, mr.as_ref(), slot)?;
         let number = in_flight.insert(slot, payload.take().expect("checked above"), mr);
-        if place.new_chunk {
-            in_flight.note_passed_file(number);
+        if location.is_new_chunk {
+            in_flight.record_passed_file(number);
         }
         let borrower = || -> Weak<dyn Borrower> { Arc::<End>::downgrade(&self.end) };
         in_flight.borrower_entry.lend(&self.common.pool, borrower);
@@ -221,7 +224,7 @@ impl Tx {
 
         let frame_len = Descriptor::LEN + header.len();
         let (record, rest) = self.payload_mut(frame_len).split_at_mut(Descriptor::LEN);
-        record.copy_from_slice(&Descriptor { len, place, slot }.encode());
+        record.copy_from_slice(&Descriptor { len, location, slot }.encode());
         rest.copy_from_slice(header);
         self.end_frame(Header::new(Kind::Descriptor, frame_len as u32).urgent(urgent));
         self.stats.messages_sent += 1;
@@ -233,14 +236,14 @@ impl Tx {
     pub(super) fn may_lend(&self, len: usize, weight: usize) -> bool {
         let (max_in_flight, slots) =
             (self.common.params.max_in_flight, self.send_backend.get_ref().max_descriptors());
-        let admitted = || self.common.in_flight().admit(len, max_in_flight, slots);
+        let admitted = || self.common.in_flight().has_room_for(len, max_in_flight, slots);
         let pool = &self.common.pool;
         let within_share =
-            || !pool.is_short(weight) || self.common.in_flight().within_share(pool, weight);
+            || !pool.is_short(weight) || self.common.in_flight().is_within_share(pool, weight);
         if admitted() && within_share() {
             return true;
         }
-        self.end.driver.reclaim();
+        self.end.driver.release_completed();
         admitted()
             && (within_share() || {
                 pool.recount();
@@ -258,7 +261,7 @@ impl Tx {
             return true;
         }
         self.end.reclaim();
-        let returned = self.common.in_flight().returned();
+        let returned = self.common.in_flight().released_count();
         std::mem::replace(&mut self.returns_reported, returned) != returned
             || self.common.fault().is_some()
     }
@@ -281,10 +284,10 @@ impl Tx {
     }
 
     pub(crate) fn is_complete(&self, ticket: Ticket) -> bool {
-        let is_out = || self.common.in_flight().is_out(ticket.0);
+        let is_out = || self.common.in_flight().contains(ticket.0);
         self.common.fork_generation.is_current()
             && (!is_out() || {
-                self.end.driver.reclaim();
+                self.end.driver.release_completed();
                 !is_out()
             })
     }

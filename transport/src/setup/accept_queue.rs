@@ -103,7 +103,8 @@ impl AcceptQueue {
         } else {
             drop(state);
             let text = format!("{} requests wait already (Config::backlog)", self.capacity);
-            incoming.send_rejection(&Handshake::denial(HandshakeKind::Refuse, text.as_bytes()));
+            incoming
+                .send_rejection(&Handshake::without_params(HandshakeKind::Refuse, text.as_bytes()));
         }
     }
 

@@ -86,10 +86,10 @@ impl Incoming {
         config: &Config,
     ) -> Result<ConnParts> {
         let offer = self.request.params;
-        let params = config.params(self.peer.backend(), offer.mode).meet(offer);
+        let params = config.params(self.peer.backend(), offer.mode).negotiate(offer);
         if params.mode != offer.mode {
             debug_assert_eq!(offer.mode, RdmaMode::WriteRing);
-            self.send_rejection(&Handshake::denial(HandshakeKind::WrongMode, &[]));
+            self.send_rejection(&Handshake::without_params(HandshakeKind::WrongMode, &[]));
             let text = "the client was told to ask again in send/receive mode";
             return Err(Error::new(ErrorKind::PeerLost, text));
         }
@@ -104,7 +104,7 @@ impl Incoming {
     pub(crate) fn reject(mut self, reason: &[u8]) -> Result<()> {
         self.fork_generation.check()?;
         check_user_data("a rejection", reason, MAX_REPLY_DATA)?;
-        self.send_rejection(&Handshake::denial(HandshakeKind::Reject, reason));
+        self.send_rejection(&Handshake::without_params(HandshakeKind::Reject, reason));
         Ok(())
     }
 
@@ -120,6 +120,9 @@ impl Incoming {
 
 impl Drop for Incoming {
     fn drop(&mut self) {
-        self.send_rejection(&Handshake::denial(HandshakeKind::Refuse, b"it dropped the request"));
+        self.send_rejection(&Handshake::without_params(
+            HandshakeKind::Refuse,
+            b"it dropped the request",
+        ));
     }
 }

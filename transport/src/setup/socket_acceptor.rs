@@ -69,7 +69,11 @@ impl<S: Stream> PendingHandshake<S> {
                 return Ok(Some(incoming));
             }
             self.incoming = Some(incoming);
-            send(&self.socket, &Handshake::denial(HandshakeKind::Continue, &[]).encode(), &[])?;
+            send(
+                &self.socket,
+                &Handshake::without_params(HandshakeKind::Continue, &[]).encode(),
+                &[],
+            )?;
         }
         let Some(records) = self.reader.read_records(&*self.socket)? else { return Ok(None) };
         let mut incoming = self.incoming.take().expect("set above");

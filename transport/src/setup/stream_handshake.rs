@@ -98,10 +98,11 @@ pub(super) async fn exchange(
     send_to_listener(socket, &request.encode(), fds, context).await?;
     let mut reader = HandshakeReader::new(socket::MAX_FDS);
     let mut answer = wait_for(socket, context, || reader.read_handshake(&**socket)).await?;
-    let sends_records = answer.verdict == HandshakeKind::Continue
+    let sends_records = answer.kind == HandshakeKind::Continue
         && request.params.features.contains(Features::RECORDS);
     if sends_records {
-        send_to_listener(socket, &Records::of(features.clone()).encode(), &[], context).await?;
+        send_to_listener(socket, &Records::with_features(features.clone()).encode(), &[], context)
+            .await?;
         answer = wait_for(socket, context, || reader.read_handshake(&**socket)).await?;
     }
     let handshake = answer.into_acceptance(request.params)?;
@@ -176,7 +177,7 @@ pub(super) fn is_too_many_passed_fds(error: &Error) -> bool {
 pub(super) fn encode_acceptance(answer: &Handshake, features: NamedFeatures) -> Vec<u8> {
     let mut bytes = answer.encode();
     if answer.params.features.contains(Features::RECORDS) {
-        bytes.extend(Records::of(features).encode());
+        bytes.extend(Records::with_features(features).encode());
     }
     bytes
 }

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 /// The longest header that can travel beside a shared payload, in bytes.
 pub const MAX_HEADER: usize = 256;
 
-/// In `RawDescriptor::flags`: `PayloadAddress::new_chunk`. The other bits must be zero.
+/// In `RawDescriptor::flags`: `PayloadAddress::is_new_chunk`. The other bits must be zero.
 const NEW_CHUNK: u8 = 1;
 
 /// A descriptor as it is on the wire.
@@ -37,14 +37,14 @@ pub(crate) struct PayloadAddress {
     pub(crate) key: u32,
     /// Shared memory: the chunk's file descriptor has been sent on the socket, and this chunk
     /// replaces any earlier one with the same index.
-    pub(crate) new_chunk: bool,
+    pub(crate) is_new_chunk: bool,
 }
 
 /// One large message. `len` is the length of its payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Descriptor {
     pub(crate) len: usize,
-    pub(crate) place: PayloadAddress,
+    pub(crate) location: PayloadAddress,
     /// Which of the sender's in-flight buffers this is. It is below [`Self::SLOTS`].
     pub(crate) slot: u8,
 }
@@ -59,10 +59,10 @@ impl Descriptor {
     pub(crate) fn encode(&self) -> [u8; Self::LEN] {
         bytemuck::cast(RawDescriptor {
             len: self.len as u64,
-            address: self.place.address,
-            key: self.place.key,
+            address: self.location.address,
+            key: self.location.key,
             slot: self.slot,
-            flags: if self.place.new_chunk { NEW_CHUNK } else { 0 },
+            flags: if self.location.is_new_chunk { NEW_CHUNK } else { 0 },
             reserved: [0; 2],
         })
     }
@@ -81,7 +81,7 @@ impl Descriptor {
         }
         Ok(Self {
             len: len as usize,
-            place: PayloadAddress { address, key, new_chunk: flags == NEW_CHUNK },
+            location: PayloadAddress { address, key, is_new_chunk: flags == NEW_CHUNK },
             slot,
         })
     }
@@ -97,8 +97,9 @@ mod tests {
 
     #[test]
     fn a_descriptor_keeps_its_released_bytes() {
-        let place = PayloadAddress { address: 0x7f00_1020_3040, key: 0x0102_0304, new_chunk: true };
-        let descriptor = Descriptor { len: 1 << 20, place, slot: 63 };
+        let location =
+            PayloadAddress { address: 0x7f00_1020_3040, key: 0x0102_0304, is_new_chunk: true };
+        let descriptor = Descriptor { len: 1 << 20, location, slot: 63 };
         assert_eq!(descriptor.encode(), GOLDEN);
         assert_eq!(Descriptor::decode(&GOLDEN, 1 << 20).unwrap(), descriptor);
     }

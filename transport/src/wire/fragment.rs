@@ -151,7 +151,8 @@ impl ListenerExchange {
             if round == self.rounds_received() {
                 let parsed = add_piece(&mut self.received, &request.payload, REQUEST_PAYLOAD)?;
                 if let Some(client_records) = parsed {
-                    let answer = Records::of(ours.shared_with(&client_records.features)).encode();
+                    let answer =
+                        Records::with_features(ours.shared_with(&client_records.features)).encode();
                     self.complete = Some(CompleteExchange { client_records, answer });
                 }
             }
@@ -190,7 +191,7 @@ mod tests {
 
     #[test]
     fn fragments_keep_their_bytes_and_do_not_parse_as_handshakes() {
-        let request = ClientExchange::new(&Records::of(features(1, 7))).request();
+        let request = ClientExchange::new(&Records::with_features(features(1, 7))).request();
         let golden = b"RWAY\x01\x06\0\0\0\0\0\0\0\0\0\0\x08\x00\x01\x00\x04\x00\x00\x01f\x07";
         assert_eq!(request.encode(), golden);
         assert!(Handshake::decode(&[&golden[..], &[0; 30]].concat()).is_err());
@@ -207,7 +208,7 @@ mod tests {
         for (client_len, listener_len) in (0..130).flat_map(|client_len| {
             [0, 122, 123, 124, 300].map(|listener_len| (client_len, listener_len))
         }) {
-            let offer = Records::of(features(client_len, 1));
+            let offer = Records::with_features(features(client_len, 1));
             let ours = features(listener_len, 2);
             let mut client = ClientExchange::new(&offer);
             let mut listener = ListenerExchange::default();
@@ -228,7 +229,7 @@ mod tests {
     #[test]
     fn a_skipped_round_or_a_mismatched_answer_is_an_error() {
         let ours = features(100, 0);
-        let mut client = ClientExchange::new(&Records::of(ours.clone()));
+        let mut client = ClientExchange::new(&Records::with_features(ours.clone()));
         let mut listener = ListenerExchange::default();
         let first = listener.handle_request(&client.request(), 9, &ours).unwrap();
         assert!(client.handle_answer(&first).unwrap().is_none());

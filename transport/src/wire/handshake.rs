@@ -102,7 +102,7 @@ pub(crate) struct Params {
 }
 
 impl Params {
-    /// The smallest valid sizes, for an answer that accepts nothing. See [`Handshake::denial`].
+    /// The smallest valid sizes, for an answer that accepts nothing. See [`Handshake::without_params`].
     const MIN: Self = Self {
         mode: RdmaMode::WriteRing,
         ring_size: *RING_SIZES.start(),
@@ -115,7 +115,7 @@ impl Params {
 
     /// The parameters that both ends can support: the smaller of each size, the common features,
     /// and send/receive mode if either end asks for it.
-    pub(crate) fn meet(self, other: Self) -> Self {
+    pub(crate) fn negotiate(self, other: Self) -> Self {
         Self {
             mode: if self.mode == RdmaMode::WriteRing { other.mode } else { self.mode },
             ring_size: self.ring_size.min(other.ring_size),
@@ -131,7 +131,7 @@ impl Params {
 /// A handshake message, decoded.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Handshake {
-    pub(crate) verdict: HandshakeKind,
+    pub(crate) kind: HandshakeKind,
     pub(crate) params: Params,
     /// RDMA: where the sender's ring is. TCP: the number that marks its stop frames.
     pub(crate) address: u64,
@@ -144,16 +144,16 @@ impl Handshake {
     /// The length without user data.
     pub(crate) const LEN: usize = size_of::<HandshakeHeader>();
 
-    pub(crate) fn new(verdict: HandshakeKind, params: Params, data: &[u8]) -> Self {
-        Self { verdict, params, address: 0, key: 0, data: data.into() }
+    pub(crate) fn new(kind: HandshakeKind, params: Params, data: &[u8]) -> Self {
+        Self { kind, params, address: 0, key: 0, data: data.into() }
     }
 
     /// Any answer other than `Accept`. Data beyond [`MAX_REPLY_DATA`] is cut off.
     ///
     /// [`Features::RECORDS`] is set, so that an RDMA client can tell whether the listener refused
     /// its records or does not know records at all.
-    pub(crate) fn denial(verdict: HandshakeKind, data: &[u8]) -> Self {
-        Self::new(verdict, Params::MIN, &data[..data.len().min(MAX_REPLY_DATA)])
+    pub(crate) fn without_params(kind: HandshakeKind, data: &[u8]) -> Self {
+        Self::new(kind, Params::MIN, &data[..data.len().min(MAX_REPLY_DATA)])
     }
 
     /// Tells a client why the library could not take its connection. A text that is too long loses
@@ -167,7 +167,7 @@ impl Handshake {
             text += ELLIPSIS;
         }
         let key = if error.kind() == ErrorKind::Incompatible { INCOMPATIBLE } else { 0 };
-        Self { key, ..Self::denial(HandshakeKind::Refuse, text.as_bytes()) }
+        Self { key, ..Self::without_params(HandshakeKind::Refuse, text.as_bytes()) }
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
@@ -176,7 +176,7 @@ impl Handshake {
         let header = HandshakeHeader {
             magic: MAGIC,
             version: VERSION,
-            kind: self.verdict as u8,
+            kind: self.kind as u8,
             mode: u8::from(params.mode == RdmaMode::SendReceive),
             data_len: self.data.len() as u8,
             address: self.address,
@@ -256,7 +256,7 @@ impl Handshake {
 
     /// For a listener: fails unless this handshake is a request.
     pub(crate) fn into_request(self) -> Result<Self> {
-        match self.verdict {
+        match self.kind {
             HandshakeKind::Request => Ok(self),
             _ => Err(Error::protocol("an answer in place of a request")),
         }
@@ -265,11 +265,11 @@ impl Handshake {
     /// For a client: returns this handshake if it accepts `offer` and asks for no more than
     /// `offer`. Any other answer becomes its error.
     pub(crate) fn into_acceptance(self, offer: Params) -> Result<Self> {
-        match self.verdict {
+        match self.kind {
             HandshakeKind::Accept if !offer.features.contains(self.params.features) => {
                 Err(Error::protocol("a feature that was not offered"))
             }
-            HandshakeKind::Accept if self.params.meet(offer) == self.params => Ok(self),
+            HandshakeKind::Accept if self.params.negotiate(offer) == self.params => Ok(self),
             HandshakeKind::Reject => Err(Error::rejected(&self.data)),
             HandshakeKind::Refuse => Err(self.into_refusal()),
             _ => Err(Error::protocol("an answer that does not match the request")),
@@ -343,8 +343,8 @@ mod tests {
         let ours = params(Features::CHUNK_RELEASE);
         let newer = params(Features::from_le_bytes([0xff; 3]));
         let older = params(Features::NONE);
-        assert_eq!(ours.meet(newer), ours);
-        assert_eq!(ours.meet(older), older);
+        assert_eq!(ours.negotiate(newer), ours);
+        assert_eq!(ours.negotiate(older), older);
 
         let answer =
             |params| Handshake::new(HandshakeKind::Accept, params, b"").into_acceptance(ours);
@@ -357,7 +357,7 @@ mod tests {
     fn the_answers_that_records_add_keep_their_bytes() {
         let sizes = b"\x0c\x09\x0c\x02\x08\0\0\0\0\0\0\0";
         let golden = [&b"RWAY\x01\x05\0\0"[..], &[0; 12], sizes].concat();
-        assert_eq!(Handshake::denial(HandshakeKind::Continue, &[]).encode(), golden);
+        assert_eq!(Handshake::without_params(HandshakeKind::Continue, &[]).encode(), golden);
 
         let golden = [&b"RWAY\x01\x03\0\x02"[..], &[0; 8], &[1, 0, 0, 0], sizes, b"no"].concat();
         assert_eq!(Handshake::refusal(&Error::new(ErrorKind::Incompatible, "no")).encode(), golden);

@@ -62,7 +62,7 @@ pub(crate) struct Records {
 }
 
 impl Records {
-    pub(crate) fn of(features: NamedFeatures) -> Self {
+    pub(crate) fn with_features(features: NamedFeatures) -> Self {
         Self { features, user_data: UserData::default() }
     }
 

@@ -148,7 +148,7 @@ impl RdmaDriver {
         self.lock_send().resources = None;
         state.resources = None;
         state.side.free_incomplete_payloads();
-        self.common.in_flight().end_from(0);
+        self.common.in_flight().release_from(0);
         let (sleepers, mut cq) = self.split(state);
         sleepers.announce(&mut cq, Wakeups::ALL, None);
     }

@@ -155,10 +155,10 @@ impl Endpoint {
             common,
             info,
             send_backend: AnySendBackend::Rdma(RdmaSend::new(driver.clone())),
-            outgoing: SendRing::new(send_ring),
+            send_ring: SendRing::new(send_ring),
             recv_backend: Box::new(RdmaRecv::new(driver.clone())),
-            incoming: recv_ring,
-            exposed: params.mode == RdmaMode::WriteRing,
+            recv_ring,
+            is_recv_ring_peer_writable: params.mode == RdmaMode::WriteRing,
             driver: Arc::new(ConnMonitor::new(driver, id, establishment, locked_bytes(allocated))),
         })
     }

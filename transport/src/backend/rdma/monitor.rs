@@ -155,7 +155,7 @@ impl ConnMonitor {
 }
 
 impl Driver for ConnMonitor {
-    fn reclaim(&self) {
+    fn release_completed(&self) {
         self.poll_completions();
     }
 
@@ -189,7 +189,7 @@ impl Driver for ConnMonitor {
         deadlines.into_iter().flatten().min()
     }
 
-    fn undelivered(&self) -> Option<u64> {
+    fn delivery_progress(&self) -> Option<u64> {
         let is_stopping = self.driver.lock_recv().side.handler.is_stopping();
         let send_side = self.driver.lock_send();
         let is_undelivered = is_stopping
@@ -198,7 +198,7 @@ impl Driver for ConnMonitor {
         is_undelivered.then(|| send_side.queue.progress())
     }
 
-    fn hang_up(&self, _: &mut WaitSet) -> TaskStatus {
+    fn shut_down(&self, _: &mut WaitSet) -> TaskStatus {
         let mut state = lock(&self.state);
         if let Some(id) = &state.id {
             id.disconnect();
@@ -219,7 +219,7 @@ impl Driver for ConnMonitor {
         let _ = self.driver.register(chunk, range);
     }
 
-    fn count(&self, stats: &mut Stats) {
+    fn fill_stats(&self, stats: &mut Stats) {
         let send_side = self.driver.lock_send();
         stats.doorbells = send_side.queue.requests();
         stats.send_completions = send_side.queue.send_completions();

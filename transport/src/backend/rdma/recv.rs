@@ -48,7 +48,8 @@ impl RdmaRecv {
                 Err(_) => target = ReadTarget::BounceBuffer,
             }
         }
-        let source = RemoteAddress { address: descriptor.place.address, key: descriptor.place.key };
+        let source =
+            RemoteAddress { address: descriptor.location.address, key: descriptor.location.key };
         let state = &mut *self.driver.lock_recv();
         state.side.handler.reads.start(buf.len(), source, target);
         state.side.buffers.push(buf, registration);
@@ -119,7 +120,7 @@ impl RecvBackend for RdmaRecv {
         let buf = state.side.buffers.pop().expect("a complete payload has no read in flight");
         self.started_payloads -= 1;
         let is_copied = target == ReadTarget::BounceBuffer;
-        Ok(Some(Fetched::Landed(buf, is_copied)))
+        Ok(Some(Fetched::Owned { buf, is_copied }))
     }
 
     fn take_unfinished(&mut self) -> Option<Buf> {
@@ -163,7 +164,7 @@ impl Sleeper for RdmaRecv {
         self.driver.disarm(Half::Receive);
     }
 
-    fn watch(&self, waits: &mut WaitSet) {
+    fn add_wait_fds(&self, waits: &mut WaitSet) {
         self.driver.add_wake_fds(Half::Receive, waits);
     }
 }

@@ -145,15 +145,15 @@ fn apply_events(events: ConnEvents, common: &CommonState) {
     let mut error = events.error;
     for _ in 0..events.released_descriptors {
         // Once the peer has stopped, all buffers have been released below, and later credits find none.
-        if !common.in_flight().end_oldest() && !common.peer_stopped() {
+        if !common.in_flight().release_oldest() && !common.has_peer_stopped() {
             error.get_or_insert_with(SendQueue::excess_credit);
         }
     }
     if events.has_peer_stopped {
         common.set_peer_stopped();
     }
-    if common.peer_stopped() {
-        common.in_flight().end_from(0);
+    if common.has_peer_stopped() {
+        common.in_flight().release_from(0);
     }
     // After the stop, so that an orderly close is never reported as a lost peer.
     if let Some(error) = error {

@@ -103,9 +103,14 @@ impl SendBackend for RdmaSend {
         self.driver.register(chunk, range).map(Some).map_err(|error| self.registration_error(error))
     }
 
-    fn place(&mut self, payload: &Payload, mr: Option<&MrRef>, _: u8) -> Result<PayloadAddress> {
+    fn locate_payload(
+        &mut self,
+        payload: &Payload,
+        mr: Option<&MrRef>,
+        _: u8,
+    ) -> Result<PayloadAddress> {
         let key = mr.map_or(0, |mr| mr.keys().remote.0);
-        Ok(PayloadAddress { address: payload.address(), key, new_chunk: false })
+        Ok(PayloadAddress { address: payload.address(), key, is_new_chunk: false })
     }
 
     fn finish(&mut self, _: &mut Writer, _: &mut SendRing) {
@@ -127,7 +132,7 @@ impl Sleeper for RdmaSend {
         self.driver.disarm(Half::Send);
     }
 
-    fn watch(&self, waits: &mut WaitSet) {
+    fn add_wait_fds(&self, waits: &mut WaitSet) {
         self.driver.add_wake_fds(Half::Send, waits);
     }
 }

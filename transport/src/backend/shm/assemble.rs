@@ -37,10 +37,10 @@ pub(crate) fn assemble(
         common,
         info,
         send_backend: AnySendBackend::Shm(ShmSend::new(shm.clone())),
-        outgoing: send_ring,
+        send_ring,
         recv_backend: Box::new(ShmRecv::new(shm.clone())),
-        incoming: recv_ring,
-        exposed: true,
+        recv_ring,
+        is_recv_ring_peer_writable: true,
         driver: shm,
     })
 }

@@ -77,13 +77,13 @@ impl Shm {
     fn end_loans(&self) -> Option<Instant> {
         // Read first: the peer's words are final only if it had closed before.
         let closed = self.outgoing.is_closed();
-        self.reclaim();
+        self.release_completed();
         let mut in_flight = self.common.in_flight();
         if closed {
             // Pairs with the release store in `PeerBufs::announce_kept`.
             let keeps = self.outgoing.words.load(lane::KEEPING, Ordering::Acquire) != 0;
             let first = if keeps && self.releases_chunks() { in_flight.received() } else { 0 };
-            in_flight.end_from(first);
+            in_flight.release_from(first);
         }
         let mut grace = lock(&self.grace);
         if in_flight.count() == 0 {
@@ -121,11 +121,11 @@ impl Shm {
 }
 
 impl Driver for Shm {
-    fn reclaim(&self) {
+    fn release_completed(&self) {
         let words = &self.outgoing.words;
         self.note_stop();
         // Read first: the count below is final only if the reader had stopped before.
-        let stopped = self.common.peer_stopped();
+        let stopped = self.common.has_peer_stopped();
         let mut in_flight = self.common.in_flight();
         if in_flight.count() == 0 {
             return;
@@ -136,12 +136,12 @@ impl Driver for Shm {
         // Pairs with the release in `PeerBuf::drop`.
         let flips = words.load(lane::RELEASED, Ordering::Acquire);
         let released = flips ^ std::mem::replace(&mut in_flight.flips, flips);
-        if !in_flight.end(released) {
+        if !in_flight.release(released) {
             self.common.fail(Error::protocol("back a buffer that it was not lent"));
         }
         if stopped {
             let received = in_flight.received();
-            in_flight.end_from(received);
+            in_flight.release_from(received);
         }
     }
 
@@ -154,13 +154,13 @@ impl Driver for Shm {
         None
     }
 
-    fn undelivered(&self) -> Option<u64> {
+    fn delivery_progress(&self) -> Option<u64> {
         // The peer has the ring mapped, and the chunks wait on its socket.
         self.run_background(&mut WaitSet::default());
         None
     }
 
-    fn hang_up(&self, waits: &mut WaitSet) -> TaskStatus {
+    fn shut_down(&self, waits: &mut WaitSet) -> TaskStatus {
         // These fail only if the peer is gone already.
         let _ = shutdown(&self.outgoing.socket, Shutdown::Write);
         let _ = shutdown(&self.incoming.socket, Shutdown::Read);
@@ -174,7 +174,7 @@ impl Driver for Shm {
         TaskStatus::Wait(Some(until))
     }
 
-    fn count(&self, stats: &mut Stats) {
+    fn fill_stats(&self, stats: &mut Stats) {
         stats.doorbells = self.doorbells.load(Ordering::Relaxed);
         let page = rustix::param::page_size();
         // The ring that it writes, with its odd last page, and the page of shared words.

@@ -77,7 +77,7 @@ impl PeerBuf {
     }
 
     /// Whether the application holds half of what the sender may lend, besides this one.
-    pub(crate) fn is_excess(&self) -> bool {
+    pub(crate) fn is_over_hold_limit(&self) -> bool {
         let others = self.leases.total.load(Ordering::Relaxed) - self.weight();
         (others >> COUNT_BITS) as usize >= self.leases.max_in_flight / 2
             || (others % (1 << COUNT_BITS)) as usize >= Descriptor::SLOTS / 2
@@ -95,7 +95,7 @@ impl Drop for PeerBuf {
             return;
         }
         total.fetch_sub(self.weight(), Ordering::Relaxed);
-        // Pairs with the acquire load in `Shm::reclaim`.
+        // Pairs with the acquire load in `Shm::release_completed`.
         words.word(lane::RELEASED).fetch_xor(1 << self.slot, Ordering::Release);
         if let Some(sleep) = bell(Half::Send).ring(words, true)
             && let Some(socket) = socket.upgrade()

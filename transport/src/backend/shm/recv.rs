@@ -126,7 +126,7 @@ impl ShmRecv {
         let file = self.files[0].as_fd();
         let chunk =
             with_idle_memory(|| Mapping::of_peer(file, 1..=MAX_MAPPED - mapped, Writers::Owner))?;
-        if self.shm.common.untrusted && is_sparse(file)? {
+        if self.shm.common.is_untrusted && is_sparse(file)? {
             return Err(Error::protocol("shared memory that it has not allocated"));
         }
         self.ahead.push_back(PeerPages::new(chunk));
@@ -160,7 +160,7 @@ impl ShmRecv {
     fn copy(&mut self, lease: PeerBuf, buf: &mut Buf) {
         lease.copy_to(buf);
         drop(lease);
-        if !self.shm.common.untrusted {
+        if !self.shm.common.is_untrusted {
             return;
         }
         let bound = RESIDENT_ALLOWANCES * self.shm.common.params.max_in_flight;
@@ -226,11 +226,12 @@ impl RecvBackend for ShmRecv {
         // Both lines are needed soon if this is a conversation, and their misses can overlap.
         self.lane.words.pages().prepare_to_write(lane::RECEIVED);
         self.shm.outgoing.words.pages().prepare_to_read(lane::RELEASED);
-        let (index, start) = (descriptor.place.key as usize, descriptor.place.address as usize);
+        let (index, start) =
+            (descriptor.location.key as usize, descriptor.location.address as usize);
         // All that a shortage can fail comes before anything is consumed.
-        let copies = self.shm.common.untrusted && into.is_none();
+        let copies = self.shm.common.is_untrusted && into.is_none();
         let landing = copies.then(|| self.shm.common.pool.landing(descriptor.len)).transpose()?;
-        if descriptor.place.new_chunk {
+        if descriptor.location.is_new_chunk {
             self.import(index)?;
         }
         let pages =
@@ -242,9 +243,9 @@ impl RecvBackend for ShmRecv {
         let fetched = match into.take().or(landing) {
             Some(mut buf) => {
                 self.copy(lease, &mut buf);
-                Fetched::Landed(buf, true)
+                Fetched::Owned { buf, is_copied: true }
             }
-            None => Fetched::Lent(lease),
+            None => Fetched::Peer(lease),
         };
         self.received += 1;
         self.lane.words.store(lane::RECEIVED, self.received, Ordering::Relaxed);
@@ -288,7 +289,7 @@ impl Sleeper for ShmRecv {
         bell(Half::Receive).disarm(&self.lane.words);
     }
 
-    fn watch(&self, waits: &mut WaitSet) {
+    fn add_wait_fds(&self, waits: &mut WaitSet) {
         waits.add(self.lane.socket.clone(), READABLE);
     }
 

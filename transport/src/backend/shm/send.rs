@@ -47,13 +47,13 @@ impl ShmSend {
     }
 
     #[inline]
-    pub(crate) fn sees_stop(&self) -> bool {
+    pub(crate) fn has_peer_stopped(&self) -> bool {
         self.lane.words.load(lane::STOPPED, Ordering::Relaxed) != 0
     }
 
     /// Takes this frame's header and the next from a reader that polls them, both at once.
     #[inline(always)]
-    pub(crate) fn prepare(&self, writer: &Writer, ring: &SendRing, size: usize) {
+    pub(crate) fn prefetch_frame(&self, writer: &Writer, ring: &SendRing, size: usize) {
         if writer.pending() == 0 {
             ring.pages().prepare_to_write(writer.offset());
             ring.pages().prepare_to_write(writer.offset() + size);
@@ -136,8 +136,8 @@ impl SendBackend for ShmSend {
             self.ring_bell(false);
         }
         let traffic_hints = &self.shm.common.traffic_hints;
-        traffic_hints.sent.give();
-        if traffic_hints.heard.take() && published <= WRITE_AHEAD {
+        traffic_hints.has_sent.set();
+        if traffic_hints.has_waited.take() && published <= WRITE_AHEAD {
             // In a conversation, lines that are claimed early make the round trip a fifth longer.
             return Ok(());
         }
@@ -160,7 +160,7 @@ impl SendBackend for ShmSend {
         }
     }
 
-    fn can_lend(&self, chunk: &Chunk, bytes: &[u8]) -> bool {
+    fn can_send_zero_copy(&self, chunk: &Chunk, bytes: &[u8]) -> bool {
         bytes.as_ptr().addr().is_multiple_of(BLOCK_ALIGN)
             && (self.index_of(chunk).is_some() || chunk.has_file())
     }
@@ -170,14 +170,19 @@ impl SendBackend for ShmSend {
         if may_go { Ok(None) } else { Err(Error::FULL) }
     }
 
-    fn place(&mut self, payload: &Payload, _: Option<&MrRef>, _: u8) -> Result<PayloadAddress> {
+    fn locate_payload(
+        &mut self,
+        payload: &Payload,
+        _: Option<&MrRef>,
+        _: u8,
+    ) -> Result<PayloadAddress> {
         let chunk = payload.buf().chunk();
         let known = self.index_of(chunk);
         let index = known.map_or_else(|| self.introduce(payload.buf()), Ok)?;
         self.uses += 1;
         self.known[index].last_use = self.uses;
         let address = payload.address() - chunk.pages().address();
-        Ok(PayloadAddress { address, key: index as u32, new_chunk: known.is_none() })
+        Ok(PayloadAddress { address, key: index as u32, is_new_chunk: known.is_none() })
     }
 
     fn finish(&mut self, writer: &mut Writer, ring: &mut SendRing) {
@@ -206,7 +211,7 @@ impl Sleeper for ShmSend {
         bell(Half::Send).disarm(&self.lane.words);
     }
 
-    fn watch(&self, waits: &mut WaitSet) {
+    fn add_wait_fds(&self, waits: &mut WaitSet) {
         waits.add(self.lane.socket.clone(), READABLE);
         // This is the socket that a failure on our own side shuts.
         waits.add(self.shm.incoming.socket.clone(), HUNG_UP);

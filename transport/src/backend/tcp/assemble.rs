@@ -38,13 +38,13 @@ pub(crate) fn assemble(
         mapping
             .map(|mapping| OwnedPages::new(mapping).into_part(Pages::ring_range(params.ring_size)))
     };
-    let outgoing = SendRing::new(ring()?);
-    let (incoming, buffer_key) = RecvRing::with_key(ring()?);
+    let send_ring = SendRing::new(ring()?);
+    let (recv_ring, buffer_key) = RecvRing::with_key(ring()?);
     let common = CommonState::new(peer.clone(), params, config.pool_for(Backend::Tcp), config)?;
     let tcp = Arc::new(Tcp {
         common: common.clone(),
         socket: socket.clone(),
-        outbox: Mutex::new(Outbox::new(outgoing.pages().clone())),
+        outbox: Mutex::new(Outbox::new(send_ring.pages().clone())),
         input: Mutex::new(Input::new(signoff(Kind::Stop, Some(theirs.address)), buffer_key)),
         our_stop: signoff(Kind::Stop, Some(ours.address)),
         stopped: AtomicBool::new(false),
@@ -53,10 +53,10 @@ pub(crate) fn assemble(
         common,
         info: Info::new(local, peer, params, &theirs.data),
         send_backend: AnySendBackend::Tcp(TcpSend::new(tcp.clone())),
-        outgoing,
+        send_ring,
         recv_backend: Box::new(TcpRecv::new(tcp.clone())),
-        incoming,
-        exposed: false,
+        recv_ring,
+        is_recv_ring_peer_writable: false,
         driver: tcp,
     })
 }

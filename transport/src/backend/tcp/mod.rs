@@ -106,7 +106,7 @@ impl Tcp {
 }
 
 impl Driver for Tcp {
-    fn reclaim(&self) {
+    fn release_completed(&self) {
         // A failure is recorded in `common`.
         let _ = lock(&self.outbox).write(self);
     }
@@ -137,14 +137,14 @@ impl Driver for Tcp {
         next_tick(liveness / 8)
     }
 
-    fn undelivered(&self) -> Option<u64> {
+    fn delivery_progress(&self) -> Option<u64> {
         let outbox = lock(&self.outbox);
         let unacknowledged = socket::unacknowledged(&self.socket) as u64;
         let acknowledged = outbox.written.wrapping_sub(unacknowledged);
         (unacknowledged > 0 || !outbox.is_empty()).then_some(acknowledged)
     }
 
-    fn hang_up(&self, _: &mut WaitSet) -> TaskStatus {
+    fn shut_down(&self, _: &mut WaitSet) -> TaskStatus {
         // These fail only if the peer is gone already.
         if self.common.fault().is_some_and(|fault| fault.kind() != ErrorKind::PeerLost) {
             // A reset reaches the peer even through a full window.
@@ -156,7 +156,7 @@ impl Driver for Tcp {
         TaskStatus::Done
     }
 
-    fn count(&self, stats: &mut Stats) {
+    fn fill_stats(&self, stats: &mut Stats) {
         stats.doorbells = lock(&self.outbox).writes;
         stats.ring_bytes = 2 * (self.common.params.ring_size + rustix::param::page_size()) as u64;
     }

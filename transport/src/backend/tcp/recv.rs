@@ -171,7 +171,7 @@ impl RecvBackend for TcpRecv {
             }
         }
         self.cautious = len > buffer.len() / 4;
-        Ok(Some(Fetched::Landed(landing.buf, landing.copied)))
+        Ok(Some(Fetched::Owned { buf: landing.buf, is_copied: landing.copied }))
     }
 
     fn take_unfinished(&mut self) -> Option<Buf> {
@@ -215,7 +215,7 @@ impl Sleeper for TcpRecv {
 
     fn disarm(&mut self) {}
 
-    fn watch(&self, waits: &mut WaitSet) {
+    fn add_wait_fds(&self, waits: &mut WaitSet) {
         waits.add(self.tcp.socket.clone(), READABLE);
     }
 }

@@ -163,7 +163,7 @@ impl Outbox {
             };
             match *piece {
                 Piece::Frames(_, position) => self.freed = position,
-                Piece::Payload(slot) => _ = in_flight.end(1 << slot),
+                Piece::Payload(slot) => _ = in_flight.release(1 << slot),
                 Piece::Padding(_) | Piece::Signoff(_) => {}
             }
             self.started = over;
@@ -177,7 +177,7 @@ impl Outbox {
     pub(super) fn abandon(&mut self, tcp: &Tcp) {
         self.queue.clear();
         self.started = 0;
-        tcp.common.in_flight().end_from(0);
+        tcp.common.in_flight().release_from(0);
     }
 }
 
@@ -232,7 +232,12 @@ impl SendBackend for TcpSend {
         }
     }
 
-    fn place(&mut self, payload: &Payload, _: Option<&MrRef>, slot: u8) -> Result<PayloadAddress> {
+    fn locate_payload(
+        &mut self,
+        payload: &Payload,
+        _: Option<&MrRef>,
+        slot: u8,
+    ) -> Result<PayloadAddress> {
         self.placed = Some((slot, payload.bytes().len()));
         Ok(PayloadAddress::default())
     }
@@ -275,7 +280,7 @@ impl Sleeper for TcpSend {
         outbox.hand_on(&self.tcp);
     }
 
-    fn watch(&self, waits: &mut WaitSet) {
+    fn add_wait_fds(&self, waits: &mut WaitSet) {
         let events = if self.waits_to_write { WRITABLE | HUNG_UP } else { HUNG_UP };
         waits.add(self.tcp.socket.clone(), events);
         self.signal.iter().for_each(|signal| waits.add(signal.clone(), READABLE));

@@ -29,24 +29,24 @@ impl Panicking {
 }
 
 impl Driver for Panicking {
-    fn reclaim(&self) {
-        self.inner.reclaim();
+    fn release_completed(&self) {
+        self.inner.release_completed();
     }
 
     fn run_background(&self, waits: &mut WaitSet) -> Option<Instant> {
         self.call().run_background(waits)
     }
 
-    fn undelivered(&self) -> Option<u64> {
-        self.call().undelivered()
+    fn delivery_progress(&self) -> Option<u64> {
+        self.call().delivery_progress()
     }
 
-    fn hang_up(&self, waits: &mut WaitSet) -> TaskStatus {
-        self.call().hang_up(waits)
+    fn shut_down(&self, waits: &mut WaitSet) -> TaskStatus {
+        self.call().shut_down(waits)
     }
 
-    fn count(&self, stats: &mut Stats) {
-        self.inner.count(stats);
+    fn fill_stats(&self, stats: &mut Stats) {
+        self.inner.fill_stats(stats);
     }
 }
 

@@ -83,7 +83,7 @@ impl Rx {
                 let Arrival { header, fetched, .. } =
                     self.arrivals.pop_front().expect("at the front");
                 let fetched = fetched.expect("just fetched");
-                let copied = matches!(fetched, Fetched::Landed(_, true));
+                let copied = matches!(fetched, Fetched::Owned { is_copied: true, .. });
                 (Body::new(header, fetched), copied)
             }
         };
@@ -142,7 +142,7 @@ impl Rx {
     fn exceeds_setup_limit(&self, len: usize) -> bool {
         let Some(limit) = self.setup_limit else { return false };
         // On shared memory a payload is read where it lies, unless the peer is not trusted.
-        let needs_buffer = !self.end.properties().maps_peer_pool || self.end.common.untrusted;
+        let needs_buffer = !self.end.properties().maps_peer_pool || self.end.common.is_untrusted;
         needs_buffer && self.end.setup_cost(len) >= limit
     }
 

@@ -140,12 +140,12 @@ impl Rx {
         }
         let burst = self.stats.messages_received - self.received_at_wait;
         self.received_at_wait = self.stats.messages_received;
-        if burst > 1 && !self.end.common.traffic_hints.sent.take() {
+        if burst > 1 && !self.end.common.traffic_hints.has_sent.take() {
             // We have caught up with a one-way stream. Polling now would take each cache line away
             // from the writer while it is being filled, which cuts the rate to a third.
             (0..STAND_BACK.min(8 * burst)).for_each(|_| std::hint::spin_loop());
         }
-        self.end.common.traffic_hints.heard.give();
+        self.end.common.traffic_hints.has_waited.set();
         (0..HEADER_LOOKS).any(|_| {
             std::hint::spin_loop();
             self.look_past_header();
@@ -340,7 +340,7 @@ impl Rx {
         if self.polled && self.direct.is_current() {
             self.look_past_header();
             if self.reader.clone().take_data(&self.ring).is_some() {
-                self.end.common.traffic_hints.heard.give();
+                self.end.common.traffic_hints.has_waited.set();
                 return true;
             }
         }

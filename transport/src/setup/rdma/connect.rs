@@ -62,7 +62,7 @@ pub(in crate::setup) async fn probe(
     let (from, to) = choose_addresses(to, config)?;
     let id = resolve_route(from, to, config, context).await?;
     let _queue = placeholder_queue_pair(&id, config)?;
-    let not_a_request = Handshake::denial(HandshakeKind::Refuse, &[]).encode();
+    let not_a_request = Handshake::without_params(HandshakeKind::Refuse, &[]).encode();
     send_request(&id, &not_a_request, ReadDepths::default(), to, context).await.map(drop)
 }
 
@@ -120,7 +120,7 @@ async fn connect_in_mode(
 
     let answer = Handshake::decode(&event.data)?;
     let is_rejection = event.kind == ffi::RDMA_CM_EVENT_REJECTED;
-    match answer.verdict {
+    match answer.kind {
         HandshakeKind::WrongMode if is_rejection => return Ok(None),
         HandshakeKind::Accept if is_rejection => {
             return Err(Error::protocol("a yes in a rejection"));
@@ -164,7 +164,7 @@ async fn exchange_records(
         let fragment = if is_rejection { Fragment::decode(&event.data) } else { None };
         let Some(answer) = fragment else {
             let answer = Handshake::decode(&event.data)?;
-            if answer.verdict != HandshakeKind::Refuse || !is_rejection {
+            if answer.kind != HandshakeKind::Refuse || !is_rejection {
                 return Err(Error::protocol("an answer that does not match the request"));
             }
             if answer.params.features.contains(Features::RECORDS) {

@@ -99,7 +99,7 @@ impl CmAcceptor {
         }
         match self.check_request(&id, event) {
             Ok(checked) if self.requires_other_mode(&checked.request) => {
-                id.reject(&Handshake::denial(HandshakeKind::WrongMode, &[]).encode());
+                id.reject(&Handshake::without_params(HandshakeKind::WrongMode, &[]).encode());
             }
             Ok(CheckedRequest { request, features, peer, watcher }) => {
                 let mut incoming =
