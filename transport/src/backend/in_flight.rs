@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use crate::error::{Error, Result};
-use crate::pool::{BorrowerEntry, Lent, MrRef, Payload, Pool, PoolCounter};
+use crate::pool::{InFlightState, MrRef, Payload, Pool, PoolCounter, PoolUserEntry};
 use crate::sys::linux::descriptors::{Permit, UNREAD};
 
 struct InFlightBuf {
@@ -19,9 +19,9 @@ struct InFlightBuf {
 
 impl InFlightBuf {
     fn mark_received(&mut self) {
-        if matches!(self.tally, Some(PoolCounter::OnItsWay)) {
-            self.payload.leave(PoolCounter::OnItsWay);
-            self.tally = Some(PoolCounter::Lent);
+        if matches!(self.tally, Some(PoolCounter::InTransit)) {
+            self.payload.remove_from_counter(PoolCounter::InTransit);
+            self.tally = Some(PoolCounter::InFlight);
         }
     }
 
@@ -29,7 +29,7 @@ impl InFlightBuf {
     fn leave_tallies(&mut self) {
         if self.tally.is_some() {
             self.mark_received();
-            self.payload.leave(PoolCounter::Lent);
+            self.payload.remove_from_counter(PoolCounter::InFlight);
         }
     }
 
@@ -42,7 +42,7 @@ impl InFlightBuf {
 /// What a payload counts as against a connection's share of a pool. A size class holds up to a quarter
 /// more than was asked for, which is left out so that the share and the allowance agree.
 pub(crate) fn weight(payload: &Payload) -> usize {
-    let pins = payload.pins();
+    let pins = payload.charged_bytes();
     (pins / 5 * 4).max(payload.bytes().len().min(pins))
 }
 
@@ -62,7 +62,7 @@ pub(crate) struct InFlight {
     /// Shared memory: the loans whose chunk's file waits unread on the socket. One that was passed
     /// behind another counts against the quota.
     unread_files: VecDeque<(u64, Option<Permit>)>,
-    pub(crate) borrower_entry: BorrowerEntry,
+    pub(crate) pool_user_entry: PoolUserEntry,
 }
 
 impl InFlight {
@@ -84,13 +84,13 @@ impl InFlight {
         self.released_count() + self.received
     }
 
-    pub(crate) fn lent(&self) -> Lent {
+    pub(crate) fn lent(&self) -> InFlightState {
         if self.used == 0 {
-            Lent::Nothing
+            InFlightState::Nothing
         } else if self.iter().any(|(_, entry)| entry.number >= self.received) {
-            Lent::OnItsWay
+            InFlightState::InTransit
         } else {
-            Lent::Received
+            InFlightState::Received
         }
     }
 
@@ -109,7 +109,7 @@ impl InFlight {
     /// and an honest peer keeps less than the allowance, plus one message of any size.
     fn may_go_alone(&self, max_in_flight: usize) -> bool {
         let largest = self.iter().map(|(_, entry)| entry.payload.bytes().len()).max().unwrap_or(0);
-        self.lent() != Lent::OnItsWay && self.bytes - largest < max_in_flight
+        self.lent() != InFlightState::InTransit && self.bytes - largest < max_in_flight
     }
 
     /// Whether one more of this [`weight`] is within the connection's share of a pool that is short. One
@@ -122,7 +122,7 @@ impl InFlight {
         for (slot, entry) in unreceived() {
             let mut before = unreceived().take_while(|(other, _)| *other < slot);
             if !before.any(|(_, other)| other.payload.shares_buffer_with(&entry.payload)) {
-                pinned += entry.payload.pins();
+                pinned += entry.payload.charged_bytes();
                 on_its_way += weight(&entry.payload);
             }
         }
@@ -189,11 +189,11 @@ impl InFlight {
         self.used |= 1 << slot;
         self.bytes += payload.bytes().len();
         self.made += 1;
-        let tally = payload.buf().pool().is_shared().then_some(PoolCounter::OnItsWay);
+        let tally = payload.buf().pool().is_shared().then_some(PoolCounter::InTransit);
         if tally.is_some() {
             self.tallied = true;
-            payload.enter(PoolCounter::Lent);
-            payload.enter(PoolCounter::OnItsWay);
+            payload.add_to_counter(PoolCounter::InFlight);
+            payload.add_to_counter(PoolCounter::InTransit);
         }
         self.slots[index] = Some(InFlightBuf { mr, payload, number, tally });
         number
@@ -209,7 +209,9 @@ impl InFlight {
         let sound = slots & !self.used == 0;
         if sound {
             self.remove(slots, |place| {
-                if let Some(entry) = place.take_if(|entry| entry.payload.buf().has_owner()) {
+                if let Some(entry) =
+                    place.take_if(|entry| entry.payload.buf().is_application_memory())
+                {
                     entry.into_payload().discard();
                 }
             });

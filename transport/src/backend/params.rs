@@ -58,10 +58,10 @@ impl Config {
         }
         match &self.pool {
             Some(pool) => {
-                pool.share(needs_files);
+                pool.mark_shared(needs_files);
                 pool.clone()
             }
-            None => Pool::private(self.pool_limit, self.pool_idle_timeout, needs_files),
+            None => Pool::new_private(self.pool_limit, self.pool_idle_timeout, needs_files),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::close::{ConnTask, Ending};
 use crate::backend::{CommonState, Driver, Info, Properties};
 use crate::error::{Error, ErrorKind};
-use crate::pool::{Borrower, Chunk, Lent, Probe, Scan};
+use crate::pool::{BlockSource, Chunk, InFlightState, PoolUser, ScanKind};
 
 pub(crate) struct End {
     pub(crate) common: Arc<CommonState>,
@@ -56,9 +56,9 @@ impl End {
         if !pool.fork_generation().is_current() {
             return 0;
         }
-        match pool.probe(len) {
-            Probe::Free(chunk) => self.registration_cost(&chunk),
-            Probe::Growth(bytes) => bytes,
+        match pool.next_block_source(len) {
+            BlockSource::Free(chunk) => self.registration_cost(&chunk),
+            BlockSource::Growth(bytes) => bytes,
         }
     }
 
@@ -74,11 +74,11 @@ impl End {
     }
 }
 
-impl Borrower for End {
-    fn visit(&self, scan: Scan) -> Option<Lent> {
+impl PoolUser for End {
+    fn collect_returns(&self, scan: ScanKind) -> Option<InFlightState> {
         self.reclaim();
         let mut in_flight = self.common.in_flight();
         let lent = in_flight.lent();
-        in_flight.borrower_entry.scanned(scan, lent)
+        in_flight.pool_user_entry.record_scan(scan, lent)
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::{Need, Tx};
 use crate::error::{Error, ErrorKind, Result};
-use crate::pool::{KEPT_AFTER, Lent, LockedMemory, MemorySource, MemoryWait};
+use crate::pool::{InFlightState, LockedMemory, MemorySource, MemoryWait, PEER_HOLD_TIMEOUT};
 use crate::timeout::Timeout;
 
 /// How long other connections' peers may hold a whole shared pool unread before a send goes beyond its
@@ -97,8 +97,8 @@ impl Tx {
         loop {
             let before = Before {
                 progress: self.loan_progress(),
-                returns: self.common.pool.await_returns(),
-                releases: LockedMemory::releases(),
+                returns: self.common.pool.watch_returns(),
+                releases: LockedMemory::release_count(),
             };
             let error = match get(self, limit) {
                 Ok(got) if limit == Limit::Exceed => return Ok(got),
@@ -119,11 +119,11 @@ impl Tx {
                     return Err(Error::TIMED_OUT);
                 }
                 Remedy::WaitForOthers(wait) => match wait.block(timeout) {
-                    true => {}
-                    false if error.kind() == ErrorKind::PoolExhausted => {
-                        return Err(Error::TIMED_OUT);
+                    Ok(()) => {}
+                    Err(timed_out) if error.kind() == ErrorKind::PoolExhausted => {
+                        return Err(timed_out);
                     }
-                    false => return Err(error.with_subject(&self.common.peer)),
+                    Err(_) => return Err(error.with_subject(&self.common.peer)),
                 },
                 Remedy::ExceedLimit => limit = Limit::Exceed,
                 Remedy::None => return Err(error.with_subject(&self.common.peer)),
@@ -137,7 +137,7 @@ impl Tx {
         let own = in_flight.lent();
         let progressed = in_flight.progress() != before.progress;
         drop(in_flight);
-        let own_may_help = own == Lent::OnItsWay || progressed;
+        let own_may_help = own == InFlightState::InTransit || progressed;
         let pool = &self.common.pool;
         Ok(match error.kind() {
             // The back end needs the peer to take what it has been passed.
@@ -145,7 +145,7 @@ impl Tx {
             ErrorKind::PoolExhausted if len > pool.limit() => Remedy::None,
             ErrorKind::PoolExhausted if own_may_help => Remedy::WaitForOwn,
             // What our own peer keeps must not stop us.
-            ErrorKind::PoolExhausted if own == Lent::Received => Remedy::ExceedLimit,
+            ErrorKind::PoolExhausted if own == InFlightState::Received => Remedy::ExceedLimit,
             ErrorKind::PoolExhausted if pool.could_hold(len) => {
                 self.remedy_for_pool(before.returns)?
             }
@@ -161,15 +161,16 @@ impl Tx {
 
     fn remedy_for_pool(&mut self, returns: u64) -> Result<Remedy> {
         let pool = self.common.pool.clone();
-        let lent = pool.collect();
-        if lent == Lent::Nothing && !pool.has_returns_since(returns) {
+        let lent = pool.collect_returns();
+        if lent == InFlightState::Nothing && !pool.has_returns_since(returns) {
             return Ok(Remedy::None);
         }
         let now = Instant::now();
         let earlier = self.shortage.pool.filter(|earlier| now - earlier.latest < 2 * STUCK_AFTER);
         let since = earlier.map_or(now, |earlier| earlier.since);
         self.shortage.pool = Some(PoolShortage { since, latest: now });
-        let deadline = since + if lent == Lent::Received { KEPT_AFTER } else { STUCK_AFTER };
+        let deadline =
+            since + if lent == InFlightState::Received { PEER_HOLD_TIMEOUT } else { STUCK_AFTER };
         if deadline <= now {
             return Ok(Remedy::ExceedLimit);
         }
@@ -213,7 +214,7 @@ impl Tx {
         &self,
         source: MemorySource,
         deadline: Instant,
-        improved: impl Fn(Lent) -> bool + Send + Sync + 'static,
+        improved: impl Fn(InFlightState) -> bool + Send + Sync + 'static,
     ) -> Result<Remedy> {
         let end = self.end.clone();
         let is_over = move |lent| {

@@ -10,7 +10,7 @@ use super::wait::Blocking;
 use super::{End, Need, Tx};
 use crate::backend::weight;
 use crate::error::{Error, ErrorKind, Result, Returned};
-use crate::pool::{Borrower, Buf, MrRef, Payload, Pending, Pool, SharedBuf};
+use crate::pool::{Buf, MrRef, Payload, PendingSend, Pool, PoolUser, SharedBuf};
 use crate::timeout::Timeout;
 use crate::wire::descriptor::{Descriptor, MAX_HEADER};
 
@@ -30,7 +30,7 @@ pub(crate) struct Staged {
     mr: Option<MrRef>,
     pub(crate) buf: Buf,
     /// On a shared pool, has other senders wait for this buffer. It is dropped after it.
-    _pending: Option<Pending>,
+    _pending: Option<PendingSend>,
 }
 
 impl Tx {
@@ -81,11 +81,11 @@ impl Tx {
         self.check_len(len)?;
         self.obtain(Need::descriptor(header_len, len), len, timeout, |tx, limit| {
             let pool = &tx.common.pool;
-            let pending = pool.is_shared().then(|| Pending::staged(pool));
+            let pending = pool.is_shared().then(|| PendingSend::staged(pool));
             let buf = match pool.try_alloc(len) {
                 Ok(buf) if tx.can_send_zero_copy(&buf) => buf,
                 Err(error) if limit == Limit::Keep => return Err(error),
-                _ => pool.beyond_limit(len)?,
+                _ => pool.alloc_beyond_limit(len)?,
             };
             Ok(Staged { mr: tx.register_range(&buf)?, buf, _pending: pending })
         })
@@ -105,12 +105,12 @@ impl Tx {
     #[inline]
     fn smaller_buffer(&self, buf: &Buf, len: usize) -> Option<Buf> {
         let pool = &self.common.pool;
-        let wasteful = buf.pins() >= WASTEFUL_FACTOR * len + WASTEFUL_BYTES;
-        if !(wasteful && pool.is_short(0)) {
+        let wasteful = buf.charged_bytes() >= WASTEFUL_FACTOR * len + WASTEFUL_BYTES;
+        if !(wasteful && pool.is_under_pressure(0)) {
             return None;
         }
-        pool.recount();
-        pool.is_short(0)
+        pool.refresh_counters();
+        pool.is_under_pressure(0)
             .then(|| pool.try_alloc(len).ok())?
             .filter(|smaller| self.can_send_zero_copy(smaller))
     }
@@ -122,21 +122,21 @@ impl Tx {
         mr: Option<MrRef>,
         urgent: bool,
     ) -> Result<Ticket> {
-        let ticket = self.hand_over(header, &mut Some(Payload::Own(copy)), mr, urgent)?;
+        let ticket = self.hand_over(header, &mut Some(Payload::Owned(copy)), mr, urgent)?;
         self.count_copies(1);
         Ok(ticket)
     }
 
     fn send_staged(&mut self, header: &[u8], staged: Staged, urgent: bool) -> Result<Ticket> {
-        self.hand_over(header, &mut Some(Payload::Own(staged.buf)), staged.mr, urgent)
+        self.hand_over(header, &mut Some(Payload::Owned(staged.buf)), staged.mr, urgent)
     }
 
     /// On error the buffer comes back, unless the connection failed while it was being handed over:
     /// then a device may still read it, the message counts as sent, and the next call fails.
     pub(crate) fn send_buf(&mut self, buf: Buf, timeout: Timeout) -> Result<(), Returned<Buf>> {
-        let mut payload = Some(Payload::Own(buf));
+        let mut payload = Some(Payload::Owned(buf));
         match (self.lend(&[], &mut payload, timeout), payload) {
-            (Err(error), Some(Payload::Own(buf))) => Err(Returned::new(error, buf)),
+            (Err(error), Some(Payload::Owned(buf))) => Err(Returned::new(error, buf)),
             (_, Some(copied)) => {
                 copied.discard();
                 Ok(())
@@ -176,7 +176,7 @@ impl Tx {
         }
         let mut need = Need::descriptor(header.len(), len);
         if self.common.pool.is_shared() {
-            if !offered.is_on_loan()
+            if !offered.is_in_flight()
                 && let Some(mut smaller) = self.smaller_buffer(offered.buf(), len)
             {
                 let mr =
@@ -185,7 +185,7 @@ impl Tx {
                 return self.hand_over_copy(header, smaller, mr, false);
             }
             let pinned_already =
-                offered.is_on_loan() && self.common.in_flight().holds_buffer_of(offered);
+                offered.is_in_flight() && self.common.in_flight().holds_buffer_of(offered);
             need = Need::weighted_descriptor(
                 header.len(),
                 len,
@@ -218,8 +218,8 @@ impl Tx {
         if location.is_new_chunk {
             in_flight.record_passed_file(number);
         }
-        let borrower = || -> Weak<dyn Borrower> { Arc::<End>::downgrade(&self.end) };
-        in_flight.borrower_entry.lend(&self.common.pool, borrower);
+        let borrower = || -> Weak<dyn PoolUser> { Arc::<End>::downgrade(&self.end) };
+        in_flight.pool_user_entry.record_send(&self.common.pool, borrower);
         drop(in_flight);
 
         let frame_len = Descriptor::LEN + header.len();
@@ -238,15 +238,16 @@ impl Tx {
             (self.common.params.max_in_flight, self.send_backend.get_ref().max_descriptors());
         let admitted = || self.common.in_flight().has_room_for(len, max_in_flight, slots);
         let pool = &self.common.pool;
-        let within_share =
-            || !pool.is_short(weight) || self.common.in_flight().is_within_share(pool, weight);
+        let within_share = || {
+            !pool.is_under_pressure(weight) || self.common.in_flight().is_within_share(pool, weight)
+        };
         if admitted() && within_share() {
             return true;
         }
         self.end.driver.release_completed();
         admitted()
             && (within_share() || {
-                pool.recount();
+                pool.refresh_counters();
                 within_share()
             })
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::arena::{Arena, Block, Purpose};
 use super::chunk::Chunk;
 use super::class::Class;
-use super::{Buf, Lent, MemorySource, MemoryWait, Pending, Pool};
+use super::{Buf, InFlightState, MemorySource, MemoryWait, PendingSend, Pool};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::descriptors::{OPTIONAL, Permit};
 use crate::sys::linux::mapping::HUGE_PAGE;
@@ -19,7 +19,7 @@ const FIRST_CHUNK: usize = 128 << 10;
 
 /// How long to wait for buffers that a shared-memory peer has received. Beyond that the peer is
 /// keeping them, and may itself be waiting for the next message.
-pub(crate) const KEPT_AFTER: Duration = Duration::from_secs(1);
+pub(crate) const PEER_HOLD_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The length of the next chunk, for a block of `size` bytes, or 0 at the limit. The pool triples while it
 /// is small and then grows by half, so its chunks are logarithmic in number. Spare room takes at most an
@@ -48,37 +48,39 @@ pub(crate) struct Allocation {
     all_received: Option<Instant>,
 }
 
-pub(crate) enum Attempt {
+pub(crate) enum AllocAttempt {
     Done(Buf),
     Wait(MemoryWait),
 }
 
 impl Allocation {
-    pub(crate) fn attempt(&mut self, pool: &Pool, len: usize) -> Result<Attempt> {
-        let returns = pool.await_returns();
+    pub(crate) fn attempt(&mut self, pool: &Pool, len: usize) -> Result<AllocAttempt> {
+        let returns = pool.watch_returns();
         let lent = match pool.find(len, Purpose::Send)? {
-            Found::Block(block) => return Ok(Attempt::Done(Buf::new(pool.clone(), block, len))),
+            Found::Block(block) => {
+                return Ok(AllocAttempt::Done(Buf::new(pool.clone(), block, len)));
+            }
             Found::Exhausted(lent) => lent,
         };
-        if matches!(lent, Lent::Staged | Lent::Received) {
+        if matches!(lent, InFlightState::Staged | InFlightState::Received) {
             self.all_received.get_or_insert_with(Instant::now);
         } else {
             self.all_received = None;
         }
-        let deadline = self.all_received.map(|since| since + KEPT_AFTER);
+        let deadline = self.all_received.map(|since| since + PEER_HOLD_TIMEOUT);
         let kept = deadline.is_some_and(|deadline| deadline <= Instant::now());
-        let may_pass = (lent != Lent::Nothing && !kept) || pool.has_returns_since(returns);
+        let may_pass = (lent != InFlightState::Nothing && !kept) || pool.has_returns_since(returns);
         if !may_pass || !pool.could_hold(len) {
-            return Err(pool.exhausted(len));
+            return Err(pool.exhausted_error(len));
         }
         let theirs = pool.clone();
         let changed = move |now| now != lent || theirs.has_returns_since(returns);
-        MemoryWait::new(MemorySource::Pool(pool.clone()), deadline, changed).map(Attempt::Wait)
+        MemoryWait::new(MemorySource::Pool(pool.clone()), deadline, changed).map(AllocAttempt::Wait)
     }
 }
 
 /// Where the next buffer of some length would come from.
-pub(crate) enum Probe {
+pub(crate) enum BlockSource {
     /// From a free block of this chunk.
     Free(Arc<Chunk>),
     /// The pool would have to grow by this many bytes.
@@ -88,7 +90,7 @@ pub(crate) enum Probe {
 enum Found {
     Block(Block),
     /// The pool is at its limit, with this much lent.
-    Exhausted(Lent),
+    Exhausted(InFlightState),
 }
 
 impl Pool {
@@ -107,17 +109,13 @@ impl Pool {
             return Ok(block);
         }
         if timeout == Timeout::Zero || self.would_wait_for_this_thread() {
-            return Err(self.exhausted(len));
+            return Err(self.exhausted_error(len));
         }
         let mut allocation = Allocation::default();
         loop {
             match allocation.attempt(self, len)? {
-                Attempt::Done(buf) => return Ok(buf.into_block()),
-                Attempt::Wait(wait) => {
-                    if !wait.block(&mut timeout) {
-                        return Err(Error::TIMED_OUT);
-                    }
-                }
+                AllocAttempt::Done(buf) => return Ok(buf.into_block()),
+                AllocAttempt::Wait(wait) => wait.block(&mut timeout)?,
             }
         }
     }
@@ -125,7 +123,7 @@ impl Pool {
     /// A buffer for a message that is arriving. Receiving never waits for pool memory, so at the
     /// limit the buffer lies outside the pool, and is freed when it is dropped. Several arriving
     /// messages leave half of a shared pool to sends.
-    pub(crate) fn landing(&self, len: usize) -> Result<Buf> {
+    pub(crate) fn alloc_landing(&self, len: usize) -> Result<Buf> {
         let class = Class::of(len);
         let mut arena = lock(&self.0.arena);
         if !self.0.is_shared()
@@ -148,7 +146,7 @@ impl Pool {
 
     /// A buffer outside the limit, for a send that peers would otherwise stop by holding the pool. The
     /// connection's allowance bounds how many of these there can be.
-    pub(crate) fn beyond_limit(&self, len: usize) -> Result<Buf> {
+    pub(crate) fn alloc_beyond_limit(&self, len: usize) -> Result<Buf> {
         let chunk = match self.0.needs_files.load(Ordering::Relaxed) {
             true => Chunk::shared(len.max(1), None)?,
             false => Chunk::private(len.max(1))?,
@@ -167,7 +165,7 @@ impl Pool {
     }
 
     /// To be called before an attempt that may lead to a wait. Gives the count of returned blocks.
-    pub(crate) fn await_returns(&self) -> u64 {
+    pub(crate) fn watch_returns(&self) -> u64 {
         let mut arena = lock(&self.0.arena);
         arena.awaited = true;
         arena.returns
@@ -178,7 +176,7 @@ impl Pool {
     }
 
     /// A block that needs no growth. What comes back is taken first, since it is still in the cache.
-    fn find_idle(&self, class: Class, purpose: Purpose) -> Result<Block, Lent> {
+    fn find_idle(&self, class: Class, purpose: Purpose) -> Result<Block, InFlightState> {
         let take = || lock(&self.0.arena).take(class, purpose, &self.0.usage);
         if let Some(block) = lock(&self.0.arena).take_spare(class, purpose, &self.0.usage) {
             return Ok(block);
@@ -187,7 +185,7 @@ impl Pool {
         if let Some(block) = take() {
             return Ok(block);
         }
-        let lent = self.collect();
+        let lent = self.collect_returns();
         take().ok_or(lent)
     }
 
@@ -207,16 +205,16 @@ impl Pool {
     }
 
     /// Tells where a buffer of `len` bytes would come from. It never grows the pool.
-    pub(crate) fn probe(&self, len: usize) -> Probe {
+    pub(crate) fn next_block_source(&self, len: usize) -> BlockSource {
         let class = Class::of(len);
         let popped = lock(&self.0.arena).pop(class, Purpose::Send, &self.0.usage);
         if let Some(block) = popped.or_else(|| self.find_idle(class, Purpose::Send).ok()) {
             // Dropping the buffer leaves its block on top of the free list.
             let buf = Buf::new(self.clone(), block, len);
-            return Probe::Free(buf.chunk().clone());
+            return BlockSource::Free(buf.chunk().clone());
         }
         let chunk_len = next_chunk_len(&lock(&self.0.arena), class.size(), self.limit());
-        Probe::Growth(chunk_len.max(class.size()))
+        BlockSource::Growth(chunk_len.max(class.size()))
     }
 
     #[cold]
@@ -236,7 +234,7 @@ impl Pool {
             return if retries { self.grow(class, purpose) } else { Ok(block) };
         }
         arena.reserved += len;
-        let _growing = Pending::staged(self);
+        let _growing = PendingSend::staged(self);
         // Mapping a gigabyte takes long, and other threads may be freeing.
         self.0.chunks_changed(arena, removed);
         let made = self.new_chunk(len, purpose).or_else(|error| match len > size {
@@ -274,7 +272,7 @@ impl Pool {
     }
 
     #[cold]
-    pub(crate) fn exhausted(&self, len: usize) -> Error {
+    pub(crate) fn exhausted_error(&self, len: usize) -> Error {
         let (used, limit) = (lock(&self.0.arena).used, self.limit());
         let text = format!(
             "the pool has no room for {len} bytes: {used} of its limit of {limit} are in use; drop \

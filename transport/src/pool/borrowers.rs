@@ -17,21 +17,21 @@ const RECOUNT_PERIOD: Duration = Duration::from_millis(1);
 
 /// How far away the furthest buffer on loan is.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Lent {
+pub(crate) enum InFlightState {
     Nothing,
     /// It is being made or filled for a send, and is not on loan yet.
     Staged,
     /// A peer's application has it, and may keep it.
     Received,
-    OnItsWay,
+    InTransit,
 }
 
 /// The two sums of capacity that a shared pool keeps. Each counts a buffer once, however many loans it has.
 #[derive(Clone, Copy)]
 pub(crate) enum PoolCounter {
-    Lent,
+    InFlight,
     /// Those that some peer has not received yet.
-    OnItsWay,
+    InTransit,
 }
 
 thread_local! {
@@ -39,36 +39,36 @@ thread_local! {
 }
 
 /// Says that the calling thread sends queued buffers, and so must never wait for them.
-pub(crate) fn this_thread_serves_queues() {
+pub(crate) fn mark_reactor_thread() {
     SERVES_QUEUES.set(true);
 }
 
 /// One of a pool's two lists of connections.
 #[derive(Clone, Copy)]
-pub(crate) enum Scan {
+pub(crate) enum ScanKind {
     /// Those that have sent a buffer since the scan before.
     Recent,
     All,
 }
 
 /// A connection, as its pool sees it.
-pub(crate) trait Borrower: Send + Sync {
-    /// Takes back the buffers that the peer is done with. Returns what [`BorrowerEntry::scanned`] does.
-    fn visit(&self, scan: Scan) -> Option<Lent>;
+pub(crate) trait PoolUser: Send + Sync {
+    /// Takes back the buffers that the peer is done with. Returns what [`PoolUserEntry::record_scan`] does.
+    fn collect_returns(&self, scan: ScanKind) -> Option<InFlightState>;
 }
 
 /// Which lists a connection is in. It lies under the lock of that connection's loans.
 #[derive(Default)]
-pub(crate) struct BorrowerEntry {
+pub(crate) struct PoolUserEntry {
     in_all: bool,
     in_recent: bool,
     lent_since_scan: bool,
 }
 
-impl BorrowerEntry {
+impl PoolUserEntry {
     /// To be called with each new loan.
     #[inline]
-    pub(crate) fn lend(&mut self, pool: &Pool, borrower: impl Fn() -> Weak<dyn Borrower>) {
+    pub(crate) fn record_send(&mut self, pool: &Pool, borrower: impl Fn() -> Weak<dyn PoolUser>) {
         self.lent_since_scan = true;
         if !self.in_recent {
             self.in_recent = true;
@@ -82,14 +82,18 @@ impl BorrowerEntry {
 
     /// Gives `lent` back if the connection stays in the list that is being scanned.
     #[inline]
-    pub(crate) fn scanned(&mut self, scan: Scan, lent: Lent) -> Option<Lent> {
+    pub(crate) fn record_scan(
+        &mut self,
+        scan: ScanKind,
+        lent: InFlightState,
+    ) -> Option<InFlightState> {
         match scan {
-            Scan::Recent => {
+            ScanKind::Recent => {
                 self.in_recent = std::mem::take(&mut self.lent_since_scan);
                 self.in_recent.then_some(lent)
             }
-            Scan::All => {
-                self.in_all = lent != Lent::Nothing;
+            ScanKind::All => {
+                self.in_all = lent != InFlightState::Nothing;
                 self.in_all.then_some(lent)
             }
         }
@@ -99,24 +103,24 @@ impl BorrowerEntry {
 #[derive(Default)]
 struct List {
     /// Locked throughout a scan, which takes the locks of each connection.
-    members: Mutex<Vec<Weak<dyn Borrower>>>,
+    members: Mutex<Vec<Weak<dyn PoolUser>>>,
     /// Apart from `members`, since a connection joins while it holds a lock of its own.
-    joining: Mutex<Vec<Weak<dyn Borrower>>>,
+    joining: Mutex<Vec<Weak<dyn PoolUser>>>,
 }
 
 impl List {
     #[cold]
-    fn join(&self, borrower: Weak<dyn Borrower>) {
+    fn join(&self, borrower: Weak<dyn PoolUser>) {
         push_pruned(&mut lock(&self.joining), borrower);
     }
 
-    fn scan(&self, scan: Scan) -> Lent {
+    fn scan(&self, scan: ScanKind) -> InFlightState {
         let mut members = lock(&self.members);
         members.append(&mut lock(&self.joining));
-        let mut furthest = Lent::Nothing;
+        let mut furthest = InFlightState::Nothing;
         members.retain(|borrower| {
-            let lent = borrower.upgrade().and_then(|borrower| borrower.visit(scan));
-            furthest = furthest.max(lent.unwrap_or(Lent::Nothing));
+            let lent = borrower.upgrade().and_then(|borrower| borrower.collect_returns(scan));
+            furthest = furthest.max(lent.unwrap_or(InFlightState::Nothing));
             lent.is_some()
         });
         furthest
@@ -143,31 +147,31 @@ impl Borrowers {
 
     /// Takes back what is likely to have come back, at a cost that each send has paid for.
     pub(super) fn collect_recent(&self) {
-        self.recent.scan(Scan::Recent);
+        self.recent.scan(ScanKind::Recent);
     }
 
     /// Takes back all that peers are done with, and tells of the rest.
-    pub(super) fn collect_all(&self) -> Lent {
+    pub(super) fn collect_all(&self) -> InFlightState {
         // Read first: a buffer stops being pending only once it is on loan or back in the pool. These
-        // pair with the release in `Pending::drop`.
+        // pair with the release in `PendingSend::drop`.
         let pending = if self.queued.load(Ordering::Acquire) > 0 {
-            Lent::OnItsWay
+            InFlightState::InTransit
         } else if self.staged.load(Ordering::Acquire) > 0 {
-            Lent::Staged
+            InFlightState::Staged
         } else {
-            Lent::Nothing
+            InFlightState::Nothing
         };
-        pending.max(self.all.scan(Scan::All))
+        pending.max(self.all.scan(ScanKind::All))
     }
 }
 
 /// Counts a buffer as lent while it is on its way to a connection.
-pub(crate) struct Pending {
+pub(crate) struct PendingSend {
     pool: Pool,
     queued: bool,
 }
 
-impl Pending {
+impl PendingSend {
     pub(super) fn queued(pool: &Pool) -> Self {
         Self::new(pool, true)
     }
@@ -188,7 +192,7 @@ impl Pending {
     }
 }
 
-impl Drop for Pending {
+impl Drop for PendingSend {
     fn drop(&mut self) {
         self.count().fetch_sub(1, Ordering::Release);
     }
@@ -196,7 +200,7 @@ impl Drop for Pending {
 
 impl Pool {
     /// Takes back all that peers are done with, and tells of the rest.
-    pub(crate) fn collect(&self) -> Lent {
+    pub(crate) fn collect_returns(&self) -> InFlightState {
         self.0.borrowers.collect_all()
     }
 
@@ -207,12 +211,12 @@ impl Pool {
     /// Whether peers would pin over a quarter of a shared pool with `more` bytes. Below that, no
     /// connection can be over its share.
     #[inline]
-    pub(crate) fn is_short(&self, more: usize) -> bool {
+    pub(crate) fn is_under_pressure(&self, more: usize) -> bool {
         self.is_shared()
             && self
                 .0
                 .borrowers
-                .tally(PoolCounter::Lent)
+                .tally(PoolCounter::InFlight)
                 .load(Ordering::Relaxed)
                 .saturating_add(more)
                 > self.limit() / 4
@@ -224,7 +228,7 @@ impl Pool {
         let others = self
             .0
             .borrowers
-            .tally(PoolCounter::OnItsWay)
+            .tally(PoolCounter::InTransit)
             .load(Ordering::Relaxed)
             .saturating_sub(own);
         let left = self.limit().saturating_sub(others) as u128;
@@ -232,12 +236,12 @@ impl Pool {
     }
 
     /// Brings the shares up to date with what peers have given back.
-    pub(crate) fn recount(&self) {
+    pub(crate) fn refresh_counters(&self) {
         let mut recounted = lock(&self.0.borrowers.recounted);
         if recounted.is_none_or(|at| at.elapsed() >= RECOUNT_PERIOD) {
             *recounted = Some(Instant::now());
             drop(recounted);
-            self.collect();
+            self.collect_returns();
         }
     }
 }

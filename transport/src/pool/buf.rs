@@ -84,7 +84,7 @@ impl Buf {
 
     /// The bytes of its pool's limit that it takes.
     #[inline]
-    pub(crate) fn pins(&self) -> usize {
+    pub(crate) fn charged_bytes(&self) -> usize {
         if self.block().origin.is_some() { self.capacity() } else { 0 }
     }
 
@@ -99,14 +99,14 @@ impl Buf {
 
     /// Whether it is from `Pool::register`.
     #[inline]
-    pub(crate) fn has_owner(&self) -> bool {
+    pub(crate) fn is_application_memory(&self) -> bool {
         self.block.as_ref().is_some_and(|block| block.origin.is_none() && block.chunk.is_adopted())
     }
 
     /// Drops it where the application's code must not run: under a lock, or on a thread of the library.
     #[inline]
     pub(crate) fn discard(self) {
-        if self.has_owner() && self.pool.0.fork_generation.is_current() {
+        if self.is_application_memory() && self.pool.0.fork_generation.is_current() {
             OWNERS.push(|| drop(self));
         }
     }
@@ -122,8 +122,8 @@ impl Buf {
 
     /// A shared-memory peer has been passed its chunk's file. A private pool expects no other peer, so
     /// it keeps the file only while descriptors are plentiful.
-    pub(crate) fn file_was_passed(&self) {
-        // `Pool::share` takes this lock too, so a second peer never loses a file that it has seen.
+    pub(crate) fn handle_file_passed(&self) {
+        // `Pool::mark_shared` takes this lock too, so a second peer never loses a file that it has seen.
         let _arena = lock(&self.pool.0.arena);
         if !self.pool.0.is_shared() {
             self.chunk().close_file_unless_permitted();

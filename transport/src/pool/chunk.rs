@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::domain::Domain;
-use super::{with_idle_memory, with_spare_descriptor};
-use crate::error::Result;
+use super::{retry_on_fd_shortage, retry_on_memory_shortage};
+use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::descriptors::{Permit, refill_spares};
 use crate::sys::linux::mapping::{Mapping, Writers};
 use crate::sys::linux::pages::{ClaimablePages, OwnedPages, Pages};
@@ -42,13 +42,14 @@ pub(crate) struct Chunk {
 
 impl Chunk {
     pub(super) fn private(len: usize) -> Result<Arc<Self>> {
-        Ok(Self::new(with_idle_memory(|| Mapping::private(len))?, None, false))
+        Ok(Self::new(retry_on_memory_shortage(|| Mapping::private(len))?, None, false))
     }
 
     pub(super) fn shared(len: usize, mut permit: Option<Permit>) -> Result<Arc<Self>> {
-        let (mapping, fd) = with_spare_descriptor(|| {
+        let (mapping, fd) = retry_on_fd_shortage(|| {
             // After any shortage the file is not kept longer than it must be.
-            with_idle_memory(|| Mapping::shared(len, Writers::Owner)).inspect_err(|_| permit = None)
+            retry_on_memory_shortage(|| Mapping::shared(len, Writers::Owner))
+                .inspect_err(|_| permit = None)
         })?;
         Ok(Self::new(mapping, Some(File { fd, permit, passed: false }), false))
     }
@@ -107,18 +108,20 @@ impl Chunk {
         lock(&self.file).is_some()
     }
 
-    /// Has `send` pass the file to the peer of `exporter`. Gives `None` if there is no file.
+    /// Has `send` pass the file to the peer of `exporter`. Fails if there is no file.
     pub(crate) fn export(
         &self,
         exporter: Weak<dyn Exporter>,
         send: impl FnOnce(BorrowedFd<'_>) -> Result<()>,
-    ) -> Option<Result<()>> {
+    ) -> Result<()> {
         let mut file = lock(&self.file);
-        let file = file.as_mut()?;
-        Some(send(file.fd.as_fd()).map(|()| {
-            file.passed = true;
-            push_pruned(&mut lock(&self.exporters), exporter);
-        }))
+        let Some(file) = file.as_mut() else {
+            return Err(Error::new(ErrorKind::Other, "the buffer's chunk has no file to pass"));
+        };
+        send(file.fd.as_fd())?;
+        file.passed = true;
+        push_pruned(&mut lock(&self.exporters), exporter);
+        Ok(())
     }
 
     /// For a private pool that has just passed the file: closes it unless it has a permit.

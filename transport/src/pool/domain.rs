@@ -136,21 +136,23 @@ impl DomainRef {
         let (domain, pool) = (self.domain.clone(), self.pool.clone());
         move |chunk, range| register_range(&domain, &pool, chunk, range)
     }
+}
 
-    /// Calls `register`, and once more after unregistering what is idle if locked memory ran short.
-    pub(crate) fn with_room<T>(mut register: impl FnMut() -> Result<T>) -> Result<T> {
-        let releases = RELEASES.load(Ordering::Relaxed);
-        register().or_else(|error| {
-            if error.kind() != ErrorKind::LockedMemory {
-                return Err(error);
-            }
-            for_each_registered(|domain, open| {
-                let idle = open.registrations.iter().filter(|(_, (_, mr))| !mr.is_held());
-                domain.unregister(idle.map(|(key, _)| *key).collect(), open);
-            });
-            if RELEASES.load(Ordering::Relaxed) == releases { Err(error) } else { register() }
-        })
-    }
+/// Calls `register`, and once more after unregistering what is idle if locked memory ran short.
+pub(crate) fn retry_on_locked_memory_shortage<T>(
+    mut register: impl FnMut() -> Result<T>,
+) -> Result<T> {
+    let releases = RELEASES.load(Ordering::Relaxed);
+    register().or_else(|error| {
+        if error.kind() != ErrorKind::LockedMemory {
+            return Err(error);
+        }
+        for_each_registered(|domain, open| {
+            let idle = open.registrations.iter().filter(|(_, (_, mr))| !mr.is_held());
+            domain.unregister(idle.map(|(key, _)| *key).collect(), open);
+        });
+        if RELEASES.load(Ordering::Relaxed) == releases { Err(error) } else { register() }
+    })
 }
 
 impl Drop for DomainRef {
@@ -202,7 +204,7 @@ fn register_range(
         let once = || register(domain, pool, chunk, key);
         // Unregistering others makes no room for what is over the limit by itself.
         let needed = if key == choices[2] { range.len() } else { end - start };
-        if is_within_limit(needed) { DomainRef::with_room(once) } else { once() }
+        if is_within_limit(needed) { retry_on_locked_memory_shortage(once) } else { once() }
     };
     let mut outcome = attempt(choices[0]);
     for pair in choices.windows(2).filter(|pair| pair[0] != pair[1]) {
@@ -269,7 +271,7 @@ impl LockedMemory {
                 }
             }
         });
-        state.releases = Self::releases();
+        state.releases = Self::release_count();
         state
     }
 
@@ -283,7 +285,7 @@ impl LockedMemory {
     }
 
     /// To be read before an attempt that may lead to a wait.
-    pub(crate) fn releases() -> u64 {
+    pub(crate) fn release_count() -> u64 {
         RELEASES.load(Ordering::Relaxed)
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::arena::Arena;
 use super::chunk::Chunk;
-use super::maintenance::{Listing, Sweep};
+use super::maintenance::{MaintenanceHandle, MaintenanceTarget};
 use super::{Inner, Pool};
 use crate::sys::linux::mapping::HUGE_PAGE;
 use crate::sys::lock;
@@ -54,7 +54,7 @@ impl Inner {
             idle.listing = None;
         } else if idle.listing.is_none() {
             let period = idle.timeout.map(|timeout| timeout / 2);
-            idle.listing = Some(Listing::new(self.this.clone(), period));
+            idle.listing = Some(MaintenanceHandle::new(self.this.clone(), period));
         }
         drop(idle);
         drop(arena);
@@ -72,7 +72,7 @@ impl Inner {
 pub(super) struct IdleState {
     timeout: Option<Duration>,
     /// Present while the pool has chunks.
-    listing: Option<Listing>,
+    listing: Option<MaintenanceHandle>,
 }
 
 impl IdleState {
@@ -95,8 +95,8 @@ impl Pool {
     }
 }
 
-impl Sweep for Inner {
-    fn sweep(&self) {
+impl MaintenanceTarget for Inner {
+    fn release_expired(&self) {
         let latest = self.usage.peak.swap(0, Relaxed);
         let peak = latest.max(self.usage.previous_peak.swap(latest, Relaxed));
         if peak > 0 && self.usage.mapped.load(Relaxed) <= ample_for(peak) {

@@ -18,9 +18,9 @@ use crate::sys::lock;
 const SHORTEST_PERIOD: Duration = Duration::from_millis(5);
 
 /// Something that holds memory or descriptors which it may not need.
-pub(crate) trait Sweep: Send + Sync {
+pub(crate) trait MaintenanceTarget: Send + Sync {
     /// Frees what has been idle for long enough.
-    fn sweep(&self);
+    fn release_expired(&self);
     /// Frees all the memory that is idle now.
     fn release_memory(&self);
     /// Closes all the descriptors that it can do without.
@@ -28,7 +28,7 @@ pub(crate) trait Sweep: Send + Sync {
 }
 
 struct Entry {
-    target: Weak<dyn Sweep>,
+    target: Weak<dyn MaintenanceTarget>,
     period: Option<Duration>,
     due: Option<Instant>,
 }
@@ -63,7 +63,7 @@ impl State {
         }
     }
 
-    fn take_due(&mut self) -> Vec<Weak<dyn Sweep>> {
+    fn take_due(&mut self) -> Vec<Weak<dyn MaintenanceTarget>> {
         let now = Instant::now();
         let mut due = Vec::new();
         if self.next_sweep.take_if(|next| *next <= now).is_some() {
@@ -80,13 +80,13 @@ impl State {
 }
 
 /// Has its target swept once per period, and asked to release what it can in a shortage, until dropped.
-pub(crate) struct Listing {
+pub(crate) struct MaintenanceHandle {
     id: u64,
     fork_generation: ForkGeneration,
 }
 
-impl Listing {
-    pub(crate) fn new(target: Weak<dyn Sweep>, period: Option<Duration>) -> Self {
+impl MaintenanceHandle {
+    pub(crate) fn new(target: Weak<dyn MaintenanceTarget>, period: Option<Duration>) -> Self {
         let period = period.map(|period| period.max(SHORTEST_PERIOD));
         let due = period.and_then(next_tick);
         let mut state = lock(STATE.get());
@@ -108,7 +108,7 @@ impl Listing {
     }
 }
 
-impl Drop for Listing {
+impl Drop for MaintenanceHandle {
     fn drop(&mut self) {
         if self.fork_generation.is_current() {
             lock(STATE.get()).entries.remove(&self.id);
@@ -149,7 +149,7 @@ fn run() {
         drop(state);
         for target in due.iter().filter_map(Weak::upgrade) {
             // A panic, which the hook has reported, must not leave the waiters asleep for good.
-            let _ = catch_unwind(AssertUnwindSafe(|| target.sweep()));
+            let _ = catch_unwind(AssertUnwindSafe(|| target.release_expired()));
         }
         next_check = wait::check_all(&mut waits);
     }
@@ -157,7 +157,7 @@ fn run() {
 
 /// Calls `get`, which takes memory or a mapping from the system. If that is refused, it frees all the
 /// idle memory of the process and calls `get` again. No lock of a pool may be held.
-pub(crate) fn with_idle_memory<T>(mut get: impl FnMut() -> Result<T>) -> Result<T> {
+pub(crate) fn retry_on_memory_shortage<T>(mut get: impl FnMut() -> Result<T>) -> Result<T> {
     get().or_else(|error| {
         if !matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::ENOSPC)) {
             return Err(error);
@@ -168,7 +168,7 @@ pub(crate) fn with_idle_memory<T>(mut get: impl FnMut() -> Result<T>) -> Result<
 }
 
 /// Likewise for a chunk's descriptor: it closes the files that pools can do without, and then a spare.
-pub(crate) fn with_spare_descriptor<T>(mut get: impl FnMut() -> Result<T>) -> Result<T> {
+pub(crate) fn retry_on_fd_shortage<T>(mut get: impl FnMut() -> Result<T>) -> Result<T> {
     get().or_else(|error| {
         if !matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
             return Err(error);
@@ -178,6 +178,6 @@ pub(crate) fn with_spare_descriptor<T>(mut get: impl FnMut() -> Result<T>) -> Re
     })
 }
 
-fn listed() -> Vec<Arc<dyn Sweep>> {
+fn listed() -> Vec<Arc<dyn MaintenanceTarget>> {
     lock(STATE.get()).entries.values().filter_map(|entry| entry.target.upgrade()).collect()
 }

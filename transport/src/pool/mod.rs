@@ -1,6 +1,6 @@
 //! Memory for big messages, which peers and devices can reach without a copy.
 
-pub(crate) mod alloc;
+mod alloc;
 mod arena;
 mod borrowers;
 mod buf;
@@ -11,7 +11,7 @@ mod extents;
 mod idle;
 mod maintenance;
 mod payload;
-pub(crate) mod shared;
+mod shared;
 mod wait;
 
 use std::fmt;
@@ -20,20 +20,23 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-pub(crate) use alloc::{KEPT_AFTER, Probe};
+pub(crate) use alloc::{AllocAttempt, Allocation, BlockSource, PEER_HOLD_TIMEOUT};
 use arena::{Arena, Block};
 use borrowers::Borrowers;
 pub(crate) use borrowers::{
-    Borrower, BorrowerEntry, Lent, Pending, PoolCounter, Scan, this_thread_serves_queues,
+    InFlightState, PendingSend, PoolCounter, PoolUser, PoolUserEntry, ScanKind, mark_reactor_thread,
 };
 pub use buf::Buf;
 pub(crate) use chunk::{Chunk, Exporter};
 pub(crate) use class::BLOCK_ALIGN;
-pub(crate) use domain::{DomainRef, LockedMemory, MrRef};
+pub(crate) use domain::{DomainRef, LockedMemory, MrRef, retry_on_locked_memory_shortage};
 pub(crate) use idle::DEFAULT_IDLE_TIMEOUT;
 use idle::{IdleState, Usage};
-pub(crate) use maintenance::{Listing, Sweep, with_idle_memory, with_spare_descriptor};
-pub(crate) use payload::{Payload, Queued};
+pub(crate) use maintenance::{
+    MaintenanceHandle, MaintenanceTarget, retry_on_fd_shortage, retry_on_memory_shortage,
+};
+pub(crate) use payload::{Payload, QueuedBuf};
+pub(crate) use shared::ReclaimAttempt;
 pub use shared::SharedBuf;
 pub(crate) use wait::{MemorySource, MemoryWait};
 
@@ -84,7 +87,7 @@ struct Inner {
     borrowers: Borrowers,
     idle: Mutex<IdleState>,
     /// What its shared-memory connections have mapped of their peers' pools.
-    imports: Mutex<Vec<Weak<dyn Sweep>>>,
+    imports: Mutex<Vec<Weak<dyn MaintenanceTarget>>>,
     domains: Mutex<Vec<Arc<domain::Domain>>>,
     registrations: AtomicU64,
     this: Weak<Self>,
@@ -106,13 +109,17 @@ impl Pool {
 
     /// An empty pool that may grow to `bytes`.
     pub fn with_limit(bytes: usize) -> Self {
-        let pool = Self::private(bytes, Some(DEFAULT_IDLE_TIMEOUT), true);
-        pool.share(true);
+        let pool = Self::new_private(bytes, Some(DEFAULT_IDLE_TIMEOUT), true);
+        pool.mark_shared(true);
         pool
     }
 
     /// The pool of one connection. `needs_files` says that its peer is on shared memory.
-    pub(crate) fn private(limit: usize, idle_timeout: Option<Duration>, needs_files: bool) -> Self {
+    pub(crate) fn new_private(
+        limit: usize,
+        idle_timeout: Option<Duration>,
+        needs_files: bool,
+    ) -> Self {
         Self(Arc::new_cyclic(|this| Inner {
             arena: Mutex::default(),
             usage: Usage::default(),
@@ -130,7 +137,7 @@ impl Pool {
     }
 
     /// Prepares it for one more connection. It may have been another's private pool until now.
-    pub(crate) fn share(&self, needs_files: bool) {
+    pub(crate) fn mark_shared(&self, needs_files: bool) {
         let mut arena = lock(&self.0.arena);
         self.0.shared.store(true, Ordering::Relaxed);
         if needs_files {
@@ -211,7 +218,7 @@ impl Pool {
     }
 
     /// Has `trim` also unmap what a connection's peer has freed.
-    pub(crate) fn add_imports(&self, imports: Weak<dyn Sweep>) {
+    pub(crate) fn add_imports(&self, imports: Weak<dyn MaintenanceTarget>) {
         chunk::push_pruned(&mut lock(&self.0.imports), imports);
     }
 
@@ -225,7 +232,7 @@ impl Pool {
         if !self.0.fork_generation.is_current() {
             return PoolStats::default();
         }
-        self.collect();
+        self.collect_returns();
         let arena = lock(&self.0.arena);
         PoolStats {
             reserved_bytes: arena.reserved as u64,

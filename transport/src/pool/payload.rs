@@ -4,11 +4,11 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::{Buf, Pending, PoolCounter, SharedBuf};
+use super::{Buf, PendingSend, PoolCounter, SharedBuf};
 
 /// A buffer of either kind, on its way to a peer.
 pub(crate) enum Payload {
-    Own(Buf),
+    Owned(Buf),
     Shared(SharedBuf),
 }
 
@@ -16,15 +16,15 @@ impl Payload {
     #[inline]
     pub(crate) fn buf(&self) -> &Buf {
         match self {
-            Self::Own(buf) => buf,
-            Self::Shared(shared) => shared.whole(),
+            Self::Owned(buf) => buf,
+            Self::Shared(shared) => shared.whole_buf(),
         }
     }
 
     #[inline]
     pub(crate) fn bytes(&self) -> &[u8] {
         match self {
-            Self::Own(buf) => buf,
+            Self::Owned(buf) => buf,
             Self::Shared(shared) => shared,
         }
     }
@@ -39,37 +39,47 @@ impl Payload {
     }
 
     /// The bytes of the pool that a loan of it keeps from others.
-    pub(crate) fn pins(&self) -> usize {
-        self.buf().pins()
+    pub(crate) fn charged_bytes(&self) -> usize {
+        self.buf().charged_bytes()
     }
 
     /// Whether some connection has its buffer on loan already.
-    pub(crate) fn is_on_loan(&self) -> bool {
-        matches!(self, Self::Shared(shared) if shared.frozen.in_flight[PoolCounter::Lent as usize].load(Ordering::Relaxed) > 0)
+    pub(crate) fn is_in_flight(&self) -> bool {
+        matches!(self, Self::Shared(shared) if shared.frozen.in_flight[PoolCounter::InFlight as usize].load(Ordering::Relaxed) > 0)
     }
 
-    /// Adds its buffer to one of the pool's tallies, unless another loan has, until `leave`.
-    pub(crate) fn enter(&self, tally: PoolCounter) {
+    /// Adds its buffer to one of the pool's tallies, unless another loan has, until `remove_from_counter`.
+    pub(crate) fn add_to_counter(&self, tally: PoolCounter) {
         let first = match self {
-            Self::Own(_) => true,
+            Self::Owned(_) => true,
             Self::Shared(shared) => {
                 shared.frozen.in_flight[tally as usize].fetch_add(1, Ordering::Relaxed) == 0
             }
         };
         if first {
-            self.buf().pool().0.borrowers.tally(tally).fetch_add(self.pins(), Ordering::Relaxed);
+            self.buf()
+                .pool()
+                .0
+                .borrowers
+                .tally(tally)
+                .fetch_add(self.charged_bytes(), Ordering::Relaxed);
         }
     }
 
-    pub(crate) fn leave(&self, tally: PoolCounter) {
+    pub(crate) fn remove_from_counter(&self, tally: PoolCounter) {
         let last = match self {
-            Self::Own(_) => true,
+            Self::Owned(_) => true,
             Self::Shared(shared) => {
                 shared.frozen.in_flight[tally as usize].fetch_sub(1, Ordering::Relaxed) == 1
             }
         };
         if last {
-            self.buf().pool().0.borrowers.tally(tally).fetch_sub(self.pins(), Ordering::Relaxed);
+            self.buf()
+                .pool()
+                .0
+                .borrowers
+                .tally(tally)
+                .fetch_sub(self.charged_bytes(), Ordering::Relaxed);
         }
     }
 
@@ -77,7 +87,7 @@ impl Payload {
     #[inline]
     pub(crate) fn discard(self) {
         match self {
-            Self::Own(buf) => buf.discard(),
+            Self::Owned(buf) => buf.discard(),
             Self::Shared(shared) => {
                 if let Some(mut frozen) = Arc::into_inner(shared.frozen) {
                     frozen.take().discard();
@@ -89,7 +99,7 @@ impl Payload {
     /// Lets go of a buffer that a peer may go on reading. Its memory is never used again.
     pub(crate) fn write_off(self) {
         match self {
-            Self::Own(mut buf) => buf.write_off(),
+            Self::Owned(mut buf) => buf.write_off(),
             // Dropping the view below publishes this to whoever has the last one.
             Self::Shared(shared) => shared.frozen.written_off.store(true, Ordering::Relaxed),
         }
@@ -97,20 +107,20 @@ impl Payload {
 }
 
 /// A view that waits in a queue to be sent. `SharedBuf::reclaim` waits for it as for one in flight.
-pub(crate) struct Queued {
+pub(crate) struct QueuedBuf {
     /// `None` only while it is being dropped.
     view: Option<SharedBuf>,
     /// Dropped after the view.
-    _pending: Pending,
+    _pending: PendingSend,
 }
 
-impl Queued {
+impl QueuedBuf {
     pub(crate) fn new(view: &SharedBuf) -> Self {
-        Self { _pending: Pending::queued(view.pool()), view: Some(view.clone()) }
+        Self { _pending: PendingSend::queued(view.pool()), view: Some(view.clone()) }
     }
 }
 
-impl Deref for Queued {
+impl Deref for QueuedBuf {
     type Target = SharedBuf;
 
     fn deref(&self) -> &SharedBuf {
@@ -118,7 +128,7 @@ impl Deref for Queued {
     }
 }
 
-impl Drop for Queued {
+impl Drop for QueuedBuf {
     fn drop(&mut self) {
         if let Some(view) = self.view.take() {
             Payload::Shared(view).discard();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use super::{Buf, Lent, MemorySource, MemoryWait, Pool};
+use super::{Buf, InFlightState, MemorySource, MemoryWait, Pool};
 use crate::error::{Error, Returned};
 use crate::timeout::Timeout;
 
@@ -37,7 +37,7 @@ impl Drop for Frozen {
     }
 }
 
-pub(crate) enum Reclaim {
+pub(crate) enum ReclaimAttempt {
     Done(Result<Buf, Returned<SharedBuf>>),
     Wait(SharedBuf, MemoryWait),
 }
@@ -110,10 +110,10 @@ impl SharedBuf {
 
     /// The pool that it belongs to.
     pub fn pool(&self) -> &Pool {
-        self.whole().pool()
+        self.whole_buf().pool()
     }
 
-    pub(crate) fn whole(&self) -> &Buf {
+    pub(crate) fn whole_buf(&self) -> &Buf {
         &self.frozen.buf
     }
 
@@ -121,33 +121,34 @@ impl SharedBuf {
         loop {
             let may_wait = timeout != Timeout::Zero && !self.pool().would_wait_for_this_thread();
             let (view, wait) = match self.attempt_reclaim(may_wait) {
-                Reclaim::Done(outcome) => return outcome,
-                Reclaim::Wait(view, wait) => (view, wait),
+                ReclaimAttempt::Done(outcome) => return outcome,
+                ReclaimAttempt::Wait(view, wait) => (view, wait),
             };
-            if !wait.block(&mut timeout) {
-                return Err(Returned::new(Error::TIMED_OUT, view));
+            if let Err(error) = wait.block(&mut timeout) {
+                return Err(Returned::new(error, view));
             }
             self = view;
         }
     }
 
-    pub(crate) fn attempt_reclaim(mut self, may_wait: bool) -> Reclaim {
+    pub(crate) fn attempt_reclaim(mut self, may_wait: bool) -> ReclaimAttempt {
         if let Err(error) = self.pool().fork_generation().check() {
-            return Reclaim::Done(Err(Returned::new(error, self)));
+            return ReclaimAttempt::Done(Err(Returned::new(error, self)));
         }
-        let in_flight = Arc::strong_count(&self.frozen) > 1 && self.pool().collect() > Lent::Staged;
+        let in_flight = Arc::strong_count(&self.frozen) > 1
+            && self.pool().collect_returns() > InFlightState::Staged;
         self.frozen = match Arc::try_unwrap(self.frozen) {
-            Ok(frozen) => return Reclaim::Done(thaw(frozen, self.range)),
+            Ok(frozen) => return ReclaimAttempt::Done(thaw(frozen, self.range)),
             Err(frozen) => frozen,
         };
         if !(in_flight && may_wait) {
-            return Reclaim::Done(Err(Returned::new(Error::IN_USE, self)));
+            return ReclaimAttempt::Done(Err(Returned::new(Error::IN_USE, self)));
         }
         let views = Arc::downgrade(&self.frozen);
-        let is_over = move |lent| views.strong_count() == 1 || lent <= Lent::Staged;
+        let is_over = move |lent| views.strong_count() == 1 || lent <= InFlightState::Staged;
         match MemoryWait::new(MemorySource::Pool(self.pool().clone()), None, is_over) {
-            Ok(wait) => Reclaim::Wait(self, wait),
-            Err(error) => Reclaim::Done(Err(Returned::new(error, self))),
+            Ok(wait) => ReclaimAttempt::Wait(self, wait),
+            Err(error) => ReclaimAttempt::Done(Err(Returned::new(error, self))),
         }
     }
 }
@@ -158,7 +159,7 @@ fn thaw(mut frozen: Frozen, range: Range<usize>) -> Result<Buf, Returned<SharedB
         return Ok(frozen.take());
     }
     let (pool, capacity) = (frozen.buf.pool(), frozen.buf.capacity());
-    match pool.try_alloc(capacity).or_else(|_| pool.beyond_limit(capacity)) {
+    match pool.try_alloc(capacity).or_else(|_| pool.alloc_beyond_limit(capacity)) {
         Ok(mut copy) => {
             copy.copy_from_slice(frozen.buf.pages().bytes(0..capacity));
             copy.set_len(frozen.buf.len());
@@ -172,7 +173,7 @@ impl Deref for SharedBuf {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.whole()[self.range.clone()]
+        &self.whole_buf()[self.range.clone()]
     }
 }
 

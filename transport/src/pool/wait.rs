@@ -11,8 +11,8 @@ use std::task::{Poll, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use super::{Lent, Pool, domain, maintenance};
-use crate::error::Result;
+use super::{InFlightState, Pool, domain, maintenance};
+use crate::error::{Error, Result};
 use crate::sys::linux::callbacks::Callbacks;
 use crate::sys::linux::poll::{earlier, remaining};
 use crate::sys::lock;
@@ -36,20 +36,21 @@ pub(crate) enum MemorySource {
 }
 
 impl MemorySource {
-    fn collect(&self) -> Lent {
+    fn collect_returns(&self) -> InFlightState {
         match self {
-            Self::Pool(pool) => pool.collect(),
+            Self::Pool(pool) => pool.collect_returns(),
             Self::LockedMemory => {
-                let lent =
-                    domain::pools_with_registrations().into_iter().map(|pool| pool.collect());
-                lent.max().unwrap_or(Lent::Nothing)
+                let lent = domain::pools_with_registrations()
+                    .into_iter()
+                    .map(|pool| pool.collect_returns());
+                lent.max().unwrap_or(InFlightState::Nothing)
             }
         }
     }
 }
 
 /// Says whether it is worth trying again, given what is still lent.
-type Condition = Box<dyn Fn(Lent) -> bool + Send + Sync>;
+type Condition = Box<dyn Fn(InFlightState) -> bool + Send + Sync>;
 
 pub(super) struct WaitState {
     source: MemorySource,
@@ -67,7 +68,7 @@ enum Progress {
 }
 
 impl WaitState {
-    fn is_over(&self, lent: Lent) -> bool {
+    fn is_over(&self, lent: InFlightState) -> bool {
         self.deadline.is_some_and(|deadline| deadline <= Instant::now()) || (self.condition)(lent)
     }
 
@@ -89,7 +90,7 @@ impl MemoryWait {
     pub(crate) fn new(
         source: MemorySource,
         deadline: Option<Instant>,
-        condition: impl Fn(Lent) -> bool + Send + Sync + 'static,
+        condition: impl Fn(InFlightState) -> bool + Send + Sync + 'static,
     ) -> Result<Self> {
         maintenance::start()?;
         Ok(Self(Arc::new(WaitState {
@@ -118,36 +119,36 @@ impl MemoryWait {
         Poll::Pending
     }
 
-    /// Blocks the thread. Returns false if patience runs out first.
-    pub(crate) fn block(self, timeout: &mut Timeout) -> bool {
+    /// Blocks the thread. Fails with `TimedOut` if `timeout` expires first.
+    pub(crate) fn block(self, timeout: &mut Timeout) -> Result<()> {
         while self.0.since.elapsed() < SPIN {
             if timeout.has_expired() {
-                return false;
+                return Err(Error::TIMED_OUT);
             }
             thread::yield_now();
-            if self.0.is_over(self.0.source.collect()) {
-                return true;
+            if self.0.is_over(self.0.source.collect_returns()) {
+                return Ok(());
             }
         }
         while !timeout.has_expired() {
             if self.register(Progress::Thread(thread::current())).is_ready() {
-                return true;
+                return Ok(());
             }
             thread::park_timeout(remaining(timeout.deadline()).unwrap_or(Duration::MAX));
         }
-        false
+        Err(Error::TIMED_OUT)
     }
 }
 
 /// Ends the waits that are over, oldest first, and returns when to check the rest.
 pub(super) fn check_all(waits: &mut Vec<Weak<WaitState>>) -> Option<Instant> {
     let start = Instant::now();
-    let mut collected: Vec<(MemorySource, Lent)> = Vec::new();
+    let mut collected: Vec<(MemorySource, InFlightState)> = Vec::new();
     let mut newest = None;
     let mut goes_on = |wait: &WaitState| {
         let known = collected.iter().find(|(source, _)| *source == wait.source);
         let lent = known.map(|(_, lent)| *lent).unwrap_or_else(|| {
-            let lent = wait.source.collect();
+            let lent = wait.source.collect_returns();
             collected.push((wait.source.clone(), lent));
             lent
         });

@@ -8,7 +8,7 @@ use super::mailbox::{Mailbox, QueuedMessage, closed_locally};
 use crate::backend::Info;
 use crate::conn::check_zero_copy_send;
 use crate::error::{Result, Returned};
-use crate::pool::{Pool, Queued, SharedBuf};
+use crate::pool::{Pool, QueuedBuf, SharedBuf};
 use crate::timeout::Timeout;
 
 /// Reaches one connection of a reactor from any thread. Clones share one bounded queue.
@@ -137,7 +137,7 @@ impl Handle {
         let conn_pool = self.pool().unwrap_or(payload.pool());
         check_zero_copy_send(header.len(), payload.pool(), conn_pool)?;
         let message =
-            QueuedMessage::Shared { header: header.to_vec(), payload: Queued::new(payload) };
+            QueuedMessage::Shared { header: header.to_vec(), payload: QueuedBuf::new(payload) };
         self.mailbox.reserve(timeout)?.push(message);
         Ok(())
     }

@@ -13,7 +13,7 @@ use crate::backend::Info;
 use crate::conn::{Tx, check_len};
 use crate::error::{Error, ErrorKind, Result};
 use crate::poll::{Key, Waker};
-use crate::pool::{Pool, Queued};
+use crate::pool::{Pool, QueuedBuf};
 use crate::sys::linux::poll::remaining;
 use crate::sys::linux::process::ForkGeneration;
 use crate::sys::lock;
@@ -27,7 +27,7 @@ thread_local! {
 /// A message that waits for room in its connection.
 pub(super) enum QueuedMessage {
     Bytes(Vec<u8>),
-    Shared { header: Vec<u8>, payload: Queued },
+    Shared { header: Vec<u8>, payload: QueuedBuf },
 }
 
 /// Which of `Handle::notify`, `close` and `abort` have been called since the core last checked.
@@ -228,7 +228,7 @@ impl Mailbox {
         let Some(EstablishedConn { info, pool }) = self.established.get() else { return Ok(()) };
         if len > info.max_ring_message_size && !pool.could_hold(len) {
             pool.fork_generation().check()?;
-            return Err(pool.exhausted(len).with_subject(&info.peer_addr));
+            return Err(pool.exhausted_error(len).with_subject(&info.peer_addr));
         }
         Ok(())
     }

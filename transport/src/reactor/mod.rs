@@ -171,7 +171,7 @@ fn spawn_pinned(
         let pinned = sched_setaffinity(None, &mask).cannot(format_args!("run on core {core}"));
         let _ = pinned_tx.send(pinned.clone());
         IS_REACTOR_THREAD.set(true);
-        crate::pool::this_thread_serves_queues();
+        crate::pool::mark_reactor_thread();
         pinned.and_then(|()| work())
     };
     let thread = spawn_without_signals(&format!("ringway-core{core}"), body)?;

@@ -10,9 +10,9 @@ use tokio::task::{JoinHandle, spawn_blocking};
 
 use crate::conn::End;
 use crate::error::{Result, Returned};
-use crate::pool::alloc::{Allocation, Attempt};
-use crate::pool::shared::Reclaim;
-use crate::pool::{Buf, Chunk, MemoryWait, Pool, Probe, SharedBuf};
+use crate::pool::{
+    AllocAttempt, Allocation, BlockSource, Buf, Chunk, MemoryWait, Pool, ReclaimAttempt, SharedBuf,
+};
 use crate::sys::linux::process::PerProcess;
 use crate::sys::lock;
 
@@ -66,15 +66,18 @@ pub async fn alloc(pool: &Pool, len: usize) -> Result<Buf> {
             return Ok(buf);
         }
         match allocation.attempt(pool, len)? {
-            Attempt::Done(buf) => return Ok(buf),
-            Attempt::Wait(wait) => until_over(wait).await,
+            AllocAttempt::Done(buf) => return Ok(buf),
+            AllocAttempt::Wait(wait) => until_over(wait).await,
         }
     }
 }
 
 /// A buffer, if there is one without waiting for others to come back.
 async fn alloc_now(pool: &Pool, len: usize) -> Option<Buf> {
-    let is_slow = || pool.could_hold(len) && matches!(pool.probe(len), Probe::Growth(SLOW_BYTES..));
+    let is_slow = || {
+        pool.could_hold(len)
+            && matches!(pool.next_block_source(len), BlockSource::Growth(SLOW_BYTES..))
+    };
     if is_slow() {
         // Calls that are cancelled leave this one chunk behind, however many they are.
         let owned_pool = pool.clone();
@@ -95,8 +98,8 @@ async fn alloc_now(pool: &Pool, len: usize) -> Option<Buf> {
 pub async fn reclaim(mut view: SharedBuf) -> Result<Buf, Returned<SharedBuf>> {
     loop {
         match view.attempt_reclaim(true) {
-            Reclaim::Done(outcome) => return outcome,
-            Reclaim::Wait(refused, wait) => {
+            ReclaimAttempt::Done(outcome) => return outcome,
+            ReclaimAttempt::Wait(refused, wait) => {
                 view = refused;
                 until_over(wait).await;
             }

@@ -184,7 +184,7 @@ impl Outbound {
         header: &[u8],
         payload: &SharedBuf,
     ) -> Result<Ticket> {
-        memory::register(&self.tx.end, payload.whole()).await;
+        memory::register(&self.tx.end, payload.whole_buf()).await;
         self.with(|tx| tx.send_shared(header, payload, Timeout::Zero)).await
     }
 

@@ -22,7 +22,7 @@ use crate::address::{Address, Backend};
 use crate::backend::{AnySendBackend, CommonState, ConnParts, Info};
 use crate::config::Config;
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
-use crate::pool::{DomainRef, Pool, with_idle_memory};
+use crate::pool::{DomainRef, Pool, retry_on_locked_memory_shortage, retry_on_memory_shortage};
 use crate::sys::linux::mapping::Mapping;
 use crate::sys::linux::pages::{OwnedPages, Pages, PeerPages, RecvRing, SendRing};
 use crate::sys::verbs::cm::{CmId, CmIdOption, RETRIES, ReadDepths};
@@ -178,7 +178,7 @@ fn queue_pair_with_own_cq(
     options: QpOptions,
     vector: u32,
 ) -> Result<QueuePair> {
-    DomainRef::with_room(|| {
+    retry_on_locked_memory_shortage(|| {
         let cq = CompletionQueue::new(id, options.send_depth + options.recv_depth, vector)?;
         QueuePair::new(id, domain, &cq, options)
     })
@@ -200,12 +200,13 @@ fn register_memory(
     domain: &Arc<ProtectionDomain>,
     sizes: Sizes,
 ) -> Result<(QueueMemory, OwnedPages)> {
-    let map = |len| with_idle_memory(|| Mapping::private(Pages::ring_mapping_len(len)));
-    let register = |pages| DomainRef::with_room(|| MemoryRegion::new(domain, pages, Access::Local));
+    let map = |len| retry_on_memory_shortage(|| Mapping::private(Pages::ring_mapping_len(len)));
+    let register =
+        |pages| retry_on_locked_memory_shortage(|| MemoryRegion::new(domain, pages, Access::Local));
 
     let recv_pages = PeerPages::new(map(sizes.recv_memory_len())?);
     let recv_mr = if sizes.recv_ring_len > 0 {
-        DomainRef::with_room(|| MemoryRegion::for_peer_writes(domain, &recv_pages))?
+        retry_on_locked_memory_shortage(|| MemoryRegion::for_peer_writes(domain, &recv_pages))?
     } else {
         register(recv_pages.pages())?
     };

@@ -12,7 +12,7 @@ use ringway_ring::Memory;
 
 use super::CHUNK_TABLE;
 use super::lane::{LaneWords, retired_bit};
-use crate::pool::{Listing, Sweep};
+use crate::pool::{MaintenanceHandle, MaintenanceTarget};
 use crate::sys::linux::pages::PeerPages;
 use crate::sys::lock;
 
@@ -23,7 +23,7 @@ const CHECK_PERIOD: Duration = Duration::from_secs(1);
 struct Table {
     chunks: Vec<Option<PeerPages>>,
     /// Present while a chunk is mapped that the peer may retire.
-    listing: Option<Listing>,
+    listing: Option<MaintenanceHandle>,
 }
 
 pub(super) struct Imports {
@@ -59,7 +59,7 @@ impl Imports {
         table.chunks[index] = Some(chunk);
         self.mapped[index / 64].fetch_or(retired_bit(index).1, Ordering::Relaxed);
         if self.words.is_some() && table.listing.is_none() {
-            table.listing = Some(Listing::new(self.this.clone(), Some(CHECK_PERIOD)));
+            table.listing = Some(MaintenanceHandle::new(self.this.clone(), Some(CHECK_PERIOD)));
         }
     }
 
@@ -104,8 +104,8 @@ impl Imports {
     }
 }
 
-impl Sweep for Imports {
-    fn sweep(&self) {
+impl MaintenanceTarget for Imports {
+    fn release_expired(&self) {
         let Some(words) = &self.words else { return };
         let any_retired = self.mapped.iter().enumerate().any(|(word, mapped)| {
             let (offset, _) = retired_bit(64 * word);
@@ -117,6 +117,6 @@ impl Sweep for Imports {
     }
 
     fn release_memory(&self) {
-        self.sweep();
+        self.release_expired();
     }
 }

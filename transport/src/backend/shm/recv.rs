@@ -15,7 +15,7 @@ use super::peer_buf::{PeerBuf, PeerBufs};
 use super::{CHUNK_TABLE, Shm};
 use crate::backend::{Fetched, RecvBackend, Refill, Sleeper};
 use crate::error::{Error, ErrorKind, Result};
-use crate::pool::{BLOCK_ALIGN, Buf, with_idle_memory, with_spare_descriptor};
+use crate::pool::{BLOCK_ALIGN, Buf, retry_on_fd_shortage, retry_on_memory_shortage};
 use crate::sys::linux::descriptors::refill_spares;
 use crate::sys::linux::mapping::{Mapping, Writers, is_sparse};
 use crate::sys::linux::pages::{PeerPages, RecvRing, WeakPeerPages};
@@ -90,7 +90,7 @@ impl ShmRecv {
         self.broken.clone().map_or(Ok(()), Err)?;
         let mut more = Ok(true);
         if self.files.is_empty() {
-            more = with_spare_descriptor(|| self.receive());
+            more = retry_on_fd_shortage(|| self.receive());
         }
         if more.is_ok() && !self.files.is_empty() {
             more = self.map_file().map(|()| true);
@@ -124,8 +124,9 @@ impl ShmRecv {
         }
         let mapped = self.imports.bytes() + self.ahead.iter().map(PeerPages::len).sum::<usize>();
         let file = self.files[0].as_fd();
-        let chunk =
-            with_idle_memory(|| Mapping::of_peer(file, 1..=MAX_MAPPED - mapped, Writers::Owner))?;
+        let chunk = retry_on_memory_shortage(|| {
+            Mapping::of_peer(file, 1..=MAX_MAPPED - mapped, Writers::Owner)
+        })?;
         if self.shm.common.is_untrusted && is_sparse(file)? {
             return Err(Error::protocol("shared memory that it has not allocated"));
         }
@@ -230,7 +231,8 @@ impl RecvBackend for ShmRecv {
             (descriptor.location.key as usize, descriptor.location.address as usize);
         // All that a shortage can fail comes before anything is consumed.
         let copies = self.shm.common.is_untrusted && into.is_none();
-        let landing = copies.then(|| self.shm.common.pool.landing(descriptor.len)).transpose()?;
+        let landing =
+            copies.then(|| self.shm.common.pool.alloc_landing(descriptor.len)).transpose()?;
         if descriptor.location.is_new_chunk {
             self.import(index)?;
         }

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use super::Shm;
 use super::lane::{self, Lane, bell};
 use crate::backend::{SendBackend, Sleeper};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::pool::{BLOCK_ALIGN, Buf, Chunk, MrRef, Payload};
 use crate::sys::linux::pages::{CACHE_LINE, SendRing, WRITE_AHEAD};
 use crate::sys::linux::poll::{HUNG_UP, READABLE, WaitSet};
@@ -94,10 +94,9 @@ impl ShmSend {
                 Err(cause) => Err(Error::os("pass pool memory to the peer", cause)),
             }
         };
-        let no_file = || Error::new(ErrorKind::Other, "the buffer's chunk has no file to pass");
         let exports = Arc::downgrade(&self.shm.exports);
-        buf.chunk().export(exports, pass).ok_or_else(no_file)??;
-        buf.file_was_passed();
+        buf.chunk().export(exports, pass)?;
+        buf.handle_file_passed();
 
         let id = buf.chunk().id();
         let least_used = || (0..self.known.len()).min_by_key(|&index| self.known[index].last_use);

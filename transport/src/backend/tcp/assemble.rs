@@ -14,7 +14,7 @@ use crate::address::{Address, Backend};
 use crate::backend::{AnySendBackend, CommonState, ConnParts, Info};
 use crate::config::Config;
 use crate::error::{ErrorContext, Result};
-use crate::pool::with_idle_memory;
+use crate::pool::retry_on_memory_shortage;
 use crate::sys::linux::mapping::Mapping;
 use crate::sys::linux::pages::{OwnedPages, Pages, RecvRing, SendRing};
 use crate::wire::handshake::{Handshake, Params};
@@ -33,8 +33,9 @@ pub(crate) fn assemble(
 ) -> Result<ConnParts> {
     let local = Address::from_socket(Backend::Tcp, local_addr(socket)?);
     let ring = || {
-        let mapping =
-            with_idle_memory(|| Mapping::private(Pages::ring_mapping_len(params.ring_size)));
+        let mapping = retry_on_memory_shortage(|| {
+            Mapping::private(Pages::ring_mapping_len(params.ring_size))
+        });
         mapping
             .map(|mapping| OwnedPages::new(mapping).into_part(Pages::ring_range(params.ring_size)))
     };

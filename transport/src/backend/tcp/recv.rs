@@ -81,7 +81,7 @@ impl TcpRecv {
     /// ended before the payload does.
     fn allocate(&self, reader: &Reader, len: usize) -> Result<Buf> {
         let arrived = || self.filled - reader.offset() + unread(&self.tcp.socket);
-        self.tcp.common.pool.landing(len).map_err(|shortage| match self.tcp.common.fault() {
+        self.tcp.common.pool.alloc_landing(len).map_err(|shortage| match self.tcp.common.fault() {
             Some(fault) if arrived() < len => fault.clone(),
             _ => shortage,
         })

@@ -7,7 +7,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix};
 
 use crate::address::Address;
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
-use crate::pool::with_idle_memory;
+use crate::pool::retry_on_memory_shortage;
 use crate::sys::linux::mapping::{Mapping, Writers};
 use crate::sys::linux::pages::Pages;
 use crate::sys::linux::socket::{self, Stream};
@@ -59,11 +59,13 @@ pub(super) fn expect_fds<const N: usize>(
 
 /// Creates the ring that this end writes. Returns its mapping, and the file to pass to the peer.
 pub(super) fn make_ring(params: Params) -> Result<(Mapping, OwnedFd)> {
-    with_idle_memory(|| Mapping::shared(Pages::ring_mapping_len(params.ring_size), Writers::Owner))
+    retry_on_memory_shortage(|| {
+        Mapping::shared(Pages::ring_mapping_len(params.ring_size), Writers::Owner)
+    })
 }
 
 /// Maps the ring that the peer writes.
 pub(super) fn map_ring(file: &PeerFd, params: Params) -> Result<Mapping> {
     let len = Pages::ring_mapping_len(params.ring_size);
-    with_idle_memory(|| Mapping::of_peer(file.as_fd(), len..=len, Writers::Owner))
+    retry_on_memory_shortage(|| Mapping::of_peer(file.as_fd(), len..=len, Writers::Owner))
 }
