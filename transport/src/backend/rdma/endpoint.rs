@@ -138,7 +138,7 @@ impl Endpoint {
         };
         let max_last_read_len = max_last_read_len(self.vendor);
         let recv_side = RecvSide {
-            handler: CompletionHandler::new(params, allocated.bounce_buffer_len, max_last_read_len),
+            handler: CompletionHandler::new(params, allocated, max_last_read_len),
             buffers: self.payload_buffers,
             remote_error: None,
         };

@@ -15,6 +15,7 @@ use ringway_ring::{Credit, Flags, Immediate, Wakeups};
 use super::reads::{BounceCopy, Reads};
 use super::recv_queue::RecvQueue;
 use super::send_queue::SendQueue;
+use super::sizes::Sizes;
 use super::work::{Completion, WorkRequest};
 use crate::error::{Error, Result};
 use crate::wire::handshake::{Params, RdmaMode};
@@ -82,10 +83,11 @@ pub(crate) struct ConnEvents {
 }
 
 impl CompletionHandler {
-    pub(crate) fn new(params: Params, bounce_buffer_len: usize, max_last_read_len: usize) -> Self {
+    /// `allocated` follows from our offer, which may be larger than the agreed `params`.
+    pub(crate) fn new(params: Params, allocated: Sizes, max_last_read_len: usize) -> Self {
         Self {
-            recv_queue: RecvQueue::new(params),
-            reads: Reads::new(bounce_buffer_len, max_last_read_len),
+            recv_queue: RecvQueue::new(params, allocated),
+            reads: Reads::new(allocated.bounce_buffer_len, max_last_read_len),
             frames_are_writes: params.mode == RdmaMode::WriteRing,
             reader: ReaderState::Reading,
             peer: PeerState::Silent,

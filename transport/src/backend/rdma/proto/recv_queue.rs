@@ -57,13 +57,14 @@ pub(crate) struct RecvQueue {
 }
 
 impl RecvQueue {
-    pub(super) fn new(params: Params) -> Self {
+    /// The receives were posted before `params` were agreed, so their buffers have the `allocated` length.
+    pub(super) fn new(params: Params, allocated: Sizes) -> Self {
         let sizes = Sizes::new(params);
         let depth = sizes.recv_depth as usize;
         let credits = CreditLimits::new(params.receives.into()).receives();
         Self {
             ring_len: sizes.recv_ring_len,
-            buffer_len: sizes.recv_buffer_len,
+            buffer_len: allocated.recv_buffer_len,
             segments: VecDeque::with_capacity(if sizes.recv_ring_len > 0 { 2 } else { depth }),
             current_lap: 0..0,
             reader_frees: Frees::Nothing,

@@ -92,7 +92,7 @@ impl End {
         rng: Rng,
         now: Instant,
     ) -> Self {
-        let sizes = Sizes::new(params);
+        let sizes = Sizes::new(plan.offer(params));
         let longest_in_ring = match params.mode {
             RdmaMode::WriteRing => params.ring_size / 4,
             RdmaMode::SendReceive => params.buffer_size - HEADER_LEN,
@@ -107,11 +107,7 @@ impl End {
             max_small_len: plan.max_small_len.min(longest_in_ring),
             device: Device::new(sizes, !is_client),
             send_queue,
-            handler: CompletionHandler::new(
-                params,
-                sizes.bounce_buffer_len,
-                plan.max_last_read_len,
-            ),
+            handler: CompletionHandler::new(params, sizes, plan.max_last_read_len),
             now,
             is_retry_scheduled: false,
             sender: HalfState::Running,

@@ -19,7 +19,7 @@ fn frames(len: usize, flags: Flags) -> Completion {
 #[track_caller]
 fn assert_refused(completions: &[Completion], text: &str) -> usize {
     let params = default_params();
-    let mut handler = CompletionHandler::new(params, 4096, usize::MAX);
+    let mut handler = CompletionHandler::new(params, Sizes::new(params), usize::MAX);
     let mut send_queue = SendQueue::new(params, Sizes::new(params).send_depth, true);
     for &completion in completions {
         handler.handle_completion(completion);

@@ -14,6 +14,8 @@ pub(super) struct Plan {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct EndPlan {
+    /// This end has offered, and allocated, sizes so many times the agreed ones.
+    offer_factor: u16,
     pub(super) messages: u64,
     /// The lengths of ring messages are cut to the longest that the ring takes.
     pub(super) max_small_len: usize,
@@ -50,10 +52,20 @@ impl Plan {
 }
 
 impl EndPlan {
+    pub(super) fn offer(&self, agreed: Params) -> Params {
+        Params {
+            ring_size: agreed.ring_size * usize::from(self.offer_factor),
+            buffer_size: agreed.buffer_size * usize::from(self.offer_factor),
+            receives: agreed.receives * self.offer_factor,
+            ..agreed
+        }
+    }
+
     fn random(rng: &mut Rng) -> Self {
         let percent = |rng: &mut Rng| [0, 5, 50, 100][rng.usize(..4)];
         let messages = rng.u64(0..300);
         Self {
+            offer_factor: [1, 1, 2, 4][rng.usize(..4)],
             messages,
             max_small_len: random_len(rng, 128 << 10),
             max_large_len: random_len(rng, 16 << 20),
