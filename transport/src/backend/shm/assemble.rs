@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use super::driver::Shm;
 use super::lane::{Lane, LaneWords};
 use super::recv::ShmRecv;
-use super::{Shm, ShmSend};
+use super::send::ShmSend;
 use crate::address::Backend;
 use crate::backend::{AnySendBackend, CommonState, ConnParts, Info};
 use crate::config::Config;

@@ -5,8 +5,7 @@
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
-use super::CHUNK_TABLE;
-use super::lane::{LaneWords, retired_bit};
+use super::lane::{CHUNK_TABLE, LaneWords, retired_bit};
 use crate::pool::Exporter;
 use crate::sys::lock;
 

@@ -10,8 +10,7 @@ use std::time::Duration;
 
 use ringway_ring::Memory;
 
-use super::CHUNK_TABLE;
-use super::lane::{LaneWords, retired_bit};
+use super::lane::{CHUNK_TABLE, LaneWords, retired_bit};
 use crate::pool::{MaintenanceHandle, MaintenanceTarget};
 use crate::sys::linux::pages::PeerPages;
 use crate::sys::lock;

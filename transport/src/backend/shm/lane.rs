@@ -30,6 +30,8 @@ pub(super) const KEEPING: usize = 400;
 pub(super) const PRESSING: usize = 512;
 /// With `Features::CHUNK_RELEASE`: one bit for each chunk index, set while the sender has freed that chunk.
 const RETIRED: usize = 640;
+/// How many of the sender's chunks a receiver keeps mapped. A further one replaces the least used.
+pub(super) const CHUNK_TABLE: usize = 256;
 /// The bytes that one lane's words take.
 pub(crate) const WORDS_LEN: usize = 1024;
 

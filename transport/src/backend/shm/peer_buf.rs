@@ -5,12 +5,13 @@ use std::sync::{Arc, Weak};
 
 use ringway_ring::{Half, Memory};
 
-use super::Shm;
-use super::lane::{self, LaneWords, bell};
+use super::lane::{self, Lane, LaneWords, bell};
 use crate::sys::linux::pages::PeerPages;
 use crate::sys::linux::process::ForkGeneration;
 use crate::sys::linux::unix::UnixSocket;
 use crate::wire::descriptor::Descriptor;
+use crate::wire::features::Features;
+use crate::wire::handshake::Params;
 
 /// `PeerBufs::total` has the bytes above this many bits, and the count below.
 const COUNT_BITS: u32 = 16;
@@ -28,15 +29,19 @@ pub(super) struct PeerBufs {
 }
 
 impl PeerBufs {
-    pub(super) fn new(shm: &Shm) -> Arc<Self> {
-        let socket = &shm.incoming.socket;
+    pub(super) fn new(
+        incoming: &Lane,
+        params: &Params,
+        fork_generation: ForkGeneration,
+    ) -> Arc<Self> {
+        let socket = &incoming.socket;
         Arc::new(Self {
-            words: shm.incoming.words.clone(),
+            words: incoming.words.clone(),
             socket: Arc::downgrade(socket),
-            kept_open: (!shm.releases_chunks()).then(|| socket.clone()),
+            kept_open: (!params.features.contains(Features::CHUNK_RELEASE)).then(|| socket.clone()),
             total: AtomicU64::new(0),
-            max_in_flight: shm.common.params.max_in_flight,
-            fork_generation: shm.common.fork_generation,
+            max_in_flight: params.max_in_flight,
+            fork_generation,
         })
     }
 

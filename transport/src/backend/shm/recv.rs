@@ -9,10 +9,10 @@ use std::time::Instant;
 use ringway_ring::{Half, Kind, Look, Memory, Reader, Sleep, WakeOn};
 use rustix::io::Errno;
 
+use super::driver::Shm;
 use super::imports::Imports;
-use super::lane::{self, Lane, bell};
+use super::lane::{self, CHUNK_TABLE, Lane, bell};
 use super::peer_buf::{PeerBuf, PeerBufs};
-use super::{CHUNK_TABLE, Shm};
 use crate::backend::{Fetched, RecvBackend, Refill, Sleeper};
 use crate::error::{Error, ErrorKind, Result};
 use crate::pool::{BLOCK_ALIGN, Buf, retry_on_fd_shortage, retry_on_memory_shortage};
@@ -58,7 +58,7 @@ impl ShmRecv {
         let imports = Imports::new(shm.releases_chunks().then(|| lane.words.clone()));
         shm.common.pool.add_imports(Arc::<Imports>::downgrade(&imports));
         Self {
-            leases: PeerBufs::new(&shm),
+            leases: PeerBufs::new(&shm.incoming, &shm.common.params, shm.common.fork_generation),
             imports,
             shm,
             lane,

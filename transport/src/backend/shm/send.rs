@@ -10,7 +10,7 @@ use std::time::Instant;
 use ringway_ring::{Half, Kind, Memory, Sleep, Space, WakeOn, Writer};
 use rustix::io::Errno;
 
-use super::Shm;
+use super::driver::Shm;
 use super::lane::{self, Lane, bell};
 use crate::backend::{SendBackend, Sleeper};
 use crate::error::{Error, Result};

@@ -8,8 +8,13 @@ use std::sync::{Arc, Mutex};
 use ringway_ring::Kind;
 use rustix::net;
 
+use super::driver::Tcp;
+use super::frames::signoff;
+use super::input::Input;
 use super::recv::TcpRecv;
-use super::{Input, Outbox, Tcp, TcpSend, signoff};
+use super::send::TcpSend;
+use super::socket::TcpSocket;
+use super::write_queue::Outbox;
 use crate::address::{Address, Backend};
 use crate::backend::{AnySendBackend, CommonState, ConnParts, Info};
 use crate::config::Config;
@@ -43,10 +48,12 @@ pub(crate) fn assemble(
     let (recv_ring, buffer_key) = RecvRing::with_key(ring()?);
     let common = CommonState::new(peer.clone(), params, config.pool_for(Backend::Tcp), config)?;
     let tcp = Arc::new(Tcp {
-        common: common.clone(),
-        socket: socket.clone(),
+        socket: TcpSocket {
+            common: common.clone(),
+            fd: socket.clone(),
+            input: Mutex::new(Input::new(signoff(Kind::Stop, Some(theirs.address)), buffer_key)),
+        },
         outbox: Mutex::new(Outbox::new(send_ring.pages().clone())),
-        input: Mutex::new(Input::new(signoff(Kind::Stop, Some(theirs.address)), buffer_key)),
         our_stop: signoff(Kind::Stop, Some(ours.address)),
         stopped: AtomicBool::new(false),
     });

@@ -12,7 +12,7 @@ use ringway_ring::FRAME_ALIGN;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};
 
-use super::Signoff;
+use super::frames::Signoff;
 use crate::sys::linux::pages::RecvRingKey;
 
 /// The bytes a second that are searched on one connection. A search copies all unread input, so this

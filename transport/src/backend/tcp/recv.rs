@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering;
 
 use ringway_ring::{FRAME_ALIGN, Kind, Look, Reader, Sleep, WakeOn, frame_size};
 
+use super::driver::Tcp;
+use super::frames::padding;
 use super::input::unread;
-use super::send::Piece;
-use super::{Tcp, padding};
+use super::write_queue::Piece;
 use crate::backend::{Fetched, RecvBackend, Refill, Sleeper};
 use crate::error::{Error, Result};
 use crate::pool::Buf;
@@ -54,7 +55,7 @@ impl TcpRecv {
         upto: Option<usize>,
     ) -> Result<bool> {
         let (mut at, size) = (reader.offset(), buffer.len());
-        let mut guard = lock(&self.tcp.input);
+        let mut guard = lock(&self.tcp.socket.input);
         let input = &mut *guard;
         // After this the longest frame, a quarter of the buffer, always has room.
         if at == self.filled || (at > 0 && self.filled > size / 2) {
@@ -64,26 +65,28 @@ impl TcpRecv {
         let end = if self.cautious && self.filled == 0 { CAUTIOUS_READ } else { size };
         let end = upto.map_or(end, |frame| at + frame);
         let room = IoSliceMut::new(buffer.bytes_mut(&mut input.buffer_key, self.filled..end));
-        let got = input.socket_reader.read(&self.tcp.socket, &mut [room]);
+        let got = input.socket_reader.read(&self.tcp.socket.fd, &mut [room]);
         self.filled += got.as_ref().map_or(0, |len| *len);
         input.unparsed = at..self.filled;
-        let got = self.tcp.after_read(guard, got);
+        let got = self.tcp.socket.after_read(guard, got);
         self.cautious &= self.filled == 0;
         self.open(reader, buffer, at);
         got.map(|got| got > 0).ok_or_else(|| self.fault())
     }
 
     fn fault(&self) -> Error {
-        self.tcp.common.fault().expect("a failed read records why").clone()
+        self.tcp.socket.common.fault().expect("a failed read records why").clone()
     }
 
     /// A buffer for the next payload. A lack of memory is not worth waiting out if the stream has
     /// ended before the payload does.
     fn allocate(&self, reader: &Reader, len: usize) -> Result<Buf> {
-        let arrived = || self.filled - reader.offset() + unread(&self.tcp.socket);
-        self.tcp.common.pool.alloc_landing(len).map_err(|shortage| match self.tcp.common.fault() {
-            Some(fault) if arrived() < len => fault.clone(),
-            _ => shortage,
+        let arrived = || self.filled - reader.offset() + unread(&self.tcp.socket.fd);
+        self.tcp.socket.common.pool.alloc_landing(len).map_err(|shortage| {
+            match self.tcp.socket.common.fault() {
+                Some(fault) if arrived() < len => fault.clone(),
+                _ => shortage,
+            }
         })
     }
 
@@ -122,7 +125,7 @@ impl RecvBackend for TcpRecv {
             Look::Frame(Kind::Finish, _) => Ok(Refill::Finished),
             Look::Frame(Kind::Stop, header) if header.payload_len() == 8 => {
                 reader.advance(header);
-                self.tcp.common.set_peer_stopped();
+                self.tcp.socket.common.set_peer_stopped();
                 Ok(Refill::Again)
             }
             _ => Err(Error::protocol("a malformed frame")),
@@ -147,14 +150,14 @@ impl RecvBackend for TcpRecv {
         while let left @ 1.. = len + padding(len) - landing.got {
             let payload = &mut landing.buf[landing.got.min(len)..];
             let zeros = &mut [0; FRAME_ALIGN][..left - payload.len()];
-            let mut guard = lock(&self.tcp.input);
+            let mut guard = lock(&self.tcp.socket.input);
             let input = &mut *guard;
             let next = buffer.bytes_mut(&mut input.buffer_key, 0..CAUTIOUS_READ);
             let got = input
                 .socket_reader
-                .read(&self.tcp.socket, &mut [payload, zeros, next].map(IoSliceMut::new));
+                .read(&self.tcp.socket.fd, &mut [payload, zeros, next].map(IoSliceMut::new));
             input.unparsed = 0..got.as_ref().map_or(0, |got| got.saturating_sub(left));
-            match self.tcp.after_read(guard, got) {
+            match self.tcp.socket.after_read(guard, got) {
                 None => {
                     self.landing = Some(landing);
                     return Err(self.fault());
@@ -206,7 +209,7 @@ impl RecvBackend for TcpRecv {
         // Pairs with the acquire load in `run_background`, which does the reading from now on.
         self.tcp.stopped.store(true, Ordering::Release);
         // A failure is recorded in `common`.
-        let _ = outbox.send(&self.tcp, [Piece::Signoff(self.tcp.our_stop)]);
+        let _ = outbox.send(&self.tcp.socket, [Piece::Signoff(self.tcp.our_stop)]);
     }
 }
 
@@ -216,6 +219,6 @@ impl Sleeper for TcpRecv {
     fn disarm(&mut self) {}
 
     fn add_wait_fds(&self, waits: &mut WaitSet) {
-        waits.add(self.tcp.socket.clone(), READABLE);
+        waits.add(self.tcp.socket.fd.clone(), READABLE);
     }
 }

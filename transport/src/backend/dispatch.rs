@@ -1,0 +1,75 @@
+//! The types through which `conn` calls whichever back end a connection has.
+
+use ringway_ring::Writer;
+
+use super::properties::Properties;
+use super::traits::{RecvBackend, SendBackend};
+use super::{rdma, shm, tcp};
+use crate::address::Backend;
+use crate::error::Result;
+use crate::sys::linux::pages::SendRing;
+
+/// An enum, so that the calls on the hot path can be inlined.
+pub(crate) enum AnySendBackend {
+    Shm(shm::ShmSend),
+    Tcp(tcp::TcpSend),
+    Rdma(rdma::RdmaSend),
+}
+
+impl AnySendBackend {
+    #[inline]
+    pub(crate) fn get(&mut self) -> &mut dyn SendBackend {
+        match self {
+            Self::Shm(send_backend) => send_backend,
+            Self::Tcp(send_backend) => send_backend,
+            Self::Rdma(send_backend) => send_backend,
+        }
+    }
+
+    pub(crate) fn get_ref(&self) -> &dyn SendBackend {
+        match self {
+            Self::Shm(send_backend) => send_backend,
+            Self::Tcp(send_backend) => send_backend,
+            Self::Rdma(send_backend) => send_backend,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn properties(&self) -> &'static Properties {
+        match self {
+            Self::Shm(_) => Backend::Shm.properties(),
+            Self::Tcp(_) => Backend::Tcp.properties(),
+            Self::Rdma(_) => Backend::Rdma.properties(),
+        }
+    }
+
+    /// Whether the peer's receiver is known to have gone, by a flag that costs nothing to read.
+    #[inline]
+    pub(crate) fn has_peer_stopped(&self) -> bool {
+        matches!(self, Self::Shm(send_backend) if send_backend.has_peer_stopped())
+    }
+
+    /// A hint that a frame of `size` bytes comes next.
+    #[inline(always)]
+    pub(crate) fn prefetch_frame(&self, writer: &Writer, ring: &SendRing, size: usize) {
+        if let Self::Shm(send_backend) = self {
+            send_backend.prefetch_frame(writer, ring, size);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn flush(
+        &mut self,
+        writer: &mut Writer,
+        ring: &mut SendRing,
+        urgent: bool,
+    ) -> Result<()> {
+        match self {
+            Self::Shm(send_backend) => send_backend.flush(writer, ring, urgent),
+            Self::Tcp(send_backend) => send_backend.flush(writer, ring, urgent),
+            Self::Rdma(send_backend) => send_backend.flush(writer, ring, urgent),
+        }
+    }
+}
+
+pub(crate) type AnyRecvBackend = Box<dyn RecvBackend + Send + Sync>;

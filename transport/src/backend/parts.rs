@@ -1,0 +1,24 @@
+//! What a back end hands to `conn` after the handshake.
+
+use std::sync::Arc;
+
+use super::common::CommonState;
+use super::dispatch::{AnyRecvBackend, AnySendBackend};
+use super::info::Info;
+use super::traits::Driver;
+use crate::sys::linux::pages::{RecvRing, SendRing};
+
+/// One end of a connection, fresh from the handshake.
+pub(crate) struct ConnParts {
+    pub(crate) common: Arc<CommonState>,
+    pub(crate) info: Info,
+    pub(crate) driver: Arc<dyn Driver>,
+    pub(crate) send_backend: AnySendBackend,
+    /// Where outgoing frames are built.
+    pub(crate) send_ring: SendRing,
+    pub(crate) recv_backend: AnyRecvBackend,
+    /// Where incoming frames land.
+    pub(crate) recv_ring: RecvRing,
+    /// Whether the peer can write `recv_ring` at will.
+    pub(crate) is_recv_ring_peer_writable: bool,
+}

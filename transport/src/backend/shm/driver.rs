@@ -1,0 +1,161 @@
+//! The state that both halves of one end share, and its `Driver`.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use ringway_ring::{Half, Memory};
+use rustix::event::PollFlags;
+use rustix::net::{Shutdown, shutdown};
+
+use super::exports::Exports;
+use super::lane::{self, Lane};
+use crate::backend::{CommonState, Driver};
+use crate::background::TaskStatus;
+use crate::error::{Error, ErrorKind};
+use crate::stats::Stats;
+use crate::sys::linux::descriptors::{OPTIONAL, Permit};
+use crate::sys::linux::poll::{HUNG_UP, WaitSet, is_ready};
+use crate::sys::lock;
+use crate::wire::features::Features;
+
+/// How long a closed end keeps its sockets for a peer that still has its buffers, before it writes those
+/// off. A peer that is reading needs far less.
+const RETURN_GRACE: Duration = Duration::from_secs(1);
+
+pub(super) struct Shm {
+    pub(super) common: Arc<CommonState>,
+    pub(super) outgoing: Lane,
+    pub(super) incoming: Lane,
+    pub(super) exports: Arc<Exports>,
+    /// When `RETURN_GRACE` ends, once it has begun.
+    grace: Mutex<Option<(Instant, Permit)>>,
+    pub(super) doorbells: AtomicU64,
+}
+
+impl Shm {
+    pub(super) fn new(common: Arc<CommonState>, outgoing: Lane, incoming: Lane) -> Arc<Self> {
+        let releases_chunks = common.params.features.contains(Features::CHUNK_RELEASE);
+        Arc::new(Self {
+            common,
+            exports: Exports::new(releases_chunks.then(|| outgoing.words.clone())),
+            outgoing,
+            incoming,
+            grace: Mutex::default(),
+            doorbells: AtomicU64::new(0),
+        })
+    }
+
+    pub(super) fn releases_chunks(&self) -> bool {
+        self.common.params.features.contains(Features::CHUNK_RELEASE)
+    }
+
+    /// Ends the loans of a connection that is over, or gives the time until which to wait for them.
+    /// Those that the peer may still read are written off, so that it holds only memory of ours.
+    fn end_loans(&self) -> Option<Instant> {
+        // Read first: the peer's words are final only if it had closed before.
+        let closed = self.outgoing.is_closed();
+        self.release_completed();
+        let mut in_flight = self.common.in_flight();
+        if closed {
+            // Pairs with the release store in `PeerBufs::announce_kept`.
+            let keeps = self.outgoing.words.load(lane::KEEPING, Ordering::Acquire) != 0;
+            let first = if keeps && self.releases_chunks() { in_flight.received() } else { 0 };
+            in_flight.release_from(first);
+        }
+        let mut grace = lock(&self.grace);
+        if in_flight.count() == 0 {
+            self.exports.retire_all();
+        } else {
+            let aborted =
+                self.common.fault().is_some_and(|fault| fault.kind() == ErrorKind::Aborted);
+            let reusable = self.common.pool.is_shared() || in_flight.has_shared_payloads();
+            if grace.is_none() && reusable && !aborted {
+                *grace =
+                    Permit::new(&OPTIONAL).map(|permit| (Instant::now() + RETURN_GRACE, permit));
+            }
+            if let Some((until, _)) = grace.as_ref().filter(|(until, _)| Instant::now() < *until) {
+                return Some(*until);
+            }
+            self.exports.forget_all();
+        }
+        in_flight.write_off();
+        *grace = None;
+        None
+    }
+
+    fn note_stop(&self) {
+        // Pairs with the release store in `ShmRecv::stop`.
+        if self.outgoing.words.load(lane::STOPPED, Ordering::Acquire) != 0 {
+            self.common.set_peer_stopped();
+        }
+    }
+
+    #[cold]
+    pub(super) fn fail_peer_lost(&self) {
+        self.note_stop();
+        self.common.fail_peer_lost("its process ended, or it aborted the connection");
+    }
+}
+
+impl Driver for Shm {
+    fn release_completed(&self) {
+        let words = &self.outgoing.words;
+        self.note_stop();
+        // Read first: the count below is final only if the reader had stopped before.
+        let stopped = self.common.has_peer_stopped();
+        let mut in_flight = self.common.in_flight();
+        if in_flight.count() == 0 {
+            return;
+        }
+        if let Err(error) = in_flight.set_received(words.load(lane::RECEIVED, Ordering::Relaxed)) {
+            self.common.fail(error);
+        }
+        // Pairs with the release in `PeerBuf::drop`.
+        let flips = words.load(lane::RELEASED, Ordering::Acquire);
+        let released = flips ^ std::mem::replace(&mut in_flight.flips, flips);
+        if !in_flight.release(released) {
+            self.common.fail(Error::protocol("back a buffer that it was not lent"));
+        }
+        if stopped {
+            let received = in_flight.received();
+            in_flight.release_from(received);
+        }
+    }
+
+    fn run_background(&self, waits: &mut WaitSet) -> Option<Instant> {
+        if is_ready(&self.incoming.socket, HUNG_UP) || self.outgoing.is_closed() {
+            self.fail_peer_lost();
+        }
+        waits.add(self.incoming.socket.clone(), HUNG_UP);
+        waits.add(self.outgoing.socket.clone(), PollFlags::empty());
+        None
+    }
+
+    fn delivery_progress(&self) -> Option<u64> {
+        // The peer has the ring mapped, and the chunks wait on its socket.
+        self.run_background(&mut WaitSet::default());
+        None
+    }
+
+    fn shut_down(&self, waits: &mut WaitSet) -> TaskStatus {
+        // These fail only if the peer is gone already.
+        let _ = shutdown(&self.outgoing.socket, Shutdown::Write);
+        let _ = shutdown(&self.incoming.socket, Shutdown::Read);
+        self.outgoing.rouse(Half::Send);
+        self.incoming.rouse(Half::Receive);
+        let Some(until) = self.end_loans() else { return TaskStatus::Done };
+        // A peer that closed after the look in `end_loans` is noticed when the time is up.
+        if !self.outgoing.is_closed() {
+            waits.add(self.outgoing.socket.clone(), PollFlags::empty());
+        }
+        TaskStatus::Wait(Some(until))
+    }
+
+    fn fill_stats(&self, stats: &mut Stats) {
+        stats.doorbells = self.doorbells.load(Ordering::Relaxed);
+        let page = rustix::param::page_size();
+        // The ring that it writes, with its odd last page, and the page of shared words.
+        stats.ring_bytes = (self.common.params.ring_size + 2 * page) as u64;
+    }
+}

@@ -1,0 +1,86 @@
+//! The state that both halves of one end share, and its `Driver`.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use rustix::io::Errno;
+use rustix::net::{self, Shutdown, sockopt};
+
+use super::frames::Signoff;
+use super::socket::TcpSocket;
+use super::write_queue::Outbox;
+use crate::backend::Driver;
+use crate::background::{TaskStatus, next_tick};
+use crate::error::ErrorKind;
+use crate::stats::Stats;
+use crate::sys::linux::poll::{HUNG_UP, READABLE, WRITABLE, WaitSet, is_ready};
+use crate::sys::linux::socket;
+use crate::sys::lock;
+
+pub(super) struct Tcp {
+    pub(super) socket: TcpSocket,
+    pub(super) outbox: Mutex<Outbox>,
+    pub(super) our_stop: Signoff,
+    /// Our receiver has gone, so the background thread throws input away.
+    pub(super) stopped: AtomicBool,
+}
+
+impl Driver for Tcp {
+    fn release_completed(&self) {
+        // A failure is recorded in `common`.
+        let _ = lock(&self.outbox).write(&self.socket);
+    }
+
+    fn run_background(&self, waits: &mut WaitSet) -> Option<Instant> {
+        let mut events = HUNG_UP;
+        // Pairs with the release store in `TcpRecv::stop`.
+        if self.stopped.load(Ordering::Acquire) {
+            self.socket.discard_input();
+            events |= READABLE;
+        } else {
+            let input = lock(&self.socket.input);
+            if input.may_search() {
+                self.socket.search_for_stop(input);
+            }
+        }
+        if lock(&self.outbox).write_in_background(&self.socket) {
+            events |= WRITABLE;
+        }
+        let liveness = self.socket.common.liveness;
+        if is_ready(&self.socket.fd, HUNG_UP) {
+            self.socket
+                .fail_peer_lost(sockopt::socket_error(&self.socket.fd).ok().and_then(Result::err));
+        } else if socket::silence(&self.socket.fd).is_some_and(|time| time > liveness * 7 / 10) {
+            // Keep-alive covers only an idle socket, and TCP_USER_TIMEOUT would end a stopped peer.
+            self.socket.fail_peer_lost(Some(Errno::TIMEDOUT));
+        }
+        waits.add(self.socket.fd.clone(), events);
+        next_tick(liveness / 8)
+    }
+
+    fn delivery_progress(&self) -> Option<u64> {
+        let outbox = lock(&self.outbox);
+        let unacknowledged = socket::unacknowledged(&self.socket.fd) as u64;
+        let acknowledged = outbox.written.wrapping_sub(unacknowledged);
+        (unacknowledged > 0 || !outbox.is_empty()).then_some(acknowledged)
+    }
+
+    fn shut_down(&self, _: &mut WaitSet) -> TaskStatus {
+        // These fail only if the peer is gone already.
+        if self.socket.common.fault().is_some_and(|fault| fault.kind() != ErrorKind::PeerLost) {
+            // A reset reaches the peer even through a full window.
+            let _ = net::connect_unspec(&self.socket.fd);
+        }
+        // This keeps what has come readable, and wakes our own waiters.
+        let _ = net::shutdown(&self.socket.fd, Shutdown::Both);
+        lock(&self.outbox).abandon(&self.socket);
+        TaskStatus::Done
+    }
+
+    fn fill_stats(&self, stats: &mut Stats) {
+        stats.doorbells = lock(&self.outbox).writes;
+        stats.ring_bytes =
+            2 * (self.socket.common.params.ring_size + rustix::param::page_size()) as u64;
+    }
+}
