@@ -4,10 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::arena::{Arena, Block, Purpose};
+use super::accounting::PendingSend;
+use super::arena::Arena;
+use super::block::{Block, Purpose};
+use super::buf::Buf;
 use super::chunk::Chunk;
 use super::class::Class;
-use super::{Buf, InFlightState, MemorySource, MemoryWait, PendingSend, Pool};
+use super::state::Pool;
+use super::users::InFlightState;
+use super::wait::{MemorySource, MemoryWait};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::descriptors::{OPTIONAL, Permit};
 use crate::sys::linux::mapping::HUGE_PAGE;
@@ -128,7 +133,7 @@ impl Pool {
         let mut arena = lock(&self.0.arena);
         if !self.0.is_shared()
             || arena.landed == 0
-            || arena.landed + class.size() <= self.limit() / 2
+            || arena.landed + class.size() <= self.0.limit / 2
         {
             let block = arena.pop(class, Purpose::Land, &self.0.usage);
             drop(arena);
@@ -154,9 +159,15 @@ impl Pool {
         Ok(self.whole(chunk, len))
     }
 
+    /// A buffer that is all of its chunk, and does not count against the limit.
+    pub(super) fn whole(&self, chunk: Arc<Chunk>, len: usize) -> Buf {
+        let pages = chunk.claim(0..chunk.pages().len());
+        Buf::new(self.clone(), Block { pages, chunk, origin: None }, len)
+    }
+
     /// Whether a buffer of `len` bytes is within the limit of an empty pool.
     pub(crate) fn could_hold(&self, len: usize) -> bool {
-        Class::of(len).size() <= self.limit()
+        Class::of(len).size() <= self.0.limit
     }
 
     /// Whether a buffer of `len` bytes needs no more memory from the system once all buffers are back.
@@ -213,13 +224,13 @@ impl Pool {
             let buf = Buf::new(self.clone(), block, len);
             return BlockSource::Free(buf.chunk().clone());
         }
-        let chunk_len = next_chunk_len(&lock(&self.0.arena), class.size(), self.limit());
+        let chunk_len = next_chunk_len(&lock(&self.0.arena), class.size(), self.0.limit);
         BlockSource::Growth(chunk_len.max(class.size()))
     }
 
     #[cold]
     fn grow(&self, class: Class, purpose: Purpose) -> Result<Option<Block>> {
-        let (size, limit, usage) = (class.size(), self.limit(), &self.0.usage);
+        let (size, limit, usage) = (class.size(), self.0.limit, &self.0.usage);
         let mut arena = lock(&self.0.arena);
         // The new chunk replaces idle ones that are a little too short, so that rising sizes do not
         // each leave a chunk behind.
@@ -273,7 +284,7 @@ impl Pool {
 
     #[cold]
     pub(crate) fn exhausted_error(&self, len: usize) -> Error {
-        let (used, limit) = (lock(&self.0.arena).used, self.limit());
+        let (used, limit) = (lock(&self.0.arena).used, self.0.limit);
         let text = format!(
             "the pool has no room for {len} bytes: {used} of its limit of {limit} are in use; drop \
              some buffers, or raise the limit with Pool::with_limit or Config::pool_limit"

@@ -6,63 +6,18 @@
 //! Invariant: each byte of a chunk is in an extent, on a free list, in exactly one `Buf`, or written
 //! off. All that is known about it lies outside the chunk.
 
-use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use super::block::{Block, Origin, Purpose};
 use super::chunk::Chunk;
 use super::class::Class;
 use super::extents::{Extent, Extents};
-use super::idle::{Usage, ample_for};
-use crate::sys::linux::pages::OwnedPages;
+use super::usage::{Usage, ample_for};
 
 /// Collecting returns reads a cache line of the peer's, so each class has blocks to spare and collects
 /// many at once: at least this many bytes of them, and at most this many beyond those in use.
 const SPARE_BYTES: RangeInclusive<usize> = 64 << 10..=2 << 20;
-
-/// What a buffer is wanted for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Purpose {
-    Send,
-    /// A message lands in it, so no peer needs to map it.
-    Land,
-}
-
-/// A claimed range of a chunk. It keeps its claim while it is on a free list.
-pub(super) struct Block {
-    pub(super) pages: OwnedPages,
-    pub(super) chunk: Arc<Chunk>,
-    /// `None` for memory that the arena does not take back.
-    pub(super) origin: Option<Origin>,
-}
-
-/// A block's slot, class and purpose in one word, which keeps a block small to move.
-#[derive(Clone, Copy)]
-pub(super) struct Origin(NonZeroU64);
-
-impl Origin {
-    const LANDED: u64 = 2;
-
-    #[inline(always)]
-    fn new(slot: u32, class: Class) -> Self {
-        Self(NonZeroU64::MIN | u64::from(slot) << 32 | (class.index() as u64) << 8)
-    }
-
-    #[inline(always)]
-    fn slot(self) -> u32 {
-        (self.0.get() >> 32) as u32
-    }
-
-    #[inline(always)]
-    fn class(self) -> Class {
-        Class::from_index((self.0.get() >> 8) as u8)
-    }
-
-    #[inline(always)]
-    fn is_landed(self) -> bool {
-        self.0.get() & Self::LANDED != 0
-    }
-}
 
 #[derive(Default)]
 struct FreeList {
@@ -185,7 +140,7 @@ impl Arena {
         self.used += block.pages.len();
         if purpose == Purpose::Land {
             self.landed += block.pages.len();
-            block.origin = block.origin.map(|origin| Origin(origin.0 | Origin::LANDED));
+            block.origin = block.origin.map(Origin::landed);
         }
         usage.record(self.used);
         block

@@ -5,8 +5,10 @@ use std::fmt;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
-use super::arena::Block;
-use super::{Chunk, Pool, SharedBuf, maintenance};
+use super::block::Block;
+use super::chunk::Chunk;
+use super::maintenance;
+use super::state::Pool;
 use crate::sys::linux::callbacks::Callbacks;
 use crate::sys::linux::pages::OwnedPages;
 use crate::sys::lock;
@@ -46,11 +48,6 @@ impl Buf {
     pub fn set_len(&mut self, len: usize) {
         assert!(len <= self.capacity(), "{len} bytes in a buffer of {}", self.capacity());
         self.len = len;
-    }
-
-    /// Makes it read-only, so that it can be sliced and sent to many peers. It copies nothing.
-    pub fn freeze(self) -> SharedBuf {
-        SharedBuf::new(self)
     }
 
     /// The pool that it belongs to.

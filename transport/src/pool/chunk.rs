@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::domain::Domain;
-use super::{retry_on_fd_shortage, retry_on_memory_shortage};
+use super::maintenance::{retry_on_fd_shortage, retry_on_memory_shortage};
+use super::weak_list::push_pruned;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::descriptors::{Permit, refill_spares};
 use crate::sys::linux::mapping::{Mapping, Writers};
@@ -147,15 +148,6 @@ impl Chunk {
         domains.retain(|known| Arc::strong_count(known) > 1 && !Arc::ptr_eq(known, domain));
         domains.push(domain.clone());
     }
-}
-
-/// Adds to a list that may rarely be read, and keeps it within twice its live entries.
-pub(super) fn push_pruned<T: ?Sized>(list: &mut Vec<Weak<T>>, entry: Weak<T>) {
-    if list.len() == list.capacity() {
-        list.retain(|known| known.strong_count() > 0);
-        list.reserve(list.len());
-    }
-    list.push(entry);
 }
 
 impl Drop for Chunk {

@@ -5,34 +5,27 @@
 //! soon as its connections are.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ops::Range;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use super::{Chunk, Inner, Pool};
-use crate::error::{Error, ErrorKind, Result};
+use super::users::CollectReturns;
+use crate::error::{ErrorKind, Result};
 use crate::sys::linux::process::PerProcess;
 use crate::sys::lock;
-use crate::sys::verbs::device::DeviceContext;
 use crate::sys::verbs::memory::{
-    Access, Keys, MemoryRegion, ProtectionDomain, enforced_locked_memory_limit,
-    locked_memory_limit, registered_bytes,
+    Keys, MemoryRegion, ProtectionDomain, locked_memory_limit, registered_bytes,
 };
 
-/// If the first try locks too much, a chunk is registered in aligned pieces of this size: an eighth of the
-/// usual limit. If that is too much as well, just the pages of the message are.
-const PIECE: usize = 1 << 20;
-
 /// The domains that have registrations, by address. They all draw on one locked-memory limit.
-static REGISTERED: PerProcess<HashMap<usize, Weak<Domain>>> = PerProcess::new();
+pub(super) static REGISTERED: PerProcess<HashMap<usize, Weak<Domain>>> = PerProcess::new();
 /// Counts the times that locked memory was freed. It is a hint, and orders nothing.
-static RELEASES: AtomicU64 = AtomicU64::new(0);
+pub(super) static RELEASES: AtomicU64 = AtomicU64::new(0);
 /// The RDMA connections of this process. A mere count, which orders nothing.
-static MEMBERS: AtomicUsize = AtomicUsize::new(0);
+pub(super) static MEMBERS: AtomicUsize = AtomicUsize::new(0);
 
 /// A registration's keys. It stays registered while one is held, or until the domain closes.
 #[derive(Clone)]
-pub(crate) struct MrRef(Arc<Keys>);
+pub(crate) struct MrRef(pub(super) Arc<Keys>);
 
 impl MrRef {
     pub(crate) fn keys(&self) -> Keys {
@@ -45,20 +38,20 @@ impl MrRef {
 }
 
 pub(super) struct Domain {
-    open: Mutex<Option<Open>>,
-    pool: Weak<Inner>,
+    pub(super) open: Mutex<Option<Open>>,
+    pub(super) pool: Weak<dyn CollectReturns>,
     /// The piece size to try first. Under a limit it is an eighth of that, so that a small message does
     /// not lock a large chunk. With none, chunks are registered whole.
-    largest_piece: usize,
+    pub(super) largest_piece: usize,
 }
 
 /// A chunk's id, and the start and the end of a range in it.
-type Key = (u64, usize, usize);
+pub(super) type Key = (u64, usize, usize);
 
-struct Open {
-    registrations: BTreeMap<Key, (MemoryRegion, MrRef)>,
-    protection: Arc<ProtectionDomain>,
-    members: usize,
+pub(super) struct Open {
+    pub(super) registrations: BTreeMap<Key, (MemoryRegion, MrRef)>,
+    pub(super) protection: Arc<ProtectionDomain>,
+    pub(super) members: usize,
 }
 
 impl Domain {
@@ -82,59 +75,8 @@ impl Domain {
         }
     }
 
-    fn address(&self) -> usize {
+    pub(super) fn address(&self) -> usize {
         std::ptr::from_ref(self).addr()
-    }
-}
-
-/// One connection's share in a domain. It must be dropped after the connection's queue pair, and
-/// before its id.
-pub(crate) struct DomainRef {
-    domain: Arc<Domain>,
-    pool: Pool,
-}
-
-impl DomainRef {
-    /// Joins the pool's domain on this device. The caller drops the protection domain first.
-    pub(crate) fn join(
-        pool: &Pool,
-        device: &DeviceContext,
-    ) -> Result<(Self, Arc<ProtectionDomain>)> {
-        let member = |domain: &Arc<Domain>| {
-            MEMBERS.fetch_add(1, Ordering::Relaxed);
-            Self { domain: domain.clone(), pool: pool.clone() }
-        };
-        let mut domains = lock(&pool.0.domains);
-        domains.retain(|domain| lock(&domain.open).is_some());
-        for domain in domains.iter() {
-            if let Some(open) = &mut *lock(&domain.open)
-                && open.protection.is_on(device)
-            {
-                open.members += 1;
-                return Ok((member(domain), open.protection.clone()));
-            }
-        }
-        let protection = ProtectionDomain::new(device)?;
-        let registrations = BTreeMap::new();
-        let open = Open { registrations, protection: protection.clone(), members: 1 };
-        let page = rustix::param::page_size();
-        let largest_piece = enforced_locked_memory_limit()
-            .map_or(usize::MAX, |limit| (limit / 8).max(page).next_multiple_of(page));
-        let domain = Arc::new(Domain {
-            open: Mutex::new(Some(open)),
-            pool: Arc::downgrade(&pool.0),
-            largest_piece,
-        });
-        domains.push(domain.clone());
-        Ok((member(&domain), protection))
-    }
-
-    /// A handle that registers a range of a chunk, and may outlive the membership.
-    pub(crate) fn registrar(
-        &self,
-    ) -> impl Fn(&Chunk, Range<usize>) -> Result<MrRef> + Send + Sync + use<> {
-        let (domain, pool) = (self.domain.clone(), self.pool.clone());
-        move |chunk, range| register_range(&domain, &pool, chunk, range)
     }
 }
 
@@ -155,82 +97,7 @@ pub(crate) fn retry_on_locked_memory_shortage<T>(
     })
 }
 
-impl Drop for DomainRef {
-    fn drop(&mut self) {
-        if !self.pool.fork_generation().is_current() {
-            return;
-        }
-        MEMBERS.fetch_sub(1, Ordering::Relaxed);
-        // Closed under the lock, so no chunk that is being dropped is deregistered later.
-        let mut state = lock(&self.domain.open);
-        let open = state.as_mut().expect("open while it has a member");
-        open.members -= 1;
-        if open.members == 0 {
-            *state = None;
-            lock(REGISTERED.get()).remove(&self.domain.address());
-        }
-        // The connection's rings have been freed.
-        RELEASES.fetch_add(1, Ordering::Relaxed);
-    }
-}
-
-fn ended() -> Error {
-    Error::new(ErrorKind::PeerLost, "the connection has ended")
-}
-
-fn register_range(
-    domain: &Arc<Domain>,
-    pool: &Pool,
-    chunk: &Chunk,
-    range: Range<usize>,
-) -> Result<MrRef> {
-    let len = chunk.pages().len();
-    let around = |unit: usize| {
-        let end = range.end.checked_next_multiple_of(unit).map_or(len, |end| end.min(len));
-        (chunk.id(), range.start / unit * unit, end)
-    };
-    let choices =
-        [domain.largest_piece, domain.largest_piece.min(PIECE), rustix::param::page_size()]
-            .map(around);
-    {
-        let state = lock(&domain.open);
-        let registrations = &state.as_ref().ok_or_else(ended)?.registrations;
-        if let Some((_, mr)) = choices.iter().find_map(|key| registrations.get(key)) {
-            return Ok(mr.clone());
-        }
-    }
-    chunk.remember(domain);
-    let attempt = |key @ (_, start, end): Key| {
-        let once = || register(domain, pool, chunk, key);
-        // Unregistering others makes no room for what is over the limit by itself.
-        let needed = if key == choices[2] { range.len() } else { end - start };
-        if is_within_limit(needed) { retry_on_locked_memory_shortage(once) } else { once() }
-    };
-    let mut outcome = attempt(choices[0]);
-    for pair in choices.windows(2).filter(|pair| pair[0] != pair[1]) {
-        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::LockedMemory) {
-            outcome = attempt(pair[1]);
-        }
-    }
-    outcome
-}
-
-fn register(domain: &Arc<Domain>, pool: &Pool, chunk: &Chunk, key: Key) -> Result<MrRef> {
-    let mut state = lock(&domain.open);
-    let open = state.as_mut().ok_or_else(ended)?;
-    if let Some((_, mr)) = open.registrations.get(&key) {
-        return Ok(mr.clone());
-    }
-    let pages = chunk.pages().part(key.1..key.2);
-    let registration = MemoryRegion::new(&open.protection, &pages, Access::PeerReads)?;
-    let mr = MrRef(Arc::new(registration.keys()));
-    open.registrations.insert(key, (registration, mr.clone()));
-    lock(REGISTERED.get()).insert(domain.address(), Arc::downgrade(domain));
-    pool.0.registrations.fetch_add(1, Ordering::Relaxed);
-    Ok(mr)
-}
-
-fn is_within_limit(len: usize) -> bool {
+pub(super) fn is_within_limit(len: usize) -> bool {
     locked_memory_limit().is_none_or(|limit| (len as u64) < limit)
 }
 
@@ -246,8 +113,8 @@ fn for_each_registered(mut each: impl FnMut(&Domain, &mut Open)) {
     }
 }
 
-pub(super) fn pools_with_registrations() -> Vec<Pool> {
-    registered().iter().filter_map(|domain| domain.pool.upgrade()).map(Pool).collect()
+pub(super) fn pools_with_registrations() -> Vec<Arc<dyn CollectReturns>> {
+    registered().iter().filter_map(|domain| domain.pool.upgrade()).collect()
 }
 
 /// The state of all pools' locked memory at one moment.

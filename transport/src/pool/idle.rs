@@ -3,46 +3,20 @@
 //! The pool thread sweeps each pool twice per idle timeout. It takes no lock of a pool whose size suits
 //! its recent use, so a steady stream never contends with it.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
 use super::arena::Arena;
 use super::chunk::Chunk;
 use super::maintenance::{MaintenanceHandle, MaintenanceTarget};
-use super::{Inner, Pool};
-use crate::sys::linux::mapping::HUGE_PAGE;
+use super::state::Inner;
+use super::usage::ample_for;
 use crate::sys::lock;
 
 /// Long enough that memory outlasts the pauses of a busy program, and short enough that an operator
 /// sees it come back.
 pub(crate) const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// The most memory that is kept for a pool with `used` bytes in use. Growth and rounding alone stay
-/// below this, so a steady load never has its chunks taken away.
-pub(super) fn ample_for(used: usize) -> usize {
-    used.saturating_mul(4).max(HUGE_PAGE)
-}
-
-/// What the pool thread reads without the arena's lock. These are hints that order nothing.
-#[derive(Default)]
-pub(super) struct Usage {
-    /// The most bytes in use when a block was taken, since the last sweep and before that one.
-    peak: AtomicUsize,
-    previous_peak: AtomicUsize,
-    /// The bytes in chunks, with those that are written off.
-    mapped: AtomicUsize,
-}
-
-impl Usage {
-    /// Notes that a block was taken, under the arena's lock.
-    #[inline(always)]
-    pub(super) fn record(&self, used: usize) {
-        if used > self.peak.load(Relaxed) {
-            self.peak.store(used, Relaxed);
-        }
-    }
-}
 
 impl Inner {
     /// To be called after the arena's chunks have changed. Unlocks it, and frees `removed`.
@@ -66,32 +40,6 @@ impl Inner {
         let mut arena = lock(&self.arena);
         let removed = arena.remove_idle(|_| true);
         self.chunks_changed(arena, removed);
-    }
-}
-
-pub(super) struct IdleState {
-    timeout: Option<Duration>,
-    /// Present while the pool has chunks.
-    listing: Option<MaintenanceHandle>,
-}
-
-impl IdleState {
-    pub(super) fn new(timeout: Option<Duration>) -> Self {
-        Self { timeout, listing: None }
-    }
-}
-
-impl Pool {
-    /// Sets how long the pool keeps memory that it does not need before giving it back to the system:
-    /// 10 s by default. `None` keeps it until [`trim`](Self::trim), or until the system refuses more.
-    ///
-    /// For a private pool, [`Config::pool_idle_timeout`](crate::Config::pool_idle_timeout) sets this.
-    pub fn set_idle_timeout(&self, timeout: Option<Duration>) {
-        if self.0.fork_generation.is_current() {
-            let arena = lock(&self.0.arena);
-            *lock(&self.0.idle) = IdleState::new(timeout);
-            self.0.chunks_changed(arena, Vec::new());
-        }
     }
 }
 

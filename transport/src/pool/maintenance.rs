@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use super::wait::{self, WaitState};
+use super::waiters::{self, WaitState};
 use crate::background::next_tick;
 use crate::error::Result;
 use crate::sys::linux::descriptors::release_spare;
@@ -151,7 +151,7 @@ fn run() {
             // A panic, which the hook has reported, must not leave the waiters asleep for good.
             let _ = catch_unwind(AssertUnwindSafe(|| target.release_expired()));
         }
-        next_check = wait::check_all(&mut waits);
+        next_check = waiters::check_all(&mut waits);
     }
 }
 

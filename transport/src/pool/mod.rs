@@ -1,8 +1,9 @@
 //! Memory for big messages, which peers and devices can reach without a copy.
 
+mod accounting;
 mod alloc;
 mod arena;
-mod borrowers;
+mod block;
 mod buf;
 mod chunk;
 mod class;
@@ -11,95 +12,47 @@ mod extents;
 mod idle;
 mod maintenance;
 mod payload;
+mod registration;
 mod shared;
+mod state;
+mod usage;
+mod users;
 mod wait;
+mod waiters;
+mod weak_list;
 
-use std::fmt;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Weak;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+pub(crate) use accounting::{PendingSend, PoolUserEntry, mark_reactor_thread};
 pub(crate) use alloc::{AllocAttempt, Allocation, BlockSource, PEER_HOLD_TIMEOUT};
-use arena::{Arena, Block};
-use borrowers::Borrowers;
-pub(crate) use borrowers::{
-    InFlightState, PendingSend, PoolCounter, PoolUser, PoolUserEntry, ScanKind, mark_reactor_thread,
-};
 pub use buf::Buf;
 pub(crate) use chunk::{Chunk, Exporter};
 pub(crate) use class::BLOCK_ALIGN;
-pub(crate) use domain::{DomainRef, LockedMemory, MrRef, retry_on_locked_memory_shortage};
+pub(crate) use domain::{LockedMemory, MrRef, retry_on_locked_memory_shortage};
 pub(crate) use idle::DEFAULT_IDLE_TIMEOUT;
-use idle::{IdleState, Usage};
 pub(crate) use maintenance::{
     MaintenanceHandle, MaintenanceTarget, retry_on_fd_shortage, retry_on_memory_shortage,
 };
 pub(crate) use payload::{Payload, QueuedBuf};
+pub(crate) use registration::DomainRef;
 pub(crate) use shared::ReclaimAttempt;
 pub use shared::SharedBuf;
+use state::IdleState;
+pub use state::Pool;
+pub(crate) use users::{InFlightState, PoolCounter, PoolUser, ScanKind};
 pub(crate) use wait::{MemorySource, MemoryWait};
 
 use crate::error::Result;
 use crate::stats::PoolStats;
 use crate::sys::linux::mapping::Mapping;
-use crate::sys::linux::process::ForkGeneration;
 use crate::sys::lock;
 use crate::timeout::Timeout;
 
 /// Room for the largest default message being filled, one in flight and one held by the peer.
 pub(crate) const DEFAULT_LIMIT: usize = 4 << 30;
-
-/// Buffers that can be sent without a copy. Clones name the same pool.
-///
-/// A pool takes memory from the system in growing chunks, up to its limit, and registers a chunk with
-/// an RDMA device when it is first used there. After that, allocating and freeing make no system
-/// call. Memory that it has not needed for [a while](Self::set_idle_timeout) goes back by itself.
-///
-/// **A pool is a trust domain.** Each connection has a private one unless it is given one with
-/// [`Config::pool`](crate::Config::pool). A peer can read all of its connection's pool, so peers
-/// that share one must trust each other.
-///
-/// ```
-/// use ringway::{Config, Connection, Pool};
-///
-/// let pool = Pool::new();
-/// let (mut a, mut b) = Connection::pair_with("shm://", &Config::default().pool(&pool))?;
-/// let mut buf = pool.alloc(1 << 20)?;
-/// buf.fill(7);
-/// a.send_buf(buf)?;
-/// assert_eq!(b.recv()?.unwrap()[12345], 7);
-/// assert_eq!(a.stats().copies + b.stats().copies, 0);
-/// # Ok::<(), ringway::Error>(())
-/// ```
-#[derive(Clone)]
-pub struct Pool(Arc<Inner>);
-
-struct Inner {
-    arena: Mutex<Arena>,
-    usage: Usage,
-    limit: usize,
-    /// Whether several connections may use it. Like `needs_files`, it is only ever set, under the
-    /// arena's lock and before the connection that depends on it exists, so loads are relaxed.
-    shared: AtomicBool,
-    /// Whether chunks are files that a shared-memory peer can map.
-    needs_files: AtomicBool,
-    borrowers: Borrowers,
-    idle: Mutex<IdleState>,
-    /// What its shared-memory connections have mapped of their peers' pools.
-    imports: Mutex<Vec<Weak<dyn MaintenanceTarget>>>,
-    domains: Mutex<Vec<Arc<domain::Domain>>>,
-    registrations: AtomicU64,
-    this: Weak<Self>,
-    fork_generation: ForkGeneration,
-}
-
-impl Inner {
-    #[inline]
-    fn is_shared(&self) -> bool {
-        self.shared.load(Ordering::Relaxed)
-    }
-}
 
 impl Pool {
     /// An empty pool that may grow to 4 GiB.
@@ -112,43 +65,6 @@ impl Pool {
         let pool = Self::new_private(bytes, Some(DEFAULT_IDLE_TIMEOUT), true);
         pool.mark_shared(true);
         pool
-    }
-
-    /// The pool of one connection. `needs_files` says that its peer is on shared memory.
-    pub(crate) fn new_private(
-        limit: usize,
-        idle_timeout: Option<Duration>,
-        needs_files: bool,
-    ) -> Self {
-        Self(Arc::new_cyclic(|this| Inner {
-            arena: Mutex::default(),
-            usage: Usage::default(),
-            limit,
-            shared: AtomicBool::new(false),
-            needs_files: AtomicBool::new(needs_files),
-            borrowers: Borrowers::default(),
-            idle: Mutex::new(IdleState::new(idle_timeout)),
-            imports: Mutex::default(),
-            domains: Mutex::default(),
-            registrations: AtomicU64::new(0),
-            this: this.clone(),
-            fork_generation: ForkGeneration::current(),
-        }))
-    }
-
-    /// Prepares it for one more connection. It may have been another's private pool until now.
-    pub(crate) fn mark_shared(&self, needs_files: bool) {
-        let mut arena = lock(&self.0.arena);
-        self.0.shared.store(true, Ordering::Relaxed);
-        if needs_files {
-            self.0.needs_files.store(true, Ordering::Relaxed);
-            arena.avoid_chunks_without_files();
-        }
-    }
-
-    #[inline]
-    pub(crate) fn is_shared(&self) -> bool {
-        self.0.is_shared()
     }
 
     /// A buffer of `len` bytes, aligned to 64. It holds zeros, or whatever it held before.
@@ -217,9 +133,21 @@ impl Pool {
         }
     }
 
+    /// Sets how long the pool keeps memory that it does not need before giving it back to the system:
+    /// 10 s by default. `None` keeps it until [`trim`](Self::trim), or until the system refuses more.
+    ///
+    /// For a private pool, [`Config::pool_idle_timeout`](crate::Config::pool_idle_timeout) sets this.
+    pub fn set_idle_timeout(&self, timeout: Option<Duration>) {
+        if self.0.fork_generation.is_current() {
+            let arena = lock(&self.0.arena);
+            *lock(&self.0.idle) = IdleState::new(timeout);
+            self.0.chunks_changed(arena, Vec::new());
+        }
+    }
+
     /// Has `trim` also unmap what a connection's peer has freed.
     pub(crate) fn add_imports(&self, imports: Weak<dyn MaintenanceTarget>) {
-        chunk::push_pruned(&mut lock(&self.0.imports), imports);
+        weak_list::push_pruned(&mut lock(&self.0.imports), imports);
     }
 
     /// The most memory that the pool takes, in bytes.
@@ -241,35 +169,10 @@ impl Pool {
             registrations: self.0.registrations.load(Ordering::Relaxed),
         }
     }
-
-    /// A buffer that is all of its chunk, and does not count against the limit.
-    fn whole(&self, chunk: Arc<Chunk>, len: usize) -> Buf {
-        let pages = chunk.claim(0..chunk.pages().len());
-        Buf::new(self.clone(), Block { pages, chunk, origin: None }, len)
-    }
-
-    pub(crate) fn fork_generation(&self) -> ForkGeneration {
-        self.0.fork_generation
-    }
 }
 
 impl Default for Pool {
     fn default() -> Self {
         Self::new()
-    }
-}
-
-/// Two handles are equal if they name the same pool.
-impl PartialEq for Pool {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-}
-
-impl Eq for Pool {}
-
-impl fmt::Debug for Pool {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pool").field("limit", &self.0.limit).finish_non_exhaustive()
     }
 }

@@ -4,7 +4,10 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::{Buf, PendingSend, PoolCounter, SharedBuf};
+use super::accounting::PendingSend;
+use super::buf::Buf;
+use super::shared::SharedBuf;
+use super::users::PoolCounter;
 
 /// A buffer of either kind, on its way to a peer.
 pub(crate) enum Payload {

@@ -6,7 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use super::{Buf, InFlightState, MemorySource, MemoryWait, Pool};
+use super::buf::Buf;
+use super::state::Pool;
+use super::users::InFlightState;
+use super::wait::{MemorySource, MemoryWait};
 use crate::error::{Error, Returned};
 use crate::timeout::Timeout;
 
@@ -60,8 +63,15 @@ pub struct SharedBuf {
     range: Range<usize>,
 }
 
+impl Buf {
+    /// Makes it read-only, so that it can be sliced and sent to many peers. It copies nothing.
+    pub fn freeze(self) -> SharedBuf {
+        SharedBuf::new(self)
+    }
+}
+
 impl SharedBuf {
-    pub(super) fn new(buf: Buf) -> Self {
+    fn new(buf: Buf) -> Self {
         let range = 0..buf.len();
         let frozen =
             Frozen { buf, in_flight: Default::default(), written_off: AtomicBool::new(false) };
@@ -159,7 +169,8 @@ fn thaw(mut frozen: Frozen, range: Range<usize>) -> Result<Buf, Returned<SharedB
         return Ok(frozen.take());
     }
     let (pool, capacity) = (frozen.buf.pool(), frozen.buf.capacity());
-    match pool.try_alloc(capacity).or_else(|_| pool.alloc_beyond_limit(capacity)) {
+    match pool.alloc_within(capacity, Timeout::Zero).or_else(|_| pool.alloc_beyond_limit(capacity))
+    {
         Ok(mut copy) => {
             copy.copy_from_slice(frozen.buf.pages().bytes(0..capacity));
             copy.set_len(frozen.buf.len());
