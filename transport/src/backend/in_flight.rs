@@ -58,7 +58,7 @@ pub(crate) struct InFlight {
     /// How many the peer has received and may be keeping. Only shared memory has such loans.
     received: u64,
     /// Shared memory: the peer's word of releases, as it was last seen.
-    pub(super) flips: u64,
+    pub(super) last_release_word: u64,
     /// Shared memory: the loans whose chunk's file waits unread on the socket. One that was passed
     /// behind another counts against the quota.
     unread_files: VecDeque<(u64, Option<Permit>)>,

@@ -10,6 +10,7 @@ use rustix::net::{Shutdown, shutdown};
 
 use super::exports::Exports;
 use super::lane::{self, Lane};
+use super::release::take_released;
 use crate::backend::{CommonState, Driver};
 use crate::background::TaskStatus;
 use crate::error::{Error, ErrorKind};
@@ -111,9 +112,7 @@ impl Driver for Shm {
         if let Err(error) = in_flight.set_received(words.load(lane::RECEIVED, Ordering::Relaxed)) {
             self.common.fail(error);
         }
-        // Pairs with the release in `PeerBuf::drop`.
-        let flips = words.load(lane::RELEASED, Ordering::Acquire);
-        let released = flips ^ std::mem::replace(&mut in_flight.flips, flips);
+        let released = take_released(words, &mut in_flight.last_release_word);
         if !in_flight.release(released) {
             self.common.fail(Error::protocol("back a buffer that it was not lent"));
         }

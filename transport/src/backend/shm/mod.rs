@@ -15,6 +15,7 @@ mod imports;
 mod lane;
 mod peer_buf;
 mod recv;
+mod release;
 mod send;
 
 pub(crate) use assemble::{assemble, lanes};

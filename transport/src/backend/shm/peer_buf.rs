@@ -5,7 +5,8 @@ use std::sync::{Arc, Weak};
 
 use ringway_ring::{Half, Memory};
 
-use super::lane::{self, Lane, LaneWords, bell};
+use super::lane::{self, Lane, LaneWords};
+use super::release::release_slot;
 use crate::sys::linux::pages::PeerPages;
 use crate::sys::linux::process::ForkGeneration;
 use crate::sys::linux::unix::UnixSocket;
@@ -100,9 +101,7 @@ impl Drop for PeerBuf {
             return;
         }
         total.fetch_sub(self.weight(), Ordering::Relaxed);
-        // Pairs with the acquire load in `Shm::release_completed`.
-        words.word(lane::RELEASED).fetch_xor(1 << self.slot, Ordering::Release);
-        if let Some(sleep) = bell(Half::Send).ring(words, true)
+        if let Some(sleep) = release_slot(words, self.slot)
             && let Some(socket) = socket.upgrade()
         {
             lane::wake(words, &socket, Half::Send, sleep);
