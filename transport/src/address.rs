@@ -101,7 +101,7 @@ impl Address {
     pub(crate) fn check_zone(&self) -> Result<()> {
         match self.socket_addr() {
             Some(SocketAddr::V6(socket))
-                if self.backend != Backend::Shm
+                if self.backend.properties().has_host_and_port
                     && socket.ip().is_unicast_link_local()
                     && socket.scope_id() == 0 =>
             {
@@ -115,7 +115,7 @@ impl Address {
     }
 
     fn host_and_port(&self) -> Option<(&str, u16)> {
-        if self.backend == Backend::Shm {
+        if !self.backend.properties().has_host_and_port {
             return None;
         }
         split_host_and_port(self.after_scheme()).ok()

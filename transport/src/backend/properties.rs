@@ -17,10 +17,10 @@ pub(crate) struct Properties {
     pub(crate) has_completions: bool,
     /// The peer maps pool chunks through their files, and reads a large payload where it is.
     pub(crate) maps_peer_pool: bool,
-    /// Pool memory must be registered with a device before it is sent or received into.
-    pub(crate) registers_memory: bool,
     /// `Config::rdma_mode` applies.
     pub(crate) has_modes: bool,
+    /// An address names a host and a port, and not a local name or a path.
+    pub(crate) has_host_and_port: bool,
 }
 
 const SHM: Properties = Properties {
@@ -30,8 +30,8 @@ const SHM: Properties = Properties {
     polls_per_clock_read: 64,
     has_completions: false,
     maps_peer_pool: true,
-    registers_memory: false,
     has_modes: false,
+    has_host_and_port: false,
 };
 
 const RDMA: Properties = Properties {
@@ -41,8 +41,8 @@ const RDMA: Properties = Properties {
     polls_per_clock_read: 16,
     has_completions: true,
     maps_peer_pool: false,
-    registers_memory: true,
     has_modes: true,
+    has_host_and_port: true,
 };
 
 const TCP: Properties = Properties {
@@ -52,8 +52,8 @@ const TCP: Properties = Properties {
     polls_per_clock_read: 2,
     has_completions: false,
     maps_peer_pool: false,
-    registers_memory: false,
     has_modes: false,
+    has_host_and_port: true,
 };
 
 impl Properties {

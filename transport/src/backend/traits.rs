@@ -114,6 +114,9 @@ pub(crate) trait RecvBackend: Sleeper {
     fn stop(&mut self);
 }
 
+/// Registers a range of a pool chunk with the connection's device, or finds it registered.
+pub(crate) type Registrar = dyn Fn(&Chunk, Range<usize>) -> Result<MrRef> + Send + Sync;
+
 /// The part of a back end that works while the application is elsewhere.
 pub(crate) trait Driver: Send + Sync {
     /// Ends the loans that the peer is done with.
@@ -124,10 +127,11 @@ pub(crate) trait Driver: Send + Sync {
     fn delivery_progress(&self) -> Option<u64>;
     /// Hangs up, wakes every waiter and frees what it can, over as many calls as that takes.
     fn shut_down(&self, waits: &mut WaitSet) -> TaskStatus;
-    /// Registers a range of a chunk ahead of its use, from any thread. The send or the receive that needs
-    /// the range tries again after a failure, and reports it.
-    #[allow(dead_code, reason = "a caller that may block has no need to register ahead")]
-    fn register(&self, _chunk: &Chunk, _range: Range<usize>) {}
+    /// `Some` if pool memory must be registered with a device before it is sent or received into. A send
+    /// or a receive registers what it needs, but any thread may do so ahead of it.
+    fn registrar(&self) -> Option<&Registrar> {
+        None
+    }
     /// Fills in the back end's share of the sending half's counters.
     fn fill_stats(&self, stats: &mut Stats);
 }

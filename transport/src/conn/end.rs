@@ -64,7 +64,7 @@ impl End {
 
     /// The bytes that this end's first use of `chunk` may have to register.
     pub(crate) fn registration_cost(&self, chunk: &Chunk) -> usize {
-        let is_due = self.properties().registers_memory && !chunk.has_domain();
+        let is_due = self.driver.registrar().is_some() && !chunk.has_domain();
         if is_due { chunk.pages().len() } else { 0 }
     }
 

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use tokio::task::{JoinHandle, spawn_blocking};
 
+use crate::backend::Driver;
 use crate::conn::End;
 use crate::error::{Result, Returned};
 use crate::pool::{
@@ -117,9 +118,17 @@ pub(super) fn prepare_buffer(end: &End, len: usize) -> JoinHandle<()> {
     let driver = end.driver.clone();
     spawn_blocking(move || {
         if let Some((chunk, range)) = grow(&pool, len) {
-            driver.register(&chunk, range);
+            register_range(&*driver, &chunk, range);
         }
     })
+}
+
+/// Registers `range` if the back end needs that. A failure is left to the send or the receive that uses
+/// the range, which tries again and reports it.
+fn register_range(driver: &dyn Driver, chunk: &Chunk, range: Range<usize>) {
+    if let Some(register) = driver.registrar() {
+        let _ = register(chunk, range);
+    }
 }
 
 /// Registers the chunk of a buffer that is about to be sent, if that is slow.
@@ -131,6 +140,6 @@ pub(super) async fn register(end: &End, buf: &Buf) {
         let driver = end.driver.clone();
         let (chunk, range) = (buf.chunk().clone(), buf.range());
         // If this fails or does not run, the send registers the buffer itself.
-        let _ = spawn_blocking(move || driver.register(&chunk, range)).await;
+        let _ = spawn_blocking(move || register_range(&*driver, &chunk, range)).await;
     }
 }

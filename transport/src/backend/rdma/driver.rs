@@ -14,7 +14,7 @@ use super::errors::fatal_verb_error;
 use super::recv_side::RecvSide;
 use super::resources::Resources;
 use super::send_side::SendSide;
-use crate::backend::CommonState;
+use crate::backend::{CommonState, Registrar};
 use crate::error::Result;
 use crate::pool::{Chunk, MrRef};
 use crate::sys::linux::poll::{EventFd, READABLE, ReplaceableFd, WaitSet};
@@ -24,9 +24,6 @@ use crate::sys::verbs::cq::CompletionQueue;
 
 /// The most completions that one call of `ibv_poll_cq` takes.
 const POLL_BATCH: usize = 16;
-
-/// Registers a range of a pool chunk with the connection's device, or finds it registered.
-type Registrar = Box<dyn Fn(&Chunk, Range<usize>) -> Result<MrRef> + Send + Sync>;
 
 /// The file descriptors that a sleeping half waits on.
 pub(super) struct WakeFds {
@@ -49,7 +46,7 @@ pub(super) struct RdmaDriver {
     recv_lock: Mutex<RecvState>,
     send_lock: Mutex<SendSide>,
     wake_fds: WakeFds,
-    registrar: Registrar,
+    pub(super) registrar: Box<Registrar>,
 }
 
 /// All that the receive lock guards.

@@ -1,7 +1,6 @@
 //! The background thread's part of an RDMA connection: rdma_cm events, liveness probes, control sends that
 //! found no slot, and teardown.
 
-use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -9,10 +8,9 @@ use ringway_verbs_sys as ffi;
 
 use super::driver::RdmaDriver;
 use super::errors::{device_removed, fatal_verb_error, peer_lost};
-use crate::backend::Driver;
+use crate::backend::{Driver, Registrar};
 use crate::background::{TaskStatus, next_tick};
 use crate::error::{Error, ErrorKind};
-use crate::pool::Chunk;
 use crate::stats::Stats;
 use crate::sys::linux::poll::{READABLE, WaitSet};
 use crate::sys::lock;
@@ -214,9 +212,8 @@ impl Driver for ConnMonitor {
         TaskStatus::Done
     }
 
-    fn register(&self, chunk: &Chunk, range: Range<usize>) {
-        // The send or the receive that needs the buffer tries again, and deals with a failure.
-        let _ = self.driver.register(chunk, range);
+    fn registrar(&self) -> Option<&Registrar> {
+        Some(&*self.driver.registrar)
     }
 
     fn fill_stats(&self, stats: &mut Stats) {
