@@ -53,6 +53,8 @@
 //! - `tokio`: the module `ringway::tokio`, with async counterparts of the blocking types.
 //! - `bytes`: `Bytes::from(message)`, with no copy.
 
+#![deny(unsafe_code)]
+
 mod address;
 mod api;
 mod backend;
@@ -71,6 +73,7 @@ mod pool;
 pub mod reactor;
 mod setup;
 mod stats;
+#[allow(unsafe_code)]
 mod sys;
 mod timeout;
 #[cfg(feature = "tokio")]

@@ -2,7 +2,6 @@
 
 use ringway_ring::Writer;
 
-use super::properties::Properties;
 use super::traits::{RecvBackend, SendBackend};
 use super::{rdma, shm, tcp};
 use crate::address::Backend;
@@ -34,12 +33,13 @@ impl AnySendBackend {
         }
     }
 
+    /// `Properties::has_shared_rings` for the hot path. Each arm is a constant, so no table is read.
     #[inline(always)]
-    pub(crate) fn properties(&self) -> &'static Properties {
+    pub(crate) fn has_shared_rings(&self) -> bool {
         match self {
-            Self::Shm(_) => Backend::Shm.properties(),
-            Self::Tcp(_) => Backend::Tcp.properties(),
-            Self::Rdma(_) => Backend::Rdma.properties(),
+            Self::Shm(_) => Backend::Shm.properties().has_shared_rings,
+            Self::Tcp(_) => Backend::Tcp.properties().has_shared_rings,
+            Self::Rdma(_) => Backend::Rdma.properties().has_shared_rings,
         }
     }
 

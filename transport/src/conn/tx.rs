@@ -190,7 +190,7 @@ impl Tx {
     #[inline(always)]
     pub(super) fn end_frame(&mut self, header: Header) {
         // A shared-memory peer can read the whole ring in any case.
-        if !self.send_backend.properties().has_shared_rings {
+        if !self.send_backend.has_shared_rings() {
             self.clear_padding(header);
         }
         self.writer.commit(&self.ring.headers(), header);

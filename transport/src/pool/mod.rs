@@ -117,6 +117,7 @@ impl Pool {
     /// let buf = unsafe { pool.register(memory, tensor) };
     /// assert_eq!(buf.len(), 1 << 16);
     /// ```
+    #[allow(unsafe_code)]
     pub unsafe fn register(&self, memory: NonNull<[u8]>, owner: impl Send + Sync + 'static) -> Buf {
         // SAFETY: the caller promises what `adopt` asks for.
         let mapping = unsafe { Mapping::adopt(memory, Box::new(owner)) };

@@ -314,12 +314,17 @@ impl Rx {
 
     #[inline]
     fn check_len(&mut self, len: usize) -> Result<()> {
-        let limit = self.end.info.max_ring_message_size;
-        if len <= limit {
-            return Ok(());
+        if len > self.end.info.max_ring_message_size {
+            return Err(self.fail_too_long(len));
         }
+        Ok(())
+    }
+
+    #[cold]
+    fn fail_too_long(&mut self, len: usize) -> Error {
+        let limit = self.end.info.max_ring_message_size;
         let what = format!("a ring message of {len} bytes, over the maximum of {limit}");
-        Err(self.fail(Error::protocol(what)))
+        self.fail(Error::protocol(what))
     }
 
     #[cold]

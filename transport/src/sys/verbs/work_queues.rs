@@ -135,11 +135,10 @@ impl WorkQueues {
     fn post_recv_buffers(&self, indices: &[u16]) -> io::Result<()> {
         let len = self.memory.recv_buffer_len;
         let key = self.memory.recv_mr.keys().local;
-        let mut chain = [const { MaybeUninit::uninit() }; RECV_CHAIN_LEN];
-        let mut sges = [const { MaybeUninit::uninit() }; RECV_CHAIN_LEN];
+        let mut chain = [const { (MaybeUninit::uninit(), MaybeUninit::uninit()) }; RECV_CHAIN_LEN];
         // The chain is linked from its last request to its first.
         let mut next = null_mut();
-        for ((&index, request), entry) in indices.iter().rev().zip(&mut chain).zip(&mut sges) {
+        for (&index, (request, entry)) in indices.iter().rev().zip(&mut chain) {
             let start = usize::from(index) * len;
             let sg_list =
                 entry.write(sge(self.memory.recv_memory.pages(), start..start + len, key));

@@ -257,12 +257,8 @@ impl SendQueue {
 
     #[inline(always)]
     fn hold_back_or_return(&mut self, request: SendRequest) -> Option<SendRequest> {
-        #[cold]
-        fn hold_back(held_back: &mut VecDeque<SendRequest>, request: SendRequest) {
-            held_back.push_back(request);
-        }
         let Some(held_back) = &mut self.held_back else { return Some(request) };
-        hold_back(held_back, request);
+        held_back.push_back(request);
         None
     }
 

@@ -108,7 +108,11 @@ impl Pages {
     /// If `range` is not inside this view.
     #[inline]
     pub(in crate::sys) fn start_of(&self, range: &Range<usize>) -> NonNull<u8> {
-        if range.start > range.end || range.end > self.len {
+        // With a panic of its own, each check compiles to one comparison and one branch.
+        if range.start > range.end {
+            reversed_range();
+        }
+        if range.end > self.len {
             out_of_bounds();
         }
         // SAFETY: checked to be inside the view, which is inside the mapping.
@@ -140,4 +144,10 @@ impl Pages {
 #[inline(never)]
 pub(super) fn out_of_bounds() -> ! {
     panic!("an offset outside its memory")
+}
+
+#[cold]
+#[inline(never)]
+fn reversed_range() -> ! {
+    panic!("a range that ends before it starts")
 }
