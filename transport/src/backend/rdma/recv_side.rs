@@ -36,8 +36,12 @@ impl RecvSide {
     ) {
         let tag = queues.queue_pair().tag();
         for completion in completions {
+            // Nearly all completions are of this kind, so it is tested first.
+            if completion.is_successful_recv(tag) {
+                self.handle_recv(completion);
+                continue;
+            }
             match completion.kind(tag) {
-                Some(WorkKind::Recv) if completion.is_success() => self.handle_recv(completion),
                 Some(_) if !completion.is_success() => self.handle_failure(completion, common),
                 Some(WorkKind::Read) => self.handle_read(completion, queues),
                 Some(_) => _ = self.handler.handle_completion(Completion::Send),

@@ -55,6 +55,7 @@ pub(super) fn take_released(words: &impl Memory, last_seen: &mut u64) -> u64 {
 /// Interleavings of a sender and the receiver's threads. A missed release shows as a deadlock, and a
 /// buffer that is reused too early as a causality violation.
 #[cfg(test)]
+#[allow(unsafe_code)]
 mod tests {
     use std::sync::Arc;
 

@@ -55,6 +55,12 @@ impl WorkCompletion {
         }
     }
 
+    /// Whether a receive of the queue pair with this `tag` has succeeded.
+    #[inline]
+    pub(crate) fn is_successful_recv(&self, tag: QpTag) -> bool {
+        self.is_success() && (self.0.wr_id ^ tag.0) >> INDEX_BITS == WorkKind::Recv as u64
+    }
+
     /// Makes it nobody's completion, so that it cannot be counted twice.
     pub(super) fn consume(&mut self) {
         self.0.wr_id = 0;
