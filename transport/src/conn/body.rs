@@ -83,6 +83,6 @@ impl Body {
     pub(super) fn refuge(&self, pool: &Pool) -> Option<Buf> {
         let Self::Lent(_, lease) = self else { return None };
         // With no memory at all, a stalled sender is better than a lost message.
-        lease.is_over_hold_limit().then(|| pool.alloc_landing(lease.bytes().len()).ok())?
+        lease.is_over_hold_limit().then(|| pool.alloc_for_recv(lease.bytes().len()).ok())?
     }
 }

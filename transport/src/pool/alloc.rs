@@ -128,7 +128,7 @@ impl Pool {
     /// A buffer for a message that is arriving. Receiving never waits for pool memory, so at the
     /// limit the buffer lies outside the pool, and is freed when it is dropped. Several arriving
     /// messages leave half of a shared pool to sends.
-    pub(crate) fn alloc_landing(&self, len: usize) -> Result<Buf> {
+    pub(crate) fn alloc_for_recv(&self, len: usize) -> Result<Buf> {
         let class = Class::of(len);
         let mut arena = lock(&self.0.arena);
         if !self.0.is_shared()

@@ -62,7 +62,7 @@ impl MaintenanceTarget for Inner {
         self.trim();
     }
 
-    fn release_descriptors(&self) {
+    fn release_fds(&self) {
         let arena = lock(&self.arena);
         if !self.is_shared() {
             arena.chunks().for_each(|chunk| chunk.close_file_if_passed());

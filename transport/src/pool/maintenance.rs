@@ -24,7 +24,7 @@ pub(crate) trait MaintenanceTarget: Send + Sync {
     /// Frees all the memory that is idle now.
     fn release_memory(&self);
     /// Closes all the descriptors that it can do without.
-    fn release_descriptors(&self) {}
+    fn release_fds(&self) {}
 }
 
 struct Entry {
@@ -173,7 +173,7 @@ pub(crate) fn retry_on_fd_shortage<T>(mut get: impl FnMut() -> Result<T>) -> Res
         if !matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
             return Err(error);
         }
-        listed().iter().for_each(|target| target.release_descriptors());
+        listed().iter().for_each(|target| target.release_fds());
         get().or_else(|error| if release_spare() { get() } else { Err(error) })
     })
 }

@@ -60,7 +60,7 @@ impl RdmaRecv {
     }
 
     fn allocate(&self, len: usize) -> Result<Buf> {
-        self.driver.common.pool.alloc_landing(len).or_else(|shortage| {
+        self.driver.common.pool.alloc_for_recv(len).or_else(|shortage| {
             // The caller would wait for memory, which is pointless once nothing can be read any more.
             check_connected(&self.driver, &self.driver.lock_recv())?;
             Err(shortage)

@@ -232,7 +232,7 @@ impl RecvBackend for ShmRecv {
         // All that a shortage can fail comes before anything is consumed.
         let copies = self.shm.common.is_untrusted && into.is_none();
         let landing =
-            copies.then(|| self.shm.common.pool.alloc_landing(descriptor.len)).transpose()?;
+            copies.then(|| self.shm.common.pool.alloc_for_recv(descriptor.len)).transpose()?;
         if descriptor.location.is_new_chunk {
             self.import(index)?;
         }

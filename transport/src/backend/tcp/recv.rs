@@ -82,7 +82,7 @@ impl TcpRecv {
     /// ended before the payload does.
     fn allocate(&self, reader: &Reader, len: usize) -> Result<Buf> {
         let arrived = || self.filled - reader.offset() + unread(&self.tcp.socket.fd);
-        self.tcp.socket.common.pool.alloc_landing(len).map_err(|shortage| {
+        self.tcp.socket.common.pool.alloc_for_recv(len).map_err(|shortage| {
             match self.tcp.socket.common.fault() {
                 Some(fault) if arrived() < len => fault.clone(),
                 _ => shortage,
