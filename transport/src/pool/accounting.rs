@@ -1,4 +1,5 @@
-//! What connections report to their pool about buffers in flight, and each connection's share.
+//! What connections report to their pool about buffers in flight, and each connection's fair share
+//! of a shared pool.
 
 use std::cell::Cell;
 use std::sync::Weak;
@@ -9,132 +10,145 @@ use super::state::Pool;
 use super::users::{InFlightState, PoolCounter, PoolUser, ScanKind};
 use crate::sys::lock;
 
-/// How often at most a send that is over its share has all connections scanned.
-const RECOUNT_PERIOD: Duration = Duration::from_millis(1);
+/// The shortest time between two scans by `Pool::refresh_counters`, which a send calls when it is
+/// over its share.
+const REFRESH_PERIOD: Duration = Duration::from_millis(1);
 
 thread_local! {
-    static SERVES_QUEUES: Cell<bool> = const { Cell::new(false) };
+    static IS_REACTOR_THREAD: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Says that the calling thread sends queued buffers, and so must never wait for them.
+/// Marks the calling thread as one that sends queued buffers, and so must never wait for them.
 pub(crate) fn mark_reactor_thread() {
-    SERVES_QUEUES.set(true);
+    IS_REACTOR_THREAD.set(true);
 }
 
-/// Which lists a connection is in. It lies under the lock of that connection's loans.
+/// Records which of the pool's lists of users a connection is in. The connection keeps this under
+/// the same lock as its buffers in flight.
 #[derive(Default)]
 pub(crate) struct PoolUserEntry {
     in_all: bool,
     in_recent: bool,
-    lent_since_scan: bool,
+    /// The connection has sent a buffer since the last `ScanKind::Recent` scan.
+    sent_since_scan: bool,
 }
 
 impl PoolUserEntry {
-    /// To be called with each new loan.
+    /// Call this for each buffer that is put in flight. It adds `user` to the lists that lack it.
     #[inline]
-    pub(crate) fn record_send(&mut self, pool: &Pool, borrower: impl Fn() -> Weak<dyn PoolUser>) {
-        self.lent_since_scan = true;
+    pub(crate) fn record_send(&mut self, pool: &Pool, user: impl Fn() -> Weak<dyn PoolUser>) {
+        self.sent_since_scan = true;
         if !self.in_recent {
             self.in_recent = true;
-            pool.0.borrowers.recent.join(borrower());
+            pool.0.users.recent.join(user());
         }
         if !self.in_all {
             self.in_all = true;
-            pool.0.borrowers.all.join(borrower());
+            pool.0.users.all.join(user());
         }
     }
 
-    /// Gives `lent` back if the connection stays in the list that is being scanned.
+    /// Returns `in_flight` if the connection stays in the list that is being scanned, and `None` if
+    /// it leaves the list.
     #[inline]
     pub(crate) fn record_scan(
         &mut self,
         scan: ScanKind,
-        lent: InFlightState,
+        in_flight: InFlightState,
     ) -> Option<InFlightState> {
         match scan {
             ScanKind::Recent => {
-                self.in_recent = std::mem::take(&mut self.lent_since_scan);
-                self.in_recent.then_some(lent)
+                self.in_recent = self.sent_since_scan;
+                self.sent_since_scan = false;
+                self.in_recent.then_some(in_flight)
             }
             ScanKind::All => {
-                self.in_all = lent != InFlightState::Nothing;
-                self.in_all.then_some(lent)
+                self.in_all = in_flight != InFlightState::Nothing;
+                self.in_all.then_some(in_flight)
             }
         }
     }
 }
 
-/// Counts a buffer as lent while it is on its way to a connection.
+/// Counts a buffer that is meant for a send and that no connection has in flight yet, until this
+/// guard is dropped. Callers that lack memory then wait for the buffer, and do not fail.
 pub(crate) struct PendingSend {
     pool: Pool,
-    queued: bool,
+    kind: PendingKind,
+}
+
+enum PendingKind {
+    Queued,
+    Staged,
 }
 
 impl PendingSend {
+    /// For a buffer that waits in a reactor's queue. It counts as `InFlightState::InTransit`.
     pub(super) fn queued(pool: &Pool) -> Self {
-        Self::new(pool, true)
+        Self::new(pool, PendingKind::Queued)
     }
 
+    /// For a buffer that is being allocated or filled. It counts as `InFlightState::Staged`.
     pub(crate) fn staged(pool: &Pool) -> Self {
-        Self::new(pool, false)
+        Self::new(pool, PendingKind::Staged)
     }
 
-    fn new(pool: &Pool, queued: bool) -> Self {
-        let pending = Self { pool: pool.clone(), queued };
+    fn new(pool: &Pool, kind: PendingKind) -> Self {
+        let pending = Self { pool: pool.clone(), kind };
+        // Relaxed: the increment publishes no other data.
         pending.count().fetch_add(1, Ordering::Relaxed);
         pending
     }
 
     fn count(&self) -> &AtomicUsize {
-        let borrowers = &self.pool.0.borrowers;
-        if self.queued { &borrowers.queued } else { &borrowers.staged }
+        match self.kind {
+            PendingKind::Queued => &self.pool.0.users.queued,
+            PendingKind::Staged => &self.pool.0.users.staged,
+        }
     }
 }
 
 impl Drop for PendingSend {
     fn drop(&mut self) {
+        // Pairs with the acquire loads in `Users::collect_all`.
         self.count().fetch_sub(1, Ordering::Release);
     }
 }
 
 impl Pool {
+    /// Whether a wait could depend on queued buffers that only the calling thread can send.
     pub(super) fn would_wait_for_this_thread(&self) -> bool {
-        SERVES_QUEUES.get() && self.0.borrowers.queued.load(Ordering::Relaxed) > 0
+        IS_REACTOR_THREAD.get() && self.0.users.queued.load(Ordering::Relaxed) > 0
     }
 
-    /// Whether peers would pin over a quarter of a shared pool with `more` bytes. Below that, no
-    /// connection can be over its share.
+    /// Whether the pool is shared, and would have over a quarter of its limit in flight after `more`
+    /// bytes. Below that, no connection can be over its share.
     #[inline]
     pub(crate) fn is_under_pressure(&self, more: usize) -> bool {
-        self.is_shared()
-            && self
-                .0
-                .borrowers
-                .tally(PoolCounter::InFlight)
-                .load(Ordering::Relaxed)
-                .saturating_add(more)
-                > self.0.limit / 4
+        if !self.is_shared() {
+            return false;
+        }
+        let in_flight = self.0.users.counter(PoolCounter::InFlight).load(Ordering::Relaxed);
+        in_flight.saturating_add(more) > self.0.limit / 4
     }
 
-    /// The most that a connection may have on its way, of which it has `own` bytes. It is half of the pool
-    /// while no other connection has anything on its way, and falls with the square of what they leave.
+    /// The most bytes that a connection may have in transit, given that it has `own` bytes in
+    /// transit now. The share is half of the pool while no other connection has anything in transit,
+    /// and falls with the square of the part that the others leave.
     pub(crate) fn fair_share(&self, own: usize) -> usize {
-        let others = self
-            .0
-            .borrowers
-            .tally(PoolCounter::InTransit)
-            .load(Ordering::Relaxed)
-            .saturating_sub(own);
+        let in_transit = self.0.users.counter(PoolCounter::InTransit).load(Ordering::Relaxed);
+        let others = in_transit.saturating_sub(own);
         let left = self.0.limit.saturating_sub(others) as u128;
         (left * left / 2 / self.0.limit.max(1) as u128) as usize
     }
 
-    /// Brings the shares up to date with what peers have given back.
+    /// Updates the counters, and so the shares, with what peers have released. It does nothing if
+    /// that was done within the last `REFRESH_PERIOD`.
     pub(crate) fn refresh_counters(&self) {
-        let mut recounted = lock(&self.0.borrowers.recounted);
-        if recounted.is_none_or(|at| at.elapsed() >= RECOUNT_PERIOD) {
-            *recounted = Some(Instant::now());
-            drop(recounted);
+        let mut refreshed_at = lock(&self.0.users.refreshed_at);
+        if refreshed_at.is_none_or(|at| at.elapsed() >= REFRESH_PERIOD) {
+            *refreshed_at = Some(Instant::now());
+            drop(refreshed_at);
             self.collect_returns();
         }
     }

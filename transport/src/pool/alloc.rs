@@ -1,86 +1,71 @@
-//! Finding a block when its free list is empty: by collecting returns, by growing, or by waiting.
+//! Allocating a buffer. The fast path pops a block from its free list. If that list is empty, an
+//! allocation tries these steps in order:
+//!
+//! 1. Carve a spare block, if the size class has too few.
+//! 2. Collect the returns of the connections that have sent recently, and then of all connections.
+//! 3. Grow the pool (`growth.rs`).
+//! 4. Wait for buffers in flight (`wait.rs`).
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::accounting::PendingSend;
-use super::arena::Arena;
 use super::block::{Block, Purpose};
 use super::buf::Buf;
 use super::chunk::Chunk;
-use super::class::Class;
+use super::class::SizeClass;
+use super::growth::next_chunk_len;
 use super::state::Pool;
 use super::users::InFlightState;
 use super::wait::{MemorySource, MemoryWait};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::linux::descriptors::{OPTIONAL, Permit};
-use crate::sys::linux::mapping::HUGE_PAGE;
 use crate::sys::lock;
 use crate::timeout::Timeout;
 
-/// Small enough that ten RDMA connections with a first chunk each fit in 8 MiB of locked memory.
-const FIRST_CHUNK: usize = 128 << 10;
-
-/// How long to wait for buffers that a shared-memory peer has received. Beyond that the peer is
-/// keeping them, and may itself be waiting for the next message.
+/// How long to wait for buffers that a shared-memory peer has received. After that the peer is taken
+/// to be keeping them, and it may itself be waiting for the next message.
 pub(crate) const PEER_HOLD_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The length of the next chunk, for a block of `size` bytes, or 0 at the limit. The pool triples while it
-/// is small and then grows by half, so its chunks are logarithmic in number. Spare room takes at most an
-/// eighth of the limit at a time, since one block in use keeps its whole chunk.
-fn next_chunk_len(arena: &Arena, size: usize, limit: usize) -> usize {
-    let wanted = (2 * arena.used).clamp(FIRST_CHUNK, HUGE_PAGE.max(arena.used / 2)).min(limit / 8);
-    (wanted / size).max(1).min((limit - arena.reserved) / size) * size
-}
-
-/// The smallest block to cut from a chunk that was made for a block of `size` bytes. A much smaller one
-/// would keep a large chunk from its own size of message, and from being freed.
-fn smallest_block(size: usize, limit: usize) -> usize {
-    if size > limit / 8 {
-        size / 2
-    } else if size > HUGE_PAGE {
-        size / 16
-    } else {
-        0
-    }
-}
-
-/// The state of one `alloc`, across its waits.
+/// The state that one `alloc` call keeps across its waits.
 #[derive(Default)]
 pub(crate) struct Allocation {
-    /// Since when nothing that is lent has been on its way.
-    all_received: Option<Instant>,
+    /// Since when the pool has had buffers staged or received, and none in transit.
+    none_in_transit_since: Option<Instant>,
 }
 
+/// The outcome of [`Allocation::attempt`].
 pub(crate) enum AllocAttempt {
     Done(Buf),
+    /// Attempt again once this wait has ended.
     Wait(MemoryWait),
 }
 
 impl Allocation {
+    /// Tries to allocate `len` bytes without waiting. Fails with `PoolExhausted` if waiting would not
+    /// help.
     pub(crate) fn attempt(&mut self, pool: &Pool, len: usize) -> Result<AllocAttempt> {
         let returns = pool.watch_returns();
-        let lent = match pool.find(len, Purpose::Send)? {
-            Found::Block(block) => {
+        let in_flight = match pool.find_or_grow(len, Purpose::Send)? {
+            Search::Found(block) => {
                 return Ok(AllocAttempt::Done(Buf::new(pool.clone(), block, len)));
             }
-            Found::Exhausted(lent) => lent,
+            Search::NoRoom(in_flight) => in_flight,
         };
-        if matches!(lent, InFlightState::Staged | InFlightState::Received) {
-            self.all_received.get_or_insert_with(Instant::now);
+        if matches!(in_flight, InFlightState::Staged | InFlightState::Received) {
+            self.none_in_transit_since.get_or_insert_with(Instant::now);
         } else {
-            self.all_received = None;
+            self.none_in_transit_since = None;
         }
-        let deadline = self.all_received.map(|since| since + PEER_HOLD_TIMEOUT);
-        let kept = deadline.is_some_and(|deadline| deadline <= Instant::now());
-        let may_pass = (lent != InFlightState::Nothing && !kept) || pool.has_returns_since(returns);
-        if !may_pass || !pool.could_hold(len) {
+        let deadline = self.none_in_transit_since.map(|since| since + PEER_HOLD_TIMEOUT);
+        let held_too_long = deadline.is_some_and(|deadline| deadline <= Instant::now());
+        let expects_returns = in_flight != InFlightState::Nothing && !held_too_long;
+        let is_temporary = expects_returns || pool.has_returns_since(returns);
+        if !is_temporary || !pool.could_hold(len) {
             return Err(pool.exhausted_error(len));
         }
-        let theirs = pool.clone();
-        let changed = move |now| now != lent || theirs.has_returns_since(returns);
-        MemoryWait::new(MemorySource::Pool(pool.clone()), deadline, changed).map(AllocAttempt::Wait)
+        let watched = pool.clone();
+        let has_changed = move |latest| latest != in_flight || watched.has_returns_since(returns);
+        let source = MemorySource::Pool(pool.clone());
+        MemoryWait::new(source, deadline, has_changed).map(AllocAttempt::Wait)
     }
 }
 
@@ -92,25 +77,27 @@ pub(crate) enum BlockSource {
     Growth(usize),
 }
 
-enum Found {
-    Block(Block),
-    /// The pool is at its limit, with this much lent.
-    Exhausted(InFlightState),
+/// The outcome of a search for a block.
+enum Search {
+    Found(Block),
+    /// No block is free, and this is the state of the pool's buffers in flight.
+    NoRoom(InFlightState),
 }
 
 impl Pool {
     #[inline(always)]
     pub(crate) fn alloc_within(&self, len: usize, timeout: Timeout) -> Result<Buf> {
         self.0.fork_generation.check()?;
-        if let Some(block) = lock(&self.0.arena).pop(Class::of(len), Purpose::Send, &self.0.usage) {
+        let class = SizeClass::of(len);
+        if let Some(block) = lock(&self.0.arena).pop(class, Purpose::Send, &self.0.usage) {
             return Ok(Buf::new(self.clone(), block, len));
         }
-        self.alloc_slowly(len, timeout).map(|block| Buf::new(self.clone(), block, len))
+        self.alloc_slow(len, timeout).map(|block| Buf::new(self.clone(), block, len))
     }
 
     #[inline(never)]
-    fn alloc_slowly(&self, len: usize, mut timeout: Timeout) -> Result<Block> {
-        if let Found::Block(block) = self.find(len, Purpose::Send)? {
+    fn alloc_slow(&self, len: usize, mut timeout: Timeout) -> Result<Block> {
+        if let Search::Found(block) = self.find_or_grow(len, Purpose::Send)? {
             return Ok(block);
         }
         if timeout == Timeout::Zero || self.would_wait_for_this_thread() {
@@ -125,101 +112,114 @@ impl Pool {
         }
     }
 
-    /// A buffer for a message that is arriving. Receiving never waits for pool memory, so at the
-    /// limit the buffer lies outside the pool, and is freed when it is dropped. Several arriving
-    /// messages leave half of a shared pool to sends.
+    /// A buffer to receive a message into. Receiving never waits for pool memory, so at the limit the
+    /// buffer lies outside the pool, and is freed when it is dropped.
     pub(crate) fn alloc_for_recv(&self, len: usize) -> Result<Buf> {
-        let class = Class::of(len);
-        let mut arena = lock(&self.0.arena);
-        if !self.0.is_shared()
-            || arena.landed == 0
-            || arena.landed + class.size() <= self.0.limit / 2
-        {
-            let block = arena.pop(class, Purpose::Land, &self.0.usage);
-            drop(arena);
-            let found =
-                block.map_or_else(|| self.find(len, Purpose::Land), |b| Ok(Found::Block(b)));
-            // After an error, private memory of the exact length may still be had.
-            if let Ok(Found::Block(block)) = found {
-                return Ok(Buf::new(self.clone(), block, len));
-            }
-        } else {
-            drop(arena);
+        match self.find_for_recv(len) {
+            Some(block) => Ok(Buf::new(self.clone(), block, len)),
+            None => Ok(self.whole_chunk_buf(Chunk::private(len.max(1))?, len)),
         }
-        Ok(self.whole(Chunk::private(len.max(1))?, len))
     }
 
-    /// A buffer outside the limit, for a send that peers would otherwise stop by holding the pool. The
-    /// connection's allowance bounds how many of these there can be.
+    /// A block within the pool's limit, for `alloc_for_recv`. Received messages leave half of a shared
+    /// pool to sends, but a single message may take more.
+    fn find_for_recv(&self, len: usize) -> Option<Block> {
+        let class = SizeClass::of(len);
+        let mut arena = lock(&self.0.arena);
+        let is_allowed = !self.0.is_shared()
+            || arena.used_for_recv == 0
+            || arena.used_for_recv + class.size() <= self.0.limit / 2;
+        if !is_allowed {
+            return None;
+        }
+        if let Some(block) = arena.pop(class, Purpose::Recv, &self.0.usage) {
+            return Some(block);
+        }
+        drop(arena);
+        match self.find_or_grow(len, Purpose::Recv) {
+            Ok(Search::Found(block)) => Some(block),
+            // After an error, the caller may still get private memory of the exact length.
+            Ok(Search::NoRoom(_)) | Err(_) => None,
+        }
+    }
+
+    /// A buffer outside the limit, for a send that peers would otherwise block by holding the whole
+    /// pool. The connection's `max_in_flight` bounds how many of these there can be.
     pub(crate) fn alloc_beyond_limit(&self, len: usize) -> Result<Buf> {
-        let chunk = match self.0.needs_files.load(Ordering::Relaxed) {
-            true => Chunk::shared(len.max(1), None)?,
-            false => Chunk::private(len.max(1))?,
+        let chunk = if self.0.needs_files() {
+            Chunk::shared(len.max(1), None)?
+        } else {
+            Chunk::private(len.max(1))?
         };
-        Ok(self.whole(chunk, len))
+        Ok(self.whole_chunk_buf(chunk, len))
     }
 
-    /// A buffer that is all of its chunk, and does not count against the limit.
-    pub(super) fn whole(&self, chunk: Arc<Chunk>, len: usize) -> Buf {
+    /// A buffer that takes all of `chunk`, and does not count against the limit.
+    pub(super) fn whole_chunk_buf(&self, chunk: Arc<Chunk>, len: usize) -> Buf {
         let pages = chunk.claim(0..chunk.pages().len());
         Buf::new(self.clone(), Block { pages, chunk, origin: None }, len)
     }
 
     /// Whether a buffer of `len` bytes is within the limit of an empty pool.
     pub(crate) fn could_hold(&self, len: usize) -> bool {
-        Class::of(len).size() <= self.0.limit
+        SizeClass::of(len).size() <= self.0.limit
     }
 
-    /// Whether a buffer of `len` bytes needs no more memory from the system once all buffers are back.
+    /// Whether a buffer of `len` bytes would fit in an existing chunk once all buffers are freed.
     pub(crate) fn has_chunk_for(&self, len: usize) -> bool {
-        lock(&self.0.arena).chunks().any(|chunk| chunk.pages().len() >= Class::of(len).size())
+        lock(&self.0.arena).chunks().any(|chunk| chunk.pages().len() >= SizeClass::of(len).size())
     }
 
-    /// To be called before an attempt that may lead to a wait. Gives the count of returned blocks.
+    /// Call this before an attempt that may lead to a wait. It makes the next freed block notify the
+    /// pool thread, and returns the count to pass to `has_returns_since`.
     pub(crate) fn watch_returns(&self) -> u64 {
         let mut arena = lock(&self.0.arena);
-        arena.awaited = true;
+        arena.may_have_waiter = true;
         arena.returns
     }
 
+    /// Whether a block has been freed or written off since `watch_returns` gave `returns`.
     pub(crate) fn has_returns_since(&self, returns: u64) -> bool {
         lock(&self.0.arena).returns != returns
     }
 
-    /// A block that needs no growth. What comes back is taken first, since it is still in the cache.
-    fn find_idle(&self, class: Class, purpose: Purpose) -> Result<Block, InFlightState> {
+    /// Finds a block without growing the pool. Apart from the spares, buffers that peers have released
+    /// are reused before a new block is carved, since they are still in the cache.
+    fn find_free(&self, class: SizeClass, purpose: Purpose) -> Search {
         let take = || lock(&self.0.arena).take(class, purpose, &self.0.usage);
         if let Some(block) = lock(&self.0.arena).take_spare(class, purpose, &self.0.usage) {
-            return Ok(block);
+            return Search::Found(block);
         }
-        self.0.borrowers.collect_recent();
+        self.0.users.collect_recent();
         if let Some(block) = take() {
-            return Ok(block);
+            return Search::Found(block);
         }
-        let lent = self.collect_returns();
-        take().ok_or(lent)
+        let in_flight = self.collect_returns();
+        take().map_or(Search::NoRoom(in_flight), Search::Found)
     }
 
-    fn find(&self, len: usize, purpose: Purpose) -> Result<Found> {
-        let class = Class::of(len);
-        match self.find_idle(class, purpose) {
-            Ok(block) => Ok(Found::Block(block)),
-            Err(lent) if !self.could_hold(len) => Ok(Found::Exhausted(lent)),
-            Err(_) => match self.grow(class, purpose)? {
-                Some(block) => Ok(Found::Block(block)),
-                // Asked again, since another thread may have begun to grow the pool meanwhile.
-                None => {
-                    Ok(self.find_idle(class, purpose).map_or_else(Found::Exhausted, Found::Block))
-                }
-            },
+    fn find_or_grow(&self, len: usize, purpose: Purpose) -> Result<Search> {
+        let class = SizeClass::of(len);
+        let search = self.find_free(class, purpose);
+        if matches!(search, Search::Found(_)) || !self.could_hold(len) {
+            return Ok(search);
+        }
+        match self.grow(class, purpose)? {
+            Some(block) => Ok(Search::Found(block)),
+            // Search again, since another thread may have begun to grow the pool meanwhile.
+            None => Ok(self.find_free(class, purpose)),
         }
     }
 
-    /// Tells where a buffer of `len` bytes would come from. It never grows the pool.
+    /// Where a buffer of `len` bytes would come from. This never grows the pool.
     pub(crate) fn next_block_source(&self, len: usize) -> BlockSource {
-        let class = Class::of(len);
+        let class = SizeClass::of(len);
         let popped = lock(&self.0.arena).pop(class, Purpose::Send, &self.0.usage);
-        if let Some(block) = popped.or_else(|| self.find_idle(class, Purpose::Send).ok()) {
+        let search = match popped {
+            Some(block) => Search::Found(block),
+            None => self.find_free(class, Purpose::Send),
+        };
+        if let Search::Found(block) = search {
             // Dropping the buffer leaves its block on top of the free list.
             let buf = Buf::new(self.clone(), block, len);
             return BlockSource::Free(buf.chunk().clone());
@@ -229,62 +229,9 @@ impl Pool {
     }
 
     #[cold]
-    fn grow(&self, class: Class, purpose: Purpose) -> Result<Option<Block>> {
-        let (size, limit, usage) = (class.size(), self.0.limit, &self.0.usage);
-        let mut arena = lock(&self.0.arena);
-        // The new chunk replaces idle ones that are a little too short, so that rising sizes do not
-        // each leave a chunk behind.
-        let at_limit = size > limit - arena.reserved;
-        let removed = arena.remove_idle(|len| len < size && (at_limit || len >= size / 8));
-        let len = next_chunk_len(&arena, size, limit);
-        if len == 0 {
-            let more = arena.remove_idle(|_| true);
-            let retries = !more.is_empty();
-            let block = if retries { None } else { arena.take_any(class, purpose, usage) };
-            self.0.chunks_changed(arena, removed.into_iter().chain(more).collect());
-            return if retries { self.grow(class, purpose) } else { Ok(block) };
-        }
-        arena.reserved += len;
-        let _growing = PendingSend::staged(self);
-        // Mapping a gigabyte takes long, and other threads may be freeing.
-        self.0.chunks_changed(arena, removed);
-        let made = self.new_chunk(len, purpose).or_else(|error| match len > size {
-            true => self.new_chunk(size, purpose),
-            false => Err(error),
-        });
-
-        let mut arena = lock(&self.0.arena);
-        arena.reserved -= len;
-        let chunk = match made {
-            Ok(chunk) => chunk,
-            Err(error) => return arena.take_any(class, purpose, usage).map(Some).ok_or(error),
-        };
-        arena.reserved += chunk.pages().len();
-        let landing_only = self.0.needs_files.load(Ordering::Relaxed) && !chunk.has_file();
-        arena.add(chunk, smallest_block(size, limit), landing_only);
-        let block =
-            arena.take(class, purpose, usage).or_else(|| arena.take_any(class, purpose, usage));
-        self.0.chunks_changed(arena, Vec::new());
-        Ok(block)
-    }
-
-    fn new_chunk(&self, len: usize, purpose: Purpose) -> Result<Arc<Chunk>> {
-        if !self.0.needs_files.load(Ordering::Relaxed) {
-            return Chunk::private(len);
-        }
-        if self.0.is_shared() {
-            return Chunk::shared(len, None);
-        }
-        // A chunk for landing may never be passed to the peer, and so never get to close its file.
-        match Permit::new(&OPTIONAL) {
-            None if purpose == Purpose::Land => Chunk::private(len),
-            permit => Chunk::shared(len, permit),
-        }
-    }
-
-    #[cold]
     pub(crate) fn exhausted_error(&self, len: usize) -> Error {
-        let (used, limit) = (lock(&self.0.arena).used, self.0.limit);
+        let used = lock(&self.0.arena).used;
+        let limit = self.0.limit;
         let text = format!(
             "the pool has no room for {len} bytes: {used} of its limit of {limit} are in use; drop \
              some buffers, or raise the limit with Pool::with_limit or Config::pool_limit"

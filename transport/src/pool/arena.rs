@@ -1,48 +1,52 @@
-//! Which parts of a pool's chunks are in use. It makes no system call and reads no clock.
+//! The allocator's books: which parts of a pool's chunks are in use. This module makes no system
+//! call and reads no clock.
 //!
-//! All size classes share the chunks. A freed block goes on its class's free list, which is the fast
-//! path. When a request finds no room, the free lists are merged back into the extents.
+//! All size classes share the chunks. A block is *carved* from a free extent. When it is freed it
+//! goes on its class's free list, which is the fast path. When a request finds no room, the free
+//! lists are merged back into the extents.
 //!
 //! Invariant: each byte of a chunk is in an extent, on a free list, in exactly one `Buf`, or written
-//! off. All that is known about it lies outside the chunk.
+//! off. No metadata is stored inside a chunk.
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::block::{Block, Origin, Purpose};
 use super::chunk::Chunk;
-use super::class::Class;
+use super::class::SizeClass;
 use super::extents::{Extent, Extents};
-use super::usage::{Usage, ample_for};
+use super::usage::{Usage, max_retained};
 
-/// Collecting returns reads a cache line of the peer's, so each class has blocks to spare and collects
-/// many at once: at least this many bytes of them, and at most this many beyond those in use.
-const SPARE_BYTES: RangeInclusive<usize> = 64 << 10..=2 << 20;
+// Collecting returns reads a cache line that the peer has written. So each class has spare blocks
+// beyond those in use, and collects many returns at once. These bound the bytes of the spare blocks.
+const MIN_SPARE_BYTES: usize = 64 << 10;
+const MAX_SPARE_BYTES: usize = 2 << 20;
 
+/// The free blocks of one size class.
 #[derive(Default)]
 struct FreeList {
-    /// A stack, so the block that is still in the cache goes out first.
+    /// A stack, so the block that is still in the cache is reused first.
     blocks: Vec<Block>,
-    /// The blocks of this class that are here or in use.
+    /// How many blocks of this class are on this list or in use.
     carved: usize,
-    /// Up to this many may be cut without first collecting what peers have returned.
-    wanted: usize,
+    /// While `carved` is below this, a block may be carved without first collecting returns.
+    carve_target: usize,
 }
 
 /// A chunk and its state.
 struct Slot {
     chunk: Arc<Chunk>,
-    /// The smallest block that is cut from it while the pool can grow.
-    smallest: usize,
+    /// The smallest block that is carved from the chunk while the pool can grow.
+    min_block_size: usize,
     /// The bytes that are on free lists or in use.
-    carved: usize,
-    written_off: usize,
-    /// A block has been cut from it since the last `shrink`, which empties the free lists.
-    active: bool,
-    /// It is far larger than what the pool needs, so it gets no new blocks and can be freed soon.
-    draining: bool,
-    /// It has no file to pass to a shared-memory peer, so it serves `Purpose::Land` alone.
-    landing_only: bool,
+    carved_bytes: usize,
+    written_off_bytes: usize,
+    /// The chunk has had a carved block since the last `shrink`. That call empties the free lists,
+    /// so any later use of an idle chunk carves a block.
+    is_active: bool,
+    /// The chunk is far larger than the pool needs. It gets no new blocks, so it can be freed soon.
+    is_draining: bool,
+    /// The chunk has no file to pass to a shared-memory peer, so it serves only `Purpose::Recv`.
+    is_recv_only: bool,
 }
 
 impl Slot {
@@ -50,131 +54,162 @@ impl Slot {
         self.chunk.pages().len()
     }
 
-    /// Whether its blocks must stay off the free lists, which serve any request.
+    /// Whether the chunk's blocks must stay off the free lists, which serve any request.
     fn is_restricted(&self) -> bool {
-        self.draining || self.landing_only
+        self.is_draining || self.is_recv_only
     }
 
+    /// Whether a block of `size` bytes may be carved from the chunk while the pool can grow.
     fn serves(&self, size: usize, purpose: Purpose) -> bool {
-        size >= self.smallest && !self.draining && (purpose == Purpose::Land || !self.landing_only)
+        size >= self.min_block_size
+            && !self.is_draining
+            && (purpose == Purpose::Recv || !self.is_recv_only)
     }
 }
 
 #[derive(Default)]
 pub(super) struct Arena {
+    /// Indexed by size class.
     free_lists: Vec<FreeList>,
     slots: Vec<Option<Slot>>,
-    /// False if no slot `is_restricted`.
-    has_restricted: bool,
+    /// If this is false, no slot `is_restricted`, and `free` need not check.
+    may_have_restricted: bool,
     extents: Extents,
-    /// Includes chunks that are being made, and leaves out what is written off.
+    /// The bytes that count against the pool's limit. They include chunks that are being mapped, and
+    /// exclude blocks that are written off.
     pub(super) reserved: usize,
+    /// The bytes of the blocks that are in use.
     pub(super) used: usize,
-    /// The part of `used` that was taken for `Purpose::Land`.
-    pub(super) landed: usize,
+    /// The part of `used` that was allocated for `Purpose::Recv`.
+    pub(super) used_for_recv: usize,
+    /// How many chunks have been added.
     pub(super) growths: u64,
-    /// Counts the blocks that have come back, so that a waiter can tell whether to try again.
+    /// How many blocks have been freed or written off. A waiter tries again when this has changed.
     pub(super) returns: u64,
-    /// Someone may be waiting for the next block to come back.
-    pub(super) awaited: bool,
+    /// A caller may be waiting for memory, so the next `Buf::drop` must notify the pool thread.
+    pub(super) may_have_waiter: bool,
 }
 
 impl Arena {
-    /// A block from the class's free list.
+    /// Allocates a block from the class's free list. This is the fast path.
     #[inline(always)]
-    pub(super) fn pop(&mut self, class: Class, purpose: Purpose, usage: &Usage) -> Option<Block> {
+    pub(super) fn pop(
+        &mut self,
+        class: SizeClass,
+        purpose: Purpose,
+        usage: &Usage,
+    ) -> Option<Block> {
         let block = self.free_lists.get_mut(class.index())?.blocks.pop()?;
-        Some(self.hand_out(block, purpose, usage))
+        Some(self.mark_used(block, purpose, usage))
     }
 
-    /// A block cut from an extent, if the class has fewer than it should have to spare.
+    /// Allocates a block from an extent, if the class has fewer spare blocks than it should.
     pub(super) fn take_spare(
         &mut self,
-        class: Class,
+        class: SizeClass,
         purpose: Purpose,
         usage: &Usage,
     ) -> Option<Block> {
         let list = self.free_lists.get(class.index())?;
-        if list.carved >= list.wanted {
+        if list.carved >= list.carve_target {
             return None;
         }
         let block = self.carve(class, |slot| slot.serves(class.size(), purpose))?;
-        Some(self.hand_out(block, purpose, usage))
+        Some(self.mark_used(block, purpose, usage))
     }
 
-    /// A block from the free list, or else cut from an extent.
-    pub(super) fn take(&mut self, class: Class, purpose: Purpose, usage: &Usage) -> Option<Block> {
+    /// Allocates a block from the free list, or else from an extent.
+    pub(super) fn take(
+        &mut self,
+        class: SizeClass,
+        purpose: Purpose,
+        usage: &Usage,
+    ) -> Option<Block> {
         if let Some(block) = self.pop(class, purpose, usage) {
             return Some(block);
         }
         let serves = |slot: &Slot| slot.serves(class.size(), purpose);
-        let block = self.carve(class, serves).or_else(|| {
-            self.merge_free_lists();
-            let ample = ample_for(self.used.saturating_add(class.size()));
-            for slot in self.slots.iter_mut().flatten() {
-                slot.draining &= slot.len() > ample;
+        let block = match self.carve(class, serves) {
+            Some(block) => block,
+            None => {
+                self.merge_free_lists();
+                self.stop_draining_needed_chunks(class.size());
+                self.carve(class, serves)?
             }
-            self.carve(class, serves)
-        })?;
+        };
+        // The free list was empty, so the class's other blocks are all in use. Allow as many spares
+        // again, within the bounds.
         let list = &mut self.free_lists[class.index()];
-        let spare =
-            ((list.carved - 1) * class.size()).clamp(*SPARE_BYTES.start(), *SPARE_BYTES.end());
-        list.wanted = list.carved - 1 + spare / class.size();
-        Some(self.hand_out(block, purpose, usage))
+        let in_use = list.carved - 1;
+        let spare_bytes = (in_use * class.size()).clamp(MIN_SPARE_BYTES, MAX_SPARE_BYTES);
+        list.carve_target = in_use + spare_bytes / class.size();
+        Some(self.mark_used(block, purpose, usage))
     }
 
-    /// A block from any chunk that has room, for a pool that cannot grow.
+    /// Stops draining the chunks that are no longer too large once `more` bytes are in use.
+    fn stop_draining_needed_chunks(&mut self, more: usize) {
+        let max_len = max_retained(self.used.saturating_add(more));
+        for slot in self.slots.iter_mut().flatten() {
+            if slot.len() <= max_len {
+                slot.is_draining = false;
+            }
+        }
+    }
+
+    /// Allocates a block from any chunk that has room, whatever `Slot::serves` says. This is for a
+    /// pool that cannot grow.
     pub(super) fn take_any(
         &mut self,
-        class: Class,
+        class: SizeClass,
         purpose: Purpose,
         usage: &Usage,
     ) -> Option<Block> {
         self.merge_free_lists();
         let block = self.carve(class, |_| true)?;
-        Some(self.hand_out(block, purpose, usage))
+        Some(self.mark_used(block, purpose, usage))
     }
 
     #[inline(always)]
-    fn hand_out(&mut self, mut block: Block, purpose: Purpose, usage: &Usage) -> Block {
+    fn mark_used(&mut self, mut block: Block, purpose: Purpose, usage: &Usage) -> Block {
         self.used += block.pages.len();
-        if purpose == Purpose::Land {
-            self.landed += block.pages.len();
-            block.origin = block.origin.map(Origin::landed);
+        if purpose == Purpose::Recv {
+            self.used_for_recv += block.pages.len();
+            block.origin = block.origin.map(Origin::for_recv);
         }
         usage.record(self.used);
         block
     }
 
+    /// Takes back `block`, whose origin is `origin`.
     #[inline(always)]
-    pub(super) fn put(&mut self, origin: Origin, mut block: Block) {
+    pub(super) fn free(&mut self, origin: Origin, mut block: Block) {
         self.count_return(origin, block.pages.len());
-        if origin.is_landed() {
+        if origin.is_for_recv() {
             block.origin = Some(Origin::new(origin.slot(), origin.class()));
         }
-        if self.has_restricted && self.slot_mut(origin.slot()).is_restricted() {
+        if self.may_have_restricted && self.slot_mut(origin.slot()).is_restricted() {
             self.merge(block);
         } else {
             self.free_lists[origin.class().index()].blocks.push(block);
         }
     }
 
-    /// Gives up a block that a peer may read for an unknown time. It is never used again and stops
-    /// counting against the limit. Its memory is freed with its chunk.
+    /// Gives up a block that a peer may read for an unknown time. The block is never used again, and
+    /// stops counting against the limit. Its memory is freed with its chunk.
     pub(super) fn write_off(&mut self, origin: Origin, size: usize) {
         self.count_return(origin, size);
         self.free_lists[origin.class().index()].carved -= 1;
         self.reserved -= size;
         let slot = self.slot_mut(origin.slot());
-        slot.carved -= size;
-        slot.written_off += size;
+        slot.carved_bytes -= size;
+        slot.written_off_bytes += size;
     }
 
     #[inline(always)]
     fn count_return(&mut self, origin: Origin, size: usize) {
         self.used -= size;
-        if origin.is_landed() {
-            self.landed -= size;
+        if origin.is_for_recv() {
+            self.used_for_recv -= size;
         }
         self.returns += 1;
     }
@@ -184,36 +219,35 @@ impl Arena {
         self.slots[slot as usize].as_mut().expect("a chunk stays while it has blocks")
     }
 
-    fn carve(&mut self, class: Class, allows: impl Fn(&Slot) -> bool) -> Option<Block> {
-        let allows = |slot: u32| self.slots[slot as usize].as_ref().is_some_and(&allows);
-        let Extent { len, slot, offset } = self.extents.take(class.size(), allows)?;
+    /// Makes a block from the best-fitting extent among the chunks for which `is_allowed` holds.
+    fn carve(&mut self, class: SizeClass, is_allowed: impl Fn(&Slot) -> bool) -> Option<Block> {
+        let is_allowed = |slot: u32| self.slots[slot as usize].as_ref().is_some_and(&is_allowed);
+        let Extent { len, slot, offset } = self.extents.take(class.size(), is_allowed)?;
         if self.free_lists.len() <= class.index() {
             self.free_lists.resize_with(class.index() + 1, FreeList::default);
         }
         let list = &mut self.free_lists[class.index()];
         list.carved += 1;
-        // Room for every block, so that freeing one does not allocate.
+        // The list gets room for every block, so that freeing a block does not allocate.
         list.blocks.reserve(list.carved - list.blocks.len());
         let origin = Some(Origin::new(slot, class));
         let slot = self.slot_mut(slot);
-        slot.carved += len;
-        slot.active = true;
+        slot.carved_bytes += len;
+        slot.is_active = true;
         let pages = slot.chunk.claim(offset..offset + len);
         Some(Block { pages, chunk: slot.chunk.clone(), origin })
     }
 
+    /// Turns a free block back into an extent.
     #[inline(never)]
     fn merge(&mut self, block: Block) {
         let origin = block.origin.expect("cut from this arena");
-        let (slot, class) = (origin.slot(), origin.class());
+        let slot = origin.slot();
         let len = block.pages.len();
-        self.free_lists[class.index()].carved -= 1;
-        self.slot_mut(slot).carved -= len;
-        self.extents.insert(Extent {
-            len,
-            slot,
-            offset: block.chunk.offset_of(block.pages.pages().address()),
-        });
+        self.free_lists[origin.class().index()].carved -= 1;
+        self.slot_mut(slot).carved_bytes -= len;
+        let offset = block.chunk.offset_of(block.pages.pages().address());
+        self.extents.insert(Extent { len, slot, offset });
     }
 
     fn merge_free_lists(&mut self) {
@@ -225,22 +259,27 @@ impl Arena {
     }
 
     /// Adds a chunk whose bytes are already counted in `reserved`.
-    pub(super) fn add(&mut self, chunk: Arc<Chunk>, smallest: usize, landing_only: bool) {
-        let index = self.slots.iter().position(Option::is_none).unwrap_or_else(|| {
+    pub(super) fn add_chunk(
+        &mut self,
+        chunk: Arc<Chunk>,
+        min_block_size: usize,
+        is_recv_only: bool,
+    ) {
+        let index = self.slots.iter().position(Option::is_none).unwrap_or(self.slots.len());
+        if index == self.slots.len() {
             self.slots.push(None);
-            self.slots.len() - 1
-        });
+        }
         self.extents.insert(Extent { len: chunk.pages().len(), slot: index as u32, offset: 0 });
         self.slots[index] = Some(Slot {
             chunk,
-            smallest,
-            carved: 0,
-            written_off: 0,
-            active: true,
-            draining: false,
-            landing_only,
+            min_block_size,
+            carved_bytes: 0,
+            written_off_bytes: 0,
+            is_active: true,
+            is_draining: false,
+            is_recv_only,
         });
-        self.has_restricted |= landing_only;
+        self.may_have_restricted |= is_recv_only;
         self.growths += 1;
     }
 
@@ -248,53 +287,57 @@ impl Arena {
         self.slots.iter().flatten().map(|slot| &slot.chunk)
     }
 
-    /// Keeps buffers for sending out of the chunks that have no file.
-    pub(super) fn avoid_chunks_without_files(&mut self) {
+    /// Restricts the chunks that have no file to `Purpose::Recv`.
+    pub(super) fn restrict_chunks_without_files(&mut self) {
         let mut changed = false;
         for slot in self.slots.iter_mut().flatten() {
-            if !slot.landing_only && !slot.chunk.has_file() {
-                slot.landing_only = true;
+            if !slot.is_recv_only && !slot.chunk.has_file() {
+                slot.is_recv_only = true;
                 changed = true;
             }
         }
         if changed {
-            self.has_restricted = true;
+            self.may_have_restricted = true;
             self.merge_free_lists();
         }
     }
 
-    /// Removes the chunks with no block in use whose length `chooses`. As with `shrink`, the caller
-    /// drops them outside the lock.
-    pub(super) fn remove_idle(&mut self, chooses: impl Fn(usize) -> bool) -> Vec<Arc<Chunk>> {
-        self.remove(|slot| chooses(slot.len()))
+    /// Removes the chunks that have no block in use, and for whose length `should_remove` holds.
+    /// The caller must drop them outside the arena's lock.
+    pub(super) fn remove_idle(&mut self, should_remove: impl Fn(usize) -> bool) -> Vec<Arc<Chunk>> {
+        self.remove_idle_slots(|slot| should_remove(slot.len()))
     }
 
-    /// Drains the chunks that are far larger than a `peak` of so many bytes needs, and removes those that
-    /// are drained or have not been used.
+    /// Starts to drain the chunks that are far larger than a peak use of `peak` bytes needs. Removes
+    /// the chunks that are drained, or that have not been used since the last call. The caller must
+    /// drop them outside the arena's lock.
     pub(super) fn shrink(&mut self, peak: usize) -> Vec<Arc<Chunk>> {
-        let ample = ample_for(peak.max(self.used));
+        let max_len = max_retained(peak.max(self.used));
         for slot in self.slots.iter_mut().flatten() {
-            slot.draining = slot.len() > ample;
+            slot.is_draining = slot.len() > max_len;
         }
-        let removed = self.remove(|slot| peak == 0 || slot.draining || !slot.active);
-        self.has_restricted = false;
+        let removed =
+            self.remove_idle_slots(|slot| peak == 0 || slot.is_draining || !slot.is_active);
+        self.may_have_restricted = false;
         for slot in self.slots.iter_mut().flatten() {
-            slot.active = slot.carved > 0;
-            self.has_restricted |= slot.is_restricted();
+            slot.is_active = slot.carved_bytes > 0;
+            self.may_have_restricted |= slot.is_restricted();
         }
         removed
     }
 
-    fn remove(&mut self, chooses: impl Fn(&Slot) -> bool) -> Vec<Arc<Chunk>> {
+    fn remove_idle_slots(&mut self, should_remove: impl Fn(&Slot) -> bool) -> Vec<Arc<Chunk>> {
         self.merge_free_lists();
+        // Blocks that are written off no longer count against the limit, so an idle chunk that has
+        // any is always removed.
+        let is_removable = |slot: &mut Slot| {
+            slot.carved_bytes == 0 && (slot.written_off_bytes > 0 || should_remove(slot))
+        };
         let mut removed = Vec::new();
-        for (index, place) in (0..).zip(&mut self.slots) {
-            // What is written off no longer counts against the limit, so it must not stay for long.
-            let goes =
-                |slot: &mut Slot| slot.carved == 0 && (slot.written_off > 0 || chooses(slot));
-            if let Some(slot) = place.take_if(goes) {
+        for (index, entry) in (0..).zip(&mut self.slots) {
+            if let Some(slot) = entry.take_if(is_removable) {
                 self.extents.remove_slot(index);
-                self.reserved -= slot.len() - slot.written_off;
+                self.reserved -= slot.len() - slot.written_off_bytes;
                 removed.push(slot.chunk);
             }
         }

@@ -1,5 +1,7 @@
-//! Buffers. Invariant: a buffer that is in flight is owned by its connection, so safe code can
-//! neither write nor free it.
+//! [`Buf`], the writable buffer of a pool.
+//!
+//! Invariant: a buffer that is in flight is owned by its connection, so safe code can neither write
+//! nor free it.
 
 use std::fmt;
 use std::ops::{Deref, DerefMut, Range};
@@ -13,13 +15,14 @@ use crate::sys::linux::callbacks::Callbacks;
 use crate::sys::linux::pages::OwnedPages;
 use crate::sys::lock;
 
-/// Drops the buffers from `Pool::register` that the library lets go of. Their owner's drop is the
-/// application's code: it may block, panic or call into the pool.
-static OWNERS: Callbacks = Callbacks::new("ringway-drop");
+/// Drops the buffers from `Pool::register` that the library releases. Dropping such a buffer drops its
+/// owner, which runs the application's code. That code may block, panic or call into the pool.
+static DEFERRED_DROPS: Callbacks = Callbacks::new("ringway-drop");
 
-/// A buffer of a [`Pool`], to be filled and sent without a copy. Dropping it gives it back.
+/// A buffer of a [`Pool`], to be filled and sent without a copy. Dropping the buffer returns it to the
+/// pool.
 pub struct Buf {
-    /// `None` only while it is being dropped.
+    /// `None` only when the buffer is about to be dropped.
     block: Option<Block>,
     len: usize,
     pool: Pool,
@@ -31,17 +34,17 @@ impl Buf {
         Self { block: Some(block), len, pool }
     }
 
-    /// The most bytes that it can hold.
+    /// The most bytes that the buffer can hold.
     pub fn capacity(&self) -> usize {
         self.block().pages.len()
     }
 
-    /// Shortens it to `len` bytes. It does nothing if the buffer is no longer than that.
+    /// Shortens the buffer to `len` bytes. This does nothing if the buffer is no longer than that.
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
     }
 
-    /// Sets its length, and writes nothing: added bytes hold whatever they held before.
+    /// Sets the length, and writes nothing: added bytes hold whatever they held before.
     ///
     /// # Panics
     /// If `len` is over the [capacity](Self::capacity).
@@ -50,7 +53,7 @@ impl Buf {
         self.len = len;
     }
 
-    /// The pool that it belongs to.
+    /// The pool that the buffer belongs to.
     pub fn pool(&self) -> &Pool {
         &self.pool
     }
@@ -60,26 +63,31 @@ impl Buf {
         self.block.as_ref().expect("present until drop")
     }
 
+    #[inline]
+    fn block_mut(&mut self) -> &mut Block {
+        self.block.as_mut().expect("present until drop")
+    }
+
     pub(crate) fn chunk(&self) -> &Arc<Chunk> {
         &self.block().chunk
     }
 
-    /// Its whole capacity. The address changes only when a forked child writes to the buffer.
+    /// The buffer's whole capacity. The address changes only when a forked child writes to the buffer.
     pub(crate) fn pages(&self) -> &OwnedPages {
         &self.block().pages
     }
 
-    /// As `pages`, for a device to write.
+    /// Like `pages`, for a device to write.
     pub(crate) fn pages_mut(&mut self) -> &mut OwnedPages {
-        &mut self.block.as_mut().expect("present until drop").pages
+        &mut self.block_mut().pages
     }
 
-    /// Where its bytes lie in its chunk.
+    /// The offsets of the buffer's bytes in its chunk.
     pub(crate) fn range(&self) -> Range<usize> {
         self.chunk().range_of(self)
     }
 
-    /// The bytes of its pool's limit that it takes.
+    /// The bytes that the buffer counts against its pool's limit.
     #[inline]
     pub(crate) fn charged_bytes(&self) -> usize {
         if self.block().origin.is_some() { self.capacity() } else { 0 }
@@ -89,26 +97,29 @@ impl Buf {
         self.block.take().expect("present until drop")
     }
 
-    /// Moves the buffer out, and leaves something that may only be dropped.
+    /// Moves the buffer out, and leaves an empty `Buf` that may only be dropped.
     pub(super) fn take(&mut self) -> Self {
         Self { block: self.block.take(), len: self.len, pool: self.pool.clone() }
     }
 
-    /// Whether it is from `Pool::register`.
+    /// Whether the buffer is from `Pool::register`.
     #[inline]
     pub(crate) fn is_application_memory(&self) -> bool {
-        self.block.as_ref().is_some_and(|block| block.origin.is_none() && block.chunk.is_adopted())
+        self.block
+            .as_ref()
+            .is_some_and(|block| block.origin.is_none() && block.chunk.is_application_memory())
     }
 
-    /// Drops it where the application's code must not run: under a lock, or on a thread of the library.
+    /// Drops the buffer without running the application's code on this thread. Use this under a lock,
+    /// or on a thread of the library.
     #[inline]
     pub(crate) fn discard(self) {
         if self.is_application_memory() && self.pool.0.fork_generation.is_current() {
-            OWNERS.push(|| drop(self));
+            DEFERRED_DROPS.push(|| drop(self));
         }
     }
 
-    /// Keeps its block from ever being used again. Afterwards it may only be dropped.
+    /// Keeps the buffer's block from ever being used again. Afterwards the buffer may only be dropped.
     pub(super) fn write_off(&mut self) {
         if let Some(Block { origin: Some(origin), pages, .. }) = self.block.take()
             && self.pool.0.fork_generation.is_current()
@@ -117,10 +128,11 @@ impl Buf {
         }
     }
 
-    /// A shared-memory peer has been passed its chunk's file. A private pool expects no other peer, so
-    /// it keeps the file only while descriptors are plentiful.
+    /// Call this after passing the file of the buffer's chunk to a shared-memory peer. A private pool
+    /// expects no other peer, so it keeps the file open only while file descriptors are plentiful.
     pub(crate) fn handle_file_passed(&self) {
-        // `Pool::mark_shared` takes this lock too, so a second peer never loses a file that it has seen.
+        // `Pool::mark_shared` takes this lock too, so no file is closed once a second connection may
+        // have seen that the chunk has one.
         let _arena = lock(&self.pool.0.arena);
         if !self.pool.0.is_shared() {
             self.chunk().close_file_unless_permitted();
@@ -130,7 +142,7 @@ impl Buf {
     /// In a forked child, shared memory is still the parent's, so the child writes to a copy.
     #[cold]
     fn copy_after_fork(&mut self) {
-        self.block.as_mut().expect("present until drop").pages.unshare_after_fork();
+        self.block_mut().pages.unshare_after_fork();
     }
 }
 
@@ -149,7 +161,8 @@ impl DerefMut for Buf {
         if !self.pool.0.fork_generation.is_current() {
             self.copy_after_fork();
         }
-        self.block.as_mut().expect("present until drop").pages.bytes_mut(0..self.len)
+        let len = self.len;
+        self.block_mut().pages.bytes_mut(0..len)
     }
 }
 
@@ -172,9 +185,9 @@ impl Drop for Buf {
             && self.pool.0.fork_generation.is_current()
         {
             let mut arena = lock(&self.pool.0.arena);
-            arena.put(origin, block);
-            if arena.awaited {
-                arena.awaited = false;
+            arena.free(origin, block);
+            if arena.may_have_waiter {
+                arena.may_have_waiter = false;
                 drop(arena);
                 maintenance::notify();
             }

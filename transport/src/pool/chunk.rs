@@ -1,4 +1,6 @@
-//! One piece of a pool's memory. Invariant: no device can reach it by the time it is freed.
+//! A chunk: one mapping of a pool, and on shared memory one file.
+//!
+//! Invariant: a chunk is deregistered from every device before its memory is freed.
 
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -17,54 +19,72 @@ use crate::sys::lock;
 
 /// A connection whose shared-memory peer has mapped a chunk.
 pub(crate) trait Exporter: Send + Sync {
-    /// The chunk with this id is gone, so the peer can unmap it.
-    fn retire(&self, chunk: u64);
+    /// The chunk with this id has been freed, so the peer can unmap it.
+    fn retire(&self, chunk_id: u64);
 }
 
-/// What a shared-memory peer maps. It is sealed against the peer's writes.
-struct File {
+/// The file that a shared-memory peer maps. It is sealed against the peer's writes.
+struct ChunkFile {
     fd: OwnedFd,
-    /// Lets a private pool keep it open after its peer has it, in case a second peer comes.
+    /// Lets a private pool keep `fd` open after passing it, in case the pool gets a second peer.
     permit: Option<Permit>,
-    passed: bool,
+    /// The file has been passed to a peer.
+    is_passed: bool,
+}
+
+/// Who allocated a chunk's memory.
+#[derive(PartialEq, Eq)]
+enum Owner {
+    Pool,
+    /// The memory is from `Pool::register`.
+    Application,
 }
 
 pub(crate) struct Chunk {
     id: u64,
     memory: ClaimablePages,
-    /// The memory belongs to the application, from `Pool::register`.
-    adopted: bool,
-    file: Mutex<Option<File>>,
+    owner: Owner,
+    /// `None` if the chunk never had a file, or if the file has been closed.
+    file: Mutex<Option<ChunkFile>>,
+    /// The connections that have passed the file to their peers.
     exporters: Mutex<Vec<Weak<dyn Exporter>>>,
-    /// The domains that have been asked to register it.
+    /// The domains that have been asked to register the chunk.
     domains: Mutex<Vec<Arc<Domain>>>,
     fork_generation: ForkGeneration,
 }
 
 impl Chunk {
+    /// A chunk of anonymous memory, which no peer can map.
     pub(super) fn private(len: usize) -> Result<Arc<Self>> {
-        Ok(Self::new(retry_on_memory_shortage(|| Mapping::private(len))?, None, false))
+        let mapping = retry_on_memory_shortage(|| Mapping::private(len))?;
+        Ok(Self::new(mapping, None, Owner::Pool))
     }
 
+    /// A chunk with a file, which a shared-memory peer can map.
     pub(super) fn shared(len: usize, mut permit: Option<Permit>) -> Result<Arc<Self>> {
         let (mapping, fd) = retry_on_fd_shortage(|| {
-            // After any shortage the file is not kept longer than it must be.
-            retry_on_memory_shortage(|| Mapping::shared(len, Writers::Owner))
-                .inspect_err(|_| permit = None)
+            let result = retry_on_memory_shortage(|| Mapping::shared(len, Writers::Owner));
+            if result.is_err() {
+                // After any shortage, the file is not kept open longer than it must be.
+                permit = None;
+            }
+            result
         })?;
-        Ok(Self::new(mapping, Some(File { fd, permit, passed: false }), false))
+        Ok(Self::new(mapping, Some(ChunkFile { fd, permit, is_passed: false }), Owner::Pool))
     }
 
+    /// A chunk of the application's own memory.
     pub(super) fn adopt(mapping: Mapping) -> Arc<Self> {
-        Self::new(mapping, None, true)
+        Self::new(mapping, None, Owner::Application)
     }
 
-    fn new(mapping: Mapping, file: Option<File>, adopted: bool) -> Arc<Self> {
-        static LAST_ID: AtomicU64 = AtomicU64::new(0);
+    fn new(mapping: Mapping, file: Option<ChunkFile>, owner: Owner) -> Arc<Self> {
+        // Relaxed: ids need only be unique.
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Arc::new(Self {
-            id: LAST_ID.fetch_add(1, Ordering::Relaxed),
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             memory: ClaimablePages::new(mapping),
-            adopted,
+            owner,
             file: Mutex::new(file),
             exporters: Mutex::default(),
             domains: Mutex::default(),
@@ -72,7 +92,7 @@ impl Chunk {
         })
     }
 
-    /// Unique in this process, and never used again.
+    /// An id that no other chunk of this process ever has.
     pub(crate) fn id(&self) -> u64 {
         self.id
     }
@@ -89,8 +109,8 @@ impl Chunk {
         self.memory.claim(range).expect("blocks of a chunk do not overlap")
     }
 
-    pub(super) fn is_adopted(&self) -> bool {
-        self.adopted
+    pub(super) fn is_application_memory(&self) -> bool {
+        self.owner == Owner::Application
     }
 
     #[inline]
@@ -98,7 +118,7 @@ impl Chunk {
         (address - self.pages().address()) as usize
     }
 
-    /// Where `bytes`, which lie in this chunk, are.
+    /// The offsets of `bytes`, which must lie in this chunk.
     #[inline]
     pub(crate) fn range_of(&self, bytes: &[u8]) -> Range<usize> {
         let start = self.offset_of(bytes.as_ptr().addr() as u64);
@@ -109,7 +129,8 @@ impl Chunk {
         lock(&self.file).is_some()
     }
 
-    /// Has `send` pass the file to the peer of `exporter`. Fails if there is no file.
+    /// Calls `send` to pass the chunk's file to the peer of `exporter`, and remembers to tell
+    /// `exporter` when the chunk is freed. Fails if the chunk has no file.
     pub(crate) fn export(
         &self,
         exporter: Weak<dyn Exporter>,
@@ -120,31 +141,33 @@ impl Chunk {
             return Err(Error::new(ErrorKind::Other, "the buffer's chunk has no file to pass"));
         };
         send(file.fd.as_fd())?;
-        file.passed = true;
+        file.is_passed = true;
         push_pruned(&mut lock(&self.exporters), exporter);
         Ok(())
     }
 
-    /// For a private pool that has just passed the file: closes it unless it has a permit.
+    /// Closes the file unless it has a permit. A private pool calls this after passing the file.
     pub(super) fn close_file_unless_permitted(&self) {
-        if lock(&self.file).take_if(|file| file.permit.is_none()).is_some() {
+        let has_closed = lock(&self.file).take_if(|file| file.permit.is_none()).is_some();
+        if has_closed {
             refill_spares();
         }
     }
 
-    /// For a private pool when descriptors have run out.
+    /// Closes the file if the peer has it. A private pool calls this when file descriptors run out.
     pub(super) fn close_file_if_passed(&self) {
-        lock(&self.file).take_if(|file| file.passed);
+        lock(&self.file).take_if(|file| file.is_passed);
     }
 
-    /// Whether any device has been asked to register it.
+    /// Whether any device has been asked to register the chunk.
     pub(crate) fn has_domain(&self) -> bool {
         !lock(&self.domains).is_empty()
     }
 
-    pub(super) fn remember(&self, domain: &Arc<Domain>) {
+    /// Records that `domain` may have memory regions of this chunk, which `drop` must deregister.
+    pub(super) fn add_domain(&self, domain: &Arc<Domain>) {
         let mut domains = lock(&self.domains);
-        // A domain that only this chunk still names is closed.
+        // A domain that only this chunk still refers to has closed, and is left out.
         domains.retain(|known| Arc::strong_count(known) > 1 && !Arc::ptr_eq(known, domain));
         domains.push(domain.clone());
     }
@@ -156,7 +179,7 @@ impl Drop for Chunk {
             return;
         }
         for domain in lock(&self.domains).iter() {
-            domain.forget(self.id);
+            domain.deregister_chunk(self.id);
         }
         for exporter in lock(&self.exporters).iter().filter_map(Weak::upgrade) {
             exporter.retire(self.id);

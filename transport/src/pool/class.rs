@@ -3,16 +3,20 @@
 /// The smallest class, and the alignment of every block: a cache line.
 pub(crate) const BLOCK_ALIGN: usize = 64;
 
-/// 64, 128, 192 and 256 bytes, then four steps to each doubling, so at most a fifth is wasted.
+/// The index of a block size. The sizes are 64, 128, 192 and 256 bytes, and then rise in four steps
+/// to each doubling, so at most a fifth of a larger block is wasted.
 #[derive(Clone, Copy)]
-pub(super) struct Class(u8);
+pub(super) struct SizeClass(u8);
 
-impl Class {
+impl SizeClass {
+    /// The smallest class that holds `len` bytes.
     #[inline]
     pub(super) fn of(len: usize) -> Self {
-        let last = len.saturating_sub(1) / BLOCK_ALIGN;
-        let shift = (last | 4).ilog2() as usize - 2;
-        Self((4 * shift + (last >> shift)) as u8)
+        // The index is like a floating-point number: `shift` is the exponent, and the top three bits
+        // of `last_line` are the mantissa.
+        let last_line = len.saturating_sub(1) / BLOCK_ALIGN;
+        let shift = (last_line | 4).ilog2() as usize - 2;
+        Self((4 * shift + (last_line >> shift)) as u8)
     }
 
     #[inline]
@@ -25,6 +29,7 @@ impl Class {
         self.0.into()
     }
 
+    /// The bytes in a block of this class.
     pub(super) fn size(self) -> usize {
         let shift = (self.index() / 4).saturating_sub(1);
         ((self.index() - 4 * shift + 1) << shift).saturating_mul(BLOCK_ALIGN)
@@ -40,12 +45,12 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         let large = (0..10_000).map(|_| rng.usize(..1 << 40) >> rng.u32(..28));
         for len in (0..5000).chain(large) {
-            let class = Class::of(len);
+            let class = SizeClass::of(len);
             assert!(class.size() >= len && class.size().is_multiple_of(BLOCK_ALIGN), "{len}");
-            assert!(class.0 == 0 || Class(class.0 - 1).size() < len, "{len}");
+            assert!(class.0 == 0 || SizeClass(class.0 - 1).size() < len, "{len}");
             assert!(class.size() <= 256.max(len + len / 4), "{len}");
         }
-        assert_eq!(Class::of(1 << 20).size(), 1 << 20);
-        assert!(Class::of(usize::MAX).size() > 1 << 62);
+        assert_eq!(SizeClass::of(1 << 20).size(), 1 << 20);
+        assert!(SizeClass::of(usize::MAX).size() > 1 << 62);
     }
 }

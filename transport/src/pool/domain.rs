@@ -1,168 +1,139 @@
-//! A pool's protection domain on one device, and its lazy registrations.
+//! A pool's protection domain on one device, and the memory regions that are registered in it.
 //!
-//! Invariant: the verbs objects exist only while some connection on that device is a member. The
-//! connection's id is what keeps the device's context open, and a removed device is let go of as
-//! soon as its connections are.
+//! Invariant: the verbs objects exist only while some connection on that device is a member of the
+//! domain. Only a connection's rdma_cm id keeps the device's context open, and a removed device must
+//! be released as soon as its connections are.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::users::CollectReturns;
-use crate::error::{ErrorKind, Result};
 use crate::sys::linux::process::PerProcess;
 use crate::sys::lock;
-use crate::sys::verbs::memory::{
-    Keys, MemoryRegion, ProtectionDomain, locked_memory_limit, registered_bytes,
-};
+use crate::sys::verbs::memory::{Keys, MemoryRegion, ProtectionDomain};
 
-/// The domains that have registrations, by address. They all draw on one locked-memory limit.
-pub(super) static REGISTERED: PerProcess<HashMap<usize, Weak<Domain>>> = PerProcess::new();
-/// Counts the times that locked memory was freed. It is a hint, and orders nothing.
-pub(super) static RELEASES: AtomicU64 = AtomicU64::new(0);
-/// The RDMA connections of this process. A mere count, which orders nothing.
-pub(super) static MEMBERS: AtomicUsize = AtomicUsize::new(0);
+/// The domains that have memory regions, by `Domain::address`. They all share the process's
+/// locked-memory limit.
+pub(super) static DOMAINS_WITH_REGIONS: PerProcess<HashMap<usize, Weak<Domain>>> =
+    PerProcess::new();
+/// How many times locked memory has been released. It is a hint and publishes no other data, so all
+/// accesses are relaxed.
+pub(super) static RELEASE_COUNT: AtomicU64 = AtomicU64::new(0);
+/// How many RDMA connections this process has. It publishes no other data, so all accesses are
+/// relaxed.
+pub(super) static CONNECTION_COUNT: AtomicUsize = AtomicUsize::new(0);
 
-/// A registration's keys. It stays registered while one is held, or until the domain closes.
+/// The keys of a memory region. The region stays registered while a transfer holds a clone of this,
+/// or until its domain closes.
 #[derive(Clone)]
-pub(crate) struct MrRef(pub(super) Arc<Keys>);
+pub(crate) struct MrRef(Arc<Keys>);
 
 impl MrRef {
     pub(crate) fn keys(&self) -> Keys {
         *self.0
     }
+}
 
-    fn is_held(&self) -> bool {
-        Arc::strong_count(&self.0) > 1
+/// The range of a chunk that a memory region covers. The order of the fields keeps the regions of one
+/// chunk together in a map.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct ChunkRange {
+    pub(super) chunk_id: u64,
+    pub(super) start: usize,
+    pub(super) end: usize,
+}
+
+impl ChunkRange {
+    pub(super) fn len(self) -> usize {
+        self.end - self.start
+    }
+}
+
+/// A memory region, and the `MrRef` that transfers clone.
+pub(super) struct Registration {
+    _region: MemoryRegion,
+    pub(super) mr: MrRef,
+}
+
+impl Registration {
+    pub(super) fn new(region: MemoryRegion) -> Self {
+        let mr = MrRef(Arc::new(region.keys()));
+        Self { _region: region, mr }
+    }
+
+    /// Whether no transfer uses the region.
+    pub(super) fn is_idle(&self) -> bool {
+        Arc::strong_count(&self.mr.0) == 1
     }
 }
 
 pub(super) struct Domain {
-    pub(super) open: Mutex<Option<Open>>,
+    /// `None` once the last member has left.
+    pub(super) open: Mutex<Option<OpenDomain>>,
     pub(super) pool: Weak<dyn CollectReturns>,
-    /// The piece size to try first. Under a limit it is an eighth of that, so that a small message does
-    /// not lock a large chunk. With none, chunks are registered whole.
-    pub(super) largest_piece: usize,
+    /// The size of the pieces in which a chunk is registered at the first try. Under a locked-memory
+    /// limit it is an eighth of that limit, so that a small message does not lock a large chunk. With
+    /// no limit it is `usize::MAX`, and chunks are registered whole.
+    pub(super) max_piece_len: usize,
 }
 
-/// A chunk's id, and the start and the end of a range in it.
-pub(super) type Key = (u64, usize, usize);
-
-pub(super) struct Open {
-    pub(super) registrations: BTreeMap<Key, (MemoryRegion, MrRef)>,
-    pub(super) protection: Arc<ProtectionDomain>,
+/// The verbs objects of a domain that has members.
+pub(super) struct OpenDomain {
+    pub(super) registrations: BTreeMap<ChunkRange, Registration>,
+    pub(super) protection_domain: Arc<ProtectionDomain>,
+    /// How many connections use the domain.
     pub(super) members: usize,
 }
 
 impl Domain {
-    pub(super) fn forget(&self, chunk: u64) {
+    /// Deregisters all memory regions of a chunk.
+    pub(super) fn deregister_chunk(&self, chunk_id: u64) {
         if let Some(open) = &mut *lock(&self.open) {
-            let of_chunk = open.registrations.range((chunk, 0, 0)..(chunk + 1, 0, 0));
-            self.unregister(of_chunk.map(|(key, _)| *key).collect(), open);
+            let first_of = |chunk_id| ChunkRange { chunk_id, start: 0, end: 0 };
+            let of_chunk = open.registrations.range(first_of(chunk_id)..first_of(chunk_id + 1));
+            self.deregister(of_chunk.map(|(range, _)| *range).collect(), open);
         }
     }
 
-    fn unregister(&self, keys: Vec<Key>, open: &mut Open) {
-        if keys.is_empty() {
+    /// Deregisters the memory regions that no transfer uses. `open` is the content of `self.open`.
+    pub(super) fn deregister_idle(&self, open: &mut OpenDomain) {
+        let idle = open.registrations.iter().filter(|(_, registration)| registration.is_idle());
+        self.deregister(idle.map(|(range, _)| *range).collect(), open);
+    }
+
+    fn deregister(&self, ranges: Vec<ChunkRange>, open: &mut OpenDomain) {
+        if ranges.is_empty() {
             return;
         }
-        for key in keys {
-            open.registrations.remove(&key);
+        for range in ranges {
+            open.registrations.remove(&range);
         }
-        RELEASES.fetch_add(1, Ordering::Relaxed);
+        RELEASE_COUNT.fetch_add(1, Ordering::Relaxed);
         if open.registrations.is_empty() {
-            lock(REGISTERED.get()).remove(&self.address());
+            lock(DOMAINS_WITH_REGIONS.get()).remove(&self.address());
         }
     }
 
+    /// The domain's key in `DOMAINS_WITH_REGIONS`.
     pub(super) fn address(&self) -> usize {
         std::ptr::from_ref(self).addr()
     }
 }
 
-/// Calls `register`, and once more after unregistering what is idle if locked memory ran short.
-pub(crate) fn retry_on_locked_memory_shortage<T>(
-    mut register: impl FnMut() -> Result<T>,
-) -> Result<T> {
-    let releases = RELEASES.load(Ordering::Relaxed);
-    register().or_else(|error| {
-        if error.kind() != ErrorKind::LockedMemory {
-            return Err(error);
-        }
-        for_each_registered(|domain, open| {
-            let idle = open.registrations.iter().filter(|(_, (_, mr))| !mr.is_held());
-            domain.unregister(idle.map(|(key, _)| *key).collect(), open);
-        });
-        if RELEASES.load(Ordering::Relaxed) == releases { Err(error) } else { register() }
-    })
+fn domains_with_regions() -> Vec<Arc<Domain>> {
+    lock(DOMAINS_WITH_REGIONS.get()).values().filter_map(Weak::upgrade).collect()
 }
 
-pub(super) fn is_within_limit(len: usize) -> bool {
-    locked_memory_limit().is_none_or(|limit| (len as u64) < limit)
-}
-
-fn registered() -> Vec<Arc<Domain>> {
-    lock(REGISTERED.get()).values().filter_map(Weak::upgrade).collect()
-}
-
-fn for_each_registered(mut each: impl FnMut(&Domain, &mut Open)) {
-    for domain in registered() {
+/// Calls `visit` on each domain that has memory regions, under that domain's lock.
+pub(super) fn for_each_with_regions(mut visit: impl FnMut(&Domain, &mut OpenDomain)) {
+    for domain in domains_with_regions() {
         if let Some(open) = &mut *lock(&domain.open) {
-            each(&domain, open);
+            visit(&domain, open);
         }
     }
 }
 
-pub(super) fn pools_with_registrations() -> Vec<Arc<dyn CollectReturns>> {
-    registered().iter().filter_map(|domain| domain.pool.upgrade()).collect()
-}
-
-/// The state of all pools' locked memory at one moment.
-#[derive(Clone, Copy)]
-pub(crate) struct LockedMemory {
-    releases: u64,
-    /// The bytes that are registered, all of which can be unregistered once their transfers end.
-    pub(crate) bytes: usize,
-    /// The part of them that no transfer uses.
-    idle: usize,
-}
-
-impl LockedMemory {
-    pub(crate) fn now() -> Self {
-        let mut state = Self { releases: 0, bytes: 0, idle: 0 };
-        for_each_registered(|_, open| {
-            for ((_, start, end), (_, mr)) in &open.registrations {
-                state.bytes += end - start;
-                if !mr.is_held() {
-                    state.idle += end - start;
-                }
-            }
-        });
-        state.releases = Self::release_count();
-        state
-    }
-
-    /// Whether a connection may have `bytes` on their way under this limit: no more than is still free,
-    /// so that one whose peer does not read leaves locked memory to the others.
-    pub(crate) fn is_within_share(bytes: usize, limit: usize) -> bool {
-        let taken = registered_bytes().saturating_add(bytes);
-        taken <= limit
-            || MEMBERS.load(Ordering::Relaxed) == 1
-            || taken.saturating_sub(Self::now().idle) <= limit
-    }
-
-    /// To be read before an attempt that may lead to a wait.
-    pub(crate) fn release_count() -> u64 {
-        RELEASES.load(Ordering::Relaxed)
-    }
-
-    /// Whether an attempt that failed after that count of releases is worth repeating now.
-    pub(crate) fn has_improved(self, releases: u64) -> bool {
-        self.idle > 0 || self.releases != releases
-    }
-
-    /// Whether `len` bytes that it failed to lock might be lockable once the transfers under way end.
-    pub(crate) fn may_fit(self, len: usize, releases: u64) -> bool {
-        is_within_limit(len) && (self.bytes > 0 || self.has_improved(releases))
-    }
+pub(super) fn pools_with_regions() -> Vec<Arc<dyn CollectReturns>> {
+    domains_with_regions().iter().filter_map(|domain| domain.pool.upgrade()).collect()
 }

@@ -1,4 +1,6 @@
-//! The free byte ranges of a pool's chunks. Invariant: no two extents of one chunk touch.
+//! The free byte ranges of a pool's chunks.
+//!
+//! Invariant: no two extents of one chunk are adjacent.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,18 +12,19 @@ pub(super) struct Extent {
     pub(super) offset: usize,
 }
 
+/// The free extents, indexed by length for a best fit, and by offset to find neighbours.
 #[derive(Default)]
 pub(super) struct Extents {
     by_len: BTreeSet<Extent>,
-    /// From slot and offset to length.
-    by_place: BTreeMap<(u32, usize), usize>,
+    /// Maps the slot and offset of each extent to its length.
+    by_offset: BTreeMap<(u32, usize), usize>,
 }
 
 impl Extents {
-    /// Adds a range, and joins it with its neighbours.
+    /// Adds a free range, and merges it with its neighbours.
     pub(super) fn insert(&mut self, mut extent: Extent) {
         let slot = extent.slot;
-        let before = self.by_place.range((slot, 0)..(slot, extent.offset)).next_back();
+        let before = self.by_offset.range((slot, 0)..(slot, extent.offset)).next_back();
         if let Some((&(_, offset), &len)) = before
             && offset + len == extent.offset
         {
@@ -29,17 +32,18 @@ impl Extents {
             extent = Extent { len: len + extent.len, slot, offset };
         }
         let end = extent.offset + extent.len;
-        if let Some(&len) = self.by_place.get(&(slot, end)) {
+        if let Some(&len) = self.by_offset.get(&(slot, end)) {
             self.remove(Extent { len, slot, offset: end });
             extent.len += len;
         }
         self.add(extent);
     }
 
-    /// Cuts `len` bytes from the shortest extent that holds them, among the slots that `allows`.
-    pub(super) fn take(&mut self, len: usize, allows: impl Fn(u32) -> bool) -> Option<Extent> {
+    /// Removes `len` bytes from the shortest extent that holds them, among the slots for which
+    /// `is_allowed` holds.
+    pub(super) fn take(&mut self, len: usize, is_allowed: impl Fn(u32) -> bool) -> Option<Extent> {
         let shortest = Extent { len, slot: 0, offset: 0 };
-        let found = *self.by_len.range(shortest..).find(|extent| allows(extent.slot))?;
+        let found = *self.by_len.range(shortest..).find(|extent| is_allowed(extent.slot))?;
         self.remove(found);
         if found.len > len {
             self.add(Extent { len: found.len - len, slot: found.slot, offset: found.offset + len });
@@ -47,9 +51,10 @@ impl Extents {
         Some(Extent { len, ..found })
     }
 
+    /// Removes all extents of the chunk in `slot`.
     pub(super) fn remove_slot(&mut self, slot: u32) {
         while let Some((&(_, offset), &len)) =
-            self.by_place.range((slot, 0)..=(slot, usize::MAX)).next()
+            self.by_offset.range((slot, 0)..=(slot, usize::MAX)).next()
         {
             self.remove(Extent { len, slot, offset });
         }
@@ -57,12 +62,12 @@ impl Extents {
 
     fn add(&mut self, extent: Extent) {
         self.by_len.insert(extent);
-        self.by_place.insert((extent.slot, extent.offset), extent.len);
+        self.by_offset.insert((extent.slot, extent.offset), extent.len);
     }
 
     fn remove(&mut self, extent: Extent) {
         self.by_len.remove(&extent);
-        self.by_place.remove(&(extent.slot, extent.offset));
+        self.by_offset.remove(&(extent.slot, extent.offset));
     }
 }
 
@@ -71,12 +76,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn ranges_never_overlap_and_join_again_in_any_order() {
+    fn ranges_never_overlap_and_merge_again_in_any_order() {
         const LEN: usize = 4096;
         let mut rng = fastrand::Rng::with_seed(1);
         let whole = |slot| Extent { len: LEN, slot, offset: 0 };
         let mut extents = Extents::default();
-        (0..3).for_each(|slot| extents.insert(whole(slot)));
+        for slot in 0..3 {
+            extents.insert(whole(slot));
+        }
         let mut in_use = [[false; LEN]; 3];
         let mut taken = Vec::new();
         let mut mark = |extent: Extent, used: bool| {
@@ -97,7 +104,9 @@ mod tests {
                 extents.insert(extent);
             }
         }
-        taken.into_iter().for_each(|extent| extents.insert(extent));
+        for extent in taken {
+            extents.insert(extent);
+        }
         extents.remove_slot(1);
         assert_eq!(Vec::from_iter(extents.by_len), [whole(0), whole(2)]);
     }

@@ -1,4 +1,22 @@
-//! Memory for big messages, which peers and devices can reach without a copy.
+//! Memory for large messages, which peers and devices can reach without a copy.
+//!
+//! A [`Pool`] maps *chunks* from the system, and carves them into *blocks*. A [`Buf`] owns one block.
+//! A buffer that has been sent is *in flight* until the peer releases it. Taking back the buffers that
+//! peers have released is called *collecting returns*. docs/memory.md has the rules that users see.
+//!
+//! This file has the public methods of `Pool`. The other files, by job:
+//!
+//! | Files | Their job |
+//! |---|---|
+//! | `state` | The `Pool` type and its fields |
+//! | `buf`, `shared`, `payload` | Buffers: writable, read-only, and held by the library |
+//! | `alloc`, `growth` | The steps of an allocation; adding a chunk |
+//! | `arena`, `extents`, `class`, `block` | Which bytes are free |
+//! | `chunk` | One mapping, and its file on shared memory |
+//! | `users`, `accounting` | The connections that have buffers in flight, and their shares |
+//! | `wait`, `waiters` | Waiting for memory |
+//! | `maintenance`, `idle`, `usage` | The pool thread, and freeing idle memory |
+//! | `domain`, `registration`, `locked_memory` | RDMA protection domains and memory regions |
 
 mod accounting;
 mod alloc;
@@ -9,7 +27,9 @@ mod chunk;
 mod class;
 mod domain;
 mod extents;
+mod growth;
 mod idle;
+mod locked_memory;
 mod maintenance;
 mod payload;
 mod registration;
@@ -31,8 +51,9 @@ pub(crate) use alloc::{AllocAttempt, Allocation, BlockSource, PEER_HOLD_TIMEOUT}
 pub use buf::Buf;
 pub(crate) use chunk::{Chunk, Exporter};
 pub(crate) use class::BLOCK_ALIGN;
-pub(crate) use domain::{LockedMemory, MrRef, retry_on_locked_memory_shortage};
+pub(crate) use domain::MrRef;
 pub(crate) use idle::DEFAULT_IDLE_TIMEOUT;
+pub(crate) use locked_memory::{LockedMemory, retry_on_locked_memory_shortage};
 pub(crate) use maintenance::{
     MaintenanceHandle, MaintenanceTarget, retry_on_fd_shortage, retry_on_memory_shortage,
 };
@@ -51,7 +72,8 @@ use crate::sys::linux::mapping::Mapping;
 use crate::sys::lock;
 use crate::timeout::Timeout;
 
-/// Room for the largest default message being filled, one in flight and one held by the peer.
+/// Room for three messages of the default maximum size: one being filled, one in transit, and one
+/// held by the peer.
 pub(crate) const DEFAULT_LIMIT: usize = 4 << 30;
 
 impl Pool {
@@ -62,15 +84,17 @@ impl Pool {
 
     /// An empty pool that may grow to `bytes`.
     pub fn with_limit(bytes: usize) -> Self {
-        let pool = Self::new_private(bytes, Some(DEFAULT_IDLE_TIMEOUT), true);
-        pool.mark_shared(true);
+        // Any connection may be given this pool, including one on shared memory.
+        let needs_files = true;
+        let pool = Self::new_private(bytes, Some(DEFAULT_IDLE_TIMEOUT), needs_files);
+        pool.mark_shared(needs_files);
         pool
     }
 
-    /// A buffer of `len` bytes, aligned to 64. It holds zeros, or whatever it held before.
+    /// Allocates a buffer of `len` bytes, aligned to 64. It holds zeros, or whatever it held before.
     ///
-    /// At the pool's limit this blocks while buffers are in flight, since they will come back. One
-    /// that a shared-memory peer has kept for a second no longer counts as in flight.
+    /// At the pool's limit this blocks while buffers are in flight, since peers will release them. A
+    /// buffer that a shared-memory peer has kept for a second no longer counts as in flight.
     ///
     /// # Errors
     /// [`PoolExhausted`](crate::ErrorKind::PoolExhausted) at the limit with nothing in flight;
@@ -97,13 +121,13 @@ impl Pool {
         self.alloc_within(len, Timeout::After(timeout))
     }
 
-    /// Takes in memory that the application owns, as a buffer of this pool. It does not count
-    /// against the limit. RDMA and TCP send from it and land in it directly; shared memory makes one
-    /// counted copy.
+    /// Makes a buffer of this pool from memory that the application owns. The buffer does not count
+    /// against the limit. RDMA and TCP send from it and receive into it directly; shared memory makes
+    /// one counted copy.
     ///
     /// `owner` is dropped, on any thread, once neither the buffer nor a device can touch the memory.
-    /// Where it is the library that lets go last, a thread that does nothing else drops it, so a drop
-    /// that blocks or panics harms no connection.
+    /// If the library is the last to release the buffer, it drops `owner` on a thread that does nothing
+    /// else, so a drop that blocks or panics harms no connection.
     ///
     /// # Safety
     /// Until `owner` is dropped, `memory` must stay valid, initialised and writable, and be accessed
@@ -121,32 +145,36 @@ impl Pool {
     pub unsafe fn register(&self, memory: NonNull<[u8]>, owner: impl Send + Sync + 'static) -> Buf {
         // SAFETY: the caller promises what `adopt` asks for.
         let mapping = unsafe { Mapping::adopt(memory, Box::new(owner)) };
-        self.whole(Chunk::adopt(mapping), memory.len())
+        self.whole_chunk_buf(Chunk::adopt(mapping), memory.len())
     }
 
-    /// Gives chunks in which no buffer is in use back to the system now. Shared-memory peers unmap
-    /// them within a second, or when they call this themselves.
+    /// Returns to the system, at once, the chunks in which no buffer is in use. Shared-memory peers
+    /// unmap those chunks within a second, or when they call `trim` themselves.
     pub fn trim(&self) {
         if self.0.fork_generation.is_current() {
             self.0.trim();
             let imports: Vec<_> = lock(&self.0.imports).iter().filter_map(Weak::upgrade).collect();
-            imports.iter().for_each(|imports| imports.release_memory());
+            for of_connection in &imports {
+                of_connection.release_memory();
+            }
         }
     }
 
-    /// Sets how long the pool keeps memory that it does not need before giving it back to the system:
-    /// 10 s by default. `None` keeps it until [`trim`](Self::trim), or until the system refuses more.
+    /// Sets how long the pool keeps memory that it does not need before returning it to the system:
+    /// 10 s by default. `None` keeps the memory until [`trim`](Self::trim) is called, or until the
+    /// system refuses more memory.
     ///
     /// For a private pool, [`Config::pool_idle_timeout`](crate::Config::pool_idle_timeout) sets this.
     pub fn set_idle_timeout(&self, timeout: Option<Duration>) {
         if self.0.fork_generation.is_current() {
             let arena = lock(&self.0.arena);
             *lock(&self.0.idle) = IdleState::new(timeout);
-            self.0.chunks_changed(arena, Vec::new());
+            self.0.finish_chunk_change(arena, Vec::new());
         }
     }
 
-    /// Has `trim` also unmap what a connection's peer has freed.
+    /// Adds the chunks that a connection has mapped from its shared-memory peer. `trim` then also
+    /// unmaps those of them that the peer has freed.
     pub(crate) fn add_imports(&self, imports: Weak<dyn MaintenanceTarget>) {
         weak_list::push_pruned(&mut lock(&self.0.imports), imports);
     }
@@ -156,7 +184,7 @@ impl Pool {
         self.0.limit
     }
 
-    /// Takes back the buffers that peers are done with, and reports the pool's state.
+    /// Takes back the buffers that peers have released, and reports the pool's state.
     pub fn stats(&self) -> PoolStats {
         if !self.0.fork_generation.is_current() {
             return PoolStats::default();
@@ -167,7 +195,7 @@ impl Pool {
             reserved_bytes: arena.reserved as u64,
             used_bytes: arena.used as u64,
             growths: arena.growths,
-            registrations: self.0.registrations.load(Ordering::Relaxed),
+            registrations: self.0.registration_count.load(Ordering::Relaxed),
         }
     }
 }

@@ -1,21 +1,22 @@
-//! Buffers that the library holds for the application: queued for a send, or on loan to a peer.
+//! Buffers that the library holds for the application: queued for a send, or in flight to a peer.
 
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::accounting::PendingSend;
 use super::buf::Buf;
 use super::shared::SharedBuf;
 use super::users::PoolCounter;
 
-/// A buffer of either kind, on its way to a peer.
+/// The buffer of a zero-copy send.
 pub(crate) enum Payload {
     Owned(Buf),
     Shared(SharedBuf),
 }
 
 impl Payload {
+    /// The whole buffer, even if only a slice of it is sent.
     #[inline]
     pub(crate) fn buf(&self) -> &Buf {
         match self {
@@ -24,6 +25,7 @@ impl Payload {
         }
     }
 
+    /// The bytes that are sent.
     #[inline]
     pub(crate) fn bytes(&self) -> &[u8] {
         match self {
@@ -36,84 +38,89 @@ impl Payload {
         self.bytes().as_ptr().expose_provenance() as u64
     }
 
-    /// Whether both are views of one buffer.
+    /// Whether both payloads are views of one buffer.
     pub(crate) fn shares_buffer_with(&self, other: &Self) -> bool {
         std::ptr::eq(self.buf(), other.buf())
     }
 
-    /// The bytes of the pool that a loan of it keeps from others.
+    /// The bytes of the pool's limit that the payload keeps from other uses while it is in flight.
     pub(crate) fn charged_bytes(&self) -> usize {
         self.buf().charged_bytes()
     }
 
-    /// Whether some connection has its buffer on loan already.
+    /// Whether some connection has the buffer in flight already. Only a shared pool keeps track.
     pub(crate) fn is_in_flight(&self) -> bool {
-        matches!(self, Self::Shared(shared) if shared.frozen.in_flight[PoolCounter::InFlight as usize].load(Ordering::Relaxed) > 0)
+        self.send_count(PoolCounter::InFlight)
+            .is_some_and(|count| count.load(Ordering::Relaxed) > 0)
     }
 
-    /// Adds its buffer to one of the pool's tallies, unless another loan has, until `remove_from_counter`.
-    pub(crate) fn add_to_counter(&self, tally: PoolCounter) {
-        let first = match self {
-            Self::Owned(_) => true,
-            Self::Shared(shared) => {
-                shared.frozen.in_flight[tally as usize].fetch_add(1, Ordering::Relaxed) == 0
-            }
+    /// Counts this send in one of the pool's counters, until `remove_from_counter`. Only the first
+    /// send of a buffer adds its bytes.
+    pub(crate) fn add_to_counter(&self, counter: PoolCounter) {
+        let other_sends = match self.send_count(counter) {
+            Some(count) => count.fetch_add(1, Ordering::Relaxed),
+            None => 0,
         };
-        if first {
-            self.buf()
-                .pool()
-                .0
-                .borrowers
-                .tally(tally)
-                .fetch_add(self.charged_bytes(), Ordering::Relaxed);
+        if other_sends == 0 {
+            self.pool_counter(counter).fetch_add(self.charged_bytes(), Ordering::Relaxed);
         }
     }
 
-    pub(crate) fn remove_from_counter(&self, tally: PoolCounter) {
-        let last = match self {
-            Self::Owned(_) => true,
-            Self::Shared(shared) => {
-                shared.frozen.in_flight[tally as usize].fetch_sub(1, Ordering::Relaxed) == 1
-            }
+    /// Undoes `add_to_counter`. Only the last send of a buffer subtracts its bytes.
+    pub(crate) fn remove_from_counter(&self, counter: PoolCounter) {
+        let sends = match self.send_count(counter) {
+            Some(count) => count.fetch_sub(1, Ordering::Relaxed),
+            None => 1,
         };
-        if last {
-            self.buf()
-                .pool()
-                .0
-                .borrowers
-                .tally(tally)
-                .fetch_sub(self.charged_bytes(), Ordering::Relaxed);
+        if sends == 1 {
+            self.pool_counter(counter).fetch_sub(self.charged_bytes(), Ordering::Relaxed);
         }
     }
 
-    /// Drops it as [`Buf::discard`] does.
+    /// How many sends of the buffer `counter` covers. `None` for an owned buffer, which has only one.
+    #[inline]
+    fn send_count(&self, counter: PoolCounter) -> Option<&AtomicUsize> {
+        match self {
+            Self::Owned(_) => None,
+            Self::Shared(shared) => Some(&shared.state.send_counts[counter as usize]),
+        }
+    }
+
+    #[inline]
+    fn pool_counter(&self, counter: PoolCounter) -> &AtomicUsize {
+        self.buf().pool().0.users.counter(counter)
+    }
+
+    /// Drops the payload as [`Buf::discard`] does.
     #[inline]
     pub(crate) fn discard(self) {
         match self {
             Self::Owned(buf) => buf.discard(),
             Self::Shared(shared) => {
-                if let Some(mut frozen) = Arc::into_inner(shared.frozen) {
-                    frozen.take().discard();
+                if let Some(mut state) = Arc::into_inner(shared.state) {
+                    state.take().discard();
                 }
             }
         }
     }
 
-    /// Lets go of a buffer that a peer may go on reading. Its memory is never used again.
+    /// Gives up a buffer that a peer may go on reading. Its memory is never used again.
     pub(crate) fn write_off(self) {
         match self {
             Self::Owned(mut buf) => buf.write_off(),
-            // Dropping the view below publishes this to whoever has the last one.
-            Self::Shared(shared) => shared.frozen.written_off.store(true, Ordering::Relaxed),
+            // Relaxed: dropping this view releases the `Arc`'s count, which pairs with the acquire by
+            // whoever drops or unwraps the last view.
+            Self::Shared(shared) => shared.state.is_written_off.store(true, Ordering::Relaxed),
         }
     }
 }
 
-/// A view that waits in a queue to be sent. `SharedBuf::reclaim` waits for it as for one in flight.
+/// A view that waits in a queue to be sent. `SharedBuf::reclaim` waits for it as for a view in
+/// flight.
 pub(crate) struct QueuedBuf {
-    /// `None` only while it is being dropped.
+    /// `None` only during `drop`.
     view: Option<SharedBuf>,
-    /// Dropped after the view.
+    /// Dropped after the view, so that a waiter never sees the view without its count.
     _pending: PendingSend,
 }
 

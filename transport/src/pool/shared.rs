@@ -1,4 +1,4 @@
-//! Read-only views of a buffer, and getting the buffer back from them.
+//! [`SharedBuf`], a read-only view of a buffer, and reclaiming the writable buffer from its last view.
 
 use std::fmt;
 use std::ops::{Bound, Deref, Range, RangeBounds};
@@ -14,57 +14,60 @@ use crate::error::{Error, Returned};
 use crate::timeout::Timeout;
 
 /// What the views of one buffer share.
-pub(super) struct Frozen {
+pub(super) struct SharedState {
     buf: Buf,
-    /// On a shared pool, how many loans it has, by `PoolCounter`. Mere counts, which order nothing.
-    pub(super) in_flight: [AtomicUsize; 2],
-    /// A peer whose connection has ended may go on reading it.
-    pub(super) written_off: AtomicBool,
+    /// On a shared pool, how many sends of the buffer each `PoolCounter` covers. The counts publish no
+    /// other data, so all accesses are relaxed.
+    pub(super) send_counts: [AtomicUsize; 2],
+    /// A peer whose connection has ended may go on reading the buffer.
+    pub(super) is_written_off: AtomicBool,
 }
 
-impl Frozen {
-    /// The buffer, to be dropped.
+impl SharedState {
+    /// Moves the buffer out. If it has been written off, the result may only be dropped.
     pub(super) fn take(&mut self) -> Buf {
-        if *self.written_off.get_mut() {
+        if *self.is_written_off.get_mut() {
             self.buf.write_off();
         }
         self.buf.take()
     }
 }
 
-impl Drop for Frozen {
+impl Drop for SharedState {
     fn drop(&mut self) {
-        if *self.written_off.get_mut() {
+        if *self.is_written_off.get_mut() {
             self.buf.write_off();
         }
     }
 }
 
+/// The outcome of [`SharedBuf::attempt_reclaim`].
 pub(crate) enum ReclaimAttempt {
     Done(Result<Buf, Returned<SharedBuf>>),
+    /// Attempt again with this view once the wait has ended.
     Wait(SharedBuf, MemoryWait),
 }
 
 /// A read-only view of a [`Buf`], cheap to clone and slice, that can be in flight to many peers at
-/// once. The memory goes back to the pool with the last view.
+/// once. The memory returns to the pool when the last view is dropped.
 ///
 /// ```
 /// let (mut a, mut b) = ringway::Connection::pair("shm://")?;
 /// let frame = a.pool().alloc(1 << 16)?.freeze();
 /// a.send_shared(b"frame 1", &frame)?;
 /// assert_eq!(b.recv()?.unwrap().header(), b"frame 1");
-/// let mut buf = frame.reclaim()?; // waits until the peer is done with it
+/// let mut buf = frame.reclaim()?; // waits until the peer has released it
 /// buf.fill(2);
 /// # Ok::<(), ringway::Error>(())
 /// ```
 #[derive(Clone)]
 pub struct SharedBuf {
-    pub(super) frozen: Arc<Frozen>,
+    pub(super) state: Arc<SharedState>,
     range: Range<usize>,
 }
 
 impl Buf {
-    /// Makes it read-only, so that it can be sliced and sent to many peers. It copies nothing.
+    /// Makes the buffer read-only, so that it can be sliced and sent to many peers. This copies nothing.
     pub fn freeze(self) -> SharedBuf {
         SharedBuf::new(self)
     }
@@ -73,9 +76,12 @@ impl Buf {
 impl SharedBuf {
     fn new(buf: Buf) -> Self {
         let range = 0..buf.len();
-        let frozen =
-            Frozen { buf, in_flight: Default::default(), written_off: AtomicBool::new(false) };
-        Self { frozen: Arc::new(frozen), range }
+        let state = SharedState {
+            buf,
+            send_counts: Default::default(),
+            is_written_off: AtomicBool::new(false),
+        };
+        Self { state: Arc::new(state), range }
     }
 
     /// A view of part of this one. On shared memory, sending a part that does not start at a
@@ -89,11 +95,12 @@ impl SharedBuf {
             (range.start_bound().cloned(), range.end_bound().cloned());
         let part = &self[bounds];
         let start = self.range.start + (part.as_ptr().addr() - self.as_ptr().addr());
-        Self { frozen: self.frozen.clone(), range: start..start + part.len() }
+        Self { state: self.state.clone(), range: start..start + part.len() }
     }
 
-    /// The whole buffer, writable again. This blocks until every peer is done with it. If a shared-memory
-    /// peer still has it after its connection has ended, the result is a copy in another buffer.
+    /// Returns the whole buffer, writable again. This blocks until every peer has released the buffer.
+    /// If a shared-memory peer still holds it after the connection has ended, the result is a copy in
+    /// another buffer.
     ///
     /// # Errors
     /// [`InUse`](crate::ErrorKind::InUse) if the application holds another view and nothing of the pool is
@@ -118,13 +125,14 @@ impl SharedBuf {
         self.reclaim_within(Timeout::After(timeout))
     }
 
-    /// The pool that it belongs to.
+    /// The pool that the buffer belongs to.
     pub fn pool(&self) -> &Pool {
         self.whole_buf().pool()
     }
 
+    /// The buffer that this is a view of.
     pub(crate) fn whole_buf(&self) -> &Buf {
-        &self.frozen.buf
+        &self.state.buf
     }
 
     fn reclaim_within(mut self, mut timeout: Timeout) -> Result<Buf, Returned<Self>> {
@@ -141,21 +149,25 @@ impl SharedBuf {
         }
     }
 
+    /// One attempt to reclaim the buffer, which never blocks. Unless `may_wait` is set, the outcome is
+    /// always `Done`.
     pub(crate) fn attempt_reclaim(mut self, may_wait: bool) -> ReclaimAttempt {
         if let Err(error) = self.pool().fork_generation().check() {
             return ReclaimAttempt::Done(Err(Returned::new(error, self)));
         }
-        let in_flight = Arc::strong_count(&self.frozen) > 1
-            && self.pool().collect_returns() > InFlightState::Staged;
-        self.frozen = match Arc::try_unwrap(self.frozen) {
-            Ok(frozen) => return ReclaimAttempt::Done(thaw(frozen, self.range)),
-            Err(frozen) => frozen,
+        // Connections hold views too. Collecting returns drops those that peers have released.
+        let has_other_views = Arc::strong_count(&self.state) > 1;
+        let in_flight =
+            if has_other_views { self.pool().collect_returns() } else { InFlightState::Nothing };
+        self.state = match Arc::try_unwrap(self.state) {
+            Ok(state) => return ReclaimAttempt::Done(into_writable(state, self.range)),
+            Err(state) => state,
         };
-        if !(in_flight && may_wait) {
+        if in_flight <= InFlightState::Staged || !may_wait {
             return ReclaimAttempt::Done(Err(Returned::new(Error::IN_USE, self)));
         }
-        let views = Arc::downgrade(&self.frozen);
-        let is_over = move |lent| views.strong_count() == 1 || lent <= InFlightState::Staged;
+        let views = Arc::downgrade(&self.state);
+        let is_over = move |latest| views.strong_count() == 1 || latest <= InFlightState::Staged;
         match MemoryWait::new(MemorySource::Pool(self.pool().clone()), None, is_over) {
             Ok(wait) => ReclaimAttempt::Wait(self, wait),
             Err(error) => ReclaimAttempt::Done(Err(Returned::new(error, self))),
@@ -163,20 +175,23 @@ impl SharedBuf {
     }
 }
 
-/// Makes the last view of a buffer writable.
-fn thaw(mut frozen: Frozen, range: Range<usize>) -> Result<Buf, Returned<SharedBuf>> {
-    if !*frozen.written_off.get_mut() {
-        return Ok(frozen.take());
+/// Makes a buffer writable, given the `state` and the `range` of its last view. A buffer that has been
+/// written off is copied.
+fn into_writable(mut state: SharedState, range: Range<usize>) -> Result<Buf, Returned<SharedBuf>> {
+    if !*state.is_written_off.get_mut() {
+        return Ok(state.take());
     }
-    let (pool, capacity) = (frozen.buf.pool(), frozen.buf.capacity());
-    match pool.alloc_within(capacity, Timeout::Zero).or_else(|_| pool.alloc_beyond_limit(capacity))
-    {
+    let pool = state.buf.pool();
+    let capacity = state.buf.capacity();
+    let allocated =
+        pool.alloc_within(capacity, Timeout::Zero).or_else(|_| pool.alloc_beyond_limit(capacity));
+    match allocated {
         Ok(mut copy) => {
-            copy.copy_from_slice(frozen.buf.pages().bytes(0..capacity));
-            copy.set_len(frozen.buf.len());
+            copy.copy_from_slice(state.buf.pages().bytes(0..capacity));
+            copy.set_len(state.buf.len());
             Ok(copy)
         }
-        Err(error) => Err(Returned::new(error, SharedBuf { frozen: Arc::new(frozen), range })),
+        Err(error) => Err(Returned::new(error, SharedBuf { state: Arc::new(state), range })),
     }
 }
 

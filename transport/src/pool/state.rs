@@ -1,4 +1,5 @@
-//! The [`Pool`] handle and the state that its clones share. The files above this one add its methods.
+//! The [`Pool`] handle and the state that its clones share. `mod.rs` has the public methods, and
+//! `alloc.rs`, `growth.rs` and `accounting.rs` add internal ones.
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -9,19 +10,20 @@ use super::arena::Arena;
 use super::domain::Domain;
 use super::maintenance::{MaintenanceHandle, MaintenanceTarget};
 use super::usage::Usage;
-use super::users::{Borrowers, CollectReturns, InFlightState};
+use super::users::{CollectReturns, InFlightState, Users};
 use crate::sys::linux::process::ForkGeneration;
 use crate::sys::lock;
 
-/// Buffers that can be sent without a copy. Clones name the same pool.
+/// Buffers that can be sent without a copy. Clones refer to the same pool.
 ///
 /// A pool takes memory from the system in growing chunks, up to its limit, and registers a chunk with
-/// an RDMA device when it is first used there. After that, allocating and freeing make no system
-/// call. Memory that it has not needed for [a while](Self::set_idle_timeout) goes back by itself.
+/// an RDMA device when the chunk is first used there. After that, allocating and freeing make no
+/// system call. Memory that the pool has not needed for [a while](Self::set_idle_timeout) is returned
+/// to the system automatically.
 ///
-/// **A pool is a trust domain.** Each connection has a private one unless it is given one with
+/// **A pool is a trust domain.** Each connection has a private pool unless it is given one with
 /// [`Config::pool`](crate::Config::pool). A peer can read all of its connection's pool, so peers
-/// that share one must trust each other.
+/// that share a pool must trust each other.
 ///
 /// ```
 /// use ringway::{Config, Connection, Pool};
@@ -36,82 +38,93 @@ use crate::sys::lock;
 /// # Ok::<(), ringway::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Pool(pub(super) Arc<Inner>);
+pub struct Pool(pub(super) Arc<PoolState>);
 
-pub(super) struct Inner {
+pub(super) struct PoolState {
     pub(super) arena: Mutex<Arena>,
     pub(super) usage: Usage,
+    /// The most that `Arena::reserved` may be.
     pub(super) limit: usize,
-    /// Whether several connections may use it. Like `needs_files`, it is only ever set, under the
-    /// arena's lock and before the connection that depends on it exists, so loads are relaxed.
-    shared: AtomicBool,
+    /// Whether several connections may use the pool. This flag and `needs_files` are never cleared.
+    /// They are set under the arena's lock, and before the connection that depends on them exists, so
+    /// all accesses are relaxed.
+    is_shared: AtomicBool,
     /// Whether chunks are files that a shared-memory peer can map.
-    pub(super) needs_files: AtomicBool,
-    pub(super) borrowers: Borrowers,
+    needs_files: AtomicBool,
+    pub(super) users: Users,
     pub(super) idle: Mutex<IdleState>,
-    /// What its shared-memory connections have mapped of their peers' pools.
+    /// For each shared-memory connection, the chunks that it has mapped from its peer's pool.
     pub(super) imports: Mutex<Vec<Weak<dyn MaintenanceTarget>>>,
+    /// The pool's protection domains, one for each RDMA device in use.
     pub(super) domains: Mutex<Vec<Arc<Domain>>>,
-    pub(super) registrations: AtomicU64,
-    pub(super) this: Weak<Self>,
+    /// How many memory regions have been registered. It is a statistic, so accesses are relaxed.
+    pub(super) registration_count: AtomicU64,
+    pub(super) weak_self: Weak<Self>,
     pub(super) fork_generation: ForkGeneration,
 }
 
-impl Inner {
+impl PoolState {
     #[inline]
     pub(super) fn is_shared(&self) -> bool {
-        self.shared.load(Ordering::Relaxed)
+        self.is_shared.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn needs_files(&self) -> bool {
+        self.needs_files.load(Ordering::Relaxed)
     }
 }
 
-impl CollectReturns for Inner {
+impl CollectReturns for PoolState {
     fn collect_returns(&self) -> InFlightState {
-        self.borrowers.collect_all()
+        self.users.collect_all()
     }
 }
 
+/// The pool's idle timeout, and its entry with the pool thread.
 pub(super) struct IdleState {
     pub(super) timeout: Option<Duration>,
     /// Present while the pool has chunks.
-    pub(super) listing: Option<MaintenanceHandle>,
+    pub(super) maintenance: Option<MaintenanceHandle>,
 }
 
 impl IdleState {
     pub(super) fn new(timeout: Option<Duration>) -> Self {
-        Self { timeout, listing: None }
+        Self { timeout, maintenance: None }
     }
 }
 
 impl Pool {
-    /// The pool of one connection. `needs_files` says that its peer is on shared memory.
+    /// The private pool of one connection. `needs_files` says that the peer is on shared memory.
     pub(crate) fn new_private(
         limit: usize,
         idle_timeout: Option<Duration>,
         needs_files: bool,
     ) -> Self {
-        Self(Arc::new_cyclic(|this| Inner {
+        Self(Arc::new_cyclic(|weak_self| PoolState {
             arena: Mutex::default(),
             usage: Usage::default(),
             limit,
-            shared: AtomicBool::new(false),
+            is_shared: AtomicBool::new(false),
             needs_files: AtomicBool::new(needs_files),
-            borrowers: Borrowers::default(),
+            users: Users::default(),
             idle: Mutex::new(IdleState::new(idle_timeout)),
             imports: Mutex::default(),
             domains: Mutex::default(),
-            registrations: AtomicU64::new(0),
-            this: this.clone(),
+            registration_count: AtomicU64::new(0),
+            weak_self: weak_self.clone(),
             fork_generation: ForkGeneration::current(),
         }))
     }
 
-    /// Prepares it for one more connection. It may have been another's private pool until now.
+    /// Prepares the pool for one more connection. It may have been the private pool of another
+    /// connection until now. `needs_files` says that the new peer is on shared memory.
     pub(crate) fn mark_shared(&self, needs_files: bool) {
         let mut arena = lock(&self.0.arena);
-        self.0.shared.store(true, Ordering::Relaxed);
+        self.0.is_shared.store(true, Ordering::Relaxed);
         if needs_files {
             self.0.needs_files.store(true, Ordering::Relaxed);
-            arena.avoid_chunks_without_files();
+            arena.restrict_chunks_without_files();
         }
     }
 
@@ -120,9 +133,9 @@ impl Pool {
         self.0.is_shared()
     }
 
-    /// Takes back all that peers are done with, and tells of the rest.
+    /// Takes back all buffers that peers have released, and returns the state of the rest.
     pub(crate) fn collect_returns(&self) -> InFlightState {
-        self.0.borrowers.collect_all()
+        self.0.users.collect_all()
     }
 
     pub(crate) fn fork_generation(&self) -> ForkGeneration {
@@ -130,7 +143,7 @@ impl Pool {
     }
 }
 
-/// Two handles are equal if they name the same pool.
+/// Two handles are equal if they refer to the same pool.
 impl PartialEq for Pool {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)

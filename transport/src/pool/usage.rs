@@ -1,27 +1,29 @@
-//! How much of its memory a pool has needed lately.
+//! How much of its memory a pool has needed recently. `idle.rs` frees chunks by these figures.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::sys::linux::mapping::HUGE_PAGE;
 
-/// The most memory that is kept for a pool with `used` bytes in use. Growth and rounding alone stay
-/// below this, so a steady load never has its chunks taken away.
-pub(super) fn ample_for(used: usize) -> usize {
+/// The most memory that a pool keeps while `used` bytes are in use. Growth and rounding alone stay
+/// below this, so a steady load never loses a chunk.
+pub(super) fn max_retained(used: usize) -> usize {
     used.saturating_mul(4).max(HUGE_PAGE)
 }
 
-/// What the pool thread reads without the arena's lock. These are hints that order nothing.
+/// The figures that the pool thread reads without the arena's lock. They are hints and publish no
+/// other data, so all accesses are relaxed.
 #[derive(Default)]
 pub(super) struct Usage {
-    /// The most bytes in use when a block was taken, since the last sweep and before that one.
+    /// The most bytes in use after any allocation since the last sweep.
     pub(super) peak: AtomicUsize,
+    /// What `peak` was at the last sweep.
     pub(super) previous_peak: AtomicUsize,
-    /// The bytes in chunks, with those that are written off.
+    /// The bytes in all chunks, including blocks that are written off.
     pub(super) mapped: AtomicUsize,
 }
 
 impl Usage {
-    /// Notes that a block was taken, under the arena's lock.
+    /// Records that `used` bytes are in use after an allocation. The caller holds the arena's lock.
     #[inline(always)]
     pub(super) fn record(&self, used: usize) {
         if used > self.peak.load(Relaxed) {

@@ -1,9 +1,10 @@
 //! The one way to wait for memory, for threads, tasks and reactor connections alike.
 //!
 //! A waiter sleeps until the pool thread wakes it. A buffer that is dropped in this process notifies
-//! that thread at once. A peer that is done with a buffer tells only the connection that sent it, whose
-//! owner may be elsewhere, so while anyone waits the thread also collects from the connections that have
-//! buffers out. A task's waker is the application's code, so yet another thread calls it.
+//! the pool thread at once. But a peer that releases a buffer tells only the connection that sent it,
+//! whose owner may be busy elsewhere. So while any caller waits, the pool thread also collects returns
+//! from the connections that have buffers in flight. A task's waker is the application's code, so yet
+//! another thread calls it.
 
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
@@ -13,27 +14,29 @@ use std::time::{Duration, Instant};
 use super::maintenance;
 use super::state::Pool;
 use super::users::InFlightState;
-use super::waiters::{Progress, WaitSource, WaitState};
+use super::waiters::{WaitSource, WaitState, Waiter};
 use crate::error::{Error, Result};
 use crate::sys::linux::poll::remaining;
 use crate::sys::lock;
 use crate::timeout::Timeout;
 
-/// How long a blocking caller checks for itself before it sleeps: what two wake-ups take.
-const SPIN: Duration = Duration::from_micros(100);
+/// How long a blocking caller spins, and collects returns itself, before it sleeps. Two wake-ups take
+/// about this long.
+const SPIN_TIME: Duration = Duration::from_micros(100);
 
-/// Whose returned buffers can end a wait.
+/// The pools whose returned buffers can end a wait.
 pub(crate) enum MemorySource {
     Pool(Pool),
     /// Every pool that has memory registered with a device.
     LockedMemory,
 }
 
-/// One wait, which ends when it is worth trying again. Dropping it gives it up.
+/// One wait for memory, which ends when the caller should try again. Dropping it cancels the wait.
 pub(crate) struct MemoryWait(Arc<WaitState>);
 
 impl MemoryWait {
-    /// It ends when `condition` holds, or at `deadline`.
+    /// A wait that ends when `condition` holds, or at `deadline`. `condition` is given the state of the
+    /// buffers that `source` still has in flight. Fails if the pool thread cannot be started.
     pub(crate) fn new(
         source: MemorySource,
         deadline: Option<Instant>,
@@ -48,41 +51,44 @@ impl MemoryWait {
             source,
             condition: Box::new(condition),
             deadline,
-            since: Instant::now(),
-            progress: Mutex::new(Progress::New),
+            started_at: Instant::now(),
+            waiter: Mutex::new(Waiter::Unregistered),
         })))
     }
 
+    /// Ready once the wait has ended. Otherwise `waker` is woken when it ends.
     pub(crate) fn poll(&self, waker: &Waker) -> Poll<()> {
-        self.register(Progress::Task(waker.clone()))
+        self.register(Waiter::Task(waker.clone()))
     }
 
-    fn register(&self, waiting: Progress) -> Poll<()> {
-        let mut progress = lock(&self.0.progress);
-        if matches!(*progress, Progress::Over) {
+    /// Sets whom to wake, unless the wait has ended. The first call gives the wait to the pool thread.
+    fn register(&self, waiter: Waiter) -> Poll<()> {
+        let mut current = lock(&self.0.waiter);
+        if matches!(*current, Waiter::Woken) {
             return Poll::Ready(());
         }
-        let before = std::mem::replace(&mut *progress, waiting);
-        drop(progress);
-        if matches!(before, Progress::New) {
+        let previous = std::mem::replace(&mut *current, waiter);
+        drop(current);
+        if matches!(previous, Waiter::Unregistered) {
             maintenance::add_wait(Arc::downgrade(&self.0));
         }
         Poll::Pending
     }
 
-    /// Blocks the thread. Fails with `TimedOut` if `timeout` expires first.
+    /// Blocks the thread until the wait ends. Fails with `TimedOut` if `timeout` expires first.
     pub(crate) fn block(self, timeout: &mut Timeout) -> Result<()> {
-        while self.0.since.elapsed() < SPIN {
+        while self.0.started_at.elapsed() < SPIN_TIME {
             if timeout.has_expired() {
                 return Err(Error::TIMED_OUT);
             }
             thread::yield_now();
-            if self.0.is_over(self.0.source.collect_returns()) {
+            let in_flight = self.0.source.collect_returns();
+            if self.0.is_over(in_flight) {
                 return Ok(());
             }
         }
         while !timeout.has_expired() {
-            if self.register(Progress::Thread(thread::current())).is_ready() {
+            if self.register(Waiter::Thread(thread::current())).is_ready() {
                 return Ok(());
             }
             thread::park_timeout(remaining(timeout.deadline()).unwrap_or(Duration::MAX));

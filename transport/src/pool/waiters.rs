@@ -1,4 +1,5 @@
-//! The pool thread's side of a wait for memory: it checks each wait, and wakes the waiter.
+//! The pool thread's side of a wait for memory: it checks each wait, and wakes the waiter. `wait.rs`
+//! has the waiter's side.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, Weak};
@@ -12,10 +13,10 @@ use crate::sys::linux::callbacks::Callbacks;
 use crate::sys::linux::poll::earlier;
 use crate::sys::lock;
 
-/// The thread collects after a quarter of the time that the newest wait has lasted, within these bounds.
-/// The first is the kernel's timer slack, and the second keeps a long wait under 1% of a core.
-const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
-const LONGEST_PAUSE: Duration = Duration::from_millis(5);
+/// The shortest back-off between two checks. It is the kernel's timer slack.
+const MIN_BACKOFF: Duration = Duration::from_micros(50);
+/// The longest back-off between two checks. It keeps the cost of a long wait under 1% of a core.
+const MAX_BACKOFF: Duration = Duration::from_millis(5);
 
 static WAKERS: Callbacks = Callbacks::new("ringway-wake");
 
@@ -31,8 +32,11 @@ impl WaitSource {
         match self {
             Self::Pool(pool) => pool.collect_returns(),
             Self::LockedMemory => {
-                let pools = domain::pools_with_registrations().into_iter();
-                pools.map(|pool| pool.collect_returns()).max().unwrap_or(InFlightState::Nothing)
+                let mut combined = InFlightState::Nothing;
+                for pool in domain::pools_with_regions() {
+                    combined = combined.max(pool.collect_returns());
+                }
+                combined
             }
         }
     }
@@ -48,67 +52,88 @@ impl PartialEq for WaitSource {
     }
 }
 
-/// Says whether it is worth trying again, given what is still lent.
+/// Says whether the waiter should try again, given the state of the buffers still in flight.
 type Condition = Box<dyn Fn(InFlightState) -> bool + Send + Sync>;
 
+/// What a `MemoryWait` shares with the pool thread.
 pub(super) struct WaitState {
     pub(super) source: WaitSource,
     pub(super) condition: Condition,
     pub(super) deadline: Option<Instant>,
-    pub(super) since: Instant,
-    pub(super) progress: Mutex<Progress>,
+    pub(super) started_at: Instant,
+    pub(super) waiter: Mutex<Waiter>,
 }
 
-pub(super) enum Progress {
-    New,
+/// Whom to wake when a wait ends.
+pub(super) enum Waiter {
+    /// The pool thread has not been given the wait yet.
+    Unregistered,
     Thread(Thread),
     Task(Waker),
-    Over,
+    /// The wait has ended.
+    Woken,
 }
 
 impl WaitState {
-    pub(super) fn is_over(&self, lent: InFlightState) -> bool {
-        self.deadline.is_some_and(|deadline| deadline <= Instant::now()) || (self.condition)(lent)
+    pub(super) fn is_over(&self, in_flight: InFlightState) -> bool {
+        let has_expired = self.deadline.is_some_and(|deadline| deadline <= Instant::now());
+        has_expired || (self.condition)(in_flight)
     }
 
-    fn end(&self) {
-        let before = std::mem::replace(&mut *lock(&self.progress), Progress::Over);
-        match before {
-            Progress::Thread(thread) => thread.unpark(),
-            Progress::Task(waker) => WAKERS.push(|| waker.wake()),
-            Progress::New | Progress::Over => {}
+    fn wake(&self) {
+        let waiter = std::mem::replace(&mut *lock(&self.waiter), Waiter::Woken);
+        match waiter {
+            Waiter::Thread(thread) => thread.unpark(),
+            Waiter::Task(waker) => WAKERS.push(|| waker.wake()),
+            Waiter::Unregistered | Waiter::Woken => {}
         }
     }
 }
 
-/// Ends the waits that are over, oldest first, and returns when to check the rest.
-pub(super) fn check_all(waits: &mut Vec<Weak<WaitState>>) -> Option<Instant> {
-    let start = Instant::now();
-    let mut collected: Vec<(WaitSource, InFlightState)> = Vec::new();
-    let mut newest = None;
-    let mut goes_on = |wait: &WaitState| {
-        let known = collected.iter().find(|(source, _)| *source == wait.source);
-        let lent = known.map(|(_, lent)| *lent).unwrap_or_else(|| {
-            let lent = wait.source.collect_returns();
-            collected.push((wait.source.clone(), lent));
-            lent
-        });
-        if wait.is_over(lent) {
-            wait.end();
+/// One pass of the pool thread over all waits.
+#[derive(Default)]
+struct Pass {
+    /// The result of `collect_returns` for each source, which is called once in a pass.
+    collected: Vec<(WaitSource, InFlightState)>,
+    /// When the newest of the waits that go on began.
+    newest_start: Option<Instant>,
+}
+
+impl Pass {
+    /// Wakes the waiter if `wait` is over. Returns whether the wait goes on.
+    fn check(&mut self, wait: &WaitState) -> bool {
+        if wait.is_over(self.collect_once(&wait.source)) {
+            wait.wake();
             return false;
         }
-        newest = newest.max(Some(wait.since));
+        self.newest_start = self.newest_start.max(Some(wait.started_at));
         true
-    };
+    }
+
+    fn collect_once(&mut self, source: &WaitSource) -> InFlightState {
+        if let Some((_, in_flight)) = self.collected.iter().find(|(known, _)| known == source) {
+            return *in_flight;
+        }
+        let in_flight = source.collect_returns();
+        self.collected.push((source.clone(), in_flight));
+        in_flight
+    }
+}
+
+/// Wakes and removes the waits that are over, oldest first. Returns when to check the rest: after a
+/// quarter of the time that the newest of them has lasted, within the bounds of the back-off.
+pub(super) fn check_all(waits: &mut Vec<Weak<WaitState>>) -> Option<Instant> {
+    let pass_start = Instant::now();
+    let mut pass = Pass::default();
     waits.retain(|wait| {
-        // A panic, which the hook has reported, must not end the other waits.
-        let check = AssertUnwindSafe(|| wait.upgrade().is_some_and(|wait| goes_on(&wait)));
+        // A panic in one check, which the panic hook has reported, must not stop the other checks.
+        let check = AssertUnwindSafe(|| wait.upgrade().is_some_and(|wait| pass.check(&wait)));
         catch_unwind(check).unwrap_or(false)
     });
-    let next_check = newest.map(|since: Instant| {
-        let pause = (since.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-        // With thousands of connections to collect from, the thread still rests most of the time.
-        Instant::now() + pause.max(4 * start.elapsed())
+    let next_check = pass.newest_start.map(|newest_start| {
+        let backoff = (newest_start.elapsed() / 4).clamp(MIN_BACKOFF, MAX_BACKOFF);
+        // Even with thousands of connections to collect from, the thread sleeps most of the time.
+        Instant::now() + backoff.max(4 * pass_start.elapsed())
     });
     earlier(next_check, WAKERS.supervise())
 }

@@ -2,10 +2,11 @@
 
 use std::sync::Weak;
 
-/// Adds to a list that may rarely be read, and keeps it within twice its live entries.
+/// Appends `entry` to `list`, after removing the dead entries if the list is full. That keeps the
+/// list within twice its live entries, even if nothing else ever reads it.
 pub(super) fn push_pruned<T: ?Sized>(list: &mut Vec<Weak<T>>, entry: Weak<T>) {
     if list.len() == list.capacity() {
-        list.retain(|known| known.strong_count() > 0);
+        list.retain(|weak| weak.strong_count() > 0);
         list.reserve(list.len());
     }
     list.push(entry);
