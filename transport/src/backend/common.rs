@@ -1,4 +1,6 @@
-//! What the two halves of one end, its back end and its background task all share.
+//! The state that the two halves of one end, its back end and its background task all share.
+//!
+//! Invariant: only the first fault is kept, and it is recorded before `fail` makes `is_open` false.
 
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
@@ -19,16 +21,18 @@ use crate::sys::linux::process::ForkGeneration;
 use crate::sys::lock;
 use crate::wire::handshake::Params;
 
-/// What each half has done since the other last asked, which tells a conversation from a one-way
-/// stream.
+/// What each half has done since the other half last checked. This tells request-reply traffic from
+/// a one-way stream.
 #[derive(Default)]
 pub(crate) struct TrafficHints {
+    /// The sending half has flushed.
     pub(crate) has_sent: Hint,
     /// The receiving half has had to wait.
     pub(crate) has_waited: Hint,
 }
 
-/// It only tunes speed, so it needs no ordering, and is written only when it changes.
+/// A flag that only tunes speed, so its accesses are relaxed. The flag is written only when its
+/// value changes.
 #[derive(Default)]
 pub(crate) struct Hint(AtomicBool);
 
@@ -42,30 +46,33 @@ impl Hint {
 
     #[inline]
     pub(crate) fn take(&self) -> bool {
-        let given = self.0.load(Ordering::Relaxed);
-        if given {
+        let was_set = self.0.load(Ordering::Relaxed);
+        if was_set {
             self.0.store(false, Ordering::Relaxed);
         }
-        given
+        was_set
     }
 }
 
 pub(crate) struct CommonState {
-    /// The process's fork count while sending is possible, so that one comparison on the hot path
-    /// covers a fork, a fault and a closed peer.
-    open: AtomicU32,
+    /// The fork generation while sending is possible, else `u32::MAX`. One comparison on the hot
+    /// path then detects a fork, a fault and a closed peer.
+    open_generation: AtomicU32,
     /// Why the connection is broken. What has arrived can still be read.
     fault: OnceLock<Error>,
-    /// The peer's receiver went away in order.
+    /// The peer's receiver has stopped in an orderly way.
     has_peer_stopped: AtomicBool,
-    /// Padded, since the halves may write it from two cores while they read the other fields.
+    /// Padded, since the halves may write the hints from two cores while they read the other
+    /// fields.
     pub(crate) traffic_hints: CachePadded<TrafficHints>,
     in_flight: Mutex<InFlight>,
     pub(crate) fork_generation: ForkGeneration,
     pub(crate) peer: Address,
     pub(crate) params: Params,
     pub(crate) pool: Pool,
+    /// `Config::liveness`.
     pub(crate) liveness: Duration,
+    /// `Config::untrusted`.
     pub(crate) is_untrusted: bool,
     /// The background task.
     pub(crate) task_handle: TaskHandle,
@@ -80,7 +87,7 @@ impl CommonState {
     ) -> Result<Arc<Self>> {
         let fork_generation = ForkGeneration::current();
         Ok(Arc::new(Self {
-            open: AtomicU32::new(ForkGeneration::current_count()),
+            open_generation: AtomicU32::new(ForkGeneration::current_count()),
             fault: OnceLock::new(),
             has_peer_stopped: AtomicBool::new(false),
             traffic_hints: CachePadded::default(),
@@ -98,12 +105,13 @@ impl CommonState {
     #[inline]
     pub(crate) fn is_open(&self) -> bool {
         // Pairs with the release store in `close_for_sending`.
-        self.open.load(Ordering::Acquire) == ForkGeneration::current_count()
+        self.open_generation.load(Ordering::Acquire) == ForkGeneration::current_count()
     }
 
-    /// Makes sends fail. The reason is recorded first.
+    /// Makes sends fail. The caller must first record the reason, for `send_error`.
     pub(crate) fn close_for_sending(&self) {
-        self.open.store(u32::MAX, Ordering::Release);
+        // Pairs with the acquire load in `is_open`.
+        self.open_generation.store(u32::MAX, Ordering::Release);
     }
 
     /// Why a send fails once the connection is not open.
@@ -124,17 +132,17 @@ impl CommonState {
         self.fault.get()
     }
 
-    /// Breaks the connection, and returns the first reason given. The background task then tells the
-    /// peer and wakes every waiter.
+    /// Fails the connection, and returns the first error that was recorded. The background task
+    /// then tells the peer and wakes every waiter.
     #[cold]
     pub(crate) fn fail(&self, error: Error) -> Error {
-        let mut first = false;
+        let mut is_first = false;
         let fault = self.fault.get_or_init(|| {
-            first = true;
+            is_first = true;
             error.with_subject(&self.peer)
         });
         self.close_for_sending();
-        if first {
+        if is_first {
             if fault.kind() != ErrorKind::PeerLost || !self.has_peer_stopped() {
                 let fault = fault.clone();
                 log::defer(Level::INFO, move || tracing::info!(%fault, "connection failed"));
@@ -145,8 +153,8 @@ impl CommonState {
     }
 
     #[cold]
-    pub(crate) fn fail_peer_lost(&self, how: impl Display) -> Error {
-        self.fail(Error::new(ErrorKind::PeerLost, format_args!("the peer is lost: {how}")))
+    pub(crate) fn fail_peer_lost(&self, cause: impl Display) -> Error {
+        self.fail(Error::new(ErrorKind::PeerLost, format_args!("the peer is lost: {cause}")))
     }
 
     pub(crate) fn has_peer_stopped(&self) -> bool {
@@ -155,11 +163,13 @@ impl CommonState {
     }
 
     pub(super) fn set_peer_stopped(&self) {
+        // Pairs with the acquire load in `has_peer_stopped`.
         self.has_peer_stopped.store(true, Ordering::Release);
         self.close_for_sending();
     }
 
-    /// Buffers are dropped under this lock, so none is ever in neither the loans nor its pool.
+    /// Locks the in-flight buffers. They are dropped under this lock, so the lock's holder finds
+    /// each buffer either in flight or back in its pool.
     #[inline]
     pub(crate) fn in_flight(&self) -> MutexGuard<'_, InFlight> {
         lock(&self.in_flight)

@@ -8,7 +8,8 @@ use crate::address::Backend;
 use crate::error::Result;
 use crate::sys::linux::pages::SendRing;
 
-/// An enum, so that the calls on the hot path can be inlined.
+/// The sending half of any back end. It is an enum, so that the calls on the hot path can be
+/// inlined.
 pub(crate) enum AnySendBackend {
     Shm(shm::ShmSend),
     Tcp(tcp::TcpSend),
@@ -43,7 +44,8 @@ impl AnySendBackend {
         }
     }
 
-    /// Whether the peer's receiver is known to have gone, by a flag that costs nothing to read.
+    /// Whether the peer's receiver is known to have stopped. Only shared memory has a flag that is
+    /// cheap enough to read here.
     #[inline]
     pub(crate) fn has_peer_stopped(&self) -> bool {
         matches!(self, Self::Shm(send_backend) if send_backend.has_peer_stopped())
@@ -57,6 +59,7 @@ impl AnySendBackend {
         }
     }
 
+    /// [`SendBackend::flush`] with no virtual call.
     #[inline(always)]
     pub(crate) fn flush(
         &mut self,
@@ -72,4 +75,5 @@ impl AnySendBackend {
     }
 }
 
+/// The receiving half of any back end.
 pub(crate) type AnyRecvBackend = Box<dyn RecvBackend + Send + Sync>;

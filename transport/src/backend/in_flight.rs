@@ -1,5 +1,7 @@
-//! The pool buffers that one end has sent and not got back. Invariant: a buffer stays here, owned
-//! and registered, for as long as the peer or a device may read it.
+//! The pool buffers that one end has sent and that the peer has not released.
+//!
+//! Invariant: a buffer stays here, owned and registered, for as long as the peer or a device may
+//! read it. A buffer is *in transit* until the peer has received its descriptor.
 
 use std::collections::VecDeque;
 
@@ -8,26 +10,27 @@ use crate::pool::{InFlightState, MrRef, Payload, Pool, PoolCounter, PoolUserEntr
 use crate::sys::linux::descriptors::{Permit, UNREAD};
 
 struct InFlightBuf {
-    /// Dropped before the payload, which may free the chunk.
+    /// Declared before `payload` so that it is dropped first, since dropping `payload` may free the
+    /// chunk.
     mr: Option<MrRef>,
     payload: Payload,
-    /// Loans are numbered from 0 in the order of sending.
+    /// Buffers are numbered from 0 in the order of sending.
     number: u64,
-    /// Which of a shared pool's tallies it is in. A loan on its way is in both.
-    tally: Option<PoolCounter>,
+    /// Which counter of a shared pool includes this buffer. `InTransit` means both counters.
+    counter: Option<PoolCounter>,
 }
 
 impl InFlightBuf {
     fn mark_received(&mut self) {
-        if matches!(self.tally, Some(PoolCounter::InTransit)) {
+        if matches!(self.counter, Some(PoolCounter::InTransit)) {
             self.payload.remove_from_counter(PoolCounter::InTransit);
-            self.tally = Some(PoolCounter::InFlight);
+            self.counter = Some(PoolCounter::InFlight);
         }
     }
 
     #[inline]
-    fn leave_tallies(&mut self) {
-        if self.tally.is_some() {
+    fn remove_from_counters(&mut self) {
+        if self.counter.is_some() {
             self.mark_received();
             self.payload.remove_from_counter(PoolCounter::InFlight);
         }
@@ -39,53 +42,57 @@ impl InFlightBuf {
     }
 }
 
-/// What a payload counts as against a connection's share of a pool. A size class holds up to a quarter
-/// more than was asked for, which is left out so that the share and the allowance agree.
+/// The bytes that a payload counts as against a connection's share of a pool. A size class holds up
+/// to a quarter more than was asked for. That excess is left out, so that the share agrees with
+/// `max_in_flight`.
 pub(crate) fn weight(payload: &Payload) -> usize {
-    let pins = payload.charged_bytes();
-    (pins / 5 * 4).max(payload.bytes().len().min(pins))
+    let charged = payload.charged_bytes();
+    (charged / 5 * 4).max(payload.bytes().len().min(charged))
 }
 
+/// One end's in-flight buffers, by the slot that their descriptors name.
 #[derive(Default)]
 pub(crate) struct InFlight {
     slots: Vec<Option<InFlightBuf>>,
     /// One bit for each slot that is taken.
-    used: u64,
+    used_slots: u64,
+    /// The sum of the payloads' lengths.
     bytes: usize,
-    made: u64,
-    /// Whether any loan has been in a pool's tallies.
-    tallied: bool,
-    /// How many the peer has received and may be keeping. Only shared memory has such loans.
+    /// How many buffers have ever been inserted, which is also the next buffer's number.
+    sent: u64,
+    /// Whether any buffer has ever been added to a pool's counters.
+    uses_pool_counters: bool,
+    /// How many buffers the peer has received, and may be keeping. Only shared memory counts them.
     received: u64,
-    /// Shared memory: the peer's word of releases, as it was last seen.
+    /// Shared memory: the release word as it was last seen. See `shm::release`.
     pub(super) last_release_word: u64,
-    /// Shared memory: the loans whose chunk's file waits unread on the socket. One that was passed
-    /// behind another counts against the quota.
+    /// Shared memory: the numbers of the buffers whose chunk's file is still unread on the socket.
+    /// A file that was passed behind another one holds a permit of the `UNREAD` quota.
     unread_files: VecDeque<(u64, Option<Permit>)>,
     pub(crate) pool_user_entry: PoolUserEntry,
 }
 
 impl InFlight {
     pub(crate) fn count(&self) -> usize {
-        self.used.count_ones() as usize
+        self.used_slots.count_ones() as usize
     }
 
     pub(crate) fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// How many have come back.
+    /// How many buffers have been released.
     pub(crate) fn released_count(&self) -> u64 {
-        self.made - self.count() as u64
+        self.sent - self.count() as u64
     }
 
-    /// A number that grows when a loan is received or comes back.
+    /// A number that grows whenever a buffer is received or released.
     pub(crate) fn progress(&self) -> u64 {
         self.released_count() + self.received
     }
 
     pub(crate) fn lent(&self) -> InFlightState {
-        if self.used == 0 {
+        if self.used_slots == 0 {
             InFlightState::Nothing
         } else if self.iter().any(|(_, entry)| entry.number >= self.received) {
             InFlightState::InTransit
@@ -98,43 +105,48 @@ impl InFlight {
         self.iter().any(|(_, entry)| entry.number == number)
     }
 
-    /// Whether one more of `len` bytes is within the limits.
+    /// Whether one more buffer of `len` bytes is within the limits on bytes and on slots.
     #[inline]
     pub(crate) fn has_room_for(&self, len: usize, max_in_flight: usize, slots: usize) -> bool {
         self.count() < slots
-            && (self.bytes + len <= max_in_flight || self.may_go_alone(max_in_flight))
+            && (self.bytes + len <= max_in_flight || self.may_exceed_limit(max_in_flight))
     }
 
-    /// A long message may go when none is on its way. What the peer keeps must not stop us for good,
-    /// and an honest peer keeps less than the allowance, plus one message of any size.
-    fn may_go_alone(&self, max_in_flight: usize) -> bool {
+    /// A message may exceed `max_in_flight` when no other is in transit. Buffers that the peer
+    /// keeps must not block the sender for ever, and a correct peer keeps less than
+    /// `max_in_flight`, plus one message of any size.
+    fn may_exceed_limit(&self, max_in_flight: usize) -> bool {
         let largest = self.iter().map(|(_, entry)| entry.payload.bytes().len()).max().unwrap_or(0);
         self.lent() != InFlightState::InTransit && self.bytes - largest < max_in_flight
     }
 
-    /// Whether one more of this [`weight`] is within the connection's share of a pool that is short. One
-    /// may always be on its way, and what peers keep does not count against it.
+    /// Whether one more buffer, whose [`weight`] is `added_weight`, is within the connection's
+    /// share of a pool that is under pressure. One buffer may always be in transit, and buffers
+    /// that peers keep do not count against the share.
     #[cold]
-    pub(crate) fn is_within_share(&self, pool: &Pool, more: usize) -> bool {
-        let unreceived = || self.iter().filter(|(_, entry)| entry.number >= self.received);
-        let mut pinned = 0;
-        let mut on_its_way = 0;
-        for (slot, entry) in unreceived() {
-            let mut before = unreceived().take_while(|(other, _)| *other < slot);
+    pub(crate) fn is_within_share(&self, pool: &Pool, added_weight: usize) -> bool {
+        let entries_in_transit = || self.iter().filter(|(_, entry)| entry.number >= self.received);
+        let mut charged = 0;
+        let mut in_transit = 0;
+        for (slot, entry) in entries_in_transit() {
+            // Payloads that share a buffer count once.
+            let mut before = entries_in_transit().take_while(|(other, _)| *other < slot);
             if !before.any(|(_, other)| other.payload.shares_buffer_with(&entry.payload)) {
-                pinned += entry.payload.charged_bytes();
-                on_its_way += weight(&entry.payload);
+                charged += entry.payload.charged_bytes();
+                in_transit += weight(&entry.payload);
             }
         }
-        more == 0 || on_its_way == 0 || on_its_way + more <= pool.fair_share(pinned)
+        added_weight == 0
+            || in_transit == 0
+            || in_transit + added_weight <= pool.fair_share(charged)
     }
 
-    /// Whether a loan pins the buffer of `payload` already.
+    /// Whether an in-flight payload already holds the buffer of `payload`.
     pub(crate) fn holds_buffer_of(&self, payload: &Payload) -> bool {
         self.iter().any(|(_, entry)| entry.payload.shares_buffer_with(payload))
     }
 
-    /// Whether the application has a view of a buffer that is on loan, or could have.
+    /// Whether the application has, or could have, a view of an in-flight buffer.
     pub(super) fn has_shared_payloads(&self) -> bool {
         self.iter().any(|(_, entry)| matches!(entry.payload, Payload::Shared(_)))
     }
@@ -143,18 +155,22 @@ impl InFlight {
         self.received
     }
 
-    /// Takes the peer's count of the descriptors that it has taken.
+    /// Records the peer's count of the descriptors that it has received.
     #[inline]
     pub(super) fn set_received(&mut self, received: u64) -> Result<()> {
-        if !(self.received..=self.made).contains(&received) {
+        if !(self.received..=self.sent).contains(&received) {
             return Err(Error::protocol("a count of descriptors that it was not sent"));
         }
-        if std::mem::replace(&mut self.received, received) == received {
+        if received == self.received {
             return Ok(());
         }
-        if self.tallied {
-            let in_flight = self.slots.iter_mut().flatten();
-            in_flight.filter(|entry| entry.number < received).for_each(InFlightBuf::mark_received);
+        self.received = received;
+        if self.uses_pool_counters {
+            for entry in self.slots.iter_mut().flatten() {
+                if entry.number < received {
+                    entry.mark_received();
+                }
+            }
         }
         while self.unread_files.front().is_some_and(|(number, _)| *number < received) {
             self.unread_files.pop_front();
@@ -162,40 +178,43 @@ impl InFlight {
         Ok(())
     }
 
-    /// Whether one more file may be passed before the peer has taken those that wait.
+    /// Whether one more file may be passed before the peer has read the earlier ones.
     pub(super) fn may_pass_file(&self) -> bool {
         self.unread_files.is_empty() || UNREAD.has_room()
     }
 
+    /// Records that a chunk's file was passed for the buffer with this number.
     #[cold]
     pub(crate) fn record_passed_file(&mut self, number: u64) {
-        let permit = (!self.unread_files.is_empty()).then(|| Permit::regardless(&UNREAD));
+        let permit =
+            if self.unread_files.is_empty() { None } else { Some(Permit::regardless(&UNREAD)) };
         self.unread_files.push_back((number, permit));
     }
 
-    /// The slot that the next loan gets, if no loan ends before.
+    /// The lowest free slot.
     #[inline]
     pub(crate) fn next_free_slot(&self) -> u8 {
-        self.used.trailing_ones() as u8
+        self.used_slots.trailing_ones() as u8
     }
 
-    /// Returns the loan's number.
+    /// Adds a buffer in the free slot `slot`, and returns the buffer's number.
     #[inline]
     pub(crate) fn insert(&mut self, slot: u8, payload: Payload, mr: Option<MrRef>) -> u64 {
-        let (index, number) = (usize::from(slot), self.made);
+        let index = usize::from(slot);
+        let number = self.sent;
         if self.slots.len() <= index {
             self.slots.resize_with(index + 1, || None);
         }
-        self.used |= 1 << slot;
+        self.used_slots |= 1 << slot;
         self.bytes += payload.bytes().len();
-        self.made += 1;
-        let tally = payload.buf().pool().is_shared().then_some(PoolCounter::InTransit);
-        if tally.is_some() {
-            self.tallied = true;
+        self.sent += 1;
+        let counter = payload.buf().pool().is_shared().then_some(PoolCounter::InTransit);
+        if counter.is_some() {
+            self.uses_pool_counters = true;
             payload.add_to_counter(PoolCounter::InFlight);
             payload.add_to_counter(PoolCounter::InTransit);
         }
-        self.slots[index] = Some(InFlightBuf { mr, payload, number, tally });
+        self.slots[index] = Some(InFlightBuf { mr, payload, number, counter });
         number
     }
 
@@ -203,44 +222,47 @@ impl InFlight {
         self.slots[usize::from(slot)].as_ref().map_or(&[], |entry| entry.payload.bytes())
     }
 
-    /// Ends the loans whose bits are set. Returns false, and ends none, if a bit names no loan.
+    /// Releases the buffers whose bits are set in `slots`. Returns false, and releases none, if a
+    /// bit names an empty slot.
     #[inline]
     pub(super) fn release(&mut self, slots: u64) -> bool {
-        let sound = slots & !self.used == 0;
-        if sound {
-            self.remove(slots, |place| {
-                if let Some(entry) =
-                    place.take_if(|entry| entry.payload.buf().is_application_memory())
-                {
-                    entry.into_payload().discard();
-                }
-            });
+        if slots & !self.used_slots != 0 {
+            return false;
         }
-        sound
+        self.remove(slots, |place| {
+            // Dropping the application's memory runs its code, which must not happen under a lock.
+            if let Some(entry) = place.take_if(|entry| entry.payload.buf().is_application_memory())
+            {
+                entry.into_payload().discard();
+            }
+        });
+        true
     }
 
-    /// Ends every loan although the peer may still read them, so their memory is never used again.
+    /// Removes every buffer although the peer may still read them, so their memory is never used
+    /// again.
     pub(super) fn write_off(&mut self) {
-        self.remove(self.used, |place| {
+        self.remove(self.used_slots, |place| {
             if let Some(entry) = place.take() {
                 entry.into_payload().write_off();
             }
         });
     }
 
-    /// A loan that `take` leaves in its place is dropped there, which spares moving it.
+    /// Empties the slots whose bits are set in `slots`. `take` may move each buffer out. Otherwise
+    /// the buffer is dropped in place, which saves a move.
     #[inline]
     fn remove(&mut self, mut slots: u64, take: impl Fn(&mut Option<InFlightBuf>)) {
-        self.used &= !slots;
-        if self.used == 0 {
-            // A buffer can come back before its descriptor is counted as taken.
+        self.used_slots &= !slots;
+        if self.used_slots == 0 {
+            // A buffer can be released before its descriptor is counted as received.
             self.unread_files.clear();
         }
         while slots != 0 {
             let place = &mut self.slots[slots.trailing_zeros() as usize];
             if let Some(entry) = place {
                 self.bytes -= entry.payload.bytes().len();
-                entry.leave_tallies();
+                entry.remove_from_counters();
             }
             take(place);
             *place = None;
@@ -248,13 +270,14 @@ impl InFlight {
         }
     }
 
-    /// Ends the oldest loan. Returns false if there is none.
+    /// Releases the oldest buffer. Returns false if there is none.
     pub(super) fn release_oldest(&mut self) -> bool {
         let oldest = self.iter().min_by_key(|(_, entry)| entry.number).map(|(slot, _)| slot);
-        oldest.is_some_and(|slot| self.release(1 << slot))
+        let Some(slot) = oldest else { return false };
+        self.release(1 << slot)
     }
 
-    /// Ends the loans from this number on.
+    /// Releases the buffers whose number is `number` or higher.
     pub(super) fn release_from(&mut self, number: u64) {
         let late = self.iter().filter(|(_, entry)| entry.number >= number);
         self.release(late.fold(0, |slots, (slot, _)| slots | 1 << slot));

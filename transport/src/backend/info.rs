@@ -1,4 +1,4 @@
-//! What was chosen for a connection.
+//! `Info`: the parameters and the path of a connection, as the application sees them.
 
 use std::fmt;
 
@@ -16,7 +16,7 @@ pub struct Info {
     pub backend: Backend,
     /// This end's address. On shared memory both ends have the listener's.
     pub local_addr: Address,
-    /// The other end's address. On RDMA a client states its own, so it proves no identity.
+    /// The other end's address. An RDMA client states its own address, so this proves no identity.
     pub peer_addr: Address,
     /// The user data that the peer sent: a client's request, or a listener's reply. `Debug` shows
     /// only its length.
@@ -27,7 +27,7 @@ pub struct Info {
     pub max_ring_message_size: usize,
     /// The longest message.
     pub max_message_size: usize,
-    /// The pool bytes that may be on their way at once.
+    /// The most bytes of pool buffers that may be in flight at once.
     pub max_in_flight: usize,
     /// The RDMA path, on that back end.
     pub rdma: Option<RdmaInfo>,
@@ -67,7 +67,7 @@ impl Info {
     }
 
     pub(crate) fn new(local: Address, peer: Address, params: Params, peer_data: &[u8]) -> Self {
-        let fits = match params.mode {
+        let max_frame_payload = match params.mode {
             RdmaMode::WriteRing => params.ring_size / 4,
             RdmaMode::SendReceive => params.buffer_size - ringway_ring::HEADER_LEN,
         };
@@ -77,7 +77,7 @@ impl Info {
             peer_addr: peer,
             peer_data: peer_data.to_vec(),
             ring_size: params.ring_size,
-            max_ring_message_size: fits.min(params.max_message),
+            max_ring_message_size: max_frame_payload.min(params.max_message),
             max_message_size: params.max_message,
             max_in_flight: params.max_in_flight,
             rdma: None,

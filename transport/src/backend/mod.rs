@@ -1,9 +1,9 @@
 //! The three back ends, behind one narrow interface.
 //!
-//! Frames are written and read by `conn`, through cursors that a back end never has to look inside.
-//! A back end only moves the *windows* of those cursors, carries what is flushed, and wakes
-//! sleepers. Each has an [`SendBackend`] for the sending half, an [`RecvBackend`] for the receiving half, and a
-//! [`Driver`] that any thread may call.
+//! `conn` writes and reads frames through cursors (`Writer` and `Reader`). A back end only moves
+//! the *windows* of those cursors, transmits what is flushed, and wakes sleepers. Each back end has
+//! a [`SendBackend`] for the sending half, a [`RecvBackend`] for the receiving half, and a
+//! [`Driver`] that any thread may call. CONTRIBUTING.md says how to add a back end.
 
 mod common;
 mod dispatch;

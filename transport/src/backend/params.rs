@@ -10,21 +10,24 @@ use crate::wire::features::Features;
 use crate::wire::handshake::{Handshake, HandshakeKind, MAX_IN_FLIGHT_SIZES, Params, RdmaMode};
 
 impl Config {
-    /// What this end offers.
+    /// The parameters that this end offers. The mode is `peer_mode`, unless this end asks for
+    /// another mode than the default.
     pub(crate) fn params(&self, backend: Backend, peer_mode: RdmaMode) -> Params {
-        let asked = backend.properties().has_modes && self.rdma_mode != RdmaMode::WriteRing;
-        let mode = if asked { self.rdma_mode } else { peer_mode };
+        let forces_mode = backend.properties().has_modes && self.rdma_mode != RdmaMode::WriteRing;
+        let mode = if forces_mode { self.rdma_mode } else { peer_mode };
         let buffer_size = self.receive_buffer_size.min(self.ring_size / 8);
         let receives = match mode {
-            // They cost no memory; this keeps a card's own queues well under the ring's size.
+            // These receives have no buffers. The divisor keeps the device's own queues much
+            // smaller than the ring.
             RdmaMode::WriteRing => (self.ring_size / 1024).max(12),
-            // Enough that credits add under a tenth to the posts.
+            // With this many receives, control sends for credits add under a tenth to the posts.
             RdmaMode::SendReceive => self.ring_size / buffer_size * 3 / 2,
         };
-        // What a shared-memory peer keeps is bounded by this, and must leave the pool some room.
-        let limit = self.pool.as_ref().map_or(self.pool_limit, Pool::limit);
-        let max_in_flight =
-            self.max_in_flight.min(1 << (limit / 2).max(*MAX_IN_FLIGHT_SIZES.start()).ilog2());
+        // `max_in_flight` bounds what a shared-memory peer can keep, and that must leave room in
+        // the pool.
+        let pool_limit = self.pool.as_ref().map_or(self.pool_limit, Pool::limit);
+        let half_of_pool = (pool_limit / 2).max(*MAX_IN_FLIGHT_SIZES.start());
+        let max_in_flight = self.max_in_flight.min(1 << half_of_pool.ilog2());
         let features = if backend.properties().maps_peer_pool {
             Features::CHUNK_RELEASE
         } else {
@@ -41,7 +44,8 @@ impl Config {
         }
     }
 
-    /// A client's greeting. It offers records only if it has some, since they cost a round trip.
+    /// A client's handshake. It offers `Features::RECORDS` only if there are named features to
+    /// send, since records cost a round trip.
     pub(crate) fn request(&self, backend: Backend, mode: RdmaMode) -> Handshake {
         let mut params = self.params(backend, mode);
         if self.features.is_empty() {

@@ -8,7 +8,7 @@ use super::info::Info;
 use super::traits::Driver;
 use crate::sys::linux::pages::{RecvRing, SendRing};
 
-/// One end of a connection, fresh from the handshake.
+/// One end of a connection whose handshake has just finished.
 pub(crate) struct ConnParts {
     pub(crate) common: Arc<CommonState>,
     pub(crate) info: Info,
@@ -17,8 +17,8 @@ pub(crate) struct ConnParts {
     /// Where outgoing frames are built.
     pub(crate) send_ring: SendRing,
     pub(crate) recv_backend: AnyRecvBackend,
-    /// Where incoming frames land.
+    /// Where incoming frames are read.
     pub(crate) recv_ring: RecvRing,
-    /// Whether the peer can write `recv_ring` at will.
+    /// Whether the peer can write `recv_ring` at any time.
     pub(crate) is_recv_ring_peer_writable: bool,
 }

@@ -1,14 +1,15 @@
-//! How the back ends differ, for the layers above, which never compare a back end's name.
+//! How the back ends differ. The layers above test these properties, and never compare a `Backend`.
 
 use crate::address::Backend;
 
 /// What the layers above may need to know of a back end.
 #[derive(Debug)]
 pub(crate) struct Properties {
-    /// Both processes map the rings. A frame shows up with no call to the back end, a flush is one
-    /// store, and the peer can read all of our ring, padding included.
+    /// Both processes map the rings. A frame becomes visible with no call to the back end, a flush
+    /// is one store, and the peer can read all of our ring, padding included.
     pub(crate) has_shared_rings: bool,
-    /// Checking for work makes no system call, so spinning beats waiting on a descriptor.
+    /// Checking for work makes no system call, so spinning is faster than waiting on a file
+    /// descriptor.
     pub(crate) is_cheap_to_poll: bool,
     /// How many checks for work a spinning wait makes between two readings of the clock.
     pub(crate) polls_per_clock_read: u32,

@@ -1,4 +1,4 @@
-//! What a back end implements.
+//! The traits that a back end implements: one for each half, and one for work on other threads.
 
 use std::ops::Range;
 use std::time::Instant;
@@ -14,14 +14,16 @@ use crate::sys::linux::pages::{RecvRing, SendRing};
 use crate::sys::linux::poll::WaitSet;
 use crate::wire::descriptor::{Descriptor, PayloadAddress};
 
-/// How a half goes to sleep. After `arm` the caller looks for work once more.
+/// How a half sleeps: it calls `arm`, checks for work once more, waits, and calls `disarm`.
 pub(crate) trait Sleeper {
+    /// Asks to be woken for the events in `wake_on`.
     fn arm(&mut self, sleep: Sleep, wake_on: WakeOn);
+    /// Withdraws the request of `arm`.
     fn disarm(&mut self);
-    /// Adds the descriptors that end the sleep.
+    /// Adds the file descriptors whose readiness ends the sleep.
     fn add_wait_fds(&self, waits: &mut WaitSet);
-    /// Sleeps after `arm(Sleep::Blocked, wake_on)`. It may return early for no reason.
-    fn block(&mut self, _wish: WakeOn, deadline: Option<Instant>) {
+    /// Sleeps after `arm(Sleep::Blocked, wake_on)`. Spurious wake-ups are allowed.
+    fn block(&mut self, _wake_on: WakeOn, deadline: Option<Instant>) {
         let mut waits = WaitSet::default();
         self.add_wait_fds(&mut waits);
         waits.wait(deadline);
@@ -31,51 +33,55 @@ pub(crate) trait Sleeper {
 /// A back end's sending half. No call blocks, and an error means that the connection has failed
 /// unless the call says otherwise.
 pub(crate) trait SendBackend: Sleeper {
-    /// Moves the writer's window so that a frame of `size` bytes fits, if it can. It may flush.
+    /// Tries to move the writer's window so that a frame of `size` bytes fits, and returns whether
+    /// the frame fits. This call may flush.
     fn make_room(&mut self, writer: &mut Writer, ring: &mut SendRing, size: usize) -> Result<bool>;
-    /// Has the committed frames reach the peer with no further call.
+    /// Transmits the committed frames. They reach the peer with no further call.
     fn flush(&mut self, writer: &mut Writer, ring: &mut SendRing, urgent: bool) -> Result<()>;
     /// A send was refused, so a receiver that waits for urgent messages must wake.
     fn report_stall(&mut self, _writer: &mut Writer) {}
-    /// How many loans may be out at once.
+    /// The most buffers that may be in flight at once.
     fn max_descriptors(&self) -> usize {
         Descriptor::SLOTS
     }
-    /// Whether the peer can be given `bytes`, which lie in `chunk`, where they are.
+    /// Whether `bytes`, which lie in `chunk`, can be sent without a copy.
     fn can_send_zero_copy(&self, _chunk: &Chunk, _bytes: &[u8]) -> bool {
         true
     }
-    /// Gets a range of a chunk ready to be lent: on RDMA, reachable by the device. An error leaves the
-    /// connection working, and `Full` means that the peer must take an earlier loan first.
+    /// Prepares a range of a chunk for a zero-copy send. On RDMA that registers the range with the
+    /// device. An error leaves the connection working, and `Full` means that the peer must receive
+    /// an earlier buffer first.
     fn register_range(&mut self, _chunk: &Chunk, _range: Range<usize>) -> Result<Option<MrRef>> {
         Ok(None)
     }
-    /// Says where a payload lies. A descriptor for it must be the next frame. An error leaves the
-    /// connection working.
+    /// Returns the address of `payload` for its descriptor, which must be the next frame. An error
+    /// leaves the connection working.
     fn locate_payload(
         &mut self,
         payload: &Payload,
         mr: Option<&MrRef>,
         slot: u8,
     ) -> Result<PayloadAddress>;
-    /// Ends the stream. Everything has been flushed.
+    /// Ends the stream. The caller has flushed every frame.
     fn finish(&mut self, writer: &mut Writer, ring: &mut SendRing);
-    /// Ring bytes that were written and not given back.
+    /// The ring bytes that have been written and not yet released.
     fn backlog(&self, writer: &Writer) -> u64;
 }
 
-/// What a back end can say when the reader has no whole message.
+/// The result of [`RecvBackend::refill`].
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Refill {
-    /// The window has moved: look again.
+    /// The window has moved, so the caller should read again.
     Again,
+    /// Nothing more has arrived.
     Empty,
+    /// The peer has ended its stream, and every message has been read.
     Finished,
 }
 
-/// A big message's payload.
+/// A large message's payload.
 pub(crate) enum Fetched {
-    /// In a buffer of ours, with whether the library copied it there.
+    /// In a buffer of this end. `is_copied` says whether the library copied the payload there.
     Owned { buf: Buf, is_copied: bool },
     /// In the peer's pages.
     Peer(PeerBuf),
@@ -84,11 +90,14 @@ pub(crate) enum Fetched {
 /// A back end's receiving half. No call blocks. An error ends the connection, unless the call says
 /// otherwise.
 pub(crate) trait RecvBackend: Sleeper {
-    /// Deals with what the reader found in place of a message. All that was lent is back by now.
+    /// Handles `found`, which the reader found in place of a message. No message is borrowed from
+    /// the ring during this call.
     fn refill(&mut self, reader: &mut Reader, ring: &mut RecvRing, found: Look) -> Result<Refill>;
-    /// Gets the payload of the oldest descriptor, over as many calls as that takes. It may take
-    /// `into` to land in. `ResourceLimit` leaves the connection working: nothing has changed, `into`
-    /// included, and the call will be repeated.
+    /// Gets the payload of the oldest descriptor, and returns `None` until the payload is complete.
+    /// The back end may take the landing buffer out of `into`.
+    ///
+    /// `ResourceLimit` leaves the connection working: nothing has changed, `into` included, and the
+    /// caller will repeat the call.
     fn fetch(
         &mut self,
         reader: &mut Reader,
@@ -96,8 +105,8 @@ pub(crate) trait RecvBackend: Sleeper {
         descriptor: &Descriptor,
         into: &mut Option<Buf>,
     ) -> Result<Option<Fetched>>;
-    /// After `fetch` has ended the connection: the buffer that it took from `into`, if any. No device
-    /// can touch it any more.
+    /// After `fetch` has ended the connection, returns the buffer that `fetch` took from `into`, if
+    /// any. No device can access that buffer any more.
     fn take_unfinished(&mut self) -> Option<Buf> {
         None
     }
@@ -105,6 +114,7 @@ pub(crate) trait RecvBackend: Sleeper {
     fn wants_prefetch(&self) -> bool {
         false
     }
+    /// Starts to transfer a descriptor's payload before `fetch` asks for the payload.
     fn prefetch(&mut self, _descriptor: &Descriptor) -> Result<()> {
         Ok(())
     }
@@ -119,13 +129,16 @@ pub(crate) type Registrar = dyn Fn(&Chunk, Range<usize>) -> Result<MrRef> + Send
 
 /// The part of a back end that works while the application is elsewhere.
 pub(crate) trait Driver: Send + Sync {
-    /// Ends the loans that the peer is done with.
+    /// Releases the in-flight buffers that the peer is done with.
     fn release_completed(&self);
-    /// Background work on a sound connection. Returns when to be called again at the latest.
+    /// Does the background work of a connection that has not failed, and adds the file descriptors
+    /// to watch to `waits`. Returns the latest time for the next call.
     fn run_background(&self, waits: &mut WaitSet) -> Option<Instant>;
-    /// `None` once the peer can read everything without us; else a number that changes with progress.
+    /// Returns `None` once the peer can read everything without this end's help. Until then,
+    /// returns a number that changes whenever delivery makes progress.
     fn delivery_progress(&self) -> Option<u64>;
-    /// Hangs up, wakes every waiter and frees what it can, over as many calls as that takes.
+    /// Disconnects, wakes every waiter and frees what can be freed. The background task repeats the
+    /// call until it returns `TaskStatus::Done`.
     fn shut_down(&self, waits: &mut WaitSet) -> TaskStatus;
     /// `Some` if pool memory must be registered with a device before it is sent or received into. A send
     /// or a receive registers what it needs, but any thread may do so ahead of it.

@@ -1,4 +1,4 @@
-//! The descriptor: the ring record that tells the receiver where the payload of a large message is.
+//! The descriptor: the frame that tells the receiver where the payload of a large message is.
 //!
 //! Invariant: a decoded descriptor's length and slot are in range, and its end address does not
 //! overflow. Whether the address is valid is for the back end to check.
@@ -50,7 +50,7 @@ pub(crate) struct Descriptor {
 }
 
 impl Descriptor {
-    /// The record's length. The user's header follows it.
+    /// The encoded length. The user's header follows these bytes in the frame.
     pub(crate) const LEN: usize = size_of::<RawDescriptor>();
     /// The most buffers in flight on one connection: each slot is one bit of a 64-bit word.
     pub(crate) const SLOTS: usize = 64;

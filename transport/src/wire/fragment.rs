@@ -53,7 +53,7 @@ impl Fragment {
         [bytemuck::bytes_of(&header), payload].concat()
     }
 
-    /// Returns `None` if `bytes` are anything else, such as a handshake.
+    /// Parses a fragment. Returns `None` if `bytes` are anything else, such as a handshake.
     pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
         let (header, payload) = split_header::<FragmentHeader>(bytes)?;
         if header.magic != MAGIC || header.version != VERSION || header.kind != KIND {
@@ -98,6 +98,7 @@ impl ClientExchange {
         self.ticket
     }
 
+    /// The fragment to send in the current round.
     pub(crate) fn request(&self) -> Fragment {
         let payload = piece(&self.ours, self.round.into(), REQUEST_PAYLOAD);
         Fragment { round: self.round, ticket: self.ticket, payload }

@@ -32,6 +32,7 @@ impl NamedFeatures {
         self.0.insert(name.to_owned(), feature)
     }
 
+    /// The value of the feature called `name`, if there is one.
     pub(crate) fn value(&self, name: &str) -> Option<&[u8]> {
         self.0.get(name).map(|feature| &*feature.value)
     }

@@ -15,24 +15,28 @@ use crate::sys::linux::pages::{OwnedPages, Pages, PeerPages, RecvRing, SendRing}
 use crate::sys::linux::unix::UnixSocket;
 use crate::wire::handshake::Params;
 
-/// The lane from client to listener, then the one back.
-pub(crate) fn lanes(words: Mapping, [up, down]: [Arc<UnixSocket>; 2]) -> [Lane; 2] {
-    let [up_words, down_words] = LaneWords::split(words);
-    [Lane { words: up_words, socket: up }, Lane { words: down_words, socket: down }]
+/// Returns the lane from client to listener, then the lane from listener to client.
+pub(crate) fn lanes(words: Mapping, [to_listener, to_client]: [Arc<UnixSocket>; 2]) -> [Lane; 2] {
+    let [to_listener_words, to_client_words] = LaneWords::split(words);
+    [
+        Lane { words: to_listener_words, socket: to_listener },
+        Lane { words: to_client_words, socket: to_client },
+    ]
 }
 
+/// Builds one end from each direction's lane and ring.
 pub(crate) fn assemble(
     info: Info,
     params: Params,
     config: &Config,
-    (outgoing, ours): (Lane, Mapping),
-    (incoming, theirs): (Lane, Mapping),
+    (outgoing, our_ring): (Lane, Mapping),
+    (incoming, peer_ring): (Lane, Mapping),
 ) -> Result<ConnParts> {
     let common =
         CommonState::new(info.peer_addr.clone(), params, config.pool_for(Backend::Shm), config)?;
     let ring_range = Pages::ring_range(params.ring_size);
-    let send_ring = SendRing::new(OwnedPages::new(ours).into_part(ring_range.clone()));
-    let recv_ring = RecvRing::new(&PeerPages::new(theirs).part(ring_range));
+    let send_ring = SendRing::new(OwnedPages::new(our_ring).into_part(ring_range.clone()));
+    let recv_ring = RecvRing::new(&PeerPages::new(peer_ring).part(ring_range));
     let shm = Shm::new(common.clone(), outgoing, incoming);
     Ok(ConnParts {
         common,

@@ -20,17 +20,18 @@ use crate::sys::linux::poll::{HUNG_UP, WaitSet, is_ready};
 use crate::sys::lock;
 use crate::wire::features::Features;
 
-/// How long a closed end keeps its sockets for a peer that still has its buffers, before it writes those
-/// off. A peer that is reading needs far less.
-const RETURN_GRACE: Duration = Duration::from_secs(1);
+/// How long a closed end keeps its sockets open for a peer that still holds its buffers, before it
+/// writes those buffers off. A peer that is reading needs far less time.
+const RELEASE_GRACE: Duration = Duration::from_secs(1);
 
 pub(super) struct Shm {
     pub(super) common: Arc<CommonState>,
     pub(super) outgoing: Lane,
     pub(super) incoming: Lane,
     pub(super) exports: Arc<Exports>,
-    /// When `RETURN_GRACE` ends, once it has begun.
+    /// When `RELEASE_GRACE` ends, once it has begun, and the permit for keeping the sockets open.
     grace: Mutex<Option<(Instant, Permit)>>,
+    /// How often the sending half has woken the peer, for `Stats`. Accesses are relaxed.
     pub(super) doorbells: AtomicU64,
 }
 
@@ -51,31 +52,37 @@ impl Shm {
         self.common.params.features.contains(Features::CHUNK_RELEASE)
     }
 
-    /// Ends the loans of a connection that is over, or gives the time until which to wait for them.
-    /// Those that the peer may still read are written off, so that it holds only memory of ours.
-    fn end_loans(&self) -> Option<Instant> {
-        // Read first: the peer's words are final only if it had closed before.
-        let closed = self.outgoing.is_closed();
+    /// Disposes of the in-flight buffers of a connection that has ended, or returns the time until
+    /// which to wait for their release. Buffers that the peer may still read are written off, so
+    /// that the peer never sees their memory reused.
+    fn settle_in_flight(&self) -> Option<Instant> {
+        // Read before the peer's words, which are final only if the peer had already closed.
+        let is_closed = self.outgoing.is_closed();
         self.release_completed();
         let mut in_flight = self.common.in_flight();
-        if closed {
+        if is_closed {
             // Pairs with the release store in `PeerBufs::announce_kept`.
-            let keeps = self.outgoing.words.load(lane::KEEPING, Ordering::Acquire) != 0;
-            let first = if keeps && self.releases_chunks() { in_flight.received() } else { 0 };
-            in_flight.release_from(first);
+            let peer_keeps_buffers =
+                self.outgoing.words.load(lane::KEEPING, Ordering::Acquire) != 0;
+            let first_unused =
+                if peer_keeps_buffers && self.releases_chunks() { in_flight.received() } else { 0 };
+            in_flight.release_from(first_unused);
         }
         let mut grace = lock(&self.grace);
         if in_flight.count() == 0 {
             self.exports.retire_all();
         } else {
-            let aborted =
+            let is_aborted =
                 self.common.fault().is_some_and(|fault| fault.kind() == ErrorKind::Aborted);
-            let reusable = self.common.pool.is_shared() || in_flight.has_shared_payloads();
-            if grace.is_none() && reusable && !aborted {
+            // Only a shared pool, or the application through a view, could reuse the buffers.
+            let is_worth_waiting = self.common.pool.is_shared() || in_flight.has_shared_payloads();
+            if grace.is_none() && is_worth_waiting && !is_aborted {
                 *grace =
-                    Permit::new(&OPTIONAL).map(|permit| (Instant::now() + RETURN_GRACE, permit));
+                    Permit::new(&OPTIONAL).map(|permit| (Instant::now() + RELEASE_GRACE, permit));
             }
-            if let Some((until, _)) = grace.as_ref().filter(|(until, _)| Instant::now() < *until) {
+            if let Some((until, _)) = &*grace
+                && Instant::now() < *until
+            {
                 return Some(*until);
             }
             self.exports.forget_all();
@@ -85,7 +92,7 @@ impl Shm {
         None
     }
 
-    fn note_stop(&self) {
+    fn check_peer_stopped(&self) {
         // Pairs with the release store in `ShmRecv::stop`.
         if self.outgoing.words.load(lane::STOPPED, Ordering::Acquire) != 0 {
             self.common.set_peer_stopped();
@@ -94,7 +101,7 @@ impl Shm {
 
     #[cold]
     pub(super) fn fail_peer_lost(&self) {
-        self.note_stop();
+        self.check_peer_stopped();
         self.common.fail_peer_lost("its process ended, or it aborted the connection");
     }
 }
@@ -102,9 +109,9 @@ impl Shm {
 impl Driver for Shm {
     fn release_completed(&self) {
         let words = &self.outgoing.words;
-        self.note_stop();
-        // Read first: the count below is final only if the reader had stopped before.
-        let stopped = self.common.has_peer_stopped();
+        self.check_peer_stopped();
+        // Read before `RECEIVED`, which is final only if the peer's receiver had already stopped.
+        let has_stopped = self.common.has_peer_stopped();
         let mut in_flight = self.common.in_flight();
         if in_flight.count() == 0 {
             return;
@@ -116,7 +123,7 @@ impl Driver for Shm {
         if !in_flight.release(released) {
             self.common.fail(Error::protocol("back a buffer that it was not lent"));
         }
-        if stopped {
+        if has_stopped {
             let received = in_flight.received();
             in_flight.release_from(received);
         }
@@ -132,7 +139,8 @@ impl Driver for Shm {
     }
 
     fn delivery_progress(&self) -> Option<u64> {
-        // The peer has the ring mapped, and the chunks wait on its socket.
+        // Nothing is left to deliver: the peer has the ring mapped, and the chunks' files wait on
+        // its socket. This call only checks whether the peer is lost.
         self.run_background(&mut WaitSet::default());
         None
     }
@@ -141,10 +149,11 @@ impl Driver for Shm {
         // These fail only if the peer is gone already.
         let _ = shutdown(&self.outgoing.socket, Shutdown::Write);
         let _ = shutdown(&self.incoming.socket, Shutdown::Read);
-        self.outgoing.rouse(Half::Send);
-        self.incoming.rouse(Half::Receive);
-        let Some(until) = self.end_loans() else { return TaskStatus::Done };
-        // A peer that closed after the look in `end_loans` is noticed when the time is up.
+        self.outgoing.wake_local(Half::Send);
+        self.incoming.wake_local(Half::Receive);
+        let Some(until) = self.settle_in_flight() else { return TaskStatus::Done };
+        // A peer that closed after the check in `settle_in_flight` is noticed when the grace period
+        // ends.
         if !self.outgoing.is_closed() {
             waits.add(self.outgoing.socket.clone(), PollFlags::empty());
         }
@@ -154,7 +163,8 @@ impl Driver for Shm {
     fn fill_stats(&self, stats: &mut Stats) {
         stats.doorbells = self.doorbells.load(Ordering::Relaxed);
         let page = rustix::param::page_size();
-        // The ring that it writes, with its odd last page, and the page of shared words.
+        // The ring that this end writes, with its partly used last page, and the page of shared
+        // words.
         stats.ring_bytes = (self.common.params.ring_size + 2 * page) as u64;
     }
 }

@@ -1,11 +1,11 @@
-//! Which chunks of our pool the peer has mapped, and telling it when one is gone.
+//! Tracks which chunks of our pool the peer has mapped, and tells the peer when one is freed.
 //!
 //! Invariant: an index is marked retired only while no descriptor that names it is unread.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
-use super::lane::{CHUNK_TABLE, LaneWords, retired_bit};
+use super::lane::{LaneWords, MAX_CHUNKS, retired_bit};
 use crate::pool::Exporter;
 use crate::sys::lock;
 
@@ -21,12 +21,13 @@ impl Exports {
         Arc::new(Self { words, ids: Mutex::default() })
     }
 
-    /// Gives a chunk whose file has been passed an index. `least_used` picks one from a full table.
-    pub(super) fn insert(&self, chunk: u64, least_used: impl FnOnce() -> usize) -> usize {
+    /// Assigns an index to a chunk whose file has been passed. If the table is full,
+    /// `least_recently_used` picks the index to replace.
+    pub(super) fn insert(&self, chunk: u64, least_recently_used: impl FnOnce() -> usize) -> usize {
         let mut ids = lock(&self.ids);
         let index = match ids.iter().position(Option::is_none) {
             Some(vacant) => vacant,
-            None if ids.len() == CHUNK_TABLE => least_used(),
+            None if ids.len() == MAX_CHUNKS => least_recently_used(),
             None => {
                 ids.push(None);
                 ids.len() - 1
@@ -35,20 +36,23 @@ impl Exports {
         ids[index] = Some(chunk);
         if let Some(words) = &self.words {
             let (offset, bit) = retired_bit(index);
-            // The descriptor that follows publishes this.
+            // The descriptor that follows publishes the cleared bit.
             words.word(offset).fetch_and(!bit, Ordering::Relaxed);
         }
         index
     }
 
-    /// The connection has ended, and the peer is done with every buffer.
+    /// Marks every index retired. The connection has ended, and the peer is done with every buffer.
     pub(super) fn retire_all(&self) {
         let mut ids = lock(&self.ids);
-        (0..ids.len()).for_each(|index| self.mark_retired(index));
+        for index in 0..ids.len() {
+            self.mark_retired(index);
+        }
         ids.clear();
     }
 
-    /// The connection has ended, and the peer may yet read from chunks that we go on to free.
+    /// Forgets every chunk without retiring it. The connection has ended, and the peer may still
+    /// read from chunks that this end frees later.
     pub(super) fn forget_all(&self) {
         lock(&self.ids).clear();
     }
@@ -56,7 +60,7 @@ impl Exports {
     fn mark_retired(&self, index: usize) {
         if let Some(words) = &self.words {
             let (offset, bit) = retired_bit(index);
-            // It publishes no data: the peer only unmaps.
+            // The bit publishes no data: the peer only unmaps the chunk.
             words.word(offset).fetch_or(bit, Ordering::Relaxed);
         }
     }

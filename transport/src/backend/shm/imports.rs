@@ -1,8 +1,10 @@
 //! The chunks of the peer's pool that are mapped here.
 //!
-//! The peer marks an index in the shared words when it frees that chunk. Nothing can wake a thread of
-//! ours for that without a further descriptor for each connection, so the pool thread reads the words
-//! once a second while any chunk is mapped. A message keeps its own chunk mapped in any case.
+//! The peer marks an index as retired in the shared words when it frees that chunk. Waking a thread
+//! of ours for that would take one more file descriptor for each connection, so the pool thread
+//! reads the words once a second while any chunk is mapped.
+//!
+//! Invariant: a message keeps its own chunk mapped, whatever happens to this table.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
@@ -10,28 +12,30 @@ use std::time::Duration;
 
 use ringway_ring::Memory;
 
-use super::lane::{CHUNK_TABLE, LaneWords, retired_bit};
+use super::lane::{LaneWords, MAX_CHUNKS, retired_bit};
 use crate::pool::{MaintenanceHandle, MaintenanceTarget};
 use crate::sys::linux::pages::PeerPages;
 use crate::sys::lock;
 
-/// A tenth of the default idle timeout. One look is four loads.
+/// A tenth of the default idle timeout. One check reads four shared words.
 const CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Table {
     chunks: Vec<Option<PeerPages>>,
-    /// Present while a chunk is mapped that the peer may retire.
-    listing: Option<MaintenanceHandle>,
+    /// Has the pool thread check for retired chunks. Present while a chunk is mapped that the peer
+    /// may retire.
+    maintenance: Option<MaintenanceHandle>,
 }
 
 pub(super) struct Imports {
     /// The lane's words, if the peer has `Features::CHUNK_RELEASE`.
     words: Option<LaneWords>,
     table: Mutex<Table>,
-    /// One bit for each index that has a chunk, so that a look which finds nothing takes no lock. It
-    /// changes under the table's lock, and is only a hint outside it.
-    mapped: [AtomicU64; CHUNK_TABLE / 64],
+    /// One bit for each index that has a chunk, so that a check that finds nothing takes no lock.
+    /// The bits change under the lock of `table`, and are only a hint outside it, so accesses are
+    /// relaxed.
+    mapped: [AtomicU64; MAX_CHUNKS / 64],
     this: Weak<Self>,
 }
 
@@ -45,11 +49,12 @@ impl Imports {
         })
     }
 
+    /// The total length of the mapped chunks.
     pub(super) fn bytes(&self) -> usize {
         lock(&self.table).chunks.iter().flatten().map(PeerPages::len).sum()
     }
 
-    /// The index has been vacated, or is the next one.
+    /// `index` must have been emptied by `unmap_for_reuse`, or be the table's length.
     pub(super) fn insert(&self, index: usize, chunk: PeerPages) {
         let mut table = lock(&self.table);
         if index == table.chunks.len() {
@@ -57,13 +62,13 @@ impl Imports {
         }
         table.chunks[index] = Some(chunk);
         self.mapped[index / 64].fetch_or(retired_bit(index).1, Ordering::Relaxed);
-        if self.words.is_some() && table.listing.is_none() {
-            table.listing = Some(MaintenanceHandle::new(self.this.clone(), Some(CHECK_PERIOD)));
+        if self.words.is_some() && table.maintenance.is_none() {
+            table.maintenance = Some(MaintenanceHandle::new(self.this.clone(), Some(CHECK_PERIOD)));
         }
     }
 
     /// Unmaps the chunk at `index`, and all that the peer has retired.
-    pub(super) fn vacate(&self, index: usize) {
+    pub(super) fn unmap_for_reuse(&self, index: usize) {
         self.unmap(|other| other == index || self.is_retired(other));
     }
 
@@ -78,26 +83,27 @@ impl Imports {
         }
     }
 
-    /// Under the table's lock this is about the chunk that is there: the peer clears the bit before it
-    /// publishes a new chunk's descriptor, which is read before `insert` takes that lock.
+    /// Under the lock of `table`, the answer is about the chunk that is now at `index`: the peer
+    /// clears the bit before it publishes a new chunk's descriptor, and that descriptor is read
+    /// before `insert` takes the lock.
     fn is_retired(&self, index: usize) -> bool {
         let (offset, bit) = retired_bit(index);
         self.words.as_ref().is_some_and(|words| words.load(offset, Ordering::Relaxed) & bit != 0)
     }
 
-    fn unmap(&self, chooses: impl Fn(usize) -> bool) {
+    fn unmap(&self, should_unmap: impl Fn(usize) -> bool) {
         let mut table = lock(&self.table);
         let mut removed = Vec::new();
         for (index, chunk) in table.chunks.iter_mut().enumerate() {
-            if let Some(chunk) = chunk.take_if(|_| chooses(index)) {
+            if let Some(chunk) = chunk.take_if(|_| should_unmap(index)) {
                 self.mapped[index / 64].fetch_and(!retired_bit(index).1, Ordering::Relaxed);
                 removed.push(chunk);
             }
         }
         if table.chunks.iter().all(Option::is_none) {
-            table.listing = None;
+            table.maintenance = None;
         }
-        // Unmapping takes time by the byte.
+        // Unmapping takes time in proportion to the size, so the lock is released first.
         drop(table);
         drop(removed);
     }

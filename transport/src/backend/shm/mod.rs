@@ -1,12 +1,13 @@
 //! Shared memory.
 //!
-//! Each direction has a ring that only its writer can write, a few words in a page that both can
-//! write, and a Unix socket. The socket carries the pool's chunks, rings the bell of a sleeper that
-//! waits on a descriptor, and tells of the peer's death.
+//! Each direction has a ring that only its writer can write, a few words in a page that both ends
+//! can write, and a Unix socket. The words and the socket make up a `Lane`. The socket carries the
+//! files of the pool's chunks, wakes a sleeper that waits on a file descriptor, and reports the
+//! peer's death.
 //!
-//! Invariant: a direction's socket is only ever shut from writer to reader, so the writer sees a full
-//! hang-up exactly when the reader has closed it. By then the reader holds none of its buffers, unless
-//! it has said so in `lane::KEEPING`.
+//! Invariant: a direction's socket is only ever shut down from writer to reader, so the writer sees
+//! a full hang-up exactly when the reader has closed the socket. By then the reader holds none of
+//! the writer's buffers, unless the reader has set `lane::KEEPING`.
 
 mod assemble;
 mod driver;

@@ -1,4 +1,6 @@
-//! Payloads that the application reads in the sender's pages.
+//! Payloads that the application reads in the sender's pages, with no copy.
+//!
+//! Invariant: each `PeerBuf` releases its slot once, on drop, and never from a forked child.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -14,16 +16,17 @@ use crate::wire::descriptor::Descriptor;
 use crate::wire::features::Features;
 use crate::wire::handshake::Params;
 
-/// `PeerBufs::total` has the bytes above this many bits, and the count below.
+/// How many low bits of `PeerBufs::total` hold the count.
 const COUNT_BITS: u32 = 16;
 
-/// What the application holds of one sender's pool. It may outlive the connection.
+/// The buffers of one sender's pool that the application holds. They may outlive the connection.
 pub(super) struct PeerBufs {
     words: LaneWords,
     socket: Weak<UnixSocket>,
     /// A sender without `Features::CHUNK_RELEASE` reuses its buffers once this socket is closed.
     kept_open: Option<Arc<UnixSocket>>,
-    /// A mere count, which orders nothing.
+    /// The held bytes, shifted left by `COUNT_BITS`, plus the number of held buffers. Accesses are
+    /// relaxed, since the total publishes no data.
     total: AtomicU64,
     max_in_flight: usize,
     fork_generation: ForkGeneration,
@@ -46,30 +49,32 @@ impl PeerBufs {
         })
     }
 
+    /// Counts the payload in `pages` as held until the result is dropped.
     #[inline]
-    pub(super) fn lease(self: &Arc<Self>, pages: PeerPages, slot: u8) -> PeerBuf {
-        let lease = PeerBuf { pages, slot, leases: self.clone() };
-        self.total.fetch_add(lease.weight(), Ordering::Relaxed);
-        lease
+    pub(super) fn hold(self: &Arc<Self>, pages: PeerPages, slot: u8) -> PeerBuf {
+        let peer_buf = PeerBuf { pages, slot, peer_bufs: self.clone() };
+        self.total.fetch_add(peer_buf.share_of_total(), Ordering::Relaxed);
+        peer_buf
     }
 
-    /// To be called after the last `lease`, and before the socket is closed.
+    /// Tells the sender if any buffer is still held. Call this after the last `hold`, and before
+    /// the socket is closed.
     pub(super) fn announce_kept(&self) {
         if self.fork_generation.is_current()
             && self.kept_open.is_none()
             && self.total.load(Ordering::Relaxed) > 0
         {
-            // Pairs with the acquire load in `Shm::end_loans`.
+            // Pairs with the acquire load in `Shm::settle_in_flight`.
             self.words.store(lane::KEEPING, 1, Ordering::Release);
         }
     }
 }
 
-/// A payload in the sender's pages. Dropping it gives the buffer back.
+/// A payload in the sender's pages. Dropping it releases the sender's buffer.
 pub(crate) struct PeerBuf {
     pages: PeerPages,
     slot: u8,
-    leases: Arc<PeerBufs>,
+    peer_bufs: Arc<PeerBufs>,
 }
 
 impl PeerBuf {
@@ -82,25 +87,26 @@ impl PeerBuf {
         self.pages.copy_out(0, to);
     }
 
-    /// Whether the application holds half of what the sender may lend, besides this one.
+    /// Whether the application holds half of the bytes or of the slots that the sender may have in
+    /// flight, not counting this buffer.
     pub(crate) fn is_over_hold_limit(&self) -> bool {
-        let others = self.leases.total.load(Ordering::Relaxed) - self.weight();
-        (others >> COUNT_BITS) as usize >= self.leases.max_in_flight / 2
+        let others = self.peer_bufs.total.load(Ordering::Relaxed) - self.share_of_total();
+        (others >> COUNT_BITS) as usize >= self.peer_bufs.max_in_flight / 2
             || (others % (1 << COUNT_BITS)) as usize >= Descriptor::SLOTS / 2
     }
 
-    fn weight(&self) -> u64 {
+    fn share_of_total(&self) -> u64 {
         (self.pages.len() as u64) << COUNT_BITS | 1
     }
 }
 
 impl Drop for PeerBuf {
     fn drop(&mut self) {
-        let PeerBufs { words, socket, total, fork_generation, .. } = &*self.leases;
+        let PeerBufs { words, socket, total, fork_generation, .. } = &*self.peer_bufs;
         if !fork_generation.is_current() {
             return;
         }
-        total.fetch_sub(self.weight(), Ordering::Relaxed);
+        total.fetch_sub(self.share_of_total(), Ordering::Relaxed);
         if let Some(sleep) = release_slot(words, self.slot)
             && let Some(socket) = socket.upgrade()
         {

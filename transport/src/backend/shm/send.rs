@@ -1,4 +1,5 @@
-//! The sending half: frames are built in the shared ring, and big payloads stay where they are.
+//! The sending half: frames are built in the shared ring, and large payloads stay in their pool
+//! buffers.
 
 use std::io::IoSlice;
 use std::ops::Range;
@@ -20,13 +21,22 @@ use crate::sys::linux::poll::{HUNG_UP, READABLE, WaitSet};
 use crate::sys::linux::socket;
 use crate::wire::descriptor::PayloadAddress;
 
-/// Over longer runs the processor's own prefetching takes over.
-const PREFETCH_MOST: usize = 4096;
+/// The most bytes that one flush prefetches. Over longer runs the processor's own prefetching takes
+/// over.
+const MAX_PREFETCH: usize = 4096;
+
+/// Whether an event also wakes a receiver that is armed with `WakeOn::Urgent`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Urgency {
+    Ordinary,
+    Urgent,
+}
 
 /// A chunk that the peer has mapped, at the same index in its own table.
-struct Known {
+struct ExportedChunk {
     /// Ids are never used again, so the entry of a chunk that is gone matches nothing.
     id: u64,
+    /// The value of `ShmSend::use_count` when a descriptor last named the chunk.
     last_use: u64,
 }
 
@@ -34,16 +44,18 @@ pub(crate) struct ShmSend {
     lane: Lane,
     space: Space,
     shm: Arc<Shm>,
-    known: Vec<Known>,
-    uses: u64,
-    /// What we last stored in the lane's `PRESSING` word.
-    pressing: u64,
+    exported: Vec<ExportedChunk>,
+    /// How many payloads have been located.
+    use_count: u64,
+    /// What we last stored in the lane's `URGENT_POSITION` word.
+    urgent_position: u64,
 }
 
 impl ShmSend {
     pub(super) fn new(shm: Arc<Shm>) -> Self {
-        let (lane, space) = (shm.outgoing.clone(), Space::polled(shm.common.params.ring_size));
-        Self { lane, space, shm, known: Vec::new(), uses: 0, pressing: 0 }
+        let lane = shm.outgoing.clone();
+        let space = Space::polled(shm.common.params.ring_size);
+        Self { lane, space, shm, exported: Vec::new(), use_count: 0, urgent_position: 0 }
     }
 
     #[inline]
@@ -51,7 +63,8 @@ impl ShmSend {
         self.lane.words.load(lane::STOPPED, Ordering::Relaxed) != 0
     }
 
-    /// Takes this frame's header and the next from a reader that polls them, both at once.
+    /// Prefetches, for writing, the cache lines of this frame's header and of the next header. The
+    /// reader polls those lines, and this way the two misses overlap.
     #[inline(always)]
     pub(crate) fn prefetch_frame(&self, writer: &Writer, ring: &SendRing, size: usize) {
         if writer.pending() == 0 {
@@ -61,33 +74,35 @@ impl ShmSend {
     }
 
     #[inline(always)]
-    fn ring_bell(&self, urgent: bool) {
-        if self.lane.ring(Half::Receive, urgent) {
+    fn wake_receiver(&self, urgency: Urgency) {
+        if self.lane.ring(Half::Receive, urgency == Urgency::Urgent) {
             self.shm.doorbells.fetch_add(1, Ordering::Relaxed);
         }
     }
 
+    /// Marks the ring up to `position` as urgent, and wakes the receiver.
     #[cold]
-    fn press(&mut self, position: u64) {
-        self.pressing = position;
-        // Pairs with the acquire load in `has_urgent`, after which the frames must be visible.
-        self.lane.words.store(lane::PRESSING, position, Ordering::Release);
-        self.ring_bell(true);
+    fn publish_urgent(&mut self, position: u64) {
+        self.urgent_position = position;
+        // Pairs with the acquire load in `ShmRecv::has_urgent`, after which the frames must be
+        // visible.
+        self.lane.words.store(lane::URGENT_POSITION, position, Ordering::Release);
+        self.wake_receiver(Urgency::Urgent);
     }
 
     #[inline]
     fn index_of(&self, chunk: &Chunk) -> Option<usize> {
-        self.known.iter().position(|known| known.id == chunk.id())
+        self.exported.iter().position(|exported| exported.id == chunk.id())
     }
 
-    /// Passes the file of a buffer's chunk to the peer, and returns the index that it gets.
+    /// Passes the file of a buffer's chunk to the peer, and returns the chunk's index.
     #[cold]
-    fn introduce(&mut self, buf: &Buf) -> Result<usize> {
+    fn export_chunk(&mut self, buf: &Buf) -> Result<usize> {
         let pass = |file: BorrowedFd<'_>| {
             match socket::send_with(&self.lane.socket, &[IoSlice::new(&[0])], &[file]) {
                 Ok(_) => Ok(()),
                 Err(Errno::PIPE | Errno::CONNRESET | Errno::AGAIN) => {
-                    // An honest peer empties the socket long before it is full.
+                    // A correct peer empties the socket long before the socket is full.
                     self.shm.fail_peer_lost();
                     Err(self.shm.common.send_error())
                 }
@@ -99,12 +114,13 @@ impl ShmSend {
         buf.handle_file_passed();
 
         let id = buf.chunk().id();
-        let least_used = || (0..self.known.len()).min_by_key(|&index| self.known[index].last_use);
-        let index = self.shm.exports.insert(id, || least_used().unwrap_or(0));
-        let entry = Known { id, last_use: 0 };
-        match self.known.get_mut(index) {
-            Some(known) => *known = entry,
-            None => self.known.push(entry),
+        let least_recently_used =
+            || (0..self.exported.len()).min_by_key(|&index| self.exported[index].last_use);
+        let index = self.shm.exports.insert(id, || least_recently_used().unwrap_or(0));
+        let entry = ExportedChunk { id, last_use: 0 };
+        match self.exported.get_mut(index) {
+            Some(exported) => *exported = entry,
+            None => self.exported.push(entry),
         }
         Ok(index)
     }
@@ -112,7 +128,7 @@ impl ShmSend {
 
 impl SendBackend for ShmSend {
     fn make_room(&mut self, writer: &mut Writer, ring: &mut SendRing, size: usize) -> Result<bool> {
-        // Pairs with the release store in `ShmRecv::give_back`.
+        // Pairs with the release store in `ShmRecv::release_ring_space`.
         let cursor = self.lane.words.load(lane::CURSOR, Ordering::Acquire);
         if self.space.free_to(writer, cursor).is_err() {
             return Err(self.shm.common.fail(Error::protocol("a cursor outside the ring")));
@@ -120,31 +136,32 @@ impl SendBackend for ShmSend {
         if self.space.should_wrap(writer, size) {
             writer.terminate(&ring.headers(), Kind::Pad);
             self.space.wrap(writer);
-            self.ring_bell(false);
+            self.wake_receiver(Urgency::Ordinary);
         }
         Ok(self.space.widen(writer, size))
     }
 
     #[inline(always)]
     fn flush(&mut self, writer: &mut Writer, ring: &mut SendRing, urgent: bool) -> Result<()> {
-        let published = writer.pending().min(PREFETCH_MOST);
+        let published = writer.pending().min(MAX_PREFETCH);
         writer.publish(&ring.headers());
         if urgent {
-            self.press(self.space.position(writer));
+            self.publish_urgent(self.space.position(writer));
         } else {
-            self.ring_bell(false);
+            self.wake_receiver(Urgency::Ordinary);
         }
         let traffic_hints = &self.shm.common.traffic_hints;
         traffic_hints.has_sent.set();
         if traffic_hints.has_waited.take() && published <= WRITE_AHEAD {
-            // In a conversation, lines that are claimed early make the round trip a fifth longer.
+            // In request-reply traffic, prefetching cache lines for writing makes the round trip a
+            // fifth longer.
             return Ok(());
         }
-        // As much again as was just published.
-        let far = WRITE_AHEAD.max(published + CACHE_LINE);
-        if writer.fits(far + CACHE_LINE) {
-            let mut ahead = far - published;
-            while ahead < far {
+        // Prefetch as many bytes as were just published, ahead of the writer.
+        let prefetch_end = WRITE_AHEAD.max(published + CACHE_LINE);
+        if writer.fits(prefetch_end + CACHE_LINE) {
+            let mut ahead = prefetch_end - published;
+            while ahead < prefetch_end {
                 ring.pages().prepare_to_write(writer.offset() + ahead);
                 ahead += CACHE_LINE;
             }
@@ -154,8 +171,8 @@ impl SendBackend for ShmSend {
 
     fn report_stall(&mut self, writer: &mut Writer) {
         let position = self.space.position(writer);
-        if position != self.pressing {
-            self.press(position);
+        if position != self.urgent_position {
+            self.publish_urgent(position);
         }
     }
 
@@ -165,8 +182,9 @@ impl SendBackend for ShmSend {
     }
 
     fn register_range(&mut self, chunk: &Chunk, _: Range<usize>) -> Result<Option<MrRef>> {
-        let may_go = self.index_of(chunk).is_some() || self.shm.common.in_flight().may_pass_file();
-        if may_go { Ok(None) } else { Err(Error::FULL) }
+        let may_send =
+            self.index_of(chunk).is_some() || self.shm.common.in_flight().may_pass_file();
+        if may_send { Ok(None) } else { Err(Error::FULL) }
     }
 
     fn locate_payload(
@@ -176,17 +194,20 @@ impl SendBackend for ShmSend {
         _: u8,
     ) -> Result<PayloadAddress> {
         let chunk = payload.buf().chunk();
-        let known = self.index_of(chunk);
-        let index = known.map_or_else(|| self.introduce(payload.buf()), Ok)?;
-        self.uses += 1;
-        self.known[index].last_use = self.uses;
+        let known_index = self.index_of(chunk);
+        let index = match known_index {
+            Some(index) => index,
+            None => self.export_chunk(payload.buf())?,
+        };
+        self.use_count += 1;
+        self.exported[index].last_use = self.use_count;
         let address = payload.address() - chunk.pages().address();
-        Ok(PayloadAddress { address, key: index as u32, is_new_chunk: known.is_none() })
+        Ok(PayloadAddress { address, key: index as u32, is_new_chunk: known_index.is_none() })
     }
 
     fn finish(&mut self, writer: &mut Writer, ring: &mut SendRing) {
         writer.terminate(&ring.headers(), Kind::Finish);
-        self.press(u64::MAX);
+        self.publish_urgent(u64::MAX);
     }
 
     fn backlog(&self, writer: &Writer) -> u64 {
@@ -198,6 +219,7 @@ impl SendBackend for ShmSend {
 impl Sleeper for ShmSend {
     fn arm(&mut self, sleep: Sleep, wake_on: WakeOn) {
         if sleep == Sleep::Polling {
+            // Drain earlier wake-up bytes, so that the socket is readable only for a new one.
             match self.lane.socket.receive_bytes(&mut [0; 64]) {
                 Ok(1..) | Err(Errno::AGAIN) => {}
                 _ => self.shm.fail_peer_lost(),
@@ -212,7 +234,7 @@ impl Sleeper for ShmSend {
 
     fn add_wait_fds(&self, waits: &mut WaitSet) {
         waits.add(self.lane.socket.clone(), READABLE);
-        // This is the socket that a failure on our own side shuts.
+        // After a failure on this end, `Shm::shut_down` makes this socket report a hang-up.
         waits.add(self.shm.incoming.socket.clone(), HUNG_UP);
     }
 

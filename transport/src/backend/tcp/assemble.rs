@@ -9,12 +9,12 @@ use ringway_ring::Kind;
 use rustix::net;
 
 use super::driver::Tcp;
-use super::frames::signoff;
+use super::frames::control_frame;
 use super::input::Input;
 use super::recv::TcpRecv;
 use super::send::TcpSend;
 use super::socket::TcpSocket;
-use super::write_queue::Outbox;
+use super::write_queue::WriteQueue;
 use crate::address::{Address, Backend};
 use crate::backend::{AnySendBackend, CommonState, ConnParts, Info};
 use crate::config::Config;
@@ -28,6 +28,8 @@ pub(crate) fn local_addr(socket: &OwnedFd) -> Result<SocketAddr> {
     net::getsockname(socket).and_then(SocketAddr::try_from).cannot("learn the socket's address")
 }
 
+/// Builds one end. `ours` and `theirs` are the two handshakes, whose `address` fields hold the
+/// numbers that mark each end's stop frame.
 pub(crate) fn assemble(
     socket: &Arc<OwnedFd>,
     peer: Address,
@@ -37,25 +39,28 @@ pub(crate) fn assemble(
     config: &Config,
 ) -> Result<ConnParts> {
     let local = Address::from_socket(Backend::Tcp, local_addr(socket)?);
-    let ring = || {
+    let new_ring = || {
         let mapping = retry_on_memory_shortage(|| {
             Mapping::private(Pages::ring_mapping_len(params.ring_size))
         });
         mapping
             .map(|mapping| OwnedPages::new(mapping).into_part(Pages::ring_range(params.ring_size)))
     };
-    let send_ring = SendRing::new(ring()?);
-    let (recv_ring, buffer_key) = RecvRing::with_key(ring()?);
+    let send_ring = SendRing::new(new_ring()?);
+    let (recv_ring, buffer_key) = RecvRing::with_key(new_ring()?);
     let common = CommonState::new(peer.clone(), params, config.pool_for(Backend::Tcp), config)?;
     let tcp = Arc::new(Tcp {
         socket: TcpSocket {
             common: common.clone(),
             fd: socket.clone(),
-            input: Mutex::new(Input::new(signoff(Kind::Stop, Some(theirs.address)), buffer_key)),
+            input: Mutex::new(Input::new(
+                control_frame(Kind::Stop, Some(theirs.address)),
+                buffer_key,
+            )),
         },
-        outbox: Mutex::new(Outbox::new(send_ring.pages().clone())),
-        our_stop: signoff(Kind::Stop, Some(ours.address)),
-        stopped: AtomicBool::new(false),
+        write_queue: Mutex::new(WriteQueue::new(send_ring.pages().clone())),
+        our_stop_frame: control_frame(Kind::Stop, Some(ours.address)),
+        has_stopped: AtomicBool::new(false),
     });
     Ok(ConnParts {
         common,

@@ -7,9 +7,9 @@ use std::time::Instant;
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown, sockopt};
 
-use super::frames::Signoff;
+use super::frames::ControlFrame;
 use super::socket::TcpSocket;
-use super::write_queue::Outbox;
+use super::write_queue::WriteQueue;
 use crate::backend::Driver;
 use crate::background::{TaskStatus, next_tick};
 use crate::error::ErrorKind;
@@ -20,22 +20,22 @@ use crate::sys::lock;
 
 pub(super) struct Tcp {
     pub(super) socket: TcpSocket,
-    pub(super) outbox: Mutex<Outbox>,
-    pub(super) our_stop: Signoff,
-    /// Our receiver has gone, so the background thread throws input away.
-    pub(super) stopped: AtomicBool,
+    pub(super) write_queue: Mutex<WriteQueue>,
+    pub(super) our_stop_frame: ControlFrame,
+    /// This end's receiver has stopped, so the background thread discards input.
+    pub(super) has_stopped: AtomicBool,
 }
 
 impl Driver for Tcp {
     fn release_completed(&self) {
         // A failure is recorded in `common`.
-        let _ = lock(&self.outbox).write(&self.socket);
+        let _ = lock(&self.write_queue).write(&self.socket);
     }
 
     fn run_background(&self, waits: &mut WaitSet) -> Option<Instant> {
         let mut events = HUNG_UP;
         // Pairs with the release store in `TcpRecv::stop`.
-        if self.stopped.load(Ordering::Acquire) {
+        if self.has_stopped.load(Ordering::Acquire) {
             self.socket.discard_input();
             events |= READABLE;
         } else {
@@ -44,7 +44,7 @@ impl Driver for Tcp {
                 self.socket.search_for_stop(input);
             }
         }
-        if lock(&self.outbox).write_in_background(&self.socket) {
+        if lock(&self.write_queue).write_in_background(&self.socket) {
             events |= WRITABLE;
         }
         let liveness = self.socket.common.liveness;
@@ -52,7 +52,8 @@ impl Driver for Tcp {
             self.socket
                 .fail_peer_lost(sockopt::socket_error(&self.socket.fd).ok().and_then(Result::err));
         } else if socket::silence(&self.socket.fd).is_some_and(|time| time > liveness * 7 / 10) {
-            // Keep-alive covers only an idle socket, and TCP_USER_TIMEOUT would end a stopped peer.
+            // Keep-alive covers only an idle socket, and `TCP_USER_TIMEOUT` would also disconnect a
+            // peer that is alive but not reading.
             self.socket.fail_peer_lost(Some(Errno::TIMEDOUT));
         }
         waits.add(self.socket.fd.clone(), events);
@@ -60,10 +61,10 @@ impl Driver for Tcp {
     }
 
     fn delivery_progress(&self) -> Option<u64> {
-        let outbox = lock(&self.outbox);
+        let write_queue = lock(&self.write_queue);
         let unacknowledged = socket::unacknowledged(&self.socket.fd) as u64;
-        let acknowledged = outbox.written.wrapping_sub(unacknowledged);
-        (unacknowledged > 0 || !outbox.is_empty()).then_some(acknowledged)
+        let acknowledged = write_queue.written_bytes.wrapping_sub(unacknowledged);
+        (unacknowledged > 0 || !write_queue.is_empty()).then_some(acknowledged)
     }
 
     fn shut_down(&self, _: &mut WaitSet) -> TaskStatus {
@@ -72,14 +73,14 @@ impl Driver for Tcp {
             // A reset reaches the peer even through a full window.
             let _ = net::connect_unspec(&self.socket.fd);
         }
-        // This keeps what has come readable, and wakes our own waiters.
+        // A shutdown keeps the received bytes readable, and wakes this end's own waiters.
         let _ = net::shutdown(&self.socket.fd, Shutdown::Both);
-        lock(&self.outbox).abandon(&self.socket);
+        lock(&self.write_queue).abandon(&self.socket);
         TaskStatus::Done
     }
 
     fn fill_stats(&self, stats: &mut Stats) {
-        stats.doorbells = lock(&self.outbox).writes;
+        stats.doorbells = lock(&self.write_queue).write_calls;
         stats.ring_bytes =
             2 * (self.socket.common.params.ring_size + rustix::param::page_size()) as u64;
     }

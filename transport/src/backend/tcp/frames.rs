@@ -2,15 +2,15 @@
 
 use ringway_ring::{FRAME_ALIGN, Header, Kind};
 
-/// A frame with at most 8 bytes of payload.
-pub(super) type Signoff = [u8; FRAME_ALIGN];
+/// An encoded `Stop` or `Finish` frame: a header and at most 8 bytes of payload.
+pub(super) type ControlFrame = [u8; FRAME_ALIGN];
 
-pub(super) fn signoff(kind: Kind, payload: Option<u64>) -> Signoff {
+pub(super) fn control_frame(kind: Kind, payload: Option<u64>) -> ControlFrame {
     let header = Header::new(kind, if payload.is_some() { 8 } else { 0 });
     (u128::from(payload.unwrap_or(0)) << 64 | u128::from(header.word())).to_le_bytes()
 }
 
-/// The zeros that follow a payload, so that the next frame is aligned.
+/// How many zeros follow a payload of `len` bytes, so that the next frame is aligned.
 pub(super) fn padding(len: usize) -> usize {
     len.wrapping_neg() % FRAME_ALIGN
 }

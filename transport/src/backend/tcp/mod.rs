@@ -1,7 +1,8 @@
-//! TCP: frames as a byte stream, with each big payload straight after its descriptor.
+//! TCP: frames as a byte stream, with each large payload straight after its descriptor.
 //!
-//! A sender must learn that its peer has stopped reading even if nobody on its own side reads up to
-//! the stop frame. So the background thread searches the unread input for it; see `input`.
+//! A sender must learn that its peer has stopped reading, even if the application on the sender's
+//! side never reads as far as the stop frame. The background thread therefore searches the unread
+//! input for that frame; see `input`.
 
 mod assemble;
 mod driver;

@@ -1,4 +1,7 @@
-//! The receiving half: many frames per read, and big payloads read straight into their buffers.
+//! The receiving half: many frames per read, and large payloads read straight into their buffers.
+//!
+//! The `RecvRing` serves as a linear buffer here: unread frames are moved to its start to make
+//! room.
 
 use std::io::IoSliceMut;
 use std::sync::Arc;
@@ -8,7 +11,7 @@ use ringway_ring::{FRAME_ALIGN, Kind, Look, Reader, Sleep, WakeOn, frame_size};
 
 use super::driver::Tcp;
 use super::frames::padding;
-use super::input::unread;
+use super::input::unread_len;
 use super::write_queue::Piece;
 use crate::backend::{Fetched, RecvBackend, Refill, Sleeper};
 use crate::error::{Error, Result};
@@ -18,70 +21,82 @@ use crate::sys::linux::poll::{READABLE, WaitSet};
 use crate::sys::lock;
 use crate::wire::descriptor::Descriptor;
 
-/// All that is read after a big message, at first. Another is likely, and its payload should not
-/// land among the frames.
-const CAUTIOUS_READ: usize = frame_size(Descriptor::LEN);
+/// The length of the first read after a large message. Another large message is likely, and its
+/// payload should not be read into the frame buffer.
+const DESCRIPTOR_READ_LEN: usize = frame_size(Descriptor::LEN);
 
 /// A payload that is being read.
-struct Landing {
+struct PartialPayload {
     buf: Buf,
-    /// Counts the padding too.
-    got: usize,
-    copied: bool,
+    /// The bytes received so far, padding included.
+    received: usize,
+    /// Some of the payload was copied from the frame buffer.
+    is_copied: bool,
 }
 
 pub(super) struct TcpRecv {
     tcp: Arc<Tcp>,
+    /// How many bytes at the start of the buffer hold input.
     filled: usize,
-    landing: Option<Landing>,
-    cautious: bool,
+    partial: Option<PartialPayload>,
+    /// The last message was large, so the next read is limited to `DESCRIPTOR_READ_LEN`.
+    expects_descriptor: bool,
 }
 
 impl TcpRecv {
     pub(super) fn new(tcp: Arc<Tcp>) -> Self {
-        Self { tcp, filled: 0, landing: None, cautious: false }
+        Self { tcp, filled: 0, partial: None, expects_descriptor: false }
     }
 
-    fn open(&self, reader: &mut Reader, buffer: &RecvRing, at: usize) {
-        reader.open(at..self.filled, buffer.len());
+    /// Moves the reader's window to the buffered input from `offset` on.
+    fn open(&self, reader: &mut Reader, buffer: &RecvRing, offset: usize) {
+        reader.open(offset..self.filled, buffer.len());
     }
 
-    /// Adds to the buffer. Returns whether anything came. `upto` is the size of the next frame, if
-    /// nothing behind it should be read.
+    /// Reads from the socket into the buffer, and returns whether anything arrived.
+    /// `frame_size_limit` is the size of the next frame, if nothing behind that frame should be
+    /// read.
     fn read(
         &mut self,
         reader: &mut Reader,
         buffer: &mut RecvRing,
-        upto: Option<usize>,
+        frame_size_limit: Option<usize>,
     ) -> Result<bool> {
-        let (mut at, size) = (reader.offset(), buffer.len());
+        let mut offset = reader.offset();
+        let size = buffer.len();
         let mut guard = lock(&self.tcp.socket.input);
         let input = &mut *guard;
-        // After this the longest frame, a quarter of the buffer, always has room.
-        if at == self.filled || (at > 0 && self.filled > size / 2) {
-            buffer.bytes_mut(&mut input.buffer_key, 0..self.filled).copy_within(at.., 0);
-            (at, self.filled) = (0, self.filled - at);
+        // Compact the buffer, so that the longest frame, a quarter of the buffer, always has room.
+        if offset == self.filled || (offset > 0 && self.filled > size / 2) {
+            buffer.bytes_mut(&mut input.buffer_key, 0..self.filled).copy_within(offset.., 0);
+            self.filled -= offset;
+            offset = 0;
         }
-        let end = if self.cautious && self.filled == 0 { CAUTIOUS_READ } else { size };
-        let end = upto.map_or(end, |frame| at + frame);
+        let end =
+            if self.expects_descriptor && self.filled == 0 { DESCRIPTOR_READ_LEN } else { size };
+        let end = frame_size_limit.map_or(end, |frame| offset + frame);
         let room = IoSliceMut::new(buffer.bytes_mut(&mut input.buffer_key, self.filled..end));
-        let got = input.socket_reader.read(&self.tcp.socket.fd, &mut [room]);
-        self.filled += got.as_ref().map_or(0, |len| *len);
-        input.unparsed = at..self.filled;
-        let got = self.tcp.socket.after_read(guard, got);
-        self.cautious &= self.filled == 0;
-        self.open(reader, buffer, at);
-        got.map(|got| got > 0).ok_or_else(|| self.fault())
+        let result = input.socket_reader.read(&self.tcp.socket.fd, &mut [room]);
+        self.filled += result.as_ref().map_or(0, |len| *len);
+        input.unparsed = offset..self.filled;
+        let read_len = self.tcp.socket.after_read(guard, result);
+        self.expects_descriptor &= self.filled == 0;
+        self.open(reader, buffer, offset);
+        match read_len {
+            Some(len) => Ok(len > 0),
+            None => Err(self.fault()),
+        }
     }
 
     fn fault(&self) -> Error {
         self.tcp.socket.common.fault().expect("a failed read records why").clone()
     }
 
-    /// A buffer for the next payload. A lack of memory is not worth waiting out if the stream has
-    /// ended before the payload does.
+    /// Allocates a buffer for the next payload. If memory is short and the stream has ended before
+    /// the payload does, returns the connection's fault, since waiting for memory would be of no
+    /// use.
     fn allocate(&self, reader: &Reader, len: usize) -> Result<Buf> {
-        let arrived = || self.filled - reader.offset() + unread(&self.tcp.socket.fd);
+        let arrived = || self.filled - reader.offset() + unread_len(&self.tcp.socket.fd);
         self.tcp.socket.common.pool.alloc_for_recv(len).map_err(|shortage| {
             match self.tcp.socket.common.fault() {
                 Some(fault) if arrived() < len => fault.clone(),
@@ -90,16 +105,23 @@ impl TcpRecv {
         })
     }
 
-    /// Starts on a payload with the part of it that was read along with the frames.
-    fn begin(&mut self, reader: &mut Reader, buffer: &RecvRing, mut buf: Buf) -> Landing {
-        let (at, len) = (reader.offset(), buf.len());
-        let got = (self.filled - at).min(len + padding(len));
-        buf[..got.min(len)].copy_from_slice(buffer.bytes(at..at + got.min(len)));
-        if at + got == self.filled {
+    /// Starts a payload with the part of it that was read along with the frames.
+    fn begin_payload(
+        &mut self,
+        reader: &mut Reader,
+        buffer: &RecvRing,
+        mut buf: Buf,
+    ) -> PartialPayload {
+        let offset = reader.offset();
+        let len = buf.len();
+        let received = (self.filled - offset).min(len + padding(len));
+        let copied_len = received.min(len);
+        buf[..copied_len].copy_from_slice(buffer.bytes(offset..offset + copied_len));
+        if offset + received == self.filled {
             self.filled = 0;
         }
-        self.open(reader, buffer, self.filled.min(at + got));
-        Landing { buf, got, copied: got > 0 }
+        self.open(reader, buffer, self.filled.min(offset + received));
+        PartialPayload { buf, received, is_copied: received > 0 }
     }
 }
 
@@ -116,11 +138,15 @@ impl RecvBackend for TcpRecv {
             }
             Look::Pause | Look::Cut(_) => {
                 // A payload follows a descriptor, and belongs in its own buffer.
-                let upto = match found {
+                let frame_size_limit = match found {
                     Look::Cut(cut) if cut.kind() == Some(Kind::Descriptor) => Some(cut.size()),
                     _ => None,
                 };
-                Ok(if self.read(reader, buffer, upto)? { Refill::Again } else { Refill::Empty })
+                Ok(if self.read(reader, buffer, frame_size_limit)? {
+                    Refill::Again
+                } else {
+                    Refill::Empty
+                })
             }
             Look::Frame(Kind::Finish, _) => Ok(Refill::Finished),
             Look::Frame(Kind::Stop, header) if header.payload_len() == 8 => {
@@ -140,58 +166,65 @@ impl RecvBackend for TcpRecv {
         into: &mut Option<Buf>,
     ) -> Result<Option<Fetched>> {
         let len = descriptor.len;
-        let mut landing = match self.landing.take() {
-            Some(landing) => landing,
+        let mut partial = match self.partial.take() {
+            Some(partial) => partial,
             None => {
-                let buf = into.take().map_or_else(|| self.allocate(reader, len), Ok)?;
-                self.begin(reader, buffer, buf)
+                let buf = match into.take() {
+                    Some(buf) => buf,
+                    None => self.allocate(reader, len)?,
+                };
+                self.begin_payload(reader, buffer, buf)
             }
         };
-        while let left @ 1.. = len + padding(len) - landing.got {
-            let payload = &mut landing.buf[landing.got.min(len)..];
-            let zeros = &mut [0; FRAME_ALIGN][..left - payload.len()];
+        while let remaining @ 1.. = len + padding(len) - partial.received {
+            // One read fills the payload, its padding, and the start of the frame buffer.
+            let payload = &mut partial.buf[partial.received.min(len)..];
+            let zeros = &mut [0; FRAME_ALIGN][..remaining - payload.len()];
             let mut guard = lock(&self.tcp.socket.input);
             let input = &mut *guard;
-            let next = buffer.bytes_mut(&mut input.buffer_key, 0..CAUTIOUS_READ);
-            let got = input
+            let next_frame = buffer.bytes_mut(&mut input.buffer_key, 0..DESCRIPTOR_READ_LEN);
+            let result = input
                 .socket_reader
-                .read(&self.tcp.socket.fd, &mut [payload, zeros, next].map(IoSliceMut::new));
-            input.unparsed = 0..got.as_ref().map_or(0, |got| got.saturating_sub(left));
-            match self.tcp.socket.after_read(guard, got) {
+                .read(&self.tcp.socket.fd, &mut [payload, zeros, next_frame].map(IoSliceMut::new));
+            input.unparsed =
+                0..result.as_ref().map_or(0, |read_len| read_len.saturating_sub(remaining));
+            match self.tcp.socket.after_read(guard, result) {
                 None => {
-                    self.landing = Some(landing);
+                    self.partial = Some(partial);
                     return Err(self.fault());
                 }
                 Some(0) => {
-                    self.landing = Some(landing);
+                    self.partial = Some(partial);
                     return Ok(None);
                 }
-                Some(got) => {
-                    landing.got += got.min(left);
-                    self.filled = got.saturating_sub(left);
+                Some(read_len) => {
+                    partial.received += read_len.min(remaining);
+                    self.filled = read_len.saturating_sub(remaining);
                     self.open(reader, buffer, 0);
                 }
             }
         }
-        self.cautious = len > buffer.len() / 4;
-        Ok(Some(Fetched::Owned { buf: landing.buf, is_copied: landing.copied }))
+        self.expects_descriptor = len > buffer.len() / 4;
+        Ok(Some(Fetched::Owned { buf: partial.buf, is_copied: partial.is_copied }))
     }
 
     fn take_unfinished(&mut self) -> Option<Buf> {
-        self.landing.take().map(|landing| landing.buf)
+        self.partial.take().map(|partial| partial.buf)
     }
 
-    /// The kernel cannot tell frames apart, so this end wakes for all and looks through them.
+    /// The kernel cannot tell frames apart, so this end wakes for every frame and scans for an
+    /// urgent one.
     fn has_urgent(&mut self, reader: &mut Reader, buffer: &mut RecvRing) -> Result<bool> {
         loop {
-            let mut scout = reader.clone();
+            let mut lookahead = reader.clone();
             loop {
-                match scout.look(buffer) {
+                match lookahead.look(buffer) {
                     Look::Frame(Kind::Data | Kind::Stop, header) if !header.is_urgent() => {
-                        scout.advance(header);
+                        lookahead.advance(header);
                     }
                     Look::Pause | Look::Cut(_) => break,
-                    // A big payload counts as a full buffer, since nothing can be seen behind it.
+                    // A large payload counts as a full buffer, since no frame behind it can be
+                    // seen.
                     _ => return Ok(true),
                 }
             }
@@ -205,11 +238,11 @@ impl RecvBackend for TcpRecv {
     }
 
     fn stop(&mut self) {
-        let mut outbox = lock(&self.tcp.outbox);
+        let mut write_queue = lock(&self.tcp.write_queue);
         // Pairs with the acquire load in `run_background`, which does the reading from now on.
-        self.tcp.stopped.store(true, Ordering::Release);
+        self.tcp.has_stopped.store(true, Ordering::Release);
         // A failure is recorded in `common`.
-        let _ = outbox.send(&self.tcp.socket, [Piece::Signoff(self.tcp.our_stop)]);
+        let _ = write_queue.send(&self.tcp.socket, [Piece::ControlFrame(self.tcp.our_stop_frame)]);
     }
 }
 

@@ -1,4 +1,4 @@
-//! The sending half.
+//! The sending half: frames are built in a private ring, and a flush queues them for the socket.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use ringway_ring::{Kind, Sleep, Space, WakeOn, Writer};
 
 use super::driver::Tcp;
-use super::frames::{padding, signoff};
+use super::frames::{control_frame, padding};
 use super::write_queue::Piece;
 use crate::backend::{SendBackend, Sleeper};
 use crate::error::Result;
@@ -21,21 +21,25 @@ pub(crate) struct TcpSend {
     tcp: Arc<Tcp>,
     space: Space,
     /// The slot and length of the payload whose descriptor is being written.
-    placed: Option<(u8, usize)>,
-    /// Whether anything was queued when we last armed. If not, a writable socket is no news.
+    next_payload: Option<(u8, usize)>,
+    /// Whether anything was queued at the last `arm`. If not, a writable socket is no reason to
+    /// wake.
     waits_to_write: bool,
-    /// The outbox's signal, if it was part of that arming.
+    /// `WriteQueue::signal`, if the last `arm` uses it.
     signal: Option<Arc<EventFd>>,
 }
 
 impl TcpSend {
     pub(super) fn new(tcp: Arc<Tcp>) -> Self {
         let space = Space::carried(tcp.socket.common.params.ring_size);
-        Self { tcp, space, placed: None, waits_to_write: false, signal: None }
+        Self { tcp, space, next_payload: None, waits_to_write: false, signal: None }
     }
 
+    /// Frees the ring space that the kernel has taken. Returns whether `size` bytes then fit.
     fn widen(&mut self, writer: &mut Writer, size: usize) -> bool {
-        self.space.free_to(writer, lock(&self.tcp.outbox).freed).expect("a position of our own");
+        self.space
+            .free_to(writer, lock(&self.tcp.write_queue).written_position)
+            .expect("a position of our own");
         self.space.widen(writer, size)
     }
 }
@@ -46,8 +50,9 @@ impl SendBackend for TcpSend {
             return Ok(true);
         }
         self.flush(writer, ring, false)?;
-        lock(&self.tcp.outbox).write(&self.tcp.socket)?;
-        if !self.widen(writer, size) && self.space.should_wrap(writer, size) {
+        lock(&self.tcp.write_queue).write(&self.tcp.socket)?;
+        let fits = self.widen(writer, size);
+        if !fits && self.space.should_wrap(writer, size) {
             self.space.wrap(writer);
         }
         Ok(writer.fits(size))
@@ -59,10 +64,10 @@ impl SendBackend for TcpSend {
             return Ok(());
         }
         let frames = Piece::Frames(run, self.space.position(writer));
-        let mut outbox = lock(&self.tcp.outbox);
-        match self.placed.take() {
-            None => outbox.send(&self.tcp.socket, [frames]),
-            Some((slot, len)) => outbox.send(
+        let mut write_queue = lock(&self.tcp.write_queue);
+        match self.next_payload.take() {
+            None => write_queue.send(&self.tcp.socket, [frames]),
+            Some((slot, len)) => write_queue.send(
                 &self.tcp.socket,
                 [frames, Piece::Payload(slot), Piece::Padding(padding(len))],
             ),
@@ -75,22 +80,23 @@ impl SendBackend for TcpSend {
         _: Option<&MrRef>,
         slot: u8,
     ) -> Result<PayloadAddress> {
-        self.placed = Some((slot, payload.bytes().len()));
+        self.next_payload = Some((slot, payload.bytes().len()));
         Ok(PayloadAddress::default())
     }
 
     fn finish(&mut self, _: &mut Writer, _: &mut SendRing) {
-        let mut outbox = lock(&self.tcp.outbox);
-        // Set under this lock, so the stream ends with a stop frame whichever half goes last.
-        let stop = self.tcp.stopped.load(Ordering::Relaxed).then_some(self.tcp.our_stop);
-        let frames = [signoff(Kind::Finish, None)].into_iter().chain(stop);
+        let mut write_queue = lock(&self.tcp.write_queue);
+        // `has_stopped` is set under this lock, so the stream ends with a stop frame whichever half
+        // ends last.
+        let stop = self.tcp.has_stopped.load(Ordering::Relaxed).then_some(self.tcp.our_stop_frame);
+        let frames = [control_frame(Kind::Finish, None)].into_iter().chain(stop);
         // A failure is recorded in `common`.
-        let _ = outbox.send(&self.tcp.socket, frames.map(Piece::Signoff));
+        let _ = write_queue.send(&self.tcp.socket, frames.map(Piece::ControlFrame));
     }
 
     fn backlog(&self, writer: &Writer) -> u64 {
-        let outbox = lock(&self.tcp.outbox);
-        let queued = outbox.queue.iter().map(|piece| match piece {
+        let write_queue = lock(&self.tcp.write_queue);
+        let queued = write_queue.pieces.iter().map(|piece| match piece {
             Piece::Frames(range, _) => range.len(),
             _ => 0,
         });
@@ -101,26 +107,31 @@ impl SendBackend for TcpSend {
 
 impl Sleeper for TcpSend {
     fn arm(&mut self, sleep: Sleep, _: WakeOn) {
-        let mut outbox = lock(&self.tcp.outbox);
-        (self.waits_to_write, outbox.attended) = (!outbox.is_empty(), sleep == Sleep::Blocked);
-        outbox.awaited = self.waits_to_write;
-        if outbox.awaited && outbox.signal.is_none() {
-            // Without a descriptor for it, the wake-up comes when the peer reads again.
-            outbox.signal = EventFd::new().ok();
+        let mut write_queue = lock(&self.tcp.write_queue);
+        self.waits_to_write = !write_queue.is_empty();
+        write_queue.is_sender_blocked = sleep == Sleep::Blocked;
+        write_queue.should_signal = self.waits_to_write;
+        if write_queue.should_signal && write_queue.signal.is_none() {
+            // If no file descriptor is free, the wake-up comes when the peer reads again.
+            write_queue.signal = EventFd::new().ok();
         }
-        self.signal = outbox.signal.clone().filter(|_| outbox.awaited);
-        self.signal.iter().for_each(|signal| signal.clear());
+        self.signal = if write_queue.should_signal { write_queue.signal.clone() } else { None };
+        if let Some(signal) = &self.signal {
+            signal.clear();
+        }
     }
 
     fn disarm(&mut self) {
-        let mut outbox = lock(&self.tcp.outbox);
-        outbox.awaited = false;
-        outbox.hand_on(&self.tcp.socket);
+        let mut write_queue = lock(&self.tcp.write_queue);
+        write_queue.should_signal = false;
+        write_queue.hand_to_background(&self.tcp.socket);
     }
 
     fn add_wait_fds(&self, waits: &mut WaitSet) {
         let events = if self.waits_to_write { WRITABLE | HUNG_UP } else { HUNG_UP };
         waits.add(self.tcp.socket.fd.clone(), events);
-        self.signal.iter().for_each(|signal| waits.add(signal.clone(), READABLE));
+        if let Some(signal) = &self.signal {
+            waits.add(signal.clone(), READABLE);
+        }
     }
 }

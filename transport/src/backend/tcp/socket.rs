@@ -1,16 +1,16 @@
-//! One end's socket.
+//! One end's socket, and how the results of reading it reach `CommonState`.
 
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::io::Errno;
 
-use super::input::{Ended, Input};
+use super::input::{Input, ReadEnded};
 use crate::backend::CommonState;
 use crate::error::Error;
 use crate::sys::lock;
 
-/// Reads of unwanted input in one turn of the background thread.
+/// The most reads of unwanted input in one turn of the background thread.
 const DISCARDS_PER_TURN: usize = 16;
 
 pub(super) struct TcpSocket {
@@ -20,18 +20,18 @@ pub(super) struct TcpSocket {
 }
 
 impl TcpSocket {
-    /// Passes on what a read has found out, after unlocking the input. Gives the bytes read, or `None`
-    /// at the end of the stream.
+    /// Reports a stop frame that a read has found, unlocks `input`, and fails the connection if the
+    /// stream has ended. Returns the number of bytes read, or `None` at the end of the stream.
     #[inline]
     pub(super) fn after_read(
         &self,
         input: MutexGuard<'_, Input>,
-        got: Result<usize, Ended>,
+        result: Result<usize, ReadEnded>,
     ) -> Option<usize> {
-        self.note_stop(input);
-        match got {
+        self.report_stop(input);
+        match result {
             Ok(len) => Some(len),
-            Err(Ended(cause)) => {
+            Err(ReadEnded(cause)) => {
                 self.fail_peer_lost(cause);
                 None
             }
@@ -39,7 +39,7 @@ impl TcpSocket {
     }
 
     #[inline]
-    fn note_stop(&self, input: MutexGuard<'_, Input>) {
+    fn report_stop(&self, input: MutexGuard<'_, Input>) {
         if input.socket_reader.has_found_stop {
             self.common.set_peer_stopped();
         }
@@ -47,9 +47,11 @@ impl TcpSocket {
 
     pub(super) fn search_for_stop(&self, mut input: MutexGuard<'_, Input>) {
         input.search(&self.fd);
-        self.note_stop(input);
+        self.report_stop(input);
     }
 
+    /// Fails the connection, and returns the error for a send. The input is searched first, since a
+    /// peer that sent a stop frame has closed in an orderly way.
     #[cold]
     pub(super) fn fail_peer_lost(&self, cause: Option<Errno>) -> Error {
         self.search_for_stop(lock(&self.input));
@@ -65,8 +67,8 @@ impl TcpSocket {
     pub(super) fn discard_input(&self) {
         for _ in 0..DISCARDS_PER_TURN {
             let mut input = lock(&self.input);
-            let got = input.discard(&self.fd);
-            if self.after_read(input, got).is_none_or(|len| len == 0) {
+            let result = input.discard(&self.fd);
+            if self.after_read(input, result).is_none_or(|len| len == 0) {
                 break;
             }
         }

@@ -1,5 +1,7 @@
-//! What waits to be written. Invariant: whatever the kernel has not taken stays queued in order, and the
-//! background thread or the sleeping sender is watching the socket for as long as anything is.
+//! The bytes that wait to be written to the socket.
+//!
+//! Invariant: whatever the kernel has not taken stays queued in order. While anything is queued,
+//! the background thread or the sleeping sender watches the socket.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -9,7 +11,7 @@ use ringway_ring::FRAME_ALIGN;
 use rustix::io::Errno;
 use smallvec::SmallVec;
 
-use super::frames::Signoff;
+use super::frames::ControlFrame;
 use super::socket::TcpSocket;
 use crate::backend::in_flight::InFlight;
 use crate::error::Result;
@@ -17,16 +19,18 @@ use crate::sys::linux::gather::{self, IoVec};
 use crate::sys::linux::pages::Pages;
 use crate::sys::linux::poll::EventFd;
 
-/// Pieces in one write. A socket's buffer is full before more would help.
+/// The most pieces in one write. A socket's buffer is full before more would help.
 const PIECES_PER_WRITE: usize = 32;
 
+/// A contiguous part of the outgoing stream.
 pub(super) enum Piece {
     /// Bytes of the ring, and the position after them.
     Frames(Range<usize>, u64),
-    /// The loan in this slot.
+    /// The in-flight buffer in this slot.
     Payload(u8),
+    /// This many zeros.
     Padding(usize),
-    Signoff(Signoff),
+    ControlFrame(ControlFrame),
 }
 
 impl Piece {
@@ -35,52 +39,54 @@ impl Piece {
             Self::Frames(range, _) => IoVec::from_pages(ring, range.clone()),
             Self::Payload(slot) => IoVec::from_slice(in_flight.bytes_of(*slot)),
             Self::Padding(len) => IoVec::from_slice(&[0; FRAME_ALIGN][..*len]),
-            Self::Signoff(frame) => IoVec::from_slice(frame),
+            Self::ControlFrame(frame) => IoVec::from_slice(frame),
         }
     }
 }
 
-pub(super) struct Outbox {
+pub(super) struct WriteQueue {
     /// The send ring, which `Tx` owns. Only the kernel reads it through this.
     ring: Pages,
-    pub(super) queue: VecDeque<Piece>,
-    /// The bytes of the first piece that the kernel has.
-    started: usize,
-    /// The ring position before which the kernel has everything.
-    pub(super) freed: u64,
+    pub(super) pieces: VecDeque<Piece>,
+    /// How many bytes of the first piece the kernel has taken.
+    front_written: usize,
+    /// The ring position before which the kernel has taken every frame.
+    pub(super) written_position: u64,
     /// The background thread watches the socket, or has been asked to.
-    watched: bool,
-    /// The sender sleeps on the socket inside a call, and writes for itself. If the background thread
-    /// filled the socket first, the sender would sleep on although it had room.
-    pub(super) attended: bool,
-    /// Others can still write for a sleeper: the background thread for an event loop, and any thread
-    /// that asks the pool for its buffers. So whoever writes raises this, once for each arming. It is
-    /// made on first need.
+    is_watched: bool,
+    /// The sender sleeps on the socket inside a blocking call, and writes the queue itself. If the
+    /// background thread filled the socket first, the sender would stay asleep although the queue
+    /// had made room.
+    pub(super) is_sender_blocked: bool,
+    /// Wakes a sleeping sender when another thread has written for it: the background thread does
+    /// so for an event loop, and so does any thread that asks the pool for its buffers. Whoever
+    /// completes a piece raises the signal, once for each `arm`. The eventfd is created on first
+    /// need.
     pub(super) signal: Option<Arc<EventFd>>,
-    pub(super) awaited: bool,
-    pub(super) written: u64,
-    pub(super) writes: u64,
+    /// The sender is armed, and `signal` has not been raised since.
+    pub(super) should_signal: bool,
+    pub(super) written_bytes: u64,
+    pub(super) write_calls: u64,
 }
 
-impl Outbox {
+impl WriteQueue {
     pub(super) fn new(ring: Pages) -> Self {
-        let queue = VecDeque::new();
         Self {
             ring,
-            queue,
-            started: 0,
-            freed: 0,
-            watched: false,
-            attended: false,
+            pieces: VecDeque::new(),
+            front_written: 0,
+            written_position: 0,
+            is_watched: false,
+            is_sender_blocked: false,
             signal: None,
-            awaited: false,
-            written: 0,
-            writes: 0,
+            should_signal: false,
+            written_bytes: 0,
+            write_calls: 0,
         }
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.queue.is_empty()
+        self.pieces.is_empty()
     }
 
     /// Queues pieces, and writes unless the socket is known to be full.
@@ -89,46 +95,54 @@ impl Outbox {
         socket: &TcpSocket,
         pieces: impl IntoIterator<Item = Piece>,
     ) -> Result<()> {
-        let full = !self.is_empty();
+        let is_socket_full = !self.is_empty();
         for piece in pieces {
-            match (self.queue.back_mut(), piece) {
-                (Some(Piece::Frames(last, end)), Piece::Frames(next, at))
+            match (self.pieces.back_mut(), piece) {
+                (Some(Piece::Frames(last, last_position)), Piece::Frames(next, next_position))
                     if last.end == next.start =>
                 {
-                    (last.end, *end) = (next.end, at);
+                    last.end = next.end;
+                    *last_position = next_position;
                 }
-                (_, piece) => self.queue.push_back(piece),
+                (_, piece) => self.pieces.push_back(piece),
             }
         }
-        if !full {
+        if !is_socket_full {
             self.write(socket)?;
         }
-        self.hand_on(socket);
+        self.hand_to_background(socket);
         Ok(())
     }
 
     /// Leaves what is queued to the background thread.
-    pub(super) fn hand_on(&mut self, socket: &TcpSocket) {
-        self.attended = false;
-        if !self.is_empty() && !std::mem::replace(&mut self.watched, true) {
+    pub(super) fn hand_to_background(&mut self, socket: &TcpSocket) {
+        self.is_sender_blocked = false;
+        if !self.is_empty() && !self.is_watched {
+            self.is_watched = true;
             socket.common.task_handle.schedule();
         }
     }
 
-    /// Returns whether the background thread must go on watching.
+    /// Writes on the background thread, unless the sender is blocked and writes for itself. Returns
+    /// whether the background thread must go on watching the socket.
     pub(super) fn write_in_background(&mut self, socket: &TcpSocket) -> bool {
-        self.watched = !self.attended && self.write(socket).is_ok() && !self.is_empty();
-        self.watched
+        self.is_watched = if self.is_sender_blocked {
+            false
+        } else {
+            let result = self.write(socket);
+            result.is_ok() && !self.is_empty()
+        };
+        self.is_watched
     }
 
     /// Writes until the socket is full or the queue is empty.
     pub(super) fn write(&mut self, socket: &TcpSocket) -> Result<()> {
         while !self.is_empty() {
             let mut in_flight = socket.common.in_flight();
-            let pieces = self.queue.iter().take(PIECES_PER_WRITE);
+            let pieces = self.pieces.iter().take(PIECES_PER_WRITE);
             let mut parts: SmallVec<[_; PIECES_PER_WRITE]> =
                 pieces.map(|piece| piece.bytes(&self.ring, &in_flight)).collect();
-            parts[0].advance(self.started);
+            parts[0].advance(self.front_written);
             let offered: usize = parts.iter().map(|part| part.len()).sum();
             let sent = gather::send(&socket.fd, &parts);
             drop(parts);
@@ -139,7 +153,7 @@ impl Outbox {
                         break;
                     }
                 }
-                // A lack of kernel memory passes, and has taken no byte.
+                // A shortage of kernel memory is temporary, and the kernel has taken no byte.
                 Err(Errno::AGAIN | Errno::NOMEM | Errno::NOBUFS) => break,
                 Err(cause) => return Err(socket.fail_peer_lost(Some(cause))),
             }
@@ -147,31 +161,37 @@ impl Outbox {
         Ok(())
     }
 
+    /// Records a write of `sent` bytes, and removes the pieces that are now complete.
     fn advance(&mut self, sent: usize, in_flight: &mut InFlight) {
-        self.writes += 1;
-        self.written += sent as u64;
-        self.started += sent;
-        while let Some(piece) = self.queue.front() {
-            let Some(over) = self.started.checked_sub(piece.bytes(&self.ring, in_flight).len())
+        self.write_calls += 1;
+        self.written_bytes += sent as u64;
+        self.front_written += sent;
+        while let Some(piece) = self.pieces.front() {
+            let Some(excess) =
+                self.front_written.checked_sub(piece.bytes(&self.ring, in_flight).len())
             else {
                 return;
             };
             match *piece {
-                Piece::Frames(_, position) => self.freed = position,
+                Piece::Frames(_, position) => self.written_position = position,
                 Piece::Payload(slot) => _ = in_flight.release(1 << slot),
-                Piece::Padding(_) | Piece::Signoff(_) => {}
+                Piece::Padding(_) | Piece::ControlFrame(_) => {}
             }
-            self.started = over;
-            self.queue.pop_front();
-            if std::mem::take(&mut self.awaited) {
-                self.signal.iter().for_each(|signal| signal.raise());
+            self.front_written = excess;
+            self.pieces.pop_front();
+            if self.should_signal {
+                self.should_signal = false;
+                if let Some(signal) = &self.signal {
+                    signal.raise();
+                }
             }
         }
     }
 
+    /// Drops everything that is queued, and releases the in-flight buffers.
     pub(super) fn abandon(&mut self, socket: &TcpSocket) {
-        self.queue.clear();
-        self.started = 0;
+        self.pieces.clear();
+        self.front_written = 0;
         socket.common.in_flight().release_from(0);
     }
 }
