@@ -3,8 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::slot::{Flush, Slot};
-use crate::conn::{Ticket, Tx};
+use super::slot::Slot;
+use crate::conn::{Flush, Ticket, Tx};
 use crate::error::Result;
 use crate::pool::{Pool, SharedBuf};
 use crate::timeout::Timeout;

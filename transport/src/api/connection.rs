@@ -51,8 +51,8 @@ impl Connection {
 
     /// Drops the readiness descriptor that the two halves share, and the interests that were armed.
     pub(crate) fn reset_readiness(&mut self) {
-        *self.rx.arm_state() = Default::default();
-        *self.tx.arm_state() = Default::default();
+        self.rx.reset_readiness();
+        self.tx.reset_readiness();
     }
 
     sending_calls!();

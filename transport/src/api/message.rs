@@ -33,7 +33,7 @@ impl Message {
     /// memory one in the sender's pages. After [`land_in`](crate::Receiver::land_in) it always is.
     #[expect(clippy::result_large_err, reason = "the message itself comes back")]
     pub fn into_buf(self) -> Result<Buf, Self> {
-        if let Body::Landed(_, buf) = self.0 { Ok(buf) } else { Err(self) }
+        if let Body::Owned(_, buf) = self.0 { Ok(buf) } else { Err(self) }
     }
 }
 

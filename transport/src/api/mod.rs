@@ -25,7 +25,6 @@ pub use listener::{Listener, Request};
 pub use message::{Message, MessageRef, Preview};
 pub use receiver::{ReceiveHalf, Receiver};
 pub use sender::{SendHalf, Sender};
-pub(crate) use slot::Flush;
 pub use slot::Slot;
 pub use stream::{ByteReader, ByteStream, ByteWriter};
 pub use writer::MessageWriter;

@@ -24,7 +24,7 @@ macro_rules! receiving_calls {
         /// so pause before trying again.
         #[inline]
         pub fn recv(&mut self) -> crate::Result<Option<crate::Message>> {
-            crate::Message::take(&mut self.rx, crate::timeout::Timeout::Never)?.waited()
+            crate::Message::take(&mut self.rx, crate::timeout::Timeout::Never)?.or_timed_out()
         }
 
         /// Like [`recv`](Self::recv), but never blocks.
@@ -44,7 +44,8 @@ macro_rules! receiving_calls {
             &mut self,
             timeout: std::time::Duration,
         ) -> crate::Result<Option<crate::Message>> {
-            crate::Message::take(&mut self.rx, crate::timeout::Timeout::After(timeout))?.waited()
+            crate::Message::take(&mut self.rx, crate::timeout::Timeout::After(timeout))?
+                .or_timed_out()
         }
 
         /// Blocks for the next message, and borrows it where it landed, with no copy. This trusts the
@@ -54,7 +55,7 @@ macro_rules! receiving_calls {
         /// As for [`recv`](Self::recv).
         #[inline(always)]
         pub fn recv_ref(&mut self) -> crate::Result<Option<crate::MessageRef<'_>>> {
-            crate::MessageRef::take(&mut self.rx, crate::timeout::Timeout::Never)?.waited()
+            crate::MessageRef::take(&mut self.rx, crate::timeout::Timeout::Never)?.or_timed_out()
         }
 
         /// Like [`recv_ref`](Self::recv_ref), but never blocks.
@@ -74,7 +75,8 @@ macro_rules! receiving_calls {
             &mut self,
             timeout: std::time::Duration,
         ) -> crate::Result<Option<crate::MessageRef<'_>>> {
-            crate::MessageRef::take(&mut self.rx, crate::timeout::Timeout::After(timeout))?.waited()
+            crate::MessageRef::take(&mut self.rx, crate::timeout::Timeout::After(timeout))?
+                .or_timed_out()
         }
 
         /// Blocks for a message, then calls `each` with the payload of every one that has come, up to about
@@ -85,7 +87,7 @@ macro_rules! receiving_calls {
         /// As for `recv`. A call that has handed over a message leaves any error to the next call.
         #[inline]
         pub fn drain(&mut self, each: impl FnMut(&[u8])) -> crate::Result<Option<usize>> {
-            self.rx.drain(crate::timeout::Timeout::Never, each)?.waited()
+            self.rx.drain(crate::timeout::Timeout::Never, each)?.or_timed_out()
         }
 
         /// Like [`drain`](Self::drain), but never blocks.
@@ -109,7 +111,7 @@ macro_rules! receiving_calls {
             timeout: std::time::Duration,
             each: impl FnMut(&[u8]),
         ) -> crate::Result<Option<usize>> {
-            self.rx.drain(crate::timeout::Timeout::After(timeout), each)?.waited()
+            self.rx.drain(crate::timeout::Timeout::After(timeout), each)?.or_timed_out()
         }
 
         /// Blocks for the next message's header and length. It consumes nothing, and does not yet
@@ -118,7 +120,7 @@ macro_rules! receiving_calls {
         /// # Errors
         /// As for [`recv`](Self::recv).
         pub fn peek(&mut self) -> crate::Result<Option<crate::Preview<'_>>> {
-            crate::Preview::take(&mut self.rx, crate::timeout::Timeout::Never)?.waited()
+            crate::Preview::take(&mut self.rx, crate::timeout::Timeout::Never)?.or_timed_out()
         }
 
         /// Like [`peek`](Self::peek), but never blocks.
@@ -137,7 +139,8 @@ macro_rules! receiving_calls {
             &mut self,
             timeout: std::time::Duration,
         ) -> crate::Result<Option<crate::Preview<'_>>> {
-            crate::Preview::take(&mut self.rx, crate::timeout::Timeout::After(timeout))?.waited()
+            crate::Preview::take(&mut self.rx, crate::timeout::Timeout::After(timeout))?
+                .or_timed_out()
         }
 
         /// Has the message that [`peek`](Self::peek) showed land in `buf`. It never blocks: the next

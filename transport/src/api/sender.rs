@@ -21,7 +21,7 @@ macro_rules! sending_calls {
         /// [`LockedMemory`](crate::ErrorKind::LockedMemory) the connection goes on working.
         #[inline]
         pub fn send(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.tx.send(message, false, crate::timeout::Timeout::Never)
+            self.tx.send(message, crate::conn::Urgency::Normal, crate::timeout::Timeout::Never)
         }
 
         /// Like [`send`](Self::send), but never blocks.
@@ -30,7 +30,7 @@ macro_rules! sending_calls {
         /// As for `send`, and [`Full`](crate::ErrorKind::Full).
         #[inline]
         pub fn try_send(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.tx.send(message, false, crate::timeout::Timeout::Zero)
+            self.tx.send(message, crate::conn::Urgency::Normal, crate::timeout::Timeout::Zero)
         }
 
         /// Like [`send`](Self::send), but blocks for at most `timeout`.
@@ -42,7 +42,11 @@ macro_rules! sending_calls {
             message: &[u8],
             timeout: std::time::Duration,
         ) -> crate::Result<()> {
-            self.tx.send(message, false, crate::timeout::Timeout::After(timeout))
+            self.tx.send(
+                message,
+                crate::conn::Urgency::Normal,
+                crate::timeout::Timeout::After(timeout),
+            )
         }
 
         /// Like [`send`](Self::send), and also wakes a receiver that waits for urgent messages alone.
@@ -51,7 +55,7 @@ macro_rules! sending_calls {
         /// # Errors
         /// As for `send`.
         pub fn send_urgent(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.tx.send(message, true, crate::timeout::Timeout::Never)
+            self.tx.send(message, crate::conn::Urgency::Urgent, crate::timeout::Timeout::Never)
         }
 
         /// Like [`send_urgent`](Self::send_urgent), but never blocks.
@@ -59,7 +63,7 @@ macro_rules! sending_calls {
         /// # Errors
         /// As for [`try_send`](Self::try_send).
         pub fn try_send_urgent(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.tx.send(message, true, crate::timeout::Timeout::Zero)
+            self.tx.send(message, crate::conn::Urgency::Urgent, crate::timeout::Timeout::Zero)
         }
 
         /// Like [`send_urgent`](Self::send_urgent), but blocks for at most `timeout`.
@@ -71,7 +75,11 @@ macro_rules! sending_calls {
             message: &[u8],
             timeout: std::time::Duration,
         ) -> crate::Result<()> {
-            self.tx.send(message, true, crate::timeout::Timeout::After(timeout))
+            self.tx.send(
+                message,
+                crate::conn::Urgency::Urgent,
+                crate::timeout::Timeout::After(timeout),
+            )
         }
 
         /// Reserves `len` bytes to build a message in, with no copy: in the ring if it fits there, else
@@ -84,7 +92,7 @@ macro_rules! sending_calls {
             crate::Slot::new(
                 &mut self.tx,
                 len,
-                crate::api::Flush::OnSend,
+                crate::conn::Flush::OnSend,
                 crate::timeout::Timeout::Never,
             )
         }
@@ -98,7 +106,7 @@ macro_rules! sending_calls {
             crate::Slot::new(
                 &mut self.tx,
                 len,
-                crate::api::Flush::OnSend,
+                crate::conn::Flush::OnSend,
                 crate::timeout::Timeout::Zero,
             )
         }
@@ -115,7 +123,7 @@ macro_rules! sending_calls {
             crate::Slot::new(
                 &mut self.tx,
                 len,
-                crate::api::Flush::OnSend,
+                crate::conn::Flush::OnSend,
                 crate::timeout::Timeout::After(timeout),
             )
         }

@@ -3,17 +3,9 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use crate::conn::Tx;
+use crate::conn::{Flush, Tx, Urgency};
 use crate::error::Result;
 use crate::timeout::Timeout;
-
-/// When a slot's message is flushed.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Flush {
-    /// At the next flush of the batch, or at the end of the reactor's turn.
-    Later,
-    OnSend,
-}
 
 /// Room for one message, from [`reserve`](crate::Sender::reserve), aligned to 16 bytes. It holds
 /// whatever this end sent from there before. Dropping it sends nothing.
@@ -74,7 +66,7 @@ impl<'a> Slot<'a> {
     /// If the connection has ended since.
     #[inline(always)]
     pub fn send(self) -> Result<()> {
-        self.finish(false)
+        self.finish(Urgency::Normal)
     }
 
     /// Like [`send`](Self::send), and marks the message [urgent](crate::Sender::send_urgent). In a
@@ -83,15 +75,16 @@ impl<'a> Slot<'a> {
     /// # Errors
     /// As for `send`.
     pub fn send_urgent(self) -> Result<()> {
-        self.finish(true)
+        self.finish(Urgency::Urgent)
     }
 
     #[inline(always)]
-    fn finish(self, is_urgent: bool) -> Result<()> {
+    fn finish(self, urgency: Urgency) -> Result<()> {
         if self.is_staged {
-            return self.tx.send_slot(self.len, is_urgent);
+            return self.tx.send_slot(self.len, urgency);
         }
-        self.tx.commit(self.len, is_urgent, self.flush == Flush::OnSend || is_urgent)
+        let flush = if urgency.is_urgent() { Flush::OnSend } else { self.flush };
+        self.tx.commit(self.len, urgency, flush)
     }
 }
 

@@ -11,7 +11,7 @@ use super::connection::Connection;
 use super::receiver::Receiver;
 use super::sender::Sender;
 use crate::backend::Info;
-use crate::conn::{Received, Rx, TryRecv, Tx};
+use crate::conn::{Flush, Received, Rx, TryRecv, Tx, Urgency};
 use crate::error::{Error, Result};
 use crate::timeout::Timeout;
 
@@ -99,10 +99,10 @@ pub(crate) fn write(tx: &mut Tx, parts: &[IoSlice<'_>], timeout: Timeout) -> Res
                 }
                 part = &part[to.write(part).expect("a slice takes what fits")..];
             }
-            tx.commit(len, false, false)
+            tx.commit(len, Urgency::Normal, Flush::Later)
         });
         match sent {
-            Ok(()) => tx.count_copies(1),
+            Ok(()) => tx.count_copy(),
             Err(error) if done == 0 => return Err(error),
             Err(_) => break,
         }

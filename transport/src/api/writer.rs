@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use crate::conn::{Draft, Rest, Tx};
+use crate::conn::{Draft, Tx, Unsent, Urgency};
 use crate::error::Result;
 use crate::timeout::Timeout;
 
@@ -40,9 +40,11 @@ impl<'a> MessageWriter<'a> {
     /// hole is never sent.
     pub fn send(self) -> Result<()> {
         match self.draft.finish(self.tx)? {
-            Rest::Nothing => Ok(()),
-            Rest::Copy(buf) => self.tx.send(buf.as_deref().unwrap_or(&[]), false, Timeout::Never),
-            Rest::Lend(buf) => Ok(self.tx.send_buf(buf, Timeout::Never)?),
+            Unsent::Nothing => Ok(()),
+            Unsent::Short(buf) => {
+                self.tx.send(buf.as_deref().unwrap_or(&[]), Urgency::Normal, Timeout::Never)
+            }
+            Unsent::Large(buf) => Ok(self.tx.send_buf(buf, Timeout::Never)?),
         }
     }
 }

@@ -1,32 +1,47 @@
 //! What a connection does, written once for all back ends.
 //!
-//! A message goes out through [`Tx`] (`lend` if it is big) and comes in through [`Rx`]. Either
-//! waits by way of `wait`, or is watched by way of `watch`. Both share an [`End`], whose background
-//! task in `close` sees it out.
+//! | Module | Its job |
+//! |---|---|
+//! | `tx`, `rx` | The sending half [`Tx`] and the receiving half [`Rx`] |
+//! | `need` | The room that a send waits for |
+//! | `draft`, `body` | A message of unknown length being written; an owned message that was received |
+//! | `wait` | How a blocking call spins and sleeps |
+//! | `readiness`, `readiness_fd`, `interest` | How an event loop waits instead |
+//! | `end` | [`End`], which the halves share |
+//! | `close`, `task` | Closing, and the background task that completes it |
+//! | `checks` | Checks of the application's arguments |
 
 mod body;
+mod checks;
 mod close;
 mod draft;
 mod end;
+mod interest;
+mod need;
 mod readiness;
+mod readiness_fd;
 mod rx;
-mod shortage;
+mod task;
 mod try_recv;
 mod tx;
 mod wait;
-mod zero_copy;
+
+use std::sync::Arc;
 
 pub(crate) use body::Body;
-pub(crate) use draft::{Draft, Rest};
+pub(crate) use checks::{check_len, check_zero_copy_send};
+pub(crate) use draft::{Draft, Unsent};
 pub(crate) use end::End;
-pub use readiness::Interest;
-pub(crate) use readiness::{Armable, EventSource, ReadinessFd};
+pub use interest::Interest;
+pub(crate) use need::Need;
+pub(crate) use readiness::{Armable, EventSource};
+pub(crate) use readiness_fd::ReadinessFd;
 pub(crate) use rx::{Received, Rx};
+use task::ConnTask;
 pub use try_recv::TryRecv;
-pub(crate) use tx::{Need, Tx, check_len};
+pub use tx::Ticket;
+pub(crate) use tx::{Flush, Tx, Urgency};
 pub(crate) use wait::{Spin, Waiter};
-pub use zero_copy::Ticket;
-pub(crate) use zero_copy::{Staged, check_zero_copy_send};
 
 use crate::backend::ConnParts;
 use crate::config::Config;
@@ -45,16 +60,10 @@ pub(crate) fn open(parts: ConnParts, config: &Config) -> (Tx, Rx) {
     } = parts;
     tracing::debug!(?info, "connected");
     let waiter = Waiter::new(config.wait, info.backend.properties().polls_per_clock_read);
-    let end = End::start(common, info, driver, config.linger);
+    let end = Arc::new(End::new(common, info, driver, config.linger));
+    end.common.task_handle.start(ConnTask::new(end.clone()));
     let tx = Tx::new(end.clone(), send_backend, send_ring, waiter.clone());
-    (
-        tx,
-        Rx::new(
-            end,
-            recv_backend,
-            recv_ring,
-            is_recv_ring_peer_writable && config.untrusted,
-            waiter,
-        ),
-    )
+    let is_ring_untrusted = is_recv_ring_peer_writable && config.untrusted;
+    let rx = Rx::new(end, recv_backend, recv_ring, is_ring_untrusted, waiter);
+    (tx, rx)
 }

@@ -2,13 +2,13 @@
 
 use crate::error::{Error, Result};
 
-/// What a `try_` call on the receiving side found. These three are all that there can be.
+/// What a `try_` call on the receiving side found. No further variant will be added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub enum TryRecv<T> {
     /// A message.
     Message(T),
-    /// Nothing yet.
+    /// No message has arrived yet.
     Empty,
     /// The sender has finished, and everything has been received.
     Closed,
@@ -31,9 +31,9 @@ impl<T> TryRecv<T> {
         }
     }
 
-    /// The result of a call that has waited.
+    /// Converts to the result of a call that has waited, for which `Empty` means `TimedOut`.
     #[inline(always)]
-    pub(crate) fn waited(self) -> Result<Option<T>> {
+    pub(crate) fn or_timed_out(self) -> Result<Option<T>> {
         if matches!(self, Self::Empty) { Err(Error::TIMED_OUT) } else { Ok(self.message()) }
     }
 }

@@ -1,13 +1,16 @@
-//! Waiting: spin for a bounded time, then arm, look again, and sleep.
+//! How a blocking call waits: it spins for a bounded time, then arms, polls once more, and sleeps.
 //!
-//! Spinning is worth about as long as a few sleeps would cost, so its bound is set in system calls
-//! and not in seconds, and suits a fast machine and an emulated one alike.
+//! Invariant: a half sleeps only after a poll that followed its arming, so no wake-up is lost.
+//!
+//! Spinning is worth about as long as a few sleeps would cost. So its bounds are multiples of the time of
+//! a system call and not fixed times, which suits a fast machine and an emulated one alike.
 
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use ringway_ring::{Sleep, WakeOn};
 
+use super::readiness::Armable;
 use crate::backend::Sleeper;
 use crate::config::Wait;
 use crate::error::Result;
@@ -16,142 +19,168 @@ use crate::timeout::Timeout;
 /// How many waits go without yielding after a yield lost a whole time slice to some other program.
 const WAITS_AFTER_LOST_SLICE: u8 = 32;
 
+/// The bounds of spinning on this machine.
 #[derive(Clone, Copy)]
-struct Scale {
-    /// A yield that takes longer than this let another thread run.
-    bare_yield: Duration,
-    /// The time between yields: many round trips on shared memory, so busy ends never yield.
-    unbroken: Duration,
-    /// The longest spin.
-    longest: Duration,
+struct SpinTimes {
+    /// A yield that takes longer than this has let another thread run.
+    uncontended_yield: Duration,
+    /// The time between yields. It is many round trips on shared memory, so busy ends never yield.
+    yield_interval: Duration,
+    max_spin: Duration,
 }
 
-fn scale() -> Scale {
-    static SCALE: OnceLock<Scale> = OnceLock::new();
-    *SCALE.get_or_init(|| {
-        let timed_call = |_| {
-            let start = Instant::now();
-            std::hint::black_box(rustix::process::getppid());
-            start.elapsed()
-        };
-        let call = (0..16).map(timed_call).min().unwrap_or_default();
-        let call = call.clamp(Duration::from_nanos(100), Duration::from_micros(2));
-        Scale { bare_yield: 8 * call, unbroken: 50 * call, longest: 1000 * call }
-    })
+impl SpinTimes {
+    /// Times a cheap system call, once for the whole process.
+    fn get() -> Self {
+        static TIMES: OnceLock<SpinTimes> = OnceLock::new();
+        *TIMES.get_or_init(|| {
+            let time_syscall = |_| {
+                let start = Instant::now();
+                std::hint::black_box(rustix::process::getppid());
+                start.elapsed()
+            };
+            let fastest = (0..16).map(time_syscall).min().unwrap_or_default();
+            let syscall = fastest.clamp(Duration::from_nanos(100), Duration::from_micros(2));
+            Self {
+                uncontended_yield: 8 * syscall,
+                yield_interval: 50 * syscall,
+                max_spin: 1000 * syscall,
+            }
+        })
+    }
 }
 
-/// What one half has learnt about its waits.
+/// Decides how long a half or an event loop spins, from how its earlier waits went.
 #[derive(Clone)]
 pub(crate) struct Waiter {
     pub(crate) strategy: Wait,
-    scale: Scale,
+    times: SpinTimes,
+    /// How long the next adaptive wait may spin.
     budget: Duration,
-    /// Looks between two readings of the clock.
-    stride: u32,
-    /// Another thread wants this core, likely the peer, so spinning would only delay it.
-    crowded: bool,
+    polls_per_clock_read: u32,
+    /// Whether another thread wants this core. That is likely the peer, which spinning would only delay.
+    is_core_contended: bool,
+    /// Counts down from `WAITS_AFTER_LOST_SLICE`.
     waits_without_yield: u8,
+    /// For `Stats::sleeps`.
     pub(crate) sleeps: u64,
 }
 
-/// The state of one wait.
+/// The spinning of one wait.
 #[derive(Default)]
 pub(crate) struct Spin {
-    looks: u32,
-    started: Option<Instant>,
-    /// The time spun at the last yield.
-    yielded: Duration,
-    spent: bool,
+    /// The polls since the clock was last read.
+    polls: u32,
+    /// The first reading of the clock.
+    start: Option<Instant>,
+    /// How long the wait had spun when it last yielded.
+    spun_at_last_yield: Duration,
+    /// Whether the budget or the caller's timeout has run out.
+    is_exhausted: bool,
     /// The sources beyond the first that a sleep would have to arm.
     pub(crate) extra_sources: u32,
 }
 
 impl Spin {
-    /// Counts looks that were made with no pause between them.
+    /// Counts polls that were made with no `Waiter::pause` between them.
     #[inline]
-    pub(crate) fn add_polls(&mut self, looks: u32) {
-        self.looks += looks;
+    pub(crate) fn add_polls(&mut self, polls: u32) {
+        self.polls += polls;
     }
 }
 
 impl Waiter {
-    pub(crate) fn new(strategy: Wait, stride: u32) -> Self {
-        let scale = scale();
-        let budget = scale.longest;
-        Self { strategy, scale, budget, stride, crowded: false, waits_without_yield: 0, sleeps: 0 }
+    pub(crate) fn new(strategy: Wait, polls_per_clock_read: u32) -> Self {
+        let times = SpinTimes::get();
+        Self {
+            strategy,
+            times,
+            budget: times.max_spin,
+            polls_per_clock_read,
+            is_core_contended: false,
+            waits_without_yield: 0,
+            sleeps: 0,
+        }
     }
 
     /// Whether a wait should begin by spinning.
     #[inline]
-    pub(crate) fn spins(&self) -> bool {
-        !self.crowded && self.strategy != Wait::Sleep
+    pub(crate) fn should_spin(&self) -> bool {
+        !self.is_core_contended && self.strategy != Wait::Sleep
     }
 
-    /// Passes the time between two looks. Returns false when it is time to sleep or to give up.
+    /// Pauses between two polls. Returns false when it is time to sleep or to give up.
     #[inline]
     pub(crate) fn pause(&mut self, spin: &mut Spin, timeout: &mut Timeout) -> bool {
-        spin.looks += 1;
-        if spin.looks < self.stride && self.spins() {
+        spin.polls += 1;
+        if spin.polls < self.polls_per_clock_read && self.should_spin() {
             std::hint::spin_loop();
             return true;
         }
-        self.consult_clock(spin, timeout)
+        self.check_clock(spin, timeout)
     }
 
+    /// The slow path of `pause`: checks the budget and the timeout, and yields if that is due.
     #[cold]
-    fn consult_clock(&mut self, spin: &mut Spin, timeout: &mut Timeout) -> bool {
+    fn check_clock(&mut self, spin: &mut Spin, timeout: &mut Timeout) -> bool {
         let now = Instant::now();
-        let spun = now - *spin.started.get_or_insert(now);
+        let spun = now - *spin.start.get_or_insert(now);
         let budget = match self.strategy {
             Wait::Sleep => Duration::ZERO,
             Wait::Spin => Duration::MAX,
-            Wait::Adaptive if self.waits_without_yield > 0 => self.budget.min(self.scale.unbroken),
-            // Arming a crowd takes longer than its peers spin. They would sleep in turn, and so on.
-            Wait::Adaptive => self.budget + self.scale.unbroken * spin.extra_sources,
+            // Stop spinning before the first yield would be due.
+            Wait::Adaptive if self.waits_without_yield > 0 => {
+                self.budget.min(self.times.yield_interval)
+            }
+            // Arming many sources takes longer than their peers spin. Those peers would then sleep too,
+            // and each side would keep making the other sleep.
+            Wait::Adaptive => self.budget + self.times.yield_interval * spin.extra_sources,
         };
-        spin.spent = spun >= budget || timeout.deadline().is_some_and(|deadline| deadline <= now);
-        if spin.spent {
+        spin.is_exhausted =
+            spun >= budget || timeout.deadline().is_some_and(|deadline| deadline <= now);
+        if spin.is_exhausted {
             return false;
         }
-        spin.looks = 0;
-        if self.crowded || spun - spin.yielded >= self.scale.unbroken {
+        spin.polls = 0;
+        if self.is_core_contended || spun - spin.spun_at_last_yield >= self.times.yield_interval {
             std::thread::yield_now();
-            let away = now.elapsed();
-            let lost_slice = away > 8 * self.scale.longest && self.strategy == Wait::Adaptive;
-            self.crowded = away > self.scale.bare_yield && !lost_slice;
-            if lost_slice {
+            let yield_time = now.elapsed();
+            let has_lost_slice =
+                yield_time > 8 * self.times.max_spin && self.strategy == Wait::Adaptive;
+            self.is_core_contended = yield_time > self.times.uncontended_yield && !has_lost_slice;
+            if has_lost_slice {
                 self.waits_without_yield = WAITS_AFTER_LOST_SLICE;
             }
-            spin.yielded = spun;
+            spin.spun_at_last_yield = spun;
         }
         true
     }
 
-    /// Learns from a wait that is over: spins in full if that would have been enough, else less.
+    /// Call this after each wait. If the spin ran out, the budget goes back to `max_spin` if that would
+    /// have been enough, and else is halved.
     #[inline]
     pub(crate) fn adapt_budget(&mut self, spin: &Spin) {
         self.waits_without_yield = self.waits_without_yield.saturating_sub(1);
-        if spin.spent && self.strategy == Wait::Adaptive {
-            let short = spin.started.is_some_and(|started| started.elapsed() < self.scale.longest);
-            self.budget = if short { self.scale.longest } else { self.budget / 2 };
+        if spin.is_exhausted && self.strategy == Wait::Adaptive {
+            let was_short = spin.start.is_some_and(|start| start.elapsed() < self.times.max_spin);
+            self.budget = if was_short { self.times.max_spin } else { self.budget / 2 };
         }
     }
 }
 
 /// A half that can block.
-pub(super) trait Blocking: Sized {
+pub(super) trait Blocking: Armable + Sized {
     fn waiter(&mut self) -> &mut Waiter;
     fn sleeper(&mut self) -> &mut dyn Sleeper;
-    /// A blocking call has replaced whatever an event loop had armed.
-    fn lose_arming(&mut self);
 
-    /// Repeats `look`, which has just come back empty, until it gives something or patience runs out.
+    /// Repeats `poll`, which has just returned `None`, until it returns a value or an error. Returns
+    /// `None` if `timeout` expires first.
     #[inline]
     fn wait<T>(
         &mut self,
         timeout: &mut Timeout,
         wake_on: WakeOn,
-        mut look: impl FnMut(&mut Self) -> Result<Option<T>>,
+        mut poll: impl FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         if matches!(*timeout, Timeout::Zero | Timeout::After(Duration::ZERO)) {
             return Ok(None);
@@ -159,9 +188,9 @@ pub(super) trait Blocking: Sized {
         let mut spin = Spin::default();
         let found = loop {
             if !self.waiter().pause(&mut spin, timeout) {
-                break self.sleep(timeout, wake_on, &mut look);
+                break self.sleep(timeout, wake_on, &mut poll);
             }
-            match look(self) {
+            match poll(self) {
                 Ok(None) => {}
                 found => break found,
             }
@@ -170,28 +199,30 @@ pub(super) trait Blocking: Sized {
         found
     }
 
+    /// The part of `wait` that follows the spinning.
     #[cold]
     fn sleep<T>(
         &mut self,
         timeout: &mut Timeout,
         wake_on: WakeOn,
-        look: &mut dyn FnMut(&mut Self) -> Result<Option<T>>,
+        poll: &mut dyn FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         let found = loop {
             self.sleeper().arm(Sleep::Blocked, wake_on);
-            match look(self) {
+            match poll(self) {
                 Ok(None) if !timeout.has_expired() => {}
                 found => break found,
             }
             self.waiter().sleeps += 1;
             self.sleeper().block(wake_on, timeout.deadline());
-            match look(self) {
+            match poll(self) {
                 Ok(None) => {}
                 found => break found,
             }
         };
         self.sleeper().disarm();
-        self.lose_arming();
+        // This call has replaced whatever the user's event loop had armed.
+        self.wake_event_loop();
         found
     }
 }

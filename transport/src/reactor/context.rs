@@ -7,9 +7,9 @@ use super::conn_state::{ConnState, Ending, SharedSend};
 use super::control::Control;
 use super::handle::Handle;
 use super::mailbox::closed_locally;
-use crate::api::{Flush, Slot};
+use crate::api::Slot;
 use crate::backend::Info;
-use crate::conn::{Ticket, Tx};
+use crate::conn::{Flush, Ticket, Tx, Urgency};
 use crate::error::{Error, ErrorKind, Result, Returned};
 use crate::pool::{Buf, Pool, SharedBuf};
 use crate::timeout::Timeout;
@@ -66,7 +66,7 @@ impl<S> Context<'_, S> {
     /// # Errors
     /// As for `try_send`.
     pub fn try_send_urgent(&mut self, message: &[u8]) -> Result<()> {
-        self.try_send_with(|tx| tx.send(message, true, Timeout::Zero))
+        self.try_send_with(|tx| tx.send(message, Urgency::Urgent, Timeout::Zero))
     }
 
     /// Reserves `len` bytes to build a message in, with no copy.

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::outbound::Outbound;
 use super::within;
-use crate::api::{Flush, Slot};
-use crate::conn::Ticket;
+use crate::api::Slot;
+use crate::conn::{Flush, Ticket, Urgency};
 use crate::error::Result;
 use crate::pool::{Pool, SharedBuf};
 use crate::timeout::Timeout;
@@ -24,7 +24,7 @@ impl Batch<'_> {
     /// As for [`Sender::send`](super::Sender::send).
     #[inline]
     pub async fn send(&mut self, message: &[u8]) -> Result<()> {
-        self.outbound.send(message, false, false).await
+        self.outbound.send(message, Urgency::Normal, Flush::Later).await
     }
 
     /// Like [`send`](Self::send), but never waits.
@@ -41,7 +41,7 @@ impl Batch<'_> {
     /// # Errors
     /// As for [`Sender::send_timeout`](super::Sender::send_timeout).
     pub async fn send_timeout(&mut self, message: &[u8], timeout: Duration) -> Result<()> {
-        self.outbound.send_within(timeout, message, false, false).await
+        self.outbound.send_within(timeout, message, Urgency::Normal, Flush::Later).await
     }
 
     /// Lends room to build a message in, whose `send` queues it. It waits for room. Cancel safe.

@@ -9,8 +9,8 @@ use ringway_ring::frame_size;
 
 use super::gate::Gate;
 use super::memory::{self, SLOW_BYTES};
-use crate::api::{Flush, Slot};
-use crate::conn::{Armable, Interest, Need, Ticket, Tx};
+use crate::api::Slot;
+use crate::conn::{Armable, Flush, Interest, Need, Ticket, Tx, Urgency};
 use crate::error::{Error, ErrorKind, Result, Returned};
 use crate::pool::{Buf, SharedBuf};
 use crate::timeout::Timeout;
@@ -26,7 +26,7 @@ pub(super) struct Outbound {
 
 impl Outbound {
     pub(super) fn new(mut tx: Tx) -> Self {
-        *tx.arm_state() = Default::default();
+        tx.reset_readiness();
         let gate = Gate::new(tx.waiter.strategy);
         Self { tx, gate, held: None, closing: false }
     }
@@ -35,7 +35,7 @@ impl Outbound {
     #[inline]
     pub(super) fn now(&mut self) -> Result<&mut Tx> {
         if let Some(held) = &self.held {
-            self.tx.send(held, false, Timeout::Zero)?;
+            self.tx.send(held, Urgency::Normal, Timeout::Zero)?;
             self.held = None;
         }
         Ok(&mut self.tx)
@@ -80,7 +80,7 @@ impl Outbound {
     /// Sends what a `Sink` holds. If that can never go, the connection must not close in order.
     pub(super) fn poll_held(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
         let Some(held) = self.held.take() else { return Poll::Ready(Ok(())) };
-        let sent = self.poll_alone(context, |tx| tx.send(&held, false, Timeout::Zero));
+        let sent = self.poll_alone(context, |tx| tx.send(&held, Urgency::Normal, Timeout::Zero));
         match &sent {
             Poll::Pending => self.held = Some(held),
             Poll::Ready(Err(_)) if self.tx.end.common.is_open() => self.tx.end.abort(),
@@ -119,13 +119,18 @@ impl Outbound {
 
     /// Sends a copy. One that fits the ring waits for a flush unless `flushes` is set.
     #[inline]
-    pub(super) async fn send(&mut self, message: &[u8], urgent: bool, flushes: bool) -> Result<()> {
+    pub(super) async fn send(
+        &mut self,
+        message: &[u8],
+        urgency: Urgency,
+        flush: Flush,
+    ) -> Result<()> {
         if message.len() > self.tx.ring_limit {
-            return self.send_long(message, urgent, None).await;
+            return self.send_long(message, urgency, None).await;
         }
-        self.with(|tx| match flushes {
-            true => tx.send(message, urgent, Timeout::Zero),
-            false => tx.queue(message, Timeout::Zero),
+        self.with(|tx| match flush {
+            Flush::OnSend => tx.send(message, urgency, Timeout::Zero),
+            Flush::Later => tx.queue(message, Timeout::Zero),
         })
         .await
     }
@@ -135,19 +140,19 @@ impl Outbound {
         &mut self,
         timeout: Duration,
         message: &[u8],
-        urgent: bool,
-        flushes: bool,
+        urgency: Urgency,
+        flush: Flush,
     ) -> Result<()> {
         if message.len() > self.tx.ring_limit {
-            return self.send_long(message, urgent, Some(timeout)).await;
+            return self.send_long(message, urgency, Some(timeout)).await;
         }
-        super::within(timeout, self.send(message, urgent, flushes)).await
+        super::within(timeout, self.send(message, urgency, flush)).await
     }
 
     async fn send_long(
         &mut self,
         message: &[u8],
-        urgent: bool,
+        urgency: Urgency,
         timeout: Option<Duration>,
     ) -> Result<()> {
         let mut slot = at_most(timeout, self.reserve(message.len(), Flush::OnSend)).await?;
@@ -159,8 +164,11 @@ impl Outbound {
             }
             to.copy_from_slice(from);
         }
-        if urgent { slot.send_urgent() } else { slot.send() }?;
-        self.tx.count_copies(1);
+        match urgency {
+            Urgency::Normal => slot.send()?,
+            Urgency::Urgent => slot.send_urgent()?,
+        }
+        self.tx.count_copy();
         Ok(())
     }
 
@@ -169,7 +177,7 @@ impl Outbound {
         if len > self.tx.ring_limit {
             // First, since the buffers that come back meanwhile are the ones to use.
             self.tx.check_len(len)?;
-            self.with(|tx| tx.admit(Need::descriptor(0, len), &mut Timeout::Zero)).await?;
+            self.with(|tx| tx.wait_for_room(Need::descriptor(0, len), &mut Timeout::Zero)).await?;
             if self.tx.end.setup_cost(len) >= SLOW_BYTES {
                 self.tx.flush()?;
                 let _ = memory::prepare_buffer(&self.tx.end, len).await;
@@ -246,17 +254,17 @@ impl Outbound {
 fn check_room_for_any_send(tx: &mut Tx, len: usize) -> Result<()> {
     tx.check_len(len)?;
     // The last send lacked memory that is in flight, and this one would too.
-    if matches!(tx.wanted, Need::Progress(_)) {
-        tx.admit(tx.wanted, &mut Timeout::Zero)?;
+    if matches!(tx.unmet_need, Need::Progress(_)) {
+        tx.wait_for_room(tx.unmet_need, &mut Timeout::Zero)?;
     }
     let len_in_ring = if len <= tx.ring_limit { len } else { 0 };
-    let frame = frame_size(len_in_ring.max(Descriptor::LEN + MAX_HEADER));
+    let frame_size = frame_size(len_in_ring.max(Descriptor::LEN + MAX_HEADER));
     // The buffer that was just refused may take more of the pool than its length.
-    let weight = match tx.wanted {
+    let weight = match tx.unmet_need {
         Need::Descriptor { len: refused, weight, .. } if refused == len => weight,
         _ => len,
     };
-    tx.admit(Need::Descriptor { frame, len, weight }, &mut Timeout::Zero)
+    tx.wait_for_room(Need::Descriptor { frame_size, len, weight }, &mut Timeout::Zero)
 }
 
 async fn at_most<T>(timeout: Option<Duration>, call: impl Future<Output = Result<T>>) -> Result<T> {

@@ -28,7 +28,7 @@ pub(super) struct Inbound {
 
 impl Inbound {
     pub(super) fn new(mut rx: Rx) -> Self {
-        *rx.arm_state() = Default::default();
+        rx.reset_readiness();
         rx.setup_limit = Some(memory::SLOW_BYTES);
         Self { gate: Gate::new(rx.waiter.strategy), rx, stocking: None, failed: false }
     }
@@ -202,7 +202,7 @@ macro_rules! async_receiving_calls {
         pub async fn peek(&mut self) -> crate::Result<Option<Preview<'_>>> {
             let look = |rx: &mut crate::conn::Rx| Ok(rx.peek(Timeout::Zero)?.map(drop));
             poll_fn(|context| self.inbound.poll(context, look)).await?;
-            self.try_peek()?.waited()
+            self.try_peek()?.or_timed_out()
         }
 
         /// Like [`peek`](Self::peek), but never waits.

@@ -24,7 +24,9 @@ macro_rules! async_sending_calls {
         /// As for the blocking [`send`](crate::Sender::send).
         #[inline]
         pub async fn send(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.outbound.send(message, false, true).await
+            self.outbound
+                .send(message, crate::conn::Urgency::Normal, crate::conn::Flush::OnSend)
+                .await
         }
 
         /// Like [`send`](Self::send), but never waits.
@@ -33,7 +35,7 @@ macro_rules! async_sending_calls {
         /// As for `send`, and [`Full`](crate::ErrorKind::Full).
         #[inline]
         pub fn try_send(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.outbound.now()?.send(message, false, Timeout::Zero)
+            self.outbound.now()?.send(message, crate::conn::Urgency::Normal, Timeout::Zero)
         }
 
         /// Like [`send`](Self::send), but waits for room for at most `timeout`. Cancel safe.
@@ -45,7 +47,14 @@ macro_rules! async_sending_calls {
             message: &[u8],
             timeout: Duration,
         ) -> crate::Result<()> {
-            self.outbound.send_within(timeout, message, false, true).await
+            self.outbound
+                .send_within(
+                    timeout,
+                    message,
+                    crate::conn::Urgency::Normal,
+                    crate::conn::Flush::OnSend,
+                )
+                .await
         }
 
         /// Like [`send`](Self::send), and marks the message [urgent](crate::Sender::send_urgent).
@@ -54,7 +63,9 @@ macro_rules! async_sending_calls {
         /// # Errors
         /// As for `send`.
         pub async fn send_urgent(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.outbound.send(message, true, true).await
+            self.outbound
+                .send(message, crate::conn::Urgency::Urgent, crate::conn::Flush::OnSend)
+                .await
         }
 
         /// Like [`send_urgent`](Self::send_urgent), but never waits.
@@ -62,7 +73,7 @@ macro_rules! async_sending_calls {
         /// # Errors
         /// As for [`try_send`](Self::try_send).
         pub fn try_send_urgent(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.outbound.now()?.send(message, true, Timeout::Zero)
+            self.outbound.now()?.send(message, crate::conn::Urgency::Urgent, Timeout::Zero)
         }
 
         /// Like [`send_urgent`](Self::send_urgent), but waits for at most `timeout`. Cancel safe.
@@ -74,7 +85,14 @@ macro_rules! async_sending_calls {
             message: &[u8],
             timeout: Duration,
         ) -> crate::Result<()> {
-            self.outbound.send_within(timeout, message, true, true).await
+            self.outbound
+                .send_within(
+                    timeout,
+                    message,
+                    crate::conn::Urgency::Urgent,
+                    crate::conn::Flush::OnSend,
+                )
+                .await
         }
 
         /// Lends `len` bytes to build a message in, with no copy. It waits for room.
@@ -85,7 +103,7 @@ macro_rules! async_sending_calls {
         /// As for [`send`](Self::send).
         #[inline]
         pub async fn reserve(&mut self, len: usize) -> crate::Result<Slot<'_>> {
-            self.outbound.reserve(len, crate::api::Flush::OnSend).await
+            self.outbound.reserve(len, crate::conn::Flush::OnSend).await
         }
 
         /// Like [`reserve`](Self::reserve), but never waits.
@@ -94,7 +112,7 @@ macro_rules! async_sending_calls {
         /// As for [`try_send`](Self::try_send).
         #[inline]
         pub fn try_reserve(&mut self, len: usize) -> crate::Result<Slot<'_>> {
-            Slot::new(self.outbound.now()?, len, crate::api::Flush::OnSend, Timeout::Zero)
+            Slot::new(self.outbound.now()?, len, crate::conn::Flush::OnSend, Timeout::Zero)
         }
 
         /// Like [`reserve`](Self::reserve), but waits for at most `timeout`. Cancel safe.
@@ -136,7 +154,8 @@ macro_rules! async_sending_calls {
             context: &mut Context<'_>,
             message: &[u8],
         ) -> Poll<crate::Result<()>> {
-            self.outbound.poll(context, |tx| tx.send(message, false, Timeout::Zero))
+            self.outbound
+                .poll(context, |tx| tx.send(message, crate::conn::Urgency::Normal, Timeout::Zero))
         }
 
         /// Sends a buffer of this connection's [`pool`](Self::pool) with no copy. It waits for room.

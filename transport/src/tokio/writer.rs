@@ -3,7 +3,7 @@
 use std::{fmt, io};
 
 use super::outbound::Outbound;
-use crate::conn::{Draft, Rest};
+use crate::conn::{Draft, Flush, Unsent, Urgency};
 use crate::error::Result;
 use crate::timeout::Timeout;
 
@@ -42,9 +42,13 @@ impl<'a> MessageWriter<'a> {
     /// As for the blocking [`send`](crate::MessageWriter::send).
     pub async fn send(self) -> Result<()> {
         match self.draft.finish(&mut self.outbound.tx)? {
-            Rest::Nothing => Ok(()),
-            Rest::Copy(buf) => self.outbound.send(buf.as_deref().unwrap_or(&[]), false, true).await,
-            Rest::Lend(buf) => Ok(self.outbound.send_buf(buf, None).await?),
+            Unsent::Nothing => Ok(()),
+            Unsent::Short(buf) => {
+                self.outbound
+                    .send(buf.as_deref().unwrap_or(&[]), Urgency::Normal, Flush::OnSend)
+                    .await
+            }
+            Unsent::Large(buf) => Ok(self.outbound.send_buf(buf, None).await?),
         }
     }
 }

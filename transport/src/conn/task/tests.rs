@@ -1,4 +1,4 @@
-//! A back end that panics on the background thread, which nothing public can bring about.
+//! Tests of a back end that panics on the background thread, which the public API cannot bring about.
 
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
@@ -11,38 +11,38 @@ use crate::stats::Stats;
 use crate::timeout::Timeout;
 use crate::{Connection, Listener};
 
-/// It only catches hangs.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// No call takes this long unless it hangs.
+const HANG_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Panics in so many of the background thread's next calls.
-struct Panicking {
+/// A driver that panics in the next `panics` calls from the background thread.
+struct PanickingDriver {
     inner: Arc<dyn Driver>,
     panics: AtomicU32,
 }
 
-impl Panicking {
-    fn call(&self) -> &dyn Driver {
+impl PanickingDriver {
+    fn inner_or_panic(&self) -> &dyn Driver {
         let is_due = self.panics.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok();
         assert!(!is_due, "the back end panics on purpose");
         &*self.inner
     }
 }
 
-impl Driver for Panicking {
+impl Driver for PanickingDriver {
     fn release_completed(&self) {
         self.inner.release_completed();
     }
 
     fn run_background(&self, waits: &mut WaitSet) -> Option<Instant> {
-        self.call().run_background(waits)
+        self.inner_or_panic().run_background(waits)
     }
 
     fn delivery_progress(&self) -> Option<u64> {
-        self.call().delivery_progress()
+        self.inner_or_panic().delivery_progress()
     }
 
     fn shut_down(&self, waits: &mut WaitSet) -> TaskStatus {
-        self.call().shut_down(waits)
+        self.inner_or_panic().shut_down(waits)
     }
 
     fn fill_stats(&self, stats: &mut Stats) {
@@ -51,26 +51,27 @@ impl Driver for Panicking {
 }
 
 fn connect_with_panics(address: &str, panics: u32) -> (Tx, Rx, Connection) {
-    let (listener, config) = (Listener::bind(address).unwrap(), Config::default());
-    let mut dial = Connector::new(listener.local_addr(), config.clone());
+    let listener = Listener::bind(address).unwrap();
+    let config = Config::default();
+    let mut connector = Connector::new(listener.local_addr(), config.clone());
     let mut peer = None;
     let mut parts = loop {
-        if let Some(parts) = dial.step().unwrap() {
+        if let Some(parts) = connector.step().unwrap() {
             break parts;
         }
         peer = peer.or(listener.try_accept().unwrap());
         std::thread::yield_now();
     };
-    parts.driver = Arc::new(Panicking { inner: parts.driver, panics: panics.into() });
+    parts.driver = Arc::new(PanickingDriver { inner: parts.driver, panics: panics.into() });
     let (tx, rx) = open(parts, &config);
     (tx, rx, peer.unwrap())
 }
 
-/// The outcome of a close, which is also what lets the process exit.
+/// Closes `tx`, and fails the test if that hangs. The same outcome releases the process's exit.
 fn close(mut tx: Tx) -> Result<()> {
     let (report, outcome) = std::sync::mpsc::channel();
     std::thread::spawn(move || report.send(tx.close(None)));
-    outcome.recv_timeout(PATIENCE).expect("the close hangs")
+    outcome.recv_timeout(HANG_TIMEOUT).expect("the close hangs")
 }
 
 #[test]
@@ -79,9 +80,9 @@ fn a_panic_ends_that_connection_alone_and_wakes_both_ends() {
         let (mut a, mut b) = Connection::pair(address).unwrap();
         for panics in 1..MAX_PANICS {
             let (tx, mut rx, mut peer) = connect_with_panics(address, panics);
-            let error = rx.take(Timeout::After(PATIENCE)).err().expect("no error");
+            let error = rx.take(Timeout::After(HANG_TIMEOUT)).err().expect("no error");
             assert!(error.to_string().contains("panicked"), "{error}");
-            assert_eq!(peer.recv_timeout(PATIENCE).unwrap_err().kind(), ErrorKind::PeerLost);
+            assert_eq!(peer.recv_timeout(HANG_TIMEOUT).unwrap_err().kind(), ErrorKind::PeerLost);
             assert_eq!(close(tx).unwrap_err().kind(), ErrorKind::Other);
         }
         a.send(b"unharmed").unwrap();
@@ -91,9 +92,9 @@ fn a_panic_ends_that_connection_alone_and_wakes_both_ends() {
 }
 
 #[test]
-fn a_back_end_that_cannot_even_hang_up_holds_neither_the_close_nor_the_exit() {
+fn a_back_end_that_panics_in_shut_down_blocks_neither_close_nor_exit() {
     let (tx, _rx, _peer) = connect_with_panics("shm://", u32::MAX);
     let end = tx.end.clone();
     assert_eq!(close(tx).unwrap_err().kind(), ErrorKind::Other);
-    assert!(lock(&end.ending.state).hold.is_none());
+    assert!(!end.close_state.holds_exit());
 }
