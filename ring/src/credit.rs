@@ -7,6 +7,7 @@
 //! credits that the peer has spent, and the peer reposts a control receive before it sends anything
 //! more.
 
+use core::fmt;
 use core::ops::BitOr;
 
 /// Ring credit is counted in 64ths of the ring, so a whole ring fits in 7 bits.
@@ -20,7 +21,7 @@ const RECEIVES_SHIFT: u32 = 7;
 const DESCRIPTORS_SHIFT: u32 = 17;
 
 /// The limits that follow from the number of receives that two ends agreed on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct CreditLimits {
     receives: u32,
 }
@@ -54,6 +55,13 @@ impl CreditLimits {
     /// [`Flags::STOP`] and [`Flags::REPORT_STALLS`].
     pub fn reserve(self, has_ring: bool) -> u32 {
         8 * u32::from(has_ring) + 4 + self.descriptors() + 3
+    }
+}
+
+// The output keeps the names of release 0.1.0.
+impl fmt::Debug for CreditLimits {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Budget").field("receives", &self.receives).finish()
     }
 }
 
@@ -114,7 +122,7 @@ impl BitOr for Flags {
 
 /// The 32 bits of immediate data that go with every post: ring credit in bits 0 to 6, receives in 7
 /// to 16, descriptors in 17 to 22, and flags in 23 to 28.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Immediate(u32);
 
 impl Immediate {
@@ -162,8 +170,14 @@ impl Immediate {
     }
 }
 
+// The output keeps the names of release 0.1.0.
+impl fmt::Debug for Immediate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Notice").field(&self.0).finish()
+    }
+}
+
 /// The credits that this end has freed and not yet returned to the peer.
-#[derive(Debug)]
 pub struct PendingCredits {
     /// Ring bytes read or skipped.
     pub bytes: u64,
@@ -215,5 +229,18 @@ impl PendingCredits {
         self.receives -= credit.receives;
         self.descriptors -= credit.descriptors;
         credit
+    }
+}
+
+// The output keeps the names of release 0.1.0.
+impl fmt::Debug for PendingCredits {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Debts")
+            .field("bytes", &self.bytes)
+            .field("receives", &self.receives)
+            .field("descriptors", &self.descriptors)
+            .field("unit_shift", &self.unit_shift)
+            .field("receive_quarter", &self.receive_quarter)
+            .finish()
     }
 }

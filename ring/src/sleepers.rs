@@ -6,6 +6,8 @@
 //! Invariant: while a half is armed, either the completion queue is armed or an event waits in the
 //! channel. Whoever polls a completion for a sleeping half writes that half's eventfd.
 
+use core::fmt;
+
 use crate::WakeOn;
 
 /// One half of a connection.
@@ -18,7 +20,7 @@ pub enum Half {
 }
 
 /// Which halves to wake, after one poll of the completion queue.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Wakeups {
     /// The sending half may be able to make progress.
     pub send: bool,
@@ -31,6 +33,17 @@ pub struct Wakeups {
 impl Wakeups {
     /// Wakes every sleeper, as the end of the connection must.
     pub const ALL: Self = Self { send: true, receive: true, urgent: true };
+}
+
+// The output keeps the names of release 0.1.0.
+impl fmt::Debug for Wakeups {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("News")
+            .field("send", &self.send)
+            .field("receive", &self.receive)
+            .field("urgent", &self.urgent)
+            .finish()
+    }
 }
 
 /// A completion queue, its completion channel, and the eventfd of each half.
@@ -47,12 +60,22 @@ pub trait Completions {
 }
 
 /// Which halves are asleep, and whose eventfd is readable.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Sleepers {
     /// For each `Half`: what it is armed for, or `None` while it is awake.
     wake_on: [Option<WakeOn>; 2],
     /// For each `Half`: whether its eventfd has been written and not yet cleared.
     raised: [bool; 2],
+}
+
+// The output keeps the names of release 0.1.0.
+impl fmt::Debug for Sleepers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sleepers")
+            .field("wishes", &self.wake_on)
+            .field("raised", &self.raised)
+            .finish()
+    }
 }
 
 impl Sleepers {

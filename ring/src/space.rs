@@ -5,11 +5,20 @@
 //! A *position* counts bytes since the ring was made, skipped ones included. An *offset* is a
 //! position modulo the ring's size.
 
+use core::fmt;
+
 use crate::{FRAME_ALIGN, Writer};
 
 /// The reader reported a position that it cannot have reached.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct InvalidPosition;
+
+// The output keeps the names of release 0.1.0.
+impl fmt::Debug for InvalidPosition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Overdraft")
+    }
+}
 
 /// Hands a [`Writer`] its windows.
 #[derive(Debug)]
