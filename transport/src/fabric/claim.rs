@@ -1,7 +1,7 @@
 //! Claims IsSM on an InfiniBand port, for programs that are subnet managers.
 //!
-//! The kernel sets the bit while the port's issm file is open, and lets one process open it at a
-//! time. This is the only module that opens it.
+//! The kernel sets the bit while the port's issm file is open, and lets one process open that file
+//! at a time. This is the only module that opens the file.
 
 use std::fs;
 use std::os::fd::OwnedFd;
@@ -12,7 +12,7 @@ use rustix::io::{Errno, retry_on_intr};
 use super::system::{DEVICES, System};
 use crate::error::{Error, ErrorKind, Result};
 
-/// The sysfs folder that describes each `issmN` device node.
+/// The sysfs directory that describes each `issmN` device node.
 const MAD_NODES: &str = "sys/class/infiniband_mad";
 
 /// What a claim does if every port that it may take is held.
@@ -24,11 +24,11 @@ enum IfHeld {
 
 /// Holds IsSM on one InfiniBand port, which tells the subnet that a manager runs there.
 ///
-/// Only a subnet manager should claim it: other managers will try to talk to the port. To read the
-/// bit without claiming it, use [`Port::subnet_manager`](super::Port::subnet_manager).
+/// Only a subnet manager should claim IsSM, since other managers will try to talk to the port. To read
+/// the bit without claiming it, use [`Port::subnet_manager`](super::Port::subnet_manager).
 ///
 /// The claim is exclusive on the host, and ends when the guard is dropped or the process dies. A
-/// child that forks without `exec` shares it until that child ends.
+/// child that forks without `exec` shares the claim until that child ends.
 #[derive(Debug)]
 #[must_use = "dropping the guard clears IsSM"]
 pub struct IsSmGuard {
@@ -38,8 +38,8 @@ pub struct IsSmGuard {
 }
 
 impl IsSmGuard {
-    /// Claims IsSM, and blocks while somebody else holds it. With no port named it takes the
-    /// first InfiniBand port that is free, or else waits for the first.
+    /// Claims IsSM, and blocks while somebody else holds it. If `port` is `None`, this takes
+    /// the first InfiniBand port that is free, or else waits for the first port.
     ///
     /// # Errors
     ///
@@ -48,16 +48,16 @@ impl IsSmGuard {
         Self::claim_in(&System::real(), device, port, IfHeld::Wait)
     }
 
-    /// Claims IsSM without blocking. With no port named it takes the first InfiniBand port that
-    /// is free.
+    /// Claims IsSM without blocking. If `port` is `None`, this takes the first InfiniBand port
+    /// that is free.
     ///
     /// # Errors
     ///
-    /// - [`InUse`](ErrorKind::InUse): somebody holds it. The text names the process, if this user
-    ///   may see it.
+    /// - [`InUse`](ErrorKind::InUse): somebody holds IsSM. The error names the process, if this
+    ///   user may see that process.
     /// - [`Unavailable`](ErrorKind::Unavailable): there is no such device or port, the port is
-    ///   RoCE's, or the module `ib_umad` is not loaded.
-    /// - [`PermissionDenied`](ErrorKind::PermissionDenied): by default only root may claim it.
+    ///   a RoCE port, or the module `ib_umad` is not loaded.
+    /// - [`PermissionDenied`](ErrorKind::PermissionDenied): by default only root may claim IsSM.
     pub fn try_claim(device: &str, port: Option<u8>) -> Result<Self> {
         Self::claim_in(&System::real(), device, port, IfHeld::Fail)
     }
@@ -74,25 +74,24 @@ impl IsSmGuard {
 
     fn claim_in(system: &System, device: &str, port: Option<u8>, if_held: IfHeld) -> Result<Self> {
         let ports = infiniband_ports(system, device, port)?;
-        let mut result = Self::open(system, device, ports[0], OFlags::NONBLOCK);
         // If no port can be claimed, the first port's error is the one to report.
+        let error = match Self::open(system, device, ports[0], OFlags::NONBLOCK) {
+            Ok(guard) => return Ok(guard),
+            Err(error) => error,
+        };
         for &other in &ports[1..] {
-            if result.is_ok() {
-                break;
-            }
             if let Ok(guard) = Self::open(system, device, other, OFlags::NONBLOCK) {
-                result = Ok(guard);
+                return Ok(guard);
             }
         }
-        match result {
-            Err(error) if if_held == IfHeld::Wait && error.kind() == ErrorKind::InUse => {
-                tracing::info!(%error, "waiting for IsSM");
-                Self::open(system, device, ports[0], OFlags::empty())
-            }
-            result => result,
+        if if_held == IfHeld::Wait && error.kind() == ErrorKind::InUse {
+            tracing::info!(%error, "waiting for IsSM");
+            return Self::open(system, device, ports[0], OFlags::empty());
         }
+        Err(error)
     }
 
+    /// Opens the port's issm file. Without `OFlags::NONBLOCK` in `flags`, this waits for the holder.
     fn open(system: &System, device: &str, port: u8, flags: OFlags) -> Result<Self> {
         let action = format!("claim IsSM on {device} port {port}");
         let refusal = |kind, why: &str| Error::new(kind, format_args!("cannot {action}: {why}"));
@@ -103,7 +102,7 @@ impl IsSmGuard {
         let path = system.path(format!("dev/infiniband/{node}"));
         let flags = flags | OFlags::RDWR | OFlags::CLOEXEC;
         match retry_on_intr(|| rustix::fs::open(&path, flags, Mode::empty())) {
-            Ok(_file) => Ok(Self { _file, device: device.to_owned(), port }),
+            Ok(file) => Ok(Self { _file: file, device: device.to_owned(), port }),
             Err(Errno::AGAIN) => {
                 let unknown_holder =
                     || format!("another process (`sudo fuser -v {}` names it)", path.display());
@@ -213,7 +212,7 @@ mod tests {
         let codes = unsafe {
             [libc::fcntl(fd, libc::F_SETLEASE, libc::F_WRLCK), libc::fcntl(fd, libc::F_SETOWN, 0)]
         };
-        assert_eq!(codes, [0, 0], "the temporary folder must support leases");
+        assert_eq!(codes, [0, 0], "the temporary directory must support leases");
         guard
     }
 
@@ -247,8 +246,8 @@ mod tests {
     fn a_claim_ends_when_its_process_is_killed() {
         let system = fake_card();
         // A holder is found by the node's name, so this one has a name that no other test holds.
-        for folder in [MAD_NODES, "dev/infiniband"] {
-            let node = |number| system.path(format!("{folder}/issm{number}"));
+        for directory in [MAD_NODES, "dev/infiniband"] {
+            let node = |number| system.path(format!("{directory}/issm{number}"));
             fs::rename(node(4), node(9)).unwrap();
         }
         let claim = |if_held| IsSmGuard::claim_in(&system, "card", Some(2), if_held);

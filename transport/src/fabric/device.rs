@@ -9,7 +9,7 @@ use super::vectors::{self, CompletionVector};
 use crate::error::Result;
 use crate::sys::verbs::device::{DeviceContext, text};
 
-/// The most that a device can hold, over all processes.
+/// The resource limits of a device, for all processes together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(test, derive(Default))]
 #[non_exhaustive]
@@ -36,7 +36,7 @@ pub struct Limits {
     pub incoming_reads: u32,
 }
 
-/// An RDMA device, at one moment. It keeps nothing open.
+/// A snapshot of an RDMA device. It keeps nothing open.
 #[derive(Clone, Debug)]
 #[cfg_attr(test, derive(Default))]
 pub struct Device {
@@ -53,6 +53,7 @@ pub struct Device {
 }
 
 impl Device {
+    /// Queries an open device. `addresses` lists the IP addresses of all interfaces.
     pub(super) fn read(
         system: &System,
         context: &DeviceContext,
@@ -61,7 +62,8 @@ impl Device {
         let name = context.name();
         let attr = context.attributes()?;
         let count = |value: i32| value.max(0) as u32;
-        let ports = (1..=attr.phys_port_cnt).map(|n| Port::read(system, context, n, addresses));
+        let ports =
+            (1..=attr.phys_port_cnt).map(|number| Port::read(system, context, number, addresses));
         Ok(Self {
             iwarp: context.is_iwarp(),
             ports: ports.collect::<Result<_>>()?,
@@ -118,7 +120,7 @@ impl Device {
         self.iwarp
     }
 
-    /// The most that the device can hold.
+    /// The device's resource limits.
     pub fn limits(&self) -> &Limits {
         &self.limits
     }
@@ -129,17 +131,17 @@ impl Device {
         self.numa_node
     }
 
-    /// The completion vectors, by rising index. There is at least one.
+    /// The completion vectors, in order of index. There is at least one.
     pub fn completion_vectors(&self) -> &[CompletionVector] {
         &self.vectors
     }
 
-    /// The ports, by rising number.
+    /// The ports, in order of number.
     pub fn ports(&self) -> &[Port] {
         &self.ports
     }
 
-    /// The port of that number. Ports count from 1.
+    /// The port with this number. Ports count from 1.
     pub fn port(&self, number: u8) -> Option<&Port> {
         self.ports.iter().find(|port| port.number() == number)
     }

@@ -14,6 +14,7 @@ use ringway_verbs_sys::*;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netlink};
 
+use super::event::{Event, EventKind};
 use crate::error::{Error, ErrorContext, Result};
 use crate::sys::linux::log;
 use crate::sys::linux::process::{ForkGeneration, spawn_without_signals};
@@ -27,81 +28,12 @@ const RESCAN_PERIOD: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 /// gets near the limit, and it bounds the memory of a reader that does not.
 const MAX_QUEUED: usize = 1024;
 
-/// What happened to a port or a device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum EventKind {
-    /// The port became active.
-    PortUp,
-    /// The port is no longer active.
-    PortDown,
-    /// The port's GID table changed; on RoCE, an IP address came or went.
-    GidChanged,
-    /// The subnet manager gave the port another LID.
-    LidChanged,
-    /// The port's partition table changed.
-    PartitionChanged,
-    /// Another subnet manager took over, or the same one restarted.
-    SubnetManagerChanged,
-    /// The device appeared.
-    DeviceAdded,
-    /// The device reported a fatal error. On hot removal, `DeviceRemoved` follows.
-    DeviceFailed,
-    /// The device is gone.
-    DeviceRemoved,
-}
-
-/// One change. It only names what changed: [`devices`](super::devices) has the new state.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Event {
-    kind: EventKind,
-    device: String,
-    port: Option<u8>,
-}
-
-impl Event {
-    /// What happened.
-    pub fn kind(&self) -> EventKind {
-        self.kind
-    }
-
-    /// The device's name.
-    pub fn device(&self) -> &str {
-        &self.device
-    }
-
-    /// The port's number. `None` for an event of the whole device.
-    pub fn port(&self) -> Option<u8> {
-        self.port
-    }
-}
-
-impl fmt::Display for Event {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.device)?;
-        if let Some(port) = self.port {
-            write!(f, " port {port}")?;
-        }
-        f.write_str(match self.kind {
-            EventKind::PortUp => " is up",
-            EventKind::PortDown => " is down",
-            EventKind::GidChanged => " has other GIDs",
-            EventKind::LidChanged => " has another LID",
-            EventKind::PartitionChanged => " has other partitions",
-            EventKind::SubnetManagerChanged => " has a new subnet manager",
-            EventKind::DeviceAdded => " was added",
-            EventKind::DeviceFailed => " has failed",
-            EventKind::DeviceRemoved => " was removed",
-        })
-    }
-}
-
-/// The events of every device that this process can open, later ones included.
+/// The events of every device that this process can open, including devices that are added later.
 ///
-/// Each stream gets every event, and takes none away from connections. It runs a thread, which
-/// wakes once a second. With over 1,024 events unread, a new one replaces the oldest that equals
-/// it, so the last change of each kind is never lost. The file descriptor is readable exactly while
-/// an event waits; do not read it.
+/// Each stream gets every event, and takes none away from connections. A stream runs a thread, which
+/// wakes once a second. With over 1,024 events unread, a new event replaces the oldest equal one, so
+/// the last change of each kind is never lost. The stream's file descriptor is readable exactly while
+/// an event is queued; do not read from that file descriptor.
 ///
 /// ```no_run
 /// let events = ringway::fabric::Events::new()?;
@@ -110,11 +42,12 @@ impl fmt::Display for Event {
 /// }
 /// # Ok::<(), ringway::Error>(())
 /// ```
-#[derive(Debug)]
 pub struct Events {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
     fork_generation: ForkGeneration,
+    /// The number in `fork_generation`, for the `Debug` output.
+    fork_count: u32,
 }
 
 /// The queue between the watcher thread, which pushes, and [`Events`], which pops.
@@ -131,12 +64,13 @@ struct Shared {
 }
 
 impl Events {
-    /// Starts to watch. Take the first snapshot after this, so that no change falls in between.
+    /// Starts to watch the devices. Take the first snapshot after this call, so that no change is
+    /// missed.
     ///
     /// # Errors
     ///
     /// The RDMA libraries are missing, or the process is out of file descriptors or threads.
-    /// Having no device is no error: one may be added.
+    /// Having no device is not an error, since one may be added later.
     pub fn new() -> Result<Self> {
         let new_eventfd = || {
             eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
@@ -155,8 +89,13 @@ impl Events {
             open: Vec::new(),
         };
         watcher.open_new_devices(&DeviceList::new()?);
-        let thread = Some(spawn_without_signals("ringway-fabric", || watcher.run())?);
-        Ok(Self { shared, thread, fork_generation: ForkGeneration::current() })
+        let thread = spawn_without_signals("ringway-fabric", || watcher.run())?;
+        Ok(Self {
+            shared,
+            thread: Some(thread),
+            fork_generation: ForkGeneration::current(),
+            fork_count: ForkGeneration::current_count(),
+        })
     }
 
     /// Blocks until the next event.
@@ -175,7 +114,7 @@ impl Events {
         }
     }
 
-    /// The next event, if one waits. It never blocks.
+    /// The next event, if one is queued. This never blocks.
     ///
     /// # Errors
     ///
@@ -192,10 +131,30 @@ impl Events {
     /// As for [`recv`](Self::recv), and [`TimedOut`](crate::ErrorKind::TimedOut).
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Event> {
         self.fork_generation.check()?;
+        let queue = self.shared.lock();
         let waited =
-            self.shared.filled.wait_timeout_while(self.shared.lock(), timeout, |q| q.is_empty());
+            self.shared.filled.wait_timeout_while(queue, timeout, |queue| queue.is_empty());
         let (mut queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
         self.shared.pop(&mut queue).ok_or(Error::TIMED_OUT)
+    }
+}
+
+// The output keeps the field and type names of release 0.1.0.
+impl fmt::Debug for Events {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        struct Generation(u32);
+
+        impl fmt::Debug for Generation {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_tuple("Birth").field(&self.0).finish()
+            }
+        }
+
+        f.debug_struct("Events")
+            .field("shared", &self.shared)
+            .field("thread", &self.thread)
+            .field("birth", &Generation(self.fork_count))
+            .finish()
     }
 }
 
@@ -232,7 +191,7 @@ impl Shared {
     }
 
     fn push(&self, kind: EventKind, device: String, port: Option<u8>) {
-        let event = Event { kind, device, port };
+        let event = Event::new(kind, device, port);
         let logged = event.clone();
         log::defer(tracing::Level::INFO, move || tracing::info!("{logged}"));
         let mut queue = self.lock();
@@ -351,7 +310,29 @@ fn forward_events(context: &DeviceContext, shared: &Shared) -> Result<()> {
             IBV_EVENT_DEVICE_FATAL => EventKind::DeviceFailed,
             _ => continue,
         };
-        shared.push(kind, context.name(), (kind != EventKind::DeviceFailed).then_some(port));
+        let is_port_event = kind != EventKind::DeviceFailed;
+        shared.push(kind, context.name(), is_port_event.then_some(port));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn debug_output_has_the_released_names() {
+        let new_eventfd = || eventfd(0, EventfdFlags::CLOEXEC).unwrap();
+        let shared = Arc::new(Shared {
+            queue: Mutex::default(),
+            filled: Condvar::new(),
+            ready: new_eventfd(),
+            stop: new_eventfd(),
+        });
+        let fork_generation = ForkGeneration::current();
+        let events = Events { shared, thread: None, fork_generation, fork_count: 3 };
+        let text = format!("{events:?}");
+        assert!(text.starts_with("Events { shared: Shared { queue: "), "{text}");
+        assert!(text.ends_with("thread: None, birth: Birth(3) }"), "{text}");
+    }
 }

@@ -14,14 +14,14 @@ use crate::sys::verbs::device::{DeviceContext, interface_name};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum RoceVersion {
-    /// Straight over Ethernet. It does not cross routers.
+    /// Directly over Ethernet. This version does not cross routers.
     V1,
     /// Over UDP port 4791.
     V2,
 }
 
 impl RoceVersion {
-    /// Reads the kernel's name for a GID type.
+    /// Parses the kernel's name for a GID type.
     pub(super) fn from_kernel(name: &str) -> Option<Self> {
         match name {
             "IB/RoCE v1" => Some(Self::V1),
@@ -81,13 +81,14 @@ impl fmt::Display for Network {
 pub struct Gid {
     pub(super) index: u32,
     pub(super) value: Ipv6Addr,
-    /// The entry's type. `None` is InfiniBand's.
+    /// The entry's type. `None` means InfiniBand.
     pub(super) version: Option<RoceVersion>,
     pub(super) interface: Option<String>,
 }
 
 impl Gid {
-    /// The slot in the table. It differs between hosts, and moves as addresses come and go.
+    /// The slot in the table. It differs between hosts, and changes as addresses are added and
+    /// removed.
     pub fn index(&self) -> u32 {
         self.index
     }
@@ -97,8 +98,8 @@ impl Gid {
         self.value.octets()
     }
 
-    /// The GID as an address: IPv4 where it maps one, else IPv6. On RoCE this is an address of
-    /// the [`interface`](Self::interface); an InfiniBand GID only looks like one.
+    /// The GID as an address: IPv4 if it is IPv4-mapped, else IPv6. On RoCE this is an address
+    /// of the [`interface`](Self::interface); an InfiniBand GID only looks like one.
     pub fn address(&self) -> IpAddr {
         self.value.to_canonical()
     }
@@ -127,7 +128,7 @@ impl fmt::Display for Gid {
 
 /// A port's GIDs, without the empty slots. This asks the kernel once for each slot, and a table may
 /// have 1,024.
-pub(super) fn gids(context: &DeviceContext, port: u8) -> Result<Vec<Gid>> {
+pub(super) fn read_gids(context: &DeviceContext, port: u8) -> Result<Vec<Gid>> {
     let slots = context.port(port)?.gid_tbl_len.max(0) as u32;
     (0..slots).filter_map(|index| gid_at(context, port, index).transpose()).collect()
 }
@@ -137,15 +138,15 @@ pub(crate) fn gid_at(context: &DeviceContext, port: u8, index: u32) -> Result<Op
     let sysfs_attribute = |name: &str| {
         System::real().port_file(&context.name(), port, &format!("gid_attrs/{name}/{index}"))
     };
-    let type_in_sysfs = || match context.port(port).ok()?.link_layer {
-        // Kernels that show no type know only version 1.
-        IBV_LINK_LAYER_ETHERNET => {
-            match RoceVersion::from_kernel(&sysfs_attribute("types").unwrap_or_default()) {
-                Some(RoceVersion::V2) => Some(IBV_GID_TYPE_ROCE_V2),
-                _ => Some(IBV_GID_TYPE_ROCE_V1),
-            }
+    let type_in_sysfs = || {
+        if context.port(port).ok()?.link_layer != IBV_LINK_LAYER_ETHERNET {
+            return Some(IBV_GID_TYPE_IB);
         }
-        _ => Some(IBV_GID_TYPE_IB),
+        match sysfs_attribute("types").and_then(|name| RoceVersion::from_kernel(&name)) {
+            Some(RoceVersion::V2) => Some(IBV_GID_TYPE_ROCE_V2),
+            // Kernels that show no type know only version 1.
+            Some(RoceVersion::V1) | None => Some(IBV_GID_TYPE_ROCE_V1),
+        }
     };
     let Some(entry) = context.gid(port, index, type_in_sysfs)? else { return Ok(None) };
     let version = match entry.gid_type {

@@ -1,9 +1,9 @@
 //! The RDMA hardware of this machine: devices, ports, GIDs, their changes, and the problems that
 //! prevent their use.
 //!
-//! Connections need none of this, since the device, port and GID follow from the address. It is
-//! for tools, health checks and placement. Every value is a snapshot that keeps nothing open;
-//! [`Events`] says when to take a new one.
+//! Connections need none of this, since the device, port and GID follow from the address. This
+//! module is for tools, health checks and placement. Every value is a snapshot that keeps nothing
+//! open; [`Events`] says when to take a new one.
 //!
 //! ```
 //! let survey = ringway::fabric::survey();
@@ -23,6 +23,7 @@
 
 mod claim;
 mod device;
+mod event;
 mod events;
 mod gid;
 mod port;
@@ -34,7 +35,8 @@ mod vectors;
 
 pub use claim::IsSmGuard;
 pub use device::{Device, Limits};
-pub use events::{Event, EventKind, Events};
+pub use event::{Event, EventKind};
+pub use events::Events;
 pub use gid::{Gid, Network, RoceVersion};
 pub use port::{LinkLayer, Port, PortCapabilities, PortState, SubnetManager};
 pub use problem::{Problem, ProblemKind};
@@ -42,4 +44,6 @@ pub use route::Route;
 pub use survey::{Survey, devices, survey};
 pub use vectors::CompletionVector;
 
-pub(crate) use {gid::gid_at, route::explain_no_device, vectors::vector_for_core};
+pub(crate) use gid::gid_at;
+pub(crate) use route::explain_no_device;
+pub(crate) use vectors::vector_for_core;

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use ringway_verbs_sys::*;
 
-use super::gid::{Gid, RoceVersion, gids};
+use super::gid::{Gid, RoceVersion, read_gids};
 use super::system::System;
 use crate::error::Result;
 use crate::sys::verbs::device::DeviceContext;
@@ -58,6 +58,7 @@ impl fmt::Display for LinkLayer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PortCapabilities(u32);
 
+/// Pairs each constant with its name.
 macro_rules! with_names {
     ($($flag:ident),* $(,)?) => { [$(($flag, stringify!($flag))),*] };
 }
@@ -129,14 +130,14 @@ impl SubnetManager {
     }
 }
 
-/// One port of a [`Device`](super::Device), at one moment.
+/// A snapshot of one port of a [`Device`](super::Device).
 #[derive(Clone, Debug)]
 pub struct Port {
     pub(super) number: u8,
     pub(super) attr: ibv_port_attr,
     pub(super) rate: Option<u64>,
     pub(super) gids: Vec<Gid>,
-    /// The IP addresses of the port, each after the name of its interface.
+    /// The IP addresses of the port, each paired with the name of its interface.
     pub(super) addresses: Vec<(String, IpAddr)>,
     /// The port's `default_roce_mode` in configfs, if it is set.
     pub(super) chosen_version: Option<RoceVersion>,
@@ -154,7 +155,7 @@ impl Port {
         let device = context.name();
         let attr = context.port(number)?;
         // An iWARP port's table holds a MAC address, under a type that means nothing.
-        let gids = if context.is_iwarp() { Vec::new() } else { gids(context, number)? };
+        let gids = if context.is_iwarp() { Vec::new() } else { read_gids(context, number)? };
         let mode_path =
             format!("sys/kernel/config/rdma_cm/{device}/ports/{number}/default_roce_mode");
         let is_on_this_port = |(interface, ip): &&(String, IpAddr)| {
@@ -193,7 +194,7 @@ impl Port {
     pub fn link_layer(&self) -> LinkLayer {
         match self.attr.link_layer {
             IBV_LINK_LAYER_ETHERNET => LinkLayer::Ethernet,
-            // Old drivers leave it unspecified, and they are all InfiniBand's.
+            // Old drivers leave it unspecified, and those are all InfiniBand drivers.
             _ => LinkLayer::InfiniBand,
         }
     }
@@ -208,7 +209,8 @@ impl Port {
         mtu_bytes(self.attr.max_mtu)
     }
 
-    /// The link's rate in bits per second, if the driver tells. Software devices make one up.
+    /// The link's rate in bits per second, if the driver reports it. Software devices report an
+    /// invented rate.
     pub fn rate(&self) -> Option<u64> {
         self.rate
     }
@@ -223,7 +225,7 @@ impl Port {
         PortCapabilities(self.attr.port_cap_flags)
     }
 
-    /// The port's LID. `None` on Ethernet, and until a subnet manager has given one.
+    /// The port's LID. `None` on Ethernet, and until a subnet manager has assigned one.
     pub fn lid(&self) -> Option<u16> {
         match self.link_layer() {
             LinkLayer::InfiniBand => unicast_lid(self.attr.lid),
@@ -231,10 +233,13 @@ impl Port {
         }
     }
 
-    /// What the port knows of its subnet manager. `None` on Ethernet, which has no such thing.
+    /// What the port knows of its subnet manager. `None` on Ethernet, which has none.
     pub fn subnet_manager(&self) -> Option<SubnetManager> {
+        if self.link_layer() != LinkLayer::InfiniBand {
+            return None;
+        }
         let lid = unicast_lid(self.attr.sm_lid);
-        (self.link_layer() == LinkLayer::InfiniBand).then(|| SubnetManager {
+        Some(SubnetManager {
             lid,
             reachable: lid.is_some()
                 && matches!(self.state(), PortState::Armed | PortState::Active),
@@ -242,18 +247,18 @@ impl Port {
         })
     }
 
-    /// The GIDs that this network namespace can see, by rising index, without the empty slots.
+    /// The GIDs that this network namespace can see, in order of index, without the empty slots.
     pub fn gids(&self) -> &[Gid] {
         &self.gids
     }
 
-    /// The IP addresses that an `rdma://` listener on this port can have, each after its
-    /// interface. On InfiniBand they are those of the IPoIB interfaces.
+    /// The IP addresses that an `rdma://` listener on this port can have, each paired with the name
+    /// of its interface. On InfiniBand they are those of the IPoIB interfaces.
     pub fn addresses(&self) -> impl Iterator<Item = (&str, IpAddr)> {
         self.addresses.iter().map(|(interface, ip)| (interface.as_str(), *ip))
     }
 
-    /// Whether the port has a GID of that version. The kernel makes one of each version that the
+    /// Whether the port has a GID of that version. The kernel makes a GID of each version that the
     /// port supports, even for an interface with no address.
     pub fn supports(&self, version: RoceVersion) -> bool {
         self.gids.iter().any(|gid| gid.version == Some(version))
@@ -293,7 +298,7 @@ fn mtu_bytes(code: u32) -> u32 {
     128 << code.clamp(IBV_MTU_256, IBV_MTU_4096)
 }
 
-/// Reads text such as "2.5 Gb/sec (1X SDR)".
+/// Parses text such as "2.5 Gb/sec (1X SDR)".
 fn parse_rate(text: &str) -> Option<u64> {
     let gigabits: f64 = text.split_once(" Gb/sec")?.0.parse().ok()?;
     (gigabits > 0.0).then_some((gigabits * 1e9) as u64)

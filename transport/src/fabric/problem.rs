@@ -1,4 +1,4 @@
-//! What keeps RDMA from working, in words. Every problem has a remedy with a command in it.
+//! Descriptions of what keeps RDMA from working. Every problem has a remedy with a command in it.
 
 use std::fmt;
 
@@ -50,7 +50,7 @@ impl Problem {
         Self { device: Some(device.to_owned()), ..self }
     }
 
-    /// Why the port carries no data, if it does not.
+    /// Why the port cannot carry data, or `None` if it can.
     pub(super) fn of_port(device: &Device, port: &Port) -> Option<Self> {
         let name = device.name();
         let number = port.number();
@@ -68,27 +68,11 @@ impl Problem {
                 ),
                 "turn on the switch's subnet manager, or run `sudo systemctl start opensm` on one host",
             ),
-            (_, link_layer) => {
-                let interface = port.gids().iter().find_map(|gid| gid.interface());
-                let remedy = match (link_layer, interface) {
-                    (LinkLayer::InfiniBand, _) => {
-                        format!(
-                            "check the cable and the switch's port; `ibstat {name} {number}` shows the physical state"
-                        )
-                    }
-                    (_, Some(interface)) => {
-                        format!("run `sudo ip link set {interface} up`, and check the cable")
-                    }
-                    (_, None) => format!(
-                        "bring up the interface that `rdma link show {name}/{number}` names, and check the cable"
-                    ),
-                };
-                Self::new(
-                    ProblemKind::PortDown,
-                    format_args!("{name} port {number} is down"),
-                    remedy,
-                )
-            }
+            _ => Self::new(
+                ProblemKind::PortDown,
+                format_args!("{name} port {number} is down"),
+                port_down_remedy(name, port),
+            ),
         };
         Some(problem.with_device(name))
     }
@@ -98,7 +82,7 @@ impl Problem {
         self.kind
     }
 
-    /// The device concerned. `None` if the problem is not one device's.
+    /// The device concerned. `None` if the problem is not specific to one device.
     pub fn device(&self) -> Option<&str> {
         self.device.as_deref()
     }
@@ -108,9 +92,25 @@ impl Problem {
         &self.cause
     }
 
-    /// What to do about it. Commands stand between backticks.
+    /// What to do about the problem. Commands are enclosed in backticks.
     pub fn remedy(&self) -> &str {
         &self.remedy
+    }
+}
+
+fn port_down_remedy(device: &str, port: &Port) -> String {
+    let number = port.number();
+    let interface = port.gids().iter().find_map(|gid| gid.interface());
+    match (port.link_layer(), interface) {
+        (LinkLayer::InfiniBand, _) => format!(
+            "check the cable and the switch's port; `ibstat {device} {number}` shows the physical state"
+        ),
+        (_, Some(interface)) => {
+            format!("run `sudo ip link set {interface} up`, and check the cable")
+        }
+        (_, None) => format!(
+            "bring up the interface that `rdma link show {device}/{number}` names, and check the cable"
+        ),
     }
 }
 

@@ -18,7 +18,7 @@ use crate::sys::verbs::device::interface_addresses;
 pub struct Route<'a> {
     /// The source address.
     pub source: IpAddr,
-    /// The interface that has it.
+    /// The interface that has the source address.
     pub interface: &'a str,
     /// The device behind the interface.
     pub device: &'a Device,
@@ -30,7 +30,8 @@ pub struct Route<'a> {
 
 impl Survey {
     /// Where a connection to `address`, or a listener on it, would use the fabric. For a wildcard
-    /// address it is the first route that works. No packet is sent, so the far end is not checked.
+    /// address the result is the first route that works. No packet is sent, so the peer is not
+    /// checked.
     ///
     /// # Errors
     ///
@@ -49,7 +50,7 @@ impl Survey {
         self.route_with_addresses(address, &interface_addresses())
     }
 
-    /// `local` lists the IP addresses of this host, each after the name of its interface.
+    /// `local` lists the IP addresses of this host, each paired with the name of its interface.
     fn route_with_addresses(
         &self,
         address: SocketAddr,
@@ -60,6 +61,7 @@ impl Survey {
         }
         let ip = address.ip().to_canonical();
         if ip.is_unspecified() {
+            // The IPv6 wildcard covers IPv4 addresses too.
             let mut routes = self.routes().filter(|route| ip.is_ipv6() || route.source.is_ipv4());
             let working = routes.find(|route| Problem::of_port(route.device, route.port).is_none());
             return working
@@ -134,11 +136,10 @@ impl Survey {
         let is_behind_interface = |(_, port): &(&Device, &Port)| {
             interface.is_some() && port.gids().iter().any(|gid| gid.interface() == interface)
         };
-        // A port that is down loses its addresses and routes, so it is the deeper cause.
+        // A port that is down loses its addresses and routes, so it is the root cause.
         let are_all_broken = self.ports().all(|port| port_problem(port).is_some());
-        if let Some(problem) =
-            self.ports().filter(|p| are_all_broken || is_behind_interface(p)).find_map(port_problem)
-        {
+        let mut suspects = self.ports().filter(|port| are_all_broken || is_behind_interface(port));
+        if let Some(problem) = suspects.find_map(port_problem) {
             return problem;
         }
         let mut remedy = self.address_remedy();
@@ -207,18 +208,19 @@ fn source_address_for(mut address: SocketAddr) -> std::io::Result<IpAddr> {
 #[cold]
 pub(crate) fn explain_no_device(ip: Option<IpAddr>) -> Error {
     let survey = survey();
-    let problem = match (ip.filter(|ip| !ip.is_unspecified()), survey.fatal_problem()) {
-        (_, Some(problem)) => problem.clone(),
-        (Some(ip), _) => survey
-            .route_with_addresses(SocketAddr::new(ip, 0), &interface_addresses())
-            .err()
-            .unwrap_or_else(|| {
-                survey.no_route(&format!("no RDMA device has the address {ip}"), None)
-            }),
-        (None, _) => survey.problems.first().cloned().unwrap_or_else(|| {
-            let remedy = "`ringway doctor` checks the set-up";
-            Problem::new(ProblemKind::DeviceUnusable, "rdma_cm found no usable device", remedy)
-        }),
+    let problem = if let Some(problem) = survey.fatal_problem() {
+        problem.clone()
+    } else if let Some(ip) = ip.filter(|ip| !ip.is_unspecified()) {
+        match survey.route_with_addresses(SocketAddr::new(ip, 0), &interface_addresses()) {
+            Err(problem) => problem,
+            // The survey predicts a route that rdma_cm did not find.
+            Ok(_) => survey.no_route(&format!("no RDMA device has the address {ip}"), None),
+        }
+    } else if let Some(problem) = survey.problems.first() {
+        problem.clone()
+    } else {
+        let remedy = "`ringway doctor` checks the set-up";
+        Problem::new(ProblemKind::DeviceUnusable, "rdma_cm found no usable device", remedy)
     };
     problem.into()
 }
@@ -233,7 +235,7 @@ mod tests {
     const LOCAL_IP: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 
     /// One port on eth0, with a link-local and an IPv4 GID of each version.
-    fn machine(versions: &[RoceVersion]) -> Survey {
+    fn fake_survey(versions: &[RoceVersion]) -> Survey {
         let values = ["fe80::1", "::ffff:192.0.2.1"].into_iter();
         let entries =
             values.flat_map(|value| versions.iter().map(move |&version| (value, version)));
@@ -266,8 +268,8 @@ mod tests {
 
     #[test]
     fn the_gid_has_the_address_and_the_ports_default_version() {
-        assert_eq!(gid_for(&machine(&[V1]), "192.0.2.1"), Ok(1));
-        let mut both = machine(&[V1, V2]);
+        assert_eq!(gid_for(&fake_survey(&[V1]), "192.0.2.1"), Ok(1));
+        let mut both = fake_survey(&[V1, V2]);
         assert_eq!(gid_for(&both, "192.0.2.1"), Ok(3));
         assert_eq!(gid_for(&both, "0.0.0.0"), Ok(3));
         both.devices[0].ports[0].chosen_version = Some(V1);
@@ -275,9 +277,9 @@ mod tests {
     }
 
     #[test]
-    fn an_address_without_a_device_is_told_those_that_have_one() {
+    fn the_problem_of_an_address_without_a_device_lists_the_usable_addresses() {
         for (ip, words) in [("198.51.100.1", "netdev wifi"), ("127.0.0.1", "loopback")] {
-            let text = gid_for(&machine(&[V2]), ip).unwrap_err().to_string();
+            let text = gid_for(&fake_survey(&[V2]), ip).unwrap_err().to_string();
             assert!(text.contains(words) && text.contains("192.0.2.1 (card)"), "{text}");
         }
     }
@@ -289,7 +291,7 @@ mod tests {
             (IBV_PORT_DOWN, IBV_LINK_LAYER_INFINIBAND, ProblemKind::PortDown),
             (IBV_PORT_INIT, IBV_LINK_LAYER_INFINIBAND, ProblemKind::NoSubnetManager),
         ] {
-            let mut survey = machine(&[V2]);
+            let mut survey = fake_survey(&[V2]);
             survey.devices[0].ports[0].attr =
                 ibv_port_attr { state, link_layer, ..Default::default() };
             for ip in ["192.0.2.1", "::"] {

@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::sys::linux::log;
 use crate::sys::verbs::device::{DeviceList, interface_addresses};
 
-/// The sysfs folder that describes each `uverbsN` device node.
+/// The sysfs directory that describes each `uverbsN` device node.
 const VERBS_NODES: &str = "sys/class/infiniband_verbs";
 
 const NO_DEVICE_REMEDY: &str = "load the card's driver; with no card, get Soft-RoCE with `sudo modprobe -a \
@@ -29,13 +29,14 @@ pub struct Survey {
     pub(super) problems: Vec<Problem>,
     /// The interfaces of devices that show no GIDs, because they cannot be opened or speak iWARP.
     /// Each comes with its device's problem, which is the one to report for an address on that
-    /// interface.
+    /// interface. The field's name shows in the public `Debug` output.
     pub(super) stranded: Vec<(String, Problem)>,
 }
 
 /// Checks the libraries, the kernel, the device nodes, the devices and their ports.
 ///
-/// It blocks for some milliseconds a port, sends nothing, changes nothing and leaves nothing open.
+/// This blocks for some milliseconds for each port. It sends nothing, changes nothing and leaves
+/// nothing open.
 pub fn survey() -> Survey {
     let system = System::real();
     let addresses = interface_addresses();
@@ -64,20 +65,20 @@ pub fn survey() -> Survey {
     survey
 }
 
-/// The devices that this process can use, by name. It is [`survey`] without the explanations.
+/// The devices that this process can use, sorted by name. This is [`survey`] without the explanations.
 ///
 /// A machine with no RDMA device gives an empty list.
 ///
 /// # Errors
 ///
-/// [`Unavailable`](crate::ErrorKind::Unavailable) if the RDMA libraries are missing. That or
+/// [`Unavailable`](crate::ErrorKind::Unavailable) if the RDMA libraries are missing. `Unavailable` or
 /// [`PermissionDenied`](crate::ErrorKind::PermissionDenied), with the remedy, if the machine has
 /// devices and this process can use none.
 pub fn devices() -> Result<Vec<Device>> {
     let Survey { devices, problems, .. } = survey();
-    let hides_devices = |p: &Problem| {
-        p.device().is_some()
-            || matches!(p.kind(), ProblemKind::NoLibrary | ProblemKind::DeviceUnusable)
+    let hides_devices = |problem: &Problem| {
+        problem.device().is_some()
+            || matches!(problem.kind(), ProblemKind::NoLibrary | ProblemKind::DeviceUnusable)
     };
     match problems.into_iter().find(hides_devices) {
         Some(problem) if devices.is_empty() => Err(problem.into()),
@@ -86,17 +87,17 @@ pub fn devices() -> Result<Vec<Device>> {
 }
 
 impl Survey {
-    /// The devices that this process can open, by name.
+    /// The devices that this process can open, sorted by name.
     pub fn devices(&self) -> &[Device] {
         &self.devices
     }
 
-    /// The device of that name.
+    /// The device with this name.
     pub fn device(&self, name: &str) -> Option<&Device> {
         self.devices.iter().find(|device| device.name() == name)
     }
 
-    /// All that is wrong, the most basic first. A problem of one device leaves the others usable.
+    /// All problems, the most basic first. A problem of one device leaves the others usable.
     pub fn problems(&self) -> &[Problem] {
         &self.problems
     }
@@ -118,18 +119,12 @@ impl Survey {
         names.sort();
         names.dedup();
         if names.is_empty() && survey.devices.is_empty() {
-            let (kind, cause) = if system.exists(DEVICES) {
-                (ProblemKind::NoDevice, "this machine has no RDMA device")
-            } else {
-                let cause =
-                    "this machine has no RDMA device, and the kernel's RDMA support is not loaded";
-                (ProblemKind::NoKernelSupport, cause)
-            };
-            survey.problems.push(Problem::new(kind, cause, NO_DEVICE_REMEDY));
+            survey.problems.push(no_device(system));
         }
         if kernel_has_devices {
             survey.problems.extend(connection_manager_problem(system));
         }
+        // The remaining names are the devices that exist and that this process cannot use.
         names.retain(|name| survey.device(name).is_none());
         for name in names {
             let failure = failures.iter().find(|(failed, _)| *failed == name);
@@ -140,20 +135,27 @@ impl Survey {
             survey.problems.extend(problem.map(|problem| problem.with_device(&name)));
         }
         for device in &survey.devices {
-            survey
-                .problems
-                .extend(device.ports().iter().filter_map(|p| Problem::of_port(device, p)));
+            for port in device.ports() {
+                survey.problems.extend(Problem::of_port(device, port));
+            }
         }
-        for problem in &survey.problems {
+        survey.stranded = survey.interfaces_without_gids(system);
+        survey
+    }
+
+    /// Computes the `stranded` field.
+    fn interfaces_without_gids(&self, system: &System) -> Vec<(String, Problem)> {
+        let mut found = Vec::new();
+        for problem in &self.problems {
             let Some(name) = problem.device() else { continue };
-            let shows_no_gids = survey.device(name).is_none_or(Device::is_iwarp);
+            let shows_no_gids = self.device(name).is_none_or(Device::is_iwarp);
             if shows_no_gids {
                 for interface in interfaces(system, name) {
-                    survey.stranded.push((interface, problem.clone()));
+                    found.push((interface, problem.clone()));
                 }
             }
         }
-        survey
+        found
     }
 }
 
@@ -183,6 +185,15 @@ fn unusable_device(error: &Error) -> Problem {
     Problem::new(ProblemKind::DeviceUnusable, error, remedy)
 }
 
+fn no_device(system: &System) -> Problem {
+    if system.exists(DEVICES) {
+        Problem::new(ProblemKind::NoDevice, "this machine has no RDMA device", NO_DEVICE_REMEDY)
+    } else {
+        let cause = "this machine has no RDMA device, and the kernel's RDMA support is not loaded";
+        Problem::new(ProblemKind::NoKernelSupport, cause, NO_DEVICE_REMEDY)
+    }
+}
+
 fn no_provider(device: &str) -> Problem {
     Problem::new(
         ProblemKind::NoProvider,
@@ -200,11 +211,13 @@ fn no_module(module: &str) -> Problem {
     )
 }
 
+/// What keeps this process from opening the rdma_cm device node, if anything.
 fn connection_manager_problem(system: &System) -> Option<Problem> {
     let problem = node_problem(system, "rdma_cm")?;
     Some(if system.exists("sys/class/misc/rdma_cm") { problem } else { no_module("rdma_ucm") })
 }
 
+/// What keeps this process from opening the device's `uverbsN` node, if anything.
 fn verbs_node_problem(system: &System, device: &str) -> Option<Problem> {
     if system.exists(format!("{DEVICES}/{device}")) && !system.exists(VERBS_NODES) {
         return Some(no_module("ib_uverbs"));
@@ -215,15 +228,16 @@ fn verbs_node_problem(system: &System, device: &str) -> Option<Problem> {
     node_problem(system, &system.list(VERBS_NODES).into_iter().find(is_for_device)?)
 }
 
-/// Opens the node, since its mode bits do not show a container's device rules.
+/// What keeps this process from opening `node` in /dev/infiniband, if anything. This really opens the
+/// node, since its mode bits do not show a container's device rules.
 fn node_problem(system: &System, node: &str) -> Option<Problem> {
     let path = format!("dev/infiniband/{node}");
     let opened =
         rustix::fs::open(system.path(&path), OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
-    node_failure(&path, opened.err()?)
+    problem_for_open_error(&path, opened.err()?)
 }
 
-fn node_failure(path: &str, errno: Errno) -> Option<Problem> {
+fn problem_for_open_error(path: &str, errno: Errno) -> Option<Problem> {
     let container = "start a container with `--device=/dev/infiniband`";
     match errno {
         Errno::NOENT | Errno::NXIO | Errno::NODEV => Some(Problem::new(
@@ -272,8 +286,9 @@ mod tests {
 
     #[test]
     fn a_forbidden_node_is_a_permission_error_and_a_missing_one_is_not() {
-        let kind =
-            |errno| Error::from(node_failure("dev/infiniband/uverbs0", errno).unwrap()).kind();
+        let kind = |errno| {
+            Error::from(problem_for_open_error("dev/infiniband/uverbs0", errno).unwrap()).kind()
+        };
         assert_eq!(kind(Errno::ACCESS), ErrorKind::PermissionDenied);
         assert_eq!(kind(Errno::PERM), ErrorKind::PermissionDenied);
         assert_eq!(kind(Errno::NOENT), ErrorKind::Unavailable);

@@ -1,6 +1,6 @@
 //! Reads /sys, /dev and /proc under one root, which tests replace with a fake tree.
 //!
-//! Containers hide parts of these trees, so a file that cannot be read is simply absent.
+//! Containers hide parts of these trees, so a file that cannot be read is treated as absent.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -34,7 +34,7 @@ impl System {
         self.read(path)?.parse().ok()
     }
 
-    /// The names in a folder, sorted.
+    /// The names in a directory, sorted.
     pub(super) fn list(&self, path: impl AsRef<Path>) -> Vec<String> {
         let entries = fs::read_dir(self.path(path)).into_iter().flatten().flatten();
         let mut names: Vec<_> = entries.filter_map(|e| e.file_name().into_string().ok()).collect();
@@ -42,27 +42,27 @@ impl System {
         names
     }
 
-    /// The names in a folder that are numbers, in rising order.
+    /// The names in a directory that are numbers, in ascending order.
     pub(super) fn numbers<T: FromStr + Ord>(&self, path: impl AsRef<Path>) -> Vec<T> {
         let mut numbers: Vec<T> = self.list(path).iter().filter_map(|n| n.parse().ok()).collect();
         numbers.sort();
         numbers
     }
 
-    /// A file in a port's sysfs folder.
+    /// A file in a port's sysfs directory.
     pub(super) fn port_file(&self, device: &str, port: u8, file: &str) -> Option<String> {
         self.read(format!("{DEVICES}/{device}/ports/{port}/{file}"))
     }
 }
 
-/// The kernel's devices, RoCE ones included.
+/// The sysfs directory of the kernel's RDMA devices, including RoCE devices.
 pub(super) const DEVICES: &str = "sys/class/infiniband";
 
 #[cfg(test)]
 pub(super) mod fake {
     use super::*;
 
-    /// A tree in a temporary folder, removed on drop.
+    /// A tree in a temporary directory, removed on drop.
     pub(in crate::fabric) struct FakeSystem(System);
 
     impl FakeSystem {

@@ -1,7 +1,7 @@
 //! Which cores a completion vector interrupts, and which vector a core should use.
 //!
-//! Verbs does not tell. The answer comes from the names that drivers give their interrupts, so it
-//! is a hint for speed: any vector is correct.
+//! Verbs does not report that. The answer comes from the names that drivers give their interrupts,
+//! so it is only a hint for speed: any vector is correct.
 
 use super::system::{DEVICES, System};
 
@@ -19,7 +19,7 @@ impl CompletionVector {
         self.index
     }
 
-    /// Its number under `/proc/irq`. `None` where the system does not show it: software devices
+    /// The interrupt's number under `/proc/irq`. `None` where the system does not show it: software devices
     /// have no interrupts, and some drivers make each one on first use.
     pub fn interrupt(&self) -> Option<u32> {
         self.interrupt
@@ -31,11 +31,12 @@ impl CompletionVector {
     }
 }
 
+/// The `count` completion vectors of `device`, with their interrupts where the system shows them.
 pub(super) fn read(system: &System, device: &str, count: u32) -> Vec<CompletionVector> {
     let unknown = |index| CompletionVector { index, interrupt: None, cores: Vec::new() };
     let mut vectors: Vec<_> = (0..count).map(unknown).collect();
     for irq in system.numbers::<u32>(format!("{DEVICES}/{device}/device/msi_irqs")) {
-        // Each handler has a folder of its name here.
+        // Each handler has a directory of its name here.
         let index =
             system.list(format!("proc/irq/{irq}")).iter().find_map(|name| vector_of_handler(name));
         let Some(vector) = index.and_then(|index| vectors.get_mut(index)) else { continue };
@@ -60,7 +61,7 @@ fn vector_of_handler(handler: &str) -> Option<usize> {
     if is_completion { number.parse().ok() } else { None }
 }
 
-/// Reads a list such as "0-3,8".
+/// Parses a list such as "0-3,8".
 fn parse_cores(list: &str) -> Option<Vec<usize>> {
     let mut cores = Vec::new();
     for range in list.split(',') {
