@@ -61,7 +61,7 @@ pub(crate) struct TaskHandle {
 
 impl TaskHandle {
     /// Reserves a task id, and starts the thread if it is not running yet. This is the only step
-    /// that can fail, so callers take it before they commit to anything.
+    /// that can fail, so callers do it before they commit to anything.
     pub(crate) fn new() -> Result<Self> {
         static EXECUTOR: PerProcess<Option<Arc<Executor>>> = PerProcess::new();
         let mut started = lock(EXECUTOR.get());
@@ -153,27 +153,33 @@ impl Executor {
         let Some(slot) = lock(&self.tasks).get(&id).cloned() else { return TaskStatus::Wait(None) };
         let Some(running) = &mut *lock(&slot) else { return TaskStatus::Done };
         let mut waits = WaitSet::default();
-        // One task's bug must not stop the others.
-        let status =
-            catch_unwind(AssertUnwindSafe(|| running.task.run(&mut waits))).or_else(|_| {
-                let text = "a background task has panicked, which is a bug in Ringway";
-                let error = Error::new(ErrorKind::Other, text);
-                catch_unwind(AssertUnwindSafe(|| running.task.handle_panic(error)))
-            });
-        let Ok(TaskStatus::Wait(deadline)) = status else { return TaskStatus::Done };
+        let status = run_catching_panics(&mut *running.task, &mut waits);
+        let TaskStatus::Wait(deadline) = status else { return TaskStatus::Done };
         match self.epoll.update(id, &mut running.watched, &waits) {
             Ok(()) => TaskStatus::Wait(deadline),
             Err(_) => TaskStatus::Wait(earlier(deadline, Some(Instant::now() + UNWATCHED_PERIOD))),
         }
     }
 
+    /// Stops watching the file descriptors of task `id`, and drops the task.
     fn remove(&self, id: u64) {
         let Some(slot) = lock(&self.tasks).remove(&id) else { return };
         if let Some(mut running) = lock(&slot).take() {
             // Watching nothing cannot fail.
             let _ = self.epoll.update(id, &mut running.watched, &WaitSet::default());
-            // The panic hook has reported it, and nobody depends on the task any more.
+            // The panic hook reports a panic in the drop, and nobody depends on the task any more.
             let _ = catch_unwind(AssertUnwindSafe(|| drop(running)));
         }
     }
+}
+
+/// Runs `task` once. A bug in one task must not stop the others, so a panic is passed to
+/// `Task::handle_panic`. If that panics too, the task is done.
+fn run_catching_panics(task: &mut dyn Task, waits: &mut WaitSet) -> TaskStatus {
+    if let Ok(status) = catch_unwind(AssertUnwindSafe(|| task.run(waits))) {
+        return status;
+    }
+    let text = "a background task has panicked, which is a bug in Ringway";
+    let error = Error::new(ErrorKind::Other, text);
+    catch_unwind(AssertUnwindSafe(|| task.handle_panic(error))).unwrap_or(TaskStatus::Done)
 }

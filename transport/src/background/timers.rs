@@ -34,7 +34,7 @@ impl Timers {
 }
 
 /// The next multiple of `period` on a clock that all tasks share, so that a thousand idle
-/// connections wake the thread once and not a thousand times.
+/// connections wake the thread once and not a thousand times. `None` if that time overflows.
 pub(crate) fn next_tick(period: Duration) -> Option<Instant> {
     static EPOCH: OnceLock<Instant> = OnceLock::new();
     let epoch = *EPOCH.get_or_init(Instant::now);
