@@ -19,7 +19,7 @@
 //! | `domain`, `registration`, `locked_memory` | RDMA protection domains and memory regions |
 
 mod accounting;
-mod alloc;
+pub(crate) mod alloc;
 mod arena;
 mod block;
 mod buf;
@@ -33,7 +33,7 @@ mod locked_memory;
 mod maintenance;
 mod payload;
 mod registration;
-mod shared;
+pub(crate) mod shared;
 mod state;
 mod usage;
 mod users;
@@ -47,7 +47,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 pub(crate) use accounting::{PendingSend, PoolUserEntry, mark_reactor_thread};
-pub(crate) use alloc::{AllocAttempt, Allocation, BlockSource, PEER_HOLD_TIMEOUT};
+pub(crate) use alloc::{BlockSource, PEER_HOLD_TIMEOUT};
 pub use buf::Buf;
 pub(crate) use chunk::{Chunk, Exporter};
 pub(crate) use class::BLOCK_ALIGN;
@@ -59,7 +59,6 @@ pub(crate) use maintenance::{
 };
 pub(crate) use payload::{Payload, QueuedBuf};
 pub(crate) use registration::DomainRef;
-pub(crate) use shared::ReclaimAttempt;
 pub use shared::SharedBuf;
 use state::IdleState;
 pub use state::Pool;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::outbound::Outbound;
-use super::within;
+use super::runtime::with_timeout;
 use crate::api::Slot;
 use crate::conn::{Flush, Ticket, Urgency};
 use crate::error::Result;
@@ -33,7 +33,7 @@ impl Batch<'_> {
     /// As for [`Sender::try_send`](super::Sender::try_send).
     #[inline]
     pub fn try_send(&mut self, message: &[u8]) -> Result<()> {
-        self.outbound.now()?.queue(message, Timeout::Zero)
+        self.outbound.ready_tx()?.queue(message, Timeout::Zero)
     }
 
     /// Like [`send`](Self::send), but waits for at most `timeout`. Cancel safe.
@@ -41,10 +41,11 @@ impl Batch<'_> {
     /// # Errors
     /// As for [`Sender::send_timeout`](super::Sender::send_timeout).
     pub async fn send_timeout(&mut self, message: &[u8], timeout: Duration) -> Result<()> {
-        self.outbound.send_within(timeout, message, Urgency::Normal, Flush::Later).await
+        self.outbound.send_timeout(timeout, message, Urgency::Normal, Flush::Later).await
     }
 
-    /// Lends room to build a message in, whose `send` queues it. It waits for room. Cancel safe.
+    /// Reserves room to build a message in. The slot's `send` queues the message. It waits for room. Cancel
+    /// safe.
     ///
     /// # Errors
     /// As for [`Sender::reserve`](super::Sender::reserve).
@@ -59,7 +60,7 @@ impl Batch<'_> {
     /// As for [`Sender::try_reserve`](super::Sender::try_reserve).
     #[inline]
     pub fn try_reserve(&mut self, len: usize) -> Result<Slot<'_>> {
-        Slot::new(self.outbound.now()?, len, Flush::Later, Timeout::Zero)
+        Slot::new(self.outbound.ready_tx()?, len, Flush::Later, Timeout::Zero)
     }
 
     /// Like [`reserve`](Self::reserve), but waits for at most `timeout`. Cancel safe.
@@ -67,7 +68,7 @@ impl Batch<'_> {
     /// # Errors
     /// As for [`Sender::reserve_timeout`](super::Sender::reserve_timeout).
     pub async fn reserve_timeout(&mut self, len: usize, timeout: Duration) -> Result<Slot<'_>> {
-        within(timeout, self.reserve(len)).await
+        with_timeout(timeout, self.reserve(len)).await
     }
 
     /// Sends `payload` with no copy, and `header` beside it. It goes out at once, behind the messages
@@ -84,7 +85,7 @@ impl Batch<'_> {
     /// # Errors
     /// As for [`Sender::try_send_shared`](super::Sender::try_send_shared).
     pub fn try_send_shared(&mut self, header: &[u8], payload: &SharedBuf) -> Result<Ticket> {
-        self.outbound.now()?.send_shared(header, payload, Timeout::Zero)
+        self.outbound.ready_tx()?.send_shared(header, payload, Timeout::Zero)
     }
 
     /// Like [`send_shared`](Self::send_shared), but waits for at most `timeout`. Cancel safe.
@@ -97,7 +98,7 @@ impl Batch<'_> {
         payload: &SharedBuf,
         timeout: Duration,
     ) -> Result<Ticket> {
-        within(timeout, self.send_shared(header, payload)).await
+        with_timeout(timeout, self.send_shared(header, payload)).await
     }
 
     /// The connection's pool.

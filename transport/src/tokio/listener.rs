@@ -1,21 +1,23 @@
-//! Async listening.
+//! Async listening. The runtime watches the blocking listener's file descriptor, which is readable while a
+//! request waits.
 
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use super::connection::Connection;
 use super::registered::Registered;
-use super::{Blocked, Connection, within};
+use super::runtime::{run_blocking, with_timeout};
 use crate::address::Address;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 
-/// The async twin of [`Listener`](crate::Listener). Several tasks may accept at once.
+/// The async counterpart of [`Listener`](crate::Listener). Several tasks may accept at once.
 pub struct Listener {
-    watched: Registered<crate::Listener>,
-    /// As a `Stream`, it has given its last error.
-    ended: bool,
+    registered: Registered<crate::Listener>,
+    /// Whether the `Stream` has yielded its final error.
+    has_stream_ended: bool,
 }
 
 impl Listener {
@@ -32,10 +34,12 @@ impl Listener {
     /// # Errors
     /// As for `bind`, and for a bad setting.
     pub async fn bind_with(address: impl AsRef<str>, config: &Config) -> Result<Self> {
-        let (address, config) = (address.as_ref().parse::<Address>()?, config.clone());
-        let named = address.host().is_some() && address.socket_addr().is_none();
+        let address: Address = address.as_ref().parse()?;
+        let config = config.clone();
+        let needs_lookup = address.host().is_some() && address.socket_addr().is_none();
         let bind = move || crate::Listener::bind_with(address, &config);
-        if named { tokio::task::spawn_blocking(bind).await.outcome() } else { bind() }?.try_into()
+        let listener = if needs_lookup { run_blocking(bind).await? } else { bind()? };
+        listener.try_into()
     }
 
     /// Where it listens, with the port or the name that was picked.
@@ -49,7 +53,7 @@ impl Listener {
     /// As for the blocking [`accept`](crate::Listener::accept), and [`Closed`](ErrorKind::Closed) once
     /// the runtime that it was made in has shut down.
     pub async fn accept(&self) -> Result<Connection> {
-        self.next(Self::try_accept).await
+        self.wait_for(Self::try_accept).await
     }
 
     /// Like [`accept`](Self::accept), but gives `None` in place of waiting.
@@ -57,7 +61,7 @@ impl Listener {
     /// # Errors
     /// As for `accept`.
     pub fn try_accept(&self) -> Result<Option<Connection>> {
-        self.inner().try_accept()?.map(Connection::prepared).transpose()
+        self.inner().try_accept()?.map(Connection::register).transpose()
     }
 
     /// Like [`accept`](Self::accept), but waits for at most `timeout`. Cancel safe.
@@ -65,16 +69,16 @@ impl Listener {
     /// # Errors
     /// As for `accept`, and [`TimedOut`](crate::ErrorKind::TimedOut).
     pub async fn accept_timeout(&self, timeout: Duration) -> Result<Connection> {
-        within(timeout, self.accept()).await
+        with_timeout(timeout, self.accept()).await
     }
 
-    /// [`accept`](Self::accept), for a future of one's own. Only the last waker is woken.
+    /// [`accept`](Self::accept), for a hand-written future. Only the last waker is woken.
     pub fn poll_accept(&self, context: &mut Context<'_>) -> Poll<Result<Connection>> {
         loop {
-            let mut news = ready!(self.watched.poll_readable(context))?;
+            let mut ready_guard = ready!(self.registered.poll_readable(context))?;
             match self.try_accept().transpose() {
                 Some(accepted) => return Poll::Ready(accepted),
-                None => news.clear_ready(),
+                None => ready_guard.clear_ready(),
             }
         }
     }
@@ -85,7 +89,7 @@ impl Listener {
     /// # Errors
     /// As for [`accept`](Self::accept).
     pub async fn request(&self) -> Result<Request> {
-        self.next(Self::try_request).await
+        self.wait_for(Self::try_request).await
     }
 
     /// Like [`request`](Self::request), but gives `None` in place of waiting.
@@ -101,32 +105,33 @@ impl Listener {
     /// # Errors
     /// As for [`accept_timeout`](Self::accept_timeout).
     pub async fn request_timeout(&self, timeout: Duration) -> Result<Request> {
-        within(timeout, self.request()).await
+        with_timeout(timeout, self.request()).await
     }
 
-    async fn next<T>(&self, take: impl Fn(&Self) -> Result<Option<T>>) -> Result<T> {
+    /// Repeats `attempt` whenever the listener is readable, until it returns a value or an error.
+    async fn wait_for<T>(&self, attempt: impl Fn(&Self) -> Result<Option<T>>) -> Result<T> {
         loop {
             tokio::task::coop::consume_budget().await;
-            let mut news = self.watched.readable().await?;
-            match take(self).transpose() {
-                Some(taken) => return taken,
-                None => news.clear_ready(),
+            let mut ready_guard = self.registered.readable().await?;
+            match attempt(self).transpose() {
+                Some(result) => return result,
+                None => ready_guard.clear_ready(),
             }
         }
     }
 
     fn inner(&self) -> &crate::Listener {
-        self.watched.get()
+        self.registered.get()
     }
 }
 
-/// It panics outside a runtime, as tokio's own conversions do.
+/// The conversion panics outside a runtime, as tokio's own conversions do.
 impl TryFrom<crate::Listener> for Listener {
     type Error = Error;
 
     fn try_from(listener: crate::Listener) -> Result<Self> {
         listener.bound.fork_generation.check()?;
-        Registered::new(listener).map(|watched| Self { watched, ended: false })
+        Registered::new(listener).map(|registered| Self { registered, has_stream_ended: false })
     }
 }
 
@@ -136,11 +141,12 @@ impl futures_core::Stream for Listener {
     type Item = Result<Connection>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        if self.ended {
+        if self.has_stream_ended {
             return Poll::Ready(None);
         }
         let accepted = ready!(self.poll_accept(context));
-        self.ended = accepted.as_ref().is_err_and(|error| match error.kind() {
+        self.has_stream_ended = accepted.as_ref().is_err_and(|error| match error.kind() {
+            // These end the stream only if they are the listener's own, and so keep it ready for ever.
             ErrorKind::DeviceRemoved | ErrorKind::Forked => self.inner().bound.is_ready(),
             kind => kind == ErrorKind::Closed,
         });
@@ -154,7 +160,7 @@ impl fmt::Debug for Listener {
     }
 }
 
-/// The twin of [`Request`](crate::Request) that accepts to an async connection. No call waits, and
+/// The counterpart of [`Request`](crate::Request) that accepts to an async connection. No call waits, and
 /// dropping it refuses the client.
 #[derive(Debug)]
 pub struct Request(crate::Request);
@@ -176,7 +182,7 @@ impl Request {
         Self(self.0.config(config))
     }
 
-    /// Says yes.
+    /// Accepts the client.
     ///
     /// # Errors
     /// As for the blocking [`accept`](crate::Request::accept).
@@ -184,15 +190,15 @@ impl Request {
         self.accept_with(&[])
     }
 
-    /// Says yes, with a reply.
+    /// Accepts the client, with a reply.
     ///
     /// # Errors
     /// As for the blocking [`accept_with`](crate::Request::accept_with).
     pub fn accept_with(self, reply: &[u8]) -> Result<Connection> {
-        Connection::prepared(self.0.accept_with(reply)?)
+        Connection::register(self.0.accept_with(reply)?)
     }
 
-    /// Says no, with a reason.
+    /// Rejects the client, with a reason.
     ///
     /// # Errors
     /// As for the blocking [`reject`](crate::Request::reject).

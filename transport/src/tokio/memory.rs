@@ -1,6 +1,6 @@
-//! Getting pool memory without holding up the runtime. Growing a pool and registering with a device
-//! take time by the byte, so for large chunks a blocking thread does both ahead of the call that needs
-//! them. That call then finds the buffer on top of its free list, and is the one to report any failure.
+//! Getting pool memory without blocking the runtime. Growing a pool and registering with a device take
+//! time in proportion to the bytes. So for a large chunk, a blocking thread does both ahead of the call
+//! that needs the buffer. That call then finds the buffer on top of its free list, and reports any failure.
 
 use std::future::poll_fn;
 use std::ops::Range;
@@ -11,9 +11,9 @@ use tokio::task::{JoinHandle, spawn_blocking};
 use crate::backend::Driver;
 use crate::conn::End;
 use crate::error::{Result, Returned};
-use crate::pool::{
-    AllocAttempt, Allocation, BlockSource, Buf, Chunk, MemoryWait, Pool, ReclaimAttempt, SharedBuf,
-};
+use crate::pool::alloc::{AllocAttempt, Allocation};
+use crate::pool::shared::ReclaimAttempt;
+use crate::pool::{BlockSource, Buf, Chunk, MemoryWait, Pool, SharedBuf};
 use crate::sys::linux::process::PerProcess;
 use crate::sys::lock;
 
@@ -68,19 +68,19 @@ pub async fn alloc(pool: &Pool, len: usize) -> Result<Buf> {
         }
         match allocation.attempt(pool, len)? {
             AllocAttempt::Done(buf) => return Ok(buf),
-            AllocAttempt::Wait(wait) => until_over(wait).await,
+            AllocAttempt::Wait(wait) => wait_for_memory(wait).await,
         }
     }
 }
 
-/// A buffer, if there is one without waiting for others to come back.
+/// Allocates a buffer, if that needs no wait for buffers in flight.
 async fn alloc_now(pool: &Pool, len: usize) -> Option<Buf> {
     let is_slow = || {
         pool.could_hold(len)
             && matches!(pool.next_block_source(len), BlockSource::Growth(SLOW_BYTES..))
     };
     if is_slow() {
-        // Calls that are cancelled leave this one chunk behind, however many they are.
+        // `grow` leaves its buffer free, so any number of cancelled calls leave only one chunk behind.
         let owned_pool = pool.clone();
         spawn_blocking(move || grow(&owned_pool, len)).await.ok()??;
         // Another task may have taken the new buffer.
@@ -102,17 +102,17 @@ pub async fn reclaim(mut view: SharedBuf) -> Result<Buf, Returned<SharedBuf>> {
             ReclaimAttempt::Done(outcome) => return outcome,
             ReclaimAttempt::Wait(refused, wait) => {
                 view = refused;
-                until_over(wait).await;
+                wait_for_memory(wait).await;
             }
         }
     }
 }
 
-async fn until_over(wait: MemoryWait) {
+async fn wait_for_memory(wait: MemoryWait) {
     poll_fn(|context| wait.poll(context.waker())).await;
 }
 
-/// Has a blocking thread put a registered buffer of `len` bytes on the pool's free list.
+/// Starts a blocking thread that puts a registered buffer of `len` bytes on the pool's free list.
 pub(super) fn prepare_buffer(end: &End, len: usize) -> JoinHandle<()> {
     let pool = end.common.pool.clone();
     let driver = end.driver.clone();
@@ -132,13 +132,14 @@ fn register_range(driver: &dyn Driver, chunk: &Chunk, range: Range<usize>) {
 }
 
 /// Registers the chunk of a buffer that is about to be sent, if that is slow.
-pub(super) async fn register(end: &End, buf: &Buf) {
+pub(super) async fn register_if_slow(end: &End, buf: &Buf) {
     if end.common.is_open()
         && *buf.pool() == end.common.pool
         && end.registration_cost(buf.chunk()) >= SLOW_BYTES
     {
         let driver = end.driver.clone();
-        let (chunk, range) = (buf.chunk().clone(), buf.range());
+        let chunk = buf.chunk().clone();
+        let range = buf.range();
         // If this fails or does not run, the send registers the buffer itself.
         let _ = spawn_blocking(move || register_range(&*driver, &chunk, range)).await;
     }

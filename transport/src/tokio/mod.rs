@@ -1,16 +1,16 @@
-//! Async twins of the blocking types, for the tokio runtime. They need the `tokio` feature.
+//! Async counterparts of the blocking types, for the tokio runtime. They need the `tokio` feature.
 //!
 //! The calls have the same names and the same contract, and each says what cancelling it does. They
 //! need a runtime with I/O enabled, and those with a timeout need its timers too. A task that is
-//! flooded yields to the others, as with tokio's own sockets.
+//! flooded with messages yields to other tasks, as with tokio's own sockets.
 //!
 //! The halves are a `Stream` and a `Sink`. A whole connection is neither, so that its `split` is never
 //! mistaken for that of `futures`.
 //!
 //! The `async` calls grow a pool and register large chunks on the runtime's blocking threads, and copy
 //! a long message in steps. The `try_` calls, `poll_send` and a `Sink` do all that in place, though a
-//! `try_` receive first finds such a message `Empty` once, as if it were still arriving. Take
-//! buffers with [`alloc`], and take them back with [`reclaim`].
+//! `try_` receive first finds such a message `Empty` once, as if it were still arriving. Allocate
+//! buffers with [`alloc`], and reclaim shared ones with [`reclaim`].
 //!
 //! A half that has to wait first spins, as [`Wait`](crate::Wait) says, and lets other tasks run about
 //! every microsecond meanwhile. On TCP it never spins.
@@ -37,24 +37,26 @@
 //! # }).unwrap();
 //! ```
 
-// In this order: `connection` uses the macros of these two.
+// These two must come first, since `connection` uses their macros.
 #[macro_use]
 mod receiver;
 #[macro_use]
 mod sender;
 
 mod batch;
+mod connect;
 mod connection;
-mod gate;
+mod inbound;
 mod listener;
 mod memory;
 mod outbound;
 mod registered;
-mod retry;
+mod retry_timer;
+mod runtime;
+mod sink;
 mod stream;
+mod task_waiter;
 mod writer;
-
-use std::time::Duration;
 
 pub use batch::Batch;
 pub use connection::Connection;
@@ -63,22 +65,4 @@ pub use memory::{alloc, reclaim};
 pub use receiver::{ReceiveHalf, Receiver};
 pub use sender::{SendHalf, Sender};
 pub use stream::ByteStream;
-use tokio::task::JoinError;
 pub use writer::MessageWriter;
-
-use crate::error::{Error, ErrorKind, Result};
-
-async fn within<T>(timeout: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(timeout, call).await.unwrap_or(Err(Error::TIMED_OUT))
-}
-
-/// What a blocking thread gave back.
-trait Blocked<T> {
-    fn outcome(self) -> Result<T>;
-}
-
-impl<T> Blocked<T> for Result<Result<T>, JoinError> {
-    fn outcome(self) -> Result<T> {
-        self.unwrap_or_else(|cause| Err(Error::new(ErrorKind::Other, cause)))
-    }
-}

@@ -1,5 +1,6 @@
-//! The sending half as a task sees it. Invariant: a message goes out in the poll that reports it, so a
-//! send that is cancelled has sent nothing.
+//! The sending half for tasks, which the async handles share. Each call repeats a send that does not wait.
+//!
+//! Invariant: a message is sent in the poll that reports it, so a send that is cancelled has sent nothing.
 
 use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
@@ -7,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use ringway_ring::frame_size;
 
-use super::gate::Gate;
 use super::memory::{self, SLOW_BYTES};
+use super::runtime::{with_optional_timeout, with_timeout};
+use super::task_waiter::TaskWaiter;
 use crate::api::Slot;
 use crate::conn::{Armable, Flush, Interest, Need, Ticket, Tx, Urgency};
 use crate::error::{Error, ErrorKind, Result, Returned};
@@ -16,53 +18,58 @@ use crate::pool::{Buf, SharedBuf};
 use crate::timeout::Timeout;
 use crate::wire::descriptor::{Descriptor, MAX_HEADER};
 
+/// The most bytes that a task copies without yielding.
+const COPY_STEP: usize = SLOW_BYTES / 4;
+
 pub(super) struct Outbound {
     pub(super) tx: Tx,
-    pub(super) gate: Gate,
-    /// What a `Sink` took and found no room for. Everything else waits behind it.
-    held: Option<Vec<u8>>,
-    closing: bool,
+    pub(super) waiter: TaskWaiter,
+    /// A copy of the item that a `Sink` accepted and found no room for. It must go before any other message.
+    unsent_item: Option<Vec<u8>>,
+    /// Whether `poll_close` has begun the close.
+    is_closing: bool,
 }
 
 impl Outbound {
     pub(super) fn new(mut tx: Tx) -> Self {
         tx.reset_readiness();
-        let gate = Gate::new(tx.waiter.strategy);
-        Self { tx, gate, held: None, closing: false }
+        let waiter = TaskWaiter::new(tx.waiter.strategy);
+        Self { tx, waiter, unsent_item: None, is_closing: false }
     }
 
-    /// The half, for a call that does not wait.
+    /// Returns the half for a call that does not wait, after sending `unsent_item`. Fails if that cannot go.
     #[inline]
-    pub(super) fn now(&mut self) -> Result<&mut Tx> {
-        if let Some(held) = &self.held {
-            self.tx.send(held, Urgency::Normal, Timeout::Zero)?;
-            self.held = None;
+    pub(super) fn ready_tx(&mut self) -> Result<&mut Tx> {
+        if let Some(unsent_item) = &self.unsent_item {
+            self.tx.send(unsent_item, Urgency::Normal, Timeout::Zero)?;
+            self.unsent_item = None;
         }
         Ok(&mut self.tx)
     }
 
-    /// Repeats `send` until there is room for it.
+    /// Sends `unsent_item`, and then repeats `send` until there is room and memory for it.
     #[inline]
     pub(super) fn poll<T>(
         &mut self,
         context: &mut Context<'_>,
         send: impl FnMut(&mut Tx) -> Result<T>,
     ) -> Poll<Result<T>> {
-        if self.held.is_some() {
-            ready!(self.poll_held(context))?;
+        if self.unsent_item.is_some() {
+            ready!(self.poll_unsent_item(context))?;
         }
-        self.poll_alone(context, send)
+        self.poll_until_sent(context, send)
     }
 
+    /// Like `poll`, but ignores `unsent_item`.
     #[inline]
-    fn poll_alone<T>(
+    fn poll_until_sent<T>(
         &mut self,
         context: &mut Context<'_>,
         mut send: impl FnMut(&mut Tx) -> Result<T>,
     ) -> Poll<Result<T>> {
         loop {
             let sent =
-                self.gate.poll(context, &mut self.tx, Interest::WRITABLE, |tx| match send(tx) {
+                self.waiter.poll(context, &mut self.tx, Interest::WRITABLE, |tx| match send(tx) {
                     Err(error) if error.kind() == ErrorKind::Full => Ok(None),
                     sent => sent.map(Some),
                 });
@@ -77,12 +84,14 @@ impl Outbound {
         self.tx.poll_memory(|| context.waker().clone())
     }
 
-    /// Sends what a `Sink` holds. If that can never go, the connection must not close in order.
-    pub(super) fn poll_held(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
-        let Some(held) = self.held.take() else { return Poll::Ready(Ok(())) };
-        let sent = self.poll_alone(context, |tx| tx.send(&held, Urgency::Normal, Timeout::Zero));
+    /// Sends `unsent_item`. If that fails, it aborts the connection, which must not close in order with a
+    /// message missing.
+    pub(super) fn poll_unsent_item(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
+        let Some(unsent_item) = self.unsent_item.take() else { return Poll::Ready(Ok(())) };
+        let sent = self
+            .poll_until_sent(context, |tx| tx.send(&unsent_item, Urgency::Normal, Timeout::Zero));
         match &sent {
-            Poll::Pending => self.held = Some(held),
+            Poll::Pending => self.unsent_item = Some(unsent_item),
             Poll::Ready(Err(_)) if self.tx.end.common.is_open() => self.tx.end.abort(),
             Poll::Ready(_) => {}
         }
@@ -90,34 +99,40 @@ impl Outbound {
     }
 
     pub(super) fn poll_flush(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
-        ready!(self.poll_held(context))?;
+        ready!(self.poll_unsent_item(context))?;
         Poll::Ready(self.tx.flush())
     }
 
+    /// Queues the item of a `Sink`, or keeps it as `unsent_item` if room or memory is short.
     pub(super) fn start_send(&mut self, message: &[u8]) -> Result<()> {
         use ErrorKind::{Full, LockedMemory, PoolExhausted};
-        match self.now()?.queue(message, Timeout::Zero) {
+        match self.ready_tx()?.queue(message, Timeout::Zero) {
             Err(error) if matches!(error.kind(), Full | PoolExhausted | LockedMemory) => {
-                self.held = Some(message.to_vec());
+                self.unsent_item = Some(message.to_vec());
                 Ok(())
             }
             queued => queued,
         }
     }
 
-    pub(super) fn poll_room(&mut self, context: &mut Context<'_>, len: usize) -> Poll<Result<()>> {
+    pub(super) fn poll_writable(
+        &mut self,
+        context: &mut Context<'_>,
+        len: usize,
+    ) -> Poll<Result<()>> {
         if len > self.tx.ring_limit {
             ready!(self.poll_memory(context));
         }
         self.poll(context, |tx| check_room_for_any_send(tx, len))
     }
 
+    /// `poll` as a future.
     #[inline]
-    async fn with<T>(&mut self, mut send: impl FnMut(&mut Tx) -> Result<T>) -> Result<T> {
+    async fn retry<T>(&mut self, mut send: impl FnMut(&mut Tx) -> Result<T>) -> Result<T> {
         poll_fn(|context| self.poll(context, &mut send)).await
     }
 
-    /// Sends a copy. One that fits the ring waits for a flush unless `flushes` is set.
+    /// Sends a copy. `flush` applies only to a message that fits the ring, and `Flush::Later` is never urgent.
     #[inline]
     pub(super) async fn send(
         &mut self,
@@ -126,17 +141,17 @@ impl Outbound {
         flush: Flush,
     ) -> Result<()> {
         if message.len() > self.tx.ring_limit {
-            return self.send_long(message, urgency, None).await;
+            return self.send_large(message, urgency, None).await;
         }
-        self.with(|tx| match flush {
+        self.retry(|tx| match flush {
             Flush::OnSend => tx.send(message, urgency, Timeout::Zero),
             Flush::Later => tx.queue(message, Timeout::Zero),
         })
         .await
     }
 
-    /// As in the blocking calls, the time limits the wait for room and not the copy.
-    pub(super) async fn send_within(
+    /// As in the blocking calls, `timeout` limits the wait for room and not the copy.
+    pub(super) async fn send_timeout(
         &mut self,
         timeout: Duration,
         message: &[u8],
@@ -144,21 +159,22 @@ impl Outbound {
         flush: Flush,
     ) -> Result<()> {
         if message.len() > self.tx.ring_limit {
-            return self.send_long(message, urgency, Some(timeout)).await;
+            return self.send_large(message, urgency, Some(timeout)).await;
         }
-        super::within(timeout, self.send(message, urgency, flush)).await
+        with_timeout(timeout, self.send(message, urgency, flush)).await
     }
 
-    async fn send_long(
+    /// Sends a copy of a message that is too long for the ring. It yields after each `COPY_STEP`.
+    async fn send_large(
         &mut self,
         message: &[u8],
         urgency: Urgency,
         timeout: Option<Duration>,
     ) -> Result<()> {
-        let mut slot = at_most(timeout, self.reserve(message.len(), Flush::OnSend)).await?;
-        for (step, (to, from)) in
-            slot.chunks_mut(SLOW_BYTES / 4).zip(message.chunks(SLOW_BYTES / 4)).enumerate()
-        {
+        let mut slot =
+            with_optional_timeout(timeout, self.reserve(message.len(), Flush::OnSend)).await?;
+        let steps = slot.chunks_mut(COPY_STEP).zip(message.chunks(COPY_STEP));
+        for (step, (to, from)) in steps.enumerate() {
             if step > 0 {
                 tokio::task::yield_now().await;
             }
@@ -175,15 +191,15 @@ impl Outbound {
     #[inline]
     pub(super) async fn reserve(&mut self, len: usize, flush: Flush) -> Result<Slot<'_>> {
         if len > self.tx.ring_limit {
-            // First, since the buffers that come back meanwhile are the ones to use.
             self.tx.check_len(len)?;
-            self.with(|tx| tx.wait_for_room(Need::descriptor(0, len), &mut Timeout::Zero)).await?;
+            // Wait for room before growing the pool, since a buffer that is released meanwhile can be reused.
+            self.retry(|tx| tx.wait_for_room(Need::descriptor(0, len), &mut Timeout::Zero)).await?;
             if self.tx.end.setup_cost(len) >= SLOW_BYTES {
                 self.tx.flush()?;
                 let _ = memory::prepare_buffer(&self.tx.end, len).await;
             }
         }
-        self.with(|tx| Slot::make_room(tx, len, Timeout::Zero)).await?;
+        self.retry(|tx| Slot::make_room(tx, len, Timeout::Zero)).await?;
         Ok(Slot::in_room(&mut self.tx, len, flush))
     }
 
@@ -192,8 +208,8 @@ impl Outbound {
         header: &[u8],
         payload: &SharedBuf,
     ) -> Result<Ticket> {
-        memory::register(&self.tx.end, payload.whole_buf()).await;
-        self.with(|tx| tx.send_shared(header, payload, Timeout::Zero)).await
+        memory::register_if_slow(&self.tx.end, payload.whole_buf()).await;
+        self.retry(|tx| tx.send_shared(header, payload, Timeout::Zero)).await
     }
 
     pub(super) async fn send_buf(
@@ -203,8 +219,8 @@ impl Outbound {
     ) -> Result<(), Returned<Buf>> {
         let mut unsent = Some(buf);
         let sending = async {
-            memory::register(&self.tx.end, unsent.as_ref().expect("not sent yet")).await;
-            self.with(|tx| {
+            memory::register_if_slow(&self.tx.end, unsent.as_ref().expect("not sent yet")).await;
+            self.retry(|tx| {
                 let buf = unsent.take().expect("put back below");
                 tx.send_buf(buf, Timeout::Zero).map_err(|refused| {
                     let (error, buf) = refused.into_parts();
@@ -214,35 +230,39 @@ impl Outbound {
             })
             .await
         };
-        let sent = at_most(timeout, sending).await;
+        let sent = with_optional_timeout(timeout, sending).await;
         sent.map_err(|error| Returned::new(error, unsent.expect("kept unless it was sent")))
     }
 
     pub(super) async fn wait_complete(&mut self, ticket: Ticket) -> Result<()> {
-        let look = |tx: &mut Tx| tx.poll_ticket(ticket);
-        poll_fn(|context| self.gate.poll(context, &mut self.tx, Interest::COMPLETED, look)).await
+        let attempt = |tx: &mut Tx| tx.poll_ticket(ticket);
+        poll_fn(|context| self.waiter.poll(context, &mut self.tx, Interest::COMPLETED, attempt))
+            .await
     }
 
     pub(super) fn poll_close(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
-        if !self.closing {
-            ready!(self.poll_held(context))?;
-            // The outcome repeats any failure.
+        if !self.is_closing {
+            ready!(self.poll_unsent_item(context))?;
+            // `End::poll_close` reports any failure again.
             let _ = self.tx.finish();
             self.tx.end.begin_close(None)?;
-            self.closing = true;
+            self.is_closing = true;
         }
         self.tx.end.poll_close(context.waker())
     }
 
     pub(super) async fn close(mut self, timeout: Option<Duration>) -> Result<()> {
-        let (start, limit) = (Instant::now(), timeout.unwrap_or(self.tx.end.linger));
-        if self.held.is_some() {
-            let text = "closed with a message undelivered: the peer made no room for it";
-            let sent =
-                tokio::time::timeout(limit, poll_fn(|context| self.poll_held(context))).await;
-            sent.map_err(|_| Error::new(ErrorKind::Undelivered, text))??;
+        let start = Instant::now();
+        let limit = timeout.unwrap_or(self.tx.end.linger);
+        if self.unsent_item.is_some() {
+            let sending = poll_fn(|context| self.poll_unsent_item(context));
+            let Ok(sent) = tokio::time::timeout(limit, sending).await else {
+                let text = "closed with a message undelivered: the peer made no room for it";
+                return Err(Error::new(ErrorKind::Undelivered, text));
+            };
+            sent?;
         }
-        // Again even if a `Sink` has closed it, since the other half may have stopped since.
+        // Begin the close even if `poll_close` has done so, since the other half may have stopped since.
         let _ = self.tx.finish();
         self.tx.end.begin_close(timeout.map(|timeout| timeout.saturating_sub(start.elapsed())))?;
         poll_fn(|context| self.tx.end.poll_close(context.waker())).await
@@ -267,17 +287,11 @@ fn check_room_for_any_send(tx: &mut Tx, len: usize) -> Result<()> {
     tx.wait_for_room(Need::Descriptor { frame_size, len, weight }, &mut Timeout::Zero)
 }
 
-async fn at_most<T>(timeout: Option<Duration>, call: impl Future<Output = Result<T>>) -> Result<T> {
-    match timeout {
-        Some(timeout) => super::within(timeout, call).await,
-        None => call.await,
-    }
-}
-
 impl Drop for Outbound {
     fn drop(&mut self) {
-        // The peer must not take a stream that lacks its last message for a whole one.
-        if self.now().is_err() && self.tx.end.common.is_open() {
+        // The peer must not see an orderly end of a stream that lacks its last message.
+        let has_unsent_item = self.ready_tx().is_err();
+        if has_unsent_item && self.tx.end.common.is_open() {
             self.tx.end.abort();
         }
     }

@@ -1,5 +1,4 @@
-//! The async receiving calls. Invariant: a message is consumed in the poll that hands it over, so a
-//! receive that is cancelled has consumed nothing.
+//! The async receiving calls, as a macro that `Connection` uses too, and the two types of receiving half.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -7,84 +6,16 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::task::JoinHandle;
-
-use super::gate::Gate;
-use super::memory;
+use super::inbound::Inbound;
 use crate::api::{Message, MessageRef, Preview};
-use crate::conn::{Armable, EventSource, Interest, Received, Rx, TryRecv};
-use crate::error::Result;
+use crate::conn::TryRecv;
 use crate::stats::Stats;
 use crate::timeout::Timeout;
-
-pub(super) struct Inbound {
-    pub(super) rx: Rx,
-    pub(super) gate: Gate,
-    /// Memory is being got ready for a postponed message.
-    stocking: Option<JoinHandle<()>>,
-    /// As a `Stream`, it has given its error.
-    failed: bool,
-}
-
-impl Inbound {
-    pub(super) fn new(mut rx: Rx) -> Self {
-        rx.reset_readiness();
-        rx.setup_limit = Some(memory::SLOW_BYTES);
-        Self { gate: Gate::new(rx.waiter.strategy), rx, stocking: None, failed: false }
-    }
-
-    /// Repeats `receive` until it finds a message or the end.
-    #[inline]
-    pub(super) fn poll<T>(
-        &mut self,
-        context: &mut Context<'_>,
-        mut receive: impl FnMut(&mut Rx) -> Result<TryRecv<T>>,
-    ) -> Poll<Result<Option<T>>> {
-        loop {
-            if self.rx.deferred_len.is_some() {
-                // A child lacks the thread that this would wait for.
-                self.rx.end.common.fork_generation.check()?;
-                ready!(self.poll_stocked(context));
-            }
-            let got = self.gate.poll(context, &mut self.rx, Interest::READABLE, |rx| {
-                let got = receive(rx)?;
-                Ok((!matches!(got, TryRecv::Empty) || rx.deferred_len.is_some()).then_some(got))
-            });
-            match ready!(got)? {
-                TryRecv::Empty => {}
-                got => return Poll::Ready(Ok(got.message())),
-            }
-        }
-    }
-
-    #[cold]
-    fn poll_stocked(&mut self, context: &mut Context<'_>) -> Poll<()> {
-        let Some(len) = self.rx.deferred_len else { return Poll::Ready(()) };
-        let stocking =
-            self.stocking.get_or_insert_with(|| memory::prepare_buffer(&self.rx.end, len));
-        Pin::new(stocking).poll(context).map(|_| self.stocking = None)
-    }
-
-    #[inline]
-    pub(super) fn poll_take(
-        &mut self,
-        context: &mut Context<'_>,
-    ) -> Poll<Result<Option<Received>>> {
-        self.poll(context, |rx| rx.take(Timeout::Zero))
-    }
-
-    pub(super) fn poll_urgent(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
-        self.rx.end.common.fork_generation.check()?;
-        self.gate.poll(context, &mut self.rx, Interest::URGENT, |rx| {
-            Ok((!rx.ready(Interest::URGENT).is_empty()).then_some(()))
-        })
-    }
-}
 
 /// The calls that every type with an `inbound` field has.
 macro_rules! async_receiving_calls {
     () => {
-        /// Waits for the next message, and gives it to keep, as the blocking
+        /// Waits for the next message, and returns it as an owned message, as the blocking
         /// [`recv`](crate::Receiver::recv) does. `None` means that the peer has finished.
         ///
         /// Cancel safe: a receive that is cancelled has consumed nothing.
@@ -111,10 +42,10 @@ macro_rules! async_receiving_calls {
         /// # Errors
         /// As for `recv`, and [`TimedOut`](crate::ErrorKind::TimedOut).
         pub async fn recv_timeout(&mut self, timeout: Duration) -> crate::Result<Option<Message>> {
-            super::within(timeout, self.recv()).await
+            super::runtime::with_timeout(timeout, self.recv()).await
         }
 
-        /// [`recv`](Self::recv), for a future of one's own. Only the last waker is woken.
+        /// [`recv`](Self::recv), for a hand-written future. Only the last waker is woken.
         #[inline]
         pub fn poll_recv(
             &mut self,
@@ -123,14 +54,14 @@ macro_rules! async_receiving_calls {
             self.inbound.poll(context, |rx| Message::take(rx, Timeout::Zero))
         }
 
-        /// Waits for the next message, and lends it where it landed, with no copy. Cancel safe.
+        /// Waits for the next message, and borrows it where it landed, with no copy. Cancel safe.
         ///
         /// # Errors
         /// As for [`recv`](Self::recv).
         #[inline]
         pub async fn recv_ref(&mut self) -> crate::Result<Option<MessageRef<'_>>> {
-            let taken = poll_fn(|context| self.inbound.poll_take(context)).await?;
-            Ok(taken.map(|taken| MessageRef::new(&mut self.inbound.rx, taken)))
+            let received = poll_fn(|context| self.inbound.poll_take(context)).await?;
+            Ok(received.map(|received| MessageRef::new(&mut self.inbound.rx, received)))
         }
 
         /// Like [`recv_ref`](Self::recv_ref), but never waits.
@@ -150,20 +81,22 @@ macro_rules! async_receiving_calls {
             &mut self,
             timeout: Duration,
         ) -> crate::Result<Option<MessageRef<'_>>> {
-            super::within(timeout, self.recv_ref()).await
+            super::runtime::with_timeout(timeout, self.recv_ref()).await
         }
 
-        /// [`recv_ref`](Self::recv_ref), for a future of one's own. Only the last waker is woken.
+        /// [`recv_ref`](Self::recv_ref), for a hand-written future. Only the last waker is woken.
         #[inline]
         pub fn poll_recv_ref(
             &mut self,
             context: &mut Context<'_>,
         ) -> Poll<crate::Result<Option<MessageRef<'_>>>> {
-            let taken = ready!(self.inbound.poll_take(context))?;
-            Poll::Ready(Ok(taken.map(|taken| MessageRef::new(&mut self.inbound.rx, taken))))
+            let received = ready!(self.inbound.poll_take(context))?;
+            Poll::Ready(
+                Ok(received.map(|received| MessageRef::new(&mut self.inbound.rx, received))),
+            )
         }
 
-        /// Waits for a message, then lends `each` all that have come, as the blocking
+        /// Waits for a message, then calls `each` with all that have arrived, as the blocking
         /// [`drain`](crate::Receiver::drain) does. Cancel safe: it does not wait once it has begun.
         ///
         /// # Errors
@@ -192,7 +125,7 @@ macro_rules! async_receiving_calls {
             timeout: Duration,
             each: impl FnMut(&[u8]),
         ) -> crate::Result<Option<usize>> {
-            super::within(timeout, self.drain(each)).await
+            super::runtime::with_timeout(timeout, self.drain(each)).await
         }
 
         /// Waits for the next message's header and length, and consumes nothing. Cancel safe.
@@ -200,8 +133,8 @@ macro_rules! async_receiving_calls {
         /// # Errors
         /// As for [`recv`](Self::recv).
         pub async fn peek(&mut self) -> crate::Result<Option<Preview<'_>>> {
-            let look = |rx: &mut crate::conn::Rx| Ok(rx.peek(Timeout::Zero)?.map(drop));
-            poll_fn(|context| self.inbound.poll(context, look)).await?;
+            let attempt = |rx: &mut crate::conn::Rx| Ok(rx.peek(Timeout::Zero)?.map(drop));
+            poll_fn(|context| self.inbound.poll(context, attempt)).await?;
             self.try_peek()?.or_timed_out()
         }
 
@@ -221,7 +154,7 @@ macro_rules! async_receiving_calls {
             &mut self,
             timeout: Duration,
         ) -> crate::Result<Option<Preview<'_>>> {
-            super::within(timeout, self.peek()).await
+            super::runtime::with_timeout(timeout, self.peek()).await
         }
 
         /// Has the message that [`peek`](Self::peek) showed land in `buf`. It never waits.
@@ -241,7 +174,7 @@ macro_rules! async_receiving_calls {
             self.inbound.rx.take_landing()
         }
 
-        /// Whether a big message's payload is still on its way; see the blocking
+        /// Whether a large message's payload is still on its way; see the blocking
         /// [`is_arriving`](crate::Receiver::is_arriving).
         pub fn is_arriving(&self) -> bool {
             self.inbound.rx.end.is_arriving()
@@ -262,15 +195,15 @@ macro_rules! async_receiving_calls {
         /// # Errors
         /// As for `wait_urgent`, and [`TimedOut`](crate::ErrorKind::TimedOut).
         pub async fn wait_urgent_timeout(&mut self, timeout: Duration) -> crate::Result<()> {
-            super::within(timeout, self.wait_urgent()).await
+            super::runtime::with_timeout(timeout, self.wait_urgent()).await
         }
     };
 }
 
-/// The calls that a whole connection takes from its sending half.
-macro_rules! half_calls {
+/// The calls that a receiving half needs for itself. A whole connection has them from its sending side.
+macro_rules! receiving_half_calls {
     () => {
-        /// The pool that this connection's big messages land in.
+        /// The pool that this connection's large messages land in.
         pub fn pool(&self) -> &crate::Pool {
             &self.inbound.rx.end.common.pool
         }
@@ -287,7 +220,7 @@ macro_rules! half_calls {
     };
 }
 
-macro_rules! stream {
+macro_rules! impl_stream {
     ($($handle:ty),*) => {$(
         /// It ends when the peer has finished. A failure is its last item, except for
         /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit), after which the message still waits.
@@ -295,11 +228,12 @@ macro_rules! stream {
             type Item = crate::Result<Message>;
 
             fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-                if self.inbound.failed {
+                if self.inbound.has_stream_failed {
                     return Poll::Ready(None);
                 }
                 let received = ready!(self.poll_recv(context));
-                self.inbound.failed = received.as_ref().is_err_and(|error| !self.inbound.rx.can_retry(error));
+                self.inbound.has_stream_failed =
+                    received.as_ref().is_err_and(|error| !self.inbound.rx.can_retry(error));
                 Poll::Ready(received.transpose())
             }
         }
@@ -313,7 +247,7 @@ pub struct Receiver {
 
 impl Receiver {
     async_receiving_calls!();
-    half_calls!();
+    receiving_half_calls!();
 
     /// Ends both directions at once; see [`Connection::abort`](crate::Connection::abort).
     pub fn abort(self) {
@@ -327,7 +261,7 @@ impl From<crate::Receiver> for Receiver {
     }
 }
 
-/// The receiving half of a [`Connection`](super::Connection), lent by
+/// The receiving half of a [`Connection`](super::Connection), borrowed by
 /// [`split`](super::Connection::split). Dropping it does nothing.
 pub struct ReceiveHalf<'a> {
     pub(super) inbound: &'a mut Inbound,
@@ -335,10 +269,10 @@ pub struct ReceiveHalf<'a> {
 
 impl ReceiveHalf<'_> {
     async_receiving_calls!();
-    half_calls!();
+    receiving_half_calls!();
 }
 
-stream!(Receiver, ReceiveHalf<'_>);
+impl_stream!(Receiver, ReceiveHalf<'_>);
 
 impl fmt::Debug for Receiver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,5 +1,7 @@
-//! A descriptor that a runtime watches. Invariant: it is registered for less long than it is open, and
-//! only the process that registered it takes it out again.
+//! A file descriptor that a runtime watches.
+//!
+//! Invariant: the file descriptor is deregistered before it is closed, and only by the process that
+//! registered it.
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::task::{Context, Poll};
@@ -18,7 +20,7 @@ pub(super) struct Registered<T> {
 }
 
 impl<T: AsFd> Registered<T> {
-    /// Has the current runtime watch `owner`'s descriptor, which must not change, for input.
+    /// Registers `owner`'s file descriptor for input with the current runtime. It must never change.
     #[allow(deprecated, reason = "its successor needs a newer tokio, and `owner` keeps it open")]
     pub(super) fn new(owner: T) -> Result<Self> {
         let registration = AsyncFd::with_interest(owner.as_fd().as_raw_fd(), Interest::READABLE);
@@ -35,12 +37,12 @@ impl<T: AsFd> Registered<T> {
         &self,
         context: &mut Context<'_>,
     ) -> Poll<Result<AsyncFdReadyGuard<'_, RawFd>>> {
-        self.registration()?.poll_read_ready(context).map_err(no_runtime)
+        self.registration()?.poll_read_ready(context).map_err(runtime_shut_down)
     }
 
     /// Any number of tasks may wait at once.
     pub(super) async fn readable(&self) -> Result<AsyncFdReadyGuard<'_, RawFd>> {
-        self.registration()?.readable().await.map_err(no_runtime)
+        self.registration()?.readable().await.map_err(runtime_shut_down)
     }
 
     fn registration(&self) -> Result<&AsyncFd<RawFd>> {
@@ -49,8 +51,8 @@ impl<T: AsFd> Registered<T> {
     }
 }
 
-/// tokio fails a wait for readiness for this reason alone.
-fn no_runtime(_: std::io::Error) -> Error {
+/// A runtime's shutdown is the only reason for which tokio fails a wait for readiness.
+fn runtime_shut_down(_: std::io::Error) -> Error {
     Error::new(ErrorKind::Closed, "the runtime that this handle was made in has shut down")
 }
 
@@ -58,7 +60,8 @@ impl<T> Drop for Registered<T> {
     fn drop(&mut self) {
         let registration = self.registration.take();
         if !self.fork_generation.is_current() {
-            // The runtime's epoll instance is shared with the parent, which would never be woken again.
+            // A forked child shares the runtime's epoll instance with its parent. If the child deregistered
+            // the file descriptor, the parent would never be woken again.
             std::mem::forget(registration);
         }
     }

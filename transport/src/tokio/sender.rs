@@ -1,4 +1,4 @@
-//! The async sending calls, and the types that have nothing else.
+//! The async sending calls, as a macro that `Connection` uses too, and the two types of sending half.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::outbound::Outbound;
 use crate::api::Slot;
+use crate::conn::{Flush, Urgency};
 use crate::error::Result;
 use crate::stats::Stats;
 use crate::timeout::Timeout;
@@ -24,9 +25,7 @@ macro_rules! async_sending_calls {
         /// As for the blocking [`send`](crate::Sender::send).
         #[inline]
         pub async fn send(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.outbound
-                .send(message, crate::conn::Urgency::Normal, crate::conn::Flush::OnSend)
-                .await
+            self.outbound.send(message, Urgency::Normal, Flush::OnSend).await
         }
 
         /// Like [`send`](Self::send), but never waits.
@@ -35,7 +34,7 @@ macro_rules! async_sending_calls {
         /// As for `send`, and [`Full`](crate::ErrorKind::Full).
         #[inline]
         pub fn try_send(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.outbound.now()?.send(message, crate::conn::Urgency::Normal, Timeout::Zero)
+            self.outbound.ready_tx()?.send(message, Urgency::Normal, Timeout::Zero)
         }
 
         /// Like [`send`](Self::send), but waits for room for at most `timeout`. Cancel safe.
@@ -47,14 +46,7 @@ macro_rules! async_sending_calls {
             message: &[u8],
             timeout: Duration,
         ) -> crate::Result<()> {
-            self.outbound
-                .send_within(
-                    timeout,
-                    message,
-                    crate::conn::Urgency::Normal,
-                    crate::conn::Flush::OnSend,
-                )
-                .await
+            self.outbound.send_timeout(timeout, message, Urgency::Normal, Flush::OnSend).await
         }
 
         /// Like [`send`](Self::send), and marks the message [urgent](crate::Sender::send_urgent).
@@ -63,9 +55,7 @@ macro_rules! async_sending_calls {
         /// # Errors
         /// As for `send`.
         pub async fn send_urgent(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.outbound
-                .send(message, crate::conn::Urgency::Urgent, crate::conn::Flush::OnSend)
-                .await
+            self.outbound.send(message, Urgency::Urgent, Flush::OnSend).await
         }
 
         /// Like [`send_urgent`](Self::send_urgent), but never waits.
@@ -73,7 +63,7 @@ macro_rules! async_sending_calls {
         /// # Errors
         /// As for [`try_send`](Self::try_send).
         pub fn try_send_urgent(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.outbound.now()?.send(message, crate::conn::Urgency::Urgent, Timeout::Zero)
+            self.outbound.ready_tx()?.send(message, Urgency::Urgent, Timeout::Zero)
         }
 
         /// Like [`send_urgent`](Self::send_urgent), but waits for at most `timeout`. Cancel safe.
@@ -85,17 +75,10 @@ macro_rules! async_sending_calls {
             message: &[u8],
             timeout: Duration,
         ) -> crate::Result<()> {
-            self.outbound
-                .send_within(
-                    timeout,
-                    message,
-                    crate::conn::Urgency::Urgent,
-                    crate::conn::Flush::OnSend,
-                )
-                .await
+            self.outbound.send_timeout(timeout, message, Urgency::Urgent, Flush::OnSend).await
         }
 
-        /// Lends `len` bytes to build a message in, with no copy. It waits for room.
+        /// Reserves `len` bytes to build a message in, with no copy. It waits for room.
         ///
         /// Cancel safe: nothing is sent until the slot is.
         ///
@@ -103,7 +86,7 @@ macro_rules! async_sending_calls {
         /// As for [`send`](Self::send).
         #[inline]
         pub async fn reserve(&mut self, len: usize) -> crate::Result<Slot<'_>> {
-            self.outbound.reserve(len, crate::conn::Flush::OnSend).await
+            self.outbound.reserve(len, Flush::OnSend).await
         }
 
         /// Like [`reserve`](Self::reserve), but never waits.
@@ -112,7 +95,7 @@ macro_rules! async_sending_calls {
         /// As for [`try_send`](Self::try_send).
         #[inline]
         pub fn try_reserve(&mut self, len: usize) -> crate::Result<Slot<'_>> {
-            Slot::new(self.outbound.now()?, len, crate::conn::Flush::OnSend, Timeout::Zero)
+            Slot::new(self.outbound.ready_tx()?, len, Flush::OnSend, Timeout::Zero)
         }
 
         /// Like [`reserve`](Self::reserve), but waits for at most `timeout`. Cancel safe.
@@ -124,7 +107,7 @@ macro_rules! async_sending_calls {
             len: usize,
             timeout: Duration,
         ) -> crate::Result<Slot<'_>> {
-            super::within(timeout, self.reserve(len)).await
+            super::runtime::with_timeout(timeout, self.reserve(len)).await
         }
 
         /// Waits for room for `len` bytes, so that a buffer need not be given up before it can go: the
@@ -135,27 +118,26 @@ macro_rules! async_sending_calls {
         /// # Errors
         /// As for [`send`](Self::send).
         pub async fn writable(&mut self, len: usize) -> crate::Result<()> {
-            poll_fn(|context| self.outbound.poll_room(context, len)).await
+            poll_fn(|context| self.outbound.poll_writable(context, len)).await
         }
 
-        /// [`writable`](Self::writable), for a future of one's own. Only the last waker is woken.
+        /// [`writable`](Self::writable), for a hand-written future. Only the last waker is woken.
         pub fn poll_writable(
             &mut self,
             context: &mut Context<'_>,
             len: usize,
         ) -> Poll<crate::Result<()>> {
-            self.outbound.poll_room(context, len)
+            self.outbound.poll_writable(context, len)
         }
 
-        /// [`send`](Self::send), for a future of one's own. `Pending` means that nothing was sent.
+        /// [`send`](Self::send), for a hand-written future. `Pending` means that nothing was sent.
         #[inline]
         pub fn poll_send(
             &mut self,
             context: &mut Context<'_>,
             message: &[u8],
         ) -> Poll<crate::Result<()>> {
-            self.outbound
-                .poll(context, |tx| tx.send(message, crate::conn::Urgency::Normal, Timeout::Zero))
+            self.outbound.poll(context, |tx| tx.send(message, Urgency::Normal, Timeout::Zero))
         }
 
         /// Sends a buffer of this connection's [`pool`](Self::pool) with no copy. It waits for room.
@@ -180,13 +162,14 @@ macro_rules! async_sending_calls {
             &mut self,
             buf: crate::Buf,
         ) -> crate::Result<(), crate::Returned<crate::Buf>> {
-            match self.outbound.now() {
+            match self.outbound.ready_tx() {
                 Ok(tx) => tx.send_buf(buf, Timeout::Zero),
                 Err(error) => Err(crate::Returned::new(error, buf)),
             }
         }
 
-        /// Like [`send_buf`](Self::send_buf), cancelling included, but waits for at most `timeout`.
+        /// Like [`send_buf`](Self::send_buf), but waits for at most `timeout`.
+        /// Cancelling it has the same effect.
         ///
         /// # Errors
         /// As for `send_buf`, and [`TimedOut`](crate::ErrorKind::TimedOut), with the buffer.
@@ -219,7 +202,7 @@ macro_rules! async_sending_calls {
             header: &[u8],
             payload: &crate::SharedBuf,
         ) -> crate::Result<crate::Ticket> {
-            self.outbound.now()?.send_shared(header, payload, Timeout::Zero)
+            self.outbound.ready_tx()?.send_shared(header, payload, Timeout::Zero)
         }
 
         /// Like [`send_shared`](Self::send_shared), but waits for at most `timeout`. Cancel safe.
@@ -232,10 +215,10 @@ macro_rules! async_sending_calls {
             payload: &crate::SharedBuf,
             timeout: Duration,
         ) -> crate::Result<crate::Ticket> {
-            super::within(timeout, self.send_shared(header, payload)).await
+            super::runtime::with_timeout(timeout, self.send_shared(header, payload)).await
         }
 
-        /// Whether this connection has let go of the payload that `ticket` was given for.
+        /// Whether this connection has released the payload that `ticket` was given for.
         pub fn is_complete(&self, ticket: crate::Ticket) -> bool {
             self.outbound.tx.is_complete(ticket)
         }
@@ -257,7 +240,7 @@ macro_rules! async_sending_calls {
             ticket: crate::Ticket,
             timeout: Duration,
         ) -> crate::Result<()> {
-            super::within(timeout, self.wait_complete(ticket)).await
+            super::runtime::with_timeout(timeout, self.wait_complete(ticket)).await
         }
 
         /// Starts a batch, which rings the doorbell once for many messages.
@@ -277,7 +260,7 @@ macro_rules! async_sending_calls {
         /// If the connection is known to have failed, or [`Full`](crate::ErrorKind::Full) if a `Sink`
         /// has not been flushed.
         pub fn finish(&mut self) -> crate::Result<()> {
-            self.outbound.now()?.finish()
+            self.outbound.ready_tx()?.finish()
         }
 
         /// The pool whose buffers this connection sends without a copy; see [`alloc`](super::alloc).
@@ -290,43 +273,6 @@ macro_rules! async_sending_calls {
             &self.outbound.tx.end.info
         }
     };
-}
-
-macro_rules! sink {
-    ($($handle:ty),*) => {$(
-        impl $handle {
-            /// Sends what it holds as a `Sink`, with no need to name the type of the items. Cancel safe.
-            ///
-            /// # Errors
-            /// As for [`send`](Self::send).
-            pub async fn flush(&mut self) -> crate::Result<()> {
-                poll_fn(|context| self.outbound.poll_flush(context)).await
-            }
-        }
-
-        /// Items share a doorbell until the sink is flushed. One that finds no room is copied and held;
-        /// dropping the sink while it still cannot go aborts the connection. Closing finishes this
-        /// direction, and waits as [`Sender::close`](super::Sender::close) does.
-        impl<T: AsRef<[u8]>> futures_sink::Sink<T> for $handle {
-            type Error = crate::Error;
-
-            fn poll_ready(mut self: std::pin::Pin<&mut Self>, context: &mut Context<'_>) -> Poll<crate::Result<()>> {
-                self.outbound.poll(context, |_| Ok(()))
-            }
-
-            fn start_send(mut self: std::pin::Pin<&mut Self>, message: T) -> crate::Result<()> {
-                self.outbound.start_send(message.as_ref())
-            }
-
-            fn poll_flush(mut self: std::pin::Pin<&mut Self>, context: &mut Context<'_>) -> Poll<crate::Result<()>> {
-                self.outbound.poll_flush(context)
-            }
-
-            fn poll_close(mut self: std::pin::Pin<&mut Self>, context: &mut Context<'_>) -> Poll<crate::Result<()>> {
-                self.outbound.poll_close(context)
-            }
-        }
-    )*};
 }
 
 /// The sending half of a [`Connection`](super::Connection). Dropping it [finishes](Self::finish) it.
@@ -351,7 +297,8 @@ impl Sender {
         self.outbound.close(None).await
     }
 
-    /// Like [`close`](Self::close), cancelling included, but gives up after `timeout`.
+    /// Like [`close`](Self::close), but gives up after `timeout`.
+    /// Cancelling it has the same effect.
     ///
     /// # Errors
     /// As for `close`.
@@ -371,7 +318,7 @@ impl From<crate::Sender> for Sender {
     }
 }
 
-/// The sending half of a [`Connection`](super::Connection), lent by
+/// The sending half of a [`Connection`](super::Connection), borrowed by
 /// [`split`](super::Connection::split). Dropping it does nothing.
 pub struct SendHalf<'a> {
     pub(super) outbound: &'a mut Outbound,
@@ -385,8 +332,6 @@ impl SendHalf<'_> {
         self.outbound.tx.stats()
     }
 }
-
-sink!(Sender, SendHalf<'_>);
 
 impl fmt::Debug for Sender {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

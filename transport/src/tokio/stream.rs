@@ -6,13 +6,13 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 
-use super::Connection;
+use super::connection::Connection;
 use crate::api::stream::{Unread, write};
 use crate::backend::Info;
 use crate::error::Result;
 use crate::timeout::Timeout;
 
-/// The async twin of [`ByteStream`](crate::ByteStream), for code that expects a `TcpStream`.
+/// The async counterpart of [`ByteStream`](crate::ByteStream), for code that expects a `TcpStream`.
 ///
 /// Reads and writes are cancel safe, and two tasks may do one each through `tokio::io::split`.
 /// `shutdown` half-closes. A read gives 0 only after the peer has finished in order.
@@ -36,7 +36,8 @@ impl ByteStream {
         self.connection.finish()
     }
 
-    /// Closes and waits, as [`Connection::close`] does, cancelling included.
+    /// Closes and waits, as [`Connection::close`] does.
+    /// Cancelling it has the same effect.
     ///
     /// # Errors
     /// As for `Connection::close`.
@@ -58,11 +59,11 @@ impl ByteStream {
 impl AsyncBufRead for ByteStream {
     fn poll_fill_buf(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
         let Self { connection: Connection { inbound, .. }, unread } = self.get_mut();
-        // What is left of a message lies in memory that a parent goes on using.
+        // Even if there are unread bytes: in a forked child they lie in memory that the parent reuses.
         inbound.rx.end.common.fork_generation.check()?;
         while unread.is_empty() {
-            let Some(taken) = ready!(inbound.poll_take(context))? else { break };
-            *unread = Unread::new(&mut inbound.rx, taken);
+            let Some(received) = ready!(inbound.poll_take(context))? else { break };
+            *unread = Unread::new(&mut inbound.rx, received);
         }
         Poll::Ready(Ok(unread.bytes(&inbound.rx)))
     }
@@ -79,14 +80,14 @@ impl AsyncRead for ByteStream {
         context: &mut Context<'_>,
         to: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        // Bytes that are in sight already count against the task's share too.
-        let share = ready!(tokio::task::coop::poll_proceed(context));
+        // A read of bytes that were received earlier must spend the task's cooperative budget too.
+        let coop = ready!(tokio::task::coop::poll_proceed(context));
         if to.remaining() > 0 {
             ready!(self.as_mut().poll_fill_buf(context))?;
         }
         let Self { connection, unread } = self.get_mut();
         unread.drain(&mut connection.inbound.rx, to.remaining(), |bytes| to.put_slice(bytes));
-        share.made_progress();
+        coop.made_progress();
         Poll::Ready(Ok(()))
     }
 }
@@ -114,7 +115,7 @@ impl AsyncWrite for ByteStream {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.connection.outbound.poll_held(context).map_err(Into::into)
+        self.connection.outbound.poll_unsent_item(context).map_err(Into::into)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

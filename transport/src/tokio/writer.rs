@@ -7,7 +7,7 @@ use crate::conn::{Draft, Flush, Unsent, Urgency};
 use crate::error::Result;
 use crate::timeout::Timeout;
 
-/// The twin of [`MessageWriter`](crate::MessageWriter), for serializers that are not async. Writing
+/// The counterpart of [`MessageWriter`](crate::MessageWriter), for serializers that are not async. Writing
 /// never waits: with no room in the ring it goes to a pool buffer, and fails if the pool has none.
 ///
 /// ```
@@ -31,7 +31,8 @@ pub struct MessageWriter<'a> {
 impl<'a> MessageWriter<'a> {
     pub(super) fn new(outbound: &'a mut Outbound) -> Self {
         let mut draft = Draft::default();
-        draft.avoids_ring = outbound.now().is_err();
+        // An item that a `Sink` could not send yet must go before this message.
+        draft.avoids_ring = outbound.ready_tx().is_err();
         Self { outbound, draft }
     }
 

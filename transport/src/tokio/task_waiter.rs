@@ -1,0 +1,158 @@
+//! How a task waits for one `EventSource`: it spins briefly by waking itself, and then parks in the runtime.
+//!
+//! Invariant: a task is left asleep only if the source was armed and then found not ready, and the runtime
+//! has the task's waker for an epoll instance that is not readable. While no file descriptor is free, a
+//! `RetryTimer` wakes the task instead.
+
+use std::task::{Context, Poll, ready};
+
+use super::registered::Registered;
+use super::retry_timer::RetryTimer;
+use crate::backend::Properties;
+use crate::conn::{EventSource, Interest, Spin, Waiter};
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::linux::poll::{Epoll, READABLE, WaitSet, is_ready};
+use crate::timeout::Timeout;
+
+/// How often a spinning task checks its source before it yields to other tasks. That takes about a
+/// microsecond, as one turn of the runtime does.
+const CHECKS_PER_YIELD: u32 = 32;
+
+pub(super) struct TaskWaiter {
+    /// The runtime watches only this epoll instance. A source's own file descriptors change, and two halves
+    /// share some, whereas a runtime registers each only once.
+    epoll: Option<Registered<Epoll>>,
+    /// The source's file descriptors that are registered in `epoll`.
+    registered: WaitSet,
+    waiter: Waiter,
+    /// `Some` while a wait is under way.
+    spin: Option<Spin>,
+    is_parked: bool,
+    retry_timer: RetryTimer,
+}
+
+impl TaskWaiter {
+    pub(super) fn new(wait: crate::Wait) -> Self {
+        let waiter = Waiter::new(wait, Properties::EVENT_LOOP_POLLS_PER_CLOCK_READ);
+        Self {
+            epoll: None,
+            registered: WaitSet::default(),
+            waiter,
+            spin: None,
+            is_parked: false,
+            retry_timer: RetryTimer::default(),
+        }
+    }
+
+    /// Creates the epoll instance, unless it exists. After that a shortage of file descriptors cannot slow
+    /// the waits down.
+    pub(super) fn create_epoll(&mut self) -> Result<()> {
+        if self.epoll.is_none() {
+            self.epoll = Some(Registered::new(Epoll::new()?)?);
+        }
+        Ok(())
+    }
+
+    /// Repeats `attempt` until it returns a value or an error, and waits for `interest` in between. It yields
+    /// when the task has used up its cooperative budget.
+    #[inline]
+    pub(super) fn poll<S: EventSource, T>(
+        &mut self,
+        context: &mut Context<'_>,
+        source: &mut S,
+        interest: Interest,
+        mut attempt: impl FnMut(&mut S) -> Result<Option<T>>,
+    ) -> Poll<Result<T>> {
+        loop {
+            let coop = ready!(tokio::task::coop::poll_proceed(context));
+            if let Some(outcome) = attempt(source).transpose() {
+                coop.made_progress();
+                self.end_wait(source);
+                return Poll::Ready(outcome);
+            }
+            ready!(self.wait(context, source, interest))?;
+            coop.made_progress();
+        }
+    }
+
+    #[inline]
+    fn end_wait(&mut self, source: &mut impl EventSource) {
+        if let Some(spin) = self.spin.take() {
+            self.waiter.adapt_budget(&spin);
+            if self.is_parked {
+                self.is_parked = false;
+                source.unpark();
+            }
+        }
+    }
+
+    /// Spins or parks. `Ready` means that the attempt is worth repeating.
+    fn wait<S: EventSource>(
+        &mut self,
+        context: &mut Context<'_>,
+        source: &mut S,
+        interest: Interest,
+    ) -> Poll<Result<()>> {
+        let spin = self.spin.get_or_insert_default();
+        if self.is_parked || !source.is_cheap() {
+            return self.park(context, source, interest);
+        }
+        // Any time may have passed since the task was last polled, so make `pause` read the clock.
+        spin.add_polls(u16::MAX.into());
+        let may_spin = self.waiter.pause(spin, &mut Timeout::Never);
+        if !may_spin {
+            return self.park(context, source, interest);
+        }
+        for _ in 0..CHECKS_PER_YIELD {
+            if !source.ready(interest).is_empty() {
+                return Poll::Ready(Ok(()));
+            }
+            std::hint::spin_loop();
+        }
+        // Wake this task again. Unlike `wake_by_ref`, `yield_now` first gives the runtime's I/O driver and
+        // its main future their turn.
+        let _ = std::pin::pin!(tokio::task::yield_now()).poll(context);
+        Poll::Pending
+    }
+
+    fn park(
+        &mut self,
+        context: &mut Context<'_>,
+        source: &mut dyn EventSource,
+        interest: Interest,
+    ) -> Poll<Result<()>> {
+        if let Err(error) = self.create_epoll() {
+            return self.retry_later(context, error);
+        }
+        let epoll = self.epoll.as_ref().expect("just created");
+        let mut waits = WaitSet::default();
+        self.is_parked = true;
+        if !source.park(interest, &mut waits).is_empty() {
+            return Poll::Ready(Ok(()));
+        }
+        if let Err(error) = epoll.get().update(0, &mut self.registered, &waits) {
+            return self.retry_later(context, error);
+        }
+        loop {
+            let mut ready_guard = ready!(epoll.poll_readable(context))?;
+            // The runtime reports only edges. So its readiness may be cleared only while the epoll instance
+            // is not readable, or the event that is still pending would never be reported.
+            if is_ready(epoll.get(), READABLE) {
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            ready_guard.clear_ready();
+        }
+    }
+
+    /// Handles a failure to watch the source. After a shortage the task is woken soon, to poll again.
+    #[cold]
+    fn retry_later(&mut self, context: &Context<'_>, error: Error) -> Poll<Result<()>> {
+        if error.kind() != ErrorKind::ResourceLimit {
+            return Poll::Ready(Err(error));
+        }
+        tracing::debug!(%error, "polling");
+        self.retry_timer.schedule(context.waker())?;
+        Poll::Pending
+    }
+}
