@@ -271,6 +271,7 @@ impl Config {
         Self { vector: Vector::Fixed(vector), ..self }
     }
 
+    /// Fails for the first setting that is out of range, or for a pool from before a fork.
     pub(crate) fn check(&self) -> Result<()> {
         check_size("ring_size", self.ring_size, RING_SIZES)?;
         check_size("receive_buffer_size", self.receive_buffer_size, BUFFER_SIZES)?;

@@ -113,7 +113,7 @@ impl Error {
             libc::ECONNREFUSED => (ErrorKind::Refused, "; nobody listens there".into()),
             libc::ENETUNREACH | libc::EHOSTUNREACH => (ErrorKind::Unreachable, "".into()),
             libc::ETIMEDOUT => (ErrorKind::TimedOut, "".into()),
-            _ => (ErrorKind::Other, String::new()),
+            _ => (ErrorKind::Other, "".into()),
         };
         let text = format!("cannot {action}: {cause}{remedy}");
         Self::with_detail(

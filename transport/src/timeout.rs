@@ -9,7 +9,9 @@ pub(crate) enum Timeout {
     /// Counted from when the call first has to wait, so that a call that need not wait reads no
     /// clock.
     After(Duration),
+    /// Wait until this deadline.
     At(Instant),
+    /// Wait without limit.
     Never,
 }
 

@@ -7,16 +7,17 @@ use super::receiver::{ReceiveHalf, Receiver};
 use super::sender::{SendHalf, Sender};
 use crate::backend::ConnParts;
 use crate::config::Config;
-use crate::conn::{self, Armable, Rx, Tx};
+use crate::conn::{self, Armable, Flush, Rx, Tx, Urgency};
 use crate::error::Result;
 use crate::stats::Stats;
+use crate::timeout::Timeout;
 
 /// A two-way channel for messages, which arrive whole, once and in order, or else the connection ends
 /// with an error.
 ///
 /// Dropping it never blocks. The peer reads all that was sent and then `None`; the background thread
 /// goes on delivering, and a normal exit waits for it, up to the linger time. A drop during a panic
-/// [aborts](Self::abort), so that the peer does not take a stream that was cut short for a whole one.
+/// [aborts](Self::abort), so that the peer does not mistake a truncated stream for a complete one.
 ///
 /// ```
 /// use ringway::{Connection, Listener};

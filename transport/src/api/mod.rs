@@ -1,6 +1,7 @@
 //! The public blocking types. Each call chooses a `Timeout`, and passes on to `conn` or `setup`.
 
-// In this order: `receiver` uses a macro of `sender`, and `connection` uses those of both.
+// These two must come first, in this order: `receiver` uses a macro of `sender`, and `connection`
+// uses the macros of both.
 #[macro_use]
 mod sender;
 #[macro_use]

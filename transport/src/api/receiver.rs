@@ -1,11 +1,13 @@
 //! The receiving calls, as a macro that `Connection` uses too, and the two types of receiving half.
 
 use std::fmt;
+use std::time::Duration;
 
 use crate::conn::Rx;
 use crate::stats::Stats;
+use crate::timeout::Timeout;
 
-/// The calls that every type with an `rx` field has.
+/// The calls that every type with an `rx` field has. The caller imports `Duration` and `Timeout`.
 macro_rules! receiving_calls {
     () => {
         /// Blocks for the next message, and returns it as an owned message. `None` means that the peer
@@ -24,7 +26,7 @@ macro_rules! receiving_calls {
         /// so pause before trying again.
         #[inline]
         pub fn recv(&mut self) -> crate::Result<Option<crate::Message>> {
-            crate::Message::take(&mut self.rx, crate::timeout::Timeout::Never)?.or_timed_out()
+            crate::Message::take(&mut self.rx, Timeout::Never)?.or_timed_out()
         }
 
         /// Like [`recv`](Self::recv), but never blocks.
@@ -33,29 +35,25 @@ macro_rules! receiving_calls {
         /// As for `recv`.
         #[inline]
         pub fn try_recv(&mut self) -> crate::Result<crate::TryRecv<crate::Message>> {
-            crate::Message::take(&mut self.rx, crate::timeout::Timeout::Zero)
+            crate::Message::take(&mut self.rx, Timeout::Zero)
         }
 
         /// Like [`recv`](Self::recv), but blocks for at most `timeout`.
         ///
         /// # Errors
         /// As for `recv`, and [`TimedOut`](crate::ErrorKind::TimedOut), which consumes nothing.
-        pub fn recv_timeout(
-            &mut self,
-            timeout: std::time::Duration,
-        ) -> crate::Result<Option<crate::Message>> {
-            crate::Message::take(&mut self.rx, crate::timeout::Timeout::After(timeout))?
-                .or_timed_out()
+        pub fn recv_timeout(&mut self, timeout: Duration) -> crate::Result<Option<crate::Message>> {
+            crate::Message::take(&mut self.rx, Timeout::After(timeout))?.or_timed_out()
         }
 
         /// Blocks for the next message, and borrows it where it landed, with no copy. This trusts the
-        /// peer to leave it alone; see [`Config::untrusted`](crate::Config::untrusted).
+        /// peer not to change it; see [`Config::untrusted`](crate::Config::untrusted).
         ///
         /// # Errors
         /// As for [`recv`](Self::recv).
         #[inline(always)]
         pub fn recv_ref(&mut self) -> crate::Result<Option<crate::MessageRef<'_>>> {
-            crate::MessageRef::take(&mut self.rx, crate::timeout::Timeout::Never)?.or_timed_out()
+            crate::MessageRef::take(&mut self.rx, Timeout::Never)?.or_timed_out()
         }
 
         /// Like [`recv_ref`](Self::recv_ref), but never blocks.
@@ -64,7 +62,7 @@ macro_rules! receiving_calls {
         /// As for [`recv`](Self::recv).
         #[inline(always)]
         pub fn try_recv_ref(&mut self) -> crate::Result<crate::TryRecv<crate::MessageRef<'_>>> {
-            crate::MessageRef::take(&mut self.rx, crate::timeout::Timeout::Zero)
+            crate::MessageRef::take(&mut self.rx, Timeout::Zero)
         }
 
         /// Like [`recv_ref`](Self::recv_ref), but blocks for at most `timeout`.
@@ -73,21 +71,20 @@ macro_rules! receiving_calls {
         /// As for [`recv_timeout`](Self::recv_timeout).
         pub fn recv_ref_timeout(
             &mut self,
-            timeout: std::time::Duration,
+            timeout: Duration,
         ) -> crate::Result<Option<crate::MessageRef<'_>>> {
-            crate::MessageRef::take(&mut self.rx, crate::timeout::Timeout::After(timeout))?
-                .or_timed_out()
+            crate::MessageRef::take(&mut self.rx, Timeout::After(timeout))?.or_timed_out()
         }
 
-        /// Blocks for a message, then calls `each` with the payload of every one that has come, up to about
-        /// a ring's worth, with no copy. It returns how many, or `None` as [`recv`](Self::recv) does.
-        /// This is the fastest way to receive many. It does not show headers.
+        /// Blocks for a message, then calls `each` with the payload of every one that has arrived, up to
+        /// about a ring's worth, with no copy. It returns how many, or `None` as [`recv`](Self::recv)
+        /// does. This is the fastest way to receive many. It does not show headers.
         ///
         /// # Errors
         /// As for `recv`. A call that has handed over a message leaves any error to the next call.
         #[inline]
         pub fn drain(&mut self, each: impl FnMut(&[u8])) -> crate::Result<Option<usize>> {
-            self.rx.drain(crate::timeout::Timeout::Never, each)?.or_timed_out()
+            self.rx.drain(Timeout::Never, each)?.or_timed_out()
         }
 
         /// Like [`drain`](Self::drain), but never blocks.
@@ -99,7 +96,7 @@ macro_rules! receiving_calls {
             &mut self,
             each: impl FnMut(&[u8]),
         ) -> crate::Result<crate::TryRecv<usize>> {
-            self.rx.drain(crate::timeout::Timeout::Zero, each)
+            self.rx.drain(Timeout::Zero, each)
         }
 
         /// Like [`drain`](Self::drain), but blocks for at most `timeout`.
@@ -108,10 +105,10 @@ macro_rules! receiving_calls {
         /// As for [`recv_timeout`](Self::recv_timeout).
         pub fn drain_timeout(
             &mut self,
-            timeout: std::time::Duration,
+            timeout: Duration,
             each: impl FnMut(&[u8]),
         ) -> crate::Result<Option<usize>> {
-            self.rx.drain(crate::timeout::Timeout::After(timeout), each)?.or_timed_out()
+            self.rx.drain(Timeout::After(timeout), each)?.or_timed_out()
         }
 
         /// Blocks for the next message's header and length. It consumes nothing, and does not yet
@@ -120,7 +117,7 @@ macro_rules! receiving_calls {
         /// # Errors
         /// As for [`recv`](Self::recv).
         pub fn peek(&mut self) -> crate::Result<Option<crate::Preview<'_>>> {
-            crate::Preview::take(&mut self.rx, crate::timeout::Timeout::Never)?.or_timed_out()
+            crate::Preview::take(&mut self.rx, Timeout::Never)?.or_timed_out()
         }
 
         /// Like [`peek`](Self::peek), but never blocks.
@@ -128,7 +125,7 @@ macro_rules! receiving_calls {
         /// # Errors
         /// As for [`recv`](Self::recv).
         pub fn try_peek(&mut self) -> crate::Result<crate::TryRecv<crate::Preview<'_>>> {
-            crate::Preview::take(&mut self.rx, crate::timeout::Timeout::Zero)
+            crate::Preview::take(&mut self.rx, Timeout::Zero)
         }
 
         /// Like [`peek`](Self::peek), but blocks for at most `timeout`.
@@ -137,13 +134,12 @@ macro_rules! receiving_calls {
         /// As for [`recv_timeout`](Self::recv_timeout).
         pub fn peek_timeout(
             &mut self,
-            timeout: std::time::Duration,
+            timeout: Duration,
         ) -> crate::Result<Option<crate::Preview<'_>>> {
-            crate::Preview::take(&mut self.rx, crate::timeout::Timeout::After(timeout))?
-                .or_timed_out()
+            crate::Preview::take(&mut self.rx, Timeout::After(timeout))?.or_timed_out()
         }
 
-        /// Has the message that [`peek`](Self::peek) showed land in `buf`. It never blocks: the next
+        /// Makes the message that [`peek`](Self::peek) showed land in `buf`. It never blocks: the next
         /// receive gives the message, and [`Message::into_buf`](crate::Message::into_buf) the buffer.
         /// A large message lands there directly on RDMA and TCP; all else costs one counted copy.
         /// If the connection fails first, [`take_landing`](Self::take_landing) gives the buffer back.
@@ -180,12 +176,12 @@ macro_rules! receiving_calls {
 
         /// Sleeps through ordinary messages, until an urgent one is among those that wait, the sender
         /// has no room left, or the connection ends. It consumes nothing. On TCP a large message wakes
-        /// it too, since nothing can be seen behind one.
+        /// it too, since the messages behind that one cannot be read yet.
         ///
         /// # Errors
         /// [`Forked`](crate::ErrorKind::Forked). The connection's own end is left to the next receive.
         pub fn wait_urgent(&mut self) -> crate::Result<()> {
-            self.rx.wait_urgent(crate::timeout::Timeout::Never)
+            self.rx.wait_urgent(Timeout::Never)
         }
 
         /// Like [`wait_urgent`](Self::wait_urgent), but blocks for at most `timeout`, which may be
@@ -193,8 +189,8 @@ macro_rules! receiving_calls {
         ///
         /// # Errors
         /// As for `wait_urgent`, and [`TimedOut`](crate::ErrorKind::TimedOut).
-        pub fn wait_urgent_timeout(&mut self, timeout: std::time::Duration) -> crate::Result<()> {
-            self.rx.wait_urgent(crate::timeout::Timeout::After(timeout))
+        pub fn wait_urgent_timeout(&mut self, timeout: Duration) -> crate::Result<()> {
+            self.rx.wait_urgent(Timeout::After(timeout))
         }
     };
 }

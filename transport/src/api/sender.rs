@@ -3,11 +3,13 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::conn::Tx;
+use crate::conn::{Flush, Tx, Urgency};
 use crate::error::Result;
 use crate::stats::Stats;
+use crate::timeout::Timeout;
 
-/// The calls that every type with a `tx` field has.
+/// The calls that every type with a `tx` field has. The caller imports `Duration`, `Flush`, `Timeout` and
+/// `Urgency`.
 macro_rules! sending_calls {
     () => {
         /// Sends a message of any length up to the maximum, with one copy. It blocks while the peer
@@ -21,7 +23,7 @@ macro_rules! sending_calls {
         /// [`LockedMemory`](crate::ErrorKind::LockedMemory) the connection goes on working.
         #[inline]
         pub fn send(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.tx.send(message, crate::conn::Urgency::Normal, crate::timeout::Timeout::Never)
+            self.tx.send(message, Urgency::Normal, Timeout::Never)
         }
 
         /// Like [`send`](Self::send), but never blocks.
@@ -30,23 +32,15 @@ macro_rules! sending_calls {
         /// As for `send`, and [`Full`](crate::ErrorKind::Full).
         #[inline]
         pub fn try_send(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.tx.send(message, crate::conn::Urgency::Normal, crate::timeout::Timeout::Zero)
+            self.tx.send(message, Urgency::Normal, Timeout::Zero)
         }
 
         /// Like [`send`](Self::send), but blocks for at most `timeout`.
         ///
         /// # Errors
         /// As for `send`, and [`TimedOut`](crate::ErrorKind::TimedOut).
-        pub fn send_timeout(
-            &mut self,
-            message: &[u8],
-            timeout: std::time::Duration,
-        ) -> crate::Result<()> {
-            self.tx.send(
-                message,
-                crate::conn::Urgency::Normal,
-                crate::timeout::Timeout::After(timeout),
-            )
+        pub fn send_timeout(&mut self, message: &[u8], timeout: Duration) -> crate::Result<()> {
+            self.tx.send(message, Urgency::Normal, Timeout::After(timeout))
         }
 
         /// Like [`send`](Self::send), and also wakes a receiver that waits for urgent messages alone.
@@ -55,7 +49,7 @@ macro_rules! sending_calls {
         /// # Errors
         /// As for `send`.
         pub fn send_urgent(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.tx.send(message, crate::conn::Urgency::Urgent, crate::timeout::Timeout::Never)
+            self.tx.send(message, Urgency::Urgent, Timeout::Never)
         }
 
         /// Like [`send_urgent`](Self::send_urgent), but never blocks.
@@ -63,7 +57,7 @@ macro_rules! sending_calls {
         /// # Errors
         /// As for [`try_send`](Self::try_send).
         pub fn try_send_urgent(&mut self, message: &[u8]) -> crate::Result<()> {
-            self.tx.send(message, crate::conn::Urgency::Urgent, crate::timeout::Timeout::Zero)
+            self.tx.send(message, Urgency::Urgent, Timeout::Zero)
         }
 
         /// Like [`send_urgent`](Self::send_urgent), but blocks for at most `timeout`.
@@ -73,13 +67,9 @@ macro_rules! sending_calls {
         pub fn send_urgent_timeout(
             &mut self,
             message: &[u8],
-            timeout: std::time::Duration,
+            timeout: Duration,
         ) -> crate::Result<()> {
-            self.tx.send(
-                message,
-                crate::conn::Urgency::Urgent,
-                crate::timeout::Timeout::After(timeout),
-            )
+            self.tx.send(message, Urgency::Urgent, Timeout::After(timeout))
         }
 
         /// Reserves `len` bytes to build a message in, with no copy: in the ring if it fits there, else
@@ -89,12 +79,7 @@ macro_rules! sending_calls {
         /// As for [`send`](Self::send).
         #[inline(always)]
         pub fn reserve(&mut self, len: usize) -> crate::Result<crate::Slot<'_>> {
-            crate::Slot::new(
-                &mut self.tx,
-                len,
-                crate::conn::Flush::OnSend,
-                crate::timeout::Timeout::Never,
-            )
+            crate::Slot::new(&mut self.tx, len, Flush::OnSend, Timeout::Never)
         }
 
         /// Like [`reserve`](Self::reserve), but never blocks.
@@ -103,12 +88,7 @@ macro_rules! sending_calls {
         /// As for [`try_send`](Self::try_send).
         #[inline(always)]
         pub fn try_reserve(&mut self, len: usize) -> crate::Result<crate::Slot<'_>> {
-            crate::Slot::new(
-                &mut self.tx,
-                len,
-                crate::conn::Flush::OnSend,
-                crate::timeout::Timeout::Zero,
-            )
+            crate::Slot::new(&mut self.tx, len, Flush::OnSend, Timeout::Zero)
         }
 
         /// Like [`reserve`](Self::reserve), but blocks for at most `timeout`.
@@ -118,18 +98,13 @@ macro_rules! sending_calls {
         pub fn reserve_timeout(
             &mut self,
             len: usize,
-            timeout: std::time::Duration,
+            timeout: Duration,
         ) -> crate::Result<crate::Slot<'_>> {
-            crate::Slot::new(
-                &mut self.tx,
-                len,
-                crate::conn::Flush::OnSend,
-                crate::timeout::Timeout::After(timeout),
-            )
+            crate::Slot::new(&mut self.tx, len, Flush::OnSend, Timeout::After(timeout))
         }
 
-        /// Sends a buffer of this connection's [`pool`](Self::pool) with no copy. It goes back to the
-        /// pool when the peer is done with it. This blocks while too much is in flight.
+        /// Sends a buffer of this connection's [`pool`](Self::pool) with no copy. The buffer goes back to
+        /// the pool when the peer releases it. This blocks while too much is in flight.
         ///
         /// # Errors
         /// As for [`send`](Self::send), and [`ForeignBuffer`](crate::ErrorKind::ForeignBuffer). The
@@ -138,7 +113,7 @@ macro_rules! sending_calls {
             &mut self,
             buf: crate::Buf,
         ) -> crate::Result<(), crate::Returned<crate::Buf>> {
-            self.tx.send_buf(buf, crate::timeout::Timeout::Never)
+            self.tx.send_buf(buf, Timeout::Never)
         }
 
         /// Like [`send_buf`](Self::send_buf), but never blocks.
@@ -149,7 +124,7 @@ macro_rules! sending_calls {
             &mut self,
             buf: crate::Buf,
         ) -> crate::Result<(), crate::Returned<crate::Buf>> {
-            self.tx.send_buf(buf, crate::timeout::Timeout::Zero)
+            self.tx.send_buf(buf, Timeout::Zero)
         }
 
         /// Like [`send_buf`](Self::send_buf), but blocks for at most `timeout`.
@@ -159,9 +134,9 @@ macro_rules! sending_calls {
         pub fn send_buf_timeout(
             &mut self,
             buf: crate::Buf,
-            timeout: std::time::Duration,
+            timeout: Duration,
         ) -> crate::Result<(), crate::Returned<crate::Buf>> {
-            self.tx.send_buf(buf, crate::timeout::Timeout::After(timeout))
+            self.tx.send_buf(buf, Timeout::After(timeout))
         }
 
         /// Sends `payload` with no copy, and beside it a copy of `header`, which may have
@@ -175,7 +150,7 @@ macro_rules! sending_calls {
             header: &[u8],
             payload: &crate::SharedBuf,
         ) -> crate::Result<crate::Ticket> {
-            self.tx.send_shared(header, payload, crate::timeout::Timeout::Never)
+            self.tx.send_shared(header, payload, Timeout::Never)
         }
 
         /// Like [`send_shared`](Self::send_shared), but never blocks.
@@ -187,7 +162,7 @@ macro_rules! sending_calls {
             header: &[u8],
             payload: &crate::SharedBuf,
         ) -> crate::Result<crate::Ticket> {
-            self.tx.send_shared(header, payload, crate::timeout::Timeout::Zero)
+            self.tx.send_shared(header, payload, Timeout::Zero)
         }
 
         /// Like [`send_shared`](Self::send_shared), but blocks for at most `timeout`.
@@ -198,9 +173,9 @@ macro_rules! sending_calls {
             &mut self,
             header: &[u8],
             payload: &crate::SharedBuf,
-            timeout: std::time::Duration,
+            timeout: Duration,
         ) -> crate::Result<crate::Ticket> {
-            self.tx.send_shared(header, payload, crate::timeout::Timeout::After(timeout))
+            self.tx.send_shared(header, payload, Timeout::After(timeout))
         }
 
         /// Whether this connection has released the payload that `ticket` was given for. It never
@@ -215,7 +190,7 @@ macro_rules! sending_calls {
         /// # Errors
         /// If the connection ends while the peer still holds the payload, which is released later.
         pub fn wait_complete(&mut self, ticket: crate::Ticket) -> crate::Result<()> {
-            self.tx.wait_complete(ticket, crate::timeout::Timeout::Never)
+            self.tx.wait_complete(ticket, Timeout::Never)
         }
 
         /// Like [`wait_complete`](Self::wait_complete), but blocks for at most `timeout`.
@@ -225,9 +200,9 @@ macro_rules! sending_calls {
         pub fn wait_complete_timeout(
             &mut self,
             ticket: crate::Ticket,
-            timeout: std::time::Duration,
+            timeout: Duration,
         ) -> crate::Result<()> {
-            self.tx.wait_complete(ticket, crate::timeout::Timeout::After(timeout))
+            self.tx.wait_complete(ticket, Timeout::After(timeout))
         }
 
         /// Starts a batch, which rings the doorbell once for many messages.

@@ -7,8 +7,10 @@ use crate::conn::{Flush, Tx, Urgency};
 use crate::error::Result;
 use crate::timeout::Timeout;
 
-/// Room for one message, from [`reserve`](crate::Sender::reserve), aligned to 16 bytes. It holds
-/// whatever this end sent from there before. Dropping it sends nothing.
+/// Room for one message, from [`reserve`](crate::Sender::reserve), aligned to 16 bytes. It is not
+/// zeroed, and holds whatever this end sent from that memory before.
+///
+/// Dropping it sends nothing.
 ///
 /// ```
 /// let (mut a, mut b) = ringway::Connection::pair("shm://")?;

@@ -15,7 +15,8 @@ use crate::conn::{Flush, Received, Rx, TryRecv, Tx, Urgency};
 use crate::error::{Error, Result};
 use crate::timeout::Timeout;
 
-/// The bytes of the last received message that have not been read yet.
+/// The bytes of the last received message that have not been read yet. The names of this type and its fields
+/// show in the `Debug` output of the public streams.
 #[derive(Debug, Default)]
 pub(crate) struct Unread {
     /// A range of the payload in `Rx::held` if `held` is set, and else of the ring.
@@ -88,20 +89,23 @@ pub(crate) fn write(tx: &mut Tx, parts: &[IoSlice<'_>], timeout: Timeout) -> Res
     let mut part: &[u8] = &[];
     let mut done = 0;
     while done < total {
+        // At least one byte, so that `check_len` fails if the connection allows only empty messages.
         let len = (total - done).min(tx.ring_limit).max(1);
         tx.check_len(len)?;
-        let room = tx.reserve(len, if done == 0 { timeout } else { Timeout::Zero });
-        let sent = room.and_then(|_| {
+        let timeout = if done == 0 { timeout } else { Timeout::Zero };
+        let sent = tx.reserve(len, timeout).and_then(|_| {
             let mut to = tx.payload_mut(len);
             while !to.is_empty() {
                 if part.is_empty() {
                     part = parts.next().expect("counted above");
                 }
-                part = &part[to.write(part).expect("a slice takes what fits")..];
+                let copied = to.write(part).expect("a slice takes what fits");
+                part = &part[copied..];
             }
             tx.commit(len, Urgency::Normal, Flush::Later)
         });
         match sent {
+            // `commit` counts no copy, since it takes the message to be built in place.
             Ok(()) => tx.count_copy(),
             Err(error) if done == 0 => return Err(error),
             Err(_) => break,
@@ -163,7 +167,9 @@ impl Read for ByteReader {
         if !to.is_empty() {
             self.fill_buf()?;
         }
-        Ok(self.unread.drain(&mut self.half.rx, to.len(), |bytes| _ = to.write(bytes)))
+        let room = to.len();
+        let put = |bytes: &[u8]| to.write_all(bytes).expect("`drain` stays within `room`");
+        Ok(self.unread.drain(&mut self.half.rx, room, put))
     }
 }
 
@@ -218,7 +224,7 @@ impl Write for ByteWriter {
 
 /// A connection as [`Read`], [`BufRead`] and [`Write`], for code that expects a socket.
 ///
-/// Each side copies once, and [`BufRead`] not at all. What a write has received arrives with no flush.
+/// Each side copies once, and [`BufRead`] not at all. Bytes that a write accepts arrive with no flush.
 /// A read gives 0 only after the peer has finished in order: a crash or an abort is an error. The
 /// peer may use messages instead, whose bounds and headers are then lost. A read that finds no memory
 /// for a large one fails with [`io::ErrorKind::OutOfMemory`], loses nothing, and can be repeated.

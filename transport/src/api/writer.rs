@@ -36,8 +36,8 @@ impl<'a> MessageWriter<'a> {
     /// Sends what has been written. It blocks only if the message is empty or has left the ring.
     ///
     /// # Errors
-    /// As for [`send`](crate::Sender::send), or the error of a write that failed: a message with a
-    /// hole is never sent.
+    /// As for [`send`](crate::Sender::send), or the error of a write that failed: a message that
+    /// lacks a part is never sent.
     pub fn send(self) -> Result<()> {
         match self.draft.finish(self.tx)? {
             Unsent::Nothing => Ok(()),

@@ -36,7 +36,7 @@ impl Connection {
     }
 
     /// Like [`connect`](Self::connect), with settings.
-    /// Cancelling it has the same effect.
+    /// Cancelling it is like cancelling `connect`.
     ///
     /// # Errors
     /// As for `connect`.
@@ -96,7 +96,7 @@ impl Connection {
     }
 
     /// Like [`rendezvous`](Self::rendezvous), with settings.
-    /// Cancelling it has the same effect.
+    /// Cancelling it is like cancelling `rendezvous`.
     ///
     /// # Errors
     /// As for `rendezvous`.

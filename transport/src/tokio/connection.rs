@@ -66,7 +66,7 @@ impl Connection {
     }
 
     /// Like [`close`](Self::close), but gives up after `timeout`.
-    /// Cancelling it has the same effect.
+    /// Cancelling it is like cancelling `close`.
     ///
     /// # Errors
     /// As for `close`.

@@ -132,7 +132,8 @@ impl Outbound {
         poll_fn(|context| self.poll(context, &mut send)).await
     }
 
-    /// Sends a copy. `flush` applies only to a message that fits the ring, and `Flush::Later` is never urgent.
+    /// Sends a copy. `flush` applies only to a message that fits the ring. A ring message that
+    /// is flushed later is never urgent.
     #[inline]
     pub(super) async fn send(
         &mut self,

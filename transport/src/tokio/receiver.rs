@@ -157,7 +157,7 @@ macro_rules! async_receiving_calls {
             super::runtime::with_timeout(timeout, self.peek()).await
         }
 
-        /// Has the message that [`peek`](Self::peek) showed land in `buf`. It never waits.
+        /// Makes the message that [`peek`](Self::peek) showed land in `buf`. It never waits.
         ///
         /// # Errors
         /// As for the blocking [`land_in`](crate::Receiver::land_in).

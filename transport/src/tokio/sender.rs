@@ -169,7 +169,7 @@ macro_rules! async_sending_calls {
         }
 
         /// Like [`send_buf`](Self::send_buf), but waits for at most `timeout`.
-        /// Cancelling it has the same effect.
+        /// Cancelling it is like cancelling `send_buf`.
         ///
         /// # Errors
         /// As for `send_buf`, and [`TimedOut`](crate::ErrorKind::TimedOut), with the buffer.
@@ -298,7 +298,7 @@ impl Sender {
     }
 
     /// Like [`close`](Self::close), but gives up after `timeout`.
-    /// Cancelling it has the same effect.
+    /// Cancelling it is like cancelling `close`.
     ///
     /// # Errors
     /// As for `close`.

@@ -37,7 +37,7 @@ impl ByteStream {
     }
 
     /// Closes and waits, as [`Connection::close`] does.
-    /// Cancelling it has the same effect.
+    /// Cancelling it is like cancelling `Connection::close`.
     ///
     /// # Errors
     /// As for `Connection::close`.

@@ -314,7 +314,7 @@ impl Tx {
 impl Drop for Tx {
     fn drop(&mut self) {
         if std::thread::panicking() && !self.is_finished {
-            // A stream that a panic has cut short must not look whole.
+            // A stream that a panic has cut short must not end in order.
             self.end.abort();
         }
         // A drop cannot report an error.
