@@ -2,12 +2,12 @@
 
 use std::net::IpAddr;
 
-use crate::state::world;
+use crate::world::world;
 use crate::{CompletionQueue, Counters, Port, QueuePair, Region};
 
-/// One card of a [`Fabric`](crate::Fabric). It stands for a host of its own.
+/// One card of a [`Fabric`](crate::Fabric). Each card stands for a host of its own.
 ///
-/// Ports count from 1, and naming one that the card lacks panics.
+/// Ports count from 1. A method panics if it is given a port that the card lacks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Card(pub(crate) usize);
 
@@ -32,9 +32,9 @@ impl Card {
         world().cards[self.0].addresses[usize::from(port) - 1]
     }
 
-    /// Acts as `RLIMIT_MEMLOCK` for this card's regions and queues. There is none at first.
+    /// Acts as `RLIMIT_MEMLOCK` for this card's regions and queues. A new card has no limit.
     pub fn limit_locked_memory(self, bytes: usize) {
-        world().cards[self.0].lock_limit = bytes;
+        world().cards[self.0].memlock_limit = bytes;
     }
 
     /// The bytes locked now, in whole pages: regions, with overlaps counted twice, and queues.
@@ -42,27 +42,28 @@ impl Card {
         world().cards[self.0].pinned
     }
 
-    /// Drops every packet to and from this card, or stops doing so. No event tells of it: a request
-    /// fails once its retries are used up, unless the link is back by then.
+    /// Drops every packet to and from this card, or stops doing so. No event reports this: a
+    /// request fails once its retries are used up, unless the link is back by then.
     pub fn silence(self, silent: bool) {
         let mut world = world();
-        world.cards[self.0].silent = silent;
+        world.cards[self.0].is_silent = silent;
         let fabric = world.cards[self.0].fabric;
-        world.nudge_fabric(fabric);
+        world.make_fabric_progress(fabric);
     }
 
-    /// Has the card refuse every request that needs one of its regions, or stops doing so. The kernel
-    /// frees a dying process's keys first, and only then destroys its queue pairs and disconnects. Meeting
-    /// such a key is no violation.
+    /// Makes the card refuse every request that needs one of its memory regions, or stops doing so.
+    /// This models a dying process: the kernel frees its keys first, and only then destroys its
+    /// queue pairs and disconnects. A request that uses such a key is not a violation.
     pub fn lose_keys(self, lost: bool) {
-        world().cards[self.0].keys_lost = lost;
+        world().cards[self.0].has_lost_keys = lost;
     }
 
-    /// Pulls the card. Its ids get `DEVICE_REMOVAL`, their peers a disconnect, and its contexts
-    /// `IBV_EVENT_DEVICE_FATAL`; nothing is flushed.
+    /// Removes the card. Its ids get `DEVICE_REMOVAL`, their peers a disconnect, and its contexts
+    /// `IBV_EVENT_DEVICE_FATAL`. No work request is flushed.
     ///
-    /// As in librdmacm, the shared context is closed once `rdma_get_devices` has noticed, and no
-    /// id or list holds it. Touching any of its objects after that is a violation.
+    /// As in librdmacm, that library's own context is closed once `rdma_get_devices` has noticed
+    /// the removal and no id or list holds the context. Using any of its objects after that is a
+    /// violation.
     pub fn remove(self) {
         world().remove_card(self.0);
     }

@@ -3,23 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::state::{self, Failure, world};
-use crate::{Card, Live, Profile, Violation, entry};
-
-/// When posted work is carried out.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Timing {
-    /// A little at a time, as the seed decides: in a post, a poll or an arm, or else on the card's
-    /// own thread within a fraction of a millisecond.
-    #[default]
-    Seeded,
-    /// All of it, inside the call that posts it, with no other thread and no allocation per
-    /// message. For counting instructions; it hides races.
-    Immediate,
-    /// Only in [`Fabric::step`] and [`Fabric::settle`]. Connections are still set up at once.
-    Manual,
-}
+use crate::world::{PlannedFailure, enter_fabric, world};
+use crate::{Card, Live, Profile, Timing, Violation, entry};
 
 /// Cards that can reach each other, and the record of what was done to them.
 ///
@@ -50,9 +35,11 @@ impl Fabric {
         let profiles: Vec<_> = profiles.into_iter().collect();
         let mut world = world();
         let index = world.add_fabric(seed);
-        let cards =
-            profiles.into_iter().map(|profile| Card(world.add_card(index, profile))).collect();
-        state::enter(index);
+        let mut cards = Vec::new();
+        for profile in profiles {
+            cards.push(Card(world.add_card(index, profile, entry::context_ops)));
+        }
+        enter_fabric(index);
         Self { index, seed, cards }
     }
 
@@ -63,30 +50,34 @@ impl Fabric {
 
     /// Makes the calling thread belong to this fabric.
     pub fn enter(&self) {
-        state::enter(self.index);
+        enter_fabric(self.index);
     }
 
-    /// Changes when work is carried out, from now on.
+    /// Changes when work is executed, from now on.
     pub fn set_timing(&self, timing: Timing) {
         let mut world = world();
         world.fabrics[self.index].timing = timing;
-        world.nudge_fabric(self.index);
+        world.make_fabric_progress(self.index);
     }
 
-    /// Moves each QP on by a seeded amount, which may leave a message half landed.
+    /// Executes a seeded part of each QP's work, which may leave a message partly written.
     pub fn step(&self) {
         let mut world = world();
-        world.qps_of_fabric(self.index).into_iter().for_each(|qp| world.step(qp));
+        for qp in world.qps_of_fabric(self.index) {
+            world.step(qp);
+        }
     }
 
-    /// Carries out all posted work that can be.
+    /// Executes all posted work that can be executed now.
     pub fn settle(&self) {
         let mut world = world();
-        world.qps_of_fabric(self.index).into_iter().for_each(|qp| world.run(qp));
+        for qp in world.qps_of_fabric(self.index) {
+            world.run(qp);
+        }
     }
 
-    /// Holds back the last packet of each later handshake, so that the accepting side gets data
-    /// long before `ESTABLISHED`. `rdma_notify` cuts the wait short.
+    /// Delays the ready-to-use packet of each later handshake, so that the accepting side gets data
+    /// long before `ESTABLISHED`. `rdma_notify` ends the delay.
     pub fn delay_established(&self, delay: Duration) {
         world().fabrics[self.index].established_delay = delay;
     }
@@ -109,10 +100,10 @@ impl Fabric {
         assert!(nth > 0, "calls count from 1");
         let fabric = &mut world().fabrics[self.index];
         let call = fabric.calls.get(verb).unwrap_or(&0) + nth;
-        fabric.failures.push(Failure { verb, call, errno });
+        fabric.failures.push(PlannedFailure { verb, call, errno });
     }
 
-    /// Withdraws the failures that have not struck yet, and returns how many those were.
+    /// Cancels the planned failures that have not happened yet, and returns how many there were.
     pub fn cancel_failures(&self) -> usize {
         std::mem::take(&mut world().fabrics[self.index].failures).len()
     }
@@ -137,11 +128,11 @@ impl Fabric {
     ///
     /// # Panics
     ///
-    /// If some are left after `patience`.
+    /// If some are left after `timeout`.
     #[track_caller]
-    pub fn assert_no_leaks(&self, patience: Duration) {
+    pub fn assert_no_leaks(&self, timeout: Duration) {
         let start = Instant::now();
-        while self.live() != Live::default() && start.elapsed() < patience {
+        while self.live() != Live::default() && start.elapsed() < timeout {
             std::thread::sleep(Duration::from_millis(1));
         }
         assert_eq!(self.live(), Live::default(), "objects leaked, with seed {}", self.seed);
@@ -151,7 +142,8 @@ impl Fabric {
 impl Drop for Fabric {
     fn drop(&mut self) {
         world().retire(self.index);
-        let (seed, violations) = (self.seed, self.take_violations());
+        let seed = self.seed;
+        let violations = self.take_violations();
         if std::thread::panicking() {
             eprintln!("card model, seed {seed}: violations: {violations:#?}");
         } else {

@@ -1,8 +1,8 @@
 //! A strict model of an RDMA card, for tests only.
 //!
-//! Soft-RoCE forgives much that hardware does not. This model stands behind the function table of
-//! [`ringway_verbs_sys`], so unchanged verbs code runs on it in plain `cargo test`. It acts as the
-//! least forgiving card may, and records each broken [`Rule`]. It says nothing about speed.
+//! Soft-RoCE tolerates much that hardware does not. This model stands behind the function table of
+//! [`ringway_verbs_sys`], so unchanged verbs code runs on it in plain `cargo test`. It behaves as
+//! the strictest card may, and records each broken [`Rule`]. It says nothing about speed.
 //!
 //! ```
 //! use ringway_card_model::{Fabric, Live, Profile};
@@ -37,10 +37,10 @@
 //! | Fail a verb at its n-th call | [`Fabric::fail`], [`Fabric::calls`] |
 //! | Let data overtake the handshake; shorten its time-out | [`Fabric::delay_established`], [`Fabric::set_cm_timeout`] |
 //! | Limit locked memory | [`Card::limit_locked_memory`] |
-//! | Cut a link, pull a card, put it back | [`Card::silence`], [`Card::remove`], [`Card::add_again`] |
+//! | Cut a link, remove a card, put it back | [`Card::silence`], [`Card::remove`], [`Card::add_again`] |
 //! | Raise port, GID and subnet manager events | [`Card::change_port`], [`Card::raise`] |
 //! | Expect a broken rule | [`Fabric::take_violations`] |
-//! | Look for leaks | [`Fabric::live`], [`Fabric::assert_no_leaks`], [`Card::pinned_bytes`] |
+//! | Check for leaks | [`Fabric::live`], [`Fabric::assert_no_leaks`], [`Card::pinned_bytes`] |
 //! | Count posts and completions | [`Card::counters`] |
 //! | See completion vectors, access flags, traffic class | [`Card::completion_queues`], [`Card::regions`], [`Card::queue_pairs`] |
 //!
@@ -65,20 +65,37 @@
 //! A seed fixes the model's choices but not the scheduling of threads: only a test with one thread
 //! and [`Timing::Manual`] or [`Timing::Immediate`] repeats exactly. Memory that is unmapped while
 //! registered crashes the test if the card touches it.
+//!
+//! # Source layout
+//!
+//! Imports point down this table.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `fabric`, `card` | A test's handles on the model |
+//! | `entry` | The C functions of libibverbs and librdmacm |
+//! | `ops` | What each verb does and which rules it checks, as methods of `World` |
+//! | `world` | All of the model's state, behind one lock |
+//! | `objects` | The state of one QP, CQ, memory region, id and so on |
+//! | `event_queue`, `raw`, `profile`, `report`, `timing` | The plain types that those use |
 
 #[macro_use]
 mod raw;
 
 mod card;
 mod entry;
+mod event_queue;
 mod fabric;
-mod mailbox;
+mod objects;
+mod ops;
 mod profile;
 pub mod raw_verbs;
 mod report;
-mod state;
+mod timing;
+mod world;
 
 pub use card::Card;
-pub use fabric::{Fabric, Timing};
+pub use fabric::Fabric;
 pub use profile::{Port, Profile};
 pub use report::{CompletionQueue, Counters, Live, QueuePair, Region, Rule, Violation};
+pub use timing::Timing;

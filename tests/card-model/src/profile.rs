@@ -24,9 +24,9 @@ pub struct Profile {
     pub max_qp: u32,
     /// The deepest send or receive queue.
     pub max_qp_wr: u32,
-    /// The most scatter entries in a request.
+    /// The most scatter/gather entries in a work request.
     pub max_sge: u32,
-    /// The most inline bytes. No query reveals it.
+    /// The most inline bytes. No verb reports this limit.
     pub max_inline: u32,
     /// The most CQs at a time.
     pub max_cq: u32,
@@ -38,7 +38,7 @@ pub struct Profile {
     pub max_mr_size: u64,
     /// The most protection domains at a time.
     pub max_pd: u32,
-    /// The most reads in flight on a QP, in each direction.
+    /// The most RDMA reads in flight on a QP, in each direction.
     pub max_reads: u8,
     /// The longest message.
     pub max_message: u32,
@@ -204,7 +204,8 @@ impl Port {
             return vec![entry(gid_of(link_local.into()), 0, IBV_GID_TYPE_IB)];
         }
         let versions = [(self.roce_v1, IBV_GID_TYPE_ROCE_V1), (self.roce_v2, IBV_GID_TYPE_ROCE_V2)];
-        let (mut table, mut index) = (Vec::new(), 0);
+        let mut table = Vec::new();
+        let mut index = 0;
         for address in [link_local.into(), addresses[0], addresses[1]] {
             for (_, gid_type) in versions.into_iter().filter(|(supported, _)| *supported) {
                 table.push(entry(gid_of(address), index, gid_type));

@@ -1,18 +1,21 @@
-//! Raw memory: the C structs that the model hands out, and the buffers that it is lent.
+//! Raw memory: the C structs that the model hands out, and the application's buffers.
 
 use std::ops::Range;
 use std::ptr::NonNull;
 
 /// The address of a C struct, which is how callers name an object.
-pub(crate) type Key = usize;
+pub(crate) type Handle = usize;
+
+/// The result of a verb. The error is an `errno` value.
+pub(crate) type VerbResult<T = ()> = Result<T, i32>;
 
 /// A C struct at a fixed address. Callers hold pointers to it, so it is never borrowed as a whole.
-pub(crate) struct Shared<T>(NonNull<T>);
+pub(crate) struct CStruct<T>(NonNull<T>);
 
 // SAFETY: the structs are plain data, and the model touches them only under its lock.
-unsafe impl<T> Send for Shared<T> {}
+unsafe impl<T> Send for CStruct<T> {}
 
-impl<T> Shared<T> {
+impl<T> CStruct<T> {
     pub(crate) fn new(value: T) -> Self {
         Self(NonNull::from(Box::leak(Box::new(value))))
     }
@@ -21,37 +24,38 @@ impl<T> Shared<T> {
         self.0.as_ptr()
     }
 
-    pub(crate) fn key(&self) -> Key {
-        self.ptr() as Key
+    pub(crate) fn handle(&self) -> Handle {
+        self.ptr() as Handle
     }
 }
 
-impl<T> Drop for Shared<T> {
+impl<T> Drop for CStruct<T> {
     fn drop(&mut self) {
         // SAFETY: the pointer came from a box in `new`.
         drop(unsafe { Box::from_raw(self.ptr()) });
     }
 }
 
-/// Writes one field of a [`Shared`] struct.
+/// Writes one field of a [`CStruct`] struct.
 macro_rules! set {
-    ($shared:expr, $($field:ident).+ = $value:expr) => {{
-        let (target, value) = ($crate::raw::Shared::ptr(&$shared), $value);
+    ($c_struct:expr, $($field:ident).+ = $value:expr) => {{
+        let (target, value) = ($crate::raw::CStruct::ptr(&$c_struct), $value);
         // SAFETY: the struct is live, and the real library writes this field in the same call.
         unsafe { (*target).$($field).+ = value };
     }};
 }
 
-/// Reads one field of a [`Shared`] struct.
+/// Reads one field of a [`CStruct`] struct.
 macro_rules! get {
-    ($shared:expr, $field:ident) => {{
-        let source = $crate::raw::Shared::ptr(&$shared);
+    ($c_struct:expr, $field:ident) => {{
+        let source = $crate::raw::CStruct::ptr(&$c_struct);
         // SAFETY: the struct is live, and the real library reads this field in the same call.
         unsafe { (*source).$field }
     }};
 }
 
-/// Bytes that the card may touch: inside a live region, or its own copy of inline data.
+/// Bytes that the card may access: inside a live memory region, or in the card's own copy of inline
+/// data.
 #[derive(Clone, Copy)]
 pub(crate) struct Span {
     address: usize,
@@ -80,11 +84,11 @@ fn locate(spans: &[Span], mut offset: usize) -> (usize, usize) {
     unreachable!("lengths are checked before a copy")
 }
 
-/// Copies the part `range` of a message.
+/// Copies the bytes `range` of a message from one scatter/gather list to another.
 pub(crate) fn copy(from: &[Span], to: &[Span], mut range: Range<usize>) {
     while !range.is_empty() {
-        let ((source, available), (target, room)) =
-            (locate(from, range.start), locate(to, range.start));
+        let (source, available) = locate(from, range.start);
+        let (target, room) = locate(to, range.start);
         let count = range.len().min(available).min(room);
         // SAFETY: both ranges lie inside spans.
         unsafe { std::ptr::copy(source as *const u8, target as *mut u8, count) };
@@ -93,13 +97,14 @@ pub(crate) fn copy(from: &[Span], to: &[Span], mut range: Range<usize>) {
 }
 
 /// A checksum that any change within one word alters.
-pub(crate) fn digest(spans: &[Span]) -> u64 {
+pub(crate) fn checksum(spans: &[Span]) -> u64 {
     // An odd multiplier keeps each step one-to-one; this one is 2^64 over the golden ratio.
     let mix =
         |sum: u64, word: u64| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
     let mut sum = 0;
     for span in spans {
-        let (mut at, end) = (span.address, span.address + span.length);
+        let mut at = span.address;
+        let end = span.address + span.length;
         while at + 8 <= end {
             // SAFETY: the word lies inside the span.
             sum = mix(sum, unsafe { (at as *const u64).read_unaligned() });
@@ -125,16 +130,19 @@ pub(crate) fn is_mapped(pages: &Range<usize>) -> bool {
     unsafe { libc::madvise(pages.start as *mut _, pages.len(), libc::MADV_NORMAL) == 0 }
 }
 
-/// Tells threads apart. Unlike `thread::current`, it works while a thread or the process ends.
+/// An id of the calling thread. Unlike `thread::current`, this works while a thread or the process
+/// exits.
 pub(crate) fn this_thread() -> usize {
     // SAFETY: `pthread_self` has no preconditions.
     unsafe { libc::pthread_self() as usize }
 }
 
 /// Fills a C string field, cutting the text short if need be.
-pub(crate) fn c_text<const N: usize>(text: &str) -> [libc::c_char; N] {
+pub(crate) fn c_string_field<const N: usize>(text: &str) -> [libc::c_char; N] {
     let mut field = [0; N];
-    field[..N - 1].iter_mut().zip(text.bytes()).for_each(|(to, from)| *to = from as libc::c_char);
+    for (to, from) in field[..N - 1].iter_mut().zip(text.bytes()) {
+        *to = from as libc::c_char;
+    }
     field
 }
 

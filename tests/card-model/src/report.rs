@@ -1,12 +1,12 @@
 //! What the model tells a test: broken rules, live objects, counts and settings.
 
-/// A rule of verbs programming that hardware enforces, or punishes by chance.
+/// A rule of verbs programming. On hardware, breaking one fails always or only sometimes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Rule {
     /// A request that needs a receive was posted before the peer had one for it.
     ReceiverNotReady,
-    /// A message was longer than the receive that it met.
+    /// A message was longer than the receive that it consumed.
     ReceiveTooSmall,
     /// A completion found its CQ full.
     CqOverrun,
@@ -33,7 +33,7 @@ pub enum Rule {
     SendBeforeReady,
     /// A send was posted before the peer's QP was ready to receive.
     PeerNotReady,
-    /// A request exceeded what its QP was created for, or made no sense.
+    /// A request exceeded what its QP was created for, or was malformed.
     BadRequest,
     /// An object was destroyed or moved with events fetched and not acknowledged, which would hang.
     UnackedEvent,
@@ -51,7 +51,7 @@ pub enum Rule {
     Unsupported,
 }
 
-/// One breach of a [`Rule`].
+/// One violation of a [`Rule`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Violation {
@@ -137,7 +137,7 @@ pub struct Region {
     pub domain: usize,
 }
 
-/// A live queue pair. What the connection decides is zero until it has been accepted.
+/// A live queue pair. The fields that the handshake sets are zero until the connection is accepted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct QueuePair {

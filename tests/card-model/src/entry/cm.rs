@@ -5,12 +5,13 @@ use std::net::SocketAddr;
 use libc::{c_int, c_uint, c_void, sockaddr};
 use ringway_verbs_sys::*;
 
-use super::{
+use super::call::{
     array, call, call_once_acked, list_or_null, minus_one_or_zero, pointer_or_null, with_errno,
 };
-use crate::mailbox::wait_for;
-use crate::raw::Key;
-use crate::state::{Offer, World, world};
+use crate::event_queue::wait_for;
+use crate::objects::cm::ConnParam;
+use crate::raw::Handle;
+use crate::world::{World, world};
 
 /// Reads an IP address. `None` for null and for any other family.
 ///
@@ -18,7 +19,7 @@ use crate::state::{Offer, World, world};
 ///
 /// `address` is null, or as long as its family says.
 unsafe fn socket_address(address: *const sockaddr) -> Option<SocketAddr> {
-    // SAFETY: the caller vouches for the source, and the storage holds any address.
+    // SAFETY: the caller guarantees that `address` is readable, and the storage holds any address.
     unsafe {
         let size = match c_int::from(address.as_ref()?.sa_family) {
             libc::AF_INET => size_of::<libc::sockaddr_in>(),
@@ -34,23 +35,23 @@ unsafe fn socket_address(address: *const sockaddr) -> Option<SocketAddr> {
     }
 }
 
-/// Reads the parameters of a connect or accept. Null asks for the most of everything.
+/// Reads the parameters of a connect or accept. Null asks for the maximum of each.
 ///
 /// # Safety
 ///
 /// `param` is null or valid, with its private data.
-unsafe fn offer(param: *const rdma_conn_param) -> Offer {
-    let most = rdma_conn_param {
+unsafe fn read_conn_param(param: *const rdma_conn_param) -> ConnParam {
+    let defaults = rdma_conn_param {
         responder_resources: RDMA_MAX_RESP_RES,
         initiator_depth: RDMA_MAX_INIT_DEPTH,
         retry_count: 7,
         rnr_retry_count: 7,
         ..Default::default()
     };
-    // SAFETY: the caller vouches for it.
-    let param = unsafe { param.as_ref() }.unwrap_or(&most);
-    Offer {
-        // SAFETY: the caller vouches for it.
+    // SAFETY: the caller guarantees that `param` is null or valid.
+    let param = unsafe { param.as_ref() }.unwrap_or(&defaults);
+    ConnParam {
+        // SAFETY: the caller guarantees that the private data is valid.
         private_data: unsafe { array(param.private_data.cast(), param.private_data_len.into()) }
             .to_vec(),
         responder_resources: param.responder_resources,
@@ -65,29 +66,31 @@ pub(super) extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel 
 }
 
 pub(super) extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
-    let _ = world().destroy_event_channel(channel as Key);
+    let _ = world().destroy_event_channel(channel as Handle);
 }
 
 pub(super) unsafe extern "C" fn rdma_create_id(
     channel: *mut rdma_event_channel,
     out: *mut *mut rdma_cm_id,
-    user: *mut c_void,
-    space: c_uint,
+    user_context: *mut c_void,
+    port_space: c_uint,
 ) -> c_int {
-    let id = call(|w| w.create_id(channel as Key, user as usize, space));
+    let id = call(|world| world.create_id(channel as Handle, user_context as usize, port_space));
     // SAFETY: the caller passes somewhere to put the result.
     minus_one_or_zero(id.map(|id| unsafe { out.write(id as _) }))
 }
 
 pub(super) extern "C" fn rdma_destroy_id(id: *mut rdma_cm_id) -> c_int {
-    minus_one_or_zero(call_once_acked(id as Key, |w| w.destroy_id(id as Key)))
+    minus_one_or_zero(call_once_acked(id as Handle, |world| world.destroy_id(id as Handle)))
 }
 
 pub(super) extern "C" fn rdma_migrate_id(
     id: *mut rdma_cm_id,
     to: *mut rdma_event_channel,
 ) -> c_int {
-    minus_one_or_zero(call_once_acked(id as Key, |w| w.migrate_id(id as Key, to as Key)))
+    minus_one_or_zero(call_once_acked(id as Handle, |world| {
+        world.migrate_id(id as Handle, to as Handle)
+    }))
 }
 
 pub(super) unsafe extern "C" fn rdma_bind_addr(
@@ -96,11 +99,11 @@ pub(super) unsafe extern "C" fn rdma_bind_addr(
 ) -> c_int {
     // SAFETY: the caller passes a valid address.
     let address = unsafe { socket_address(address) }.ok_or(libc::EINVAL);
-    minus_one_or_zero(call(|w| w.bind_addr(id as Key, address?)))
+    minus_one_or_zero(call(|world| world.bind_addr(id as Handle, address?)))
 }
 
 pub(super) extern "C" fn rdma_listen(id: *mut rdma_cm_id, backlog: c_int) -> c_int {
-    minus_one_or_zero(call(|w| w.listen(id as Key, backlog)))
+    minus_one_or_zero(call(|world| world.listen(id as Handle, backlog)))
 }
 
 pub(super) unsafe extern "C" fn rdma_resolve_addr(
@@ -112,11 +115,11 @@ pub(super) unsafe extern "C" fn rdma_resolve_addr(
     // SAFETY: the caller passes valid addresses, or null.
     let (source, target) =
         unsafe { (socket_address(source), socket_address(target).ok_or(libc::EINVAL)) };
-    minus_one_or_zero(call(|w| w.resolve_addr(id as Key, source, target?)))
+    minus_one_or_zero(call(|world| world.resolve_addr(id as Handle, source, target?)))
 }
 
 pub(super) extern "C" fn rdma_resolve_route(id: *mut rdma_cm_id, _timeout_ms: c_int) -> c_int {
-    minus_one_or_zero(call(|w| w.resolve_route(id as Key)))
+    minus_one_or_zero(call(|world| world.resolve_route(id as Handle)))
 }
 
 pub(super) unsafe extern "C" fn rdma_create_qp(
@@ -126,12 +129,12 @@ pub(super) unsafe extern "C" fn rdma_create_qp(
 ) -> c_int {
     // SAFETY: the caller passes valid attributes.
     let attr = unsafe { &*attr };
-    minus_one_or_zero(call(|w| w.create_qp(id as Key, pd as Key, attr)))
+    minus_one_or_zero(call(|world| world.create_qp(id as Handle, pd as Handle, attr)))
 }
 
 pub(super) extern "C" fn rdma_destroy_qp(id: *mut rdma_cm_id) {
-    let qp = world().qp_of_id(id as Key).unwrap_or(0);
-    let _ = call_once_acked(qp, |w| w.destroy_qp(id as Key));
+    let qp = world().qp_of_id(id as Handle).unwrap_or(0);
+    let _ = call_once_acked(qp, |world| world.destroy_qp(id as Handle));
 }
 
 pub(super) unsafe extern "C" fn rdma_init_qp_attr(
@@ -141,8 +144,11 @@ pub(super) unsafe extern "C" fn rdma_init_qp_attr(
 ) -> c_int {
     // SAFETY: the caller passes valid attributes, and somewhere to put the mask.
     let (attr, mask) = unsafe { (&mut *attr, &mut *mask) };
-    let path = call(|w| w.path_of_id(id as Key, attr.qp_state));
-    minus_one_or_zero(path.map(|path| (*attr, *mask) = (path, IBV_QP_AV | IBV_QP_PATH_MTU)))
+    let path = call(|world| world.path_of_id(id as Handle, attr.qp_state));
+    minus_one_or_zero(path.map(|path| {
+        *attr = path;
+        *mask = IBV_QP_AV | IBV_QP_PATH_MTU;
+    }))
 }
 
 pub(super) unsafe extern "C" fn rdma_connect(
@@ -150,8 +156,8 @@ pub(super) unsafe extern "C" fn rdma_connect(
     param: *mut rdma_conn_param,
 ) -> c_int {
     // SAFETY: the caller passes valid parameters, or null.
-    let request = unsafe { offer(param) };
-    minus_one_or_zero(call(|w| w.connect(id as Key, request)))
+    let request = unsafe { read_conn_param(param) };
+    minus_one_or_zero(call(|world| world.connect(id as Handle, request)))
 }
 
 pub(super) unsafe extern "C" fn rdma_accept(
@@ -159,8 +165,8 @@ pub(super) unsafe extern "C" fn rdma_accept(
     param: *mut rdma_conn_param,
 ) -> c_int {
     // SAFETY: the caller passes valid parameters, or null.
-    let reply = unsafe { offer(param) };
-    minus_one_or_zero(call(|w| w.accept(id as Key, reply)))
+    let reply = unsafe { read_conn_param(param) };
+    minus_one_or_zero(call(|world| world.accept(id as Handle, reply)))
 }
 
 pub(super) unsafe extern "C" fn rdma_reject(
@@ -170,15 +176,15 @@ pub(super) unsafe extern "C" fn rdma_reject(
 ) -> c_int {
     // SAFETY: the caller passes that many bytes.
     let data = unsafe { array(data.cast(), length.into()) }.to_vec();
-    minus_one_or_zero(call(|w| w.reject(id as Key, data)))
+    minus_one_or_zero(call(|world| world.reject(id as Handle, data)))
 }
 
 pub(super) extern "C" fn rdma_disconnect(id: *mut rdma_cm_id) -> c_int {
-    minus_one_or_zero(call(|w| w.disconnect(id as Key)))
+    minus_one_or_zero(call(|world| world.disconnect(id as Handle)))
 }
 
 pub(super) extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: c_uint) -> c_int {
-    minus_one_or_zero(call(|w| w.notify(id as Key, event)))
+    minus_one_or_zero(call(|world| world.notify(id as Handle, event)))
 }
 
 pub(super) unsafe extern "C" fn rdma_set_option(
@@ -190,20 +196,20 @@ pub(super) unsafe extern "C" fn rdma_set_option(
 ) -> c_int {
     // SAFETY: the caller passes that many bytes.
     let value = unsafe { array(value.cast(), length) };
-    minus_one_or_zero(call(|w| w.set_option(id as Key, level, name, value)))
+    minus_one_or_zero(call(|world| world.set_option(id as Handle, level, name, value)))
 }
 
 pub(super) unsafe extern "C" fn rdma_get_cm_event(
     channel: *mut rdma_event_channel,
     out: *mut *mut rdma_cm_event,
 ) -> c_int {
-    let event = with_errno(wait_for(|| world().fetch_cm_event(channel as Key)));
+    let event = with_errno(wait_for(|| world().fetch_cm_event(channel as Handle)));
     // SAFETY: the caller passes somewhere to put the result.
     minus_one_or_zero(event.map(|event| unsafe { out.write(event as _) }))
 }
 
 pub(super) extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {
-    minus_one_or_zero(call(|w| w.ack_cm_event(event as Key)))
+    minus_one_or_zero(call(|world| world.ack_cm_event(event as Handle)))
 }
 
 pub(super) unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut ibv_context {
@@ -212,5 +218,5 @@ pub(super) unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut
 }
 
 pub(super) extern "C" fn rdma_free_devices(list: *mut *mut ibv_context) {
-    let _ = world().free_list(list as Key);
+    let _ = world().free_list(list as Handle);
 }

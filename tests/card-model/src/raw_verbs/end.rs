@@ -274,7 +274,7 @@ impl End {
         attr
     }
 
-    /// The path as rdma_cm tells it, which not every driver's `ibv_query_qp` does.
+    /// The path as rdma_cm reports it. Not every driver's `ibv_query_qp` reports the path.
     pub fn path(&self) -> ibv_ah_attr {
         let mut attr = ibv_qp_attr { qp_state: IBV_QPS_RTR, ..Default::default() };
         assert_eq!(verb!(rdma_init_qp_attr(self.id.raw, &mut attr, &mut 0)), 0);

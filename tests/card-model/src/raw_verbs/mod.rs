@@ -1,8 +1,8 @@
 //! Just enough raw verbs to write short tests, for the model and for real devices alike.
 //!
-//! Nothing here keeps a test from breaking the rules of verbs, not even by passing a stale pointer:
-//! the model is there to notice. An error is an `errno` value. This module is a user of the model, and
-//! no part of it.
+//! Nothing here stops a test from breaking the rules of verbs, or even from passing a stale
+//! pointer, since the model is there to notice that. An error is an `errno` value. This module uses
+//! the model, and is not a part of it.
 
 mod calls;
 mod end;

@@ -6,18 +6,18 @@ use std::cell::Cell;
 use super::*;
 
 thread_local! {
-    static MADE_HERE: Cell<u64> = const { Cell::new(0) };
+    static THREAD_ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
 }
 
 #[global_allocator]
-static ALLOCATOR: PerThread = PerThread;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
-struct PerThread;
+struct CountingAllocator;
 
 // SAFETY: the system allocator does the work.
-unsafe impl GlobalAlloc for PerThread {
+unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        MADE_HERE.set(MADE_HERE.get() + 1);
+        THREAD_ALLOCATIONS.set(THREAD_ALLOCATIONS.get() + 1);
         c!(System.alloc(layout))
     }
 
@@ -28,11 +28,11 @@ unsafe impl GlobalAlloc for PerThread {
 
 #[test]
 fn immediate_timing_allocates_nothing_per_message() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     fabric.set_timing(Timing::Immediate);
     let (client, server) = connected(&fabric);
     let allocations = |flags| {
-        let before = MADE_HERE.get();
+        let before = THREAD_ALLOCATIONS.get();
         server.receive(1, &[]);
         server.arm(false);
         let how = (IBV_WR_RDMA_WRITE_WITH_IMM, IBV_SEND_SIGNALED | flags);
@@ -40,7 +40,7 @@ fn immediate_timing_allocates_nothing_per_message() {
         server.sleep();
         server.expect(1, IBV_WC_SUCCESS);
         client.expect(2, IBV_WC_SUCCESS);
-        MADE_HERE.get() - before
+        THREAD_ALLOCATIONS.get() - before
     };
     assert!(allocations(0) > 0, "the first message warms up, and shows that counting works");
     assert_eq!((0..100).map(|n| allocations(n % 2 * IBV_SEND_INLINE)).sum::<u64>(), 0);

@@ -6,7 +6,7 @@ use super::*;
 
 #[test]
 fn fields_that_are_not_promised_hold_junk() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let (client, server) = connected(&fabric);
     client.post(1, IBV_WR_RDMA_WRITE, &[client.local(0, 8)], server.remote(0));
     fabric.settle();
@@ -23,13 +23,13 @@ fn fields_that_are_not_promised_hold_junk() {
 
 #[test]
 fn a_cq_dies_on_overrun_and_flushed_unsignalled_sends_count() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let (client, _server) = pair(fabric.card(0).ipv4(), Settings { cq: 4, ..USUAL }, USUAL);
     for id in 0..5 {
         assert_eq!(client.probe(id, 0), 0);
     }
     client.disconnect();
-    assert_eq!(broken(&fabric), [Rule::CqOverrun]);
+    assert_eq!(broken_rules(&fabric), [Rule::CqOverrun]);
     assert!(c!(ibv_poll_cq(client.cq, 1, &mut ibv_wc::default())) < 0);
     let event = async_event(client.id.context()).unwrap();
     assert_eq!((event.event_type, c!(event.element.cq)), (IBV_EVENT_CQ_ERR, client.cq));
@@ -37,7 +37,7 @@ fn a_cq_dies_on_overrun_and_flushed_unsignalled_sends_count() {
 
 #[test]
 fn destroying_a_qp_purges_its_completions() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let (mut client, _server) = connected(&fabric);
     client.probe(1, IBV_SEND_SIGNALED);
     fabric.settle();
@@ -64,7 +64,7 @@ fn a_completion_often_lands_between_the_last_poll_and_the_arm() {
 
 #[test]
 fn reading_the_channel_directly_stops_wake_ups() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let (client, _server) = connected(&fabric);
     let complete_one = || {
         client.arm(false);
@@ -73,13 +73,13 @@ fn reading_the_channel_directly_stops_wake_ups() {
         c!(libc::read(client.fd(), [0u8; 8].as_mut_ptr().cast(), 8))
     };
     assert_eq!([complete_one(), complete_one()], [8, -1]);
-    assert_eq!(broken(&fabric), [Rule::RawChannelRead]);
+    assert_eq!(broken_rules(&fabric), [Rule::RawChannelRead]);
 }
 
 #[test]
 fn acknowledgements_must_equal_fetched_events() {
     for (acks, expected) in [(0, &[Rule::UnackedEvent][..]), (1, &[]), (2, &[Rule::TooManyAcks])] {
-        let fabric = manual(0);
+        let fabric = manual_fabric(0);
         let (client, _server) = connected(&fabric);
         client.receive(1, &[]);
         client.arm(true);
@@ -87,7 +87,7 @@ fn acknowledgements_must_equal_fetched_events() {
         client.fetch_event().unwrap();
         verb!(ibv_ack_cq_events(client.cq, acks));
         drop(client);
-        assert_eq!(broken(&fabric), expected);
+        assert_eq!(broken_rules(&fabric), expected);
     }
 }
 
@@ -107,7 +107,7 @@ fn a_blocking_channel_wakes_its_reader_though_nobody_polls() {
 
 #[test]
 fn immediate_timing_completes_inside_the_post() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     fabric.set_timing(Timing::Immediate);
     let (client, _server) = connected(&fabric);
     for id in 1..=50 {
@@ -119,7 +119,7 @@ fn immediate_timing_completes_inside_the_post() {
 
 #[test]
 fn the_settings_of_each_object_can_be_inspected() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let asked = Settings {
         vector: 5,
         access: IBV_ACCESS_REMOTE_READ,

@@ -7,7 +7,7 @@ use super::*;
 
 #[test]
 fn data_can_arrive_before_established_and_notify_ends_the_wait() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     fabric.delay_established(HANG_TIMEOUT * 2);
     let (client, server) = accepted(fabric.card(0).ipv4(), USUAL, USUAL).unwrap();
     server.receive(1, &[]);
@@ -26,7 +26,7 @@ fn the_server_must_not_send_before_the_client_has_fetched_the_reply() {
     let fabric = Fabric::new(Profile::connectx_roce(), 0);
     let (client, server) = accepted(fabric.card(0).ipv4(), USUAL, USUAL).unwrap();
     server.probe(1, IBV_SEND_SIGNALED);
-    assert_eq!(broken(&fabric), [Rule::PeerNotReady]);
+    assert_eq!(broken_rules(&fabric), [Rule::PeerNotReady]);
     fabric.settle();
     assert!(server.poll().is_none());
     client.id.expect(RDMA_CM_EVENT_ESTABLISHED);
@@ -35,15 +35,15 @@ fn the_server_must_not_send_before_the_client_has_fetched_the_reply() {
 
 #[test]
 fn a_request_counts_against_its_listener_and_its_data_dies_with_the_ack() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let (listener, client) = listener_and_client(fabric.card(0).ipv4(), USUAL).unwrap();
     client.connect(b"x").unwrap();
     let event = listener.fetch();
     let data = c!((*event).param.conn.private_data).cast::<u8>();
     verb!(rdma_destroy_id(c!((*event).id)));
-    assert_eq!(broken(&fabric), []);
+    assert_eq!(broken_rules(&fabric), []);
     drop(listener);
-    assert_eq!(broken(&fabric), [Rule::UnackedEvent]);
+    assert_eq!(broken_rules(&fabric), [Rule::UnackedEvent]);
     assert_eq!(c!(*data), b'x');
     verb!(rdma_ack_cm_event(event));
     assert_ne!(c!(*data), b'x');
@@ -51,7 +51,7 @@ fn a_request_counts_against_its_listener_and_its_data_dies_with_the_ack() {
 
 #[test]
 fn a_destroy_waits_for_the_ack_of_another_thread() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let id = Id::new().unwrap();
     id.resolve_addr((fabric.card(0).ipv4(), 1).into()).unwrap();
     let event = id.fetch() as usize;
@@ -67,18 +67,18 @@ fn a_destroy_waits_for_the_ack_of_another_thread() {
 
 #[test]
 fn an_id_goes_after_its_qp_and_before_its_channel() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let (client, _server) = connected(&fabric);
     verb!(rdma_destroy_event_channel(client.id.channel));
     verb!(rdma_destroy_id(client.id.raw));
-    assert_eq!(broken(&fabric), [Rule::DestroyOrder; 2]);
+    assert_eq!(broken_rules(&fabric), [Rule::DestroyOrder; 2]);
     drop(client);
-    assert!(broken(&fabric).contains(&Rule::UseAfterDestroy));
+    assert!(broken_rules(&fabric).contains(&Rule::UseAfterDestroy));
 }
 
 #[test]
 fn a_peer_that_goes_away_is_noticed_at_each_stage() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let ip = fabric.card(0).ipv4();
     let (listener, client) = listener_and_client(ip, USUAL).unwrap();
     client.connect(&[]).unwrap();
@@ -103,7 +103,7 @@ fn a_peer_that_goes_away_is_noticed_at_each_stage() {
 
 #[test]
 fn wildcard_and_loopback_listeners_accept_on_every_card() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     for wildcard in [
         IpAddr::from(Ipv6Addr::UNSPECIFIED),
         Ipv4Addr::UNSPECIFIED.into(),
@@ -129,7 +129,7 @@ fn wildcard_and_loopback_listeners_accept_on_every_card() {
 
 #[test]
 fn a_request_beyond_the_backlog_is_dropped_and_sent_again() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     fabric.set_cm_timeout(Duration::from_secs(8));
     let ip = fabric.card(0).ipv4();
     let listener = Id::new().unwrap();
@@ -192,7 +192,7 @@ fn a_short_silence_only_delays() {
 
 #[test]
 fn an_unanswered_connect_or_disconnect_times_out() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let (leaving, _server) = connected(&fabric);
     let (listener, client) = listener_and_client(fabric.card(0).ipv4(), USUAL).unwrap();
     fabric.set_cm_timeout(Duration::from_millis(5));
@@ -207,7 +207,7 @@ fn an_unanswered_connect_or_disconnect_times_out() {
 #[test]
 fn each_set_up_call_can_be_failed_in_turn() {
     let set_up = |fabric: &Fabric| accepted(fabric.card(0).ipv4(), USUAL, USUAL);
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let _ends = set_up(&fabric).unwrap();
     let mut calls = fabric.calls();
     // `raw_verbs` panics if one of these fails.
@@ -215,7 +215,7 @@ fn each_set_up_call_can_be_failed_in_turn() {
     assert_eq!((calls.len(), calls["rdma_create_event_channel"], calls["ibv_reg_mr"]), (14, 3, 2));
     for (verb, count) in calls {
         for nth in 1..=count {
-            let fabric = manual(0);
+            let fabric = manual_fabric(0);
             fabric.fail(verb, nth, libc::EXDEV);
             assert_eq!(set_up(&fabric).err(), Some(libc::EXDEV), "{verb} {nth}");
             assert_eq!((fabric.cancel_failures(), fabric.live()), (0, Live::default()));
@@ -224,8 +224,8 @@ fn each_set_up_call_can_be_failed_in_turn() {
 }
 
 #[test]
-fn a_planned_failure_strikes_once_and_only_its_own_fabric() {
-    let fabric = manual(0);
+fn a_planned_failure_happens_once_and_only_on_its_own_fabric() {
+    let fabric = manual_fabric(0);
     let (client, _server) = connected(&fabric);
     fabric.fail("rdma_create_event_channel", 1, libc::EMFILE);
     assert!(std::thread::spawn(|| Id::new().is_ok()).join().unwrap());

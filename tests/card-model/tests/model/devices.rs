@@ -28,7 +28,7 @@ fn with_port(change: impl Fn(&mut Port)) -> Profile {
 
 #[test]
 fn a_thread_lists_its_own_fabric_with_the_limits_of_the_profile() {
-    let _other = manual(0);
+    let _other = manual_fabric(0);
     let fabric = Fabric::with_cards([Profile::connectx_infiniband()], 0);
     let (context, count) = open_first();
     let mut device = ibv_device_attr::default();
@@ -78,7 +78,7 @@ fn the_client_picks_the_roce_version_and_a_server_without_it_hears_nothing() {
 
 #[test]
 fn changing_a_port_raises_its_events() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let (context, _) = open_first();
     let events = |change: fn(&mut Port)| {
         fabric.card(0).change_port(1, change);
@@ -114,7 +114,7 @@ fn infiniband_needs_a_subnet_manager_for_a_route() {
 
 #[test]
 fn removal_is_announced_flushes_nothing_and_leaves_eio() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let card = fabric.card(0);
     let (own, _) = open_first();
     let listener = Id::listen((card.ipv4(), 0)).unwrap();
@@ -146,7 +146,7 @@ fn removal_is_announced_flushes_nothing_and_leaves_eio() {
 
 #[test]
 fn only_an_id_or_a_list_keeps_the_context_of_a_removed_card_open() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let id = Id::listen((fabric.card(0).ipv4(), 0)).unwrap();
     let [first, second] = [0; 2].map(|_| verb!(ibv_alloc_pd(id.context())));
     let list = verb!(rdma_get_devices(null_mut()));
@@ -154,20 +154,23 @@ fn only_an_id_or_a_list_keeps_the_context_of_a_removed_card_open() {
     rescan();
     drop(id);
     assert_eq!(verb!(ibv_dealloc_pd(first)), libc::EIO);
-    assert_eq!(broken(&fabric), []);
+    assert_eq!(broken_rules(&fabric), []);
     verb!(rdma_free_devices(list));
     verb!(ibv_dealloc_pd(second));
-    assert_eq!(broken(&fabric), [Rule::ClosedContext]);
+    assert_eq!(broken_rules(&fabric), [Rule::ClosedContext]);
 }
 
 #[test]
 fn a_context_is_closed_last_and_only_by_its_owner() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let id = Id::listen((fabric.card(0).ipv4(), 0)).unwrap();
     let (own, _) = open_first();
     verb!(ibv_close_device(id.context()));
     let pd = verb!(ibv_alloc_pd(own));
     verb!(ibv_close_device(own));
     verb!(ibv_dealloc_pd(pd));
-    assert_eq!(broken(&fabric), [Rule::DestroyOrder, Rule::DestroyOrder, Rule::ClosedContext]);
+    assert_eq!(
+        broken_rules(&fabric),
+        [Rule::DestroyOrder, Rule::DestroyOrder, Rule::ClosedContext]
+    );
 }

@@ -4,26 +4,26 @@ use std::ptr::null_mut;
 
 use super::*;
 
-/// Posts one request of 8 bytes that `spoil` has changed. Returns its status and the broken rules.
+/// Posts one request of 8 bytes that `corrupt` has changed. Returns its status and the broken rules.
 fn attempt(
     opcode: u32,
     access: i32,
-    spoil: fn(&mut [End; 2], &mut ibv_sge, &mut ibv_send_wr_rdma),
+    corrupt: fn(&mut [End; 2], &mut ibv_sge, &mut ibv_send_wr_rdma),
 ) -> (u32, Vec<Rule>) {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let settings = Settings { access, ..USUAL };
     let mut ends: [End; 2] = pair(fabric.card(0).ipv4(), settings, settings).into();
     let mut local = ends[0].local(0, 8);
     let mut remote = ends[1].remote(0);
-    spoil(&mut ends, &mut local, &mut remote);
+    corrupt(&mut ends, &mut local, &mut remote);
     ends[0].post(1, opcode, &[local], remote);
     fabric.settle();
-    (ends[0].completion().status, broken(&fabric))
+    (ends[0].completion().status, broken_rules(&fabric))
 }
 
 #[test]
 fn local_keys_bounds_and_rights_are_checked() {
-    let write = |spoil| attempt(IBV_WR_RDMA_WRITE, ALL_ACCESS, spoil);
+    let write = |corrupt| attempt(IBV_WR_RDMA_WRITE, ALL_ACCESS, corrupt);
     let failed = |rule| (IBV_WC_LOC_PROT_ERR, vec![rule]);
     assert_eq!(write(|_, _, _| {}), (IBV_WC_SUCCESS, vec![]));
     assert_eq!(write(|ends, local, _| local.lkey = ends[0].remote(0).rkey), failed(Rule::BadKey));
@@ -40,7 +40,7 @@ fn local_keys_bounds_and_rights_are_checked() {
 fn remote_keys_bounds_and_rights_are_checked() {
     let failed = |rule| (IBV_WC_REM_ACCESS_ERR, vec![rule]);
     for opcode in [IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ] {
-        let post = |spoil| attempt(opcode, ALL_ACCESS, spoil);
+        let post = |corrupt| attempt(opcode, ALL_ACCESS, corrupt);
         assert_eq!(
             post(|ends, _, remote| remote.rkey = ends[1].local(0, 0).lkey),
             failed(Rule::BadKey)
@@ -67,20 +67,20 @@ fn remote_keys_bounds_and_rights_are_checked() {
 
 #[test]
 fn a_region_must_outlive_the_requests_that_name_it() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let (mut client, mut server) = connected(&fabric);
     server.receive(1, &[server.local(0, 8)]);
     client.post(2, IBV_WR_SEND, &[client.local(0, 8)], NOWHERE);
     client.deregister();
     server.deregister();
-    assert_eq!(broken(&fabric), [Rule::AccessAfterDeregistration; 2]);
+    assert_eq!(broken_rules(&fabric), [Rule::AccessAfterDeregistration; 2]);
     fabric.settle();
     client.expect(2, IBV_WC_LOC_PROT_ERR);
 }
 
 #[test]
 fn memory_must_be_mapped_for_as_long_as_it_is_registered() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let (client, _server) = connected(&fabric);
     // Far from where the kernel puts mappings, so that no other test fills the hole.
     let place = 0x10_0000_0000usize as _;
@@ -89,7 +89,7 @@ fn memory_must_be_mapped_for_as_long_as_it_is_registered() {
     let mr = non_null(verb!(ibv_reg_mr(client.pd, page, 4096, 0))).unwrap();
     assert_eq!(c!(libc::munmap(page, 4096)), 0);
     assert_eq!(verb!(ibv_dereg_mr(mr)), 0);
-    assert_eq!(broken(&fabric), [Rule::UnmappedWhileRegistered]);
+    assert_eq!(broken_rules(&fabric), [Rule::UnmappedWhileRegistered]);
     assert_eq!(non_null(verb!(ibv_reg_mr(client.pd, page, 4096, 0))), Err(libc::EFAULT));
 }
 
@@ -100,7 +100,7 @@ fn a_buffer_is_busy_until_a_completion_that_covers_it_is_polled() {
     for (stage, expected) in
         [&[Rule::BufferChanged][..], &[Rule::BufferChanged], &[]].into_iter().enumerate()
     {
-        let fabric = manual(0);
+        let fabric = manual_fabric(0);
         let (client, server) = connected(&fabric);
         let reach = |now| {
             if now == stage {
@@ -114,13 +114,13 @@ fn a_buffer_is_busy_until_a_completion_that_covers_it_is_polled() {
         reach(1);
         client.expect(2, IBV_WC_SUCCESS);
         reach(2);
-        assert_eq!(broken(&fabric), expected);
+        assert_eq!(broken_rules(&fabric), expected);
     }
 }
 
 /// What the server's memory holds after each step of one write.
 fn memory_after_each_step(seed: u64) -> Vec<Vec<u8>> {
-    let fabric = manual(seed);
+    let fabric = manual_fabric(seed);
     let (client, server) = connected(&fabric);
     client.fill(0, &pattern(500));
     server.receive(1, &[]);
@@ -144,7 +144,7 @@ fn the_last_byte_can_land_first_and_the_seed_decides() {
 #[test]
 fn a_write_can_overtake_a_read_unless_it_is_fenced() {
     let overtakes = |flags, seed| {
-        let fabric = manual(seed);
+        let fabric = manual_fabric(seed);
         let (client, server) = connected(&fabric);
         client.fill(0, &pattern(100));
         client.post(1, IBV_WR_RDMA_READ, &[client.local(100, 100)], server.remote(0));
@@ -160,7 +160,7 @@ fn a_write_can_overtake_a_read_unless_it_is_fenced() {
 
 #[test]
 fn locked_memory_is_charged_in_pages_for_regions_and_queues() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let (client, _server) = connected(&fabric);
     let card = fabric.card(1);
     let page = c!(libc::sysconf(libc::_SC_PAGESIZE)) as usize;
@@ -179,12 +179,12 @@ fn locked_memory_is_charged_in_pages_for_regions_and_queues() {
 
 #[test]
 fn a_stale_pointer_is_a_violation_and_not_a_crash() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let (client, _server) = connected(&fabric);
     let mr = client.mr;
     let cq = client.cq;
     drop(client);
     assert_eq!(verb!(ibv_dereg_mr(mr)), libc::EINVAL);
     assert!(c!(ibv_poll_cq(cq, 1, &mut ibv_wc::default())) < 0);
-    assert_eq!(broken(&fabric), [Rule::UseAfterDestroy; 2]);
+    assert_eq!(broken_rules(&fabric), [Rule::UseAfterDestroy; 2]);
 }

@@ -6,7 +6,7 @@ use super::*;
 
 #[test]
 fn send_slots_are_freed_only_by_a_polled_completion() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let (client, _server) = connected(&fabric);
     for id in 0..8 {
         assert_eq!(client.probe(id, if id == 2 { IBV_SEND_SIGNALED } else { 0 }), 0);
@@ -15,12 +15,12 @@ fn send_slots_are_freed_only_by_a_polled_completion() {
     assert_eq!(client.probe(8, 0), libc::ENOMEM);
     client.expect(2, IBV_WC_SUCCESS);
     assert_eq!([0; 4].map(|_| client.probe(9, 0)), [0, 0, 0, libc::ENOMEM]);
-    assert_eq!(broken(&fabric), [Rule::SendQueueOverflow; 2]);
+    assert_eq!(broken_rules(&fabric), [Rule::SendQueueOverflow; 2]);
 }
 
 #[test]
 fn receive_slots_are_freed_only_by_a_polled_completion() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let (client, server) = connected(&fabric);
     for id in 0..8 {
         server.receive(id, &[]);
@@ -30,12 +30,12 @@ fn receive_slots_are_freed_only_by_a_polled_completion() {
     assert_eq!(server.try_receive(8, &[]), libc::ENOMEM);
     server.expect(0, IBV_WC_SUCCESS);
     server.receive(8, &[]);
-    assert_eq!(broken(&fabric), [Rule::ReceiveQueueOverflow]);
+    assert_eq!(broken_rules(&fabric), [Rule::ReceiveQueueOverflow]);
 }
 
 #[test]
 fn a_chain_is_one_call_and_is_posted_up_to_the_request_that_fails() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let (client, _server) = connected(&fabric);
     let mut chain = [ibv_send_wr::default(); 10];
     chain[7].send_flags = IBV_SEND_SIGNALED;
@@ -52,39 +52,39 @@ fn a_chain_is_one_call_and_is_posted_up_to_the_request_that_fails() {
         (counters.post_send_calls, counters.send_requests, counters.send_completions),
         (1, 8, 1)
     );
-    assert_eq!(broken(&fabric), [Rule::SendQueueOverflow]);
+    assert_eq!(broken_rules(&fabric), [Rule::SendQueueOverflow]);
 }
 
 #[test]
 fn a_receive_posted_after_the_send_is_too_late_even_if_it_is_in_time() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let (client, server) = connected(&fabric);
     server.receive(1, &[]);
     client.post(1, IBV_WR_SEND, &[], NOWHERE);
-    assert_eq!(broken(&fabric), []);
+    assert_eq!(broken_rules(&fabric), []);
     client.post(2, IBV_WR_SEND, &[], NOWHERE);
     server.receive(2, &[]);
     fabric.settle();
-    assert_eq!(broken(&fabric), [Rule::ReceiverNotReady]);
+    assert_eq!(broken_rules(&fabric), [Rule::ReceiverNotReady]);
     server.expect(1, IBV_WC_SUCCESS);
     server.expect(2, IBV_WC_SUCCESS);
 }
 
 #[test]
 fn a_receive_that_is_too_small_fails_both_ends() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let (client, server) = connected(&fabric);
     server.receive(1, &[server.local(0, 7)]);
     client.post(2, IBV_WR_SEND, &[client.local(0, 8)], NOWHERE);
     fabric.settle();
     server.expect(1, IBV_WC_LOC_LEN_ERR);
     client.expect(2, IBV_WC_REM_INV_REQ_ERR);
-    assert_eq!(broken(&fabric), [Rule::ReceiveTooSmall]);
+    assert_eq!(broken_rules(&fabric), [Rule::ReceiveTooSmall]);
 }
 
 #[test]
 fn more_reads_than_granted_are_fatal_but_more_than_the_own_depth_only_wait() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let greedy = Settings { initiator_depth: 4, ..USUAL };
     let (client, server) = pair(fabric.card(0).ipv4(), USUAL, greedy);
     let read_three = |from: &End, by: &End| {
@@ -95,17 +95,17 @@ fn more_reads_than_granted_are_fatal_but_more_than_the_own_depth_only_wait() {
         [0; 3].map(|_| by.completion().status)
     };
     assert_eq!(read_three(&server, &client), [IBV_WC_SUCCESS; 3]);
-    assert_eq!(broken(&fabric), []);
+    assert_eq!(broken_rules(&fabric), []);
     assert_eq!(
         read_three(&client, &server),
         [IBV_WC_SUCCESS, IBV_WC_SUCCESS, IBV_WC_REM_INV_REQ_ERR]
     );
-    assert_eq!(broken(&fabric), [Rule::TooManyReads]);
+    assert_eq!(broken_rules(&fabric), [Rule::TooManyReads]);
 }
 
 #[test]
 fn requests_must_fit_what_the_qp_was_created_for() {
-    let fabric = manual(0);
+    let fabric = manual_fabric(0);
     let (client, server) = connected(&fabric);
     let byte = client.local(0, 1);
     let to = server.remote(0);
@@ -115,10 +115,10 @@ fn requests_must_fit_what_the_qp_was_created_for() {
     assert_eq!(client.try_post(1, (IBV_WR_RDMA_READ, IBV_SEND_INLINE), &[byte], to), libc::EINVAL);
     assert_eq!(client.try_post(1, (IBV_WR_RDMA_WRITE, 0), &[byte; 3], to), libc::EINVAL);
     assert_eq!(client.try_receive(1, &[byte; 3]), libc::EINVAL);
-    assert_eq!(broken(&fabric), [Rule::BadRequest; 4]);
+    assert_eq!(broken_rules(&fabric), [Rule::BadRequest; 4]);
     let compare_and_swap = IBV_WR_RDMA_READ + 1;
     assert_eq!(client.try_post(1, (compare_and_swap, 0), &[byte], to), libc::EINVAL);
-    assert_eq!(broken(&fabric), [Rule::Unsupported]);
+    assert_eq!(broken_rules(&fabric), [Rule::Unsupported]);
 }
 
 #[test]
@@ -155,7 +155,7 @@ fn an_e810_flushes_a_late_post_only_once_user_space_knows_of_the_error() {
     let mut attr = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() };
     assert_eq!(verb!(ibv_modify_qp(client.qp, &mut attr, IBV_QP_STATE)), 0);
     client.expect(2, IBV_WC_WR_FLUSH_ERR);
-    assert_eq!(broken(&fabric), [Rule::ReceiverNotReady]);
+    assert_eq!(broken_rules(&fabric), [Rule::ReceiverNotReady]);
 }
 
 #[test]
