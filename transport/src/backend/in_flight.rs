@@ -91,7 +91,8 @@ impl InFlight {
         self.released_count() + self.received
     }
 
-    pub(crate) fn lent(&self) -> InFlightState {
+    /// How far the least advanced buffer has got.
+    pub(crate) fn state(&self) -> InFlightState {
         if self.used_slots == 0 {
             InFlightState::Nothing
         } else if self.iter().any(|(_, entry)| entry.number >= self.received) {
@@ -117,7 +118,7 @@ impl InFlight {
     /// `max_in_flight`, plus one message of any size.
     fn may_exceed_limit(&self, max_in_flight: usize) -> bool {
         let largest = self.iter().map(|(_, entry)| entry.payload.bytes().len()).max().unwrap_or(0);
-        self.lent() != InFlightState::InTransit && self.bytes - largest < max_in_flight
+        self.state() != InFlightState::InTransit && self.bytes - largest < max_in_flight
     }
 
     /// Whether one more buffer, whose [`weight`] is `added_weight`, is within the connection's

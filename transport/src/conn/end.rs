@@ -109,7 +109,7 @@ impl PoolUser for End {
     fn collect_returns(&self, scan: ScanKind) -> Option<InFlightState> {
         self.release_completed();
         let mut in_flight = self.common.in_flight();
-        let state = in_flight.lent();
+        let state = in_flight.state();
         in_flight.pool_user_entry.record_scan(scan, state)
     }
 }

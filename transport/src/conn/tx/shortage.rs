@@ -78,7 +78,7 @@ impl Shortage {
         before: &MemoryCounters,
     ) -> Result<Remedy> {
         let in_flight = end.common.in_flight();
-        let own_state = in_flight.lent();
+        let own_state = in_flight.state();
         let has_progressed = in_flight.progress() != before.in_flight_progress;
         drop(in_flight);
         let own_may_help = own_state == InFlightState::InTransit || has_progressed;
