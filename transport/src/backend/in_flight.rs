@@ -91,7 +91,7 @@ impl InFlight {
         self.released_count() + self.received
     }
 
-    /// How far the least advanced buffer has got.
+    /// The greatest `InFlightState` among the buffers.
     pub(crate) fn state(&self) -> InFlightState {
         if self.used_slots == 0 {
             InFlightState::Nothing

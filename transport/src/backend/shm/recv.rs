@@ -257,7 +257,7 @@ impl RecvBackend for ShmRecv {
         }
         let pages =
             self.chunks.get(index).and_then(|chunk| chunk.part(start..start + descriptor.len));
-        let Some(pages) = pages.filter(|_| start % BLOCK_ALIGN == 0) else {
+        let Some(pages) = pages.filter(|_| start.is_multiple_of(BLOCK_ALIGN)) else {
             return Err(Error::protocol("a descriptor outside its memory"));
         };
         let peer_buf = self.peer_bufs.hold(pages, descriptor.slot);
