@@ -2,7 +2,7 @@
 
 use crate::conn::Interest;
 
-/// Names one source of a [`Poller`]. Once that is removed, the key names nothing.
+/// Names one source of a [`Poller`](crate::Poller). Once that is removed, the key names nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key {
     pub(super) index: u32,
@@ -18,7 +18,7 @@ impl Key {
     }
 }
 
-/// A source that [`Poller::wait`] found ready.
+/// A source that [`Poller::wait`](crate::Poller::wait) found ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Ready {

@@ -43,8 +43,9 @@ impl WakeFds {
 
 pub(super) struct RdmaDriver {
     pub(super) common: Arc<CommonState>,
-    recv_lock: Mutex<RecvState>,
+    /// Declared before `recv_lock`, which must drop the last reference to the queue pair.
     send_lock: Mutex<SendSide>,
+    recv_lock: Mutex<RecvState>,
     wake_fds: WakeFds,
     pub(super) registrar: Box<Registrar>,
 }

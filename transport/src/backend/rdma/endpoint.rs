@@ -30,7 +30,7 @@ use crate::sys::verbs::cq::CompletionQueue;
 use crate::sys::verbs::memory::{Access, MemoryRegion, ProtectionDomain};
 use crate::sys::verbs::qp::{QpOptions, QueuePair};
 use crate::sys::verbs::read_buffers::attach_memory;
-use crate::sys::verbs::work_queues::QueueMemory;
+use crate::sys::verbs::work_queues::{BounceBuffer, QueueMemory};
 use crate::wire::handshake::{Handshake, Params, RdmaMode};
 
 const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
@@ -167,7 +167,8 @@ impl Endpoint {
 /// A queue pair for a connect request that is meant to be rejected. Every request must name a queue pair,
 /// and a made-up number could belong to another connection and end it. Its protection domain holds no memory.
 pub(crate) fn placeholder_queue_pair(id: &Arc<CmId>, config: &Config) -> Result<QueuePair> {
-    let domain = ProtectionDomain::new(&path::check_device(id, config)?)?;
+    let device = path::check_device(id, config)?;
+    let domain = ProtectionDomain::new(&device)?;
     let options = QpOptions { send_depth: 1, recv_depth: 1, saves_memory: true };
     queue_pair_with_own_cq(id, &domain, options, 0)
 }
@@ -219,7 +220,7 @@ fn register_memory(
 
     let memory = QueueMemory {
         send_ring: send_ring.pages().clone(),
-        bounce_buffer: bounce_buffer.into(),
+        bounce_buffer: BounceBuffer::new(bounce_buffer),
         send_mr,
         recv_memory: recv_pages.part(Pages::ring_range(sizes.recv_memory_len())),
         recv_buffer_len: sizes.recv_buffer_len,

@@ -180,7 +180,7 @@ impl Driver for ConnMonitor {
         if !state.has_unread_events {
             waits.add(id.channel().clone(), READABLE);
         }
-        let needs_retry = send_side.queue.is_control_due() || state.has_unread_events;
+        let needs_retry = send_side.queue.keep_retrying() || state.has_unread_events;
         let retry = needs_retry.then(|| Instant::now() + RETRY_PERIOD);
         let deadlines =
             [retry, remote_error_deadline, state.next_probe, state.establishment.deadline()];

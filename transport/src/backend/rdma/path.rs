@@ -15,7 +15,7 @@ use crate::sys::linux::poll::WaitSet;
 use crate::sys::linux::process::{ForkGeneration, PerProcess};
 use crate::sys::lock;
 use crate::sys::verbs::cm::{self, CmId, release_removed_devices};
-use crate::sys::verbs::device::DeviceContext;
+use crate::sys::verbs::device::{BorrowedContext, DeviceContext};
 use crate::sys::verbs::qp::QueuePair;
 use crate::wire::handshake::RdmaMode;
 
@@ -106,7 +106,7 @@ pub(crate) fn own_address(device: Option<&str>, like: IpAddr) -> Result<Option<I
 }
 
 /// The device that rdma_cm has given `id`, if it is supported and `config` allows it.
-pub(crate) fn check_device(id: &CmId, config: &Config) -> Result<DeviceContext> {
+pub(crate) fn check_device<'a>(id: &'a CmId, config: &Config) -> Result<BorrowedContext<'a>> {
     let unavailable = |text: String| Err(Error::new(ErrorKind::Unavailable, text));
     let Some((device, _)) = id.device() else { return Err(fabric::explain_no_device(None)) };
     match (device.name(), &config.device) {

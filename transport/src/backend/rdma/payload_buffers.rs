@@ -64,7 +64,7 @@ impl PayloadBuffers {
 
     pub(super) fn copy_from_bounce_buffer(&mut self, queues: &WorkQueues, copy: BounceCopy) {
         let PayloadBuf(buf) = self.buffers.get_mut(copy.payload).expect("no read goes to it");
-        queues.memory().bounce_buffer.copy_out(0, &mut buf[copy.bytes]);
+        queues.memory().bounce_buffer.copy_out(&mut buf[copy.bytes]);
     }
 
     /// The first `count` payloads are complete, so their memory may be deregistered.

@@ -48,7 +48,8 @@ pub(in crate::setup) fn listen(
         _ => path::explain("bind", at.ip(), cause),
     })?;
     if id.device().is_some() {
-        path::choose_vector(&path::check_device(&id, config)?, config)?;
+        let device = path::check_device(&id, config)?;
+        path::choose_vector(&device, config)?;
     } else if let Some(device) = &config.device {
         path::own_address(Some(device), at.ip())?;
     }

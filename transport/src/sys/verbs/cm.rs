@@ -6,12 +6,12 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::null_mut;
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Mutex, MutexGuard, Once};
 
 use ringway_verbs_sys as ffi;
 use rustix::net::SocketAddrAny;
 
-use super::device::{DeviceContext, DeviceList, api};
+use super::device::{BorrowedContext, DeviceList, api};
 use super::handle::{VerbsHandle, check_minus_one};
 use crate::error::Result;
 use crate::sys::linux::process::PerProcess;
@@ -62,12 +62,17 @@ pub(crate) fn release_removed_devices() {
 }
 
 /// A non-blocking rdma_cm event channel.
-pub(crate) struct CmChannel(VerbsHandle<ffi::rdma_event_channel>);
+pub(crate) struct CmChannel {
+    handle: VerbsHandle<ffi::rdma_event_channel>,
+    /// Held in each call of librdmacm that reads or writes the `qp` field of an id on this channel.
+    qp_lock: Mutex<()>,
+}
 
 impl CmChannel {
     fn new(api: &'static ffi::Api) -> io::Result<Arc<Self>> {
         // SAFETY: it takes no argument.
-        let channel = Self(VerbsHandle::new(api, unsafe { (api.rdma_create_event_channel)() })?);
+        let handle = VerbsHandle::new(api, unsafe { (api.rdma_create_event_channel)() })?;
+        let channel = Self { handle, qp_lock: Mutex::new(()) };
         rustix::fs::fcntl_setfl(&channel, rustix::fs::OFlags::NONBLOCK)?;
         Ok(Arc::new(channel))
     }
@@ -76,14 +81,14 @@ impl CmChannel {
 impl AsFd for CmChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel keeps its descriptor open for as long as it lives.
-        unsafe { BorrowedFd::borrow_raw((*self.0.raw()).fd) }
+        unsafe { BorrowedFd::borrow_raw((*self.handle.raw()).fd) }
     }
 }
 
 impl Drop for CmChannel {
     fn drop(&mut self) {
         // SAFETY: its ids hold it alive, so they are gone.
-        self.0.destroy(|api, channel| unsafe { (api.rdma_destroy_event_channel)(channel) });
+        self.handle.destroy(|api, channel| unsafe { (api.rdma_destroy_event_channel)(channel) });
     }
 }
 
@@ -122,7 +127,7 @@ impl CmId {
         let mut id = null_mut();
         // SAFETY: the channel is alive, and `id` is written on success.
         check_minus_one(unsafe {
-            (api.rdma_create_id)(channel.0.raw(), &raw mut id, null_mut(), ffi::RDMA_PS_TCP)
+            (api.rdma_create_id)(channel.handle.raw(), &raw mut id, null_mut(), ffi::RDMA_PS_TCP)
         })?;
         Ok(Self { handle: VerbsHandle::new(api, id)?, channel })
     }
@@ -132,7 +137,7 @@ impl CmId {
         let channel = CmChannel::new(self.handle.api)?;
         // SAFETY: both are alive, and a request's id has no events before it is accepted.
         check_minus_one(unsafe {
-            (self.handle.api.rdma_migrate_id)(self.handle.raw(), channel.0.raw())
+            (self.handle.api.rdma_migrate_id)(self.handle.raw(), channel.handle.raw())
         })?;
         self.channel = channel;
         Ok(())
@@ -142,13 +147,19 @@ impl CmId {
         &self.channel
     }
 
-    /// Not to be called while another thread destroys this id's queue pair.
+    /// Keeps other threads from creating, using or destroying this id's queue pair through librdmacm.
+    pub(super) fn lock_qp(&self) -> MutexGuard<'_, ()> {
+        lock(&self.channel.qp_lock)
+    }
+
     pub(crate) fn next_event(&self) -> io::Result<Option<CmEvent>> {
+        // librdmacm changes the queue pair's state while it fetches some events.
+        let _qp = self.lock_qp();
         let api = self.handle.api;
         let mut raw = null_mut();
         // SAFETY: the channel is alive, and `raw` is written on success.
         match check_minus_one(unsafe {
-            (api.rdma_get_cm_event)(self.channel.0.raw(), &raw mut raw)
+            (api.rdma_get_cm_event)(self.channel.handle.raw(), &raw mut raw)
         }) {
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(None),
             other => other?,
@@ -222,6 +233,7 @@ impl CmId {
     }
 
     pub(crate) fn connect(&self, data: &[u8], reads: ReadDepths) -> io::Result<()> {
+        let _qp = self.lock_qp();
         // SAFETY: the id is alive, and the data is copied during the call.
         check_minus_one(unsafe {
             (self.handle.api.rdma_connect)(self.handle.raw(), &mut parameters(data, reads))
@@ -229,6 +241,7 @@ impl CmId {
     }
 
     pub(crate) fn accept(&self, data: &[u8], reads: ReadDepths) -> io::Result<()> {
+        let _qp = self.lock_qp();
         // SAFETY: as in `connect`.
         check_minus_one(unsafe {
             (self.handle.api.rdma_accept)(self.handle.raw(), &mut parameters(data, reads))
@@ -246,17 +259,21 @@ impl CmId {
     /// Puts the queue pair in error and tells the peer, without waiting for its answer. If this
     /// fails, dropping the id tells the peer.
     pub(crate) fn disconnect(&self) {
+        let _qp = self.lock_qp();
         // SAFETY: the id is alive.
         unsafe { (self.handle.api.rdma_disconnect)(self.handle.raw()) };
     }
 
-    /// The device and port, once an address has chosen them. The context lives as long as the id.
-    pub(crate) fn device(&self) -> Option<(DeviceContext, u8)> {
-        // SAFETY: the id is alive, and keeps its context open.
-        unsafe {
-            let id = self.handle.raw();
-            (!(*id).verbs.is_null()).then(|| (DeviceContext::borrowed((*id).verbs), (*id).port_num))
+    /// The device and port, once an address has chosen them.
+    pub(crate) fn device(&self) -> Option<(BorrowedContext<'_>, u8)> {
+        let id = self.handle.raw();
+        // SAFETY: the id is alive.
+        let (context, port) = unsafe { ((*id).verbs, (*id).port_num) };
+        if context.is_null() {
+            return None;
         }
+        // SAFETY: the id keeps its context open, and the result borrows the id.
+        Some((unsafe { BorrowedContext::new(context) }, port))
     }
 
     /// The MTU of the path that the connecting side chose, as an `IBV_MTU_*` value, if it is known.

@@ -1,6 +1,8 @@
 //! A completion queue and its completion channel. Any number of queue pairs may share it.
 //!
-//! Invariant: it has an entry for every slot of its queue pairs, so it cannot overrun.
+//! Invariant: it has an entry for every slot of its queue pairs, so it cannot overrun. Soft-RoCE leaves a
+//! destroyed queue pair's completions in the queue, so whoever shares a queue must poll it empty before
+//! giving those entries to a new queue pair.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};

@@ -1,10 +1,11 @@
 //! Lists, opens and queries RDMA devices, and the network interfaces beside them.
-//!
-//! A [`DeviceContext`] that was opened here is closed on drop; a borrowed one never is.
 
 use std::ffi::{CStr, c_char};
 use std::io;
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::net::IpAddr;
+use std::ops::Deref;
 use std::os::fd::BorrowedFd;
 use std::{mem, ptr, slice};
 
@@ -105,15 +106,14 @@ impl ListedDevice<'_> {
             let cause = io::Error::last_os_error();
             return Err(Error::os(format_args!("open the RDMA device {}", self.name()), cause));
         }
-        Ok(DeviceContext { raw, is_owned: true })
+        Ok(DeviceContext { raw })
     }
 }
 
-/// An open device.
+/// An open device. It is closed on drop.
 #[derive(Debug)]
 pub(crate) struct DeviceContext {
     raw: *mut ibv_context,
-    is_owned: bool,
 }
 
 // SAFETY: libibverbs lets any thread call verbs on a context, also at the same time.
@@ -122,15 +122,6 @@ unsafe impl Send for DeviceContext {}
 unsafe impl Sync for DeviceContext {}
 
 impl DeviceContext {
-    /// Wraps a context that someone else, such as librdmacm, will close.
-    ///
-    /// # Safety
-    ///
-    /// `raw` is open, and stays open while the result is used.
-    pub(crate) unsafe fn borrowed(raw: *mut ibv_context) -> Self {
-        Self { raw, is_owned: false }
-    }
-
     /// A number that no other device has while this one is open.
     pub(crate) fn identity(&self) -> usize {
         ptr::from_ref(self.device()).addr()
@@ -238,12 +229,32 @@ impl DeviceContext {
 
 impl Drop for DeviceContext {
     fn drop(&mut self) {
-        if self.is_owned
-            && let Ok(api) = api()
-        {
+        if let Ok(api) = api() {
             // SAFETY: opened by `ListedDevice::open`, and closed once.
             unsafe { (api.ibv_close_device)(self.raw) };
         }
+    }
+}
+
+/// A context that librdmacm has opened, and will close.
+pub(crate) struct BorrowedContext<'a> {
+    context: ManuallyDrop<DeviceContext>,
+    _owner: PhantomData<&'a ibv_context>,
+}
+
+impl BorrowedContext<'_> {
+    /// # Safety
+    /// `raw` must stay open for the lifetime of the result.
+    pub(super) unsafe fn new(raw: *mut ibv_context) -> Self {
+        Self { context: ManuallyDrop::new(DeviceContext { raw }), _owner: PhantomData }
+    }
+}
+
+impl Deref for BorrowedContext<'_> {
+    type Target = DeviceContext;
+
+    fn deref(&self) -> &DeviceContext {
+        &self.context
     }
 }
 

@@ -1,7 +1,8 @@
 //! Protection domains, memory regions, and the locked-memory limit that they count against.
 //!
 //! Both must be dropped while an rdma_cm id on their device lives, because only ids keep librdmacm's
-//! device context open.
+//! device context open. A domain cannot own an id, since it outlives the connection that made it. So
+//! `pool::DomainRef` keeps this rule, and the card model checks it in every scenario.
 
 use std::io;
 use std::sync::Arc;

@@ -1,5 +1,5 @@
-//! The objects of libibverbs and librdmacm, as owned types. A child keeps its parents alive, so no drop
-//! order can be wrong.
+//! The objects of libibverbs and librdmacm, as owned types. A child keeps its parents alive, with one
+//! exception: a protection domain does not keep its device's context open. See [`memory`].
 //!
 //! Invariant: memory that a posted work request names stays mapped until the request has completed or
 //! its queue pair is destroyed, and no `&mut [u8]` covers memory that the device may write.

@@ -96,6 +96,7 @@ fn create_with_largest_inline(
     cq: &CompletionQueue,
     options: QpOptions,
 ) -> io::Result<(VerbsHandle<ffi::ibv_qp>, usize)> {
+    let _qp = id.lock_qp();
     let api = id.handle.api;
     let sizes = if options.saves_memory { &INLINE_SIZES[1..] } else { &INLINE_SIZES };
     for &max_inline_data in sizes {
@@ -146,8 +147,11 @@ fn creation_error(id: &CmId, entries: u32, cause: io::Error) -> Error {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        // SAFETY: the id is alive and has this queue pair.
-        self.id.handle.destroy(|api, id| unsafe { (api.rdma_destroy_qp)(id) });
+        self.id.handle.destroy(|api, id| {
+            let _qp = self.id.lock_qp();
+            // SAFETY: the id is alive and has this queue pair, which no other call is using.
+            unsafe { (api.rdma_destroy_qp)(id) }
+        });
         // Pairs with the acquire load in `ReadBuffers::is_busy`.
         self.is_destroyed.store(true, Ordering::Release);
     }

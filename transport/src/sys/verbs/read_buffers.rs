@@ -93,7 +93,8 @@ impl<B> ReadBuffers<B> {
         source: ffi::ibv_send_wr_rdma,
     ) -> io::Result<()>
     where
-        B: AsMut<OwnedPages>,
+        // A borrow would end when `drop` leaks the buffer, though the device may still write it.
+        B: AsMut<OwnedPages> + 'static,
     {
         let is_busy = self.is_busy(index);
         let slot = &mut self.buffers[index];
@@ -102,11 +103,10 @@ impl<B> ReadBuffers<B> {
             pages => pages.insert(slot.buffer.as_mut().pages().clone()),
         };
         let target = sge(pages, bytes, key);
-        // SAFETY: the buffer has exclusive access to the pages, and with `last_read` set below it stays
-        // here untouched until this read has completed.
-        unsafe { self.post(queues, target, source) }?;
-        self.buffers[index].last_read = self.posted_reads;
-        Ok(())
+        slot.last_read = self.posted_reads + 1;
+        // SAFETY: the buffer has exclusive access to the pages, and with `last_read` set it stays here
+        // untouched until this read has completed.
+        unsafe { self.post(queues, target, source) }
     }
 
     /// Posts a signaled read into the first `len` bytes of the bounce buffer.
@@ -117,8 +117,8 @@ impl<B> ReadBuffers<B> {
         source: ffi::ibv_send_wr_rdma,
     ) -> io::Result<()> {
         let memory = queues.memory();
-        let target = sge(memory.bounce_buffer.pages(), 0..len, memory.send_mr.keys().local);
-        // SAFETY: the bounce buffer is `PeerPages`, and outlives the queue pair.
+        let target = sge(memory.bounce_buffer.0.pages(), 0..len, memory.send_mr.keys().local);
+        // SAFETY: the bounce buffer is never borrowed, and outlives the queue pair.
         unsafe { self.post(queues, target, source) }
     }
 
@@ -143,12 +143,12 @@ impl<B> ReadBuffers<B> {
             ..Default::default()
         };
         request.wr.rdma = source;
+        // A post that fails counts too, since Soft-RoCE may leave such a request in the queue.
+        self.posted_reads += 1;
         // SAFETY: the queue pair is alive, and the caller vouches for the target.
         check_errno(unsafe {
             ffi::ibv_post_send(qp.handle.raw(), &raw mut request, &mut null_mut())
-        })?;
-        self.posted_reads += 1;
-        Ok(())
+        })
     }
 
     /// Counts `completion` if it is the success of one of our reads. It counts only once.

@@ -13,7 +13,7 @@ use super::cq::CompletionQueue;
 use super::memory::{Access, MemoryRegion, ProtectionDomain};
 use super::qp::{QpOptions, QueuePair};
 use super::read_buffers::{ReadBuffers, attach_memory};
-use super::work_queues::{QueueMemory, SendWr, WorkQueues, WrOpcode};
+use super::work_queues::{BounceBuffer, QueueMemory, SendWr, WorkQueues, WrOpcode};
 use crate::error::ErrorKind;
 use crate::sys::linux::mapping::Mapping;
 use crate::sys::linux::pages::{OwnedPages, PeerPages};
@@ -93,12 +93,12 @@ impl Loopback {
     }
 
     fn add_queue_pair(&mut self, id: &Arc<CmId>) {
-        let send = PeerPages::from(pages());
+        let send = pages();
         let recv = PeerPages::from(pages());
         let memory = QueueMemory {
             send_mr: self.register(send.pages()),
             send_ring: send.pages().clone(),
-            bounce_buffer: send,
+            bounce_buffer: BounceBuffer::new(send),
             recv_mr: self.register(recv.pages()),
             recv_memory: recv,
             recv_buffer_len: LEN / 4,
@@ -202,4 +202,20 @@ fn a_buffer_with_a_read_in_flight_is_freed_only_after_its_queue_pair() {
     loopback.queues.clear();
     loopback.read_buffers.clear();
     assert_eq!(Arc::strong_count(&freed), 1);
+}
+
+#[test]
+fn a_buffer_whose_post_has_failed_is_kept_until_its_queue_pair_is_destroyed() {
+    let mut loopback = Loopback::new();
+    let _registrations = loopback.start_two_reads();
+    let target = pages();
+    let mr = loopback.register(target.pages());
+    let buffers = &mut loopback.read_buffers[0];
+    buffers.push_back(TestBuffer(target, Arc::new(())));
+    let remote = ffi::ibv_send_wr_rdma { remote_addr: 0, rkey: 0 };
+    loopback.fabric.fail("ibv_post_send", 1, libc::EINVAL);
+    buffers.post_read(&loopback.queues[0], 1, 0..LEN, mr.keys().local, remote).unwrap_err();
+    assert!(buffers.remove(1).is_none());
+    loopback.queues.clear();
+    assert!(buffers.remove(1).is_some());
 }

@@ -14,7 +14,7 @@ use super::completion::WorkKind;
 use super::handle::check_errno;
 use super::memory::{LocalKey, MemoryRegion};
 use super::qp::QueuePair;
-use crate::sys::linux::pages::{Pages, PeerPages};
+use crate::sys::linux::pages::{OwnedPages, Pages, PeerPages};
 
 /// The most receives in one call of `ibv_post_recv`.
 const RECV_CHAIN_LEN: usize = 16;
@@ -23,8 +23,7 @@ const RECV_CHAIN_LEN: usize = 16;
 pub(crate) struct QueueMemory {
     /// What sends and RDMA writes read.
     pub(crate) send_ring: Pages,
-    /// Where RDMA reads go whose own buffer could not be registered.
-    pub(crate) bounce_buffer: PeerPages,
+    pub(crate) bounce_buffer: BounceBuffer,
     /// Covers `send_ring` and `bounce_buffer`.
     pub(crate) send_mr: MemoryRegion,
     /// The receives' buffers, one after another, or else the ring that the peer writes.
@@ -33,6 +32,20 @@ pub(crate) struct QueueMemory {
     pub(crate) recv_buffer_len: usize,
     /// Covers `recv_memory`.
     pub(crate) recv_mr: MemoryRegion,
+}
+
+/// Where RDMA reads go whose own buffer could not be registered. Its bytes can only be copied out.
+pub(crate) struct BounceBuffer(pub(super) PeerPages);
+
+impl BounceBuffer {
+    pub(crate) fn new(pages: OwnedPages) -> Self {
+        Self(pages.into())
+    }
+
+    /// Copies the first `to.len()` bytes.
+    pub(crate) fn copy_out(&self, to: &mut [u8]) {
+        self.0.copy_out(0, to);
+    }
 }
 
 /// The opcodes that only read local memory.

@@ -56,7 +56,7 @@ pub(crate) struct SendQueue {
     pending_flags: Flags,
     /// `requests` after the last control send that had a flag.
     last_flags_request: u64,
-    /// `take_retry_request` has returned true since the last control send.
+    /// The driver has been told to poll until the control send that is due finds a slot.
     is_retry_requested: bool,
 
     /// On the accepting side, the sends that wait until the client's queue pair can receive. Sent
@@ -170,7 +170,7 @@ impl SendQueue {
 
     /// Whether flags or credits are waiting for a control send.
     #[inline]
-    pub(crate) fn is_control_due(&self) -> bool {
+    fn is_control_due(&self) -> bool {
         self.pending_flags != Flags::NONE || self.pending_credits.are_due()
     }
 
@@ -186,12 +186,19 @@ impl SendQueue {
     }
 
     /// After `poll_send` has returned `None`: whether a control send found no slot. The driver must then
-    /// poll for completions until `is_control_due` is false. It is told so only once.
+    /// poll for completions until `keep_retrying` returns false. It is told so only once.
     #[inline]
     pub(crate) fn take_retry_request(&mut self) -> bool {
         let is_new = self.is_control_due() && !self.is_retry_requested;
         self.is_retry_requested |= is_new;
         is_new
+    }
+
+    /// Whether the driver must go on polling for a control send. A data send may have returned the credits
+    /// instead, and then the next control send that finds no slot needs a retry request of its own.
+    pub(crate) fn keep_retrying(&mut self) -> bool {
+        self.is_retry_requested = self.is_control_due();
+        self.is_retry_requested
     }
 
     /// A control send spends no credit, since the peer keeps receives in reserve for it.

@@ -25,9 +25,11 @@
 //!   The ring's cursors and the release of descriptors tell it when it may write. The bytes of an
 //!   untrusted peer are never borrowed: they are read with `copy_out`. When both ends of a connection
 //!   are in one process, each has its own mapping of the file, and is a peer to the other.
-//! - Whoever gives a `Pages` to a device to write keeps borrows away until the completion. That is
-//!   the business of `sys::verbs`. The kernel or a device may *read* a `Pages` at any time: a
-//!   concurrent write changes only which bytes are sent.
+//! - On RDMA the receive memory is such a view. The protocol core, and not a type, keeps the reader away
+//!   from the bytes of a posted receive and from ring bytes that the peer has credit for. The buffer of an
+//!   RDMA read is an `OwnedPages`, which `sys::verbs::read_buffers` holds until the completion.
+//! - The kernel or a device may *read* a `Pages` at any time: a concurrent write changes only which
+//!   bytes are sent.
 //! - A forked child still shares its parent's shared mappings, and is a peer too. Owners call
 //!   `unshare_after_fork` before the child writes.
 

@@ -8,6 +8,7 @@ mod device;
 mod end;
 mod invalid_peer;
 mod plan;
+mod retry;
 mod simulation;
 
 use plan::Plan;

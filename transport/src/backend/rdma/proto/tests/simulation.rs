@@ -113,7 +113,7 @@ fn take(step: Step, end: &mut End, peer: &mut End) {
         Step::Receive => end.step_receiver(),
         Step::PollInBackground => {
             end.poll();
-            end.is_retry_scheduled = end.send_queue.is_control_due();
+            end.is_retry_scheduled = end.send_queue.keep_retrying();
         }
         Step::Probe => {
             end.poll();
