@@ -5,6 +5,7 @@
 //! frees it all.
 
 use std::future::Future;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
@@ -80,31 +81,44 @@ impl Connector {
 async fn connect(address: Address, config: Config, context: ConnectContext) -> Result<ConnParts> {
     let config = &config;
     let context = &context;
-    let backend = address.backend();
-    if backend == Backend::Shm {
-        return shm::connect(&address, config, context).await;
+    match address.backend() {
+        Backend::Shm => shm::connect(&address, config, context).await,
+        Backend::Tcp => {
+            let addresses = socket_addresses(&address, config, context).await?;
+            let attempt = |to| tcp::connect(to, config, context);
+            race(addresses, config.connect_timeout, context, attempt).await
+        }
+        Backend::Rdma => {
+            let addresses = socket_addresses(&address, config, context).await?;
+            let has_several_addresses = addresses.len() > 1;
+            let attempt = |to| async move {
+                if has_several_addresses {
+                    rdma::probe(to, config, context).await?;
+                }
+                context.commit();
+                rdma::connect(to, config, context).await
+            };
+            race(addresses, config.connect_timeout, context, attempt).await
+        }
     }
+}
+
+/// The host's addresses that can be reached from `Config::source`. The list is never empty.
+async fn socket_addresses(
+    address: &Address,
+    config: &Config,
+    context: &ConnectContext,
+) -> Result<Vec<SocketAddr>> {
     address.check_zone()?;
     if address.port() == Some(0) {
         return Err(Error::invalid(
             "port 0 is for listeners; connect to the port that the listener got",
         ));
     }
-    let mut addresses = resolve(&address, context).await?;
+    let mut addresses = resolve(address, context).await?;
     addresses.retain(|to| config.source.is_none_or(|source| source.is_ipv4() == to.is_ipv4()));
     if addresses.is_empty() {
         return Err(Error::invalid("Config::source is of another IP version than the address"));
     }
-    let has_several_addresses = addresses.len() > 1;
-    let attempt = |to| async move {
-        if backend != Backend::Rdma {
-            return tcp::connect(to, config, context).await;
-        }
-        if has_several_addresses {
-            rdma::probe(to, config, context).await?;
-        }
-        context.commit();
-        rdma::connect(to, config, context).await
-    };
-    race(addresses, config.connect_timeout, context, attempt).await
+    Ok(addresses)
 }
