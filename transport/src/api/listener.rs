@@ -148,6 +148,11 @@ impl AsFd for Listener {
     }
 }
 
+// Dropping `bound` does the work. This impl is part of the released API.
+impl Drop for Listener {
+    fn drop(&mut self) {}
+}
+
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Listener").field(&self.bound.address).finish()

@@ -34,7 +34,7 @@ pub(crate) use draft::{Draft, Unsent};
 pub(crate) use end::End;
 pub use interest::Interest;
 pub(crate) use need::Need;
-pub(crate) use readiness::{Armable, EventSource};
+pub(crate) use readiness::{Armable, Source};
 pub(crate) use readiness_fd::ReadinessFd;
 pub(crate) use rx::{Received, Rx};
 use task::ConnTask;

@@ -1,5 +1,5 @@
 //! How an event loop waits on a half, a listener or a connect. The poller, the reactor and the async types
-//! use [`EventSource`] directly. A loop of the user's own reaches it through [`Armable`].
+//! use [`Source`] directly. A loop of the user's own reaches it through [`Armable`].
 //!
 //! Invariant: a source is armed before its last readiness check, so no event between that check and the
 //! loop's sleep is lost.
@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::sys::linux::poll::WaitSet;
 
 /// What an event loop can wait on. No call blocks.
-pub(crate) trait EventSource {
+pub(crate) trait Source {
     /// The events of `interest` that are ready now. It arms nothing.
     fn ready(&mut self, interest: Interest) -> Interest;
     /// Arms the source, adds its file descriptors to `waits`, and returns `ready`. If that is empty, one
@@ -37,7 +37,7 @@ pub(crate) struct ArmState {
 }
 
 /// A half that an event loop of the user's own can watch, through a [`ReadinessFd`].
-pub(crate) trait Armable: EventSource {
+pub(crate) trait Armable: Source {
     const HALF: Half;
 
     fn arm_state(&mut self) -> &mut ArmState;

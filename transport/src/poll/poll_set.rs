@@ -12,7 +12,7 @@ use super::key::{Key, Ready};
 use super::waker::Waker;
 use crate::backend::Properties;
 use crate::config::Wait;
-use crate::conn::{EventSource, Interest, Spin, Waiter};
+use crate::conn::{Interest, Source, Spin, Waiter};
 use crate::error::Result;
 use crate::sys::linux::poll::{WaitSet, earlier, remaining};
 use crate::timeout::Timeout;
@@ -84,7 +84,7 @@ pub(crate) struct PollSet<S> {
     next_epoll_check: Instant,
 }
 
-impl<S: EventSource> PollEntry<S> {
+impl<S: Source> PollEntry<S> {
     #[inline]
     fn reset_idle_polls(&mut self) {
         self.idle_polls_left = if self.source.is_cheap() { IDLE_POLLS_BEFORE_PARKING } else { 0 };
@@ -119,7 +119,7 @@ impl<S: EventSource> PollEntry<S> {
     }
 }
 
-impl<S: EventSource> PollSet<S> {
+impl<S: Source> PollSet<S> {
     pub(crate) fn new(wait: Wait) -> Result<Self> {
         let waker = Waker::new()?;
         let now = Instant::now();

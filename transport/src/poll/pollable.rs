@@ -1,9 +1,9 @@
-//! [`Pollable`], for an event loop of the user's own, and the `EventSource` impls of the public handles.
+//! [`Pollable`], for an event loop of the user's own, and the `Source` impls of the public handles.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
 use crate::api::{Connecting, Connection, Listener, Receiver, Sender};
-use crate::conn::{Armable, EventSource, Interest};
+use crate::conn::{Armable, Interest, Source};
 use crate::error::Result;
 use crate::sys::linux::poll::{READABLE, WaitSet};
 
@@ -28,7 +28,7 @@ use crate::sys::linux::poll::{READABLE, WaitSet};
 /// # Ok::<(), ringway::Error>(())
 /// ```
 #[expect(private_bounds, reason = "it seals the trait")]
-pub trait Pollable: EventSource + Send + 'static {
+pub trait Pollable: Source + Send + 'static {
     /// The file descriptor to watch for input. It is made on first use, and stays the same. Never read it.
     ///
     /// # Errors
@@ -46,7 +46,7 @@ pub trait Pollable: EventSource + Send + 'static {
 
 macro_rules! pollable_half {
     ($($handle:ty: $half:ident),*) => {$(
-        impl EventSource for $handle {
+        impl Source for $handle {
             #[inline]
             fn ready(&mut self, interest: Interest) -> Interest {
                 self.$half.ready(interest)
@@ -81,7 +81,7 @@ macro_rules! pollable_half {
 
 pollable_half!(Sender: tx, Receiver: rx);
 
-impl EventSource for Connection {
+impl Source for Connection {
     #[inline]
     fn ready(&mut self, interest: Interest) -> Interest {
         self.rx.ready(interest) | self.tx.ready(interest)
@@ -116,7 +116,7 @@ impl Pollable for Connection {
     }
 }
 
-impl EventSource for Listener {
+impl Source for Listener {
     fn ready(&mut self, interest: Interest) -> Interest {
         interest.select_if(Interest::READABLE, || self.bound.is_ready())
     }
@@ -149,7 +149,7 @@ impl Pollable for Listener {
 }
 
 /// A finished connect is ready for any interest, since users of sockets wait for a connect by writability.
-impl EventSource for Connecting {
+impl Source for Connecting {
     fn ready(&mut self, interest: Interest) -> Interest {
         self.advance();
         if self.is_finished() { interest } else { Interest::NONE }

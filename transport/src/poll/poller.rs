@@ -9,7 +9,7 @@ use super::poll_set::PollSet;
 use super::pollable::Pollable;
 use super::waker::Waker;
 use crate::config::Wait;
-use crate::conn::{EventSource, Interest};
+use crate::conn::{Interest, Source};
 use crate::error::{Error, Result};
 use crate::sys::linux::poll::WaitSet;
 use crate::sys::linux::process::ForkGeneration;
@@ -20,7 +20,7 @@ trait AnyPollable: Pollable + Any {}
 
 impl<T: Pollable> AnyPollable for T {}
 
-impl EventSource for Box<dyn AnyPollable> {
+impl Source for Box<dyn AnyPollable> {
     #[inline]
     fn ready(&mut self, interest: Interest) -> Interest {
         (**self).ready(interest)

@@ -7,7 +7,7 @@ use super::conn_state::ConnState;
 use super::event::Admission;
 use super::handle::Handle;
 use crate::api::{Connecting, Connection};
-use crate::conn::EventSource;
+use crate::conn::Source;
 
 /// A connection starts in `Requested`, `Connecting` or `Adopted`, and moves down this list.
 pub(super) enum ConnStage {
@@ -56,7 +56,7 @@ impl<S> ConnEntry<S> {
     }
 
     /// The source that the core waits on, in the stages that have one.
-    pub(super) fn source(&mut self) -> Option<&mut dyn EventSource> {
+    pub(super) fn source(&mut self) -> Option<&mut dyn Source> {
         match &mut self.stage {
             ConnStage::Open(connection) => Some(&mut **connection),
             ConnStage::Connecting(connecting) => Some(&mut **connecting),

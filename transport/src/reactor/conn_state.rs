@@ -84,8 +84,8 @@ impl ConnState {
     /// Copies a message of the handler's that found no room into the backlog.
     #[cold]
     pub(super) fn push_to_backlog(&mut self, message: &[u8]) -> Result<()> {
-        self.handle.mailbox.check_copy(message.len())?;
-        if self.backlog.handler_messages() >= self.handle.mailbox.queue_limit {
+        self.handle.mailbox().check_copy(message.len())?;
+        if self.backlog.handler_messages() >= self.handle.mailbox().queue_limit {
             self.record_send_error(&Error::FULL);
             return Err(Error::FULL);
         }
@@ -111,7 +111,7 @@ impl ConnState {
     }
 
     pub(super) fn close(&mut self) {
-        self.handle.mailbox.close(closed_locally);
+        self.handle.mailbox().close(closed_locally);
         // Handles may have queued more since the core last read the mailbox.
         self.backlog.must_check_mailbox = true;
         self.close_requested_at.get_or_insert_with(Instant::now);
@@ -127,7 +127,7 @@ impl ConnState {
     #[cold]
     pub(super) fn fail(&mut self, error: Error) {
         if !self.has_failed() {
-            self.backlog.discard_all(&self.handle.mailbox, &error);
+            self.backlog.discard_all(self.handle.mailbox(), &error);
             self.ending = Some(Ending::Failed(error));
             self.is_dirty = true;
         }
@@ -187,6 +187,6 @@ impl ConnState {
 
 impl Drop for ConnState {
     fn drop(&mut self) {
-        self.handle.mailbox.close(closed_locally);
+        self.handle.mailbox().close(closed_locally);
     }
 }

@@ -173,7 +173,7 @@ impl<S> Control<S> {
 
     pub(super) fn new_conn(&self, stage: ConnStage, user_state: S) -> Box<ConnEntry<S>> {
         let id = self.0.next_conn_id.fetch_add(1, Ordering::Relaxed);
-        let handle = Handle { mailbox: Mailbox::new(id, self.0.queue_limit) };
+        let handle = Handle(Mailbox::new(id, self.0.queue_limit));
         Box::new(ConnEntry::new(stage, handle, user_state))
     }
 

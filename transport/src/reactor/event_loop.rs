@@ -13,7 +13,7 @@ use super::dispatcher::{Dispatcher, Handler};
 use super::event::Admission;
 use super::inbox::{Command, Inbox, ListenerEntry};
 use super::lifecycle::TurnOutcome;
-use crate::conn::{EventSource, Interest};
+use crate::conn::{Interest, Source};
 use crate::error::{ErrorKind, Result};
 use crate::poll::{Key, PollSet, Ready};
 use crate::sys::linux::poll::{WaitSet, earlier};
@@ -30,7 +30,7 @@ pub(super) enum CoreSource<S> {
 }
 
 impl<S> CoreSource<S> {
-    fn inner(&mut self) -> Option<&mut dyn EventSource> {
+    fn inner(&mut self) -> Option<&mut dyn Source> {
         match self {
             Self::Conn(conn) => conn.source(),
             Self::Listener(entry) => Some(&mut entry.listener),
@@ -38,7 +38,7 @@ impl<S> CoreSource<S> {
     }
 }
 
-impl<S> EventSource for CoreSource<S> {
+impl<S> Source for CoreSource<S> {
     #[inline]
     fn ready(&mut self, interest: Interest) -> Interest {
         // The usual case, with no virtual call.
@@ -243,7 +243,7 @@ impl<S, H: Handler<S>> EventLoop<S, H> {
         for command in self.inbox().take_commands() {
             match command {
                 Command::Serve(conn) => {
-                    let mailbox = conn.conn_state.handle.mailbox.clone();
+                    let mailbox = conn.conn_state.handle.mailbox().clone();
                     let key = self.poll_set.insert(CoreSource::Conn(conn), Interest::NONE);
                     // This schedules the connection, so `read_mailboxes` gives it its first turn.
                     mailbox.assign(self.inbox().run_queue.clone(), key);

@@ -20,9 +20,7 @@ use crate::timeout::Timeout;
 /// On a reactor's own thread no call blocks: all act as their `try_` forms. In a forked child sends
 /// fail with [`Forked`](crate::ErrorKind::Forked), and the other calls do nothing.
 #[derive(Clone)]
-pub struct Handle {
-    pub(super) mailbox: Arc<Mailbox>,
-}
+pub struct Handle(pub(super) Arc<Mailbox>);
 
 impl Handle {
     /// Queues a message, which the reactor copies once. It blocks while the queue is full.
@@ -88,43 +86,48 @@ impl Handle {
     /// Has the handler called with [`Notified`](super::Event::Notified), unless the connection ends
     /// first. It never blocks, and several calls may count as one.
     pub fn notify(&self) {
-        self.mailbox.record_call(|calls| calls.notify = true);
+        self.mailbox().record_call(|calls| calls.notify = true);
     }
 
     /// Closes in order, behind what is queued. It never blocks.
     pub fn close(&self) {
-        self.mailbox.close(closed_locally);
-        self.mailbox.record_call(|calls| calls.close = true);
+        self.mailbox().close(closed_locally);
+        self.mailbox().record_call(|calls| calls.close = true);
     }
 
     /// Ends the connection at once; see [`Connection::abort`](crate::Connection::abort).
     pub fn abort(&self) {
-        self.mailbox.close(closed_locally);
-        self.mailbox.record_call(|calls| calls.abort = true);
+        self.mailbox().close(closed_locally);
+        self.mailbox().record_call(|calls| calls.abort = true);
     }
 
     /// Whether sends are refused for good.
     pub fn is_closed(&self) -> bool {
-        self.mailbox.is_closed()
+        self.mailbox().is_closed()
     }
 
     /// A number that no other connection of this reactor has, or ever will.
     pub fn id(&self) -> u64 {
-        self.mailbox.id
+        self.mailbox().id
     }
 
     /// What the two ends agreed on. It is there from [`Established`](super::Event::Established) on.
     pub fn info(&self) -> Option<&Info> {
-        self.mailbox.info()
+        self.mailbox().info()
     }
 
     /// The connection's pool. It is there from [`Established`](super::Event::Established) on.
     pub fn pool(&self) -> Option<&Pool> {
-        self.mailbox.pool()
+        self.mailbox().pool()
+    }
+
+    pub(super) fn mailbox(&self) -> &Arc<Mailbox> {
+        &self.0
     }
 
     fn push_bytes(&self, bytes: Vec<u8>, timeout: Timeout) -> Result<(), Returned<Vec<u8>>> {
-        match self.mailbox.check_copy(bytes.len()).and_then(|()| self.mailbox.reserve(timeout)) {
+        match self.mailbox().check_copy(bytes.len()).and_then(|()| self.mailbox().reserve(timeout))
+        {
             Ok(permit) => permit.push(QueuedMessage::Bytes(bytes)),
             Err(error) => return Err(Returned::new(error, bytes)),
         }
@@ -132,13 +135,13 @@ impl Handle {
     }
 
     fn push_shared(&self, header: &[u8], payload: &SharedBuf, timeout: Timeout) -> Result<()> {
-        self.mailbox.check_len(payload.len())?;
+        self.mailbox().check_len(payload.len())?;
         // Until the connection is established its pool is unknown, and the send checks it later.
         let conn_pool = self.pool().unwrap_or(payload.pool());
         check_zero_copy_send(header.len(), payload.pool(), conn_pool)?;
         let message =
             QueuedMessage::Shared { header: header.to_vec(), payload: QueuedBuf::new(payload) };
-        self.mailbox.reserve(timeout)?.push(message);
+        self.mailbox().reserve(timeout)?.push(message);
         Ok(())
     }
 }
@@ -146,7 +149,7 @@ impl Handle {
 /// Two handles are equal if they name the same connection.
 impl PartialEq for Handle {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.mailbox, &other.mailbox)
+        Arc::ptr_eq(&self.0, &other.0)
     }
 }
 
@@ -154,7 +157,7 @@ impl Eq for Handle {}
 
 impl std::hash::Hash for Handle {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        Arc::as_ptr(&self.mailbox).hash(state);
+        Arc::as_ptr(&self.0).hash(state);
     }
 }
 

@@ -112,13 +112,13 @@ impl<S> ConnEntry<S> {
     pub(super) fn read_mailbox(&mut self, dispatcher: &mut Dispatcher<S, impl Handler<S>>) {
         if !matches!(self.stage, ConnStage::Open(_) | ConnStage::Closing(_)) {
             // Only an abort takes effect before `Established`.
-            let calls = self.conn_state.handle.mailbox.peek_calls();
+            let calls = self.conn_state.handle.mailbox().peek_calls();
             if calls.abort {
                 self.conn_state.abort();
             }
             return;
         }
-        let calls = self.conn_state.handle.mailbox.take_calls();
+        let calls = self.conn_state.handle.mailbox().take_calls();
         self.conn_state.backlog.must_check_mailbox = true;
         if calls.abort {
             self.conn_state.abort();
@@ -172,7 +172,7 @@ impl<S> ConnEntry<S> {
             self.advance_open(dispatcher, ready);
         }
         self.conn_state.is_dirty = false;
-        let waker = || Waker::from(self.conn_state.handle.mailbox.clone());
+        let waker = || Waker::from(self.conn_state.handle.mailbox().clone());
         let close_result = match &mut self.stage {
             ConnStage::Open(connection) => {
                 self.conn_state.is_awaiting_memory = connection.tx.poll_memory(waker).is_pending();
@@ -251,7 +251,7 @@ impl<S> ConnEntry<S> {
             match connection {
                 Ok(mut connection) => {
                     connection.reset_readiness();
-                    self.conn_state.handle.mailbox.set_established(&connection.tx);
+                    self.conn_state.handle.mailbox().set_established(&connection.tx);
                     self.stage = Open(Box::new(connection));
                     self.emit(dispatcher, Event::Established);
                     self.read_mailbox(dispatcher);
@@ -291,7 +291,7 @@ impl<S> ConnEntry<S> {
         {
             self.conn_state.close();
         }
-        self.conn_state.backlog.refill(&self.conn_state.handle.mailbox);
+        self.conn_state.backlog.refill(self.conn_state.handle.mailbox());
         self.send_backlog();
         if self.conn_state.ending.is_some() {
             self.begin_close();
@@ -300,7 +300,7 @@ impl<S> ConnEntry<S> {
 
     fn send_backlog(&mut self) {
         let Self { stage: ConnStage::Open(connection), conn_state, .. } = self else { return };
-        let sent = conn_state.backlog.send(&mut connection.tx, &conn_state.handle.mailbox);
+        let sent = conn_state.backlog.send(&mut connection.tx, conn_state.handle.mailbox());
         if let Err(error) = sent {
             conn_state.fail(error);
         }

@@ -11,7 +11,7 @@ use tokio::task::JoinHandle;
 
 use super::memory;
 use super::task_waiter::TaskWaiter;
-use crate::conn::{Armable, EventSource, Interest, Received, Rx, TryRecv};
+use crate::conn::{Armable, Interest, Received, Rx, Source, TryRecv};
 use crate::error::Result;
 use crate::timeout::Timeout;
 

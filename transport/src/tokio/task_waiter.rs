@@ -1,4 +1,4 @@
-//! How a task waits for one `EventSource`: it spins briefly by waking itself, and then parks in the runtime.
+//! How a task waits for one `Source`: it spins briefly by waking itself, and then parks in the runtime.
 //!
 //! Invariant: a task is left asleep only if the source was armed and then found not ready, and the runtime
 //! has the task's waker for an epoll instance that is not readable. While no file descriptor is free, a
@@ -9,7 +9,7 @@ use std::task::{Context, Poll, ready};
 use super::registered::Registered;
 use super::retry_timer::RetryTimer;
 use crate::backend::Properties;
-use crate::conn::{EventSource, Interest, Spin, Waiter};
+use crate::conn::{Interest, Source, Spin, Waiter};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::poll::{Epoll, READABLE, WaitSet, is_ready};
 use crate::timeout::Timeout;
@@ -56,7 +56,7 @@ impl TaskWaiter {
     /// Repeats `attempt` until it returns a value or an error, and waits for `interest` in between. It yields
     /// when the task has used up its cooperative budget.
     #[inline]
-    pub(super) fn poll<S: EventSource, T>(
+    pub(super) fn poll<S: Source, T>(
         &mut self,
         context: &mut Context<'_>,
         source: &mut S,
@@ -76,7 +76,7 @@ impl TaskWaiter {
     }
 
     #[inline]
-    fn end_wait(&mut self, source: &mut impl EventSource) {
+    fn end_wait(&mut self, source: &mut impl Source) {
         if let Some(spin) = self.spin.take() {
             self.waiter.adapt_budget(&spin);
             if self.is_parked {
@@ -87,7 +87,7 @@ impl TaskWaiter {
     }
 
     /// Spins or parks. `Ready` means that the attempt is worth repeating.
-    fn wait<S: EventSource>(
+    fn wait<S: Source>(
         &mut self,
         context: &mut Context<'_>,
         source: &mut S,
@@ -118,7 +118,7 @@ impl TaskWaiter {
     fn park(
         &mut self,
         context: &mut Context<'_>,
-        source: &mut dyn EventSource,
+        source: &mut dyn Source,
         interest: Interest,
     ) -> Poll<Result<()>> {
         if let Err(error) = self.create_epoll() {

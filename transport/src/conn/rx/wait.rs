@@ -6,7 +6,7 @@ use super::{NextMessage, Rx};
 use crate::backend::Sleeper;
 use crate::conn::readiness::ArmState;
 use crate::conn::wait::Blocking;
-use crate::conn::{Armable, EventSource, Interest, TryRecv, Waiter};
+use crate::conn::{Armable, Interest, Source, TryRecv, Waiter};
 use crate::error::{Error, Result};
 use crate::sys::linux::pages::CACHE_LINE;
 use crate::sys::linux::poll::WaitSet;
@@ -136,7 +136,7 @@ impl Blocking for Rx {
     }
 }
 
-impl EventSource for Rx {
+impl Source for Rx {
     #[inline]
     fn ready(&mut self, interest: Interest) -> Interest {
         // `URGENT` must be checked first. Either check may poll the completion queue, and a completion that

@@ -9,7 +9,7 @@ use super::Tx;
 use crate::backend::Sleeper;
 use crate::conn::readiness::ArmState;
 use crate::conn::wait::Blocking;
-use crate::conn::{Armable, EventSource, Interest, Need, Waiter};
+use crate::conn::{Armable, Interest, Need, Source, Waiter};
 use crate::error::{Error, Result};
 use crate::sys::linux::poll::WaitSet;
 use crate::timeout::Timeout;
@@ -151,7 +151,7 @@ impl Blocking for Tx {
     }
 }
 
-impl EventSource for Tx {
+impl Source for Tx {
     #[inline]
     fn ready(&mut self, interest: Interest) -> Interest {
         interest.select_if(Interest::WRITABLE, || self.is_writable())
