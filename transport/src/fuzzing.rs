@@ -82,8 +82,8 @@ pub fn check_record_block(bytes: &[u8]) {
     assert_eq!(listener.finish().unwrap(), records);
 }
 
-/// Any fragments get an error or an answer that fits rdma_cm's private data, at either end of an
-/// exchange.
+/// Checks that both ends of an exchange meet arbitrary fragments with an error, or with an answer
+/// that fits rdma_cm's private data.
 pub fn check_fragments(bytes: &[u8]) {
     if let Some(fragment) = Fragment::decode(bytes) {
         assert_eq!(fragment.encode(), bytes);

@@ -81,7 +81,8 @@ macro_rules! impl_accessors {
                 &self.origin.pool
             }
 
-            /// The connection's largest message. An attachment may be as long, and a body 16 bytes less.
+            /// The connection's largest message. An attachment may be as long. A body may be 16 bytes
+            /// less, which the RPC header takes.
             pub fn max_message_size(&self) -> usize {
                 self.origin.info.max_message_size
             }

@@ -78,7 +78,8 @@ macro_rules! receiving_calls {
 
         /// Blocks for a message, then calls `each` with the payload of every one that has arrived, up to
         /// about a ring's worth, with no copy. It returns how many, or `None` as [`recv`](Self::recv)
-        /// does. This is the fastest way to receive many. It does not show headers.
+        /// does. This is the fastest way to receive many. `each` does not get a message's
+        /// [`header`](crate::Message::header).
         ///
         /// # Errors
         /// As for `recv`. A call that has handed over a message leaves any error to the next call.

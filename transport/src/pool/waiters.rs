@@ -121,7 +121,8 @@ impl Pass {
 }
 
 /// Wakes and removes the waits that are over, oldest first. Returns when to check the rest: after a
-/// quarter of the time that the newest of them has lasted, within the bounds of the back-off.
+/// quarter of the time that the newest of them has lasted, within the bounds of the back-off, or after
+/// four times the duration of this pass if that is longer.
 pub(super) fn check_all(waits: &mut Vec<Weak<WaitState>>) -> Option<Instant> {
     let pass_start = Instant::now();
     let mut pass = Pass::default();

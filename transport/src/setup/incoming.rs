@@ -15,8 +15,8 @@ use crate::wire::named_features::{NamedFeatures, check_requirements};
 
 /// The back end's part of an [`Incoming`]: the socket or the rdma_cm id on which the client waits.
 pub(super) trait IncomingBackend: Send + Sync {
-    /// Sets up this end. Then sends `answer` with the back end's own fields filled in, and `features`
-    /// unless the client has them already.
+    /// Sets up this end. Then sends `answer` with the back end's own fields filled in, and `features`.
+    /// RDMA ignores `features`, which the client has fetched before its request.
     fn accept(
         &mut self,
         request: &Handshake,

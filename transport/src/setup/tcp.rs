@@ -47,6 +47,7 @@ pub(super) fn listen(
 }
 
 fn check_request(socket: &Arc<OwnedFd>, request: Handshake, _: Vec<PeerFd>) -> Result<Incoming> {
+    // Only RDMA has modes. On TCP the handshake's field always holds `WriteRing`.
     if request.params.mode != RdmaMode::WriteRing {
         return Err(Error::protocol("a greeting that is not for TCP"));
     }

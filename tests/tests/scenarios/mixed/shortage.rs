@@ -44,7 +44,7 @@ pub(super) struct Shortage {
 }
 
 impl Shortage {
-    /// Any mix of the three kinds.
+    /// Limits a random choice of address space, locked memory and file descriptors.
     pub(super) fn begin(rng: &mut Rng) -> Self {
         let mut shortage = Self::default();
         if rng.bool() && can_limit_address_space() {

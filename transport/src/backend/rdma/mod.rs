@@ -14,8 +14,8 @@
 //! | `monitor` | The background thread's part: rdma_cm events, probes and teardown |
 //! | `endpoint`, `path`, `resources` | Choose the device, and make the verbs objects |
 //!
-//! A completion goes from `RdmaDriver::poll` through `RecvSide::handle_completions` to the protocol's
-//! `CompletionHandler`.
+//! `RdmaDriver::poll` has `LockedCq::reap` poll the completion queue. `RecvSide::handle_completions` then
+//! handles the failed completions, and passes the others to the protocol's `CompletionHandler`.
 
 mod driver;
 pub(crate) mod endpoint;

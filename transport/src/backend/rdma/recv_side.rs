@@ -159,7 +159,7 @@ fn apply_events(events: ConnEvents, common: &CommonState) {
     if common.has_peer_stopped() {
         common.in_flight().release_from(0);
     }
-    // After the stop, so that an orderly close is never reported as a lost peer.
+    // `fail` comes after `set_peer_stopped`, so that an orderly close is never reported as a lost peer.
     if let Some(error) = error {
         common.fail(error);
     }

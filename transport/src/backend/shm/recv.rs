@@ -291,8 +291,8 @@ impl RecvBackend for ShmRecv {
 impl Sleeper for ShmRecv {
     fn arm(&mut self, sleep: Sleep, wake_on: WakeOn) {
         if sleep == Sleep::Polling {
-            // Drain the socket, so that it is readable only for a new wake-up. The loop is bounded,
-            // or a peer that floods the socket would hold this thread.
+            // The caller will wait on the socket. Drain it, so that it is readable only for a new
+            // wake-up. The loop is bounded, or a peer that floods the socket would hold this thread.
             for _ in 0..=Descriptor::SLOTS {
                 match self.read_socket() {
                     Ok(true) => continue,

@@ -93,6 +93,7 @@ impl CmAcceptor {
         if let Some(fragment) = Fragment::decode(&event.data) {
             let answer =
                 client_address(&id).and_then(|client| self.tickets.answer(client.ip(), &fragment));
+            // A fragment makes no connection, so its answer goes in a rejection's private data.
             return match answer {
                 Ok(answer) => id.reject(&answer.encode()),
                 Err(error) => id.reject(&self.accept_queue.record_refusal(error).encode()),

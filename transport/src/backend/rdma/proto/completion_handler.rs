@@ -235,7 +235,7 @@ impl CompletionHandler {
     /// pending credits. The driver has just posted `RecvQueue::receives_to_post`.
     #[inline]
     pub(crate) fn update_send_queue(&mut self, send_queue: &mut SendQueue) -> ConnEvents {
-        self.recv_queue.return_credits(&mut send_queue.pending_credits);
+        self.recv_queue.move_to_pending_credits(&mut send_queue.pending_credits);
         let mut events =
             ConnEvents { released_descriptors: 0, has_peer_stopped: false, error: None };
         if self.update.is_needed {

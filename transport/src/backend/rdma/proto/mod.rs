@@ -20,9 +20,10 @@
 //! 3. [`RecvWindow::release`] frees what the reader has read.
 //! 4. The driver posts the free receives again. [`CompletionHandler::update_send_queue`] then adds them
 //!    and the free ring bytes to the send queue's pending credits.
-//! 5. The immediate of our next send returns them. If enough are pending before that,
-//!    [`SendQueue::poll_send`] makes a control send for them.
-//! 6. The peer's `update_send_queue` passes them to its [`SendQueue::handle_credit`].
+//! 5. `SendQueue::return_credits` puts them in the immediate of our next send. If enough are pending
+//!    before that, [`SendQueue::poll_send`] makes a control send for them.
+//! 6. The peer's `CompletionHandler::collect_credit` reads them from the immediate, and its
+//!    `update_send_queue` passes them to [`SendQueue::handle_credit`].
 #![forbid(unsafe_code)]
 
 mod completion_handler;

@@ -182,7 +182,7 @@ impl RecvQueue {
     }
 
     /// `receives_to_post` have been posted. We now owe the peer those and the released ring bytes.
-    pub(super) fn return_credits(&mut self, pending: &mut PendingCredits) {
+    pub(super) fn move_to_pending_credits(&mut self, pending: &mut PendingCredits) {
         self.free_receives.clear();
         pending.receives += std::mem::take(&mut self.free_data_receives);
         let bytes = std::mem::take(&mut self.released_bytes);
