@@ -10,4 +10,6 @@ use ringway_shm_peer::script::{ScriptCounts, listeners, run_script};
 
 static LISTENERS: LazyLock<[Listener; 2]> = LazyLock::new(listeners);
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| run_script(&LISTENERS, bytes, &mut ScriptCounts::default()));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    run_script(&LISTENERS, bytes, &mut ScriptCounts::default());
+});
