@@ -20,8 +20,11 @@ fn shutdown_finishes_the_calls_in_flight(t: &Target) {
         let mut idle = service.client(t);
         let slow = client.start(numbered(HOLD, 1));
         // More replies than the connection holds, so that some are still queued at the server when
-        // it is told to stop.
-        let large: Vec<_> = (0..30).map(|_| client.start(numbered(SIZED, 900))).collect();
+        // it is told to stop. The calls go in one batch: sent singly, they could use up the server's
+        // twelve receives, and a shutdown refuses the calls that are still queued in the client.
+        let mut batch = client.batch();
+        let large: Vec<_> = (0..30).map(|_| batch.start(numbered(SIZED, 900))).collect();
+        drop(batch);
         let held = service.state.take_held(1);
         let address = service.address.clone();
         let stopping = thread::spawn(|| {
