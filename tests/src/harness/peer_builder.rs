@@ -17,6 +17,7 @@ use super::peer::Peer;
 use super::peer_main::{self, PeerBody, PeerSpec, Restrictions};
 use super::settings::HANG_TIMEOUT;
 use super::target::Target;
+use crate::limits::ONE_HEAP;
 
 impl Target {
     /// Prepares a peer: a second process, or a thread on the model.
@@ -25,6 +26,7 @@ impl Target {
             target: self,
             arg: String::new(),
             wrapper: Vec::new(),
+            has_one_heap: false,
             restrictions: Restrictions::default(),
         }
     }
@@ -44,6 +46,7 @@ pub struct PeerBuilder<'a> {
     target: &'a Target,
     arg: String,
     wrapper: Vec<String>,
+    has_one_heap: bool,
     restrictions: Restrictions,
 }
 
@@ -69,6 +72,11 @@ impl PeerBuilder<'_> {
     pub fn nofile(mut self, count: u64) -> Self {
         self.restrictions.nofile = Some(count);
         self
+    }
+
+    /// Gives the peer one heap of a fixed size, so that it can limit its address space exactly.
+    pub fn one_heap(self) -> Self {
+        Self { has_one_heap: true, ..self }
     }
 
     /// Starts the peer through a command that ends by executing its arguments, such as `unshare -n`.
@@ -99,7 +107,9 @@ impl PeerBuilder<'_> {
     }
 
     fn start_thread(self, body: PeerBody) -> Peer {
-        let is_plain = self.restrictions == Restrictions::default() && self.wrapper.is_empty();
+        let is_plain = self.restrictions == Restrictions::default()
+            && self.wrapper.is_empty()
+            && !self.has_one_heap;
         assert!(is_plain, "a peer on the model is a thread, with no user or limits of its own");
         let (ours, theirs) = UnixStream::pair().unwrap();
         let mut target = self.target.clone();
@@ -123,6 +133,9 @@ impl PeerBuilder<'_> {
                 command
             }
         };
+        if self.has_one_heap {
+            command.envs(ONE_HEAP);
+        }
         let spec = PeerSpec { body, restrictions: self.restrictions, arg: self.arg };
         command.env(peer_main::SPEC_VARIABLE, spec.encode());
         command.args([self.target.test, "--exact", "--include-ignored", "--nocapture"]);

@@ -4,8 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
 use ringway_rpc::{ErrorKind, Request};
-use ringway_tests::{Target, assert_pattern, eventually, pattern, scenario, status_bytes};
-use rustix::process::Resource;
+use ringway_tests::{Target, assert_pattern, eventually, pattern, scenario};
 
 use super::shortages::A_WHILE;
 use crate::calls::numbered;
@@ -22,7 +21,7 @@ fn begin_shortage(t: &Target) -> SoftLimit {
     if t.is_shm() {
         return SoftLimit::no_descriptors();
     }
-    SoftLimit::new(Resource::As, status_bytes("VmSize") + (8 << 20))
+    SoftLimit::address_space(8 << 20)
 }
 
 fn flavor(t: &Target) -> Flavor {
@@ -33,7 +32,7 @@ fn flavor(t: &Target) -> Flavor {
 fn a_client_waits_until_it_can_receive_a_large_reply(t: &Target) {
     let service = Service::start(t, Flavor::Reactor);
     for index in 0..FLAVORS.len() {
-        t.peer().arg(format!("{index} {}", service.address)).alone(|t| {
+        t.peer().one_heap().arg(format!("{index} {}", service.address)).alone(|t| {
             let address = t.arg.split(' ').nth(1).unwrap().parse().unwrap();
             let mut client = EitherClient::connect(flavor(t), &address, &options(t));
             let (end, ended) = std::sync::mpsc::sync_channel::<Option<SoftLimit>>(0);
@@ -58,7 +57,7 @@ fn a_client_waits_until_it_can_receive_a_large_reply(t: &Target) {
 #[scenario(on(sockets), because = "all back ends share this code")]
 fn a_server_waits_until_it_can_receive_a_large_call(t: &Target) {
     for index in 0..FLAVORS.len() {
-        let server = t.peer().arg(index).spawn(|t| {
+        let server = t.peer().one_heap().arg(index).spawn(|t| {
             let service = Service::start(t, flavor(t));
             t.send_line(&service.address);
             let held = service.state.take_held(1);

@@ -110,7 +110,7 @@ fn large_messages_pass_while_no_fd_is_free(t: &Target) {
 
 #[scenario(on(sockets), because = "all back ends share this code")]
 fn a_reactor_delivers_a_message_once_there_is_memory_for_it(t: &Target) {
-    let server = t.peer().spawn(|t| {
+    let server = t.peer().one_heap().spawn(|t| {
         let reactor = Reactor::start(|conn, (): &mut (), event| {
             if let Event::Message(message) = event {
                 conn.send(&checksum(&message).to_le_bytes()).unwrap();
@@ -121,8 +121,7 @@ fn a_reactor_delivers_a_message_once_there_is_memory_for_it(t: &Target) {
             reactor.listen_with(&t.address, &t.config(), Default::default(), || ()).unwrap(),
         );
         t.recv_line();
-        let room = status_bytes("VmSize") + 4 * MIB;
-        let limit = limits::SoftLimit::new(rustix::process::Resource::As, room);
+        let limit = limits::SoftLimit::address_space(4 * MIB);
         t.send_line("limited");
         t.recv_line();
         drop(limit);

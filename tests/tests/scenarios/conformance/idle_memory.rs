@@ -148,13 +148,13 @@ fn a_task_gets_memory_from_a_chunk_that_was_about_to_be_freed(_: &Target) {
 
 #[scenario(on(sockets), because = "all back ends share this code")]
 fn idle_memory_goes_back_at_once_when_the_system_refuses_more(t: &Target) {
-    t.alone(|t| {
+    t.peer().one_heap().alone(|t| {
         let (mut a, mut b) = t.pair();
         assert_works(&mut a, &mut b);
         let idle = Pool::new();
         let message = pattern(1, 24 * MIB);
         drop(idle.alloc(128 * MIB).unwrap());
-        let _limit = SoftLimit::new(Resource::As, status_bytes("VmSize") + 8 * MIB);
+        let _limit = SoftLimit::address_space(8 * MIB);
         a.send(&message).unwrap();
         expect(&mut b, 1, message.len());
         assert_eq!(idle.stats().reserved_bytes, 0);
@@ -167,11 +167,11 @@ fn idle_memory_goes_back_at_once_when_the_system_refuses_more(t: &Target) {
 
 #[scenario(on(shm), because = "only shared memory maps the peer's pool")]
 fn a_message_that_cannot_be_mapped_waits_until_it_can(t: &Target) {
-    t.alone(|t| {
+    t.peer().one_heap().alone(|t| {
         let (mut a, mut b) = t.pair();
         assert_works(&mut a, &mut b);
         send_all(&mut a, 0..2, |n| [12 * MIB, 3 * MIB][n as usize]);
-        let limit = SoftLimit::new(Resource::As, status_bytes("VmSize") + MIB);
+        let limit = SoftLimit::address_space(MIB);
         for _ in 0..3 {
             assert_fails(b.recv(), ErrorKind::ResourceLimit, &["ulimit -v", "vm.max_map_count"]);
         }

@@ -38,7 +38,7 @@ fn tasks_wait_for_each_other_with_no_fd_free(t: &Target) {
 
 #[scenario(on(tcp, rdma), fewer_cards, because = "shared memory allocates no receive buffer")]
 fn a_byte_stream_goes_on_after_a_lack_of_memory(t: &Target) {
-    t.alone(|t| {
+    t.peer().one_heap().alone(|t| {
         let mut bytes = vec![0; HUGE];
         let (_a, b) = pair_with_huge_message(t);
         let mut stream = ByteStream::new(b);
@@ -47,7 +47,7 @@ fn a_byte_stream_goes_on_after_a_lack_of_memory(t: &Target) {
         stream.read_exact(&mut bytes).unwrap();
         assert_pattern(&bytes, 1, HUGE);
     });
-    t.alone(|t| {
+    t.peer().one_heap().alone(|t| {
         let mut bytes = vec![0; HUGE];
         let (_a, b) = pair_with_huge_message(t);
         let mut stream = ringway::tokio::ByteStream::new(b.into());

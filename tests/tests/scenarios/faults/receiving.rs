@@ -7,16 +7,14 @@ use ringway::{Connection, ErrorKind, Interest, Poller};
 use ringway_tests::limits::SoftLimit;
 use ringway_tests::{
     HANG_TIMEOUT, Target, assert_fails, assert_pattern, eventually, fill, pattern, scenario,
-    status_bytes,
 };
-use rustix::process::Resource;
 
 /// More than both of TCP's socket buffers hold, and than the room that `short_of_memory` leaves.
 pub(super) const HUGE: usize = 24 << 20;
 
 /// Runs `body` with 8 MiB of address space to spare.
 pub(super) fn short_of_memory<T>(body: impl FnOnce() -> T) -> T {
-    let _limit = SoftLimit::new(Resource::As, status_bytes("VmSize") + (8 << 20));
+    let _limit = SoftLimit::address_space(8 << 20);
     body()
 }
 
@@ -34,7 +32,7 @@ fn runtime() -> tokio::runtime::Runtime {
 
 #[scenario(on(tcp, rdma), fewer_cards, because = "shared memory allocates no receive buffer")]
 fn a_receive_that_lacks_memory_can_be_repeated(t: &Target) {
-    t.alone(|t| {
+    t.peer().one_heap().alone(|t| {
         let (mut a, b) = pair_with_huge_message(t);
         a.send(b"behind it").unwrap();
         let mut poller = Poller::new().unwrap();
@@ -61,7 +59,7 @@ fn a_receive_that_lacks_memory_can_be_repeated(t: &Target) {
 
 #[scenario(on(tcp, rdma), fewer_cards, because = "shared memory allocates no receive buffer")]
 fn a_stream_of_messages_goes_on_after_a_lack_of_memory(t: &Target) {
-    t.alone(|t| {
+    t.peer().one_heap().alone(|t| {
         let (_a, b) = pair_with_huge_message(t);
         let (_tx, rx) = b.into_split();
         let runtime = runtime();
@@ -76,7 +74,7 @@ fn a_stream_of_messages_goes_on_after_a_lack_of_memory(t: &Target) {
 
 #[scenario(on(tcp, rdma), fewer_cards, because = "shared memory allocates no receive buffer")]
 fn a_lack_of_memory_does_not_hide_that_the_sender_is_lost(t: &Target) {
-    t.alone(|t| {
+    t.peer().one_heap().alone(|t| {
         let (a, mut b) = pair_with_huge_message(t);
         a.abort();
         eventually("the loss is known", || b.send(b"").is_err());

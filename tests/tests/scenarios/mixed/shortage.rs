@@ -14,9 +14,6 @@ pub(super) const DESCRIPTORS: u64 = 96;
 pub(super) const LOCKED_BYTES: u64 = 8 << 20;
 /// Beyond what a worker starts with: the stacks of a round's threads, and its pools at both ends.
 const ADDRESS_SPACE: u64 = 256 << 20;
-/// Rust aborts when the heap cannot grow. With these settings glibc has one heap, and takes its
-/// address space at the start, so that only mappings meet the limit.
-pub(super) const HEAP_SETTINGS: [&str; 2] = ["MALLOC_ARENA_MAX=1", "MALLOC_TOP_PAD_=134217728"];
 
 /// Sets a soft limit, and returns the limits from before.
 fn set_soft_limit(resource: Resource, limit: u64) -> Rlimit {

@@ -22,7 +22,7 @@ pub(super) const LISTEN: &str = "listen";
 pub(super) const CONNECTED: &str = "connected";
 
 pub(super) fn start(t: &Target) -> Peer {
-    let launch = t.peer().under(&[&["env"][..], &shortage::HEAP_SETTINGS].concat());
+    let launch = t.peer().one_heap();
     launch.nofile(shortage::DESCRIPTORS).memlock(shortage::LOCKED_BYTES).spawn(work)
 }
 
