@@ -74,7 +74,8 @@ impl PeerBuilder<'_> {
         self
     }
 
-    /// Gives the peer one heap of a fixed size, so that it can limit its address space exactly.
+    /// Gives the peer one malloc arena, reserved at the start, so that it can limit its address
+    /// space exactly.
     pub fn one_heap(self) -> Self {
         Self { has_one_heap: true, ..self }
     }

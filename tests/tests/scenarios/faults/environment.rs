@@ -6,12 +6,13 @@ use std::process::Command;
 
 use ringway::{Connection, ErrorKind, Listener};
 use ringway_tests::footprint::Footprint;
+use ringway_tests::limits::SoftLimit;
 use ringway_tests::traffic::{Sizes, Traffic, flood_both_ways};
 use ringway_tests::{
     HANG_TIMEOUT, Target, assert_fails, assert_pattern, is_full_run, not_run, open_descriptors,
     pattern, scenario, seed,
 };
-use rustix::process::{self, Resource, Rlimit};
+use rustix::process::{self, Resource};
 
 fn exchange((a, b): &mut (Connection, Connection), len: usize) {
     a.send(&pattern(1, len)).unwrap();
@@ -25,14 +26,13 @@ fn running_out_of_fds_names_the_limit_and_spares_open_connections(t: &Target) {
     t.alone(|t| {
         let mut open = t.pair();
         let before = Footprint::settled();
-        let usual = process::getrlimit(Resource::Nofile);
         // The limit rises by one each time, so that each call that makes a file descriptor fails in
         // its turn.
-        for limit in open_descriptors() as u64.. {
-            process::setrlimit(Resource::Nofile, Rlimit { current: Some(limit), ..usual }).unwrap();
+        for limit in open_descriptors().. {
+            let shortage = SoftLimit::new(Resource::Nofile, limit);
             let made = Connection::pair_with(&t.address, &t.config());
             exchange(&mut open, 100);
-            process::setrlimit(Resource::Nofile, usual).unwrap();
+            drop(shortage);
             let Err(error) = made else { break };
             assert!(
                 matches!(error.kind(), ErrorKind::ResourceLimit | ErrorKind::Refused),

@@ -7,8 +7,9 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use std::time::Duration;
 
 use ringway::{Connection, ErrorKind, Listener};
+use ringway_tests::limits::SoftLimit;
 use ringway_tests::{HANG_TIMEOUT, Peer, Target, assert_fails, eventually, not_run, scenario};
-use rustix::process::{self, Resource, Rlimit};
+use rustix::process::{self, Resource};
 
 use super::many_clients::{advance, small, start};
 
@@ -68,8 +69,7 @@ fn accept_with_no_fd_free(t: &Target) {
     const CLIENTS: usize = 300;
     let server = t.peer().spawn(|t| {
         let listener = t.listen_with(&small(t));
-        let usual = process::getrlimit(Resource::Nofile);
-        process::setrlimit(Resource::Nofile, Rlimit { current: Some(64), ..usual }).unwrap();
+        let shortage = SoftLimit::new(Resource::Nofile, 64);
         let _filler = Vec::from_iter(std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()));
         t.send_line(listener.local_addr());
         t.recv_line();
@@ -80,7 +80,7 @@ fn accept_with_no_fd_free(t: &Target) {
         );
         // Long enough for a faulty listener to refuse every client.
         std::thread::sleep(Duration::from_millis(300));
-        process::setrlimit(Resource::Nofile, usual).unwrap();
+        drop(shortage);
         loop {
             if let Err(error) = listener.accept() {
                 assert_eq!(error.kind(), ErrorKind::ResourceLimit);

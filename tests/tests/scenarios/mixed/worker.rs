@@ -27,7 +27,7 @@ pub(super) fn start(t: &Target) -> Peer {
 }
 
 fn work(t: &Target) {
-    shortage::limit_address_space();
+    let _limit = shortage::limit_address_space();
     loop {
         let order = t.recv_line();
         let (seed, address) = order.split_once(' ').unwrap();
