@@ -20,7 +20,8 @@ use crate::wire::user_data::UserData;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Wait {
-    /// Spins for as long as that has recently paid off, about 100 µs at most, and then sleeps.
+    /// Spins for as long as that has recently paid off, and then sleeps. [`Config::spin_time`] is the
+    /// limit, 100 µs by default.
     #[default]
     Adaptive,
     /// Never sleeps: the lowest latency after a pause, at the cost of a whole core.
@@ -68,6 +69,8 @@ pub struct Config {
     pub(crate) pool_idle_timeout: Option<Duration>,
     pub(crate) rdma_mode: RdmaMode,
     pub(crate) wait: Wait,
+    pub(crate) spin_time: Option<Duration>,
+    pub(crate) coalesce_sends: bool,
     pub(crate) untrusted: bool,
     pub(crate) user_data: UserData,
     pub(crate) features: NamedFeatures,
@@ -94,6 +97,8 @@ impl Default for Config {
             pool_idle_timeout: Some(DEFAULT_IDLE_TIMEOUT),
             rdma_mode: RdmaMode::default(),
             wait: Wait::default(),
+            spin_time: None,
+            coalesce_sends: true,
             untrusted: false,
             user_data: UserData::default(),
             features: NamedFeatures::default(),
@@ -150,6 +155,21 @@ impl Config {
     /// How blocking calls wait.
     pub fn wait(self, wait: Wait) -> Self {
         Self { wait, ..self }
+    }
+
+    /// The longest that a blocking or async call spins with [`Wait::Adaptive`] before it sleeps: 100 µs
+    /// by default, or more under emulation. Messages that come closer together than this need no wake-up,
+    /// and cost a whole core.
+    pub fn spin_time(self, time: Duration) -> Self {
+        Self { spin_time: Some(time), ..self }
+    }
+
+    /// Whether the sends of a burst may share a TCP write, or on RDMA a post while the peer is behind.
+    /// It is on by default. The last messages of a burst then leave up to about 100 µs after their send,
+    /// unless you receive or [`flush`](crate::Sender::flush). Turned off, each send is a write or a post of
+    /// its own, which makes a stream of small messages many times slower.
+    pub fn coalesce_sends(self, coalesce: bool) -> Self {
+        Self { coalesce_sends: coalesce, ..self }
     }
 
     /// Drops the assumption that the peer does not change a message after sending it. Bytes that

@@ -205,6 +205,16 @@ macro_rules! sending_calls {
             self.tx.wait_complete(ticket, Timeout::After(timeout))
         }
 
+        /// Transmits at once the messages that wait to [share a write](crate::Config::coalesce_sends). It
+        /// never blocks. They arrive without it too, so call it only to save the last of a burst about
+        /// 100 µs, or before `_exit`, `exec` or a stop signal, which would strand them.
+        ///
+        /// # Errors
+        /// If the connection fails while they are transmitted.
+        pub fn flush(&mut self) -> crate::Result<()> {
+            self.tx.flush_all()
+        }
+
         /// Starts a batch, which rings the doorbell once for many messages.
         #[inline]
         pub fn batch(&mut self) -> crate::Batch<'_> {

@@ -80,7 +80,7 @@ fn held_payload(rx: &Rx) -> &[u8] {
     rx.held.as_ref().expect("held until it is read").payload()
 }
 
-/// Sends as much of `parts` as there is room for, with one doorbell. It waits only for the first byte.
+/// Sends as much of `parts` as there is room for, with one doorbell at most. It waits only for the first byte.
 pub(crate) fn write(tx: &mut Tx, parts: &[IoSlice<'_>], timeout: Timeout) -> Result<usize> {
     // At most a ring's worth, or a fast reader could keep one call going for ever.
     let total = parts.iter().map(|part| part.len()).sum::<usize>().min(tx.end.info.ring_size);
@@ -112,7 +112,7 @@ pub(crate) fn write(tx: &mut Tx, parts: &[IoSlice<'_>], timeout: Timeout) -> Res
         }
         done += len;
     }
-    tx.flush().map(|()| done)
+    tx.flush_soon().map(|()| done)
 }
 
 fn to_timeout(timeout: Option<Duration>) -> Timeout {
@@ -218,7 +218,7 @@ impl Write for ByteWriter {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+        Ok(self.half.flush()?)
     }
 }
 

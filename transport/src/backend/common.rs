@@ -12,7 +12,7 @@ use tracing::Level;
 
 use super::in_flight::InFlight;
 use crate::address::Address;
-use crate::background::TaskHandle;
+use crate::background::{ExitHold, TaskHandle, is_exiting};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::pool::Pool;
@@ -74,6 +74,10 @@ pub(crate) struct CommonState {
     pub(crate) liveness: Duration,
     /// `Config::untrusted`.
     pub(crate) is_untrusted: bool,
+    /// `Config::coalesce_sends`.
+    pub(super) coalesces_sends: bool,
+    /// Set from the first deferred frame until the sender finishes or the connection fails.
+    exit_hold: Mutex<Option<ExitHold>>,
     /// The background task.
     pub(crate) task_handle: TaskHandle,
 }
@@ -98,6 +102,8 @@ impl CommonState {
             pool,
             liveness: config.liveness,
             is_untrusted: config.untrusted,
+            coalesces_sends: config.coalesce_sends,
+            exit_hold: Mutex::default(),
             task_handle: TaskHandle::new()?,
         }))
     }
@@ -166,6 +172,25 @@ impl CommonState {
         // Pairs with the acquire load in `has_peer_stopped`.
         self.has_peer_stopped.store(true, Ordering::Release);
         self.close_for_sending();
+    }
+
+    /// Makes the process's exit wait for what has been sent, although the sender has not finished. Returns
+    /// false if it is too late for that.
+    pub(super) fn hold_exit(&self) -> bool {
+        let mut exit_hold = lock(&self.exit_hold);
+        if exit_hold.is_none() {
+            // The hold is taken before the check, so an exit that begins later finds it.
+            *exit_hold = Some(ExitHold::new(&self.task_handle)).filter(|_| !is_exiting());
+        }
+        exit_hold.is_some()
+    }
+
+    pub(crate) fn holds_exit(&self) -> bool {
+        lock(&self.exit_hold).is_some()
+    }
+
+    pub(crate) fn release_exit(&self) {
+        *lock(&self.exit_hold) = None;
     }
 
     /// Locks the in-flight buffers. They are dropped under this lock, so the lock's holder finds

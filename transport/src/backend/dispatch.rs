@@ -2,6 +2,7 @@
 
 use ringway_ring::Writer;
 
+use super::coalesce::Transmit;
 use super::traits::{RecvBackend, SendBackend};
 use super::{rdma, shm, tcp};
 use crate::address::Backend;
@@ -65,12 +66,12 @@ impl AnySendBackend {
         &mut self,
         writer: &mut Writer,
         ring: &mut SendRing,
-        urgent: bool,
+        when: Transmit,
     ) -> Result<()> {
         match self {
-            Self::Shm(send_backend) => send_backend.flush(writer, ring, urgent),
-            Self::Tcp(send_backend) => send_backend.flush(writer, ring, urgent),
-            Self::Rdma(send_backend) => send_backend.flush(writer, ring, urgent),
+            Self::Shm(send_backend) => send_backend.flush(writer, ring, when),
+            Self::Tcp(send_backend) => send_backend.flush(writer, ring, when),
+            Self::Rdma(send_backend) => send_backend.flush(writer, ring, when),
         }
     }
 }

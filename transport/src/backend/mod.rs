@@ -5,6 +5,7 @@
 //! a [`SendBackend`] for the sending half, a [`RecvBackend`] for the receiving half, and a
 //! [`Driver`] that any thread may call. CONTRIBUTING.md says how to add a back end.
 
+mod coalesce;
 mod common;
 mod dispatch;
 mod in_flight;
@@ -17,6 +18,7 @@ pub(crate) mod shm;
 pub(crate) mod tcp;
 mod traits;
 
+pub(crate) use coalesce::Transmit;
 pub(crate) use common::CommonState;
 pub(crate) use dispatch::{AnyRecvBackend, AnySendBackend};
 pub(crate) use in_flight::weight;

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use ringway_ring::{Look, Reader, Sleep, WakeOn, Writer};
 
+use super::coalesce::Transmit;
 use super::shm::PeerBuf;
 use crate::background::TaskStatus;
 use crate::error::Result;
@@ -37,7 +38,7 @@ pub(crate) trait SendBackend: Sleeper {
     /// the frame fits. This call may flush.
     fn make_room(&mut self, writer: &mut Writer, ring: &mut SendRing, size: usize) -> Result<bool>;
     /// Transmits the committed frames. They reach the peer with no further call.
-    fn flush(&mut self, writer: &mut Writer, ring: &mut SendRing, urgent: bool) -> Result<()>;
+    fn flush(&mut self, writer: &mut Writer, ring: &mut SendRing, when: Transmit) -> Result<()>;
     /// A send was refused, so a receiver that waits for urgent messages must wake.
     fn report_stall(&mut self, _writer: &mut Writer) {}
     /// The most buffers that may be in flight at once.
@@ -62,7 +63,7 @@ pub(crate) trait SendBackend: Sleeper {
         mr: Option<&MrRef>,
         slot: u8,
     ) -> Result<PayloadAddress>;
-    /// Ends the stream. The caller has flushed every frame.
+    /// Ends the stream. The caller has flushed every frame, and none is deferred.
     fn finish(&mut self, writer: &mut Writer, ring: &mut SendRing);
     /// The ring bytes that have been written and not yet released.
     fn backlog(&self, writer: &Writer) -> u64;
@@ -137,6 +138,17 @@ pub(crate) trait Driver: Send + Sync {
     /// Returns `None` once the peer can read everything without this end's help. Until then,
     /// returns a number that changes whenever delivery makes progress.
     fn delivery_progress(&self) -> Option<u64>;
+    /// Transmits the frames that are deferred, if there are any. An error has failed the connection.
+    fn transmit_deferred(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Like `delivery_progress`, for a process that exits while the sender has not finished. No frame is
+    /// deferred after the first call, and those that are sent after it are not waited for.
+    fn exit_progress(&self) -> Option<u64> {
+        None
+    }
+
     /// Disconnects, wakes every waiter and frees what can be freed. The background task repeats the
     /// call until it returns `TaskStatus::Done`.
     fn shut_down(&self, waits: &mut WaitSet) -> TaskStatus;

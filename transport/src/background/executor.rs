@@ -15,7 +15,7 @@ use super::task::{Task, TaskStatus};
 use super::timers::Timers;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::callbacks::Callbacks;
-use crate::sys::linux::poll::{Epoll, EventFd, WaitSet, earlier, remaining};
+use crate::sys::linux::poll::{Epoll, EventFd, TimerFd, WaitSet, earlier, remaining};
 use crate::sys::linux::process::{ForkGeneration, PerProcess, spawn_background};
 use crate::sys::lock;
 
@@ -23,6 +23,9 @@ use crate::sys::lock;
 const UNWATCHED_PERIOD: Duration = Duration::from_millis(50);
 /// The epoll token of `Executor::eventfd`. Task ids start at 1.
 const EVENTFD_TOKEN: u64 = 0;
+
+/// The epoll token of `Executor::timerfd`.
+const TIMERFD_TOKEN: u64 = u64::MAX;
 
 static WAKERS: Callbacks = Callbacks::new("ringway-wake");
 
@@ -39,6 +42,13 @@ struct Executor {
     tasks: Mutex<HashMap<u64, TaskSlot>>,
     /// The ids of the tasks that `TaskHandle::schedule` has asked to run.
     scheduled: Mutex<Vec<u64>>,
+    /// Expires at the earliest time in `scheduled_later`. The thread that schedules a task sets it, so
+    /// that the background thread need not wake before then. It is also finer than epoll's milliseconds.
+    timerfd: Arc<TimerFd>,
+    /// The times that `TaskHandle::schedule_at` has asked for.
+    scheduled_later: Mutex<Timers>,
+    /// How often a task has been run. It only shows that the thread is not stuck, so accesses are relaxed.
+    runs: AtomicU64,
     last_id: AtomicU64,
     fork_generation: ForkGeneration,
 }
@@ -74,8 +84,9 @@ impl TaskHandle {
         Ok(Self { executor, id })
     }
 
-    pub(super) fn id(&self) -> u64 {
-        self.id
+    /// How often the thread has run any task.
+    pub(super) fn thread_runs(&self) -> u64 {
+        self.executor.runs.load(Ordering::Relaxed)
     }
 
     /// Hands `task` to the thread, which runs it soon.
@@ -95,6 +106,16 @@ impl TaskHandle {
         }
     }
 
+    /// Makes the thread run the task at `time`, in place of the time of an earlier call.
+    pub(crate) fn schedule_at(&self, time: Instant) {
+        let mut timers = lock(&self.executor.scheduled_later);
+        let earliest = timers.earliest();
+        timers.set(self.id, Some(time));
+        if timers.earliest() != earliest {
+            self.executor.set_timerfd(&timers);
+        }
+    }
+
     /// Drops the task, and what it holds, before returning. A task must not cancel itself, which
     /// would deadlock.
     pub(crate) fn cancel(&self) {
@@ -111,10 +132,14 @@ impl Executor {
             eventfd: EventFd::new()?,
             tasks: Mutex::default(),
             scheduled: Mutex::default(),
+            timerfd: TimerFd::new()?,
+            scheduled_later: Mutex::default(),
+            runs: AtomicU64::new(0),
             last_id: AtomicU64::new(EVENTFD_TOKEN),
             fork_generation: ForkGeneration::current(),
         });
         executor.epoll.add(&*executor.eventfd, EVENTFD_TOKEN)?;
+        executor.epoll.add(&*executor.timerfd, TIMERFD_TOKEN)?;
         let for_thread = executor.clone();
         spawn_background("ringway", move || for_thread.run_loop())?;
         Ok(executor)
@@ -132,6 +157,9 @@ impl Executor {
                 self.eventfd.clear();
                 due.append(&mut lock(&self.scheduled));
             }
+            if due.contains(&TIMERFD_TOKEN) {
+                self.take_scheduled_later(&mut due);
+            }
             due.extend(timers.due());
             due.sort_unstable();
             due.dedup();
@@ -147,8 +175,26 @@ impl Executor {
         }
     }
 
+    /// Moves the tasks whose time in `scheduled_later` has come to `due`.
+    fn take_scheduled_later(&self, due: &mut Vec<u64>) {
+        let mut timers = lock(&self.scheduled_later);
+        let first = due.len();
+        due.extend(timers.due());
+        for &id in &due[first..] {
+            timers.set(id, None);
+        }
+        self.set_timerfd(&timers);
+    }
+
+    /// Setting the timer also makes it unreadable.
+    fn set_timerfd(&self, timers: &Timers) {
+        // This fails only in a forked child, which has no such thread.
+        let _ = self.timerfd.set(timers.earliest());
+    }
+
     /// Runs task `id` once, and updates what epoll watches for it.
     fn run(&self, id: u64) -> TaskStatus {
+        self.runs.fetch_add(1, Ordering::Relaxed);
         // A handle may be scheduled before `start` or after `cancel`.
         let Some(slot) = lock(&self.tasks).get(&id).cloned() else { return TaskStatus::Wait(None) };
         let Some(running) = &mut *lock(&slot) else { return TaskStatus::Done };

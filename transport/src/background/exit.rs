@@ -2,15 +2,21 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Condvar, Once, PoisonError};
+use std::time::Duration;
 
 use super::executor::TaskHandle;
 use crate::sys::linux::process::{PerProcess, at_exit};
 use crate::sys::lock;
 
+/// The exit goes ahead after this many seconds in which the background thread has run no task. It is then
+/// stuck on a lock of the exiting thread, which has called `exit` from a signal handler.
+const MAX_STUCK_SECONDS: u32 = 5;
+
 #[derive(Default)]
 struct ExitHolds {
-    /// The tasks that have an `ExitHold`, by id.
+    /// The task of each `ExitHold`, by the hold's id.
     tasks: HashMap<u64, TaskHandle>,
+    last_id: u64,
     is_exiting: bool,
     /// Notified whenever a hold is dropped.
     released: Arc<Condvar>,
@@ -21,22 +27,25 @@ static HOLDS: PerProcess<ExitHolds> = PerProcess::new();
 /// Delays the process's exit until this guard is dropped. Its task is scheduled when the exit
 /// begins, and must then drop the guard within a bounded time.
 pub(crate) struct ExitHold {
-    task_id: u64,
+    id: u64,
 }
 
 impl ExitHold {
     pub(crate) fn new(task_handle: &TaskHandle) -> Self {
         static HOOK: Once = Once::new();
         HOOK.call_once(|| at_exit(wait_for_holds));
-        lock(HOLDS.get()).tasks.insert(task_handle.id(), task_handle.clone());
-        Self { task_id: task_handle.id() }
+        let mut holds = lock(HOLDS.get());
+        holds.last_id += 1;
+        let id = holds.last_id;
+        holds.tasks.insert(id, task_handle.clone());
+        Self { id }
     }
 }
 
 impl Drop for ExitHold {
     fn drop(&mut self) {
         let mut holds = lock(HOLDS.get());
-        holds.tasks.remove(&self.task_id);
+        holds.tasks.remove(&self.id);
         holds.released.notify_all();
     }
 }
@@ -54,7 +63,15 @@ extern "C" fn wait_for_holds() {
         task.schedule();
     }
     let released = holds.released.clone();
-    while !holds.tasks.is_empty() {
-        holds = released.wait(holds).unwrap_or_else(PoisonError::into_inner);
+    let mut stuck_seconds = 0;
+    while stuck_seconds < MAX_STUCK_SECONDS
+        && let Some(task) = holds.tasks.values().next().cloned()
+    {
+        let runs = task.thread_runs();
+        let waited = released.wait_timeout(holds, Duration::from_secs(1));
+        let (guard, outcome) = waited.unwrap_or_else(PoisonError::into_inner);
+        holds = guard;
+        let is_stuck = outcome.timed_out() && task.thread_runs() == runs;
+        stuck_seconds = if is_stuck { stuck_seconds + 1 } else { 0 };
     }
 }

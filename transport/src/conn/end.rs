@@ -69,6 +69,8 @@ impl End {
 
     pub(crate) fn abort(&self) {
         if self.common.fork_generation.is_current() {
+            // The peer gets as much as it would have without coalescing. A failure is recorded in `common`.
+            let _ = self.driver.transmit_deferred();
             self.common.fail(Error::new(ErrorKind::Aborted, "this end aborted the connection"));
         }
     }

@@ -59,7 +59,8 @@ pub(crate) fn open(parts: ConnParts, config: &Config) -> (Tx, Rx) {
         is_recv_ring_peer_writable,
     } = parts;
     tracing::debug!(?info, "connected");
-    let waiter = Waiter::new(config.wait, info.backend.properties().polls_per_clock_read);
+    let waiter = Waiter::new(config.wait, info.backend.properties().polls_per_clock_read)
+        .with_spin_time(config.spin_time);
     let end = Arc::new(End::new(common, info, driver, config.linger));
     end.common.task_handle.start(ConnTask::new(end.clone()));
     let tx = Tx::new(end.clone(), send_backend, send_ring, waiter.clone());

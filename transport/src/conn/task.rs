@@ -2,13 +2,15 @@
 //! after the sender has finished, and shuts the back end down. `close.rs` lists the steps of a close.
 //!
 //! Invariant: once the sender has finished, delivery goes on for as long as both processes live. The
-//! linger time limits it only while a `close` call waits, or the process exits.
+//! linger time limits it only while a `close` call waits, or the process exits. A sender that has coalesced
+//! sends may be far ahead of its peer, so the exit waits for it even if it has not finished.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::close::{CloseCall, CloseSnapshot};
 use super::end::End;
+use crate::backend::Driver;
 use crate::background::{Task, TaskStatus, is_exiting};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::poll::{WaitSet, earlier};
@@ -44,15 +46,19 @@ impl ConnTask {
         Self { end, progress: None, linger_start: None, is_shut_down: false, panics: 0 }
     }
 
-    /// Checks whether the peer can read all that was sent. Fails the connection if the linger time or the
-    /// deadline of `call` has run out.
-    fn check_delivery(&mut self, call: &CloseCall) -> Delivery {
+    /// Checks by `progress` whether the peer can read all that was sent. Fails the connection if the linger
+    /// time or the deadline of `call` has run out.
+    fn check_delivery(
+        &mut self,
+        call: &CloseCall,
+        progress: fn(&dyn Driver) -> Option<u64>,
+    ) -> Delivery {
         let common = &self.end.common;
         let now = Instant::now();
         if common.fault().is_some() {
             return Delivery::Done(self.outcome());
         }
-        let Some(progress) = self.end.driver.delivery_progress() else {
+        let Some(progress) = progress(&*self.end.driver) else {
             return Delivery::Done(self.outcome());
         };
         let last_progress_at = match self.progress {
@@ -84,6 +90,23 @@ impl ConnTask {
         Delivery::Done(self.outcome())
     }
 
+    /// Releases `CommonState::hold_exit` once that is not needed any more. Returns when to check again.
+    fn check_exit(&mut self, has_finished: bool) -> Option<Instant> {
+        // A sender that has finished holds the exit through `CloseState`.
+        if !has_finished && self.end.common.fault().is_none() {
+            if !is_exiting() {
+                return None;
+            }
+            let delivery =
+                self.check_delivery(&CloseCall::NotCalled, |driver| driver.exit_progress());
+            if let Delivery::CheckAgainAt(time) = delivery {
+                return Some(time);
+            }
+        }
+        self.end.common.release_exit();
+        None
+    }
+
     /// The connection's fault, if any. A peer that has closed in order wants no more messages, so losing
     /// that peer, or failing to deliver to it, is no error.
     fn outcome(&self) -> Result<()> {
@@ -105,9 +128,13 @@ impl Task for ConnTask {
             deadline = end.driver.run_background(waits);
         }
 
+        if end.common.holds_exit() {
+            deadline = earlier(deadline, self.check_exit(closed.send));
+        }
+
         let mut new_outcome = None;
         if closed.send && !has_outcome {
-            match self.check_delivery(&call) {
+            match self.check_delivery(&call, |driver| driver.delivery_progress()) {
                 Delivery::Done(outcome) => {
                     new_outcome = Some(outcome);
                     is_fully_closed = closed.both();

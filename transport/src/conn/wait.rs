@@ -2,10 +2,8 @@
 //!
 //! Invariant: a half sleeps only after a poll that followed its arming, so no wake-up is lost.
 //!
-//! Spinning is worth about as long as a few sleeps would cost. So its bounds are multiples of the time of
-//! a system call and not fixed times, which suits a fast machine and an emulated one alike.
+//! Spinning is worth about as long as a few sleeps would cost, so its bounds follow the machine's speed.
 
-use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use ringway_ring::{Sleep, WakeOn};
@@ -14,10 +12,18 @@ use super::readiness::Armable;
 use crate::backend::Sleeper;
 use crate::config::Wait;
 use crate::error::Result;
+use crate::sys::linux::speed::{scaled, syscall_time};
 use crate::timeout::Timeout;
 
 /// How many waits go without yielding after a yield lost a whole time slice to some other program.
 const WAITS_AFTER_LOST_SLICE: u8 = 32;
+
+/// The default of `Config::spin_time`.
+const DEFAULT_SPIN_TIME: Duration = Duration::from_micros(100);
+
+/// After this many long waits, the next wait may spin for the whole time again. Two ends that have
+/// both stopped spinning wait long only because each must wake the other, and this gets them out of that.
+const LONG_WAITS_PER_FULL_SPIN: u8 = 32;
 
 /// The bounds of spinning on this machine.
 #[derive(Clone, Copy)]
@@ -26,27 +32,20 @@ struct SpinTimes {
     uncontended_yield: Duration,
     /// The time between yields. It is many round trips on shared memory, so busy ends never yield.
     yield_interval: Duration,
+    /// A yield that takes longer than this has lost a whole time slice.
+    lost_slice: Duration,
     max_spin: Duration,
 }
 
 impl SpinTimes {
-    /// Times a cheap system call, once for the whole process.
-    fn get() -> Self {
-        static TIMES: OnceLock<SpinTimes> = OnceLock::new();
-        *TIMES.get_or_init(|| {
-            let time_syscall = |_| {
-                let start = Instant::now();
-                std::hint::black_box(rustix::process::getppid());
-                start.elapsed()
-            };
-            let fastest = (0..16).map(time_syscall).min().unwrap_or_default();
-            let syscall = fastest.clamp(Duration::from_nanos(100), Duration::from_micros(2));
-            Self {
-                uncontended_yield: 8 * syscall,
-                yield_interval: 50 * syscall,
-                max_spin: 1000 * syscall,
-            }
-        })
+    fn new() -> Self {
+        let syscall = syscall_time();
+        Self {
+            uncontended_yield: 8 * syscall,
+            yield_interval: 50 * syscall,
+            lost_slice: 8000 * syscall,
+            max_spin: scaled(DEFAULT_SPIN_TIME),
+        }
     }
 }
 
@@ -62,6 +61,8 @@ pub(crate) struct Waiter {
     is_core_contended: bool,
     /// Counts down from `WAITS_AFTER_LOST_SLICE`.
     waits_without_yield: u8,
+    /// The waits that have outlasted `max_spin` since the budget was last whole.
+    long_waits: u8,
     /// For `Stats::sleeps`.
     pub(crate) sleeps: u64,
 }
@@ -91,7 +92,7 @@ impl Spin {
 
 impl Waiter {
     pub(crate) fn new(strategy: Wait, polls_per_clock_read: u32) -> Self {
-        let times = SpinTimes::get();
+        let times = SpinTimes::new();
         Self {
             strategy,
             times,
@@ -99,8 +100,23 @@ impl Waiter {
             polls_per_clock_read,
             is_core_contended: false,
             waits_without_yield: 0,
+            long_waits: 0,
             sleeps: 0,
         }
+    }
+
+    /// Replaces the longest time that an adaptive wait spins, if `time` is set.
+    pub(crate) fn with_spin_time(mut self, time: Option<Duration>) -> Self {
+        self.times.max_spin = time.unwrap_or(self.times.max_spin);
+        self.budget = self.times.max_spin;
+        self
+    }
+
+    /// The same strategy and spin time, for a task or an event loop.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn for_event_loop(&self) -> Self {
+        let polls = crate::backend::Properties::EVENT_LOOP_POLLS_PER_CLOCK_READ;
+        Self::new(self.strategy, polls).with_spin_time(Some(self.times.max_spin))
     }
 
     /// Whether a wait should begin by spinning.
@@ -134,7 +150,9 @@ impl Waiter {
             }
             // Arming many sources takes longer than their peers spin. Those peers would then sleep too,
             // and each side would keep making the other sleep.
-            Wait::Adaptive => self.budget + self.times.yield_interval * spin.extra_sources,
+            Wait::Adaptive => {
+                self.budget.saturating_add(self.times.yield_interval * spin.extra_sources)
+            }
         };
         spin.is_exhausted =
             spun >= budget || timeout.deadline().is_some_and(|deadline| deadline <= now);
@@ -146,7 +164,7 @@ impl Waiter {
             std::thread::yield_now();
             let yield_time = now.elapsed();
             let has_lost_slice =
-                yield_time > 8 * self.times.max_spin && self.strategy == Wait::Adaptive;
+                yield_time > self.times.lost_slice && self.strategy == Wait::Adaptive;
             self.is_core_contended = yield_time > self.times.uncontended_yield && !has_lost_slice;
             if has_lost_slice {
                 self.waits_without_yield = WAITS_AFTER_LOST_SLICE;
@@ -163,7 +181,13 @@ impl Waiter {
         self.waits_without_yield = self.waits_without_yield.saturating_sub(1);
         if spin.is_exhausted && self.strategy == Wait::Adaptive {
             let was_short = spin.start.is_some_and(|start| start.elapsed() < self.times.max_spin);
-            self.budget = if was_short { self.times.max_spin } else { self.budget / 2 };
+            self.long_waits += 1;
+            if was_short || self.long_waits == LONG_WAITS_PER_FULL_SPIN {
+                self.long_waits = 0;
+                self.budget = self.times.max_spin;
+            } else {
+                self.budget /= 2;
+            }
         }
     }
 }

@@ -11,7 +11,7 @@ use super::runtime::run_blocking;
 use super::task_waiter::TaskWaiter;
 use crate::api::Connecting;
 use crate::config::{Config, Wait};
-use crate::conn::Interest;
+use crate::conn::{Interest, Waiter};
 use crate::error::{Error, Result};
 use crate::sys::linux::poll::EventFd;
 
@@ -42,7 +42,7 @@ impl Connection {
     /// As for `connect`.
     pub async fn connect_with(address: impl AsRef<str>, config: &Config) -> Result<Self> {
         let mut connecting = Connecting::start_with(address, config)?;
-        let mut waiter = TaskWaiter::new(Wait::Sleep);
+        let mut waiter = TaskWaiter::new(Waiter::new(Wait::Sleep, 0));
         let connected = poll_fn(|context| {
             waiter.poll(context, &mut connecting, Interest::READABLE, Connecting::try_wait)
         });

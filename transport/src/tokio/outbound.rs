@@ -33,7 +33,7 @@ pub(super) struct Outbound {
 impl Outbound {
     pub(super) fn new(mut tx: Tx) -> Self {
         tx.reset_readiness();
-        let waiter = TaskWaiter::new(tx.waiter.strategy);
+        let waiter = TaskWaiter::new(tx.waiter.for_event_loop());
         Self { tx, waiter, unsent_item: None, is_closing: false }
     }
 
@@ -100,7 +100,7 @@ impl Outbound {
 
     pub(super) fn poll_flush(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
         ready!(self.poll_unsent_item(context))?;
-        Poll::Ready(self.tx.flush())
+        Poll::Ready(self.tx.flush_all())
     }
 
     /// Queues the item of a `Sink`, or keeps it as `unsent_item` if room or memory is short.

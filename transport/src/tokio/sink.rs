@@ -10,7 +10,8 @@ use crate::error::{Error, Result};
 macro_rules! impl_sink {
     ($($handle:ty),*) => {$(
         impl $handle {
-            /// Flushes this `Sink`, with no need to name the type of its items. Cancel safe.
+            /// Flushes this `Sink`, with no need to name the type of its items, and does what the blocking
+            /// [`flush`](crate::Sender::flush) does. Cancel safe.
             ///
             /// # Errors
             /// As for [`send`](Self::send).

@@ -115,7 +115,7 @@ impl AsyncWrite for ByteStream {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.connection.outbound.poll_unsent_item(context).map_err(Into::into)
+        self.connection.outbound.poll_flush(context).map_err(Into::into)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -8,7 +8,6 @@ use std::task::{Context, Poll, ready};
 
 use super::registered::Registered;
 use super::retry_timer::RetryTimer;
-use crate::backend::Properties;
 use crate::conn::{Interest, Source, Spin, Waiter};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::poll::{Epoll, READABLE, WaitSet, is_ready};
@@ -32,8 +31,7 @@ pub(super) struct TaskWaiter {
 }
 
 impl TaskWaiter {
-    pub(super) fn new(wait: crate::Wait) -> Self {
-        let waiter = Waiter::new(wait, Properties::EVENT_LOOP_POLLS_PER_CLOCK_READ);
+    pub(super) fn new(waiter: Waiter) -> Self {
         Self {
             epoll: None,
             registered: WaitSet::default(),

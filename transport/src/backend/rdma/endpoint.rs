@@ -19,6 +19,7 @@ use super::resources::Resources;
 use super::send::RdmaSend;
 use super::send_side::SendSide;
 use crate::address::{Address, Backend};
+use crate::backend::coalesce::FlushTimer;
 use crate::backend::{AnySendBackend, CommonState, ConnParts, Info};
 use crate::config::Config;
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
@@ -133,6 +134,7 @@ impl Endpoint {
         let allocated = Sizes::new(self.params);
         let send_side = SendSide {
             queue: SendQueue::new(params, allocated.send_depth, is_peer_ready),
+            flush_timer: FlushTimer::new(&common),
             resources: Some(resources.clone()),
             peer_ring: RemoteAddress { address: peer_handshake.address, key: peer_handshake.key },
         };

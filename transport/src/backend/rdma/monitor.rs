@@ -10,7 +10,7 @@ use super::driver::RdmaDriver;
 use super::errors::{device_removed, fatal_verb_error, peer_lost};
 use crate::backend::{Driver, Registrar};
 use crate::background::{TaskStatus, next_tick};
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::stats::Stats;
 use crate::sys::linux::poll::{READABLE, WaitSet};
 use crate::sys::lock;
@@ -159,6 +159,8 @@ impl Driver for ConnMonitor {
 
     fn run_background(&self, waits: &mut WaitSet) -> Option<Instant> {
         let common = &self.driver.common;
+        // This comes first, since the peer may be waiting for deferred frames.
+        self.driver.lock_send().end_congestion(common);
         let mut state = lock(&self.state);
         let id = state.id.clone()?;
         let events_read_at = Instant::now();
@@ -194,6 +196,17 @@ impl Driver for ConnMonitor {
             || send_side.queue.has_unacknowledged_flags()
             || self.driver.common.in_flight().count() > 0;
         is_undelivered.then(|| send_side.queue.progress())
+    }
+
+    fn transmit_deferred(&self) -> Result<()> {
+        self.driver.lock_send().post_deferred(&self.driver.common)
+    }
+
+    fn exit_progress(&self) -> Option<u64> {
+        let mut send_side = self.driver.lock_send();
+        send_side.flush_timer.disable();
+        send_side.end_congestion(&self.driver.common);
+        send_side.queue.has_unacknowledged_deferred().then(|| send_side.queue.progress())
     }
 
     fn shut_down(&self, _: &mut WaitSet) -> TaskStatus {

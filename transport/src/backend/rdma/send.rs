@@ -1,14 +1,15 @@
-//! The sending half's back end. Each flush posts one work request.
+//! The sending half's back end. Each flush posts one work request, unless its frames are deferred.
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use ringway_ring::{Flags, Half, Sleep, WakeOn, Writer};
 
 use super::driver::RdmaDriver;
 use super::errors::device_removed;
 use super::proto::SendWindow;
-use crate::backend::{SendBackend, Sleeper};
+use crate::backend::{SendBackend, Sleeper, Transmit};
 use crate::error::{Error, Result};
 use crate::pool::{Chunk, LockedMemory, MrRef, Payload};
 use crate::sys::linux::pages::SendRing;
@@ -38,6 +39,34 @@ impl RdmaSend {
         self.window.open(&self.driver.lock_send().queue, writer, size)
     }
 
+    /// Defers `frames` if they may wait. Otherwise it posts them, together with those that are deferred.
+    #[inline(never)]
+    fn flush_nearly_stalled(
+        &mut self,
+        writer: &mut Writer,
+        frames: Range<usize>,
+        when: Transmit,
+    ) -> Result<()> {
+        let common = &self.driver.common;
+        let send_side = &mut *self.driver.lock_send();
+        if when == Transmit::Soon
+            && send_side.queue.should_defer()
+            && send_side.flush_timer.start(common)
+        {
+            let is_poll_due = self.window.defer(&mut send_side.queue, writer, frames);
+            if is_poll_due {
+                send_side.flush_timer.postpone(common, Instant::now());
+            }
+            return Ok(());
+        }
+        let is_urgent = when == Transmit::Urgent;
+        let request =
+            self.window.send_with_deferred(&mut send_side.queue, writer, frames, is_urgent);
+        let posted = request.map_or(Ok(()), |request| send_side.post(common, request));
+        self.window.reopen(&send_side.queue, writer);
+        posted
+    }
+
     #[cold]
     fn registration_error(&self, error: Error) -> Error {
         let common = &self.driver.common;
@@ -58,15 +87,20 @@ impl SendBackend for RdmaSend {
         if self.open_window(writer, size) {
             return Ok(true);
         }
-        if writer.pending() == 0 {
-            return Ok(false);
+        if writer.pending() > 0 {
+            self.flush(writer, ring, Transmit::Now)?;
+        } else {
+            self.driver.lock_send().post_deferred(&self.driver.common)?;
         }
-        self.flush(writer, ring, false)?;
         Ok(self.open_window(writer, size))
     }
 
-    fn flush(&mut self, writer: &mut Writer, ring: &mut SendRing, urgent: bool) -> Result<()> {
+    fn flush(&mut self, writer: &mut Writer, ring: &mut SendRing, when: Transmit) -> Result<()> {
         let frames = writer.seal(&ring.headers());
+        if self.window.is_nearly_stalled() {
+            return self.flush_nearly_stalled(writer, frames, when);
+        }
+        let urgent = when == Transmit::Urgent;
         let send_side = &mut *self.driver.lock_send();
         let posted = match self.window.send(&mut send_side.queue, writer, frames, urgent) {
             Some(request) => send_side.post(&self.driver.common, request),

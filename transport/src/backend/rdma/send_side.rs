@@ -8,11 +8,13 @@ use super::errors::fatal_verb_error;
 use super::proto::{RemoteAddress, SendOpcode, SendQueue, SendRequest};
 use super::resources::Resources;
 use crate::backend::CommonState;
+use crate::backend::coalesce::FlushTimer;
 use crate::error::Result;
 use crate::sys::verbs::work_queues::{SendWr, WrOpcode};
 
 pub(super) struct SendSide {
     pub(super) queue: SendQueue,
+    pub(super) flush_timer: FlushTimer,
     /// `None` after teardown.
     pub(super) resources: Option<Arc<Resources>>,
     /// Where the peer's ring starts, in write-ring mode.
@@ -47,6 +49,19 @@ impl SendSide {
     #[inline(never)]
     pub(super) fn post_or_fail(&self, common: &CommonState, request: SendRequest) {
         let _ = self.post(common, request);
+    }
+
+    /// Posts the deferred frames, if there are any. An error has failed the connection.
+    pub(super) fn post_deferred(&mut self, common: &CommonState) -> Result<()> {
+        self.queue.send_deferred().map_or(Ok(()), |request| self.post(common, request))
+    }
+
+    /// For the background thread: posts the frames that a sender has deferred before it paused.
+    pub(super) fn end_congestion(&mut self, common: &CommonState) {
+        self.flush_timer.reset();
+        if let Some(request) = self.queue.end_congestion() {
+            self.post_or_fail(common, request);
+        }
     }
 
     /// Sends `flags` to the peer, now or as soon as the send queue has a slot.

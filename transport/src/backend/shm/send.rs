@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 use super::driver::Shm;
 use super::lane::{self, Lane, bell};
-use crate::backend::{SendBackend, Sleeper};
+use crate::backend::{SendBackend, Sleeper, Transmit};
 use crate::error::{Error, Result};
 use crate::pool::{BLOCK_ALIGN, Buf, Chunk, MrRef, Payload};
 use crate::sys::linux::pages::{CACHE_LINE, SendRing, WRITE_AHEAD};
@@ -142,10 +142,10 @@ impl SendBackend for ShmSend {
     }
 
     #[inline(always)]
-    fn flush(&mut self, writer: &mut Writer, ring: &mut SendRing, urgent: bool) -> Result<()> {
+    fn flush(&mut self, writer: &mut Writer, ring: &mut SendRing, when: Transmit) -> Result<()> {
         let published = writer.pending().min(MAX_PREFETCH);
         writer.publish(&ring.headers());
-        if urgent {
+        if when == Transmit::Urgent {
             self.publish_urgent(self.space.position(writer));
         } else {
             self.wake_receiver(Urgency::Ordinary);

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use ringway_ring::Kind;
 use rustix::net;
 
+use super::burst::SendingThread;
 use super::driver::Tcp;
 use super::frames::control_frame;
 use super::input::Input;
@@ -58,7 +59,8 @@ pub(crate) fn assemble(
                 buffer_key,
             )),
         },
-        write_queue: Mutex::new(WriteQueue::new(send_ring.pages().clone())),
+        write_queue: Mutex::new(WriteQueue::new(send_ring.pages().clone(), &common)),
+        sending_thread: SendingThread::default(),
         our_stop_frame: control_frame(Kind::Stop, Some(ours.address)),
         has_stopped: AtomicBool::new(false),
     });

@@ -7,12 +7,13 @@ use std::time::Instant;
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown, sockopt};
 
+use super::burst::SendingThread;
 use super::frames::ControlFrame;
 use super::socket::TcpSocket;
 use super::write_queue::WriteQueue;
 use crate::backend::Driver;
 use crate::background::{TaskStatus, next_tick};
-use crate::error::ErrorKind;
+use crate::error::{ErrorKind, Result};
 use crate::stats::Stats;
 use crate::sys::linux::poll::{HUNG_UP, READABLE, WRITABLE, WaitSet, is_ready};
 use crate::sys::linux::socket;
@@ -21,6 +22,7 @@ use crate::sys::lock;
 pub(super) struct Tcp {
     pub(super) socket: TcpSocket,
     pub(super) write_queue: Mutex<WriteQueue>,
+    pub(super) sending_thread: SendingThread,
     pub(super) our_stop_frame: ControlFrame,
     /// This end's receiver has stopped, so the background thread discards input.
     pub(super) has_stopped: AtomicBool,
@@ -34,6 +36,10 @@ impl Driver for Tcp {
 
     fn run_background(&self, waits: &mut WaitSet) -> Option<Instant> {
         let mut events = HUNG_UP;
+        // This comes first, since the peer may be waiting for deferred frames.
+        if lock(&self.write_queue).write_in_background(&self.socket) {
+            events |= WRITABLE;
+        }
         // Pairs with the release store in `TcpRecv::stop`.
         if self.has_stopped.load(Ordering::Acquire) {
             self.socket.discard_input();
@@ -43,9 +49,6 @@ impl Driver for Tcp {
             if input.may_search() {
                 self.socket.search_for_stop(input);
             }
-        }
-        if lock(&self.write_queue).write_in_background(&self.socket) {
-            events |= WRITABLE;
         }
         let liveness = self.socket.common.liveness;
         if is_ready(&self.socket.fd, HUNG_UP) {
@@ -65,6 +68,19 @@ impl Driver for Tcp {
         let unacknowledged = socket::unacknowledged(&self.socket.fd) as u64;
         let acknowledged = write_queue.written_bytes.wrapping_sub(unacknowledged);
         (unacknowledged > 0 || !write_queue.is_empty()).then_some(acknowledged)
+    }
+
+    fn transmit_deferred(&self) -> Result<()> {
+        lock(&self.write_queue).write_deferred(&self.socket)
+    }
+
+    fn exit_progress(&self) -> Option<u64> {
+        let mut write_queue = lock(&self.write_queue);
+        let stream_len = write_queue.prepare_for_exit(&self.socket);
+        // Written bytes are not safe yet: an exit with input unread resets the connection, which drops them.
+        let unacknowledged = socket::unacknowledged(&self.socket.fd) as u64;
+        let acknowledged = write_queue.written_bytes.saturating_sub(unacknowledged);
+        (acknowledged < stream_len).then_some(acknowledged)
     }
 
     fn shut_down(&self, _: &mut WaitSet) -> TaskStatus {

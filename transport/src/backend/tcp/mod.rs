@@ -5,6 +5,7 @@
 //! input for that frame; see `input`.
 
 mod assemble;
+mod burst;
 mod driver;
 mod frames;
 mod input;

@@ -13,7 +13,7 @@ use super::driver::Tcp;
 use super::frames::padding;
 use super::input::unread_len;
 use super::write_queue::Piece;
-use crate::backend::{Fetched, RecvBackend, Refill, Sleeper};
+use crate::backend::{Driver, Fetched, RecvBackend, Refill, Sleeper};
 use crate::error::{Error, Result};
 use crate::pool::Buf;
 use crate::sys::linux::pages::RecvRing;
@@ -62,6 +62,10 @@ impl TcpRecv {
         buffer: &mut RecvRing,
         frame_size_limit: Option<usize>,
     ) -> Result<bool> {
+        if self.tcp.sending_thread.record_read() {
+            // A failure is recorded in `common`, and what has arrived can still be read.
+            let _ = self.tcp.transmit_deferred();
+        }
         let mut offset = reader.offset();
         let size = buffer.len();
         let mut guard = lock(&self.tcp.socket.input);

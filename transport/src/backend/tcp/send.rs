@@ -1,14 +1,17 @@
 //! The sending half: frames are built in a private ring, and a flush queues them for the socket.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use ringway_ring::{Kind, Sleep, Space, WakeOn, Writer};
 
+use super::burst::Burst;
 use super::driver::Tcp;
 use super::frames::{control_frame, padding};
 use super::write_queue::Piece;
-use crate::backend::{SendBackend, Sleeper};
+use crate::backend::{SendBackend, Sleeper, Transmit};
 use crate::error::Result;
 use crate::pool::{MrRef, Payload};
 use crate::sys::linux::pages::SendRing;
@@ -20,6 +23,7 @@ use crate::wire::descriptor::PayloadAddress;
 pub(crate) struct TcpSend {
     tcp: Arc<Tcp>,
     space: Space,
+    burst: Burst,
     /// The slot and length of the payload whose descriptor is being written.
     next_payload: Option<(u8, usize)>,
     /// Whether anything was queued at the last `arm`. If not, a writable socket is no reason to
@@ -32,7 +36,23 @@ pub(crate) struct TcpSend {
 impl TcpSend {
     pub(super) fn new(tcp: Arc<Tcp>) -> Self {
         let space = Space::carried(tcp.socket.common.params.ring_size);
-        Self { tcp, space, next_payload: None, waits_to_write: false, signal: None }
+        let burst = Burst::new(Instant::now());
+        Self { tcp, space, burst, next_payload: None, waits_to_write: false, signal: None }
+    }
+
+    /// Writes the frames of a plain send, which end at `position`, or defers them if they are part of a burst.
+    #[inline]
+    fn send_soon(&mut self, frames: Range<usize>, position: u64) -> Result<()> {
+        let Tcp { socket, write_queue, sending_thread, .. } = &*self.tcp;
+        let now = Instant::now();
+        let is_in_burst = self.burst.count_send(now, sending_thread.record_send());
+        let mut write_queue = lock(write_queue);
+        if is_in_burst && write_queue.try_defer(socket, frames.clone(), position, now) {
+            return Ok(());
+        }
+        let sent = write_queue.send(socket, [Piece::Frames(frames, position)]);
+        self.burst.record_write(Instant::now());
+        sent
     }
 
     /// Frees the ring space that the kernel has taken. Returns whether `size` bytes then fit.
@@ -49,8 +69,9 @@ impl SendBackend for TcpSend {
         if self.widen(writer, size) {
             return Ok(true);
         }
-        self.flush(writer, ring, false)?;
+        self.flush(writer, ring, Transmit::Now)?;
         lock(&self.tcp.write_queue).write(&self.tcp.socket)?;
+        self.burst.record_write(Instant::now());
         let fits = self.widen(writer, size);
         if !fits && self.space.should_wrap(writer, size) {
             self.space.wrap(writer);
@@ -58,12 +79,16 @@ impl SendBackend for TcpSend {
         Ok(writer.fits(size))
     }
 
-    fn flush(&mut self, writer: &mut Writer, ring: &mut SendRing, _: bool) -> Result<()> {
+    fn flush(&mut self, writer: &mut Writer, ring: &mut SendRing, when: Transmit) -> Result<()> {
         let run = writer.seal(&ring.headers());
         if run.is_empty() {
             return Ok(());
         }
-        let frames = Piece::Frames(run, self.space.position(writer));
+        let position = self.space.position(writer);
+        if when == Transmit::Soon {
+            return self.send_soon(run, position);
+        }
+        let frames = Piece::Frames(run, position);
         let mut write_queue = lock(&self.tcp.write_queue);
         match self.next_payload.take() {
             None => write_queue.send(&self.tcp.socket, [frames]),
@@ -108,6 +133,8 @@ impl SendBackend for TcpSend {
 impl Sleeper for TcpSend {
     fn arm(&mut self, sleep: Sleep, _: WakeOn) {
         let mut write_queue = lock(&self.tcp.write_queue);
+        // A failure is recorded in `common`.
+        let _ = write_queue.write_deferred(&self.tcp.socket);
         self.waits_to_write = !write_queue.is_empty();
         write_queue.is_sender_blocked = sleep == Sleep::Blocked;
         write_queue.should_signal = self.waits_to_write;

@@ -1,11 +1,12 @@
 //! The bytes that wait to be written to the socket.
 //!
 //! Invariant: whatever the kernel has not taken stays queued in order. While anything is queued,
-//! the background thread or the sleeping sender watches the socket.
+//! the background thread or the sleeping sender watches the socket, or the `FlushTimer` is set.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use ringway_ring::FRAME_ALIGN;
 use rustix::io::Errno;
@@ -13,6 +14,8 @@ use smallvec::SmallVec;
 
 use super::frames::ControlFrame;
 use super::socket::TcpSocket;
+use crate::backend::CommonState;
+use crate::backend::coalesce::FlushTimer;
 use crate::backend::in_flight::InFlight;
 use crate::error::Result;
 use crate::sys::linux::gather::{self, IoVec};
@@ -21,6 +24,20 @@ use crate::sys::linux::poll::EventFd;
 
 /// The most pieces in one write. A socket's buffer is full before more would help.
 const PIECES_PER_WRITE: usize = 32;
+
+/// Deferred frames are written once they have this many bytes. The system call then costs little beside the
+/// kernel's copy.
+const MAX_DEFERRED_BYTES: usize = 64 << 10;
+
+/// A send writes the deferred frames if the first has waited this long.
+const MAX_DEFERRED_AGE: Duration = Duration::from_micros(50);
+
+/// The frames that are queued although the socket may have room.
+#[derive(Clone, Copy)]
+struct Deferred {
+    since: Instant,
+    bytes: usize,
+}
 
 /// A contiguous part of the outgoing stream.
 pub(super) enum Piece {
@@ -48,6 +65,11 @@ pub(super) struct WriteQueue {
     /// The send ring, which `Tx` owns. Only the kernel reads it through this.
     ring: Pages,
     pub(super) pieces: VecDeque<Piece>,
+    /// `Some` if all of `pieces` are deferred. Otherwise none is.
+    deferred: Option<Deferred>,
+    flush_timer: FlushTimer,
+    /// The length of the stream when the process began to exit.
+    len_at_exit: Option<u64>,
     /// How many bytes of the first piece the kernel has taken.
     front_written: usize,
     /// The ring position before which the kernel has taken every frame.
@@ -70,10 +92,13 @@ pub(super) struct WriteQueue {
 }
 
 impl WriteQueue {
-    pub(super) fn new(ring: Pages) -> Self {
+    pub(super) fn new(ring: Pages, common: &CommonState) -> Self {
         Self {
             ring,
             pieces: VecDeque::new(),
+            deferred: None,
+            flush_timer: FlushTimer::new(common),
+            len_at_exit: None,
             front_written: 0,
             written_position: 0,
             is_watched: false,
@@ -95,17 +120,9 @@ impl WriteQueue {
         socket: &TcpSocket,
         pieces: impl IntoIterator<Item = Piece>,
     ) -> Result<()> {
-        let is_socket_full = !self.is_empty();
+        let is_socket_full = self.is_socket_full();
         for piece in pieces {
-            match (self.pieces.back_mut(), piece) {
-                (Some(Piece::Frames(last, last_position)), Piece::Frames(next, next_position))
-                    if last.end == next.start =>
-                {
-                    last.end = next.end;
-                    *last_position = next_position;
-                }
-                (_, piece) => self.pieces.push_back(piece),
-            }
+            self.push(piece);
         }
         if !is_socket_full {
             self.write(socket)?;
@@ -114,10 +131,66 @@ impl WriteQueue {
         Ok(())
     }
 
+    #[inline]
+    fn is_socket_full(&self) -> bool {
+        !self.is_empty() && self.deferred.is_none()
+    }
+
+    #[inline]
+    fn push(&mut self, piece: Piece) {
+        match (self.pieces.back_mut(), piece) {
+            (Some(Piece::Frames(last, last_position)), Piece::Frames(next, next_position))
+                if last.end == next.start =>
+            {
+                last.end = next.end;
+                *last_position = next_position;
+            }
+            (_, piece) => self.pieces.push_back(piece),
+        }
+    }
+
+    /// Queues frames that end at `position` without writing them. Returns false, and queues nothing, if
+    /// it is time to write.
+    #[inline]
+    pub(super) fn try_defer(
+        &mut self,
+        socket: &TcpSocket,
+        frames: Range<usize>,
+        position: u64,
+        now: Instant,
+    ) -> bool {
+        let Deferred { since, bytes } = self.deferred.unwrap_or(Deferred { since: now, bytes: 0 });
+        let bytes = bytes + frames.len();
+        let is_due = bytes >= MAX_DEFERRED_BYTES || now > since + MAX_DEFERRED_AGE;
+        if is_due || self.is_socket_full() || !self.flush_timer.start(&socket.common) {
+            return false;
+        }
+        self.flush_timer.postpone(&socket.common, now);
+        self.deferred = Some(Deferred { since, bytes });
+        self.push(Piece::Frames(frames, position));
+        true
+    }
+
+    pub(super) fn write_deferred(&mut self, socket: &TcpSocket) -> Result<()> {
+        if self.deferred.is_some() { self.send(socket, []) } else { Ok(()) }
+    }
+
+    /// Writes what is deferred, and defers no more. Returns the length that the stream had at the first call.
+    pub(super) fn prepare_for_exit(&mut self, socket: &TcpSocket) -> u64 {
+        self.flush_timer.disable();
+        // A failure is recorded in `common`.
+        let _ = self.write_deferred(socket);
+        *self.len_at_exit.get_or_insert_with(|| {
+            let in_flight = socket.common.in_flight();
+            let lens = self.pieces.iter().map(|piece| piece.bytes(&self.ring, &in_flight).len());
+            self.written_bytes + (lens.sum::<usize>() - self.front_written) as u64
+        })
+    }
+
     /// Leaves what is queued to the background thread.
     pub(super) fn hand_to_background(&mut self, socket: &TcpSocket) {
         self.is_sender_blocked = false;
-        if !self.is_empty() && !self.is_watched {
+        if self.is_socket_full() && !self.is_watched {
             self.is_watched = true;
             socket.common.task_handle.schedule();
         }
@@ -126,6 +199,7 @@ impl WriteQueue {
     /// Writes on the background thread, unless the sender is blocked and writes for itself. Returns
     /// whether the background thread must go on watching the socket.
     pub(super) fn write_in_background(&mut self, socket: &TcpSocket) -> bool {
+        self.flush_timer.reset();
         self.is_watched = if self.is_sender_blocked {
             false
         } else {
@@ -137,6 +211,7 @@ impl WriteQueue {
 
     /// Writes until the socket is full or the queue is empty.
     pub(super) fn write(&mut self, socket: &TcpSocket) -> Result<()> {
+        self.deferred = None;
         while !self.is_empty() {
             let mut in_flight = socket.common.in_flight();
             let pieces = self.pieces.iter().take(PIECES_PER_WRITE);
@@ -191,6 +266,7 @@ impl WriteQueue {
     /// Drops everything that is queued, and releases the in-flight buffers.
     pub(super) fn abandon(&mut self, socket: &TcpSocket) {
         self.pieces.clear();
+        self.deferred = None;
         self.front_written = 0;
         socket.common.in_flight().release_from(0);
     }

@@ -25,7 +25,7 @@ use self::shortage::Shortage;
 pub use self::ticket::Ticket;
 use super::readiness::ArmState;
 use super::{End, Need, Waiter, check_len};
-use crate::backend::{AnySendBackend, CommonState};
+use crate::backend::{AnySendBackend, CommonState, Transmit};
 use crate::error::{ErrorKind, Result};
 use crate::pool::{Buf, MrRef, PendingSend};
 use crate::stats::Stats;
@@ -43,6 +43,12 @@ impl Urgency {
     #[inline(always)]
     pub(crate) fn is_urgent(self) -> bool {
         self == Self::Urgent
+    }
+
+    /// How soon a single message must leave: `ordinary`, unless it is urgent.
+    #[inline(always)]
+    fn transmit(self, ordinary: Transmit) -> Transmit {
+        if self.is_urgent() { Transmit::Urgent } else { ordinary }
     }
 }
 
@@ -124,7 +130,7 @@ impl Tx {
             return self.send_large_copy(bytes, urgency, &mut timeout);
         }
         self.append(bytes, urgency);
-        self.send_backend.flush(&mut self.writer, &mut self.ring, urgency.is_urgent())
+        self.transmit(urgency.transmit(Transmit::Soon))
     }
 
     /// Like `send`, but a ring message waits for `flush`.
@@ -206,7 +212,7 @@ impl Tx {
         self.commit_frame(len, urgency);
         self.in_place_sends += 1;
         if flush == Flush::OnSend {
-            return self.send_backend.flush(&mut self.writer, &mut self.ring, urgency.is_urgent());
+            return self.transmit(urgency.transmit(Transmit::Soon));
         }
         // More messages of the batch are likely to follow, so prefetch their cache lines.
         if is_mid_batch && self.writer.fits(WRITE_AHEAD + CACHE_LINE) {
@@ -254,13 +260,36 @@ impl Tx {
     /// Flushes the queued messages, if there are any.
     #[inline]
     pub(crate) fn flush(&mut self) -> Result<()> {
+        self.flush_queued(Transmit::Now)
+    }
+
+    /// Like `flush`, but the back end may defer the messages as it may a single one.
+    #[inline]
+    pub(crate) fn flush_soon(&mut self) -> Result<()> {
+        self.flush_queued(Transmit::Soon)
+    }
+
+    /// Like `flush`, and also transmits the messages that the back end has deferred.
+    pub(crate) fn flush_all(&mut self) -> Result<()> {
+        self.common.fork_generation.check()?;
+        self.flush()?;
+        self.end.driver.transmit_deferred()
+    }
+
+    #[inline]
+    fn flush_queued(&mut self, when: Transmit) -> Result<()> {
         if self.writer.pending() == 0 {
             return Ok(());
         }
         if !self.common.is_open() {
             return Err(self.common.send_error());
         }
-        self.send_backend.flush(&mut self.writer, &mut self.ring, false)
+        self.transmit(when)
+    }
+
+    #[inline(always)]
+    fn transmit(&mut self, when: Transmit) -> Result<()> {
+        self.send_backend.flush(&mut self.writer, &mut self.ring, when)
     }
 
     pub(crate) fn check_len(&self, len: usize) -> Result<()> {
@@ -273,7 +302,7 @@ impl Tx {
         if !self.is_finished {
             self.is_finished = true;
             // A failure is recorded in `common`, and after a failure the peer must not see a finish.
-            let _ = self.flush();
+            let _ = self.flush_all();
             if self.common.fault().is_none() && self.writer.pending() == 0 {
                 self.send_backend.get().finish(&mut self.writer, &mut self.ring);
             }

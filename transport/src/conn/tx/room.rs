@@ -22,7 +22,7 @@ impl Tx {
             return Ok(());
         }
         self.stats.stalls += 1;
-        self.flush()?;
+        self.flush_all()?;
         self.send_backend.get().report_stall(&mut self.writer);
         let poll = |tx: &mut Self| Ok(tx.has_room_or_report_stall(need)?.then_some(()));
         if self.wait(timeout, WakeOn::Anything, poll)?.is_some() {

@@ -10,7 +10,7 @@ use ringway_ring::{Header, Kind};
 
 use super::shortage::PoolLimit;
 use super::{StagedBuf, Ticket, Tx, Urgency};
-use crate::backend::weight;
+use crate::backend::{Transmit, weight};
 use crate::conn::{End, Need, check_zero_copy_send};
 use crate::error::{Result, Returned};
 use crate::pool::{Buf, MrRef, Payload, PendingSend, PoolUser, SharedBuf};
@@ -235,8 +235,6 @@ impl Tx {
         self.stats.messages_sent += 1;
         self.stats.bytes_sent += len as u64;
         self.in_place_sends += 1;
-        self.send_backend
-            .flush(&mut self.writer, &mut self.ring, urgency.is_urgent())
-            .map(|()| Ticket(number))
+        self.transmit(urgency.transmit(Transmit::Now)).map(|()| Ticket(number))
     }
 }

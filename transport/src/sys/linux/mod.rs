@@ -11,4 +11,5 @@ mod peer_fd;
 pub(crate) mod poll;
 pub(crate) mod process;
 pub(crate) mod socket;
+pub(crate) mod speed;
 pub(crate) mod unix;

@@ -27,6 +27,7 @@
 #![forbid(unsafe_code)]
 
 mod completion_handler;
+mod deferred;
 mod reads;
 mod recv_queue;
 mod recv_window;

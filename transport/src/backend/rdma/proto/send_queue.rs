@@ -2,13 +2,14 @@
 //!
 //! A data send needs three things, which are counted separately: ring bytes, one of the peer's
 //! receives, and a send-queue slot. Invariant: once `can_send_data` has been true, the next data send
-//! has a receive and a slot, whatever other requests are made in between.
+//! has a receive and a slot, whatever other requests are made in between. So have the deferred frames.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use ringway_ring::{Credit, CreditLimits, Flags, Immediate, PendingCredits};
 
+use super::deferred::DeferredFrames;
 use super::sizes::{RESERVED_SLOTS, SIGNAL_PERIOD, Sizes};
 use super::work::{SendOpcode, SendRequest};
 use crate::error::{Error, Result};
@@ -16,6 +17,10 @@ use crate::wire::handshake::{Params, RdmaMode};
 
 /// The receive credits that a data send needs: its own, and one that is kept to report a stall with.
 pub(super) const CREDITS_FOR_DATA: u32 = 2;
+
+/// The data sends that must be possible for frames to be deferred: one for them, and one for the frames that
+/// the writer may be adding when another thread posts them.
+const SENDS_FOR_DEFERRING: u32 = 2;
 
 /// What the completion of one signaled request frees.
 struct Signaled {
@@ -50,6 +55,12 @@ pub(crate) struct SendQueue {
     completed_to: u64,
     credited_to: u64,
 
+    /// Frames that wait to share a data send with those that follow.
+    deferred: Option<DeferredFrames>,
+    /// Frames have been deferred, and since then the peer has not caught up and the sender has not paused.
+    is_congested: bool,
+    /// `requests` after the last send of deferred frames.
+    last_deferred_request: u64,
     /// What we owe the peer. The immediate of the next send returns it.
     pub(super) pending_credits: PendingCredits,
     /// Flags that wait for a control send.
@@ -95,6 +106,9 @@ impl SendQueue {
             completed_to: 0,
             // In send/receive mode the peer has no ring, so ring credit never limits a send.
             credited_to: if has_ring { 0 } else { u64::MAX },
+            deferred: None,
+            is_congested: false,
+            last_deferred_request: 0,
             pending_credits: PendingCredits::new(params.ring_size, limits),
             pending_flags: Flags::NONE,
             last_flags_request: 0,
@@ -112,20 +126,81 @@ impl SendQueue {
         self.depth - (self.requests - self.completed_requests)
     }
 
+    /// Whether there are credits and slots for `count` data sends.
+    #[inline]
+    fn has_room_for(&self, count: u32) -> bool {
+        self.recv_credits + 1 >= CREDITS_FOR_DATA + count
+            && self.free_slots() >= (RESERVED_SLOTS + count).into()
+    }
+
+    /// The credits, and the slots, that are kept for deferred frames.
+    #[inline]
+    fn kept_for_deferred(&self) -> u32 {
+        self.deferred.is_some().into()
+    }
+
     #[inline]
     pub(super) fn can_send_data(&self) -> bool {
-        self.recv_credits >= CREDITS_FOR_DATA && self.free_slots() > RESERVED_SLOTS.into()
+        self.has_room_for(1 + self.kept_for_deferred())
+    }
+
+    /// Whether the sender is about to wait for a credit or a slot, or would be if it had not deferred.
+    #[inline]
+    pub(super) fn is_nearly_stalled(&self) -> bool {
+        self.is_congested || !self.has_room_for(SENDS_FOR_DEFERRING + 1)
+    }
+
+    /// Whether the next frames should wait for others to share a send with.
+    pub(crate) fn should_defer(&self) -> bool {
+        self.is_nearly_stalled() && self.has_room_for(SENDS_FOR_DEFERRING)
+    }
+
+    /// Adds frames to the deferred ones, which they must follow directly.
+    pub(super) fn defer(&mut self, frames: DeferredFrames) {
+        self.deferred = Some(frames.after(self.deferred.take()));
+        self.is_congested = true;
+    }
+
+    #[inline]
+    pub(super) fn deferred_len(&self) -> usize {
+        self.deferred.as_ref().map_or(0, |deferred| deferred.bytes.len())
+    }
+
+    /// The request that sends the deferred frames, if there are any.
+    #[inline(never)]
+    pub(crate) fn send_deferred(&mut self) -> Option<SendRequest> {
+        let DeferredFrames { bytes, position, flags } = self.deferred.take()?;
+        // It is signaled, so that an exit can wait for it.
+        self.signal_at_requests = 0;
+        self.last_deferred_request = self.requests + 1;
+        self.send_data(bytes, position, flags)
+    }
+
+    /// Like `send_deferred`, and the frames that follow are deferred only if the window fills again.
+    pub(crate) fn end_congestion(&mut self) -> Option<SendRequest> {
+        self.is_congested = false;
+        self.send_deferred()
+    }
+
+    /// A peer that has read everything keeps back less than half of the credits.
+    fn has_peer_caught_up(&self) -> bool {
+        self.recv_credits > self.limits.receives() / 2 && self.has_room_for(SENDS_FOR_DEFERRING + 1)
+    }
+
+    /// Whether frames that were deferred have not reached the peer yet.
+    pub(crate) fn has_unacknowledged_deferred(&self) -> bool {
+        self.deferred.is_some() || self.completed_requests < self.last_deferred_request
     }
 
     /// Whether a request other than a data send may take a slot. The last slot is kept for the data
     /// send that `can_send_data` has allowed.
     pub(super) fn has_spare_slot(&self) -> bool {
-        self.free_slots() > 1
+        self.free_slots() > (1 + self.kept_for_deferred()).into()
     }
 
     /// Whether a data send of no bytes is possible, and would leave `keep` receive credits.
     pub(super) fn can_send_empty(&self, keep: u32) -> bool {
-        self.recv_credits > keep && self.has_spare_slot()
+        self.recv_credits > keep + self.kept_for_deferred() && self.has_spare_slot()
     }
 
     /// The position before which the send ring may be written again.
@@ -174,11 +249,18 @@ impl SendQueue {
         self.pending_flags != Flags::NONE || self.pending_credits.are_due()
     }
 
-    /// The next send that can go now: one that was held back, or else a control send that is due.
+    /// The next send that can go now: one that was held back, the deferred frames once the peer has caught
+    /// up, or else a control send that is due.
     #[inline]
     pub(crate) fn poll_send(&mut self) -> Option<SendRequest> {
         if self.held_back.is_some()
             && let Some(request) = self.release_held_back()
+        {
+            return Some(request);
+        }
+        if self.is_congested
+            && self.has_peer_caught_up()
+            && let Some(request) = self.end_congestion()
         {
             return Some(request);
         }

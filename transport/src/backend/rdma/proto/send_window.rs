@@ -1,12 +1,13 @@
 //! The part of the send ring that the next frames may be written to.
 //!
 //! Invariant: the writer's window is open only while the [`SendQueue`] can send it. So a message that
-//! has been accepted never waits for a later call.
+//! has been accepted never waits for a later call, or for the peer.
 
 use std::ops::Range;
 
 use ringway_ring::{Flags, Space, Writer};
 
+use super::deferred::DeferredFrames;
 use super::send_queue::SendQueue;
 use super::sizes::Sizes;
 use super::work::SendRequest;
@@ -15,6 +16,9 @@ use crate::wire::handshake::Params;
 /// A send starts with at least this much room before the end of the ring, so that the wrap does not
 /// split a batch of small messages into two sends.
 const BATCH_ROOM: usize = 4096;
+
+/// While it defers frames, the sender polls for credits once in this many flushes.
+const DEFERRALS_PER_POLL: u32 = 16;
 
 pub(crate) struct SendWindow {
     space: Space,
@@ -25,6 +29,9 @@ pub(crate) struct SendWindow {
     /// `Flags::WRAP` if the next send starts at offset 0 of a new lap, else `Flags::NONE`.
     wrap_flag: Flags,
     has_sent_since_stall_report: bool,
+    /// `SendQueue::is_nearly_stalled` at the last `open`. If this is false, no frames are deferred.
+    is_nearly_stalled: bool,
+    deferrals: u32,
 }
 
 impl SendWindow {
@@ -36,14 +43,18 @@ impl SendWindow {
             batch_room: BATCH_ROOM.min(sizes.send_ring_len / 8),
             wrap_flag: Flags::NONE,
             has_sent_since_stall_report: false,
+            is_nearly_stalled: false,
+            deferrals: 0,
         }
     }
 
     /// Opens the window as far as `queue` allows, and returns whether a frame of `size` bytes fits.
     #[inline]
     pub(crate) fn open(&mut self, queue: &SendQueue, writer: &mut Writer, size: usize) -> bool {
-        let starts_send = writer.pending() == 0;
-        if starts_send && !queue.can_send_data() {
+        self.is_nearly_stalled = queue.is_nearly_stalled();
+        let deferred_len = queue.deferred_len();
+        let starts_send = writer.pending() == 0 && deferred_len == 0;
+        if writer.pending() == 0 && !queue.can_send_data() {
             writer.limit(0);
             return false;
         }
@@ -55,16 +66,22 @@ impl SendWindow {
         }
         self.space.widen(writer, 0);
         if let Some(len) = self.max_send_len {
-            writer.limit(len);
+            writer.limit(len - deferred_len);
         }
         writer.fits(size)
     }
 
-    /// Whether the next send would start with little room. The driver then polls for completions
-    /// first, since the credit that allows the wrap may be waiting there.
+    /// Whether the next send would start with little room or few credits. The driver then polls for
+    /// completions first, since more may be waiting there.
     #[inline]
     pub(crate) fn is_nearly_full(&self, writer: &Writer) -> bool {
-        writer.pending() == 0 && !writer.fits(self.batch_room)
+        writer.pending() == 0 && (self.is_nearly_stalled || !writer.fits(self.batch_room))
+    }
+
+    /// Whether frames may be deferred now or already are, so that `send_with_deferred` must replace `send`.
+    #[inline(always)]
+    pub(crate) fn is_nearly_stalled(&self) -> bool {
+        self.is_nearly_stalled
     }
 
     /// The request that sends `frames`, which `Writer::seal` has just returned. It is `None` if `queue`
@@ -77,12 +94,50 @@ impl SendWindow {
         frames: Range<usize>,
         is_urgent: bool,
     ) -> Option<SendRequest> {
-        let mut flags = std::mem::take(&mut self.wrap_flag);
-        if is_urgent {
-            flags = flags | Flags::URGENT;
+        queue.send_data(frames, self.space.position(writer), self.take_flags(is_urgent))
+    }
+
+    /// Like `send`, and the request starts with the deferred frames if there are any.
+    pub(crate) fn send_with_deferred(
+        &mut self,
+        queue: &mut SendQueue,
+        writer: &Writer,
+        frames: Range<usize>,
+        is_urgent: bool,
+    ) -> Option<SendRequest> {
+        if queue.deferred_len() == 0 {
+            return self.send(queue, writer, frames, is_urgent);
         }
+        let position = self.space.position(writer);
+        queue.defer(DeferredFrames { bytes: frames, position, flags: self.take_flags(is_urgent) });
+        queue.send_deferred()
+    }
+
+    /// Defers `frames`, if `SendQueue::should_defer`, and opens the window for more. Returns whether it has
+    /// closed the window instead, so that the next message has to poll for completions first.
+    pub(crate) fn defer(
+        &mut self,
+        queue: &mut SendQueue,
+        writer: &mut Writer,
+        frames: Range<usize>,
+    ) -> bool {
+        let position = self.space.position(writer);
+        queue.defer(DeferredFrames { bytes: frames, position, flags: self.take_flags(false) });
+        self.open(queue, writer, 0);
+        self.deferrals = self.deferrals.wrapping_add(1);
+        let is_poll_due = self.deferrals.is_multiple_of(DEFERRALS_PER_POLL);
+        if is_poll_due {
+            writer.limit(0);
+        }
+        is_poll_due
+    }
+
+    /// The flags for the frames that have just been sealed.
+    #[inline(always)]
+    fn take_flags(&mut self, is_urgent: bool) -> Flags {
         self.has_sent_since_stall_report = true;
-        queue.send_data(frames, self.space.position(writer), flags)
+        let flags = std::mem::take(&mut self.wrap_flag);
+        if is_urgent { flags | Flags::URGENT } else { flags }
     }
 
     /// After `send`: opens the window for the next send, or closes it so that the next message has to
@@ -93,7 +148,7 @@ impl SendWindow {
             self.space.widen(writer, 0);
             writer.limit(len);
         }
-        if !queue.can_send_data() || !writer.fits(self.batch_room) {
+        if queue.is_nearly_stalled() || !writer.fits(self.batch_room) {
             self.open_or_close(queue, writer);
         }
     }
@@ -135,7 +190,8 @@ impl SendWindow {
             None => self.space.position(writer) - queue.freed_to(),
             // Each send takes a whole receive buffer, however short it is.
             Some(len) => {
-                writer.pending() as u64 + u64::from(queue.spent_recv_credits()) * len as u64
+                (writer.pending() + queue.deferred_len()) as u64
+                    + u64::from(queue.spent_recv_credits()) * len as u64
             }
         }
     }

@@ -239,8 +239,10 @@ impl End {
         }
         self.write_frame(message);
         self.has_urgent_frame = self.chance(self.plan.urgent_percent);
-        if message.is_large || self.has_urgent_frame || self.chance(self.plan.flush_percent) {
+        if message.is_large || self.has_urgent_frame {
             self.flush();
+        } else if self.chance(self.plan.flush_percent) {
+            self.flush_soon();
         }
     }
 
@@ -294,13 +296,30 @@ impl End {
         self.sent += 1;
     }
 
+    /// The flush of a plain send.
+    fn flush_soon(&mut self) {
+        let may_defer = self.plan.coalesces && self.send_window.is_nearly_stalled();
+        if !(may_defer && self.send_queue.should_defer()) {
+            return self.flush();
+        }
+        let frames = self.writer.seal(&self.device.send_ring);
+        self.send_window.defer(&mut self.send_queue, &mut self.writer, frames);
+    }
+
+    /// Posts all frames, the deferred ones too.
     fn flush(&mut self) {
         if self.writer.pending() == 0 {
-            return;
+            let request = self.send_queue.send_deferred();
+            return self.post(request);
         }
         let frames = self.writer.seal(&self.device.send_ring);
         let is_urgent = std::mem::take(&mut self.has_urgent_frame);
-        let request = self.send_window.send(&mut self.send_queue, &self.writer, frames, is_urgent);
+        let Self { send_window, send_queue, writer, .. } = self;
+        let request = if send_window.is_nearly_stalled() {
+            send_window.send_with_deferred(send_queue, writer, frames, is_urgent)
+        } else {
+            send_window.send(send_queue, writer, frames, is_urgent)
+        };
         self.post(request);
         self.send_window.reopen(&self.send_queue, &mut self.writer);
     }

@@ -24,6 +24,8 @@ pub(super) struct EndPlan {
     pub(super) urgent_percent: u8,
     /// How often a message is flushed at once, and not batched with the next.
     pub(super) flush_percent: u8,
+    /// Whether the frames of such a flush may be deferred.
+    pub(super) coalesces: bool,
     /// How often a payload's buffer cannot be registered.
     pub(super) bounce_percent: u8,
     pub(super) max_last_read_len: usize,
@@ -72,6 +74,7 @@ impl EndPlan {
             large_percent: percent(rng),
             urgent_percent: percent(rng),
             flush_percent: percent(rng),
+            coalesces: rng.u8(..4) > 0,
             bounce_percent: percent(rng),
             max_last_read_len: if rng.bool() { 256 } else { usize::MAX },
             wants_stall_reports: rng.bool(),

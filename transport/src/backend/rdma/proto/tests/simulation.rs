@@ -21,16 +21,19 @@ enum Step {
     Receive,
     /// The background thread polls for completions.
     PollInBackground,
+    /// The background thread posts the deferred frames, whatever the sender is doing.
+    FlushInBackground,
     Probe,
     Transmit,
     Acknowledge,
 }
 
-const STEPS: [Step; 7] = [
+const STEPS: [Step; 8] = [
     Step::Establish,
     Step::Send,
     Step::Receive,
     Step::PollInBackground,
+    Step::FlushInBackground,
     Step::Probe,
     Step::Transmit,
     Step::Acknowledge,
@@ -96,6 +99,7 @@ fn is_possible(step: Step, end: &End, peer: &End, has_probes: bool) -> bool {
         Step::PollInBackground => {
             end.device.has_completions() && (end.is_retry_scheduled || end.is_lingering())
         }
+        Step::FlushInBackground => end.send_queue.deferred_len() > 0,
         Step::Probe => has_probes,
         Step::Transmit => end.device.can_transmit(),
         Step::Acknowledge => end.device.can_acknowledge(),
@@ -114,6 +118,10 @@ fn take(step: Step, end: &mut End, peer: &mut End) {
         Step::PollInBackground => {
             end.poll();
             end.is_retry_scheduled = end.send_queue.keep_retrying();
+        }
+        Step::FlushInBackground => {
+            let request = end.send_queue.end_congestion();
+            end.post(request);
         }
         Step::Probe => {
             end.poll();

@@ -1,0 +1,75 @@
+//! Send coalescing: a back end may *defer* the frames of a plain send, so that later ones share their write
+//! or post. Each back end decides when that pays. This file has what keeps deferring safe.
+//!
+//! Invariants: deferred frames can be transmitted at any time, by any thread, with no help from the peer.
+//! While any are deferred, the connection's background task is due within `MAX_DELAY`, and holds the exit.
+
+use std::time::{Duration, Instant};
+
+use super::common::CommonState;
+use crate::sys::linux::speed::scaled;
+
+/// How long after the last send the background thread transmits what is deferred, at the latest.
+const MAX_DELAY: Duration = Duration::from_micros(100);
+
+/// How soon the frames of a flush must leave.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Transmit {
+    /// They may be deferred.
+    Soon,
+    /// At once, behind any that are deferred.
+    Now,
+    /// Like `Now`, and they wake a receiver that sleeps through ordinary messages.
+    Urgent,
+}
+
+/// One sending half's timer for its deferred frames. The lock that guards those frames guards it too.
+pub(super) struct FlushTimer {
+    is_enabled: bool,
+    delay: Duration,
+    /// When the background task will run. It is `None` if the task has run since the timer was last set.
+    deadline: Option<Instant>,
+}
+
+impl FlushTimer {
+    pub(super) fn new(common: &CommonState) -> Self {
+        Self { is_enabled: common.coalesces_sends, delay: scaled(MAX_DELAY), deadline: None }
+    }
+
+    /// Call this before deferring frames. Returns false if they must be transmitted at once.
+    #[inline]
+    pub(super) fn start(&mut self, common: &CommonState) -> bool {
+        if self.deadline.is_none() && self.is_enabled {
+            self.is_enabled = common.hold_exit();
+            if self.is_enabled {
+                self.set(common, Instant::now());
+            }
+        }
+        self.is_enabled
+    }
+
+    /// The sender is still sending at `now`. Keeps the background thread from waking for frames that the
+    /// sender will transmit itself. Setting the timer is a system call, so it is done once in half the delay.
+    #[inline]
+    pub(super) fn postpone(&mut self, common: &CommonState, now: Instant) {
+        if self.deadline.is_some_and(|deadline| deadline < now + self.delay / 2) {
+            self.set(common, now);
+        }
+    }
+
+    fn set(&mut self, common: &CommonState, now: Instant) {
+        let deadline = now + self.delay;
+        self.deadline = Some(deadline);
+        common.task_handle.schedule_at(deadline);
+    }
+
+    /// The background task calls this whenever it runs, and transmits what is deferred.
+    pub(super) fn reset(&mut self) {
+        self.deadline = None;
+    }
+
+    /// Makes `start` return false from now on.
+    pub(super) fn disable(&mut self) {
+        self.is_enabled = false;
+    }
+}
