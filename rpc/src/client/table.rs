@@ -92,6 +92,8 @@ pub(crate) struct CallTable {
     pub(crate) queued: usize,
     /// The number of calls in any state but `Free`.
     pub(crate) open: usize,
+    /// The number of wakers that have been woken since the async driver last reset this.
+    pub(crate) wakes: usize,
     /// Calls that were given up after the server had seen them, and whose `Cancel` is yet to be sent.
     pub(crate) unsent_cancels: VecDeque<CallId>,
 }
@@ -235,6 +237,7 @@ impl CallTable {
         cold.result = Some(result);
         if let Some(waker) = cold.waker.take() {
             waker.wake();
+            self.wakes += 1;
         }
         sweep_and_push(&mut self.ended_queue, &self.entries, id);
     }

@@ -10,12 +10,11 @@ use std::time::Instant;
 use ringway::ForkGuard;
 
 use super::caller::{Caller, FinishedCall};
+use super::reply::send_reply;
 use super::session::{Cancel, HandlerOutcome};
 use crate::error::{Error, Result};
 use crate::outgoing::{Body, Response};
-use crate::send::{message_len, send_in_place};
-use crate::sink::{MessageSink, SendError};
-use crate::wire::{Header, Kind};
+use crate::sink::MessageSink;
 
 /// Passes a finished call to the reactor thread that serves its connection, and notifies that thread.
 pub(super) type FinishedSender = Arc<dyn Fn(FinishedCall) + Send + Sync>;
@@ -53,21 +52,7 @@ impl Answer<'_> {
     /// written; the caller then gets [`Internal`](crate::ErrorKind::Internal).
     #[inline(always)]
     pub fn send<B: Body>(self, response: impl Into<Response<B>>) -> Result<()> {
-        let response = response.into();
-        if response.attachment.is_none()
-            && !self.caller.is_one_way
-            && let Ok(slot) = self.sink.try_reserve(message_len(&response.body))
-        {
-            let header = Header::new(Kind::Reply, self.caller.id);
-            if let Err(error) = send_in_place(slot, header, response.body) {
-                return fail_unsent(self.caller, self.outcome, error);
-            }
-            *self.outcome = Some(HandlerOutcome::Sent);
-            return Ok(());
-        }
-        let (finished, result) = self.caller.reply(response);
-        *self.outcome = Some(HandlerOutcome::Finished(finished));
-        result
+        send_reply(self.caller, response.into(), self.sink, self.outcome)
     }
 
     /// Leaves the call to be answered later, from any thread.
@@ -87,22 +72,6 @@ impl Answer<'_> {
     /// Ends the caller's connection at once, which fails every call that it has pending.
     pub fn abort_connection(self) {
         *self.outcome = Some(HandlerOutcome::Abort);
-    }
-}
-
-/// Fails a call whose reply was built in the connection, and whose send then failed with `cause`.
-#[cold]
-fn fail_unsent(
-    caller: &Caller,
-    outcome: &mut Option<HandlerOutcome<CancelFlag>>,
-    cause: ringway::Error,
-) -> Result<()> {
-    let error = Error::from(cause.clone());
-    *outcome = Some(HandlerOutcome::Finished(caller.fail(&error)));
-    match SendError::from(cause) {
-        // A reply to a client that has left is never the handler's error.
-        SendError::Disconnected(_) => Ok(()),
-        _ => Err(error),
     }
 }
 

@@ -5,6 +5,7 @@ pub(crate) mod call;
 pub(crate) mod caller;
 mod options;
 mod reactor;
+pub(crate) mod reply;
 mod router;
 pub(crate) mod routes;
 pub(crate) mod session;

@@ -5,7 +5,6 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use ringway::tokio::Sender;
 use ringway::{Info, Pool, Stats};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -97,15 +96,13 @@ impl Client {
     fn start_call(&self, kind: Kind, request: Request<impl Body>) -> OpenCall {
         let Ok(mut state) = self.0.shared.lock() else {
             // This is a forked child. Polling the call fails to lock too, and returns that error.
-            return OpenCall { client: self.clone(), id: None, timer: None };
+            return OpenCall { client: self.clone(), id: None, timer: None, has_waited: false };
         };
-        let state = &mut *state;
         let deadline = state.session.deadline_of(&request);
-        let mut sink = state.tx.as_mut().map(Sender::batch);
-        let id = state.session.start_with_deadline(sink.as_mut(), kind, request, deadline);
-        drop(sink);
-        state.wake_driver_if_needed();
-        OpenCall { client: self.clone(), id: Some(id), timer: deadline.map(CallTimer::new) }
+        let id = state.start_call(kind, request, deadline);
+        drop(state);
+        let timer = deadline.map(CallTimer::new);
+        OpenCall { client: self.clone(), id: Some(id), timer, has_waited: false }
     }
 
     /// The pool to take attachments from. A reconnect brings a new one, unless
@@ -179,12 +176,14 @@ struct OpenCall {
     /// `None` once the result is taken, or if the call was made in a forked child.
     id: Option<CallId>,
     timer: Option<CallTimer>,
+    /// Whether it has registered a waker, which the end of the call wakes.
+    has_waited: bool,
 }
 
 /// This is part of the `Debug` output of [`ResponseFuture`].
 impl fmt::Debug for OpenCall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { client, id, timer } = self;
+        let Self { client, id, timer, .. } = self;
         f.debug_struct("Open")
             .field("client", client)
             .field("id", id)
@@ -205,10 +204,14 @@ impl OpenCall {
             };
             if expiry.is_pending() {
                 session.table.register_waker(id, cx.waker());
+                self.has_waited = true;
                 return Poll::Pending;
             }
             session.table.abandon(id, Error::deadline());
             state.wake_driver_if_needed();
+        }
+        if self.has_waited {
+            state.coalescer.remove_woken_caller();
         }
         self.id = None;
         Poll::Ready(state.session.table.take(id))

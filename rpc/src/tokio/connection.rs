@@ -1,30 +1,31 @@
-//! One connection of the async server: a task that drives its [`ServerSession`], and a task for each
-//! call. Invariant: every call's task reports to the session exactly once, however it ends.
+//! One connection of the async server: the task that drives its [`ServerSession`].
 
 use std::future::poll_fn;
 use std::pin::pin;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use ringway::tokio::Connection;
+use ringway::tokio::{Connection, ReceiveHalf};
 use ringway::{MessageRef, TryRecv};
 use tokio::sync::{mpsc, watch};
-use tokio::task::{AbortHandle, JoinSet};
-use tower_service::Service;
+use tokio::task::JoinSet;
+use tokio::task::coop::has_budget_remaining;
 
+use super::call_runner::CallRunner;
+use super::call_task::{CallService, CancelHandle};
 use super::task_sink::TaskSink;
-use super::wait::{MESSAGES_PER_TURN, WakeTimer, earliest, now, yield_now};
+use super::time_slice::TimeSlice;
+use super::wait::{WakeTimer, earliest, now, yield_now};
 use crate::clock::Clock;
 use crate::error::{Error, Result};
-use crate::outgoing::{Body, Response};
-use crate::server::caller::{Caller, FinishedCall};
-use crate::server::session::{
-    Cancel, HandlerOutcome, NextStep, RecvStatus, ServerSession, WaitFor,
-};
-use crate::server::{Call, ServerOptions};
+use crate::server::ServerOptions;
+use crate::server::caller::FinishedCall;
+use crate::server::session::{NextStep, RecvStatus, ServerSession, WaitFor};
 use crate::shortage::{RETRY_INTERVAL, can_retry_receive};
 
-pub(super) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+/// The most messages that a turn reads. Their replies share a flush. It is a quarter of a default window,
+/// so that a busy client has replies to work on while the server handles its other calls.
+const MESSAGES_PER_TURN: usize = 64;
 
 /// The server's announcement that it is shutting down.
 #[derive(Clone, Copy)]
@@ -40,72 +41,13 @@ type ShutdownReceiver = watch::Receiver<Option<Shutdown>>;
 /// over. It allows for one retransmission.
 const MIN_CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
 
-impl Cancel for AbortHandle {
-    fn cancel(self) {
-        self.abort();
-    }
-}
-
-/// Reports the end of a call's task when it is dropped. A task that ends with no `answer` has panicked
-/// or was aborted. Both are reported as a panic, since the session discards a cancelled call's answer.
-struct FinishGuard {
-    caller: Caller,
-    answer: Option<FinishedCall>,
-    finished_tx: mpsc::UnboundedSender<FinishedCall>,
-}
-
-impl Drop for FinishGuard {
-    fn drop(&mut self) {
-        let answer = self.answer.take().unwrap_or_else(|| self.caller.fail_panicked());
-        // If the connection has ended, nobody wants the answer.
-        let _ = self.finished_tx.send(answer);
-    }
-}
-
-/// The task of one call.
-async fn run_call<S, B>(mut service: S, call: Call, mut guard: FinishGuard)
-where
-    S: Service<Call, Response = Response<B>, Error: Into<BoxError>>,
-    B: Body,
-{
-    let caller = guard.caller;
-    let deadline = call.deadline();
-    let work = async move {
-        poll_fn(|cx| service.poll_ready(cx)).await.map_err(to_rpc_error)?;
-        let response = service.call(call).await.map_err(to_rpc_error)?;
-        // If the reply is too large, `answer` is the failure that says so.
-        let (answer, _) = caller.reply(response);
-        Ok(answer)
-    };
-    let outcome = match deadline {
-        Some(at) => tokio::time::timeout(at.saturating_duration_since(Instant::now()), work)
-            .await
-            .unwrap_or_else(|_| Err(Error::deadline())),
-        None => work.await,
-    };
-    guard.answer = Some(outcome.unwrap_or_else(|error| caller.fail(&error)));
-}
-
-/// Unboxes an [`Error`] that middleware has boxed. Any other error becomes an application's, with code 0.
-fn to_rpc_error(error: impl Into<BoxError>) -> Error {
-    error.into().downcast().map_or_else(|other| Error::application(0, other), |ours| *ours)
-}
-
 /// The task of one connection. It fails only if a shutdown could not finish or deliver its calls.
-pub(super) async fn serve_connection<S, B>(
+pub(super) async fn serve_connection(
     conn: Connection,
-    service: S,
+    service: impl CallService,
     options: ServerOptions,
     shutdown_rx: ShutdownReceiver,
-) -> Result<()>
-where
-    S: Service<Call, Response = Response<B>, Error: Into<BoxError>, Future: Send>
-        + Clone
-        + Send
-        + 'static,
-    B: Body + 'static,
-{
-    let mut call_tasks = JoinSet::new();
+) -> Result<()> {
     let (finished_tx, finished_rx) = mpsc::unbounded_channel();
     let session =
         ServerSession::new(conn.info(), conn.pool(), options.max_pending, Clock::current());
@@ -113,32 +55,28 @@ where
         ConnDriver { conn: Some(conn), timer: WakeTimer::default(), session, finished_rx };
     let mut shutdown_signal = pin!(wait_for_shutdown(shutdown_rx.clone()));
     let mut shutdown = None;
-    let tasks = &mut call_tasks;
-    let mut spawn_call = move |call, caller| {
-        // Free the tasks that have ended.
-        while tasks.try_join_next().is_some() {}
-        let guard = FinishGuard { caller, answer: None, finished_tx: finished_tx.clone() };
-        tasks.spawn(run_call(service.clone(), call, guard))
-    };
+    let mut runner = CallRunner::new(service, finished_tx);
     let last_step = poll_fn(|cx| {
+        ready!(runner.poll_begin_turn(cx));
         if shutdown.is_none()
             && let Poll::Ready(announced) = shutdown_signal.as_mut().poll(cx)
         {
             shutdown = Some(announced);
             driver.session.start_shutdown(announced.grace_end);
         }
-        driver.turn(cx, &mut spawn_call)
+        let polled = driver.turn(cx, &mut runner);
+        runner.end_turn(cx);
+        polled
     })
     .await;
 
     let conn_to_close = if last_step == NextStep::Close { driver.conn.take() } else { None };
     // This aborts the connection if it is still there, and cancels the calls that the client waits for.
     drop(driver);
-    drop(spawn_call);
     if last_step == NextStep::GraceExpired {
         return Err(options.grace_expired_error());
     }
-    let have_calls_finished = join_calls(call_tasks, shutdown_rx).await;
+    let have_calls_finished = join_calls(runner.into_tasks().await, shutdown_rx).await;
     if !have_calls_finished {
         return Err(options.grace_expired_error());
     }
@@ -183,7 +121,7 @@ struct ConnDriver {
     /// `None` once it has been taken to be closed in order.
     conn: Option<Connection>,
     timer: WakeTimer,
-    session: ServerSession<AbortHandle>,
+    session: ServerSession<CancelHandle>,
     /// Bounded by `ServerOptions::max_pending`.
     finished_rx: mpsc::UnboundedReceiver<FinishedCall>,
 }
@@ -194,43 +132,56 @@ impl ConnDriver {
     fn turn(
         &mut self,
         cx: &mut Context<'_>,
-        spawn_call: &mut impl FnMut(Call, Caller) -> AbortHandle,
+        runner: &mut CallRunner<impl CallService>,
     ) -> Poll<NextStep> {
         let Self { conn, session, .. } = self;
         let conn = conn.as_mut().expect("taken after the last turn");
         while let Poll::Ready(Some(call)) = self.finished_rx.poll_recv(cx) {
             session.handle_finished(call);
         }
-        let status = RecvStatus { is_drained: false, is_arriving: conn.is_arriving() };
-        let mut step = session.advance(&mut conn.batch(), status);
-        let mut received = 0;
+        let (mut tx, mut rx) = conn.split();
+        let mut batch = tx.batch();
+        let status = RecvStatus { is_drained: false, is_arriving: rx.is_arriving() };
+        let mut step = session.advance(&mut batch, status);
+        // These answers should not wait while the poll for a message spins. An error stays with the
+        // connection.
+        let _ = batch.flush();
+        let mut slice = TimeSlice::default();
         let mut recv_error = None;
         while let NextStep::Wait { event: WaitFor::Message, .. } = step {
-            let is_pending = match poll_message(cx, conn, received) {
+            let mut is_pending = false;
+            let can_read_on = match poll_message(cx, &mut rx, slice.steps()) {
                 Poll::Ready(Ok(TryRecv::Message(message))) => {
                     session.handle_message(message, |call, caller, outcome| {
-                        *outcome =
-                            Some(HandlerOutcome::Pending(spawn_call(call.into_owned(), *caller)));
-                    });
-                    received += 1;
-                    false
+                        runner.start(call, caller, &mut batch, outcome);
+                    })
                 }
-                Poll::Ready(Ok(TryRecv::Empty)) => return yield_now(cx),
+                Poll::Ready(Ok(TryRecv::Empty)) => return runner.yield_turn(cx),
                 Poll::Ready(Ok(TryRecv::Closed)) => return Poll::Ready(NextStep::Close),
                 Poll::Ready(Err(error)) => {
                     recv_error = Some(Error::from(error));
                     break;
                 }
-                Poll::Pending => true,
+                Poll::Pending => {
+                    is_pending = true;
+                    false
+                }
             };
-            // A task that has used up its tokio budget gets `Pending` even if messages have arrived.
-            let is_drained = is_pending && tokio::task::coop::has_budget_remaining();
-            let status = RecvStatus { is_drained, is_arriving: conn.is_arriving() };
-            step = session.advance(&mut conn.batch(), status);
+            if !can_read_on {
+                // A task that has used up its tokio budget gets `Pending` even if messages have arrived.
+                let is_drained = is_pending && has_budget_remaining();
+                let status = RecvStatus { is_drained, is_arriving: rx.is_arriving() };
+                step = session.advance(&mut batch, status);
+            }
             if is_pending {
                 break;
             }
+            let has_time = slice.add_step() && has_budget_remaining();
+            if !has_time && matches!(step, NextStep::Wait { .. }) {
+                return runner.yield_turn(cx);
+            }
         }
+        drop(batch);
 
         let mut retry_at = None;
         if let Some(error) = recv_error {
@@ -269,15 +220,15 @@ impl ConnDriver {
 /// should not wait meanwhile.
 fn poll_message<'a>(
     cx: &mut Context<'_>,
-    conn: &'a mut Connection,
+    rx: &'a mut ReceiveHalf<'_>,
     received: usize,
 ) -> Poll<ringway::Result<TryRecv<MessageRef<'a>>>> {
     match received {
-        0 => conn
-            .poll_recv_ref(cx)
-            .map_ok(|message| message.map_or(TryRecv::Closed, TryRecv::Message)),
+        0 => {
+            rx.poll_recv_ref(cx).map_ok(|message| message.map_or(TryRecv::Closed, TryRecv::Message))
+        }
         MESSAGES_PER_TURN => Poll::Ready(Ok(TryRecv::Empty)),
-        _ => Poll::Ready(conn.try_recv_ref()),
+        _ => Poll::Ready(rx.try_recv_ref()),
     }
 }
 

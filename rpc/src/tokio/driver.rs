@@ -11,14 +11,21 @@ use std::time::Instant;
 use ringway::tokio::{Connection, Receiver, Sender};
 use ringway::{Config, ForkGuard, MessageRef, Pool, Stats, TryRecv};
 
+use super::coalescer::Coalescer;
 use super::task_sink::TaskSink;
-use super::wait::{MESSAGES_PER_TURN, WakeTimer, earliest, now, yield_now};
-use crate::client::ClientOptions;
+use super::wait::{WakeTimer, earliest, now, yield_now};
 use crate::client::session::{ClientSession, ConnEnd, Stall};
+use crate::client::table::CallState;
+use crate::client::{CallId, ClientOptions};
 use crate::clock::Clock;
 use crate::error::{Error, ErrorKind, Result};
+use crate::outgoing::{Body, Request};
 use crate::send::Limits;
 use crate::shortage::{RETRY_INTERVAL, can_retry_receive};
+use crate::wire::Kind;
+
+/// The most messages that the driver reads before it lets other tasks run: a default window.
+const MESSAGES_PER_TURN: usize = 256;
 
 /// The state that the driver task shares with the callers.
 pub(super) struct ClientState {
@@ -31,6 +38,8 @@ pub(super) struct ClientState {
     pub(super) pool: Pool,
     /// The tasks that wait in `poll_ready` for room in the window.
     pub(super) ready_wakers: Vec<Waker>,
+    pub(super) coalescer: Coalescer,
+    /// `None` while the driver is scheduled.
     driver_waker: Option<Waker>,
     /// The earliest call deadline that the driver has set its timer for.
     driver_deadline: Option<Instant>,
@@ -54,11 +63,33 @@ impl SharedState {
 }
 
 impl ClientState {
+    /// Starts a call, and flushes it unless the [`Coalescer`] expects more.
+    pub(super) fn start_call(
+        &mut self,
+        kind: Kind,
+        request: Request<impl Body>,
+        deadline: Option<Instant>,
+    ) -> CallId {
+        let mut batch = self.tx.as_mut().map(Sender::batch);
+        let id = self.session.start_with_deadline(batch.as_mut(), kind, request, deadline);
+        let table = &self.session.table;
+        if table.state(id) != CallState::Sent || self.coalescer.add_call(table.sent) {
+            drop(batch);
+            self.coalescer.record_flush();
+        } else {
+            // The call stays queued in the connection, and the next batch flushes it.
+            std::mem::forget(batch);
+        }
+        self.wake_driver_if_needed();
+        id
+    }
+
     /// Wakes the driver if a caller has left it something to do.
     pub(super) fn wake_driver_if_needed(&mut self) {
         let is_earlier = |deadline| self.driver_deadline.is_none_or(|known| deadline < known);
         let has_work = self.session.table.next_deadline().is_some_and(is_earlier)
             || self.session.has_backlog()
+            || self.coalescer.has_unflushed_calls()
             || self.session.is_drained()
             || !self.ready_wakers.is_empty();
         if has_work {
@@ -100,6 +131,7 @@ pub(super) async fn spawn(address: &str, options: &ClientOptions) -> Result<Shar
         tx: Some(tx),
         recv_stats: Stats::default(),
         ready_wakers: Vec::new(),
+        coalescer: Coalescer::default(),
         driver_waker: None,
         driver_deadline: None,
         is_stopped: false,
@@ -155,6 +187,12 @@ impl Future for AsyncDriver {
         let next_turn = if let (Some(tx), Some(rx)) = (&mut state.tx, rx) {
             let outcome = receive_and_send(cx, first, tx, rx, &mut state.session);
             state.recv_stats = rx.stats();
+            state.coalescer.add_woken_callers(std::mem::take(&mut state.session.table.wakes));
+            if !state.coalescer.expects_more_calls() {
+                // An error stays with the connection, and a receive reports it.
+                let _ = tx.batch().flush();
+                state.coalescer.record_flush();
+            }
             outcome.unwrap_or_else(|end| {
                 self.disconnect(state, end);
                 NextTurn::Now
@@ -176,12 +214,15 @@ impl Future for AsyncDriver {
         if state.session.has_room() {
             state.wake_ready_waiters();
         }
-        state.driver_waker = Some(cx.waker().clone());
-        if has_timer_fired || matches!(next_turn, NextTurn::Now) {
-            yield_now(cx)
-        } else {
-            Poll::Pending
+        if has_timer_fired
+            || matches!(next_turn, NextTurn::Now)
+            || state.coalescer.has_unflushed_calls()
+        {
+            state.driver_waker = None;
+            return yield_now(cx);
         }
+        state.driver_waker = Some(cx.waker().clone());
+        Poll::Pending
     }
 }
 
@@ -193,6 +234,7 @@ impl AsyncDriver {
             (tx, _) => drop(tx),
         }
         self.rx = None;
+        state.coalescer = Coalescer::default();
         state.session.handle_end(end);
     }
 
@@ -267,7 +309,9 @@ fn receive_and_send(
         }
         outcome => outcome?,
     };
-    let mut stall = session.send_backlog(&mut tx.batch());
+    // A batch flushes when it is dropped, so make none without need.
+    let mut stall =
+        if session.has_backlog() { session.send_backlog(&mut tx.batch()) } else { None };
     if stall == Some(Stall::Memory) {
         stall = session.send_backlog(&mut TaskSink { tx, cx });
     }

@@ -19,13 +19,18 @@
 //! # Ok::<(), ringway_rpc::Error>(()) }).unwrap();
 //! ```
 
+mod call_queue;
+mod call_runner;
+mod call_task;
 mod call_timer;
 mod client;
+mod coalescer;
 mod connection;
 mod driver;
 mod router;
 mod server;
 mod task_sink;
+mod time_slice;
 mod wait;
 
 pub use client::{Client, ResponseFuture};

@@ -11,7 +11,8 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tower_service::Service;
 
-use super::connection::{BoxError, Shutdown, serve_connection};
+use super::call_task::BoxError;
+use super::connection::{Shutdown, serve_connection};
 use super::wait::{now, yield_now};
 use crate::error::{Error, ErrorKind, Result};
 use crate::outgoing::{Body, Response};

@@ -1,13 +1,10 @@
 //! Timers and yielding, for the tasks of the async client and server.
 
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
 use tokio::time::Sleep;
-
-/// The most messages that a task reads before it lets others run: a default window.
-pub(super) const MESSAGES_PER_TURN: usize = 256;
 
 /// The time on the current runtime's clock.
 pub(super) fn now() -> Instant {
@@ -41,5 +38,12 @@ impl WakeTimer {
 /// Returns `Pending`, and has the task polled again after the other tasks have run.
 pub(super) fn yield_now<T>(cx: &Context<'_>) -> Poll<T> {
     cx.waker().wake_by_ref();
+    Poll::Pending
+}
+
+/// Like [`yield_now`], but the runtime also checks its timers and its I/O first. Otherwise it does that
+/// only once in 61 polls, which is too seldom if they are long.
+pub(super) fn yield_to_runtime<T>(cx: &mut Context<'_>) -> Poll<T> {
+    let _ = pin!(tokio::task::yield_now()).poll(cx);
     Poll::Pending
 }
