@@ -1,5 +1,6 @@
 //! What the benchmarks share: the work done on each message, pinning, and statistics.
 
+use ringway::Connection;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 /// Any error ends a benchmark.
@@ -19,6 +20,35 @@ pub fn check(message: &[u8], len: usize, serial: u64) {
     let words = message.as_chunks().0.iter();
     let wrong = words.fold(0, |wrong, word| wrong | (u64::from_le_bytes(*word) ^ serial));
     assert!(wrong == 0 && message.len() == len, "a message is wrong");
+}
+
+/// Fills the caller's own buffer, and has `send` copy it.
+#[inline]
+pub fn send_copy(conn: &mut Connection, buffer: &mut [u8], serial: u64) -> Result {
+    fill(buffer, serial);
+    Ok(conn.send(buffer)?)
+}
+
+/// Fills a slot from `reserve`, and sends it.
+#[inline]
+pub fn send_in_place(conn: &mut Connection, len: usize, serial: u64) -> Result {
+    let mut slot = conn.reserve(len)?;
+    fill(&mut slot, serial);
+    Ok(slot.send()?)
+}
+
+/// Checks an owned message from `recv`.
+#[inline]
+pub fn recv_owned(conn: &mut Connection, len: usize, serial: u64) -> Result {
+    check(&conn.recv()?.ok_or("the peer has closed")?, len, serial);
+    Ok(())
+}
+
+/// Checks a borrowed message from `recv_ref`.
+#[inline]
+pub fn recv_in_place(conn: &mut Connection, len: usize, serial: u64) -> Result {
+    check(&conn.recv_ref()?.ok_or("the peer has closed")?, len, serial);
+    Ok(())
 }
 
 /// The first two cores that this thread may use. If there is only one, it is returned twice.

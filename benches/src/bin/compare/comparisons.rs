@@ -1,199 +1,285 @@
-//! The list of comparisons: which transports run which workload, and Ringway's target against each.
+//! The list of comparisons: which transports run which workload.
 
 use ringway::{RdmaMode, Wait};
 use ringway_benches::size_name;
 
-use crate::channels::{Kind, Ringway, SendPath};
+use crate::channels::Kind;
 use crate::external::Program;
-use crate::workload::Workload;
+use crate::paths::{Path, Ringway};
+use crate::placement::Placement;
+use crate::workload::{Pause, Workload};
+
+pub(crate) const FLOOR: &str = "floor";
+pub(crate) const ICEORYX2: &str = "iceoryx2";
+pub(crate) const SOCKET: &str = "socket";
+pub(crate) const UCX: &str = "UCX";
+pub(crate) const ZEROMQ: &str = "ZeroMQ";
+pub(crate) const PERFTEST: &str = "perftest";
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+pub(crate) const FLOOR_SIZES: [usize; 6] = [8, 64, 256, KIB, 4 * KIB, 16 * KIB];
+pub(crate) const SMALL_STREAM_SIZES: [usize; 2] = [64, 4 * KIB];
+pub(crate) const OWNED_SIZES: [usize; 3] = [64, 256, 4 * KIB];
+pub(crate) const BIG_STREAM_SIZES: [usize; 3] = [256 * KIB, MIB, 4 * MIB];
+pub(crate) const BIG_ROUND_TRIP_SIZES: [usize; 2] = [MIB, 4 * MIB];
+pub(crate) const TCP_SIZES: [usize; 8] =
+    [64, 256, KIB, 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB];
 
 /// One transport in a comparison.
 pub(crate) struct Entry {
-    /// Of several entries with one name, the best counts in each round.
+    /// Of several entries with one name, the one with the best median counts.
     pub(crate) name: &'static str,
+    /// What sets it apart from the other entries of its name.
+    pub(crate) variant: &'static str,
     pub(crate) kind: Kind,
-    pub(crate) len: usize,
-    /// As a multiple of this entry's figure: for round trips, the most that Ringway's time may be, and
-    /// for streams, the least that its rate may be.
-    pub(crate) target: Option<f64>,
+    pub(crate) placement: Placement,
 }
 
 impl Entry {
     pub(crate) fn is_external(&self) -> bool {
         matches!(self.kind, Kind::External(_))
     }
+
+    pub(crate) fn is_ringway(&self) -> bool {
+        matches!(self.kind, Kind::Ringway(_))
+    }
 }
 
 pub(crate) struct Comparison {
     pub(crate) title: String,
     pub(crate) workload: Workload,
-    /// Ringway comes first.
+    pub(crate) len: usize,
+    /// The first is Ringway on the path that the title names.
     pub(crate) entries: Vec<Entry>,
-    pub(crate) is_on_one_core: bool,
-    /// On an emulated machine the cores' distance means nothing, and rounds must be longer.
-    pub(crate) is_emulated: bool,
+    ringway: Ringway,
+    placement: Placement,
 }
 
 impl Comparison {
-    fn new(title: impl Into<String>, workload: Workload, len: usize, ringway: Ringway) -> Self {
-        let first = Entry { name: "Ringway", kind: Kind::Ringway(ringway), len, target: None };
-        Self {
-            title: title.into(),
+    /// The title has the form `LINK, PATH SIZE WORK`.
+    fn new(link: &Link, path: Path, len: usize, workload: Workload) -> Self {
+        let path_name = match path {
+            Path::Plain => "plain",
+            Path::Borrowed => "borrowed",
+            Path::InPlace => "in-place",
+            Path::Batched => "batched",
+            Path::Untouched => "untouched",
+        };
+        let work = match workload {
+            Workload::RoundTrip => "round trip",
+            Workload::TwoPartRequest => "request in two parts",
+            Workload::Stream => "stream",
+            Workload::Burst(Pause::Sleep) => "burst, then sleeping",
+            Workload::Burst(Pause::Compute) => "burst, then computing",
+            Workload::Paced => "every 200 µs",
+        };
+        let Link { name, address, wait, mode, placement } = link.clone();
+        let comparison = Self {
+            title: format!("{name}, {path_name} {} {work}", size_name(len)),
             workload,
-            entries: vec![first],
-            is_on_one_core: false,
-            is_emulated: false,
-        }
+            len,
+            entries: Vec::new(),
+            ringway: Ringway { address, path, wait, mode },
+            placement,
+        };
+        comparison.with_path(path)
     }
 
-    fn against(mut self, name: &'static str, kind: Kind, target: impl Into<Option<f64>>) -> Self {
-        self.entries.push(Entry { name, kind, len: self.entries[0].len, target: target.into() });
+    /// RDMA runs on an emulated machine, so its turns must be longer.
+    pub(crate) fn is_rdma(&self) -> bool {
+        self.ringway.address.starts_with("rdma://")
+    }
+
+    /// Whether the distance between the two cores can be measured, and matters.
+    pub(crate) fn has_distance(&self) -> bool {
+        self.placement != Placement::OneCore && !self.is_rdma()
+    }
+
+    pub(crate) fn is_untouched(&self) -> bool {
+        self.ringway.path == Path::Untouched
+    }
+
+    fn is_tcp(&self) -> bool {
+        self.ringway.address.starts_with("tcp://")
+    }
+
+    fn with_path(self, path: Path) -> Self {
+        let ringway = Ringway { path, ..self.ringway.clone() };
+        self.against(path.name(), Kind::Ringway(ringway))
+    }
+
+    fn against(self, name: &'static str, kind: Kind) -> Self {
+        self.against_variant(name, "", kind)
+    }
+
+    fn against_variant(mut self, name: &'static str, variant: &'static str, kind: Kind) -> Self {
+        self.entries.push(Entry { name, variant, kind, placement: self.placement });
+        self
+    }
+
+    fn against_iceoryx2(self) -> Self {
+        self.against(ICEORYX2, Kind::Iceoryx2)
+    }
+
+    fn against_socket(self) -> Self {
+        let kind = if self.is_tcp() { Kind::Tcp } else { Kind::Unix };
+        self.against(SOCKET, kind)
+    }
+
+    /// ZeroMQ in each placement, since the best one for its I/O threads depends on the work.
+    fn against_zeromq(mut self) -> Self {
+        let endpoint = if self.is_tcp() { "tcp://127.0.0.1:*" } else { "ipc://*" };
+        for (variant, placement) in [
+            ("I/O threads free", Placement::MainPinned),
+            ("all threads pinned", Placement::AllPinned),
+            ("all threads free", Placement::Free),
+        ] {
+            let kind = Kind::ZeroMq(endpoint);
+            self.entries.push(Entry { name: ZEROMQ, variant, kind, placement });
+        }
         self
     }
 
     /// UCX by tag matching and by active messages.
-    fn against_ucx(
-        mut self,
-        transports: &'static str,
-        target: impl Into<Option<f64>> + Copy,
-    ) -> Self {
+    fn against_ucx(mut self) -> Self {
+        let transports = if self.is_tcp() { "tcp" } else { "sm,self" };
         for family in ["tag", "ucp_am"] {
             let program = Program::Ucx { transports, family, host: "127.0.0.1".into() };
-            self = self.against("UCX", Kind::External(program), target);
+            self = self.against_variant(UCX, family, Kind::External(program));
         }
         self
     }
 
     /// A perftest program, both spinning and sleeping: on a software device, spinning takes a core
     /// from the driver.
-    fn against_perftest(mut self, name: &'static str, host: &str, target: f64) -> Self {
-        for uses_events in [false, true] {
+    fn against_perftest(mut self, name: &'static str, host: &str) -> Self {
+        for (variant, uses_events) in [("spinning", false), ("sleeping", true)] {
             let program = Program::Perftest { name, uses_events, host: host.into() };
-            self = self.against(name, Kind::External(program), target);
+            self = self.against_variant(PERFTEST, variant, Kind::External(program));
         }
         self
     }
 }
 
-fn ringway(address: &str, path: SendPath) -> Ringway {
-    Ringway { address: address.into(), path, wait: Wait::default(), mode: RdmaMode::default() }
+/// A back end, and the settings with which it runs.
+#[derive(Clone)]
+struct Link {
+    name: &'static str,
+    address: String,
+    wait: Wait,
+    mode: RdmaMode,
+    placement: Placement,
 }
 
-/// Streams of these sizes are compared with every peer. They lie on both sides of the size at which
-/// messages move from the ring to the pool.
-const MAIN_SIZES: [usize; 5] = [4 << 10, 32 << 10, 64 << 10, 1 << 20, 16 << 20];
-/// Streams of these sizes are compared with the floor alone, to show that no size is much slower.
-const FLOOR_ONLY_SIZES: [usize; 7] = [8, 256, 1 << 10, 16 << 10, 33 << 10, 256 << 10, 64 << 20];
+impl Link {
+    fn new(name: &'static str, address: &str) -> Self {
+        Self {
+            name,
+            address: address.into(),
+            wait: Wait::default(),
+            mode: RdmaMode::default(),
+            placement: Placement::MainPinned,
+        }
+    }
+
+    fn round_trip(&self, path: Path, len: usize) -> Comparison {
+        Comparison::new(self, path, len, Workload::RoundTrip)
+    }
+
+    fn stream(&self, path: Path, len: usize) -> Comparison {
+        Comparison::new(self, path, len, Workload::Stream)
+    }
+
+    /// The delay at the end of a burst, and the cost of waiting for messages that come seldom.
+    fn light_traffic(&self) -> [Comparison; 3] {
+        let new = |workload| Comparison::new(self, Path::Plain, 64, workload).against_zeromq();
+        [
+            new(Workload::Burst(Pause::Sleep)),
+            new(Workload::Burst(Pause::Compute)),
+            new(Workload::Paced).against_socket(),
+        ]
+    }
+}
 
 /// The comparisons over RDMA if the device's IP address is given, and otherwise those on one host.
 pub(crate) fn all(rdma_host: Option<&str>) -> Vec<Comparison> {
-    rdma_host.map_or_else(on_one_host, over_rdma)
+    match rdma_host {
+        Some(host) => over_rdma(host),
+        None => over_shm().into_iter().chain(over_tcp()).collect(),
+    }
 }
 
-fn on_one_host() -> Vec<Comparison> {
-    use Workload::{RoundTrip, Stream};
-    let shm = |path| ringway("shm://", path);
-    let tcp = |path| ringway("tcp://127.0.0.1:0", path);
-    let sleeping = Ringway { wait: Wait::Sleep, ..shm(SendPath::Single) };
-    let mut zero_copy = Comparison::new(
-        "shm, untouched 64 MiB round trip",
-        RoundTrip,
-        64 << 20,
-        shm(SendPath::Untouched),
-    );
-    zero_copy.entries.push(Entry {
-        name: "Ringway, 64 B",
-        kind: Kind::Ringway(shm(SendPath::Single)),
-        len: 64,
-        target: Some(3.0),
-    });
+fn over_shm() -> Vec<Comparison> {
+    let shm = Link::new("shm", "shm://");
+    let sleeping = Link { name: "shm with sleeping ends", wait: Wait::Sleep, ..shm.clone() };
+    let one_core = Link { name: "shm on one core", placement: Placement::OneCore, ..shm.clone() };
     let mut all = vec![
-        Comparison::new("shm, 64 B round trip", RoundTrip, 64, shm(SendPath::Single))
-            .against("floor", Kind::Floor, 1.25)
-            .against("iceoryx2", Kind::Iceoryx2, 0.33)
-            .against_ucx("sm,self", 0.75)
-            .against("rtrb", Kind::Rtrb, None)
-            .against("Unix socket", Kind::Unix, None)
-            .against("TCP socket", Kind::Tcp, None),
-        Comparison::new("shm, 64 B stream, one send each", Stream, 64, shm(SendPath::Single))
-            .against("floor", Kind::Floor, None)
-            .against("iceoryx2", Kind::Iceoryx2, 10.0)
-            .against_ucx("sm,self", 2.0),
-        Comparison::new("shm, 64 B stream, batch and drain", Stream, 64, shm(SendPath::Batch))
-            .against("rtrb", Kind::Rtrb, 1.0),
-        Comparison::new("shm, 64 B, both ends sleeping", RoundTrip, 64, sleeping).against(
-            "Unix socket",
-            Kind::Unix,
-            1.0,
-        ),
-        Comparison {
-            is_on_one_core: true,
-            ..Comparison::new("shm, 64 B, both on one core", RoundTrip, 64, shm(SendPath::Single))
-        }
-        .against("Unix socket", Kind::Unix, 1.0),
-        zero_copy,
+        shm.round_trip(Path::Plain, 64)
+            .with_path(Path::InPlace)
+            .against_iceoryx2()
+            .against_zeromq()
+            .against_socket()
+            .against_ucx(),
+        sleeping.round_trip(Path::Plain, 64).against_socket(),
+        one_core.round_trip(Path::Plain, 64).against_socket(),
     ];
-    let mut sizes = [&MAIN_SIZES[..], &FLOOR_ONLY_SIZES[..]].concat();
-    sizes.sort_unstable();
-    all.extend(sizes.into_iter().map(|len| {
-        let comparison = Comparison::new(
-            format!("shm, {} stream", size_name(len)),
-            Stream,
-            len,
-            shm(SendPath::Single),
-        );
-        if !MAIN_SIZES.contains(&len) {
-            return comparison.against("floor", Kind::Floor, None);
-        }
-        comparison
-            .against("floor", Kind::Floor, 0.9)
-            .against("iceoryx2", Kind::Iceoryx2, 1.0)
-            .against_ucx("sm,self", 1.5)
-    }));
-    // The work that ucx_perftest does: it neither writes nor reads a payload.
-    all.extend([4 << 10, 64 << 10, 1 << 20].map(|len| {
-        let title = format!("shm, untouched {} stream", size_name(len));
-        Comparison::new(title, Stream, len, shm(SendPath::Untouched)).against_ucx("sm,self", None)
-    }));
-    all.extend([
-        Comparison::new("TCP, 64 B round trip", RoundTrip, 64, tcp(SendPath::Single))
-            .against("TCP socket", Kind::Tcp, 1.1)
-            .against_ucx("tcp", 1.0),
-        Comparison::new("TCP, 64 B stream, batch and drain", Stream, 64, tcp(SendPath::Batch))
-            .against("TCP socket", Kind::Tcp, 10.0),
-        Comparison::new("TCP, 1 MiB stream", Stream, 1 << 20, tcp(SendPath::Single)).against(
-            "TCP socket",
-            Kind::Tcp,
-            None,
-        ),
-        Comparison::new("TCP, untouched 1 MiB stream", Stream, 1 << 20, tcp(SendPath::Untouched))
-            .against_ucx("tcp", 1.0),
-    ]);
+    for len in FLOOR_SIZES {
+        all.push(shm.round_trip(Path::InPlace, len).against(FLOOR, Kind::Floor));
+    }
+    for len in BIG_ROUND_TRIP_SIZES {
+        all.push(shm.round_trip(Path::InPlace, len).with_path(Path::Plain).against_iceoryx2());
+    }
+    for len in SMALL_STREAM_SIZES {
+        let ours = shm.stream(Path::Plain, len).with_path(Path::InPlace).with_path(Path::Batched);
+        all.push(ours.against_iceoryx2().against_zeromq().against_ucx());
+    }
+    for len in OWNED_SIZES {
+        let title = format!("shm, owned {} stream", size_name(len));
+        all.push(Comparison { title, ..shm.stream(Path::Plain, len).with_path(Path::Borrowed) });
+    }
+    for len in BIG_STREAM_SIZES {
+        let ours = shm.stream(Path::InPlace, len).with_path(Path::Plain);
+        all.push(ours.against_iceoryx2().against_zeromq());
+    }
+    all.push(shm.stream(Path::Untouched, MIB));
+    all.push(shm.round_trip(Path::Untouched, 64 * MIB));
+    all.extend(shm.light_traffic());
+    all
+}
+
+fn over_tcp() -> Vec<Comparison> {
+    let tcp = Link::new("TCP", "tcp://127.0.0.1:0");
+    let two_parts = Comparison::new(&tcp, Path::Plain, 64, Workload::TwoPartRequest);
+    let mut all = vec![
+        tcp.round_trip(Path::Plain, 64).against_zeromq().against_socket().against_ucx(),
+        two_parts.against_zeromq().against_socket(),
+    ];
+    for len in TCP_SIZES {
+        let ours = tcp.stream(Path::Plain, len).with_path(Path::Batched);
+        all.push(ours.against_zeromq().against_socket());
+    }
+    all.extend(tcp.light_traffic());
     all
 }
 
 fn over_rdma(host: &str) -> Vec<Comparison> {
-    let ucx =
-        Kind::External(Program::Ucx { transports: "rc_verbs", family: "am", host: host.into() });
-    let modes = [("write ring", RdmaMode::WriteRing), ("send/receive", RdmaMode::SendReceive)];
-    let in_mode =
-        |(name, mode)| {
-            let new = |title: &str, workload, len, path| {
-                let ringway = Ringway { mode, ..ringway(&format!("rdma://{host}:0"), path) };
-                Comparison {
-                    is_emulated: true,
-                    ..Comparison::new(format!("{name}, {title}"), workload, len, ringway)
-                }
-            };
-            [
-                new("64 B round trip", Workload::RoundTrip, 64, SendPath::Single)
-                    .against_perftest("ib_send_lat", host, 1.15)
-                    .against("UCX", ucx.clone(), None),
-                new("64 B stream, batched", Workload::Stream, 64, SendPath::Batch)
-                    .against_perftest("ib_send_bw", host, 10.0),
-                new("untouched 1 MiB stream", Workload::Stream, 1 << 20, SendPath::Untouched)
-                    .against_perftest("ib_read_bw", host, 0.85),
-            ]
-        };
-    modes.into_iter().flat_map(in_mode).collect()
+    let ucx = Program::Ucx { transports: "rc_verbs", family: "am", host: host.into() };
+    let mut all = Vec::new();
+    for (name, mode) in
+        [("write ring", RdmaMode::WriteRing), ("send/receive", RdmaMode::SendReceive)]
+    {
+        let link = Link { mode, ..Link::new(name, &format!("rdma://{host}:0")) };
+        all.extend([
+            link.round_trip(Path::Plain, 64)
+                .against_perftest("ib_send_lat", host)
+                .against(UCX, Kind::External(ucx.clone())),
+            link.stream(Path::Plain, 64)
+                .with_path(Path::Batched)
+                .against_perftest("ib_send_bw", host),
+            link.stream(Path::Untouched, MIB).against_perftest("ib_read_bw", host),
+        ]);
+    }
+    all
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ringway_benches::Result;
 
-use crate::workload::{BoxedEndpoint, Endpoint, Workload};
+use crate::workload::{BoxedEndpoint, Endpoint, Readings, Workload};
 
 /// The longest that one run may take, in seconds.
 const TIME_LIMIT: &str = "20";
@@ -105,21 +105,21 @@ impl ProgramEndpoint {
         };
         let figures = output.lines().rev().find_map(figures)?;
         Some(match (&self.program, workload) {
-            (Program::Ucx { .. }, Workload::RoundTrip) => 2e3 * figures[3],
             (Program::Ucx { .. }, Workload::Stream) => 1e9 / figures.last()?,
-            (Program::Perftest { .. }, Workload::RoundTrip) => 2e3 * figures.get(5)?,
+            (Program::Ucx { .. }, _) => 2e3 * figures[3],
             // From MiB/s, which has more digits than the message rate.
             (Program::Perftest { .. }, Workload::Stream) => {
                 1e9 * figures[0] / (figures[3] * f64::from(1 << 20))
             }
+            (Program::Perftest { .. }, _) => 2e3 * figures.get(5)?,
         })
     }
 }
 
 impl Endpoint for ProgramEndpoint {
-    fn run_client(&mut self, workload: Workload, len: usize, count: u64) -> Result<f64> {
+    fn run_client(&mut self, workload: Workload, len: usize, count: u64) -> Result<Readings> {
         if self.has_failed {
-            return Ok(f64::NAN);
+            return Ok(Readings::new());
         }
         let (Program::Ucx { host, .. } | Program::Perftest { host, .. }) = &self.program;
         let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
@@ -141,6 +141,6 @@ impl Endpoint for ProgramEndpoint {
         }
         server.wait()?;
         self.has_failed = time.is_none();
-        Ok(time.unwrap_or(f64::NAN))
+        Ok(Readings::from_iter(time))
     }
 }

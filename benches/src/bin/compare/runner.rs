@@ -1,86 +1,74 @@
-//! Runs comparisons between two pinned processes, in short interleaved rounds. The first process is the
-//! client, and sends the second, the peer, commands on its standard input.
+//! Runs comparisons between this process and the peer, in short interleaved rounds.
 //!
 //! On a virtual machine two cores can move closer or further apart within seconds, which changes every
-//! figure severalfold. So the floor's round trip is measured before and after each round. A round
-//! during which it changed is dropped, and the others are grouped by it.
+//! figure severalfold. So the floor's round trip is measured before and after each round, and a round
+//! during which it changed is dropped.
 
 use std::collections::HashMap;
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use ringway_benches::{Result, pin, two_cores};
+use ringway_benches::{Result, quantile, two_cores};
 
-use crate::channels::Kind;
-use crate::comparisons::{self, Comparison};
-use crate::workload::{BoxedEndpoint, Workload};
+use crate::comparisons::Comparison;
+use crate::measurement::{Measurement, Round, is_same_distance};
+use crate::peer::Peer;
+use crate::placement::Placement;
+use crate::turn::{PROBE, Turn};
+use crate::workload::{BoxedEndpoint, Endpoint, Readings, Workload};
 
-/// The index of the floor's endpoint that probes the distance between the cores. No entry has it.
-const PROBE: usize = usize::MAX;
-/// The floor's round trips before and after a round may differ by this factor. Near and far cores
-/// differ by more.
-const MAX_DRIFT: f64 = 1.5;
+/// After this time a comparison ends, if it has `FEWEST_ROUNDS`.
+const TIME_LIMIT: Duration = Duration::from_secs(20);
+const FEWEST_ROUNDS: usize = 5;
 
-pub(crate) struct Round {
-    /// The floor's 64 B round trip: the mean of the probes before and after the round.
-    pub(crate) floor_ns: f64,
-    /// Nanoseconds per message, for each entry. NaN for an entry that is absent or skipped this round.
-    pub(crate) times: Vec<f64>,
+struct Schedule {
+    rounds: usize,
+    /// The length of one entry's turn in a round.
+    turn: Duration,
+    /// The fewest messages in a stream's turn, so that its start and end count for little.
+    shortest_stream: u64,
+    /// An external program takes long to start, so it runs once in this many rounds.
+    external_period: usize,
+    /// An external program gets this many times the messages of Ringway, up to `external_limit`.
+    external_factor: u64,
+    external_limit: u64,
 }
 
-pub(crate) struct Measurement {
-    pub(crate) comparison: Comparison,
-    pub(crate) rounds: Vec<Round>,
-    /// The nanoseconds of single round trips, for each entry.
-    pub(crate) samples: Vec<Vec<f64>>,
+impl Schedule {
+    const HOST: Self = Self {
+        rounds: 40,
+        turn: Duration::from_millis(15),
+        shortest_stream: 64,
+        external_period: 5,
+        external_factor: 3,
+        external_limit: 500_000,
+    };
+    const RDMA: Self = Self {
+        rounds: FEWEST_ROUNDS,
+        turn: Duration::from_millis(400),
+        shortest_stream: 16,
+        external_period: 1,
+        external_factor: 1,
+        external_limit: 4000,
+    };
+
+    fn of(comparison: &Comparison) -> Self {
+        if comparison.is_rdma() { Self::RDMA } else { Self::HOST }
+    }
 }
 
 /// This process's end of one entry.
 struct ClientEnd {
     endpoint: BoxedEndpoint,
-    /// The other end is in the peer process, and not in a thread or an external program.
+    /// The other end is in the peer process, and not in an external program.
     uses_peer: bool,
 }
 
 pub(crate) struct Runner {
-    peer: Child,
-    to_peer: ChildStdin,
-    /// The peer prints an empty line when it has finished a command.
-    from_peer: BufReader<ChildStdout>,
-    cores: [usize; 2],
-    /// By the index of their entry, or `PROBE`.
+    /// By the index of their entry, or `PROBE`. They are dropped before `peer`, which ends its wait
+    /// for a message.
     ends: HashMap<usize, ClientEnd>,
-}
-
-/// The main function of the peer process. It gets the same arguments, and so knows the same comparisons.
-pub(crate) fn run_peer_process() -> Result {
-    let rdma = std::env::args().skip_while(|argument| argument != "--rdma").nth(1);
-    let all = comparisons::all(rdma.as_deref());
-    let mut ends: HashMap<usize, BoxedEndpoint> = HashMap::new();
-    for command in std::io::stdin().lines() {
-        match command?.split('\t').collect::<Vec<_>>()[..] {
-            ["core", core] => {
-                ends.retain(|&index, _| index == PROBE);
-                pin(core.parse()?)?;
-            }
-            ["connect", index, kind, len, address] => {
-                let mut kinds =
-                    all.iter().flat_map(|comparison| &comparison.entries).map(|entry| &entry.kind);
-                let kind = kinds.find(|known| format!("{known:?}") == kind).unwrap_or(&Kind::Floor);
-                ends.insert(index.parse()?, kind.connect(len.parse()?, address)?);
-            }
-            ["run", index, workload, len, count] => {
-                let workload =
-                    if workload == "Stream" { Workload::Stream } else { Workload::RoundTrip };
-                let end = ends.get_mut(&index.parse()?).ok_or("no such entry")?;
-                end.run_server(workload, len.parse()?, count.parse()?)?;
-            }
-            _ => return Err("an unknown command".into()),
-        }
-        println!();
-    }
-    Ok(())
+    peer: Peer,
+    cores: [usize; 2],
 }
 
 impl Runner {
@@ -89,88 +77,86 @@ impl Runner {
         if cores[0] == cores[1] {
             return Err("the comparison needs two cores".into());
         }
-        let mut command = Command::new(std::env::current_exe()?);
-        command.arg("--peer").args(std::env::args().skip(1));
-        let mut peer = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        let to_peer = peer.stdin.take().ok_or("no pipes")?;
-        let from_peer = BufReader::new(peer.stdout.take().ok_or("no pipes")?);
-        pin(cores[0])?;
-        let mut runner = Self { peer, to_peer, from_peer, cores, ends: HashMap::new() };
-        runner.open(PROBE, &Kind::Floor, 64)?;
-        Ok(runner)
+        Ok(Self { ends: HashMap::new(), peer: Peer::start()?, cores })
     }
 
-    /// Waits until the peer has finished its command.
-    fn wait_for_peer(&mut self) -> Result {
-        let len = self.from_peer.read_line(&mut String::new())?;
-        if len == 0 { Err("the peer has died".into()) } else { Ok(()) }
-    }
-
-    /// Sets up both ends of an entry, unless its transport is absent.
-    fn open(&mut self, index: usize, kind: &Kind, len: usize) -> Result {
+    /// Sets up both ends of an entry, unless its transport is absent. Neither is pinned meanwhile.
+    fn open(&mut self, comparison: &Comparison, index: usize) -> Result {
+        let turn = Turn::of(comparison, index);
+        Placement::Free.apply(self.cores, self.cores[0])?;
         let mut uses_peer = false;
-        let endpoint = kind.listen(len, self.cores, |address| {
+        let endpoint = turn.kind.listen(turn.len, self.cores, |address| {
             uses_peer = true;
-            Ok(writeln!(self.to_peer, "connect\t{index}\t{kind:?}\t{len}\t{address}")?)
+            self.peer.connect(index, address)
         })?;
         if let Some(endpoint) = endpoint {
             self.ends.insert(index, ClientEnd { endpoint, uses_peer });
         }
-        if uses_peer { self.wait_for_peer() } else { Ok(()) }
+        if uses_peer {
+            self.peer.wait()?;
+        }
+        Ok(())
     }
 
-    /// Runs `count` messages on one entry, and returns the nanoseconds per message, or NaN if the entry
-    /// is absent. With `samples`, it records the time of each round trip instead, and returns NaN.
-    fn run(
+    /// Gives an entry a turn, in which `client` runs this end. Returns the turn's figures, of which an
+    /// absent entry has none.
+    fn run_with(
         &mut self,
+        comparison: &Comparison,
         index: usize,
-        workload: Workload,
-        len: usize,
         count: u64,
-        samples: Option<&mut Vec<f64>>,
-    ) -> Result<f64> {
-        let Some(end) = self.ends.get_mut(&index) else { return Ok(f64::NAN) };
+        client: impl FnOnce(&mut dyn Endpoint, &Turn) -> Result<Readings>,
+    ) -> Result<Vec<f64>> {
+        let Some(end) = self.ends.get_mut(&index) else { return Ok(Vec::new()) };
+        let turn = Turn::of(comparison, index);
+        turn.placement.apply(self.cores, self.cores[0])?;
         if end.uses_peer {
-            let command = format!("run\t{index}\t{workload:?}\t{len}\t{count}\n");
-            self.to_peer.write_all(command.as_bytes())?;
+            self.peer.run(index, count)?;
         }
-        let time = match samples {
-            Some(samples) => {
-                end.endpoint.run_client_timed(len, count, samples).map(|()| f64::NAN)?
-            }
-            None => end.endpoint.run_client(workload, len, count)?,
-        };
-        if end.uses_peer {
-            self.wait_for_peer()?;
-        }
-        Ok(time)
+        let ours = client(&mut *end.endpoint, &turn)?;
+        let theirs = if end.uses_peer { self.peer.wait()? } else { Readings::new() };
+        Ok(turn.workload.figures(ours, theirs))
     }
 
-    /// The floor's round trip now, or 0 where the distance between the cores means nothing.
-    fn probe(&mut self, comparison: &Comparison) -> Result<f64> {
-        if comparison.is_on_one_core || comparison.is_emulated {
-            return Ok(0.0);
+    fn run(&mut self, comparison: &Comparison, index: usize, count: u64) -> Result<Vec<f64>> {
+        self.run_with(comparison, index, count, |end, turn| {
+            end.run_client(turn.workload, turn.len, count)
+        })
+    }
+
+    /// The floor's round trip now, where the distance between the cores means something.
+    fn probe(&mut self, comparison: &Comparison) -> Result<Option<f64>> {
+        if !comparison.has_distance() {
+            return Ok(None);
         }
         // The best of three, so that an interrupt is not taken for a change of distance.
         let mut best = f64::MAX;
         for _ in 0..3 {
-            best = best.min(self.run(PROBE, Workload::RoundTrip, 64, 1000, None)?);
+            best = best.min(self.run(comparison, PROBE, 1000)?[0]);
         }
-        Ok(best)
+        Ok(Some(best))
     }
 
     /// Warms an entry up, and finds how many messages fill a turn.
-    fn calibrate(&mut self, index: usize, comparison: &Comparison) -> Result<u64> {
-        let turn = Duration::from_millis(if comparison.is_emulated { 400 } else { 15 });
-        let len = comparison.entries[index].len;
+    fn calibrate(&mut self, comparison: &Comparison, index: usize) -> Result<u64> {
+        let schedule = Schedule::of(comparison);
         let mut count = 8;
         // The first messages are slow, since they allocate and map memory.
-        self.run(index, comparison.workload, len, 2 * count, None)?;
+        self.run(comparison, index, 2 * count)?;
+        if let Some(count) = comparison.workload.fixed_count() {
+            return Ok(count);
+        }
+        let is_stream = comparison.workload == Workload::Stream;
+        let least = if is_stream { schedule.shortest_stream } else { 16 };
+        // A stall in one short turn must not shorten all the others, so the fastest turn counts.
+        let mut fastest = f64::MAX;
+        let mut full_turns = 0;
         loop {
-            let time = self.run(index, comparison.workload, len, count, None)?;
-            let enough = (turn.as_nanos() as f64 / time) as u64;
-            if enough <= 4 * count {
-                return Ok(enough.max(16));
+            fastest = self.run(comparison, index, count)?.into_iter().fold(fastest, f64::min);
+            let enough = ((schedule.turn.as_nanos() as f64 / fastest) as u64).max(least);
+            full_turns += usize::from(enough <= 4 * count);
+            if full_turns == 2 {
+                return Ok(enough);
             }
             count = enough.min(16 * count);
         }
@@ -178,79 +164,72 @@ impl Runner {
 
     /// Replaces the open entries with those of `comparison`. Returns each one's messages per turn.
     fn prepare(&mut self, comparison: &Comparison) -> Result<Vec<u64>> {
-        self.ends.retain(|&index, _| index == PROBE);
-        let peer_core = if comparison.is_on_one_core { self.cores[0] } else { self.cores[1] };
-        writeln!(self.to_peer, "core\t{peer_core}")?;
-        self.wait_for_peer()?;
-        let mut counts = Vec::new();
+        let schedule = Schedule::of(comparison);
+        self.peer.select(comparison)?;
+        self.ends.clear();
+        self.peer.wait()?;
+        self.open(comparison, PROBE)?;
+        let mut counts: Vec<u64> = Vec::new();
         for (index, entry) in comparison.entries.iter().enumerate() {
-            self.open(index, &entry.kind, entry.len)?;
-            // An external program takes long to start, so it gets more messages than Ringway, up to a limit.
-            let count = match (entry.is_external(), comparison.is_emulated) {
-                (true, true) => u64::min(counts[0], 4000),
-                (true, false) => u64::min(3 * counts[0], 500_000),
-                (false, _) => self.calibrate(index, comparison)?,
-            };
-            counts.push(count);
+            self.open(comparison, index)?;
+            counts.push(if entry.is_external() {
+                (schedule.external_factor * counts[0]).min(schedule.external_limit)
+            } else {
+                self.calibrate(comparison, index)?
+            });
         }
         Ok(counts)
     }
 
-    /// Gives each entry its turn in round `number`, and returns their nanoseconds per message.
-    fn time_entries(
+    /// Gives each entry its turn in round `number`, and returns their figures. Single round trips and
+    /// bursts are added to `samples`.
+    fn run_round(
         &mut self,
         comparison: &Comparison,
         counts: &[u64],
         number: usize,
+        samples: &mut [Vec<f64>],
     ) -> Result<Vec<f64>> {
-        let mut times = vec![f64::NAN; counts.len()];
+        let has_externals = number.is_multiple_of(Schedule::of(comparison).external_period);
+        let mut figures = vec![f64::NAN; counts.len()];
         for step in 0..counts.len() {
             // A different entry goes first in each round.
             let index = (step + number) % counts.len();
-            let entry = &comparison.entries[index];
-            if !entry.is_external() || comparison.is_emulated || number.is_multiple_of(4) {
-                times[index] =
-                    self.run(index, comparison.workload, entry.len, counts[index], None)?;
+            if comparison.entries[index].is_external() && !has_externals {
+                continue;
             }
+            let of_turn = self.run(comparison, index, counts[index])?;
+            figures[index] = quantile(&of_turn, 0.5);
+            let timed = counts[index] / 4;
+            samples[index].extend(match comparison.workload {
+                Workload::Burst(_) => of_turn,
+                Workload::RoundTrip => self.run_with(comparison, index, timed, |end, turn| {
+                    end.run_client_timed(turn.len, timed)
+                })?,
+                _ => Vec::new(),
+            });
         }
-        Ok(times)
+        Ok(figures)
     }
 
     pub(crate) fn measure(&mut self, comparison: Comparison) -> Result<Measurement> {
         let counts = self.prepare(&comparison)?;
         let mut rounds = Vec::new();
         let mut samples = vec![Vec::new(); counts.len()];
-        let wanted_rounds = if comparison.is_emulated { 5 } else { 40 };
+        let wanted_rounds = Schedule::of(&comparison).rounds;
         let start = Instant::now();
         for number in 0..10 * wanted_rounds {
-            let is_out_of_time = rounds.len() >= 5 && start.elapsed().as_secs() >= 20;
+            let is_out_of_time = rounds.len() >= FEWEST_ROUNDS && start.elapsed() >= TIME_LIMIT;
             if rounds.len() >= wanted_rounds || is_out_of_time {
                 break;
             }
             let before = self.probe(&comparison)?;
-            let times = self.time_entries(&comparison, &counts, number)?;
-            if comparison.workload == Workload::RoundTrip {
-                for (index, samples) in samples.iter_mut().enumerate() {
-                    let len = comparison.entries[index].len;
-                    self.run(index, Workload::RoundTrip, len, counts[index] / 4, Some(samples))?;
-                }
-            }
-            let after = self.probe(&comparison)?;
-            if before <= after * MAX_DRIFT && after <= before * MAX_DRIFT {
-                rounds.push(Round { floor_ns: before.midpoint(after), times });
+            let figures = self.run_round(&comparison, &counts, number, &mut samples)?;
+            let probes = before.zip(self.probe(&comparison)?);
+            if probes.is_none_or(|(a, b)| is_same_distance(a, b)) {
+                rounds.push(Round { floor_ns: probes.map(|(a, b)| a.midpoint(b)), figures });
             }
         }
         Ok(Measurement { comparison, rounds, samples })
-    }
-}
-
-impl Drop for Runner {
-    fn drop(&mut self) {
-        // The peer exits quietly at the end of its input. The pipe cannot be moved out of `self`, so
-        // it is closed by replacing it.
-        if let Ok(null) = std::fs::File::open("/dev/null") {
-            self.to_peer = std::os::fd::OwnedFd::from(null).into();
-        }
-        let _ = self.peer.wait();
     }
 }
