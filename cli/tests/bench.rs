@@ -81,16 +81,58 @@ fn a_listener_serves_bench_and_ping_on_rdma_in_both_modes() {
 }
 
 #[test]
-fn only_the_send_path_copies() {
+fn of_the_paths_that_borrow_only_send_copies() {
     for (path, copies) in [("reserve", 0.0), ("send", 1.0), ("batch", 0.0), ("pooled", 0.0)] {
         let line = format!("bench -s 100 -d 5ms --path {path} --ring-size 8K --json");
         let report = json(&succeed(&line));
         assert_eq!(report["stream"][0]["path"], path);
         assert_eq!(report["link"]["ring_size"], 8192);
+        assert!(report["plain"].is_null());
         for table in ["round_trip", "stream"] {
             assert_eq!(report[table][0]["copies_per_message"], copies, "{report:#}");
         }
     }
+}
+
+#[test]
+fn the_plain_tables_follow_those_of_the_paths_that_copy_nothing() {
+    let printed = text(&succeed("bench -s 100 -d 5ms").stdout);
+    let rows = printed.lines().filter_map(|line| line.trim_start().strip_prefix("100 B"));
+    let paths: Vec<_> = rows.filter_map(|row| row.split_whitespace().next()).collect();
+    assert_eq!(paths, ["reserve", "batch", "plain", "plain"], "{printed}");
+    assert!(!printed.contains("older release"), "{printed}");
+
+    for (options, round_trips, streams) in
+        [("--only stream", 0, 1), ("--only round-trip", 1, 0), ("--rate 1000", 1, 0)]
+    {
+        let report = json(&succeed(&format!("bench -s 100 -d 5ms {options} --json")));
+        let rows = |table: &str| report["plain"][table].as_array().unwrap().len();
+        assert_eq!([rows("round_trip"), rows("stream")], [round_trips, streams], "{options}");
+    }
+}
+
+#[test]
+fn both_ends_receive_owned_messages_on_the_plain_path_with_several_connections_too() {
+    for connections in [1, 3] {
+        let report = json(&succeed(&format!("bench -s 100 -d 5ms -c {connections} --json")));
+        assert_eq!(report["peer_has_plain"], true);
+        for table in ["round_trip", "stream"] {
+            assert_eq!(report[table][0]["copies_per_message"], 0.0, "{report:#}");
+            // The empty message that ends a round can add a little.
+            let copies = number(&report["plain"][table][0]["copies_per_message"]);
+            assert!(copies >= 2.0, "{report:#}");
+        }
+    }
+}
+
+#[test]
+fn a_peer_without_the_plain_path_is_asked_for_the_send_path() {
+    let (_listener, server) = Running::listen("bench", "shm://", Stdio::null());
+    let line = || format!("bench -s 100 -d 5ms {}", start_relay(server.clone(), None));
+    let report = json(&succeed(&format!("{} --json", line())));
+    assert_eq!(report["peer_has_plain"], false);
+    assert_eq!(report["plain"]["stream"][0]["copies_per_message"], 1.0, "{report:#}");
+    assert!(text(&succeed(&line()).stdout).contains("older release"));
 }
 
 #[test]
@@ -142,9 +184,9 @@ enum Direction {
     ToClient,
 }
 
-/// Starts a relay between one client and `server`, and returns its address. It flips a bit in the second
-/// 64-byte message that travels in the direction `damaged`.
-fn start_damaging_relay(server: String, damaged: Direction) -> String {
+/// Starts a relay between one client and `server`, and returns its address. Like release 0.1.0, it has no
+/// named features. It flips a bit in the second 64-byte message that travels in the direction `damaged`.
+fn start_relay(server: String, damaged: Option<Direction>) -> String {
     fn relay(mut rx: Receiver, mut tx: Sender, is_damaging: bool) -> ringway::Result<()> {
         let mut seen = 0;
         while let Some(mut message) = rx.recv()?.map(|message| message.to_vec()) {
@@ -164,8 +206,8 @@ fn start_damaging_relay(server: String, damaged: Direction) -> String {
         let server = Connection::connect_with(server, &config)?;
         let (client_tx, client_rx) = request.accept_with(&server.info().peer_data)?.into_split();
         let (server_tx, server_rx) = server.into_split();
-        thread::spawn(move || relay(client_rx, server_tx, damaged == Direction::ToServer));
-        relay(server_rx, client_tx, damaged == Direction::ToClient)
+        thread::spawn(move || relay(client_rx, server_tx, damaged == Some(Direction::ToServer)));
+        relay(server_rx, client_tx, damaged == Some(Direction::ToClient))
     });
     address
 }
@@ -178,10 +220,12 @@ fn one_flipped_bit_in_either_direction_ends_with_status_5() {
         ("bench -s 64 -d 10ms --only round-trip", Direction::ToServer),
         ("bench -s 64 -d 10ms --only round-trip", Direction::ToClient),
         ("bench -s 64 -d 10ms --rate 1000", Direction::ToClient),
+        ("bench -s 64 -d 10ms --only stream --path plain", Direction::ToServer),
+        ("bench -s 64 -d 10ms --only round-trip --path plain", Direction::ToClient),
         ("ping -i 1ms", Direction::ToServer),
         ("ping -i 1ms", Direction::ToClient),
     ] {
-        let relay = start_damaging_relay(server.clone(), damaged);
+        let relay = start_relay(server.clone(), Some(damaged));
         fail(&format!("{line} {relay}"), 5, "data mismatch");
     }
 }

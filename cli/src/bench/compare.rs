@@ -14,7 +14,7 @@ use super::payload::{MessageWriter, SendPath, fill, is_intact};
 use super::protocol::{Counters, PeerTask, RoundSpec, reply_to, round_trip, wrong_reply};
 use crate::exit::{Failure, Result, Status};
 
-/// One cache line of payload, the size that the speed target names.
+/// One cache line of payload.
 pub(crate) const LEN: usize = 64;
 /// The length of a round: thousands of round trips, and still shorter than a scheduler's time slice.
 const ROUND: Duration = Duration::from_millis(2);

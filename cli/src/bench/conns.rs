@@ -105,7 +105,7 @@ impl PolledConns {
                 let checker = &mut checkers[key.index()];
                 let received_before = checker.counters.received;
                 let had_ended = checker.has_ended;
-                match conn.try_drain(|message| checker.check(message, spec.len))? {
+                match spec.path.try_drain(conn, |message| checker.check(message, spec.len))? {
                     TryRecv::Message(_) if had_ended => {
                         return Err(mismatch("a message came after the end of a round"));
                     }
@@ -151,8 +151,9 @@ impl PolledConns {
             for key in events.iter().map(|event| event.key) {
                 let conn = connection(&mut self.poller, key);
                 let trip = &mut trips[key.index()];
-                let is_right = match conn.try_recv_ref()? {
-                    TryRecv::Message(reply) => is_intact(&reply, writer.len, reply_to(trip.number)),
+                let check = |reply: &[u8]| is_intact(reply, writer.len, reply_to(trip.number));
+                let is_right = match writer.path.try_recv(conn, check)? {
+                    TryRecv::Message(is_right) => is_right,
                     TryRecv::Empty => continue,
                     TryRecv::Closed => return Err(peer_closed()),
                 };

@@ -254,13 +254,13 @@ fn time_round_trips(
     let end = start + time;
     let mut last = start;
     while last < end && samples.len() < samples.capacity() {
-        recv_reply(conn, writer.len, number)?;
+        recv_reply(conn, writer, number)?;
         number += 1;
         writer.send(conn, number)?;
         let now = Instant::now();
         samples.push(now - last);
         last = now;
     }
-    recv_reply(conn, writer.len, number)?;
+    recv_reply(conn, writer, number)?;
     Ok(last - start)
 }

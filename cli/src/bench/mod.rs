@@ -19,14 +19,14 @@ use ringway::{Address, Backend, Connection};
 use ringway_cli::floor::Floor;
 
 use self::conns::ConnSet;
-use self::measure::BenchClient;
+use self::measure::{BenchClient, Row};
 pub(crate) use self::options::Args;
 use self::options::Table;
 use self::payload::SendPath;
 use self::process::ChildPeer;
 use self::progress::Progress;
-use self::protocol::{Hello, PeerTask, RoundSpec};
-use self::report::BenchReport;
+use self::protocol::{Hello, PeerTask, RoundSpec, offer_plain};
+use self::report::{BenchReport, Tables};
 use crate::exit::{Failure, Result, Status};
 use crate::text::{bytes, print_json};
 
@@ -41,7 +41,7 @@ pub(crate) fn run(args: &Args) -> Result {
     };
     process::check_cores(&args.cores, if is_local { 2 } else { 1 })?;
     let hello = Hello::new(args.connections, args.wait, args.ring_size);
-    let config = args.mode.apply(hello.config(), &address)?;
+    let config = args.mode.apply(offer_plain(hello.config()), &address)?;
     // Opening the plot now finds a bad path before the run. Appending keeps an old plot if the run fails.
     let open = |path: &_| File::options().append(true).create(true).open(path).map(drop);
     with_plot_path(args, open)?;
@@ -91,35 +91,28 @@ fn measure_all<'a>(
     conns: Vec<Connection>,
     floor: Option<&mut Floor>,
 ) -> Result<BenchReport<'a>> {
-    let sizes = |is_wanted| if is_wanted { &args.sizes[..] } else { &[] };
-    let trip_sizes = sizes(args.only != Some(Table::Stream));
-    let stream_sizes = sizes(args.only != Some(Table::RoundTrip) && args.rate.is_none());
-    let steps = trip_sizes.len() + stream_sizes.len() + usize::from(floor.is_some());
+    let adds_plain = args.path.is_none();
+    let rows = round_trip_sizes(args).len() + stream_sizes(args).len();
+    let steps = if adds_plain { 2 * rows } else { rows } + usize::from(floor.is_some());
     let conns = ConnSet::new(conns, args.wait)?;
     let mut client = BenchClient { conns, progress: Progress::new(steps, args.duration) };
 
-    let mut round_trips = Vec::new();
-    for &len in trip_sizes {
-        client.progress.start(format!("round trip, {}", bytes(len as u64)));
-        // A batch of one is a plain reserve.
-        let path = args.path.filter(|path| *path != SendPath::Batch).unwrap_or(SendPath::Reserve);
-        let spec = RoundSpec { task: PeerTask::Echo, len, path };
-        round_trips.push(match args.rate {
-            Some(rate) => client.measure_paced(spec, args.duration, rate)?,
-            None => client.measure_round_trips(spec, args.duration)?,
-        });
-    }
+    // A batch of one is the same as a reserve.
+    let path = args.path.filter(|path| *path != SendPath::Batch).unwrap_or(SendPath::Reserve);
+    let round_trips = measure_round_trips(&mut client, args, path)?;
     let floor = floor.map(|floor| {
         client.progress.start("bare slot ring".into());
         compare::run(&mut client, floor, args.duration)
     });
     let floor = floor.transpose()?;
-    let mut streams = Vec::new();
-    for &len in stream_sizes {
-        client.progress.start(format!("stream, {}", bytes(len as u64)));
-        let spec =
-            RoundSpec { task: PeerTask::Sink, len, path: args.path.unwrap_or(SendPath::Batch) };
-        streams.push(client.measure_stream(spec, args.duration)?);
+    let streams = measure_streams(&mut client, args, args.path.unwrap_or(SendPath::Batch))?;
+    let tables = Tables { round_trips, streams };
+    let mut plain = None;
+    if adds_plain {
+        plain = Some(Tables {
+            round_trips: measure_round_trips(&mut client, args, SendPath::Plain)?,
+            streams: measure_streams(&mut client, args, SendPath::Plain)?,
+        });
     }
 
     let conns = client.conns.into_vec();
@@ -130,5 +123,33 @@ fn measure_all<'a>(
     for conn in conns.into_iter().rev() {
         conn.close()?;
     }
-    Ok(BenchReport { args, info, round_trips, streams, floor, ring_bytes, pool_bytes })
+    Ok(BenchReport { args, info, tables, plain, floor, ring_bytes, pool_bytes })
+}
+
+fn round_trip_sizes(args: &Args) -> &[usize] {
+    if args.only == Some(Table::Stream) { &[] } else { &args.sizes }
+}
+
+fn stream_sizes(args: &Args) -> &[usize] {
+    if args.only == Some(Table::RoundTrip) || args.rate.is_some() { &[] } else { &args.sizes }
+}
+
+fn measure_round_trips(client: &mut BenchClient, args: &Args, path: SendPath) -> Result<Vec<Row>> {
+    let measure = |&len: &usize| {
+        client.progress.start(format!("round trip, {}", bytes(len as u64)));
+        let spec = RoundSpec { task: PeerTask::Echo, len, path };
+        match args.rate {
+            Some(rate) => client.measure_paced(spec, args.duration, rate),
+            None => client.measure_round_trips(spec, args.duration),
+        }
+    };
+    round_trip_sizes(args).iter().map(measure).collect()
+}
+
+fn measure_streams(client: &mut BenchClient, args: &Args, path: SendPath) -> Result<Vec<Row>> {
+    let measure = |&len: &usize| {
+        client.progress.start(format!("stream, {}", bytes(len as u64)));
+        client.measure_stream(RoundSpec { task: PeerTask::Sink, len, path }, args.duration)
+    };
+    stream_sizes(args).iter().map(measure).collect()
 }

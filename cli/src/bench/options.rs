@@ -44,7 +44,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "TABLE")]
     pub(crate) only: Option<Table>,
 
-    /// How messages are sent [default: reserve for round trips, batch for streams]
+    /// How messages are sent [default: reserve for round trips and batch for streams, then plain]
     #[arg(long)]
     pub(crate) path: Option<SendPath>,
 

@@ -1,10 +1,10 @@
-//! What the messages hold, and the ways to send one.
+//! What the messages hold, and the ways to send and receive one.
 //!
 //! Every byte depends on the message's number and on its own offset, so one pass finds a message that
 //! is lost, repeated, stale, shifted or damaged. The compiler vectorises both writing and checking.
 
 use clap::ValueEnum;
-use ringway::Connection;
+use ringway::{Connection, TryRecv};
 
 /// 2^64 over the golden ratio: odd, and its multiples differ in every byte.
 const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -52,19 +52,84 @@ pub(crate) enum SendPath {
     Batch,
     /// Build it in a pool buffer, and send that
     Pooled,
+    /// As send, and receive owned messages with `recv`. All other paths borrow them
+    Plain,
+}
+
+impl SendPath {
+    /// Waits for a message, and passes it to `read`. `None` means that the peer has closed.
+    #[inline(always)]
+    pub(crate) fn recv<T>(
+        self,
+        conn: &mut Connection,
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> ringway::Result<Option<T>> {
+        Ok(match self {
+            Self::Plain => conn.recv()?.map(|message| read(&message)),
+            _ => conn.recv_ref()?.map(|message| read(&message)),
+        })
+    }
+
+    /// Passes a message to `read`, if one has arrived.
+    #[inline]
+    pub(crate) fn try_recv<T>(
+        self,
+        conn: &mut Connection,
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> ringway::Result<TryRecv<T>> {
+        Ok(match self {
+            Self::Plain => conn.try_recv()?.map(|message| read(&message)),
+            _ => conn.try_recv_ref()?.map(|message| read(&message)),
+        })
+    }
+
+    /// Waits for messages, and passes them to `read`: one on the plain path, and else all that have arrived.
+    #[inline]
+    pub(crate) fn drain(
+        self,
+        conn: &mut Connection,
+        mut read: impl FnMut(&[u8]),
+    ) -> ringway::Result<Option<usize>> {
+        match self {
+            Self::Plain => Ok(self.recv(conn, &mut read)?.map(|()| 1)),
+            _ => conn.drain(read),
+        }
+    }
+
+    /// Passes the messages that have arrived to `read`. The plain path stops after [`BATCH`] of them,
+    /// so that other connections get their turn.
+    pub(crate) fn try_drain(
+        self,
+        conn: &mut Connection,
+        mut read: impl FnMut(&[u8]),
+    ) -> ringway::Result<TryRecv<usize>> {
+        if self != Self::Plain {
+            return conn.try_drain(read);
+        }
+        let first = self.try_recv(conn, &mut read)?;
+        if first != TryRecv::Message(()) {
+            return Ok(first.map(|()| 0));
+        }
+        let mut count = 1;
+        while count < BATCH as usize && self.try_recv(conn, &mut read)? == TryRecv::Message(()) {
+            count += 1;
+        }
+        Ok(TryRecv::Message(count))
+    }
 }
 
 /// Makes and sends messages of one length by one path.
 pub(crate) struct MessageWriter {
     pub(crate) len: usize,
     pub(crate) path: SendPath,
-    /// Where [`SendPath::Send`] builds its messages.
+    /// Where [`SendPath::Send`] and [`SendPath::Plain`] build their messages.
     scratch: Vec<u8>,
 }
 
 impl MessageWriter {
     pub(crate) fn new(len: usize, path: SendPath) -> Self {
-        Self { len, path, scratch: vec![0; if path == SendPath::Send { len } else { 0 }] }
+        let copies = matches!(path, SendPath::Send | SendPath::Plain);
+        Self { len, path, scratch: vec![0; if copies { len } else { 0 }] }
     }
 
     #[inline(always)]
@@ -75,7 +140,7 @@ impl MessageWriter {
                 fill(&mut slot, number);
                 slot.send()
             }
-            SendPath::Send => {
+            SendPath::Send | SendPath::Plain => {
                 fill(&mut self.scratch, number);
                 conn.send(&self.scratch)
             }

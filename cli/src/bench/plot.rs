@@ -18,11 +18,13 @@ const MAX_NINES: f64 = 4.0;
 
 pub(crate) fn svg(report: &BenchReport) -> String {
     let mut panels = Vec::new();
-    if !report.round_trips.is_empty() {
-        panels.push(heading(&report.round_trip_title()) + &round_trip_panel(&report.round_trips));
+    if !report.tables.round_trips.is_empty() {
+        panels.push(
+            heading(&report.round_trip_title()) + &round_trip_panel(&report.tables.round_trips),
+        );
     }
-    if !report.streams.is_empty() {
-        panels.push(heading("One-way stream") + &stream_panel(&report.streams));
+    if !report.tables.streams.is_empty() {
+        panels.push(heading("One-way stream") + &stream_panel(&report.tables.streams));
     }
     let width = (PANEL_WIDTH * panels.len() as f64).max(720.0);
     let mut svg = format!(

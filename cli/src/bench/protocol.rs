@@ -8,7 +8,7 @@ use std::ops::AddAssign;
 
 use bytemuck::{Pod, Zeroable};
 use clap::ValueEnum;
-use ringway::{Address, Config, Connection};
+use ringway::{Address, Config, Connection, Info};
 
 use super::options::{MAX_CONNECTIONS, MAX_RING, MAX_SIZE, Wait};
 use super::payload::{MessageWriter, SendPath, is_intact};
@@ -17,6 +17,17 @@ use crate::service;
 
 /// The start of a client's user data, and all of the peer's. The digit is the version of this protocol.
 pub(crate) const SERVICE_NAME: &[u8; 7] = b"bench 1";
+
+/// The named feature of an end that knows [`SendPath::Plain`], which release 0.1.0 does not.
+const PLAIN_FEATURE: &str = "ringway-bench/plain";
+
+pub(crate) fn offer_plain(config: Config) -> Config {
+    config.offer_feature(PLAIN_FEATURE, "")
+}
+
+pub(crate) fn peer_knows_plain(info: &Info) -> bool {
+    info.peer_feature(PLAIN_FEATURE).is_some()
+}
 
 /// The settings of a run. The client chooses them, so one listener serves every kind of run.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -122,7 +133,12 @@ impl RoundSpec {
         })
     }
 
-    pub(crate) fn send(self, conn: &mut Connection) -> Result {
+    /// A peer that does not know the plain path is asked for the nearest, which differs only in how
+    /// the peer receives.
+    pub(crate) fn send(mut self, conn: &mut Connection) -> Result {
+        if self.path == SendPath::Plain && !peer_knows_plain(conn.info()) {
+            self.path = SendPath::Send;
+        }
         Ok(conn.send(&self.encode())?)
     }
 
@@ -235,14 +251,15 @@ pub(crate) fn reply_to(number: u64) -> u64 {
 #[inline(always)]
 pub(crate) fn round_trip(conn: &mut Connection, writer: &mut MessageWriter, number: u64) -> Result {
     writer.send(conn, number)?;
-    recv_reply(conn, writer.len, number)
+    recv_reply(conn, writer, number)
 }
 
 /// Receives and checks the reply to message `number`.
 #[inline(always)]
-pub(crate) fn recv_reply(conn: &mut Connection, len: usize, number: u64) -> Result {
-    let reply = conn.recv_ref()?.ok_or_else(peer_closed)?;
-    if is_intact(&reply, len, reply_to(number)) { Ok(()) } else { Err(wrong_reply(number)) }
+pub(crate) fn recv_reply(conn: &mut Connection, writer: &MessageWriter, number: u64) -> Result {
+    let is_right =
+        writer.path.recv(conn, |reply| is_intact(reply, writer.len, reply_to(number)))?;
+    if is_right.ok_or_else(peer_closed)? { Ok(()) } else { Err(wrong_reply(number)) }
 }
 
 #[cold]
@@ -286,6 +303,7 @@ mod tests {
             |words: &[u64]| Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes()));
         let spec = RoundSpec { task: PeerTask::Sink, len: 300, path: SendPath::Pooled };
         assert_eq!(spec.encode()[..], words(&[1, 300, 3]));
+        assert_eq!(RoundSpec { path: SendPath::Plain, ..spec }.encode()[..], words(&[1, 300, 4]));
         let counters = Counters { received: 1, damaged: 2, copies: 3, doorbells: 4 };
         assert_eq!(counters.encode()[..], words(&[1, 2, 3, 4]));
     }

@@ -9,19 +9,28 @@ use serde_json::{Value, json};
 use super::compare::{self, Comparison};
 use super::measure::Row;
 use super::options::{Args, Mode, name};
+use super::payload::SendPath;
+use super::protocol::peer_knows_plain;
 use crate::json_name;
 use crate::text::{bytes, escape, table};
 
 pub(crate) struct BenchReport<'a> {
     pub(crate) args: &'a Args,
     pub(crate) info: Info,
-    pub(crate) round_trips: Vec<Row>,
-    pub(crate) streams: Vec<Row>,
+    /// On the path of `--path`, or by default on the paths that copy nothing.
+    pub(crate) tables: Tables,
+    /// On the plain path, unless `--path` is given.
+    pub(crate) plain: Option<Tables>,
     pub(crate) floor: Option<Comparison>,
     /// The memory of this end's rings, for one connection.
     pub(crate) ring_bytes: u64,
     /// The memory of this end's pools, for all connections together.
     pub(crate) pool_bytes: u64,
+}
+
+pub(crate) struct Tables {
+    pub(crate) round_trips: Vec<Row>,
+    pub(crate) streams: Vec<Row>,
 }
 
 impl Row {
@@ -106,37 +115,22 @@ impl BenchReport<'_> {
         let rings = bytes(self.ring_bytes);
         let pool = bytes(self.pool_bytes);
         writeln!(out, "Memory  {rings} of rings a connection and {pool} of pool here, {locked}")?;
-        self.write_round_trips(out)?;
-        if !self.streams.is_empty() {
-            writeln!(out, "\nOne-way stream")?;
-            let rows = self.streams.iter().map(|row| {
-                let [size, path, copies, doorbells] = common_cells(row);
-                let rate = scaled(row.per_second(), "msg/s");
-                [size, path, rate, scaled(row.bytes_per_second(), "B/s"), copies, doorbells]
-            });
-            table(out, ["SIZE", "PATH", "RATE", "BANDWIDTH", "COPIES", "DOORBELLS"], rows)?;
+        write_round_trips(out, &self.round_trip_title(), &self.tables.round_trips)?;
+        self.write_floor(out)?;
+        write_streams(out, "One-way stream", &self.tables.streams)?;
+        if let Some(plain) = &self.plain {
+            let title = |table: &str| format!("Plain send and recv: {}", table.to_lowercase());
+            write_round_trips(out, &title(&self.round_trip_title()), &plain.round_trips)?;
+            write_streams(out, &title("One-way stream"), &plain.streams)?;
+        }
+        let has_plain_rows = self.plain.is_some() || self.args.path == Some(SendPath::Plain);
+        if has_plain_rows && !peer_knows_plain(&self.info) {
+            writeln!(out, "\nThe peer is an older release, which never receives with recv.")?;
         }
         writeln!(out, "\nCopies and doorbells are per message. Every byte was written and checked.")
     }
 
-    fn write_round_trips(&self, out: &mut impl Write) -> io::Result<()> {
-        if self.round_trips.is_empty() {
-            return Ok(());
-        }
-        writeln!(out, "\n{}", self.round_trip_title())?;
-        let rows = self.round_trips.iter().map(|row| {
-            let [size, path, copies, doorbells] = common_cells(row);
-            let [p50, p99, p999, max] =
-                [50.0, 99.0, 99.9, 100.0].map(|percent| nanos(row.percentile(percent) as f64));
-            [size, path, p50, p99, p999, max, row.count.to_string(), copies, doorbells]
-        });
-        let header = ["SIZE", "PATH", "P50", "P99", "P99.9", "MAX", "TRIPS", "COPIES", "DOORBELLS"];
-        table(out, header, rows)?;
-        for row in self.round_trips.iter().filter(|row| row.unsent > 0) {
-            let size = bytes(row.spec.len as u64);
-            let unsent = row.unsent;
-            writeln!(out, "{size} fell behind: {unsent} were never sent, and count as waiting")?;
-        }
+    fn write_floor(&self, out: &mut impl Write) -> io::Result<()> {
         let Some(floor) = &self.floor else { return Ok(()) };
         writeln!(
             out,
@@ -163,8 +157,13 @@ impl BenchReport<'_> {
                 "pool_bytes": self.pool_bytes,
                 "locked": self.info.backend == Backend::Rdma,
             },
-            "round_trip": rows(&self.round_trips),
-            "stream": rows(&self.streams),
+            "round_trip": rows(&self.tables.round_trips),
+            "stream": rows(&self.tables.streams),
+            "plain": self.plain.as_ref().map(|plain| json!({
+                "round_trip": rows(&plain.round_trips),
+                "stream": rows(&plain.streams),
+            })),
+            "peer_has_plain": peer_knows_plain(&self.info),
             "floor": self.floor.as_ref().map(|floor| json!({
                 "size": compare::LEN,
                 "ringway_ns": floor.ringway_ns,
@@ -174,6 +173,40 @@ impl BenchReport<'_> {
             })),
         })
     }
+}
+
+fn write_round_trips(out: &mut impl Write, title: &str, rows: &[Row]) -> io::Result<()> {
+    if rows.is_empty() {
+        return Ok(());
+    }
+    writeln!(out, "\n{title}")?;
+    let cells = rows.iter().map(|row| {
+        let [size, path, copies, doorbells] = common_cells(row);
+        let [p50, p99, p999, max] =
+            [50.0, 99.0, 99.9, 100.0].map(|percent| nanos(row.percentile(percent) as f64));
+        [size, path, p50, p99, p999, max, row.count.to_string(), copies, doorbells]
+    });
+    let header = ["SIZE", "PATH", "P50", "P99", "P99.9", "MAX", "TRIPS", "COPIES", "DOORBELLS"];
+    table(out, header, cells)?;
+    for row in rows.iter().filter(|row| row.unsent > 0) {
+        let size = bytes(row.spec.len as u64);
+        let unsent = row.unsent;
+        writeln!(out, "{size} fell behind: {unsent} were never sent, and count as waiting")?;
+    }
+    Ok(())
+}
+
+fn write_streams(out: &mut impl Write, title: &str, rows: &[Row]) -> io::Result<()> {
+    if rows.is_empty() {
+        return Ok(());
+    }
+    writeln!(out, "\n{title}")?;
+    let cells = rows.iter().map(|row| {
+        let [size, path, copies, doorbells] = common_cells(row);
+        let rate = scaled(row.per_second(), "msg/s");
+        [size, path, rate, scaled(row.bytes_per_second(), "B/s"), copies, doorbells]
+    });
+    table(out, ["SIZE", "PATH", "RATE", "BANDWIDTH", "COPIES", "DOORBELLS"], cells)
 }
 
 fn common_cells(row: &Row) -> [String; 4] {

@@ -8,14 +8,15 @@ use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use ringway::{Address, Connection, Listener};
+use ringway::{Address, Config, Connection, Listener};
 use ringway_cli::floor::Floor;
 
 use super::conns::ConnSet;
 use super::options::Args;
 use super::payload::MessageWriter;
 use super::protocol::{
-    Counters, Hello, PeerTask, RoundChecker, RoundSpec, SERVICE_NAME, peer_closed, reply_to,
+    Counters, Hello, PeerTask, RoundChecker, RoundSpec, SERVICE_NAME, offer_plain, peer_closed,
+    reply_to,
 };
 use super::{compare, process};
 use crate::exit::{Failure, Result, Status};
@@ -38,7 +39,7 @@ pub(crate) fn run(address: &Address, args: &Args) -> Result {
         process::die_with_parent(parent)?;
     }
     process::check_cores(&args.cores, 1)?;
-    let listener = Listener::bind(address)?;
+    let listener = Listener::bind_with(address, &offer_plain(Config::default()))?;
     // A child peer prints only its address, for its parent to read. The parent reports all the rest.
     let is_child = args.parent.is_some();
     if is_child {
@@ -145,7 +146,9 @@ fn echo(conn: &mut Connection, spec: RoundSpec) -> Result<Counters> {
     let mut writer = MessageWriter::new(spec.len, spec.path);
     let mut checker = RoundChecker::default();
     loop {
-        checker.check(&conn.recv_ref()?.ok_or_else(peer_closed)?, spec.len);
+        spec.path
+            .recv(conn, |message| checker.check(message, spec.len))?
+            .ok_or_else(peer_closed)?;
         if checker.has_ended {
             return Ok(checker.counters);
         }
@@ -156,7 +159,9 @@ fn echo(conn: &mut Connection, spec: RoundSpec) -> Result<Counters> {
 fn sink(conn: &mut Connection, spec: RoundSpec) -> Result<Counters> {
     let mut checker = RoundChecker::default();
     while !checker.has_ended {
-        conn.drain(|message| checker.check(message, spec.len))?.ok_or_else(peer_closed)?;
+        spec.path
+            .drain(conn, |message| checker.check(message, spec.len))?
+            .ok_or_else(peer_closed)?;
     }
     Ok(checker.counters)
 }

@@ -95,8 +95,9 @@ pub(crate) fn bench_and_ping(address: &str, options: &str) -> Value {
     let (mut listener, address) = Running::listen("bench", address, Stdio::null());
     let report = json(&succeed(&format!("bench {address} {options} -s 61,100K -d 20ms --json")));
     let mut messages = 0.0;
-    for table in ["round_trip", "stream"] {
-        let rows = report[table].as_array().unwrap();
+    assert_eq!(report["peer_has_plain"], true);
+    for table in ["/round_trip", "/stream", "/plain/round_trip", "/plain/stream"] {
+        let rows = report.pointer(table).unwrap().as_array().unwrap();
         assert!(rows.iter().map(|row| &row["size"]).eq([61, 102_400].iter()), "{report:#}");
         assert!(rows.iter().all(|row| number(&row["count"]) > 0.0), "{report:#}");
         messages += rows.iter().map(|row| number(&row["count"])).sum::<f64>();
