@@ -1,4 +1,5 @@
-//! Round trips and streams on each back end, between two threads, from 8 B to 64 MiB.
+//! Round trips and streams on each back end, between two threads, from 8 B to 64 MiB. Each size
+//! runs in place, and as `SIZE, plain` with `send` and `recv`.
 //!
 //! `RINGWAY_BENCH_ADDRESS=rdma://192.0.2.1:0 cargo bench` measures that address, in both RDMA modes,
 //! in place of shared memory and TCP. `RINGWAY_BENCH_MAX` lowers the largest size, in bytes.
@@ -8,19 +9,39 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use ringway::{Config, Connection, RdmaMode};
-use ringway_benches::{Result, check, fill, size_name};
+use ringway_benches::{Result, recv_in_place, recv_owned, send_copy, send_in_place, size_name};
 
 const SIZES: [usize; 8] = [8, 64, 1 << 10, 32 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20];
 
-fn send(conn: &mut Connection, len: usize, serial: u64) -> Result {
-    let mut slot = conn.reserve(len)?;
-    fill(&mut slot, serial);
-    Ok(slot.send()?)
+#[derive(Clone, Copy)]
+enum Path {
+    /// `send` and `recv`.
+    Plain,
+    /// `reserve` and `recv_ref`.
+    InPlace,
 }
 
-fn receive(conn: &mut Connection, len: usize, serial: u64) -> Result {
-    check(&conn.recv_ref()?.ok_or("the peer has closed")?, len, serial);
-    Ok(())
+/// One end of a connection.
+struct End {
+    conn: Connection,
+    /// Where the plain path builds its messages.
+    buffer: Vec<u8>,
+}
+
+impl End {
+    fn send(&mut self, path: Path, len: usize, serial: u64) -> Result {
+        match path {
+            Path::Plain => send_copy(&mut self.conn, &mut self.buffer[..len], serial),
+            Path::InPlace => send_in_place(&mut self.conn, len, serial),
+        }
+    }
+
+    fn receive(&mut self, path: Path, len: usize, serial: u64) -> Result {
+        match path {
+            Path::Plain => recv_owned(&mut self.conn, len, serial),
+            Path::InPlace => recv_in_place(&mut self.conn, len, serial),
+        }
+    }
 }
 
 /// The length of the messages that only signal the start or the end of a run.
@@ -36,7 +57,8 @@ enum Workload {
 
 /// Times `count` messages.
 fn run(
-    [near, far]: &mut [Connection; 2],
+    [near, far]: &mut [End; 2],
+    path: Path,
     workload: Workload,
     len: usize,
     count: u64,
@@ -47,21 +69,21 @@ fn run(
     };
     std::thread::scope(|scope| {
         let peer = scope.spawn(|| -> Result {
-            send(far, SIGNAL_LEN, 0)?;
+            far.send(path, SIGNAL_LEN, 0)?;
             for serial in 0..count {
-                receive(far, len, serial)?;
+                far.receive(path, len, serial)?;
                 if let Some(len) = answer_len(serial) {
-                    send(far, len, serial)?;
+                    far.send(path, len, serial)?;
                 }
             }
             Ok(())
         });
-        receive(near, SIGNAL_LEN, 0)?;
+        near.receive(path, SIGNAL_LEN, 0)?;
         let start = Instant::now();
         for serial in 0..count {
-            send(near, len, serial)?;
+            near.send(path, len, serial)?;
             if let Some(len) = answer_len(serial) {
-                receive(near, len, serial)?;
+                near.receive(path, len, serial)?;
             }
         }
         let time = start.elapsed();
@@ -71,19 +93,20 @@ fn run(
 }
 
 fn connections(criterion: &mut Criterion) {
-    let plain = |name: &'static str, address: &str| (name, address.to_owned(), Config::default());
+    let default = |name: &'static str, address: &str| (name, address.to_owned(), Config::default());
     let targets = match std::env::var("RINGWAY_BENCH_ADDRESS") {
         Ok(address) if address.starts_with("rdma://") => {
             let config = Config::default().rdma_mode(RdmaMode::SendReceive);
-            vec![plain("rdma write ring", &address), ("rdma send-receive", address, config)]
+            vec![default("rdma write ring", &address), ("rdma send-receive", address, config)]
         }
-        Ok(address) => vec![plain("given", &address)],
-        Err(_) => vec![plain("shm", "shm://"), plain("tcp", "tcp://127.0.0.1:0")],
+        Ok(address) => vec![default("given", &address)],
+        Err(_) => vec![default("shm", "shm://"), default("tcp", "tcp://127.0.0.1:0")],
     };
     let max = std::env::var("RINGWAY_BENCH_MAX")
         .map_or(usize::MAX, |max| max.parse().expect("a number of bytes"));
     for (name, address, config) in targets {
-        let mut ends = Connection::pair_with(address, &config).unwrap().into();
+        let conns: [Connection; 2] = Connection::pair_with(address, &config).unwrap().into();
+        let mut ends = conns.map(|conn| End { conn, buffer: vec![0; SIZES[SIZES.len() - 1]] });
         for (title, workload) in [("round trip", Workload::RoundTrip), ("stream", Workload::Stream)]
         {
             let mut group = criterion.benchmark_group(format!("{name}/{title}"));
@@ -96,9 +119,13 @@ fn connections(criterion: &mut Criterion) {
                     Workload::RoundTrip => Throughput::Elements(1),
                     Workload::Stream => Throughput::Bytes(len as u64),
                 });
-                group.bench_function(size_name(len), |bencher| {
-                    bencher.iter_custom(|count| run(&mut ends, workload, len, count).unwrap());
-                });
+                for (suffix, path) in [(", plain", Path::Plain), ("", Path::InPlace)] {
+                    group.bench_function(size_name(len) + suffix, |bencher| {
+                        bencher.iter_custom(|count| {
+                            run(&mut ends, path, workload, len, count).unwrap()
+                        });
+                    });
+                }
             }
         }
     }
