@@ -24,7 +24,7 @@ type Column = (&'static str, Cell);
 enum Cell {
     /// The median of the entry with this name.
     Median(&'static str),
-    /// This quantile of the samples of the entry with this name.
+    /// This quantile of the samples: the lowest among the entries with this name.
     Quantile(&'static str, f64),
     /// The first entry's time over that of the entry with this name.
     TimeRatio(&'static str),
@@ -227,8 +227,10 @@ impl Cell {
         Some(match self {
             Self::Median(name) => figure(group.comparison(), group.named(name)?.1),
             Self::Quantile(name, share) => {
-                let samples = &group.measurement.samples[group.named(name)?.0];
-                (!samples.is_empty()).then(|| duration(quantile(samples, share)))?
+                let entries = group.comparison().entries.iter().zip(&group.measurement.samples);
+                let named =
+                    entries.filter(|(entry, samples)| entry.name == name && !samples.is_empty());
+                duration(named.map(|(_, samples)| quantile(samples, share)).reduce(f64::min)?)
             }
             Self::TimeRatio(name) => digits(quantile(&group.ratios(group.named(name)?.0), 0.5)),
         })
