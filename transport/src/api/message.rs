@@ -21,6 +21,15 @@ impl Message {
         Ok(rx.take(timeout)?.map(|received| Self(rx.take_body(received))))
     }
 
+    /// `take` for a call that waits. A message is large, so it is made last, and is not moved again.
+    #[inline(always)]
+    pub(crate) fn wait_for(rx: &mut Rx, timeout: Timeout) -> Result<Option<Self>> {
+        match rx.take(timeout)?.or_timed_out()? {
+            Some(received) => Ok(Some(Self(rx.take_body(received)))),
+            None => Ok(None),
+        }
+    }
+
     /// The header that was sent beside a shared payload, aligned to 16 bytes. Else it is empty.
     pub fn header(&self) -> &[u8] {
         self.0.header()

@@ -13,7 +13,8 @@ macro_rules! receiving_calls {
         /// Blocks for the next message, and returns it as an owned message. `None` means that the peer
         /// has finished and everything has been received.
         ///
-        /// A ring message is copied, up to 128 bytes with no allocation. A large message is handed over
+        /// A ring message is copied: up to 128 bytes with no allocation, and a longer one into the memory
+        /// of a message that this thread has dropped, if there is any. A large message is handed over
         /// as it is, unless the application owns so many already that the sender would starve.
         ///
         /// # Errors
@@ -26,7 +27,7 @@ macro_rules! receiving_calls {
         /// so pause before trying again.
         #[inline]
         pub fn recv(&mut self) -> crate::Result<Option<crate::Message>> {
-            crate::Message::take(&mut self.rx, Timeout::Never)?.or_timed_out()
+            crate::Message::wait_for(&mut self.rx, Timeout::Never)
         }
 
         /// Like [`recv`](Self::recv), but never blocks.
@@ -43,7 +44,7 @@ macro_rules! receiving_calls {
         /// # Errors
         /// As for `recv`, and [`TimedOut`](crate::ErrorKind::TimedOut), which consumes nothing.
         pub fn recv_timeout(&mut self, timeout: Duration) -> crate::Result<Option<crate::Message>> {
-            crate::Message::take(&mut self.rx, Timeout::After(timeout))?.or_timed_out()
+            crate::Message::wait_for(&mut self.rx, Timeout::After(timeout))
         }
 
         /// Blocks for the next message, and borrows it where it landed, with no copy. This trusts the
@@ -74,6 +75,38 @@ macro_rules! receiving_calls {
             timeout: Duration,
         ) -> crate::Result<Option<crate::MessageRef<'_>>> {
             crate::MessageRef::take(&mut self.rx, Timeout::After(timeout))?.or_timed_out()
+        }
+
+        /// Blocks for the next message, copies it to the start of `buffer`, and returns its length. It
+        /// does not give the message's [`header`](crate::Message::header).
+        ///
+        /// # Errors
+        /// As for [`recv`](Self::recv), and [`TooLarge`](crate::ErrorKind::TooLarge) if `buffer` is too
+        /// short. That consumes nothing, and [`peek`](Self::peek) tells the length.
+        #[inline]
+        pub fn recv_into(&mut self, buffer: &mut [u8]) -> crate::Result<Option<usize>> {
+            self.rx.take_into(buffer, Timeout::Never)?.or_timed_out()
+        }
+
+        /// Like [`recv_into`](Self::recv_into), but never blocks.
+        ///
+        /// # Errors
+        /// As for `recv_into`.
+        #[inline]
+        pub fn try_recv_into(&mut self, buffer: &mut [u8]) -> crate::Result<crate::TryRecv<usize>> {
+            self.rx.take_into(buffer, Timeout::Zero)
+        }
+
+        /// Like [`recv_into`](Self::recv_into), but blocks for at most `timeout`.
+        ///
+        /// # Errors
+        /// As for `recv_into`, and [`TimedOut`](crate::ErrorKind::TimedOut), which consumes nothing.
+        pub fn recv_into_timeout(
+            &mut self,
+            buffer: &mut [u8],
+            timeout: Duration,
+        ) -> crate::Result<Option<usize>> {
+            self.rx.take_into(buffer, Timeout::After(timeout))?.or_timed_out()
         }
 
         /// Blocks for a message, then calls `each` with the payload of every one that has arrived, up to

@@ -43,6 +43,48 @@ macro_rules! sending_calls {
             self.tx.send(message, Urgency::Normal, Timeout::After(timeout))
         }
 
+        /// Like [`send`](Self::send), for one message that is made of `parts`, such as a header and a
+        /// body. Each byte is copied once.
+        ///
+        /// ```
+        /// use std::io::IoSlice;
+        ///
+        /// let (mut a, mut b) = ringway::Connection::pair("shm://")?;
+        /// a.send_vectored(&[IoSlice::new(b"key="), IoSlice::new(b"value")])?;
+        /// let mut buffer = [0; 64];
+        /// let len = b.recv_into(&mut buffer)?.unwrap();
+        /// assert_eq!(&buffer[..len], b"key=value");
+        /// # Ok::<(), ringway::Error>(())
+        /// ```
+        ///
+        /// # Errors
+        /// As for `send`.
+        #[inline]
+        pub fn send_vectored(&mut self, parts: &[std::io::IoSlice<'_>]) -> crate::Result<()> {
+            self.tx.send_vectored(parts, Timeout::Never)
+        }
+
+        /// Like [`send_vectored`](Self::send_vectored), but never blocks.
+        ///
+        /// # Errors
+        /// As for [`try_send`](Self::try_send).
+        #[inline]
+        pub fn try_send_vectored(&mut self, parts: &[std::io::IoSlice<'_>]) -> crate::Result<()> {
+            self.tx.send_vectored(parts, Timeout::Zero)
+        }
+
+        /// Like [`send_vectored`](Self::send_vectored), but blocks for at most `timeout`.
+        ///
+        /// # Errors
+        /// As for [`send_timeout`](Self::send_timeout).
+        pub fn send_vectored_timeout(
+            &mut self,
+            parts: &[std::io::IoSlice<'_>],
+            timeout: Duration,
+        ) -> crate::Result<()> {
+            self.tx.send_vectored(parts, Timeout::After(timeout))
+        }
+
         /// Like [`send`](Self::send), and also wakes a receiver that waits for urgent messages alone.
         /// The message overtakes nothing.
         ///

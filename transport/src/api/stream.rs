@@ -11,7 +11,7 @@ use super::connection::Connection;
 use super::receiver::Receiver;
 use super::sender::Sender;
 use crate::backend::Info;
-use crate::conn::{Flush, Received, Rx, TryRecv, Tx, Urgency};
+use crate::conn::{Flush, Gather, Received, Rx, TryRecv, Tx, Urgency};
 use crate::error::{Error, Result};
 use crate::timeout::Timeout;
 
@@ -83,10 +83,8 @@ fn held_payload(rx: &Rx) -> &[u8] {
 /// Sends as much of `parts` as there is room for, with one doorbell at most. It waits only for the first byte.
 pub(crate) fn write(tx: &mut Tx, parts: &[IoSlice<'_>], timeout: Timeout) -> Result<usize> {
     // At most a ring's worth, or a fast reader could keep one call going for ever.
-    let total = parts.iter().map(|part| part.len()).sum::<usize>().min(tx.end.info.ring_size);
-    let mut parts = parts.iter();
-    // What is left of the part that is being copied.
-    let mut part: &[u8] = &[];
+    let total = Gather::total_len(parts).min(tx.end.info.ring_size);
+    let mut gather = Gather::new(parts);
     let mut done = 0;
     while done < total {
         // At least one byte, so that `check_len` fails if the connection allows only empty messages.
@@ -94,14 +92,7 @@ pub(crate) fn write(tx: &mut Tx, parts: &[IoSlice<'_>], timeout: Timeout) -> Res
         tx.check_len(len)?;
         let timeout = if done == 0 { timeout } else { Timeout::Zero };
         let sent = tx.reserve(len, timeout).and_then(|_| {
-            let mut to = tx.payload_mut(len);
-            while !to.is_empty() {
-                if part.is_empty() {
-                    part = parts.next().expect("counted above");
-                }
-                let copied = to.write(part).expect("a slice takes what fits");
-                part = &part[copied..];
-            }
+            gather.copy_to(tx.payload_mut(len));
             tx.commit(len, Urgency::Normal, Flush::Later)
         });
         match sent {

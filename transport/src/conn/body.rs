@@ -1,49 +1,24 @@
 //! The bytes of a received message that does not borrow the ring.
 
-use smallvec::SmallVec;
-
+use super::recycled::RecycledBytes;
 use crate::backend::{Fetched, PeerBuf};
 use crate::pool::{Buf, Pool};
 
-/// Bytes that are aligned to 16. Up to `16 * N` of them need no allocation.
-pub(crate) struct AlignedBytes<const N: usize> {
-    words: SmallVec<[u128; N]>,
-    len: usize,
-}
+/// The longest copy that needs no allocation. Two cache lines cover most small messages.
+const INLINE_LEN: usize = 128;
 
 const _: () = assert!(align_of::<u128>() == 16);
 
-impl<const N: usize> AlignedBytes<N> {
-    #[inline]
-    pub(super) fn empty() -> Self {
-        Self::filled(0, |_| {})
-    }
-
-    /// Makes `len` bytes, which `fill` writes.
-    #[inline]
-    pub(crate) fn filled(len: usize, fill: impl FnOnce(&mut [u8])) -> Self {
-        let count = len.div_ceil(16);
-        let mut words = if count <= N {
-            SmallVec::from_buf_and_len([0; N], count)
-        } else {
-            SmallVec::from_vec(vec![0; count])
-        };
-        fill(&mut bytemuck::cast_slice_mut(&mut words)[..len]);
-        Self { words, len }
-    }
-
-    #[inline]
-    pub(crate) fn bytes(&self) -> &[u8] {
-        &bytemuck::cast_slice(&self.words)[..self.len]
-    }
-}
-
 /// The header that was sent beside a large payload.
-pub(crate) type HeaderBytes = AlignedBytes<4>;
+pub(crate) type HeaderBytes = RecycledBytes;
 
+/// Measured: if this grows beyond `Inline`, it is moved by calls to `memcpy`, and an owned receive takes half
+/// as long again.
 pub(crate) enum Body {
-    /// Copied out of the ring. Two cache lines cover most small messages.
-    Copied(AlignedBytes<8>),
+    /// A short copy out of the ring: its length and its bytes.
+    Inline(usize, [u128; INLINE_LEN / 16]),
+    /// A longer copy out of the ring.
+    Heap(RecycledBytes),
     /// In a buffer of our pool.
     Owned(HeaderBytes, Buf),
     /// In the pool of a shared-memory peer.
@@ -51,9 +26,15 @@ pub(crate) enum Body {
 }
 
 impl Body {
-    #[inline]
-    pub(crate) fn copy_of(bytes: &[u8]) -> Self {
-        Self::Copied(AlignedBytes::filled(bytes.len(), |to| to.copy_from_slice(bytes)))
+    /// Makes a message of `len` bytes, all of which `fill` writes.
+    #[inline(always)]
+    pub(super) fn filled(len: usize, fill: impl FnOnce(&mut [u8])) -> Self {
+        if len > INLINE_LEN {
+            return Self::Heap(RecycledBytes::filled(len, fill));
+        }
+        let mut words = [0; INLINE_LEN / 16];
+        fill(&mut bytemuck::cast_slice_mut(&mut words)[..len]);
+        Self::Inline(len, words)
     }
 
     pub(super) fn new(header: HeaderBytes, fetched: Fetched) -> Self {
@@ -66,7 +47,8 @@ impl Body {
     #[inline]
     pub(crate) fn payload(&self) -> &[u8] {
         match self {
-            Self::Copied(bytes) => bytes.bytes(),
+            Self::Inline(len, words) => &bytemuck::cast_slice(words)[..*len],
+            Self::Heap(bytes) => bytes.bytes(),
             Self::Owned(_, buf) => buf,
             Self::Peer(_, peer_buf) => peer_buf.bytes(),
         }
@@ -74,7 +56,7 @@ impl Body {
 
     pub(crate) fn header(&self) -> &[u8] {
         match self {
-            Self::Copied(_) => &[],
+            Self::Inline(..) | Self::Heap(_) => &[],
             Self::Owned(header, _) | Self::Peer(header, _) => header.bytes(),
         }
     }
@@ -83,7 +65,7 @@ impl Body {
     pub(super) fn copy_into(self, mut buf: Buf) -> Self {
         buf.copy_from_slice(self.payload());
         match self {
-            Self::Copied(_) => Self::Owned(HeaderBytes::empty(), buf),
+            Self::Inline(..) | Self::Heap(_) => Self::Owned(HeaderBytes::default(), buf),
             Self::Owned(header, _) | Self::Peer(header, _) => Self::Owned(header, buf),
         }
     }

@@ -44,6 +44,12 @@ fn zero_copy_send_error(header_len: usize) -> Error {
 }
 
 #[cold]
+pub(super) fn short_buffer_error(capacity: usize, len: usize) -> Error {
+    let text = format!("a buffer of {capacity} bytes is too small for a message of {len}");
+    Error::new(ErrorKind::TooLarge, text)
+}
+
+#[cold]
 pub(super) fn foreign_buffer_error() -> Error {
     let text = "the buffer is from another pool; allocate from this connection's `pool()`, give \
         both connections one pool with Config::pool, or `send` the bytes, which copies them";

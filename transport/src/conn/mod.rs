@@ -4,7 +4,8 @@
 //! |---|---|
 //! | `tx`, `rx` | The sending half [`Tx`] and the receiving half [`Rx`] |
 //! | `need` | The room that a send waits for |
-//! | `draft`, `body` | A message of unknown length being written; an owned message that was received |
+//! | `draft`, `gather` | A message of unknown length being written; one in several slices |
+//! | `body`, `recycled` | An owned message that was received; the memory for its copy |
 //! | `wait` | How a blocking call spins and sleeps |
 //! | `readiness`, `readiness_fd`, `interest` | How an event loop waits instead |
 //! | `end` | [`End`], which the halves share |
@@ -16,10 +17,12 @@ mod checks;
 mod close;
 mod draft;
 mod end;
+mod gather;
 mod interest;
 mod need;
 mod readiness;
 mod readiness_fd;
+mod recycled;
 mod rx;
 mod task;
 mod try_recv;
@@ -32,6 +35,7 @@ pub(crate) use body::Body;
 pub(crate) use checks::{check_len, check_zero_copy_send};
 pub(crate) use draft::{Draft, Unsent};
 pub(crate) use end::End;
+pub(crate) use gather::Gather;
 pub use interest::Interest;
 pub(crate) use need::Need;
 pub(crate) use readiness::{Armable, Source};

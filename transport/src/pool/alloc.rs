@@ -1,5 +1,5 @@
-//! Allocating a buffer. The fast path pops a block from its free list. If that list is empty, an
-//! allocation tries these steps in order:
+//! Allocating a buffer. The fast path pops a block from its free list. If that list is empty, or the next
+//! block is unlikely to be in the cache, an allocation tries these steps in order:
 //!
 //! 1. Carve a spare block, if the size class has too few.
 //! 2. Collect the returns of the connections that have sent recently, and then of all connections.
@@ -89,7 +89,7 @@ impl Pool {
     pub(crate) fn alloc_within(&self, len: usize, timeout: Timeout) -> Result<Buf> {
         self.0.fork_generation.check()?;
         let class = SizeClass::of(len);
-        if let Some(block) = lock(&self.0.arena).pop(class, Purpose::Send, &self.0.usage) {
+        if let Some(block) = lock(&self.0.arena).pop_warm(class, &self.0.usage) {
             return Ok(Buf::new(self.clone(), block, len));
         }
         self.alloc_slow(len, timeout).map(|block| Buf::new(self.clone(), block, len))

@@ -30,6 +30,8 @@ struct FreeList {
     carved: usize,
     /// While `carved` is below this, a block may be carved without first collecting returns.
     carve_target: usize,
+    /// The bytes that `pop_warm` has given since it last gave `None`.
+    popped_bytes: usize,
 }
 
 /// A chunk and its state.
@@ -103,6 +105,19 @@ impl Arena {
         Some(self.mark_used(block, purpose, usage))
     }
 
+    /// Like `pop` for a send, but gives `None` after each `MAX_SPARE_BYTES`, so that the caller collects returns.
+    /// A burst leaves a long list behind, and going through all of it would fill blocks that have left the cache.
+    #[inline(always)]
+    pub(super) fn pop_warm(&mut self, class: SizeClass, usage: &Usage) -> Option<Block> {
+        let list = self.free_lists.get_mut(class.index())?;
+        let popped_bytes = std::mem::take(&mut list.popped_bytes) + list.blocks.last()?.pages.len();
+        if popped_bytes > MAX_SPARE_BYTES {
+            return None;
+        }
+        list.popped_bytes = popped_bytes;
+        self.pop(class, Purpose::Send, usage)
+    }
+
     /// Allocates a block from an extent, if the class has fewer spare blocks than it should.
     pub(super) fn take_spare(
         &mut self,
@@ -111,7 +126,7 @@ impl Arena {
         usage: &Usage,
     ) -> Option<Block> {
         let list = self.free_lists.get(class.index())?;
-        if list.carved >= list.carve_target {
+        if list.carved >= list.carve_target || !list.blocks.is_empty() {
             return None;
         }
         let block = self.carve(class, |slot| slot.serves(class.size(), purpose))?;

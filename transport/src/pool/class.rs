@@ -6,12 +6,12 @@ pub(crate) const BLOCK_ALIGN: usize = 64;
 /// The index of a block size. The sizes are 64, 128, 192 and 256 bytes, and then rise in four steps
 /// to each doubling, so at most a fifth of a larger block is wasted.
 #[derive(Clone, Copy)]
-pub(super) struct SizeClass(u8);
+pub(crate) struct SizeClass(u8);
 
 impl SizeClass {
     /// The smallest class that holds `len` bytes.
     #[inline]
-    pub(super) fn of(len: usize) -> Self {
+    pub(crate) fn of(len: usize) -> Self {
         // The index is like a floating-point number: `shift` is the exponent, and the top three bits
         // of `last_line` are the mantissa.
         let last_line = len.saturating_sub(1) / BLOCK_ALIGN;
@@ -25,12 +25,12 @@ impl SizeClass {
     }
 
     #[inline]
-    pub(super) fn index(self) -> usize {
+    pub(crate) fn index(self) -> usize {
         self.0.into()
     }
 
     /// The bytes in a block of this class.
-    pub(super) fn size(self) -> usize {
+    pub(crate) fn size(self) -> usize {
         let shift = (self.index() / 4).saturating_sub(1);
         ((self.index() - 4 * shift + 1) << shift).saturating_mul(BLOCK_ALIGN)
     }

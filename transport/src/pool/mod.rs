@@ -50,7 +50,7 @@ pub(crate) use accounting::{PendingSend, PoolUserEntry, mark_reactor_thread};
 pub(crate) use alloc::{BlockSource, PEER_HOLD_TIMEOUT};
 pub use buf::Buf;
 pub(crate) use chunk::{Chunk, Exporter};
-pub(crate) use class::BLOCK_ALIGN;
+pub(crate) use class::{BLOCK_ALIGN, SizeClass};
 pub(crate) use domain::MrRef;
 pub(crate) use idle::DEFAULT_IDLE_TIMEOUT;
 pub(crate) use locked_memory::{LockedMemory, retry_on_locked_memory_shortage};

@@ -3,6 +3,7 @@
 //! Invariant: a message is sent in the poll that reports it, so a send that is cancelled has sent nothing.
 
 use std::future::poll_fn;
+use std::io::IoSlice;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
@@ -12,7 +13,7 @@ use super::memory::{self, SLOW_BYTES};
 use super::runtime::{with_optional_timeout, with_timeout};
 use super::task_waiter::TaskWaiter;
 use crate::api::Slot;
-use crate::conn::{Armable, Flush, Interest, Need, Ticket, Tx, Urgency};
+use crate::conn::{Armable, Flush, Gather, Interest, Need, Ticket, Tx, Urgency};
 use crate::error::{Error, ErrorKind, Result, Returned};
 use crate::pool::{Buf, SharedBuf};
 use crate::timeout::Timeout;
@@ -142,7 +143,7 @@ impl Outbound {
         flush: Flush,
     ) -> Result<()> {
         if message.len() > self.tx.ring_limit {
-            return self.send_large(message, urgency, None).await;
+            return self.send_large(&[IoSlice::new(message)], urgency, None).await;
         }
         self.retry(|tx| match flush {
             Flush::OnSend => tx.send(message, urgency, Timeout::Zero),
@@ -160,26 +161,39 @@ impl Outbound {
         flush: Flush,
     ) -> Result<()> {
         if message.len() > self.tx.ring_limit {
-            return self.send_large(message, urgency, Some(timeout)).await;
+            return self.send_large(&[IoSlice::new(message)], urgency, Some(timeout)).await;
         }
         with_timeout(timeout, self.send(message, urgency, flush)).await
+    }
+
+    pub(super) async fn send_vectored(
+        &mut self,
+        parts: &[IoSlice<'_>],
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        if Gather::total_len(parts) > self.tx.ring_limit {
+            return self.send_large(parts, Urgency::Normal, timeout).await;
+        }
+        with_optional_timeout(timeout, self.retry(|tx| tx.send_vectored(parts, Timeout::Zero)))
+            .await
     }
 
     /// Sends a copy of a message that is too long for the ring. It yields after each `COPY_STEP`.
     async fn send_large(
         &mut self,
-        message: &[u8],
+        parts: &[IoSlice<'_>],
         urgency: Urgency,
         timeout: Option<Duration>,
     ) -> Result<()> {
         let mut slot =
-            with_optional_timeout(timeout, self.reserve(message.len(), Flush::OnSend)).await?;
-        let steps = slot.chunks_mut(COPY_STEP).zip(message.chunks(COPY_STEP));
-        for (step, (to, from)) in steps.enumerate() {
+            with_optional_timeout(timeout, self.reserve(Gather::total_len(parts), Flush::OnSend))
+                .await?;
+        let mut gather = Gather::new(parts);
+        for (step, to) in slot.chunks_mut(COPY_STEP).enumerate() {
             if step > 0 {
                 tokio::task::yield_now().await;
             }
-            to.copy_from_slice(from);
+            gather.copy_to(to);
         }
         match urgency {
             Urgency::Normal => slot.send()?,

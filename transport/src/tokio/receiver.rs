@@ -96,6 +96,38 @@ macro_rules! async_receiving_calls {
             )
         }
 
+        /// Waits for the next message, copies it to the start of `buffer`, and returns its length.
+        /// Cancel safe: `buffer` is written only in the poll that returns.
+        ///
+        /// # Errors
+        /// As for the blocking [`recv_into`](crate::Receiver::recv_into).
+        #[inline]
+        pub async fn recv_into(&mut self, buffer: &mut [u8]) -> crate::Result<Option<usize>> {
+            poll_fn(|context| self.inbound.poll(context, |rx| rx.take_into(buffer, Timeout::Zero)))
+                .await
+        }
+
+        /// Like [`recv_into`](Self::recv_into), but never waits.
+        ///
+        /// # Errors
+        /// As for `recv_into`.
+        #[inline]
+        pub fn try_recv_into(&mut self, buffer: &mut [u8]) -> crate::Result<TryRecv<usize>> {
+            self.inbound.rx.take_into(buffer, Timeout::Zero)
+        }
+
+        /// Like [`recv_into`](Self::recv_into), but waits for at most `timeout`. Cancel safe.
+        ///
+        /// # Errors
+        /// As for `recv_into`, and [`TimedOut`](crate::ErrorKind::TimedOut).
+        pub async fn recv_into_timeout(
+            &mut self,
+            buffer: &mut [u8],
+            timeout: Duration,
+        ) -> crate::Result<Option<usize>> {
+            super::runtime::with_timeout(timeout, self.recv_into(buffer)).await
+        }
+
         /// Waits for a message, then calls `each` with all that have arrived, as the blocking
         /// [`drain`](crate::Receiver::drain) does. Cancel safe: it does not wait once it has begun.
         ///

@@ -49,6 +49,35 @@ macro_rules! async_sending_calls {
             self.outbound.send_timeout(timeout, message, Urgency::Normal, Flush::OnSend).await
         }
 
+        /// Like [`send`](Self::send), for one message that is made of `parts`. Cancel safe.
+        ///
+        /// # Errors
+        /// As for `send`.
+        pub async fn send_vectored(&mut self, parts: &[std::io::IoSlice<'_>]) -> crate::Result<()> {
+            self.outbound.send_vectored(parts, None).await
+        }
+
+        /// Like [`send_vectored`](Self::send_vectored), but never waits.
+        ///
+        /// # Errors
+        /// As for [`try_send`](Self::try_send).
+        pub fn try_send_vectored(&mut self, parts: &[std::io::IoSlice<'_>]) -> crate::Result<()> {
+            self.outbound.ready_tx()?.send_vectored(parts, Timeout::Zero)
+        }
+
+        /// Like [`send_vectored`](Self::send_vectored), but waits for room for at most `timeout`.
+        /// Cancel safe.
+        ///
+        /// # Errors
+        /// As for [`send_timeout`](Self::send_timeout).
+        pub async fn send_vectored_timeout(
+            &mut self,
+            parts: &[std::io::IoSlice<'_>],
+            timeout: Duration,
+        ) -> crate::Result<()> {
+            self.outbound.send_vectored(parts, Some(timeout)).await
+        }
+
         /// Like [`send`](Self::send), and marks the message [urgent](crate::Sender::send_urgent).
         /// Cancel safe.
         ///

@@ -6,10 +6,10 @@ use ringway_ring::Header;
 use super::large_message::LargeMessage;
 use super::{NextMessage, Received, Rx};
 use crate::backend::Fetched;
-use crate::conn::body::{AlignedBytes, HeaderBytes};
-use crate::conn::checks::foreign_buffer_error;
+use crate::conn::body::HeaderBytes;
+use crate::conn::checks::{foreign_buffer_error, short_buffer_error};
 use crate::conn::{Body, TryRecv};
-use crate::error::{Error, ErrorKind, Result, Returned};
+use crate::error::{Error, Result, Returned};
 use crate::pool::Buf;
 use crate::sys::linux::process::ForkGeneration;
 use crate::timeout::Timeout;
@@ -28,7 +28,7 @@ impl Rx {
         }))
     }
 
-    fn payload_len(&self, next: NextMessage) -> usize {
+    pub(super) fn payload_len(&self, next: NextMessage) -> usize {
         match next {
             NextMessage::Ring(header) => header.payload_len(),
             NextMessage::Large => self.large_messages[0].descriptor.len,
@@ -61,8 +61,7 @@ impl Rx {
         let len = self.payload_len(next);
         let capacity = buf.capacity();
         if len > capacity {
-            let text = format!("a buffer of {capacity} bytes is too small for a message of {len}");
-            return Err(Error::new(ErrorKind::TooLarge, text));
+            return Err(short_buffer_error(capacity, len));
         }
         Ok(len)
     }
@@ -115,9 +114,9 @@ impl Rx {
         match self.landing_buf.take_if(|buf| buf.len() == range.len()) {
             Some(mut buf) => {
                 copy(&mut buf);
-                Body::Owned(HeaderBytes::empty(), buf)
+                Body::Owned(HeaderBytes::default(), buf)
             }
-            None => Body::Copied(AlignedBytes::filled(range.len(), copy)),
+            None => Body::filled(range.len(), copy),
         }
     }
 }

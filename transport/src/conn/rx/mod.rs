@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `wait.rs` | Waiting for a message, in a blocking call or an event loop |
 //! | `held.rs` | Messages that cannot be borrowed from the ring, and landing buffers |
+//! | `copy.rs` | Receiving into the application's own bytes |
 //! | `fetch.rs`, `large_message.rs` | Fetching a large message's payload; reading its descriptor |
 //!
 //! Invariant: a message is consumed only by the step that hands it to the caller. All progress before that
@@ -12,6 +13,7 @@
 //! Ring space goes back to the sender only inside a later call, when the borrow of the last message
 //! has ended.
 
+mod copy;
 mod fetch;
 mod held;
 mod large_message;
@@ -173,12 +175,16 @@ impl Rx {
     }
 
     /// Makes a consumed message independent of the ring and, if need be, of the sender's pool.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take_body(&mut self, received: Received) -> Body {
-        if let Received::Ring(range) = received {
-            self.stats.copies += 1;
-            return Body::copy_of(self.ring.bytes(range));
-        }
+        let Received::Ring(range) = received else { return self.take_held_body() };
+        self.stats.copies += 1;
+        let bytes = self.ring.bytes(range);
+        Body::filled(bytes.len(), |to| to.copy_from_slice(bytes))
+    }
+
+    #[inline(never)]
+    fn take_held_body(&mut self) -> Body {
         let body = self.held.take().expect("just taken");
         let Some(buf) = body.alloc_if_over_hold_limit(&self.end.common.pool) else { return body };
         self.stats.copies += 1;
@@ -226,7 +232,14 @@ impl Rx {
     /// The slow path of `take`. It never waits.
     #[inline]
     fn try_take(&mut self) -> Result<TryRecv<Received>> {
-        match self.find_next()? {
+        let found = self.find_next()?;
+        self.take_found(found)
+    }
+
+    /// Consumes what `find_next` has just found.
+    #[inline(always)]
+    fn take_found(&mut self, found: TryRecv<NextMessage>) -> Result<TryRecv<Received>> {
+        match found {
             TryRecv::Message(NextMessage::Ring(header)) if self.fast_path.is_current() => {
                 self.count_message(header.payload_len());
                 Ok(TryRecv::Message(Received::Ring(self.reader.advance(header))))

@@ -5,26 +5,30 @@
 //! | `room.rs` | Waiting for ring space and for room in flight, in a blocking call or an event loop |
 //! | `zero_copy.rs` | Sending a pool buffer by descriptor |
 //! | `memory.rs`, `shortage.rs` | Waiting for pool memory or locked memory; deciding whether to wait |
+//! | `pacing.rs` | Keeping a stream of large messages in the cache |
 //! | `ticket.rs` | Asking whether the peer has released a buffer |
 //!
 //! Invariant: nothing is committed until every check that can refuse the message has passed, so a send
 //! that fails delivers nothing.
 
 mod memory;
+mod pacing;
 mod room;
 mod shortage;
 mod ticket;
 mod zero_copy;
 
+use std::io::IoSlice;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ringway_ring::{FRAME_ALIGN, Half, Header, Kind, Writer, frame_size};
 
+use self::pacing::Pacing;
 use self::shortage::Shortage;
 pub use self::ticket::Ticket;
 use super::readiness::ArmState;
-use super::{End, Need, Waiter, check_len};
+use super::{End, Gather, Need, Waiter, check_len};
 use crate::backend::{AnySendBackend, CommonState, Transmit};
 use crate::error::{ErrorKind, Result};
 use crate::pool::{Buf, MrRef, PendingSend};
@@ -87,6 +91,7 @@ pub(crate) struct Tx {
     /// What the last refused send lacked. `Interest::WRITABLE` is ready once this need is met.
     pub(crate) unmet_need: Need,
     shortage: Shortage,
+    pacing: Pacing,
     /// `InFlight::released_count` as it was when `Interest::COMPLETED` was last checked.
     releases_reported: u64,
     is_finished: bool,
@@ -113,6 +118,7 @@ impl Tx {
             staged: None,
             unmet_need: Need::SMALLEST_FRAME,
             shortage: Shortage::default(),
+            pacing: Pacing::default(),
             releases_reported: 0,
             is_finished: false,
             waiter,
@@ -127,10 +133,27 @@ impl Tx {
         if !fits_ring {
             // A copy, so that only this rare path has to keep the timeout in memory.
             let mut timeout = timeout;
-            return self.send_large_copy(bytes, urgency, &mut timeout);
+            return self.send_large_copy(&[IoSlice::new(bytes)], urgency, &mut timeout);
         }
         self.append(bytes, urgency);
         self.transmit(urgency.transmit(Transmit::Soon))
+    }
+
+    /// Sends a copy of `parts` as one message.
+    #[inline]
+    pub(crate) fn send_vectored(
+        &mut self,
+        parts: &[IoSlice<'_>],
+        mut timeout: Timeout,
+    ) -> Result<()> {
+        let len = Gather::total_len(parts);
+        let fits_ring = self.reserve(len, timeout)?;
+        if !fits_ring {
+            return self.send_large_copy(parts, Urgency::Normal, &mut timeout);
+        }
+        Gather::new(parts).copy_to(self.payload_mut(len));
+        self.commit_frame(len, Urgency::Normal);
+        self.transmit(Transmit::Soon)
     }
 
     /// Like `send`, but a ring message waits for `flush`.
@@ -140,7 +163,7 @@ impl Tx {
         if !fits_ring {
             // A copy, as in `send`.
             let mut timeout = timeout;
-            return self.send_large_copy(bytes, Urgency::Normal, &mut timeout);
+            return self.send_large_copy(&[IoSlice::new(bytes)], Urgency::Normal, &mut timeout);
         }
         self.append(bytes, Urgency::Normal);
         Ok(())

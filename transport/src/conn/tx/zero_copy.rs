@@ -4,6 +4,7 @@
 //! Invariant: a buffer is recorded in `InFlight` before its descriptor is written, so it outlives every
 //! read by the peer or a device.
 
+use std::io::IoSlice;
 use std::sync::{Arc, Weak};
 
 use ringway_ring::{Header, Kind};
@@ -11,7 +12,7 @@ use ringway_ring::{Header, Kind};
 use super::shortage::PoolLimit;
 use super::{StagedBuf, Ticket, Tx, Urgency};
 use crate::backend::{Transmit, weight};
-use crate::conn::{End, Need, check_zero_copy_send};
+use crate::conn::{End, Gather, Need, check_zero_copy_send};
 use crate::error::{Result, Returned};
 use crate::pool::{Buf, MrRef, Payload, PendingSend, PoolUser, SharedBuf};
 use crate::timeout::Timeout;
@@ -27,12 +28,12 @@ impl Tx {
     #[inline(never)]
     pub(super) fn send_large_copy(
         &mut self,
-        bytes: &[u8],
+        parts: &[IoSlice<'_>],
         urgency: Urgency,
         timeout: &mut Timeout,
     ) -> Result<()> {
-        let mut staged = self.stage(0, bytes.len(), timeout)?;
-        staged.buf.copy_from_slice(bytes);
+        let mut staged = self.stage(0, Gather::total_len(parts), timeout)?;
+        Gather::new(parts).copy_to(&mut staged.buf);
         self.send_staged(&[], staged, urgency)?;
         self.count_copy();
         Ok(())
@@ -70,6 +71,9 @@ impl Tx {
     /// Waits for room for a large message, and returns a registered buffer for it.
     fn stage(&mut self, header_len: usize, len: usize, timeout: &mut Timeout) -> Result<StagedBuf> {
         self.check_len(len)?;
+        if *timeout == Timeout::Never {
+            self.pace(len)?;
+        }
         self.acquire_memory(Need::descriptor(header_len, len), len, timeout, |tx, limit| {
             let pool = &tx.common.pool;
             let pending = pool.is_shared().then(|| PendingSend::staged(pool));
