@@ -250,3 +250,22 @@ pub(super) trait Blocking: Armable + Sized {
         found
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_waits_spin_for_a_small_share_of_the_spin_time_but_now_and_then_for_all_of_it() {
+        let spin_time = Duration::from_micros(64);
+        let mut waiter = Waiter::new(Wait::Adaptive, 1).with_spin_time(Some(spin_time));
+        let start = Instant::now().checked_sub(spin_time);
+        let long_wait = Spin { start, is_exhausted: true, ..Spin::default() };
+        let budgets = Vec::from_iter((0..320).map(|_| {
+            waiter.adapt_budget(&long_wait);
+            waiter.budget
+        }));
+        assert_eq!(budgets.iter().filter(|&&budget| budget == spin_time).count(), 10);
+        assert!(budgets.iter().sum::<Duration>() / 320 < spin_time / 10);
+    }
+}

@@ -295,3 +295,35 @@ fn not_ready_events(device: &str) -> Vec<u64> {
     let read = |name| std::fs::read_to_string(format!("{folder}/{name}")).ok()?.trim().parse().ok();
     names.into_iter().filter_map(read).collect()
 }
+
+#[scenario(on(shm), because = "only there does the peer read from our cache")]
+fn big_messages_after_a_burst_reuse_a_few_buffers(t: &Target) {
+    let (mut a, mut b) = t.pair();
+    // A reader that is elsewhere still gets all of `max_in_flight`.
+    send_all(&mut a, 0..16, |_| MIB);
+    expect_all(&mut b, 0..16, |_| MIB);
+    let mut addresses = std::collections::HashSet::new();
+    for _ in 0..32 {
+        let slot = a.reserve(MIB).unwrap();
+        addresses.insert(slot.as_ptr());
+        slot.send().unwrap();
+        assert_eq!(unwrap_message(b.recv_ref()).len(), MIB);
+    }
+    assert!(addresses.len() <= 3, "{} buffers", addresses.len());
+}
+
+#[scenario(fewer_cards)]
+fn the_spin_time_decides_whether_a_late_message_needs_a_wake_up(t: &Target) {
+    let sleeps_with = |config: &ringway::Config| {
+        let (mut a, mut b) = t.pair_with(config);
+        let send_late = || {
+            sleep(SHORT_WAIT);
+            a.send(&pattern(0, 8)).unwrap();
+        };
+        run_both(send_late, || expect(&mut b, 0, 8));
+        b.stats().sleeps
+    };
+    // A waiter also sleeps if other programs want its core, and need not if the message is there first.
+    eventually("a wait sleeps", || sleeps_with(&t.config()) > 0);
+    eventually("a wait only spins", || sleeps_with(&t.config().spin_time(Duration::MAX)) == 0);
+}

@@ -1,6 +1,8 @@
 //! The contract, clause by clause.
 
 mod closing;
+mod coalescing;
+mod copying_calls;
 mod costs;
 mod descriptor_limits;
 mod failing_cards;

@@ -4,7 +4,10 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 /// A cheap system call takes less than this on real hardware, whatever its mitigations cost.
-const SLOWEST_NATIVE_SYSCALL: Duration = Duration::from_nanos(500);
+const SLOWEST_NATIVE_SYSCALL: Duration = Duration::from_micros(2);
+
+/// About how many times as long sleeping, waking and writing take under emulation.
+const EMULATION_SLOWDOWN: u32 = 10;
 
 /// The time of a cheap system call, measured once for the whole process.
 pub(crate) fn syscall_time() -> Duration {
@@ -16,13 +19,11 @@ pub(crate) fn syscall_time() -> Duration {
             start.elapsed()
         };
         let fastest = (0..16).map(time_syscall).min().unwrap_or_default();
-        fastest.clamp(Duration::from_nanos(100), Duration::from_micros(2))
+        fastest.clamp(Duration::from_nanos(100), SLOWEST_NATIVE_SYSCALL)
     })
 }
 
-/// Returns `time` on real hardware. Under emulation, where sleeping and waking take far longer, it returns
-/// up to 16 times as much.
+/// Returns `time` on real hardware, and more under emulation.
 pub(crate) fn scaled(time: Duration) -> Duration {
-    let slowdown = syscall_time().div_duration_f64(SLOWEST_NATIVE_SYSCALL);
-    if slowdown > 1.0 { time.mul_f64(slowdown * slowdown) } else { time }
+    if syscall_time() < SLOWEST_NATIVE_SYSCALL { time } else { time * EMULATION_SLOWDOWN }
 }

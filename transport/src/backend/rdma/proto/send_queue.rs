@@ -57,7 +57,7 @@ pub(crate) struct SendQueue {
 
     /// Frames that wait to share a data send with those that follow.
     deferred: Option<DeferredFrames>,
-    /// Frames have been deferred, and since then the peer has not caught up and the sender has not paused.
+    /// Frames have been deferred since the last `end_congestion`.
     is_congested: bool,
     /// `requests` after the last send of deferred frames.
     last_deferred_request: u64,
@@ -147,7 +147,7 @@ impl SendQueue {
     /// Whether the sender is about to wait for a credit or a slot, or would be if it had not deferred.
     #[inline]
     pub(super) fn is_nearly_stalled(&self) -> bool {
-        self.is_congested || !self.has_room_for(SENDS_FOR_DEFERRING + 1)
+        !self.has_room_for(SENDS_FOR_DEFERRING + 1) || (self.is_congested && self.is_peer_behind())
     }
 
     /// Whether the next frames should wait for others to share a send with.
@@ -183,8 +183,9 @@ impl SendQueue {
     }
 
     /// A peer that has read everything keeps back less than half of the credits.
-    fn has_peer_caught_up(&self) -> bool {
-        self.recv_credits > self.limits.receives() / 2 && self.has_room_for(SENDS_FOR_DEFERRING + 1)
+    #[inline]
+    fn is_peer_behind(&self) -> bool {
+        self.recv_credits <= self.limits.receives() / 2
     }
 
     /// Whether frames that were deferred have not reached the peer yet.
@@ -258,9 +259,9 @@ impl SendQueue {
         {
             return Some(request);
         }
-        if self.is_congested
-            && self.has_peer_caught_up()
-            && let Some(request) = self.end_congestion()
+        if self.deferred.is_some()
+            && !self.is_nearly_stalled()
+            && let Some(request) = self.send_deferred()
         {
             return Some(request);
         }

@@ -51,8 +51,8 @@ impl SendWindow {
     /// Opens the window as far as `queue` allows, and returns whether a frame of `size` bytes fits.
     #[inline]
     pub(crate) fn open(&mut self, queue: &SendQueue, writer: &mut Writer, size: usize) -> bool {
-        self.is_nearly_stalled = queue.is_nearly_stalled();
         let deferred_len = queue.deferred_len();
+        self.is_nearly_stalled = deferred_len > 0 || queue.is_nearly_stalled();
         let starts_send = writer.pending() == 0 && deferred_len == 0;
         if writer.pending() == 0 && !queue.can_send_data() {
             writer.limit(0);
