@@ -57,18 +57,9 @@ pub(crate) fn to_vec(prefix_len: usize, body: impl Body, limit: usize) -> Result
         );
         return Err(Error::new(ErrorKind::TooLarge, text));
     }
-    let mut bytes = zeroed_vec(prefix_len + len);
+    let mut bytes = vec![0; prefix_len + len];
     body.write_to(&mut bytes[prefix_len..]);
     Ok(bytes)
-}
-
-/// glibc's `calloc` bypasses the thread's cache, which holds blocks of up to this size.
-const MAX_CACHED_BLOCK: usize = 1024;
-
-/// Like `vec![0; len]`, and faster for a short one.
-fn zeroed_vec(len: usize) -> Vec<u8> {
-    static ZEROS: [u8; MAX_CACHED_BLOCK] = [0; MAX_CACHED_BLOCK];
-    ZEROS.get(..len).map_or_else(|| vec![0; len], <[u8]>::to_vec)
 }
 
 /// A message on the heap, which could not be built in the connection and is sent later.

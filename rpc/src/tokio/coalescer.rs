@@ -7,14 +7,18 @@
 
 use super::time_slice::TimeSlice;
 
+/// How many turns the driver waits for another call. On a thread of its own it takes about one a
+/// microsecond, and a caller on another thread may need a few to get the client's lock.
+const MAX_IDLE_TURNS: u32 = 16;
+
 #[derive(Default)]
 pub(super) struct Coalescer {
     /// The callers that have been woken, and have not taken their results yet.
     woken_callers: usize,
     /// Each unflushed call is a step.
     unflushed: TimeSlice,
-    /// Whether a call has been left unflushed since the driver's last turn.
-    has_grown: bool,
+    /// The turns that the driver has taken since the last unflushed call was started.
+    idle_turns: u32,
 }
 
 impl Coalescer {
@@ -34,20 +38,21 @@ impl Coalescer {
         if self.woken_callers == 0 || has_half {
             return true;
         }
-        self.has_grown = true;
+        self.idle_turns = 0;
         !self.unflushed.add_step()
     }
 
     /// Whether the driver, which calls this once in each turn, may leave the flush to its next turn.
     pub(super) fn expects_more_calls(&mut self) -> bool {
-        if std::mem::take(&mut self.has_grown) {
-            return self.woken_callers > 0;
+        if !self.has_unflushed_calls() {
+            return false;
         }
-        if self.has_unflushed_calls() {
+        self.idle_turns += 1;
+        if self.idle_turns > MAX_IDLE_TURNS {
             // The callers that are left may never run, and later calls must not wait for them.
             self.woken_callers = 0;
         }
-        false
+        self.woken_callers > 0
     }
 
     pub(super) fn has_unflushed_calls(&self) -> bool {
