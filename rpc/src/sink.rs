@@ -49,6 +49,14 @@ pub(crate) fn is_memory_shortage(error: &ringway::Error) -> bool {
     matches!(error.kind(), PoolExhausted | LockedMemory)
 }
 
+/// Ends a batch with no flush. Its messages stay queued in the connection, and the next batch flushes
+/// them. A batch owns nothing, so nothing leaks.
+#[cfg(feature = "tokio")]
+#[inline]
+pub(crate) fn flush_later(batch: ringway::tokio::Batch<'_>) {
+    std::mem::forget(batch);
+}
+
 /// Implements the send methods of [`MessageSink`] by calling the inherent methods of the same names.
 macro_rules! forward_send_methods {
     () => {

@@ -35,6 +35,16 @@ impl Caller {
         }
     }
 
+    /// Finishes the call with what an async handler returned.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn answer(self, response: Result<Response<impl Body>>) -> FinishedCall {
+        match response {
+            // If the reply is too large, the answer is the failure that says so.
+            Ok(response) => self.reply(response).0,
+            Err(error) => self.fail(&error),
+        }
+    }
+
     #[cold]
     pub(crate) fn fail(self, error: &Error) -> FinishedCall {
         if self.is_one_way {

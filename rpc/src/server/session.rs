@@ -197,8 +197,10 @@ impl<C: Cancel> ServerSession<C> {
         }
     }
 
+    /// Records how a handler returned. A driver that runs a handler after `handle_message` gives that
+    /// the outcome `Sent`, and calls this before anything else.
     #[inline(never)]
-    fn record_outcome(&mut self, caller: Caller, outcome: HandlerOutcome<C>) {
+    pub(crate) fn record_outcome(&mut self, caller: Caller, outcome: HandlerOutcome<C>) {
         match outcome {
             HandlerOutcome::Sent => {}
             HandlerOutcome::Finished(finished) => self.outbox.extend(finished.message),

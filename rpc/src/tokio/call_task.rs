@@ -1,10 +1,10 @@
-//! The part of a call that runs outside its connection's task.
+//! A call that has a task of its own.
 //! Invariant: every such call reports to the session exactly once, however it ends.
 
 use std::future::poll_fn;
 use std::time::Instant;
 
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 use tower_service::Service;
 
@@ -35,25 +35,14 @@ where
     type Body = B;
 }
 
-pub(super) enum CancelHandle {
-    /// For a call with a task of its own.
-    Task(AbortHandle),
-    /// For a call that may share a task with others.
-    Signal(oneshot::Sender<()>),
-}
-
-impl Cancel for CancelHandle {
+impl Cancel for AbortHandle {
     fn cancel(self) {
-        match self {
-            Self::Task(task) => task.abort(),
-            // If the call has just finished, there is nothing to cancel.
-            Self::Signal(signal) => drop(signal.send(())),
-        }
+        self.abort();
     }
 }
 
 /// Reports the end of a call when it is dropped. A call that ends with no `answer` has panicked or was
-/// cancelled. Both are reported as a panic, since the session discards a cancelled call's answer.
+/// aborted. Both are reported as a panic, since the session discards a cancelled call's answer.
 pub(super) struct FinishGuard {
     caller: Caller,
     deadline: Option<Instant>,
@@ -65,9 +54,9 @@ impl FinishGuard {
     pub(super) fn new(
         caller: Caller,
         deadline: Option<Instant>,
-        finished_tx: mpsc::UnboundedSender<FinishedCall>,
+        finished_tx: &mpsc::UnboundedSender<FinishedCall>,
     ) -> Self {
-        Self { caller, deadline, answer: None, finished_tx }
+        Self { caller, deadline, answer: None, finished_tx: finished_tx.clone() }
     }
 
     /// Waits for `response` until the call's deadline, and reports the answer.
@@ -83,11 +72,7 @@ impl FinishGuard {
             }
             None => response.await,
         };
-        self.answer = Some(match outcome {
-            // If the reply is too large, the answer is the failure that says so.
-            Ok(response) => self.caller.reply(response).0,
-            Err(error) => self.caller.fail(&error),
-        });
+        self.answer = Some(self.caller.answer(outcome));
     }
 }
 
@@ -100,9 +85,15 @@ impl Drop for FinishGuard {
 }
 
 /// Waits until `service` is ready, and calls it.
-pub(super) async fn respond<S: CallService>(mut service: S, call: Call) -> Result<S::Response> {
-    poll_fn(|cx| service.poll_ready(cx)).await.map_err(to_rpc_error)?;
-    service.call(call).await.map_err(to_rpc_error)
+#[allow(clippy::manual_async_fn, reason = "an `async fn` would hold two copies of `call`")]
+pub(super) fn respond<S: CallService>(
+    mut service: S,
+    call: Call,
+) -> impl Future<Output = Result<S::Response>> {
+    async move {
+        poll_fn(|cx| service.poll_ready(cx)).await.map_err(to_rpc_error)?;
+        service.call(call).await.map_err(to_rpc_error)
+    }
 }
 
 /// Unboxes an [`Error`] that middleware has boxed. Any other error becomes an application's, with code 0.

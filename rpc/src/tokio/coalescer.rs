@@ -30,16 +30,16 @@ impl Coalescer {
         self.woken_callers = self.woken_callers.saturating_sub(1);
     }
 
-    /// Counts a call that has been written to the connection, and returns whether to flush now.
+    /// Counts a call that has been written to the connection, and returns whether its flush may wait.
     /// `sent_calls` is the number of calls that wait for a reply, flushed or not.
     pub(super) fn add_call(&mut self, sent_calls: usize) -> bool {
         // With half of the calls at each end, the client and the server work at the same time.
         let has_half = 2 * (self.unflushed.steps() + 1) >= sent_calls + self.woken_callers;
         if self.woken_callers == 0 || has_half {
-            return true;
+            return false;
         }
         self.idle_turns = 0;
-        !self.unflushed.add_step()
+        self.unflushed.add_step()
     }
 
     /// Whether the driver, which calls this once in each turn, may leave the flush to its next turn.

@@ -22,6 +22,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::outgoing::{Body, Request};
 use crate::send::Limits;
 use crate::shortage::{RETRY_INTERVAL, can_retry_receive};
+use crate::sink::flush_later;
 use crate::wire::Kind;
 
 /// The most messages that the driver reads before it lets other tasks run: a default window.
@@ -73,12 +74,11 @@ impl ClientState {
         let mut batch = self.tx.as_mut().map(Sender::batch);
         let id = self.session.start_with_deadline(batch.as_mut(), kind, request, deadline);
         let table = &self.session.table;
-        if table.state(id) != CallState::Sent || self.coalescer.add_call(table.sent) {
+        if table.state(id) == CallState::Sent && self.coalescer.add_call(table.sent) {
+            flush_later(batch.expect("the call was written to it"));
+        } else {
             drop(batch);
             self.coalescer.record_flush();
-        } else {
-            // The call stays queued in the connection, and the next batch flushes it.
-            std::mem::forget(batch);
         }
         self.wake_driver_if_needed();
         id

@@ -19,19 +19,25 @@
 //! # Ok::<(), ringway_rpc::Error>(()) }).unwrap();
 //! ```
 
-mod call_queue;
 mod call_runner;
 mod call_task;
 mod call_timer;
 mod client;
 mod coalescer;
+mod conn_driver;
 mod connection;
 mod driver;
+mod first_poll;
+mod quick_methods;
 mod router;
 mod server;
+mod shutdown;
+mod takeover;
 mod task_sink;
 mod time_slice;
 mod wait;
+mod watchdog;
+mod watched_call;
 
 pub use client::{Client, ResponseFuture};
 pub use router::{Router, RouterFuture};

@@ -7,13 +7,16 @@ use std::task::{Context, Poll, ready};
 
 use ringway::Address;
 use ringway::tokio::{Connection, Listener};
+use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tower_service::Service;
 
 use super::call_task::BoxError;
-use super::connection::{Shutdown, serve_connection};
+use super::connection::serve_connection;
+use super::shutdown::Shutdown;
 use super::wait::{now, yield_now};
+use super::watchdog::Watchdog;
 use crate::error::{Error, ErrorKind, Result};
 use crate::outgoing::{Body, Response};
 use crate::server::{Call, ServerOptions};
@@ -86,6 +89,8 @@ impl Server {
         let mut connections = JoinSet::new();
         let (shutdown_tx, shutdown_rx) = watch::channel(None);
         let grace = self.options.grace;
+        let has_one_thread = Handle::current().runtime_flavor() == RuntimeFlavor::CurrentThread;
+        let watchdog = (!has_one_thread).then(Watchdog::default);
         let tasks = &mut connections;
         // This future owns `self`, so the listener is closed as soon as it ends.
         let accept_loop = poll_fn(move |cx| {
@@ -100,6 +105,7 @@ impl Server {
                 service.clone(),
                 self.options.clone(),
                 shutdown_rx.clone(),
+                watchdog.clone(),
             ));
             yield_now(cx)
         });
