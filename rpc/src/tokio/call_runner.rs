@@ -78,11 +78,14 @@ impl<S: CallService> CallRunner<S> {
         if quick_methods.contains(call.method()) && watchdog.start() {
             *watched = Some(WatchedCall { caller: *caller, service, call: call.into_owned() });
             *outcome = Some(Outcome::Sent);
-        } else {
-            let guard = FinishGuard::new(*caller, call.deadline(), &self.finished_tx);
-            let task = run_timed(service, call.into_owned(), guard, quick_methods.clone());
-            *outcome = Some(self.spawn(task));
+            return;
         }
+        let guard = FinishGuard::new(*caller, call.deadline(), &self.finished_tx);
+        *outcome = Some(if quick_methods.should_time(call.method()) {
+            self.spawn(run_timed(service, call.into_owned(), guard, quick_methods.clone()))
+        } else {
+            self.spawn(guard.finish(respond(service, call.into_owned())))
+        });
     }
 
     #[inline]

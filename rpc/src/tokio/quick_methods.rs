@@ -12,34 +12,55 @@ const QUICK_POLL: Duration = Duration::from_micros(2);
 const QUICK_SCORE: u8 = 32;
 const MAX_SCORE: u8 = 2 * QUICK_SCORE;
 
-/// Methods whose numbers differ by a multiple of this share a score.
-const SCORES: usize = 256;
+/// How many calls go untimed after one that had to wait. Timing them all would add about 6% to their cost.
+const UNTIMED_CALLS: u8 = 15;
 
-/// A score for each method. A quick call adds one, and a slow one takes one away for each `QUICK_POLL`
-/// that it took. The scores are only hints, so accesses are relaxed and an update may be lost.
-pub(super) struct QuickMethods([AtomicU8; SCORES]);
+/// Methods whose numbers differ by a multiple of this share a record.
+const RECORDS: usize = 256;
+
+/// The records are only hints, so accesses are relaxed and an update may be lost.
+pub(super) struct QuickMethods([Record; RECORDS]);
+
+#[derive(Default)]
+struct Record {
+    /// A quick call adds one, and a slow one takes one away for each `QUICK_POLL` that it took.
+    score: AtomicU8,
+    /// Counts down from `UNTIMED_CALLS`.
+    untimed_calls: AtomicU8,
+}
 
 impl QuickMethods {
     pub(super) fn new() -> Self {
-        Self([const { AtomicU8::new(0) }; SCORES])
+        Self(std::array::from_fn(|_| Record::default()))
     }
 
-    fn score(&self, method: u16) -> &AtomicU8 {
-        &self.0[usize::from(method) % SCORES]
+    fn record_of(&self, method: u16) -> &Record {
+        &self.0[usize::from(method) % RECORDS]
     }
 
     pub(super) fn contains(&self, method: u16) -> bool {
-        self.score(method).load(Relaxed) >= QUICK_SCORE
+        self.record_of(method).score.load(Relaxed) >= QUICK_SCORE
+    }
+
+    /// Counts a call of a method that is not quick, and returns whether to time its first poll.
+    pub(super) fn should_time(&self, method: u16) -> bool {
+        let untimed_calls = &self.record_of(method).untimed_calls;
+        let Some(left) = untimed_calls.load(Relaxed).checked_sub(1) else { return true };
+        untimed_calls.store(left, Relaxed);
+        false
     }
 
     /// Records a handler's first poll: how long it took to answer, or `None` if it has to wait.
     pub(super) fn record(&self, method: u16, time: Option<Duration>) {
-        let score = self.score(method);
+        let Record { score, untimed_calls } = self.record_of(method);
         let old = score.load(Relaxed);
         let new = match time {
             Some(time) if time < QUICK_POLL => MAX_SCORE.min(old + 1),
             Some(time) => old.saturating_sub(time.div_duration_f32(QUICK_POLL) as u8),
-            None => 0,
+            None => {
+                untimed_calls.store(UNTIMED_CALLS, Relaxed);
+                0
+            }
         };
         // Most calls change nothing, and a store would take the cache line from other threads.
         if new != old {
@@ -64,6 +85,8 @@ mod tests {
             assert!(methods.contains(1) && !methods.contains(2));
             methods.record(1, setback);
             assert!(!methods.contains(1));
+            let untimed = (0..100).filter(|_| !methods.should_time(1)).count();
+            assert_eq!(untimed, if setback.is_none() { UNTIMED_CALLS.into() } else { 0 });
         }
     }
 }

@@ -123,3 +123,40 @@ impl<T: Send> Watched for Mutex<DepositState<T>> {
         false
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_is_taken_only_if_two_checks_in_a_row_find_it() {
+        // The thread is not started, so the test makes the checks.
+        let (deposit, mut overdue_rx) = Watchdog::default().new_deposit();
+        for value in 0..3 {
+            deposit.put(value);
+            assert!(deposit.state.check());
+            assert_eq!(deposit.take(), Some(value));
+        }
+        assert!(!deposit.state.check(), "an idle deposit is not watched");
+        deposit.put(7);
+        assert!(deposit.state.check() && !deposit.state.check());
+        assert_eq!((deposit.take(), overdue_rx.try_recv()), (None, Ok(7)));
+    }
+
+    #[test]
+    fn the_thread_watches_a_deposit_again_after_it_has_been_idle() {
+        let watchdog = Watchdog::default();
+        assert!(watchdog.start());
+        let (deposit, overdue_rx) = watchdog.new_deposit();
+        deposit.put(1);
+        // On a busy machine the thread may be faster than this `take`.
+        let is_back = deposit.take().is_some();
+        while lock(&deposit.state).is_watched {
+            thread::yield_now();
+        }
+        if is_back {
+            deposit.put(1);
+        }
+        assert_eq!(overdue_rx.blocking_recv(), Ok(1));
+    }
+}

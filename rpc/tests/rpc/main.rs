@@ -7,6 +7,8 @@ mod costs;
 mod either_client;
 mod endings;
 mod faults;
+mod parallel_handlers;
 mod service;
 mod settings;
 mod shared_pools;
+mod turns;

@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Instant;
 
@@ -124,7 +124,7 @@ fn divide((a, b): (i64, i64)) -> Result<i64> {
 }
 
 /// Panics without printing anything.
-fn panic_silently() -> ! {
+pub(crate) fn panic_silently() -> ! {
     std::panic::resume_unwind(Box::new("a secret"))
 }
 
@@ -177,6 +177,15 @@ fn async_router(state: &Arc<ServiceState>) -> asynchronous::Router {
 
 pub(crate) fn runtime() -> Runtime {
     Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+/// Pauses tokio's clock. A paused clock jumps ahead whenever the runtime is idle, unless a blocking
+/// task is running. So this starts one, which runs until the returned sender is dropped.
+pub(crate) fn hold_clock() -> mpsc::Sender<()> {
+    tokio::time::pause();
+    let (hold, held) = mpsc::channel();
+    tokio::task::spawn_blocking(move || held.recv());
+    hold
 }
 
 /// A running server, which shuts down when it is dropped.

@@ -1,7 +1,6 @@
 //! Deadlines under tokio's test clock, and in a runtime other than the client's own.
 
 use std::pin::pin;
-use std::sync::mpsc;
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
@@ -18,15 +17,6 @@ use crate::service::*;
 const DAY: Duration = Duration::from_secs(24 * 3600);
 /// Also longer than a test may run, but short enough to be sent to the server as a deadline.
 const HOUR: Duration = Duration::from_secs(3600);
-
-/// Pauses tokio's clock. A paused clock jumps ahead whenever the runtime is idle, unless a blocking
-/// task is running. So this starts one, which runs until the returned sender is dropped.
-fn hold_clock() -> mpsc::Sender<()> {
-    time::pause();
-    let (hold, held) = mpsc::channel();
-    tokio::task::spawn_blocking(move || held.recv());
-    hold
-}
 
 /// `ECHO` answers after 10 ms, and `HOLD` never.
 async fn bind(t: &Target) -> (Server, Router) {
