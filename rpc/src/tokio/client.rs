@@ -66,6 +66,9 @@ impl Client {
 
     /// Starts a call at once, before its future is polled. Dropping the future cancels the call: at no
     /// cost if it still waits here, and else by telling the server, which may have run it already.
+    ///
+    /// While other callers have been woken by their replies and are yet to run, the call may wait for
+    /// theirs, to share a write with them.
     pub fn call(&self, request: Request<impl Body>) -> ResponseFuture {
         ResponseFuture(self.start_call(Kind::Call, request))
     }

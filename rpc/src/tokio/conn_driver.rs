@@ -165,7 +165,7 @@ impl<S: CallService> ConnDriver<S> {
 
     /// Aborts the connection if it is still there, and cancels the calls that the client waits for.
     /// Returns the tasks of all calls.
-    pub(super) fn into_tasks(mut self: Box<Self>) -> JoinSet<()> {
+    pub(super) fn into_tasks(mut self) -> JoinSet<()> {
         std::mem::take(&mut self.runner.tasks)
     }
 

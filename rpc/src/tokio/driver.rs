@@ -1,5 +1,6 @@
 //! The driver task of an async client. It reads replies, sends the backlog, and reconnects. Callers
-//! send their own calls, under the lock, when there is no backlog.
+//! send their own calls, under the lock, when there is no backlog. The [`Coalescer`] may leave their flush
+//! to the driver.
 //!
 //! Invariant: when the task ends, for any reason, every call has ended and no more can start.
 

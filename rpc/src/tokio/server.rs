@@ -21,11 +21,15 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::outgoing::{Body, Response};
 use crate::server::{Call, ServerOptions};
 
-/// Serves a [`Service`], such as a [`Router`](super::Router), with a task for each call.
+/// Serves a [`Service`], such as a [`Router`](super::Router), with a task for each call that needs one.
 ///
 /// Each call gets a clone of the service, and waits for that to be ready. Its future is dropped when
 /// the client cancels or leaves, or at its deadline. An error that is not this crate's reaches the
 /// caller as an [application's](crate::Error::application), with code 0. A panic fails that call alone.
+///
+/// A call's first poll may be made in its connection's task, so an answer that is ready at once costs no
+/// task. On a runtime with several threads that is done only for methods that have been quick. If such a
+/// call keeps its thread after all, another task takes the connection over within about 2 ms.
 pub struct Server {
     listener: Listener,
     options: ServerOptions,
