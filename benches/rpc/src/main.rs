@@ -4,9 +4,11 @@
 //!
 //! The machine's speed drifts, so the contenders take turns in short rounds, and each ratio is the
 //! median of the rounds' own. Rounds are grouped by the raw round trip before and after them, which
-//! tells whether the two cores shared a cache.
+//! tells whether the two cores shared a cache. A last table shows how late timers fire beside a busy
+//! connection.
 
 mod echo;
+mod lateness;
 mod others;
 mod ours;
 
@@ -17,11 +19,11 @@ use std::time::{Duration, Instant};
 use futures_util::future::try_join_all;
 use ringway::reactor::Reactor;
 use ringway::{Connection, Listener};
-use ringway_benches::{Result, fill, pin, quantile, two_cores};
+use ringway_benches::{Result, pin, quantile, two_cores};
 use ringway_rpc::{Client, Response, Router, Server, ServerOptions};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::echo::{Caller, LEN};
+use crate::echo::{Caller, call_in_turn};
 
 /// The numbers of calls in flight.
 const DEPTHS: [u64; 3] = [1, 16, 128];
@@ -55,10 +57,17 @@ fn serve(core: usize) -> Result {
     let tcp = Server::bind_with("tcp://127.0.0.1:0", router, &options)?;
     println!("{}\n{}", shm.local_addr(), tcp.local_addr());
     runtime()?.block_on(async {
-        let server = ringway_rpc::tokio::Server::bind("shm://").await?;
-        println!("{}", server.local_addr());
         let echo = async |call: ringway_rpc::Call| Ok(Response::new(call.into_payload()));
-        tokio::spawn(server.serve(ringway_rpc::tokio::Router::new().raw(ours::ECHO, echo)));
+        let router = ringway_rpc::tokio::Router::new()
+            .raw(ours::ECHO, echo)
+            .typed(lateness::MEASURE, async |()| Ok(lateness::measure().await));
+        for address in ["shm://", "tcp://127.0.0.1:0"] {
+            let server = ringway_rpc::tokio::Server::bind(address).await?;
+            let listener = ringway::tokio::Listener::bind(address).await?;
+            println!("{}\n{}", server.local_addr(), listener.local_addr());
+            tokio::spawn(server.serve(router.clone()));
+            tokio::spawn(lateness::serve_raw(listener));
+        }
         println!("{}\n{}", others::serve_tonic().await?, others::serve_tarpc().await?);
         tokio::task::spawn_blocking(|| std::io::stdin().read(&mut [0])).await??;
         Ok(())
@@ -68,18 +77,14 @@ fn serve(core: usize) -> Result {
 /// Runs `depth` futures, each of which makes one call at a time.
 fn concurrently(runtime: &Runtime, caller: impl Caller) -> Run<'_> {
     Box::new(move |depth, count| {
-        let lane = async |mut caller: _, first: u64| {
-            for serial in (first..count).step_by(depth as usize) {
-                let mut body = [0; LEN];
-                fill(&mut body, serial);
-                assert!(Caller::round_trip(&mut caller, body).await?, "a reply is wrong");
-            }
-            Result::Ok(())
-        };
-        runtime
-            .block_on(try_join_all((0..depth).map(|first| lane(caller.clone(), first))))
-            .map(drop)
+        let lanes = (0..depth).map(|first| call_in_turn(caller.clone(), first, depth, count));
+        runtime.block_on(try_join_all(lanes)).map(drop)
     })
+}
+
+/// Runs `depth` tasks that share `client`, each of which makes one call at a time.
+fn in_tasks<'a>(runtime: &'a Runtime, client: &'a ringway_rpc::tokio::Client) -> Run<'a> {
+    Box::new(|depth, count| runtime.block_on(ours::in_tasks(client, depth, count)))
 }
 
 /// Takes one turn, and returns the calls a second. `count` is adapted to fill the next turn.
@@ -128,8 +133,10 @@ fn main() -> Result {
     let mut server = command.spawn()?;
     pin(client_core)?;
     let mut lines = BufReader::new(server.stdout.take().ok_or("no pipe")?).lines();
-    let addresses = lines.by_ref().take(6).collect::<std::io::Result<Vec<_>>>()?;
-    let [raw, shm, tcp, tokio, tonic, tarpc] = &addresses[..] else {
+    let addresses = lines.by_ref().take(9).collect::<std::io::Result<Vec<_>>>()?;
+    let [raw, shm, tcp, tokio_shm, tokio_raw_shm, tokio_tcp, tokio_raw_tcp, tonic, tarpc] =
+        &addresses[..]
+    else {
         return Err("the server did not start".into());
     };
 
@@ -139,15 +146,18 @@ fn main() -> Result {
         let mut client = Client::connect(address)?;
         Ok(Box::new(move |depth, count| ours::rpc(&mut client, depth, count)))
     };
-    let tokio = runtime.block_on(ringway_rpc::tokio::Client::connect(tokio))?;
-    let contenders: [(&str, Run<'_>); 6] = [
+    let tokio_shm = runtime.block_on(ringway_rpc::tokio::Client::connect(tokio_shm))?;
+    let tokio_tcp = runtime.block_on(ringway_rpc::tokio::Client::connect(tokio_tcp))?;
+    let contenders: [(&str, Run<'_>); 8] = [
         (
             "raw connection, shm",
             Box::new(|depth, count| ours::raw(&mut raw[usize::from(depth > 1)], depth, count)),
         ),
         ("ringway-rpc, shm", blocking(shm)?),
         ("ringway-rpc, tcp", blocking(tcp)?),
-        ("ringway-rpc, tokio, shm", concurrently(&runtime, tokio)),
+        ("ringway-rpc, tokio, shm", concurrently(&runtime, tokio_shm.clone())),
+        ("ringway-rpc, tasks, shm", in_tasks(&runtime, &tokio_shm)),
+        ("ringway-rpc, tasks, tcp", in_tasks(&runtime, &tokio_tcp)),
         ("tonic, tcp", concurrently(&runtime, runtime.block_on(others::connect_tonic(tonic))?)),
         ("tarpc, tcp", concurrently(&runtime, runtime.block_on(others::connect_tarpc(tarpc))?)),
     ];
@@ -174,6 +184,8 @@ fn main() -> Result {
         }
     }
     drop(runs);
+    let targets = [("shm", &tokio_shm, &tokio_raw_shm[..]), ("tcp", &tokio_tcp, tokio_raw_tcp)];
+    runtime.block_on(lateness::report_all(targets))?;
     // `wait` first closes the server's standard input, which makes it exit.
     server.wait()?;
     Ok(())

@@ -5,8 +5,9 @@ use std::ops::Range;
 use ringway::Connection;
 use ringway_benches::{Result, check, fill};
 use ringway_rpc::{Client, InPlace, Request};
+use tokio::task::JoinSet;
 
-use crate::echo::{Body, Caller, LEN};
+use crate::echo::{Body, Caller, LEN, call_in_turn};
 
 pub const ECHO: u16 = 1;
 
@@ -90,6 +91,15 @@ pub fn rpc(client: &mut Client, depth: u64, count: u64) -> Result {
         });
     }
     Ok(())
+}
+
+/// Makes `count` calls from `depth` tasks. Cancelling it aborts them.
+pub async fn in_tasks(client: &ringway_rpc::tokio::Client, depth: u64, count: u64) -> Result {
+    let mut tasks = JoinSet::new();
+    for first in 0..depth {
+        tasks.spawn(call_in_turn(client.clone(), first, depth, count));
+    }
+    tasks.join_all().await.into_iter().collect()
 }
 
 impl Caller for ringway_rpc::tokio::Client {
