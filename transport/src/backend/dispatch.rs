@@ -10,7 +10,8 @@ use crate::error::Result;
 use crate::sys::linux::pages::SendRing;
 
 /// The sending half of any back end. It is an enum, so that the calls on the hot path can be
-/// inlined.
+/// inlined. With a tag of its own, telling the variants apart takes one comparison.
+#[repr(u8)]
 pub(crate) enum AnySendBackend {
     Shm(shm::ShmSend),
     Tcp(tcp::TcpSend),

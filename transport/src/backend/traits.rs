@@ -94,6 +94,12 @@ pub(crate) trait RecvBackend: Sleeper {
     /// Handles `found`, which the reader found in place of a message. No message is borrowed from
     /// the ring during this call.
     fn refill(&mut self, reader: &mut Reader, ring: &mut RecvRing, found: Look) -> Result<Refill>;
+    /// A shortcut for `refill`: if the reader is at the end of its window and the next frames are known to
+    /// have arrived, moves it there and returns true. No message is borrowed from the ring during this call.
+    fn advance_window(&mut self, _reader: &mut Reader) -> bool {
+        false
+    }
+
     /// Gets the payload of the oldest descriptor, and returns `None` until the payload is complete.
     /// The back end may take the landing buffer out of `into`.
     ///

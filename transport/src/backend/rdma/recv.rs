@@ -17,6 +17,8 @@ use crate::wire::descriptor::Descriptor;
 pub(super) struct RdmaRecv {
     driver: Arc<RdmaDriver>,
     window: RecvWindow,
+    /// Whether `RecvQueue::has_segment` held when the window was last moved.
+    has_next_segment: bool,
     /// How many payloads have been started and not returned by `fetch`.
     started_payloads: usize,
     has_asked_for_stall_reports: bool,
@@ -27,6 +29,7 @@ impl RdmaRecv {
         Self {
             window: RecvWindow::new(driver.common.params),
             driver,
+            has_next_segment: false,
             started_payloads: 0,
             has_asked_for_stall_reports: false,
         }
@@ -91,6 +94,7 @@ impl RecvBackend for RdmaRecv {
         }
         let has_frames = frames.is_some();
         self.window.open(reader, frames);
+        self.has_next_segment = state.side.handler.recv_queue.has_segment();
         if has_frames {
             return Ok(Refill::Again);
         }
@@ -99,6 +103,22 @@ impl RecvBackend for RdmaRecv {
         }
         check_connected(&self.driver, state)?;
         Ok(Refill::Empty)
+    }
+
+    /// In send/receive mode each single message has a segment of its own.
+    fn advance_window(&mut self, reader: &mut Reader) -> bool {
+        if !self.has_next_segment || !reader.rest().is_empty() {
+            return false;
+        }
+        let state = &mut *self.driver.lock_recv();
+        let recv_queue = &mut state.side.handler.recv_queue;
+        let frames = self.window.release(recv_queue, reader);
+        self.window.open(reader, frames);
+        self.has_next_segment = recv_queue.has_segment();
+        if recv_queue.should_return_credits() {
+            self.driver.update_send_side(state);
+        }
+        true
     }
 
     fn fetch(

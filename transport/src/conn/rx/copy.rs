@@ -11,10 +11,11 @@ impl Rx {
     #[inline]
     pub(crate) fn take_into(&mut self, to: &mut [u8], timeout: Timeout) -> Result<TryRecv<usize>> {
         let capacity = to.len();
-        if timeout != Timeout::Zero && self.is_ring_shared && self.fast_path.is_current() {
-            self.spin_on_header();
+        let mut received = self.take_fast_within(capacity);
+        if received.is_none() && self.may_have_more(timeout) {
+            received = self.take_fast_within(capacity);
         }
-        let taken = match self.take_fast_within(capacity) {
+        let taken = match received {
             Some(received) => TryRecv::Message(received),
             None => {
                 let mut timeout = timeout;

@@ -133,9 +133,7 @@ impl Rx {
         if let Some(range) = self.take_fast() {
             return Ok(TryRecv::Message(Received::Ring(range)));
         }
-        if timeout != Timeout::Zero
-            && self.is_ring_shared
-            && self.spin_on_header()
+        if self.may_have_more(timeout)
             && let Some(range) = self.take_fast()
         {
             return Ok(TryRecv::Message(Received::Ring(range)));
@@ -143,6 +141,15 @@ impl Rx {
         // A copy, so that only this slow path has to keep the timeout in memory.
         let mut timeout = timeout;
         self.wait_for_message(&mut timeout, Self::try_take)
+    }
+
+    /// The cheap ways to a message after `take_fast` has found none. Returns whether to try that again.
+    #[inline(always)]
+    fn may_have_more(&mut self, timeout: Timeout) -> bool {
+        if self.is_ring_shared {
+            return timeout != Timeout::Zero && self.spin_on_header();
+        }
+        self.fast_path.is_current() && self.recv_backend.advance_window(&mut self.reader)
     }
 
     /// The fast path: consumes the next message if it is an ordinary one in the reader's window, and

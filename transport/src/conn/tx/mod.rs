@@ -22,7 +22,7 @@ use std::io::IoSlice;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringway_ring::{FRAME_ALIGN, Half, Header, Kind, Writer, frame_size};
+use ringway_ring::{FRAME_ALIGN, HEADER_LEN, Half, Header, Kind, Writer, frame_size};
 
 use self::pacing::Pacing;
 use self::shortage::Shortage;
@@ -54,6 +54,11 @@ impl Urgency {
     fn transmit(self, ordinary: Transmit) -> Transmit {
         if self.is_urgent() { Transmit::Urgent } else { ordinary }
     }
+}
+
+#[inline(always)]
+fn data_header(len: usize, urgency: Urgency) -> Header {
+    Header::new(Kind::Data, len as u32).urgent(urgency.is_urgent())
 }
 
 /// When a ring message is flushed.
@@ -192,8 +197,17 @@ impl Tx {
 
     #[inline(always)]
     fn append(&mut self, bytes: &[u8], urgency: Urgency) {
-        self.payload_mut(bytes.len()).copy_from_slice(bytes);
-        self.commit_frame(bytes.len(), urgency);
+        let header = data_header(bytes.len(), urgency);
+        let start = self.writer.offset();
+        let frame = self.ring.bytes_mut(start..start + header.size());
+        if !self.send_backend.has_shared_rings() {
+            // This does the work of `clear_padding` with no further bounds check, since the payload and the
+            // header are written afterwards.
+            frame[header.size() - FRAME_ALIGN..].fill(0);
+        }
+        frame[HEADER_LEN..][..bytes.len()].copy_from_slice(bytes);
+        self.writer.commit(&self.ring.headers(), header);
+        self.count_message(bytes.len());
     }
 
     /// Whether a reserved message can grow to `len` bytes where it is.
@@ -246,7 +260,12 @@ impl Tx {
 
     #[inline(always)]
     fn commit_frame(&mut self, len: usize, urgency: Urgency) {
-        self.end_frame(Header::new(Kind::Data, len as u32).urgent(urgency.is_urgent()));
+        self.end_frame(data_header(len, urgency));
+        self.count_message(len);
+    }
+
+    #[inline(always)]
+    fn count_message(&mut self, len: usize) {
         self.stats.messages_sent += 1;
         self.stats.bytes_sent += len as u64;
     }

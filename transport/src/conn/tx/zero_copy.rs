@@ -236,8 +236,7 @@ impl Tx {
         record.copy_from_slice(&Descriptor { len, location, slot }.encode());
         rest.copy_from_slice(header);
         self.end_frame(Header::new(Kind::Descriptor, frame_len as u32).urgent(urgency.is_urgent()));
-        self.stats.messages_sent += 1;
-        self.stats.bytes_sent += len as u64;
+        self.count_message(len);
         self.in_place_sends += 1;
         self.transmit(urgency.transmit(Transmit::Now)).map(|()| Ticket(number))
     }

@@ -144,6 +144,12 @@ impl RecvQueue {
         }
     }
 
+    /// Whether a whole segment waits for the reader.
+    #[inline]
+    pub(crate) fn has_segment(&self) -> bool {
+        !self.segments.is_empty()
+    }
+
     /// The next segment, for a reader that has released its last one. A segment may be empty.
     #[inline]
     pub(crate) fn next_segment(&mut self) -> Option<Range<usize>> {

@@ -129,7 +129,7 @@ impl SendQueue {
     /// Whether there are credits and slots for `count` data sends.
     #[inline]
     fn has_room_for(&self, count: u32) -> bool {
-        self.recv_credits + 1 >= CREDITS_FOR_DATA + count
+        self.recv_credits >= CREDITS_FOR_DATA + count - 1
             && self.free_slots() >= (RESERVED_SLOTS + count).into()
     }
 

@@ -364,7 +364,11 @@ impl End {
 
     fn refill(&mut self) -> bool {
         let mut frames = self.recv_window.release(&mut self.handler.recv_queue, &self.reader);
-        if frames.is_none() || self.handler.recv_queue.should_return_credits() {
+        let should_return_credits = self.handler.recv_queue.should_return_credits();
+        if frames.is_some() && should_return_credits && self.chance(50) {
+            // As `advance_window` does.
+            self.update_send_queue();
+        } else if frames.is_none() || should_return_credits {
             self.poll();
             frames = frames.or_else(|| self.handler.recv_queue.next_segment());
         }
