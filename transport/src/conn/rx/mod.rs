@@ -66,8 +66,9 @@ pub(crate) struct Rx {
     /// `Properties::has_shared_rings`: frames appear in the ring with no call to the back end.
     is_ring_shared: bool,
     stats: Stats,
-    /// `stats.messages_received` as it was when `spin_on_header` last spun.
+    /// `stats.messages_received` and `stats.bytes_received` as they were when `spin_on_header` last spun.
     received_at_last_spin: u64,
+    bytes_at_last_spin: u64,
     /// The message that the application is borrowing, if it is not in the ring.
     pub(crate) held: Option<Body>,
     recv_backend: AnyRecvBackend,
@@ -110,6 +111,7 @@ impl Rx {
             is_ring_shared: end.properties().has_shared_rings,
             stats: Stats::default(),
             received_at_last_spin: 0,
+            bytes_at_last_spin: 0,
             held: None,
             recv_backend,
             end,

@@ -18,6 +18,10 @@ const MAX_BACK_OFF_PAUSES: u64 = 64;
 /// between distant cores.
 const HEADER_POLLS: u32 = 96;
 
+/// While messages are longer than this, `spin_on_header` polls the header's cache line alone. A prefetch of the
+/// next line would take it from the writer in the middle of its work, and further lines would still be missed.
+const MAX_PREFETCHED_LEN: u64 = 2 * CACHE_LINE as u64;
+
 impl Rx {
     /// The first microseconds of a wait on a shared ring, with nothing in the loop but the load of the next
     /// header. Returns whether a frame has arrived.
@@ -28,6 +32,9 @@ impl Rx {
         }
         let burst = self.stats.messages_received - self.received_at_last_spin;
         self.received_at_last_spin = self.stats.messages_received;
+        let burst_bytes = self.stats.bytes_received - self.bytes_at_last_spin;
+        self.bytes_at_last_spin = self.stats.bytes_received;
+        let expects_short = burst_bytes <= burst * MAX_PREFETCHED_LEN;
         if burst > 1 {
             let has_sent = self.end.common.traffic_hints.has_sent.take();
             if !has_sent {
@@ -41,7 +48,9 @@ impl Rx {
         self.end.common.traffic_hints.has_waited.set();
         for _ in 0..HEADER_POLLS {
             std::hint::spin_loop();
-            self.prefetch_line_after_header();
+            if expects_short {
+                self.prefetch_line_after_header();
+            }
             if !self.reader.is_blank(&self.ring) {
                 return true;
             }
