@@ -76,18 +76,18 @@ macro_rules! forward_send_methods {
         ) -> ringway::Result<Ticket> {
             self.try_send_shared(header, payload)
         }
-
-        #[inline]
-        fn flush(&mut self) -> ringway::Result<()> {
-            self.flush()
-        }
     };
 }
 
-macro_rules! impl_sink_for_batch {
-    ($batch:ty) => {
-        impl MessageSink for $batch {
+macro_rules! impl_sink {
+    ($sink:ty, $flush:expr) => {
+        impl MessageSink for $sink {
             forward_send_methods!();
+
+            #[inline]
+            fn flush(&mut self) -> ringway::Result<()> {
+                $flush(self)
+            }
 
             fn pool(&self) -> &Pool {
                 self.pool()
@@ -100,12 +100,29 @@ macro_rules! impl_sink_for_batch {
     };
 }
 
-impl_sink_for_batch!(Batch<'_>);
+impl_sink!(Batch<'_>, Batch::flush);
 #[cfg(feature = "tokio")]
-impl_sink_for_batch!(ringway::tokio::Batch<'_>);
+impl_sink!(ringway::tokio::Batch<'_>, ringway::tokio::Batch::flush);
+#[cfg(feature = "tokio")]
+impl_sink!(ringway::tokio::Sender, flush_sender);
+
+/// Transmits all that was sent, also what the transport has deferred to share a write.
+#[cfg(feature = "tokio")]
+pub(crate) fn flush_sender(tx: &mut ringway::tokio::Sender) -> ringway::Result<()> {
+    use std::task::{Context, Poll, Waker};
+    match std::pin::pin!(tx.flush()).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(flushed) => flushed,
+        Poll::Pending => unreachable!("only the item of a `Sink` can make a flush wait"),
+    }
+}
 
 impl<S> MessageSink for Context<'_, S> {
     forward_send_methods!();
+
+    #[inline]
+    fn flush(&mut self) -> ringway::Result<()> {
+        self.flush()
+    }
 
     fn pool(&self) -> &Pool {
         self.pool().expect("nothing is sent before the connection is established")

@@ -67,8 +67,8 @@ impl Client {
     /// Starts a call at once, before its future is polled. Dropping the future cancels the call: at no
     /// cost if it still waits here, and else by telling the server, which may have run it already.
     ///
-    /// While other callers have been woken by their replies and are yet to run, the call may wait for
-    /// theirs, to share a write with them.
+    /// To share a write, the call may wait briefly for others: for those of callers that their replies
+    /// have just woken, or for the rest of a burst.
     pub fn call(&self, request: Request<impl Body>) -> ResponseFuture {
         ResponseFuture(self.start_call(Kind::Call, request))
     }
@@ -103,6 +103,7 @@ impl Client {
         };
         let deadline = state.session.deadline_of(&request);
         let id = state.start_call(kind, request, deadline);
+        state.wake_driver_if_needed();
         drop(state);
         let timer = deadline.map(CallTimer::new);
         OpenCall { client: self.clone(), id: Some(id), timer, has_waited: false }
@@ -226,6 +227,9 @@ impl Drop for OpenCall {
         if let Some(id) = self.id
             && let Ok(mut state) = self.client.0.shared.lock()
         {
+            if self.has_waited && state.session.table.state(id) == CallState::Ended {
+                state.coalescer.remove_woken_caller();
+            }
             state.session.table.cancel(id);
             state.wake_driver_if_needed();
         }

@@ -1,7 +1,11 @@
 //! Decides which of an async client's calls share a flush.
 //!
 //! Replies that arrive together wake their callers together, and those callers are likely to call again.
-//! So a call is left unflushed while other woken callers are yet to run. Any other call is flushed at once.
+//! So a call is left unflushed while other woken callers are yet to run.
+//!
+//! The later calls of a burst, with no reply in between, go as plain sends, which the transport coalesces.
+//! Their caller may go on to compute for long, and only the transport can flush without the runtime.
+//! Any other call is flushed at once.
 //!
 //! Invariant: while a call is unflushed the driver task is scheduled, so no call depends on another caller.
 
@@ -11,6 +15,10 @@ use super::time_slice::TimeSlice;
 /// microsecond, and a caller on another thread may need a few to get the client's lock.
 const MAX_IDLE_TURNS: u32 = 16;
 
+/// The calls at the start of a burst that are flushed one by one, so that a few calls cost no turn of
+/// the driver.
+const CALLS_BEFORE_BURST: usize = 2;
+
 #[derive(Default)]
 pub(super) struct Coalescer {
     /// The callers that have been woken, and have not taken their results yet.
@@ -19,6 +27,8 @@ pub(super) struct Coalescer {
     unflushed: TimeSlice,
     /// The turns that the driver has taken since the last unflushed call was started.
     idle_turns: u32,
+    /// The calls since the driver's last turn that found no woken callers.
+    burst_calls: usize,
 }
 
 impl Coalescer {
@@ -28,6 +38,27 @@ impl Coalescer {
 
     pub(super) fn remove_woken_caller(&mut self) {
         self.woken_callers = self.woken_callers.saturating_sub(1);
+    }
+
+    /// Counts a call that is about to start, and returns whether it should go as a plain send.
+    pub(super) fn add_to_burst(&mut self) -> bool {
+        if self.woken_callers > 0 || self.has_unflushed_calls() {
+            return false;
+        }
+        self.burst_calls += 1;
+        self.is_in_burst()
+    }
+
+    /// Whether the transport may have deferred calls, which the driver should flush.
+    pub(super) fn is_in_burst(&self) -> bool {
+        self.burst_calls > CALLS_BEFORE_BURST
+    }
+
+    /// The driver calls this in each turn. Returns whether there was a burst.
+    pub(super) fn end_burst(&mut self) -> bool {
+        let was_in_burst = self.is_in_burst();
+        self.burst_calls = 0;
+        was_in_burst
     }
 
     /// Counts a call that has been written to the connection, and returns whether its flush may wait.
@@ -42,11 +73,8 @@ impl Coalescer {
         self.unflushed.add_step()
     }
 
-    /// Whether the driver, which calls this once in each turn, may leave the flush to its next turn.
+    /// Whether the driver, which asks once in each turn while calls are unflushed, may leave them so.
     pub(super) fn expects_more_calls(&mut self) -> bool {
-        if !self.has_unflushed_calls() {
-            return false;
-        }
         self.idle_turns += 1;
         if self.idle_turns > MAX_IDLE_TURNS {
             // The callers that are left may never run, and later calls must not wait for them.
@@ -60,6 +88,6 @@ impl Coalescer {
     }
 
     pub(super) fn record_flush(&mut self) {
-        *self = Self { woken_callers: self.woken_callers, ..Self::default() };
+        self.unflushed = TimeSlice::default();
     }
 }

@@ -23,7 +23,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::outgoing::{Body, Request};
 use crate::send::Limits;
 use crate::shortage::{RETRY_INTERVAL, can_retry_receive};
-use crate::sink::flush_later;
+use crate::sink::{flush_later, flush_sender};
 use crate::wire::Kind;
 
 /// The most messages that the driver reads before it lets other tasks run: a default window.
@@ -72,6 +72,9 @@ impl ClientState {
         request: Request<impl Body>,
         deadline: Option<Instant>,
     ) -> CallId {
+        if kind == Kind::Call && !self.session.has_backlog() && self.coalescer.add_to_burst() {
+            return self.session.start_with_deadline(self.tx.as_mut(), kind, request, deadline);
+        }
         let mut batch = self.tx.as_mut().map(Sender::batch);
         let id = self.session.start_with_deadline(batch.as_mut(), kind, request, deadline);
         let table = &self.session.table;
@@ -81,7 +84,6 @@ impl ClientState {
             drop(batch);
             self.coalescer.record_flush();
         }
-        self.wake_driver_if_needed();
         id
     }
 
@@ -91,6 +93,7 @@ impl ClientState {
         let has_work = self.session.table.next_deadline().is_some_and(is_earlier)
             || self.session.has_backlog()
             || self.coalescer.has_unflushed_calls()
+            || self.coalescer.is_in_burst()
             || self.session.is_drained()
             || !self.ready_wakers.is_empty();
         if has_work {
@@ -189,11 +192,7 @@ impl Future for AsyncDriver {
             let outcome = receive_and_send(cx, first, tx, rx, &mut state.session);
             state.recv_stats = rx.stats();
             state.coalescer.add_woken_callers(std::mem::take(&mut state.session.table.wakes));
-            if !state.coalescer.expects_more_calls() {
-                // An error stays with the connection, and a receive reports it.
-                let _ = tx.batch().flush();
-                state.coalescer.record_flush();
-            }
+            flush_calls(tx, &mut state.coalescer);
             outcome.unwrap_or_else(|end| {
                 self.disconnect(state, end);
                 NextTurn::Now
@@ -277,6 +276,16 @@ impl Drop for AsyncDriver {
         if let Ok(mut state) = self.shared.lock() {
             state.stop("the runtime that the client was made in has shut down");
         }
+    }
+}
+
+/// Flushes the calls that need not wait for another turn. An error stays with the connection, and a
+/// receive reports it.
+fn flush_calls(tx: &mut Sender, coalescer: &mut Coalescer) {
+    let is_batch_due = coalescer.has_unflushed_calls() && !coalescer.expects_more_calls();
+    if coalescer.end_burst() || is_batch_due {
+        let _ = flush_sender(tx);
+        coalescer.record_flush();
     }
 }
 

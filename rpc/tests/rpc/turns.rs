@@ -3,7 +3,6 @@
 
 use std::collections::HashSet;
 use std::future::{Ready, ready};
-use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
@@ -87,6 +86,17 @@ fn callers_that_are_woken_together_share_their_writes(t: &Target) {
 }
 
 #[scenario(on(tcp), because = "only there is a flush always a write")]
+fn a_burst_of_calls_shares_writes_and_is_sent_while_the_runtime_stands_still(t: &Target) {
+    const CALLS: usize = 200;
+    let service = Service::start(t, Flavor::Reactor);
+    let runtime = runtime();
+    let client = runtime.block_on(Client::connect_with(&service.address, &options(t))).unwrap();
+    let _calls = [(); CALLS].map(|()| client.call(numbered(HOLD, 0)));
+    service.state.take_held(CALLS);
+    assert!(writes(&client) < CALLS as u64, "each call had a write of its own");
+}
+
+#[scenario(on(tcp), because = "only there is a flush always a write")]
 fn a_woken_caller_that_never_runs_holds_up_no_call_and_delays_only_one(t: &Target) {
     runtime().block_on(async {
         let client = client_of(t, || ()).await;
@@ -94,11 +104,12 @@ fn a_woken_caller_that_never_runs_holds_up_no_call_and_delays_only_one(t: &Targe
         for call in &mut neglected {
             assert!(call.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
         }
+        // The neglected replies come before this one, so the next call waits for their callers.
+        client.call(numbered(ECHO, 0)).await.unwrap();
         for round in 0..5 {
             let before = writes(&client);
-            let call = pin!(client.call(numbered(ECHO, round)));
-            // The first round brings the neglected replies, so the call of the second waits for others.
-            assert_eq!(writes(&client) - before, u64::from(round != 1), "round {round}");
+            let call = client.call(numbered(ECHO, round));
+            assert_eq!(writes(&client) - before, u64::from(round > 0), "round {round}");
             assert_eq!(number(&call.await.unwrap()), round);
         }
     });
