@@ -176,17 +176,18 @@ fn a_flooded_server_lets_the_runtime_check_its_timers(t: &Target) {
     });
 }
 
-/// A service that is not ready when it is first asked. For a later clone it then fails or panics.
+/// A service that is not ready when it is first asked. For the first call it panics instead, and for
+/// the second it fails.
 struct Hesitant {
     clones: Arc<AtomicUsize>,
     number: usize,
-    was_asked: bool,
+    times_asked: u32,
 }
 
 impl Clone for Hesitant {
     fn clone(&self) -> Self {
         let number = self.clones.fetch_add(1, SeqCst);
-        Self { clones: self.clones.clone(), number, was_asked: false }
+        Self { clones: self.clones.clone(), number, times_asked: 0 }
     }
 }
 
@@ -196,11 +197,12 @@ impl TowerService<Call> for Hesitant {
     type Future = Ready<Result<Response>>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.times_asked += 1;
         // The first clone is the connection's.
         match self.number {
             1 => panic_silently(),
             2 => Poll::Ready(Err(Error::application(7, "not now"))),
-            _ if std::mem::replace(&mut self.was_asked, true) => Poll::Ready(Ok(())),
+            _ if self.times_asked > 1 => Poll::Ready(Ok(())),
             _ => {
                 cx.waker().wake_by_ref();
                 Poll::Pending
@@ -209,7 +211,7 @@ impl TowerService<Call> for Hesitant {
     }
 
     fn call(&mut self, call: Call) -> Self::Future {
-        assert!(self.was_asked);
+        assert!(self.times_asked > 1, "it was called before it was ready");
         ready(Ok(Response::new(call.body().to_vec())))
     }
 }
@@ -217,7 +219,7 @@ impl TowerService<Call> for Hesitant {
 #[scenario(on(shm), because = "it tests the RPC layer alone")]
 fn a_service_that_panics_fails_or_waits_before_it_is_ready_affects_one_call(t: &Target) {
     runtime().block_on(async {
-        let service = Hesitant { clones: Arc::default(), number: 0, was_asked: false };
+        let service = Hesitant { clones: Arc::default(), number: 0, times_asked: 0 };
         let client = Client::connect_with(serve(t, service).await, &options(t)).await.unwrap();
         assert_rpc_fails(client.call(numbered(ECHO, 1)).await, ErrorKind::Internal);
         assert_rpc_fails(client.call(numbered(ECHO, 2)).await, ErrorKind::Application);
