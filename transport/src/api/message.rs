@@ -102,7 +102,11 @@ impl PackedReceived {
 impl<'a> MessageRef<'a> {
     #[inline(always)]
     pub(crate) fn take(rx: &'a mut Rx, timeout: Timeout) -> Result<TryRecv<Self>> {
-        Ok(rx.take(timeout)?.map(|received| Self::new(rx, received)))
+        // Through `Rx::take`, the fast path would test again which kind of result it has.
+        if let Some(range) = rx.take_fast() {
+            return Ok(TryRecv::Message(Self::new(rx, Received::Ring(range))));
+        }
+        Ok(rx.take_slow(timeout)?.map(|received| Self::new(rx, received)))
     }
 
     #[inline(always)]

@@ -135,6 +135,12 @@ impl Rx {
         if let Some(range) = self.take_fast() {
             return Ok(TryRecv::Message(Received::Ring(range)));
         }
+        self.take_slow(timeout)
+    }
+
+    /// The rest of `take`, after `take_fast` has found nothing.
+    #[inline(always)]
+    pub(crate) fn take_slow(&mut self, timeout: Timeout) -> Result<TryRecv<Received>> {
         if self.may_have_more(timeout)
             && let Some(range) = self.take_fast()
         {
@@ -238,7 +244,7 @@ impl Rx {
         Ok(TryRecv::Message((self.stats.messages_received - count_before) as usize))
     }
 
-    /// The slow path of `take`. It never waits.
+    /// One attempt of `take_slow`. It never waits.
     #[inline]
     fn try_take(&mut self) -> Result<TryRecv<Received>> {
         let found = self.find_next()?;

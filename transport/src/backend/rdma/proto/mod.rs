@@ -27,7 +27,6 @@
 #![forbid(unsafe_code)]
 
 mod completion_handler;
-mod deferred;
 mod reads;
 mod recv_queue;
 mod recv_window;

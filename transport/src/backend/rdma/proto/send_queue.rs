@@ -4,12 +4,14 @@
 //! receives, and a send-queue slot. Invariant: once `can_send_data` has been true, the next data send
 //! has a receive and a slot, whatever other requests are made in between. So have the deferred frames.
 
+mod deferred;
+
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use ringway_ring::{Credit, CreditLimits, Flags, Immediate, PendingCredits};
 
-use super::deferred::DeferredFrames;
+pub(super) use self::deferred::DeferredFrames;
 use super::sizes::{RESERVED_SLOTS, SIGNAL_PERIOD, Sizes};
 use super::work::{SendOpcode, SendRequest};
 use crate::error::{Error, Result};
@@ -17,10 +19,6 @@ use crate::wire::handshake::{Params, RdmaMode};
 
 /// The receive credits that a data send needs: its own, and one that is kept to report a stall with.
 pub(super) const CREDITS_FOR_DATA: u32 = 2;
-
-/// The data sends that must be possible for frames to be deferred: one for them, and one for the frames that
-/// the writer may be adding when another thread posts them.
-const SENDS_FOR_DEFERRING: u32 = 2;
 
 /// What the completion of one signaled request frees.
 struct Signaled {
@@ -142,55 +140,6 @@ impl SendQueue {
     #[inline]
     pub(super) fn can_send_data(&self) -> bool {
         self.has_room_for(1 + self.kept_for_deferred())
-    }
-
-    /// Whether the sender is about to wait for a credit or a slot, or would be if it had not deferred.
-    #[inline]
-    pub(super) fn is_nearly_stalled(&self) -> bool {
-        !self.has_room_for(SENDS_FOR_DEFERRING + 1) || (self.is_congested && self.is_peer_behind())
-    }
-
-    /// Whether the next frames should wait for others to share a send with.
-    pub(crate) fn should_defer(&self) -> bool {
-        self.is_nearly_stalled() && self.has_room_for(SENDS_FOR_DEFERRING)
-    }
-
-    /// Adds frames to the deferred ones, which they must follow directly.
-    pub(super) fn defer(&mut self, frames: DeferredFrames) {
-        self.deferred = Some(frames.after(self.deferred.take()));
-        self.is_congested = true;
-    }
-
-    #[inline]
-    pub(super) fn deferred_len(&self) -> usize {
-        self.deferred.as_ref().map_or(0, |deferred| deferred.bytes.len())
-    }
-
-    /// The request that sends the deferred frames, if there are any.
-    #[inline(never)]
-    pub(crate) fn send_deferred(&mut self) -> Option<SendRequest> {
-        let DeferredFrames { bytes, position, flags } = self.deferred.take()?;
-        // It is signaled, so that an exit can wait for it.
-        self.signal_at_requests = 0;
-        self.last_deferred_request = self.requests + 1;
-        self.send_data(bytes, position, flags)
-    }
-
-    /// Like `send_deferred`, and the frames that follow are deferred only if the window fills again.
-    pub(crate) fn end_congestion(&mut self) -> Option<SendRequest> {
-        self.is_congested = false;
-        self.send_deferred()
-    }
-
-    /// A peer that has read everything keeps back less than half of the credits.
-    #[inline]
-    fn is_peer_behind(&self) -> bool {
-        self.recv_credits <= self.limits.receives() / 2
-    }
-
-    /// Whether frames that were deferred have not reached the peer yet.
-    pub(crate) fn has_unacknowledged_deferred(&self) -> bool {
-        self.deferred.is_some() || self.completed_requests < self.last_deferred_request
     }
 
     /// Whether a request other than a data send may take a slot. The last slot is kept for the data

@@ -7,8 +7,7 @@ use std::ops::Range;
 
 use ringway_ring::{Flags, Space, Writer};
 
-use super::deferred::DeferredFrames;
-use super::send_queue::SendQueue;
+use super::send_queue::{DeferredFrames, SendQueue};
 use super::sizes::Sizes;
 use super::work::SendRequest;
 use crate::wire::handshake::Params;
