@@ -159,15 +159,16 @@ impl Config {
 
     /// The longest that a blocking or async call spins with [`Wait::Adaptive`] before it sleeps: 100 µs
     /// by default, or more under emulation. Messages that come closer together than this need no wake-up,
-    /// and cost a whole core.
+    /// and cost a whole core. A poller and a reactor serve many connections, and keep the default.
     pub fn spin_time(self, time: Duration) -> Self {
         Self { spin_time: Some(time), ..self }
     }
 
     /// Whether the sends of a burst may share a TCP write, or on RDMA a post while the peer is behind.
-    /// It is on by default. The last messages of a burst then leave up to about 100 µs after their send,
-    /// unless you receive or [`flush`](crate::Sender::flush). Turned off, each send is a write or a post of
-    /// its own, which makes a stream of small messages many times slower.
+    /// It is on by default. Unless you [`flush`](crate::Sender::flush), the last messages of a burst may
+    /// then be left to a background thread, which sends them after about 100 µs if a core is free. A process
+    /// that is killed before then loses them. Turned off, each send is a write or a post of its own, which
+    /// makes a stream of small messages many times slower.
     pub fn coalesce_sends(self, coalesce: bool) -> Self {
         Self { coalesce_sends: coalesce, ..self }
     }

@@ -249,7 +249,8 @@ macro_rules! sending_calls {
 
         /// Transmits at once the messages that wait to [share a write](crate::Config::coalesce_sends). It
         /// never blocks. They arrive without it too, so call it only to save the last of a burst about
-        /// 100 µs, or before `_exit`, `exec` or a stop signal, which would strand them.
+        /// 100 µs, or before `_exit`, `exec`, `abort(3)` or a signal that stops or kills the process,
+        /// which would strand them.
         ///
         /// # Errors
         /// If the connection fails while they are transmitted.

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::common::CommonState;
 use crate::sys::linux::speed::scaled;
 
-/// How long after the last send the background thread transmits what is deferred, at the latest.
+/// The longest time from the last send until the background thread is woken for what is deferred.
 const MAX_DELAY: Duration = Duration::from_micros(100);
 
 /// How soon the frames of a flush must leave.
@@ -21,6 +21,15 @@ pub(crate) enum Transmit {
     Now,
     /// Like `Now`, and they wake a receiver that sleeps through ordinary messages.
     Urgent,
+}
+
+/// What an exit is still waiting for, on a connection whose sender has not finished.
+pub(crate) struct ExitProgress {
+    /// A number that changes whenever delivery makes progress.
+    pub(crate) progress: u64,
+    /// Whether messages would be lost if the process ended now. If not, they would be lost only if the
+    /// peer sent something afterwards.
+    pub(crate) needs_process: bool,
 }
 
 /// One sending half's timer for its deferred frames. The lock that guards those frames guards it too.

@@ -18,7 +18,7 @@ pub(crate) mod shm;
 pub(crate) mod tcp;
 mod traits;
 
-pub(crate) use coalesce::Transmit;
+pub(crate) use coalesce::{ExitProgress, Transmit};
 pub(crate) use common::CommonState;
 pub(crate) use dispatch::{AnyRecvBackend, AnySendBackend};
 pub(crate) use in_flight::weight;

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use ringway_ring::{Look, Reader, Sleep, WakeOn, Writer};
 
-use super::coalesce::Transmit;
+use super::coalesce::{ExitProgress, Transmit};
 use super::shm::PeerBuf;
 use crate::background::TaskStatus;
 use crate::error::Result;
@@ -151,7 +151,7 @@ pub(crate) trait Driver: Send + Sync {
 
     /// Like `delivery_progress`, for a process that exits while the sender has not finished. No frame is
     /// deferred after the first call, and those that are sent after it are not waited for.
-    fn exit_progress(&self) -> Option<u64> {
+    fn exit_progress(&self) -> Option<ExitProgress> {
         None
     }
 

@@ -47,7 +47,7 @@ struct Executor {
     timerfd: Arc<TimerFd>,
     /// The times that `TaskHandle::schedule_at` has asked for.
     scheduled_later: Mutex<Timers>,
-    /// How often a task has been run. It only shows that the thread is not stuck, so accesses are relaxed.
+    /// How often `run` has been called. It only shows that the thread is not stuck, so accesses are relaxed.
     runs: AtomicU64,
     last_id: AtomicU64,
     fork_generation: ForkGeneration,

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::close::{CloseCall, CloseSnapshot};
 use super::end::End;
-use crate::backend::Driver;
+use crate::backend::ExitProgress;
 use crate::background::{Task, TaskStatus, is_exiting};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::poll::{WaitSet, earlier};
@@ -22,13 +22,17 @@ const MIN_CHECK_INTERVAL: Duration = Duration::from_micros(100);
 const MAX_CHECK_INTERVAL_WHILE_AWAITED: Duration = Duration::from_millis(50);
 /// The longest interval while nobody waits.
 const MAX_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// How long an exit waits for an unfinished sender's peer that makes no progress, whatever the linger time.
+/// It is also all that it waits for bytes that the kernel can deliver by itself.
+const MIN_EXIT_STALL: Duration = Duration::from_millis(100);
+
 /// After this many panics the task leaves its back end as it is. The first panic may come from any call,
 /// which leaves two tries for `Driver::shut_down`.
 const MAX_PANICS: u32 = 3;
 
 pub(super) struct ConnTask {
     end: Arc<End>,
-    /// The last value of `Driver::delivery_progress`, and when it was first seen.
+    /// The last measure of the driver's progress, and when it was first seen.
     progress: Option<(u64, Instant)>,
     /// When the linger time began to count.
     linger_start: Option<Instant>,
@@ -41,33 +45,28 @@ enum Delivery {
     CheckAgainAt(Instant),
 }
 
+fn next_check(now: Instant, stalled_for: Duration, max_interval: Duration) -> Instant {
+    now + (stalled_for / 4).clamp(MIN_CHECK_INTERVAL, max_interval)
+}
+
 impl ConnTask {
     pub(super) fn new(end: Arc<End>) -> Self {
         Self { end, progress: None, linger_start: None, is_shut_down: false, panics: 0 }
     }
 
-    /// Checks by `progress` whether the peer can read all that was sent. Fails the connection if the linger
-    /// time or the deadline of `call` has run out.
-    fn check_delivery(
-        &mut self,
-        call: &CloseCall,
-        progress: fn(&dyn Driver) -> Option<u64>,
-    ) -> Delivery {
-        let common = &self.end.common;
+    /// Checks whether the peer can read all that was sent. Fails the connection if the linger time or the
+    /// deadline of `call` has run out.
+    fn check_delivery(&mut self, call: &CloseCall) -> Delivery {
         let now = Instant::now();
-        if common.fault().is_some() {
+        if self.end.common.fault().is_some() {
             return Delivery::Done(self.outcome());
         }
-        let Some(progress) = progress(&*self.end.driver) else {
+        let Some(progress) = self.end.driver.delivery_progress() else {
             return Delivery::Done(self.outcome());
         };
-        let last_progress_at = match self.progress {
-            Some((known, first_seen)) if known == progress => first_seen,
-            _ => now,
-        };
-        self.progress = Some((progress, last_progress_at));
-        let check_again = |stalled_for: Duration, max_interval| {
-            Delivery::CheckAgainAt(now + (stalled_for / 4).clamp(MIN_CHECK_INTERVAL, max_interval))
+        let last_progress_at = self.record_progress(progress, now);
+        let check_again = |stalled_for, max_interval| {
+            Delivery::CheckAgainAt(next_check(now, stalled_for, max_interval))
         };
 
         let is_awaited = matches!(call, CloseCall::Waiting { .. }) || is_exiting();
@@ -86,25 +85,31 @@ impl ConnTask {
              (Config::linger is {:?})",
             self.end.linger
         );
-        common.fail(Error::new(ErrorKind::Undelivered, text));
+        self.end.common.fail(Error::new(ErrorKind::Undelivered, text));
         Delivery::Done(self.outcome())
     }
 
-    /// Releases `CommonState::hold_exit` once that is not needed any more. Returns when to check again.
-    fn check_exit(&mut self, has_finished: bool) -> Option<Instant> {
-        // A sender that has finished holds the exit through `CloseState`.
-        if !has_finished && self.end.common.fault().is_none() {
-            if !is_exiting() {
-                return None;
-            }
-            let delivery =
-                self.check_delivery(&CloseCall::NotCalled, |driver| driver.exit_progress());
-            if let Delivery::CheckAgainAt(time) = delivery {
-                return Some(time);
-            }
-        }
-        self.end.common.release_exit();
-        None
+    /// When `progress` was first seen.
+    fn record_progress(&mut self, progress: u64, now: Instant) -> Instant {
+        let first_seen = match self.progress {
+            Some((known, first_seen)) if known == progress => first_seen,
+            _ => now,
+        };
+        self.progress = Some((progress, first_seen));
+        first_seen
+    }
+
+    /// For a sender that has not finished: returns when to check again whether the exit may go ahead, or
+    /// `None` if it may now. Giving up must not fail the connection, since that would drop what the kernel
+    /// can still deliver.
+    fn check_exit(&mut self) -> Option<Instant> {
+        let ExitProgress { progress, needs_process } = self.end.driver.exit_progress()?;
+        let now = Instant::now();
+        let stalled_for = now - self.record_progress(progress, now);
+        let max_stall =
+            if needs_process { self.end.linger.max(MIN_EXIT_STALL) } else { MIN_EXIT_STALL };
+        let next_check = next_check(now, stalled_for, MAX_CHECK_INTERVAL_WHILE_AWAITED);
+        (stalled_for < max_stall).then_some(next_check)
     }
 
     /// The connection's fault, if any. A peer that has closed in order wants no more messages, so losing
@@ -129,12 +134,20 @@ impl Task for ConnTask {
         }
 
         if end.common.holds_exit() {
-            deadline = earlier(deadline, self.check_exit(closed.send));
+            // A sender that has finished holds the exit through `CloseState`.
+            if closed.send || end.common.fault().is_some() {
+                end.common.release_exit();
+            } else if is_exiting() {
+                match self.check_exit() {
+                    Some(time) => deadline = earlier(deadline, Some(time)),
+                    None => end.common.release_exit(),
+                }
+            }
         }
 
         let mut new_outcome = None;
         if closed.send && !has_outcome {
-            match self.check_delivery(&call, |driver| driver.delivery_progress()) {
+            match self.check_delivery(&call) {
                 Delivery::Done(outcome) => {
                     new_outcome = Some(outcome);
                     is_fully_closed = closed.both();

@@ -112,9 +112,9 @@ impl Waiter {
         self
     }
 
-    /// The same strategy and spin time, for a task or an event loop.
+    /// The same strategy and spin time, for a task that waits on the same half.
     #[cfg(feature = "tokio")]
-    pub(crate) fn for_event_loop(&self) -> Self {
+    pub(crate) fn for_task(&self) -> Self {
         let polls = crate::backend::Properties::EVENT_LOOP_POLLS_PER_CLOCK_READ;
         Self::new(self.strategy, polls).with_spin_time(Some(self.times.max_spin))
     }

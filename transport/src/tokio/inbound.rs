@@ -28,7 +28,7 @@ impl Inbound {
     pub(super) fn new(mut rx: Rx) -> Self {
         rx.reset_readiness();
         rx.setup_limit = Some(memory::SLOW_BYTES);
-        let waiter = TaskWaiter::new(rx.waiter.for_event_loop());
+        let waiter = TaskWaiter::new(rx.waiter.for_task());
         Self { rx, waiter, preparing: None, has_stream_failed: false }
     }
 

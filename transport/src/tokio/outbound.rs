@@ -34,7 +34,7 @@ pub(super) struct Outbound {
 impl Outbound {
     pub(super) fn new(mut tx: Tx) -> Self {
         tx.reset_readiness();
-        let waiter = TaskWaiter::new(tx.waiter.for_event_loop());
+        let waiter = TaskWaiter::new(tx.waiter.for_task());
         Self { tx, waiter, unsent_item: None, is_closing: false }
     }
 

@@ -144,6 +144,25 @@ fn an_exit_with_no_drop_waits_for_a_reader_that_the_burst_has_outrun(t: &Target)
     peer.join();
 }
 
+#[scenario(on(tcp), because = "only the kernel's sockets deliver after their process has ended")]
+fn an_exit_with_no_drop_leaves_to_the_kernel_what_it_has_taken(t: &Target) {
+    // This is more than the reader's socket takes, and less than the sender's.
+    const COUNT: u64 = 5000;
+    for linger in [0, 2 * HANG_TIMEOUT.as_secs()] {
+        let listener = t.listen();
+        let peer = t.peer().arg(listener.local_addr()).spawn(|t| {
+            let linger = Duration::from_secs(t.recv_line().parse().unwrap());
+            let mut conn = Connection::connect_with(&t.arg, &t.config().linger(linger)).unwrap();
+            send_burst(&mut conn, COUNT);
+            std::process::exit(0);
+        });
+        peer.send_line(linger);
+        let mut conn = listener.accept().unwrap();
+        peer.join();
+        assert_eq!(read_prefix(&mut conn, |_| LEN), (COUNT, ErrorKind::PeerLost));
+    }
+}
+
 #[scenario(on(tcp, device), because = "only a process can exit, and shared memory defers nothing")]
 fn an_exit_waits_neither_for_a_stuck_reader_nor_for_a_thread_that_goes_on_sending(t: &Target) {
     for is_reading in [false, true] {

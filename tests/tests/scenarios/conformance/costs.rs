@@ -117,7 +117,8 @@ fn a_batch_of_32_is_one_doorbell(t: &Target) {
 #[scenario(on(rdma), because = "it counts work requests")]
 fn a_single_send_costs_little_more_than_one_post(t: &Target) {
     for ping_pong in [false, true] {
-        let (mut a, mut b) = t.pair();
+        // With coalescing, a stream that outruns its reader would have fewer posts than messages.
+        let (mut a, mut b) = t.pair_with(&t.config().coalesce_sends(ping_pong));
         let count = 1000;
         if ping_pong {
             for n in 0..count as u64 / 2 {

@@ -8,7 +8,7 @@ use ringway_verbs_sys as ffi;
 
 use super::driver::RdmaDriver;
 use super::errors::{device_removed, fatal_verb_error, peer_lost};
-use crate::backend::{Driver, Registrar};
+use crate::backend::{Driver, ExitProgress, Registrar};
 use crate::background::{TaskStatus, next_tick};
 use crate::error::{Error, ErrorKind, Result};
 use crate::stats::Stats;
@@ -202,11 +202,12 @@ impl Driver for ConnMonitor {
         self.driver.lock_send().post_deferred(&self.driver.common)
     }
 
-    fn exit_progress(&self) -> Option<u64> {
+    fn exit_progress(&self) -> Option<ExitProgress> {
         let mut send_side = self.driver.lock_send();
         send_side.flush_timer.disable();
         send_side.end_congestion(&self.driver.common);
-        send_side.queue.has_unacknowledged_deferred().then(|| send_side.queue.progress())
+        let progress = ExitProgress { progress: send_side.queue.progress(), needs_process: true };
+        send_side.queue.has_unacknowledged_deferred().then_some(progress)
     }
 
     fn shut_down(&self, _: &mut WaitSet) -> TaskStatus {

@@ -9,9 +9,10 @@ use rustix::net::{self, Shutdown, sockopt};
 
 use super::burst::SendingThread;
 use super::frames::ControlFrame;
+use super::input::unread_len;
 use super::socket::TcpSocket;
 use super::write_queue::WriteQueue;
-use crate::backend::Driver;
+use crate::backend::{Driver, ExitProgress};
 use crate::background::{TaskStatus, next_tick};
 use crate::error::{ErrorKind, Result};
 use crate::stats::Stats;
@@ -30,7 +31,8 @@ pub(super) struct Tcp {
 
 impl Driver for Tcp {
     fn release_completed(&self) {
-        // A failure is recorded in `common`.
+        // A failure is recorded in `common`. If deferred frames do not all fit in the socket, their timer
+        // still runs the background task.
         let _ = lock(&self.write_queue).write(&self.socket);
     }
 
@@ -74,13 +76,21 @@ impl Driver for Tcp {
         lock(&self.write_queue).write_deferred(&self.socket)
     }
 
-    fn exit_progress(&self) -> Option<u64> {
+    fn exit_progress(&self) -> Option<ExitProgress> {
         let mut write_queue = lock(&self.write_queue);
         let stream_len = write_queue.prepare_for_exit(&self.socket);
-        // Written bytes are not safe yet: an exit with input unread resets the connection, which drops them.
-        let unacknowledged = socket::unacknowledged(&self.socket.fd) as u64;
-        let acknowledged = write_queue.written_bytes.saturating_sub(unacknowledged);
-        (acknowledged < stream_len).then_some(acknowledged)
+        let fd = &self.socket.fd;
+        let written = write_queue.written_bytes;
+        let acknowledged = written.saturating_sub(socket::unacknowledged(fd) as u64);
+        // Input that is unread at the exit, or comes after it, resets the connection. That drops the bytes
+        // that the kernel has.
+        let needs_process = written < stream_len || unread_len(fd) > 0;
+        let delivered = if needs_process {
+            acknowledged
+        } else {
+            written.saturating_sub(socket::unsent(fd) as u64)
+        };
+        (delivered < stream_len).then_some(ExitProgress { progress: acknowledged, needs_process })
     }
 
     fn shut_down(&self, _: &mut WaitSet) -> TaskStatus {

@@ -147,6 +147,14 @@ pub(crate) fn unacknowledged(socket: impl AsFd) -> usize {
     bytes.max(0) as usize
 }
 
+/// Bytes that the kernel has taken and not yet transmitted.
+pub(crate) fn unsent(socket: impl AsFd) -> usize {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request writes one `int`.
+    unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::SIOCOUTQNSD as _, &raw mut bytes) };
+    bytes.max(0) as usize
+}
+
 /// If a retransmission has gone unanswered, the time since the peer's last acknowledgement. A live peer
 /// whose receive window is closed still answers each probe, however rare the probes are.
 pub(crate) fn silence(socket: impl AsFd) -> Option<Duration> {
