@@ -19,7 +19,7 @@ fn send_burst(conn: &mut Connection, count: u64) {
     }
 }
 
-/// A burst that is accepted although the peer reads nothing. On RDMA it has a message for each credit of the
+/// A burst that a new connection accepts although the peer reads nothing. On RDMA it has a message for each credit of the
 /// default sizes, but for the credit that reports a stall. Its last but one is the first to be deferred.
 fn longest_burst(t: &Target) -> u64 {
     match t.mode() {
@@ -81,8 +81,12 @@ fn the_end_of_a_burst_arrives_with_no_further_call(t: &Target) {
     for count in [5, longest - 1, longest] {
         let (mut a, mut b) = t.pair_with(&config);
         for _ in 0..5 {
-            send_burst(&mut a, count);
-            expect_all(&mut b, 0..count, |_| LEN);
+            // After the first burst the reader keeps back some credits, so the sender may have to wait.
+            let read_late = || {
+                sleep(SHORT_WAIT);
+                expect_all(&mut b, 0..count, |_| LEN);
+            };
+            run_both(|| send_burst(&mut a, count), read_late);
         }
     }
 }
