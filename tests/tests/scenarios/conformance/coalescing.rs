@@ -190,7 +190,7 @@ fn an_exit_from_a_signal_handler_ends_the_process(t: &Target) {
     extern "C" fn exit(_: libc::c_int) {
         std::process::exit(0);
     }
-    let (mut conn, peer) = t.peer().connect(|_, mut conn| {
+    let send_until_signal = |_: &Target, mut conn: Connection| {
         // SAFETY: the handler has the right type, and the thread's id is valid until the process ends.
         let sender = unsafe {
             libc::signal(libc::SIGUSR1, exit as *const () as libc::sighandler_t);
@@ -201,11 +201,18 @@ fn an_exit_from_a_signal_handler_ends_the_process(t: &Target) {
             // SAFETY: as above.
             unsafe { libc::pthread_kill(sender, libc::SIGUSR1) };
         });
-        // With messages this long, the signal most likely comes in a write, under the send lock.
         while conn.send(&[0; 16 * KIB]).is_ok() {}
+    };
+    // In some of these, the signal comes in a write, under the send lock.
+    thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| {
+                let (mut conn, peer) = t.peer().connect(send_until_signal);
+                while conn.drain(|message| assert_eq!(message.len(), 16 * KIB)).is_ok() {}
+                peer.join();
+            });
+        }
     });
-    while conn.drain(|message| assert_eq!(message.len(), 16 * KIB)).is_ok() {}
-    peer.join();
 }
 
 #[scenario(on(tcp), because = "a device may drop what is posted when its process ends")]

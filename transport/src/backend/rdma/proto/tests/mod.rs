@@ -4,6 +4,7 @@
 //! send finds the peer without a receive and that no queue overruns. `end` asserts that every message
 //! arrives once, whole and in order. `simulation` asserts that the ends never deadlock.
 
+mod deferred;
 mod device;
 mod end;
 mod invalid_peer;
