@@ -33,7 +33,7 @@ pub enum Wait {
 /// Which completion vector an RDMA connection uses.
 #[derive(Clone, Debug)]
 pub(crate) enum Vector {
-    /// Assigned round-robin.
+    /// Assigned round-robin, from a random start.
     Any,
     Fixed(u32),
     /// The vector that `fabric::vector_for_core` assigns to `cores[index]`.
@@ -67,7 +67,9 @@ pub struct Config {
     pub(crate) pool: Option<Pool>,
     pub(crate) pool_limit: usize,
     pub(crate) pool_idle_timeout: Option<Duration>,
+    pub(crate) pool_huge_pages: bool,
     pub(crate) rdma_mode: RdmaMode,
+    pub(crate) relaxed_ordering: bool,
     pub(crate) wait: Wait,
     pub(crate) spin_time: Option<Duration>,
     pub(crate) coalesce_sends: bool,
@@ -95,7 +97,9 @@ impl Default for Config {
             pool: None,
             pool_limit: DEFAULT_LIMIT,
             pool_idle_timeout: Some(DEFAULT_IDLE_TIMEOUT),
+            pool_huge_pages: false,
             rdma_mode: RdmaMode::default(),
+            relaxed_ordering: true,
             wait: Wait::default(),
             spin_time: None,
             coalesce_sends: true,
@@ -135,7 +139,11 @@ impl Config {
     }
 
     /// Uses `pool` in place of a private one, so that its buffers can go to many peers without a
-    /// copy. Those peers must trust each other.
+    /// copy. Those peers must trust each other: each can read all of the pool.
+    ///
+    /// On RDMA they share a protection domain, so one can also write the receive ring of another's
+    /// connection, even with [`untrusted`](Self::untrusted). [`RdmaMode::SendReceive`] prevents that,
+    /// since it lets no peer write any memory.
     pub fn pool(self, pool: &Pool) -> Self {
         Self { pool: Some(pool.clone()), ..self }
     }
@@ -150,6 +158,12 @@ impl Config {
     /// [`set_idle_timeout`](Pool::set_idle_timeout).
     pub fn pool_idle_timeout(self, timeout: Option<Duration>) -> Self {
         Self { pool_idle_timeout: timeout, ..self }
+    }
+
+    /// Whether a private pool takes reserved huge pages. It is off by default. A shared pool has
+    /// [`set_huge_pages`](Pool::set_huge_pages), which says more.
+    pub fn pool_huge_pages(self, enabled: bool) -> Self {
+        Self { pool_huge_pages: enabled, ..self }
     }
 
     /// How blocking calls wait.
@@ -176,6 +190,9 @@ impl Config {
     /// Drops the assumption that the peer does not change a message after sending it. Bytes that
     /// the peer could still write are then copied before the application sees them: all messages on
     /// shared memory, and ring messages in RDMA's write-ring mode.
+    ///
+    /// On shared memory the kernel must be able to seal our memory against the peer's writes, as Linux
+    /// can from 5.1 on. Otherwise binding and connecting fail with [`Unavailable`](ErrorKind::Unavailable).
     pub fn untrusted(self, untrusted: bool) -> Self {
         Self { untrusted, ..self }
     }
@@ -242,6 +259,9 @@ impl Config {
 
     /// The time within which a dead host or link is noticed: 10 s by default, from 2 s to an hour.
     /// A dead process is noticed at once, and a slow or stopped one is not dead.
+    ///
+    /// On RDMA this relies on the device's acknowledgement timeout. Intel's cards, and all cards before
+    /// Linux 5.1, keep a timeout of their own, and may take longer.
     pub fn liveness(self, time: Duration) -> Self {
         Self { liveness: time, ..self }
     }
@@ -259,6 +279,8 @@ impl Config {
 
     /// The traffic-class byte of outgoing packets (the DSCP shifted left by 2), on RoCE and TCP. On
     /// InfiniBand it is the QoS class.
+    ///
+    /// On RDMA the client's class holds for both directions, and a listener's has no effect.
     pub fn traffic_class(self, class: u8) -> Self {
         Self { traffic_class: Some(class), ..self }
     }
@@ -266,6 +288,14 @@ impl Config {
     /// RDMA: how small messages move.
     pub fn rdma_mode(self, mode: RdmaMode) -> Self {
         Self { rdma_mode: mode, ..self }
+    }
+
+    /// RDMA: whether the card may write memory with PCIe relaxed ordering, which some hosts need for
+    /// the link's full rate. It is on by default, and messages arrive whole and in order either way. Turn it
+    /// off on a host that is slower with it. Connections that share a pool and differ in this setting
+    /// register the pool's memory twice.
+    pub fn relaxed_ordering(self, enabled: bool) -> Self {
+        Self { relaxed_ordering: enabled, ..self }
     }
 
     /// RDMA in send/receive mode: the size of each posted receive, a power of two from 512 bytes to
@@ -287,7 +317,7 @@ impl Config {
     }
 
     /// RDMA: the completion vector, and so the interrupt, that wakes this connection. By default
-    /// vectors are assigned round-robin.
+    /// vectors are assigned round-robin, from a random one in each process.
     pub fn completion_vector(self, vector: u32) -> Self {
         Self { vector: Vector::Fixed(vector), ..self }
     }

@@ -6,12 +6,15 @@ use libc::{c_char, c_int, c_uint, c_void, sockaddr};
 use crate::load::LoadedLibrary;
 use crate::*;
 
+/// A big-endian number. To C it is another type than `uint64_t`.
+type __be64 = u64;
+
 c_functions! {
     verbs {
         fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device;
         fn ibv_free_device_list(list: *mut *mut ibv_device);
         fn ibv_get_device_name(device: *mut ibv_device) -> *const c_char;
-        fn ibv_get_device_guid(device: *mut ibv_device) -> u64;
+        fn ibv_get_device_guid(device: *mut ibv_device) -> __be64;
         fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context;
         fn ibv_close_device(context: *mut ibv_context) -> c_int;
         fn ibv_query_device(context: *mut ibv_context, attr: *mut ibv_device_attr) -> c_int;
@@ -22,6 +25,13 @@ c_functions! {
         fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int;
         fn ibv_reg_mr(pd: *mut ibv_pd, addr: *mut c_void, length: usize, access: c_int)
             -> *mut ibv_mr;
+        fn ibv_reg_mr_iova2(
+            pd: *mut ibv_pd,
+            addr: *mut c_void,
+            length: usize,
+            iova: u64,
+            access: c_uint
+        ) -> *mut ibv_mr;
         fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int;
         fn ibv_create_comp_channel(context: *mut ibv_context) -> *mut ibv_comp_channel;
         fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> c_int;

@@ -65,7 +65,11 @@ impl Config {
                 pool.mark_shared(needs_files);
                 pool.clone()
             }
-            None => Pool::new_private(self.pool_limit, self.pool_idle_timeout, needs_files),
+            None => {
+                let pool = Pool::new_private(self.pool_limit, self.pool_idle_timeout, needs_files);
+                pool.set_huge_pages(self.pool_huge_pages);
+                pool
+            }
         }
     }
 }

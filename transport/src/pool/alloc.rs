@@ -117,7 +117,7 @@ impl Pool {
     pub(crate) fn alloc_for_recv(&self, len: usize) -> Result<Buf> {
         match self.find_for_recv(len) {
             Some(block) => Ok(Buf::new(self.clone(), block, len)),
-            None => Ok(self.whole_chunk_buf(Chunk::private(len.max(1))?, len)),
+            None => Ok(self.whole_chunk_buf(Chunk::private(len.max(1), self.0.page_size())?, len)),
         }
     }
 
@@ -147,9 +147,9 @@ impl Pool {
     /// pool. The connection's `max_in_flight` bounds how many of these there can be.
     pub(crate) fn alloc_beyond_limit(&self, len: usize) -> Result<Buf> {
         let chunk = if self.0.needs_files() {
-            Chunk::shared(len.max(1), None)?
+            Chunk::shared(len.max(1), self.0.page_size(), None)?
         } else {
-            Chunk::private(len.max(1))?
+            Chunk::private(len.max(1), self.0.page_size())?
         };
         Ok(self.whole_chunk_buf(chunk, len))
     }

@@ -12,7 +12,7 @@ use super::maintenance::{retry_on_fd_shortage, retry_on_memory_shortage};
 use super::weak_list::push_pruned;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::descriptors::{Permit, refill_spares};
-use crate::sys::linux::mapping::{Mapping, Writers};
+use crate::sys::linux::mapping::{Mapping, PageSize, Writers};
 use crate::sys::linux::pages::{ClaimablePages, OwnedPages, Pages};
 use crate::sys::linux::process::ForkGeneration;
 use crate::sys::lock;
@@ -55,15 +55,20 @@ pub(crate) struct Chunk {
 
 impl Chunk {
     /// A chunk of anonymous memory, which no peer can map.
-    pub(super) fn private(len: usize) -> Result<Arc<Self>> {
-        let mapping = retry_on_memory_shortage(|| Mapping::private(len))?;
+    pub(super) fn private(len: usize, page_size: PageSize) -> Result<Arc<Self>> {
+        let mapping = retry_on_memory_shortage(|| Mapping::private_with(len, page_size))?;
         Ok(Self::new(mapping, None, Owner::Pool))
     }
 
     /// A chunk with a file, which a shared-memory peer can map.
-    pub(super) fn shared(len: usize, mut permit: Option<Permit>) -> Result<Arc<Self>> {
+    pub(super) fn shared(
+        len: usize,
+        page_size: PageSize,
+        mut permit: Option<Permit>,
+    ) -> Result<Arc<Self>> {
         let (mapping, fd) = retry_on_fd_shortage(|| {
-            let result = retry_on_memory_shortage(|| Mapping::shared(len, Writers::Owner));
+            let result =
+                retry_on_memory_shortage(|| Mapping::shared_with(len, Writers::Owner, page_size));
             if result.is_err() {
                 // After any shortage, the file is not kept open longer than it must be.
                 permit = None;

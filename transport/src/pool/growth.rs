@@ -96,17 +96,18 @@ impl Pool {
     }
 
     fn map_chunk(&self, len: usize, purpose: Purpose) -> Result<Arc<Chunk>> {
+        let page_size = self.0.page_size();
         if !self.0.needs_files() {
-            return Chunk::private(len);
+            return Chunk::private(len, page_size);
         }
         if self.0.is_shared() {
-            return Chunk::shared(len, None);
+            return Chunk::shared(len, page_size, None);
         }
         // A private pool closes a file that has no permit when it passes that file to the peer. A chunk
         // for receiving may never be passed, so without a permit it gets no file.
         match Permit::new(&OPTIONAL) {
-            None if purpose == Purpose::Recv => Chunk::private(len),
-            permit => Chunk::shared(len, permit),
+            None if purpose == Purpose::Recv => Chunk::private(len, page_size),
+            permit => Chunk::shared(len, page_size, permit),
         }
     }
 }

@@ -172,6 +172,16 @@ impl Pool {
         }
     }
 
+    /// Sets whether new chunks take the 2 MiB pages that the administrator has reserved with
+    /// `vm.nr_hugepages`. It is off by default, since those are usually meant for another program. A chunk
+    /// gets normal pages if it is not a whole number of huge pages, or if the system or the container has
+    /// too few. Transparent huge pages are used either way.
+    ///
+    /// For a private pool, [`Config::pool_huge_pages`](crate::Config::pool_huge_pages) sets this.
+    pub fn set_huge_pages(&self, enabled: bool) {
+        self.0.uses_huge_pages.store(enabled, Ordering::Relaxed);
+    }
+
     /// Adds the chunks that a connection has mapped from its shared-memory peer. `trim` then also
     /// unmaps those of them that the peer has freed.
     pub(crate) fn add_imports(&self, imports: Weak<dyn MaintenanceTarget>) {

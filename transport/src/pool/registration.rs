@@ -17,7 +17,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::sys::lock;
 use crate::sys::verbs::device::DeviceContext;
 use crate::sys::verbs::memory::{
-    Access, MemoryRegion, ProtectionDomain, enforced_locked_memory_limit,
+    Access, MemoryRegion, ProtectionDomain, WriteOrder, enforced_locked_memory_limit,
 };
 
 /// The piece size to try if pieces of `Domain::max_piece_len` lock too much. It is an eighth of the
@@ -32,23 +32,25 @@ pub(crate) struct DomainRef {
 }
 
 impl DomainRef {
-    /// Joins the pool's domain on `device`, and opens that domain if the pool has none there. The
-    /// caller must drop the returned protection domain before the `DomainRef`.
+    /// Joins the pool's domain on `device` with `write_order`, and opens that domain if the pool has none.
+    /// The caller must drop the returned protection domain before the `DomainRef`.
     pub(crate) fn join(
         pool: &Pool,
         device: &DeviceContext,
+        write_order: WriteOrder,
     ) -> Result<(Self, Arc<ProtectionDomain>)> {
         let mut domains = lock(&pool.0.domains);
         domains.retain(|domain| lock(&domain.open).is_some());
         for domain in domains.iter() {
             if let Some(open) = &mut *lock(&domain.open)
                 && open.protection_domain.is_on(device)
+                && open.protection_domain.write_order == write_order
             {
                 open.members += 1;
                 return Ok((Self::new(domain, pool), open.protection_domain.clone()));
             }
         }
-        let protection_domain = ProtectionDomain::new(device)?;
+        let protection_domain = ProtectionDomain::with_write_order(device, write_order)?;
         let open = OpenDomain {
             registrations: BTreeMap::new(),
             protection_domain: protection_domain.clone(),

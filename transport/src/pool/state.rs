@@ -11,6 +11,7 @@ use super::domain::Domain;
 use super::maintenance::{MaintenanceHandle, MaintenanceTarget};
 use super::usage::Usage;
 use super::users::{CollectReturns, InFlightState, Users};
+use crate::sys::linux::mapping::PageSize;
 use crate::sys::linux::process::ForkGeneration;
 use crate::sys::lock;
 
@@ -22,8 +23,8 @@ use crate::sys::lock;
 /// to the system automatically.
 ///
 /// **A pool is a trust domain.** Each connection has a private pool unless it is given one with
-/// [`Config::pool`](crate::Config::pool). A peer can read all of its connection's pool, so peers
-/// that share a pool must trust each other.
+/// [`Config::pool`](crate::Config::pool). A peer can read all of its connection's pool, and on RDMA
+/// it can write the rings of the pool's other connections. So peers that share a pool must trust each other.
 ///
 /// ```
 /// use ringway::{Config, Connection, Pool};
@@ -51,11 +52,13 @@ pub(super) struct PoolState {
     is_shared: AtomicBool,
     /// Whether chunks are files that a shared-memory peer can map.
     needs_files: AtomicBool,
+    /// Whether new chunks may take reserved huge pages. It publishes no other data, so accesses are relaxed.
+    pub(super) uses_huge_pages: AtomicBool,
     pub(super) users: Users,
     pub(super) idle: Mutex<IdleState>,
     /// For each shared-memory connection, the chunks that it has mapped from its peer's pool.
     pub(super) imports: Mutex<Vec<Weak<dyn MaintenanceTarget>>>,
-    /// The pool's protection domains, one for each RDMA device in use.
+    /// The pool's protection domains, one for each RDMA device and write order in use.
     pub(super) domains: Mutex<Vec<Arc<Domain>>>,
     /// How many memory regions have been registered. It is a statistic, so accesses are relaxed.
     pub(super) registration_count: AtomicU64,
@@ -72,6 +75,10 @@ impl PoolState {
     #[inline]
     pub(super) fn needs_files(&self) -> bool {
         self.needs_files.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn page_size(&self) -> PageSize {
+        if self.uses_huge_pages.load(Ordering::Relaxed) { PageSize::Huge } else { PageSize::Normal }
     }
 }
 
@@ -107,6 +114,7 @@ impl Pool {
             limit,
             is_shared: AtomicBool::new(false),
             needs_files: AtomicBool::new(needs_files),
+            uses_huge_pages: AtomicBool::new(false),
             users: Users::default(),
             idle: Mutex::new(IdleState::new(idle_timeout)),
             imports: Mutex::default(),

@@ -50,7 +50,7 @@ table! {
         rdma_get_cm_event rdma_get_devices;
     others:
         ibv_free_device_list ibv_get_device_name ibv_get_device_guid ibv_ack_cq_events
-        ibv_ack_async_event ibv_wc_status_str
+        ibv_reg_mr_iova2 ibv_ack_async_event ibv_wc_status_str
         rdma_destroy_event_channel rdma_destroy_qp rdma_ack_cm_event rdma_free_devices;
 }
 

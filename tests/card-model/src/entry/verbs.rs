@@ -120,6 +120,18 @@ pub(super) extern "C" fn ibv_reg_mr(
     pointer_or_null(call(|world| world.reg_mr(pd as Handle, address as usize, length, access)))
 }
 
+/// It counts as a call of `ibv_reg_mr`, and fails when a test makes that verb fail.
+pub(super) extern "C" fn ibv_reg_mr_iova2(
+    pd: *mut ibv_pd,
+    address: *mut c_void,
+    length: usize,
+    iova: u64,
+    access: c_uint,
+) -> *mut ibv_mr {
+    assert_eq!(iova, address as u64, "the model addresses a region only as the process does");
+    ibv_reg_mr(pd, address, length, access as c_int)
+}
+
 pub(super) extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
     errno_or_zero(call(|world| world.dereg_mr(mr as Handle)))
 }

@@ -13,6 +13,7 @@
 //! | `send`, `recv` | The `SendBackend` and the `RecvBackend` |
 //! | `monitor` | The background thread's part: rdma_cm events, probes and teardown |
 //! | `endpoint`, `path`, `resources` | Choose the device, and make the verbs objects |
+//! | `limits`, `memory` | Fit an offer to the device; map and register the rings |
 //!
 //! `RdmaDriver::poll` has `LockedCq::reap` poll the completion queue. `RecvSide::handle_completions` then
 //! handles the failed completions, and passes the others to the protocol's `CompletionHandler`.
@@ -20,6 +21,8 @@
 mod driver;
 pub(crate) mod endpoint;
 mod errors;
+mod limits;
+mod memory;
 mod monitor;
 pub(crate) mod path;
 mod payload_buffers;

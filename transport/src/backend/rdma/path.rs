@@ -14,7 +14,7 @@ use crate::fabric::{self, PortState, RoceVersion};
 use crate::sys::linux::poll::WaitSet;
 use crate::sys::linux::process::{ForkGeneration, PerProcess};
 use crate::sys::lock;
-use crate::sys::verbs::cm::{self, CmId, release_removed_devices};
+use crate::sys::verbs::cm::{self, CmId, ReadDepths, release_removed_devices};
 use crate::sys::verbs::device::{BorrowedContext, DeviceContext};
 use crate::sys::verbs::qp::QueuePair;
 use crate::wire::handshake::RdmaMode;
@@ -141,6 +141,15 @@ pub(crate) fn check_mtu(request: &CmId) -> Result<()> {
          the same MTU"
     );
     Err(Error::new(ErrorKind::Unavailable, text))
+}
+
+/// Records the read depths in the peer's request or acceptance, or fails if they rule out large messages.
+pub(crate) fn accept_peer_reads(id: &CmId, reads: ReadDepths) -> Result<()> {
+    if !reads.allow_reads() {
+        return Err(Error::protocol("a read depth of 0"));
+    }
+    id.record_peer_reads(reads);
+    Ok(())
 }
 
 pub(crate) fn choose_vector(device: &DeviceContext, config: &Config) -> Result<u32> {

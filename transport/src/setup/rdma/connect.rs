@@ -136,6 +136,7 @@ async fn connect_in_mode(
     }
     // Checked only after the request, so that the listener too learns of a missing feature.
     check_answer(&config.features, &features)?;
+    path::accept_peer_reads(&id, event.reads)?;
     let is_peer_ready = true;
     let mut parts = endpoint.into_parts(answer.params, &answer, is_peer_ready, config)?;
     parts.info.peer_features = features;

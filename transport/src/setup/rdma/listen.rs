@@ -124,6 +124,7 @@ impl CmAcceptor {
         }
         path::check_device(id, &self.config)?;
         path::check_mtu(id)?;
+        path::accept_peer_reads(id, event.reads)?;
         let peer = Address::from_socket(Backend::Rdma, client);
         Ok(CheckedRequest { request, features, peer, watcher: TaskHandle::new()? })
     }

@@ -71,19 +71,32 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Zeroed memory of this process alone.
     pub(crate) fn private(len: usize) -> Result<Self> {
-        let mmap = with_best_page_size(len, |page_size| {
-            let mut options = MmapOptions::new();
-            if page_size == PageSize::Huge {
-                options.huge(Some(HUGE_PAGE.ilog2() as u8));
+        Self::private_with(len, PageSize::Normal)
+    }
+
+    /// Like `private`, in pages of the `preferred` size if the system has enough of them.
+    pub(crate) fn private_with(len: usize, preferred: PageSize) -> Result<Self> {
+        let mmap = with_best_page_size(len, preferred, |page_size| match page_size {
+            PageSize::Normal => {
+                Ok(MmapOptions::new().len(len).map_anon().map_err(errno_of)?.into())
             }
-            options.len(len).map_anon().map_err(errno_of)
+            PageSize::Huge => map_huge_pages(len),
         });
         let mmap = mmap.map_err(|cause| memory_error(format_args!("map {len} bytes"), cause))?;
-        Ok(Self::from_mmap(mmap.into(), Backing::Anonymous, MappingAccess::Exclusive))
+        Ok(Self::from_mmap(mmap, Backing::Anonymous, MappingAccess::Exclusive))
     }
 
     /// Zeroed memory, allocated now, and the sealed file through which a peer can map it.
     pub(crate) fn shared(len: usize, writers: Writers) -> Result<(Self, OwnedFd)> {
+        Self::shared_with(len, writers, PageSize::Normal)
+    }
+
+    /// Like `shared`, in pages of the `preferred` size if the system has enough of them.
+    pub(crate) fn shared_with(
+        len: usize,
+        writers: Writers,
+        preferred: PageSize,
+    ) -> Result<(Self, OwnedFd)> {
         // Beyond this limit `ftruncate` raises SIGXFSZ, which kills the process.
         if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| len as u64 > limit)
         {
@@ -97,7 +110,7 @@ impl Mapping {
             Writers::Owner => MappingAccess::Exclusive,
             Writers::Both => MappingAccess::BothWrite,
         };
-        let made = with_best_page_size(len, |page_size| {
+        let made = with_best_page_size(len, preferred, |page_size| {
             let mut flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
             if page_size == PageSize::Huge {
                 flags |= MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB;
@@ -243,23 +256,45 @@ impl Mapping {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum PageSize {
+pub(crate) enum PageSize {
+    /// The kernel may still use transparent huge pages.
     Normal,
+    /// From those that the administrator has reserved.
     Huge,
 }
 
-/// Tries `make` with huge pages if `len` is a whole number of them, and then with normal pages.
+/// Tries `make` with huge pages if they are `preferred` and `len` is a whole number of them, and then with
+/// normal pages.
 fn with_best_page_size<T>(
     len: usize,
+    preferred: PageSize,
     make: impl Fn(PageSize) -> Result<T, Errno>,
 ) -> Result<T, Errno> {
-    if len > 0
+    if preferred == PageSize::Huge
+        && len > 0
         && len.is_multiple_of(HUGE_PAGE)
         && let Ok(made) = make(PageSize::Huge)
     {
         return Ok(made);
     }
     make(PageSize::Normal)
+}
+
+/// Private huge pages, all allocated now. A cgroup's limit is charged only when a page is allocated, and
+/// a first touch beyond that limit would raise SIGBUS.
+fn map_huge_pages(len: usize) -> Result<MmapRaw, Errno> {
+    let mut options = MmapOptions::new();
+    options.len(len).huge(Some(HUGE_PAGE.ilog2() as u8)).populate();
+    let mmap = MmapRaw::from(options.map_anon().map_err(errno_of)?);
+    // `MAP_POPULATE` reports no failure, so each page is checked.
+    let is_present = |offset| {
+        let mut state = 0;
+        // SAFETY: the call writes one byte for each page of the range, which has one page.
+        let result =
+            unsafe { libc::mincore(mmap.as_mut_ptr().wrapping_add(offset).cast(), 1, &mut state) };
+        result == 0 && state & 1 == 1
+    };
+    if (0..len).step_by(HUGE_PAGE).all(is_present) { Ok(mmap) } else { Err(Errno::NOMEM) }
 }
 
 /// The only error of memmap2's own is for a length over `isize::MAX`, to which mmap says `ENOMEM`.

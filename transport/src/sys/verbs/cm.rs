@@ -6,7 +6,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, MutexGuard, Once};
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock};
 
 use ringway_verbs_sys as ffi;
 use rustix::net::SocketAddrAny;
@@ -99,6 +99,13 @@ pub(crate) struct ReadDepths {
     pub(crate) outgoing: u8,
 }
 
+impl ReadDepths {
+    /// Whether each end can read the other's large messages.
+    pub(crate) fn allow_reads(self) -> bool {
+        self.incoming > 0 && self.outgoing > 0
+    }
+}
+
 pub(crate) struct CmEvent {
     pub(crate) kind: u32,
     pub(crate) status: i32,
@@ -118,6 +125,7 @@ pub(crate) enum CmIdOption {
 pub(crate) struct CmId {
     pub(super) handle: VerbsHandle<ffi::rdma_cm_id>,
     channel: Arc<CmChannel>,
+    peer_reads: OnceLock<ReadDepths>,
 }
 
 impl CmId {
@@ -129,7 +137,7 @@ impl CmId {
         check_minus_one(unsafe {
             (api.rdma_create_id)(channel.handle.raw(), &raw mut id, null_mut(), ffi::RDMA_PS_TCP)
         })?;
-        Ok(Self { handle: VerbsHandle::new(api, id)?, channel })
+        Ok(Self { handle: VerbsHandle::new(api, id)?, channel, peer_reads: OnceLock::new() })
     }
 
     /// Moves a request's id off the listener's channel.
@@ -145,6 +153,16 @@ impl CmId {
 
     pub(crate) fn channel(&self) -> &Arc<CmChannel> {
         &self.channel
+    }
+
+    /// Keeps the `reads` of the event that brought the peer's request or acceptance.
+    pub(crate) fn record_peer_reads(&self, reads: ReadDepths) {
+        self.peer_reads.get_or_init(|| reads);
+    }
+
+    /// How many reads the peer allows at once, with the directions as seen from this end.
+    pub(crate) fn peer_reads(&self) -> Option<ReadDepths> {
+        self.peer_reads.get().copied()
     }
 
     /// Keeps other threads from creating, using or destroying this id's queue pair through librdmacm.
@@ -180,6 +198,7 @@ impl CmId {
             ffi::RDMA_CM_EVENT_CONNECT_REQUEST => Some(Self {
                 handle: VerbsHandle::new(api, event.id)?,
                 channel: self.channel.clone(),
+                peer_reads: OnceLock::new(),
             }),
             _ => None,
         };
@@ -227,6 +246,7 @@ impl CmId {
         })
     }
 
+    /// Where the ibacm daemon runs, this waits for its answer, and `ms` does not limit that wait.
     pub(crate) fn resolve_route(&self, ms: i32) -> io::Result<()> {
         // SAFETY: the id is alive.
         check_minus_one(unsafe { (self.handle.api.rdma_resolve_route)(self.handle.raw(), ms) })

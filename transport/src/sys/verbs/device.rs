@@ -13,6 +13,9 @@ use ringway_verbs_sys::*;
 
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
 
+/// The `vendor_id` that Soft-RoCE reports.
+pub(crate) const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+
 /// The function table of libibverbs and librdmacm.
 pub(crate) fn api() -> Result<&'static Api> {
     ringway_verbs_sys::api().map_err(|missing| Error::new(ErrorKind::Unavailable, missing))

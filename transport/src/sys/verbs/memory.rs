@@ -59,28 +59,47 @@ pub(super) fn locking_error(action: &str, bytes: usize, cause: io::Error) -> Err
     error.with_advice(ErrorKind::LockedMemory, advice)
 }
 
-pub(crate) struct ProtectionDomain(pub(super) VerbsHandle<ffi::ibv_pd>);
+/// In which order the device's writes may reach a memory region. A completion follows them in either.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum WriteOrder {
+    Strict,
+    /// PCIe relaxed ordering, where the device and the kernel have it.
+    Relaxed,
+}
+
+pub(crate) struct ProtectionDomain {
+    pub(super) handle: VerbsHandle<ffi::ibv_pd>,
+    /// It holds for all memory regions of the domain.
+    pub(crate) write_order: WriteOrder,
+}
 
 impl ProtectionDomain {
     pub(crate) fn new(device: &DeviceContext) -> Result<Arc<Self>> {
+        Self::with_write_order(device, WriteOrder::Strict)
+    }
+
+    pub(crate) fn with_write_order(
+        device: &DeviceContext,
+        write_order: WriteOrder,
+    ) -> Result<Arc<Self>> {
         let api = api()?;
         // SAFETY: the context is open.
         match VerbsHandle::new(api, unsafe { (api.ibv_alloc_pd)(device.as_ptr()) }) {
-            Ok(handle) => Ok(Arc::new(Self(handle))),
+            Ok(handle) => Ok(Arc::new(Self { handle, write_order })),
             Err(cause) => Err(Error::os("allocate a protection domain (ibv_alloc_pd)", cause)),
         }
     }
 
     pub(crate) fn is_on(&self, device: &DeviceContext) -> bool {
         // SAFETY: the domain is alive, and its context field never changes.
-        unsafe { (*self.0.raw()).context == device.as_ptr() }
+        unsafe { (*self.handle.raw()).context == device.as_ptr() }
     }
 }
 
 impl Drop for ProtectionDomain {
     fn drop(&mut self) {
         // SAFETY: its memory regions and queue pairs hold it alive, so they are gone.
-        self.0.destroy(|api, pd| unsafe { (api.ibv_dealloc_pd)(pd) });
+        self.handle.destroy(|api, pd| unsafe { (api.ibv_dealloc_pd)(pd) });
     }
 }
 
@@ -132,14 +151,35 @@ impl MemoryRegion {
     }
 
     fn register(domain: &Arc<ProtectionDomain>, pages: &Pages, remote_access: i32) -> Result<Self> {
-        let access = ffi::IBV_ACCESS_LOCAL_WRITE | remote_access;
+        let access = (ffi::IBV_ACCESS_LOCAL_WRITE | remote_access) as u32;
+        let optional_access = match domain.write_order {
+            WriteOrder::Strict => 0,
+            WriteOrder::Relaxed => ffi::IBV_ACCESS_RELAXED_ORDERING as u32,
+        };
         let start = std::ptr::with_exposed_provenance_mut(pages.address() as usize);
-        let api = domain.0.api;
+        let api = domain.handle.api;
+        // Unlike an old `ibv_reg_mr`, this verb drops an optional flag that the kernel does not know.
         // SAFETY: the domain is alive, and the pages are kept until they are deregistered.
-        let raw = unsafe { (api.ibv_reg_mr)(domain.0.raw(), start, pages.len(), access) };
-        let handle = VerbsHandle::new(api, raw).map_err(|cause| {
-            locking_error("register memory with ibv_reg_mr", pages.len(), cause)
-        })?;
+        let register = |access| {
+            VerbsHandle::new(api, unsafe {
+                (api.ibv_reg_mr_iova2)(
+                    domain.handle.raw(),
+                    start,
+                    pages.len(),
+                    pages.address(),
+                    access,
+                )
+            })
+        };
+        let handle = register(access | optional_access)
+            .or_else(|cause| match cause.raw_os_error() {
+                // A driver should ignore an optional flag that it lacks, but may refuse it.
+                Some(libc::EINVAL | libc::EOPNOTSUPP) if optional_access != 0 => register(access),
+                _ => Err(cause),
+            })
+            .map_err(|cause| {
+                locking_error("register memory with ibv_reg_mr", pages.len(), cause)
+            })?;
         REGISTERED_BYTES.fetch_add(pages.len(), Ordering::Relaxed);
         Ok(Self { handle, pages: pages.clone(), _domain: domain.clone() })
     }

@@ -115,7 +115,7 @@ fn create_with_largest_inline(
         };
         // SAFETY: the id, the domain and the completion queue are alive.
         let result =
-            unsafe { (api.rdma_create_qp)(id.handle.raw(), domain.0.raw(), &raw mut attr) };
+            unsafe { (api.rdma_create_qp)(id.handle.raw(), domain.handle.raw(), &raw mut attr) };
         match check_minus_one(result) {
             Ok(()) => {
                 // SAFETY: the id is alive, and has just been given the queue pair.

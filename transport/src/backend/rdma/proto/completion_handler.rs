@@ -12,7 +12,7 @@
 
 use ringway_ring::{Credit, Flags, Immediate, Wakeups};
 
-use super::reads::{BounceCopy, Reads};
+use super::reads::{BounceCopy, ReadLimits, Reads};
 use super::recv_queue::RecvQueue;
 use super::send_queue::SendQueue;
 use super::sizes::Sizes;
@@ -84,10 +84,10 @@ pub(crate) struct ConnEvents {
 
 impl CompletionHandler {
     /// `allocated` follows from our offer, which may be larger than the agreed `params`.
-    pub(crate) fn new(params: Params, allocated: Sizes, max_last_read_len: usize) -> Self {
+    pub(crate) fn new(params: Params, allocated: Sizes, read_limits: ReadLimits) -> Self {
         Self {
             recv_queue: RecvQueue::new(params, allocated),
-            reads: Reads::new(allocated.bounce_buffer_len, max_last_read_len),
+            reads: Reads::new(allocated.bounce_buffer_len, read_limits),
             frames_are_writes: params.mode == RdmaMode::WriteRing,
             reader: ReaderState::Reading,
             peer: PeerState::Silent,

@@ -38,7 +38,7 @@ mod tests;
 mod work;
 
 pub(super) use completion_handler::{CompletionHandler, ConnEvents};
-pub(super) use reads::{BounceCopy, READ_DEPTH};
+pub(super) use reads::{BounceCopy, ReadLimits};
 pub(super) use recv_window::RecvWindow;
 pub(super) use send_queue::SendQueue;
 pub(super) use send_window::SendWindow;

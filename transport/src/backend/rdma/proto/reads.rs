@@ -12,14 +12,24 @@ use ringway_ring::Flags;
 use super::send_queue::{CREDITS_FOR_DATA, SendQueue};
 use super::work::{ReadRequest, ReadTarget, RemoteAddress, SendRequest};
 
-/// The most reads in flight, and the most payloads that are fetched ahead of the reader. It is enough
-/// to hide the round trip between two reads.
-pub(crate) const READ_DEPTH: u8 = 4;
+/// The most payloads that are fetched ahead of the reader, and the most reads in flight for them. It is
+/// enough to hide the round trip between two reads, and each further payload would lock a buffer.
+const PREFETCH_DEPTH: u8 = 4;
 /// The longest read, which every device supports. It also bounds the bytes that are fetched ahead.
 const MAX_READ_LEN: usize = 4 << 20;
 /// How often the peer is told that a long payload is still being read, so that its linger time does not
 /// run out.
 pub(super) const HEARTBEAT_PERIOD: Duration = Duration::from_millis(100);
+
+/// What the two devices allow this end's reads.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ReadLimits {
+    /// The most reads in flight, as agreed with the peer at connect. It is at least 1. Atomics count
+    /// against it too.
+    pub(crate) depth: u8,
+    /// The most bytes in the last read of a payload.
+    pub(crate) max_last_len: usize,
+}
 
 /// The progress of one large payload.
 struct PayloadRead {
@@ -47,22 +57,21 @@ pub(crate) struct Reads {
     in_flight: VecDeque<usize>,
     bounce_buffer_len: usize,
     is_bounce_buffer_busy: bool,
-    /// The most bytes in the last read of a payload.
-    max_last_read_len: usize,
+    limits: ReadLimits,
     /// When the first incomplete payload began to arrive, or its last heartbeat was sent.
     last_heartbeat: Option<Instant>,
     is_cancelled: bool,
 }
 
 impl Reads {
-    pub(super) fn new(bounce_buffer_len: usize, max_last_read_len: usize) -> Self {
+    pub(super) fn new(bounce_buffer_len: usize, limits: ReadLimits) -> Self {
         Self {
             payloads: VecDeque::new(),
             complete: 0,
             in_flight: VecDeque::new(),
             bounce_buffer_len,
             is_bounce_buffer_busy: false,
-            max_last_read_len,
+            limits,
             last_heartbeat: None,
             is_cancelled: false,
         }
@@ -76,7 +85,7 @@ impl Reads {
     /// Whether one more payload may be started before the reader has asked for it.
     pub(crate) fn can_prefetch(&self) -> bool {
         let bytes: usize = self.payloads.iter().map(|payload| payload.len).sum();
-        self.payloads.len() < READ_DEPTH.into() && bytes < MAX_READ_LEN
+        self.payloads.len() < PREFETCH_DEPTH.into() && bytes < MAX_READ_LEN
     }
 
     /// How many payloads have been started and not taken.
@@ -97,7 +106,8 @@ impl Reads {
 
     /// The next read, if there is one to make and a slot for it.
     pub(super) fn poll_read(&mut self, send_queue: &mut SendQueue) -> Option<ReadRequest> {
-        let has_room = self.in_flight.len() < READ_DEPTH.into() && send_queue.has_spare_slot();
+        let depth = self.limits.depth.min(PREFETCH_DEPTH);
+        let has_room = self.in_flight.len() < depth.into() && send_queue.has_spare_slot();
         if self.is_cancelled || !has_room {
             return None;
         }
@@ -112,8 +122,8 @@ impl Reads {
             }
         };
         let mut len = payload.len - payload.requested;
-        if len > self.max_last_read_len {
-            len -= self.max_last_read_len;
+        if len > self.limits.max_last_len {
+            len -= self.limits.max_last_len;
         }
         let bytes = payload.requested..payload.requested + len.min(max_len);
         payload.requested = bytes.end;

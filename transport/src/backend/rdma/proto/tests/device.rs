@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use ringway_ring::Memory;
 
 use crate::backend::rdma::proto::{
-    Completion, READ_DEPTH, ReadRequest, SendOpcode, SendRequest, Sizes, WorkRequest,
+    Completion, ReadRequest, SendOpcode, SendRequest, Sizes, WorkRequest,
 };
 
 pub(super) struct Words(Vec<Cell<u64>>);
@@ -42,6 +42,7 @@ impl Memory for Words {
 
 pub(super) struct Device {
     sizes: Sizes,
+    read_depth: u8,
     pub(super) send_ring: Words,
     pub(super) recv_memory: Words,
     /// Whether the queue pair can receive. A client's cannot before the listener's answer has come.
@@ -61,9 +62,10 @@ pub(super) struct Device {
 }
 
 impl Device {
-    pub(super) fn new(sizes: Sizes, is_ready: bool) -> Self {
+    pub(super) fn new(sizes: Sizes, read_depth: u8, is_ready: bool) -> Self {
         Self {
             sizes,
+            read_depth,
             send_ring: Words::new(sizes.send_ring_len),
             recv_memory: Words::new(sizes.recv_memory_len()),
             is_ready,
@@ -83,7 +85,7 @@ impl Device {
         match &request {
             WorkRequest::Read(_) => {
                 self.reads_in_flight += 1;
-                assert!(self.reads_in_flight <= READ_DEPTH, "too many reads are in flight");
+                assert!(self.reads_in_flight <= self.read_depth, "too many reads are in flight");
             }
             WorkRequest::Send(send) => {
                 let is_empty_write =

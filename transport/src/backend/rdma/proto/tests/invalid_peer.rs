@@ -3,7 +3,7 @@
 use ringway_ring::{Credit, Flags, Immediate};
 
 use super::plan::default_params;
-use crate::backend::rdma::proto::{Completion, CompletionHandler, SendQueue, Sizes};
+use crate::backend::rdma::proto::{Completion, CompletionHandler, ReadLimits, SendQueue, Sizes};
 use crate::error::ErrorKind;
 
 fn write(len: usize, credit: Credit, flags: Flags) -> Completion {
@@ -19,7 +19,8 @@ fn frames(len: usize, flags: Flags) -> Completion {
 #[track_caller]
 fn assert_refused(completions: &[Completion], text: &str) -> usize {
     let params = default_params();
-    let mut handler = CompletionHandler::new(params, Sizes::new(params), usize::MAX);
+    let read_limits = ReadLimits { depth: 4, max_last_len: usize::MAX };
+    let mut handler = CompletionHandler::new(params, Sizes::new(params), read_limits);
     let mut send_queue = SendQueue::new(params, Sizes::new(params).send_depth, true);
     for &completion in completions {
         handler.handle_completion(completion);

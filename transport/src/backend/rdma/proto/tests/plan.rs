@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 
+use crate::backend::rdma::proto::ReadLimits;
 use crate::wire::features::Features;
 use crate::wire::handshake::{Params, RdmaMode};
 
@@ -28,7 +29,7 @@ pub(super) struct EndPlan {
     pub(super) coalesces: bool,
     /// How often a payload's buffer cannot be registered.
     pub(super) bounce_percent: u8,
-    pub(super) max_last_read_len: usize,
+    pub(super) read_limits: ReadLimits,
     pub(super) wants_stall_reports: bool,
     /// The receiving half makes no call until the sending half has finished.
     pub(super) receives_after_sending: bool,
@@ -76,7 +77,10 @@ impl EndPlan {
             flush_percent: percent(rng),
             coalesces: rng.u8(..4) > 0,
             bounce_percent: percent(rng),
-            max_last_read_len: if rng.bool() { 256 } else { usize::MAX },
+            read_limits: ReadLimits {
+                depth: [1, 2, 4, 16][rng.usize(..4)],
+                max_last_len: if rng.bool() { 256 } else { usize::MAX },
+            },
             wants_stall_reports: rng.bool(),
             receives_after_sending: false,
             stops_after: if rng.u8(..8) == 0 { Some(rng.u64(..=messages)) } else { None },
