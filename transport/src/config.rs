@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::completions::CompletionGroup;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::RoceVersion;
 use crate::pool::{DEFAULT_IDLE_TIMEOUT, DEFAULT_LIMIT, Pool};
@@ -85,6 +86,8 @@ pub struct Config {
     pub(crate) traffic_class: Option<u8>,
     pub(crate) roce_version: Option<RoceVersion>,
     pub(crate) vector: Vector,
+    /// The completion queues to share on RDMA, in place of one for the connection alone.
+    pub(crate) completion_group: Option<CompletionGroup>,
 }
 
 impl Default for Config {
@@ -115,6 +118,7 @@ impl Default for Config {
             traffic_class: None,
             roce_version: None,
             vector: Vector::Any,
+            completion_group: None,
         }
     }
 }
@@ -322,7 +326,7 @@ impl Config {
         Self { vector: Vector::Fixed(vector), ..self }
     }
 
-    /// Fails for the first setting that is out of range, or for a pool from before a fork.
+    /// Fails for the first setting that is out of range, or for a pool or a poller from before a fork.
     pub(crate) fn check(&self) -> Result<()> {
         check_size("ring_size", self.ring_size, RING_SIZES)?;
         check_size("receive_buffer_size", self.receive_buffer_size, BUFFER_SIZES)?;
@@ -339,6 +343,9 @@ impl Config {
         }
         if let Some(pool) = &self.pool {
             pool.fork_generation().check()?;
+        }
+        if let Some(group) = &self.completion_group {
+            group.fork_generation().check()?;
         }
         check_features(&self.features)?;
         check_user_data("a request", &self.user_data, MAX_REQUEST_DATA)

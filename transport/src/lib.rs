@@ -59,6 +59,7 @@ mod address;
 mod api;
 mod backend;
 mod background;
+mod completions;
 mod config;
 mod conn;
 mod error;

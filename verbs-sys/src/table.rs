@@ -42,6 +42,7 @@ c_functions! {
             channel: *mut ibv_comp_channel,
             comp_vector: c_int
         ) -> *mut ibv_cq;
+        fn ibv_resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int;
         fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int;
         fn ibv_get_cq_event(
             channel: *mut ibv_comp_channel,

@@ -38,6 +38,10 @@ impl<T> EventQueue<T> {
         self.eventfd.as_raw_fd()
     }
 
+    pub(crate) fn leave_fd_open(self) {
+        std::mem::forget(self.eventfd);
+    }
+
     pub(crate) fn push(&mut self, event: T) {
         self.queue.push_back(event);
         self.signal();

@@ -32,12 +32,16 @@ static TARGETS: &[Target] = &[
     Target::new("tcp6", "Tcp6", &["sockets"]),
     Target::new("device_write", "Device(WriteRing)", &["rdma", "device", "write_ring"]),
     Target::new("device_send", "Device(SendReceive)", &["rdma", "device"]),
-    Target::new("roce_write", "Model(ROCE, WriteRing)", &["rdma", "model", "write_ring"]),
-    Target::new("roce_send", "Model(ROCE, SendReceive)", &["rdma", "model"]),
-    Target::new("ib_write", "Model(INFINIBAND, WriteRing)", &["rdma", "model", "write_ring"]),
-    Target::new("ib_send", "Model(INFINIBAND, SendReceive)", &["rdma", "model"]),
-    Target::new("e810_write", "Model(E810, WriteRing)", &["rdma", "model", "write_ring"]),
-    Target::new("e810_send", "Model(E810, SendReceive)", &["rdma", "model"]),
+    Target::new("roce_write", "Model(ROCE, WriteRing, Own)", &["rdma", "model", "write_ring"]),
+    Target::new("roce_send", "Model(ROCE, SendReceive, Own)", &["rdma", "model"]),
+    Target::new(
+        "ib_write",
+        "Model(INFINIBAND, WriteRing, Shared)",
+        &["rdma", "model", "write_ring"],
+    ),
+    Target::new("ib_send", "Model(INFINIBAND, SendReceive, Shared)", &["rdma", "model"]),
+    Target::new("e810_write", "Model(E810, WriteRing, Own)", &["rdma", "model", "write_ring"]),
+    Target::new("e810_send", "Model(E810, SendReceive, Own)", &["rdma", "model"]),
 ];
 
 /// The targets that the arguments of `#[scenario]` ask for.

@@ -17,7 +17,7 @@ pub use pattern::{assert_pattern, checksum, fill, pattern};
 pub use peer::Peer;
 pub use peer_builder::PeerBuilder;
 pub use settings::{HANG_TIMEOUT, is_full_run, run_time, seed, time_limit};
-pub use target::{Target, TargetKind};
+pub use target::{Queues, Target, TargetKind};
 
 /// The names that the tests made by `#[scenario]` use.
 #[doc(hidden)]
@@ -26,6 +26,7 @@ pub mod macro_support {
     use ringway_card_model::Profile;
 
     pub use super::run::run;
+    pub use super::target::Queues::{Own, Shared};
     pub use super::target::TargetKind::{Device, Model, Shm, Tcp, Tcp6};
 
     pub const ROCE: fn() -> Profile = Profile::connectx_roce;

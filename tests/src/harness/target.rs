@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use ringway::{Config, Connecting, Connection, Listener, RdmaMode};
+use ringway::{Config, Connecting, Connection, Listener, Poller, RdmaMode};
 use ringway_card_model::{Fabric, Profile};
 
 use super::control::ControlChannel;
@@ -22,7 +22,16 @@ pub enum TargetKind {
     /// The RDMA device whose address is in `RINGWAY_TEST_RDMA`.
     Device(RdmaMode),
     /// Two model cards. Listeners are on card 0, and clients on card 1.
-    Model(fn() -> Profile, RdmaMode),
+    Model(fn() -> Profile, RdmaMode, Queues),
+}
+
+/// Which completion queues the connections on the model use, outside a reactor.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Queues {
+    /// Each has its own.
+    Own,
+    /// They share those of a poller that has been dropped, so each call must poll and arm for all.
+    Shared,
 }
 
 /// One test's back end.
@@ -38,6 +47,7 @@ pub struct Target {
     pub(super) test: &'static str,
     /// In a peer, the channel to the test that started it.
     pub(super) parent: Option<ControlChannel>,
+    base_config: Config,
     ip: Option<IpAddr>,
     fabric: Option<Arc<Fabric>>,
     may_leak: Arc<AtomicBool>,
@@ -54,7 +64,7 @@ impl Target {
                 let ip = std::env::var("RINGWAY_TEST_RDMA").ok().and_then(|ip| ip.parse().ok());
                 ("rdma", Some(ip.expect("RINGWAY_TEST_RDMA holds no IP address: run scripts/test")))
             }
-            TargetKind::Model(profile, _) => {
+            TargetKind::Model(profile, ..) => {
                 let fabric = fabric.insert(Arc::new(Fabric::new(profile(), seed())));
                 ("rdma", Some(fabric.card(0).ipv4()))
             }
@@ -62,18 +72,32 @@ impl Target {
         let place = ip.map_or(String::new(), |ip| SocketAddr::new(ip, 0).to_string());
         let address = format!("{scheme}://{place}");
         let may_leak = Arc::default();
-        Self { kind, address, arg: String::new(), test, parent: None, ip, fabric, may_leak }
+        let mut base_config = Config::default();
+        if matches!(kind, TargetKind::Model(.., Queues::Shared)) {
+            base_config = base_config.share_completion_queue(&Poller::new().unwrap());
+        }
+        Self {
+            kind,
+            address,
+            arg: String::new(),
+            test,
+            parent: None,
+            base_config,
+            ip,
+            fabric,
+            may_leak,
+        }
     }
 
-    /// The default settings, with this target's RDMA mode.
+    /// The default settings, with this target's RDMA mode. Its [`Queues`] apply too.
     pub fn config(&self) -> Config {
-        Config::default().rdma_mode(self.mode().unwrap_or_default())
+        self.base_config.clone().rdma_mode(self.mode().unwrap_or_default())
     }
 
     /// The RDMA mode, on a device or the model.
     pub fn mode(&self) -> Option<RdmaMode> {
         match self.kind {
-            TargetKind::Device(mode) | TargetKind::Model(_, mode) => Some(mode),
+            TargetKind::Device(mode) | TargetKind::Model(_, mode, _) => Some(mode),
             _ => None,
         }
     }

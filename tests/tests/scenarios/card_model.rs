@@ -13,7 +13,7 @@ use ringway_tests::{Target, TargetKind, scenario};
 /// Runs `body` with the address of a device. On the model it does so with many seeds, both timings
 /// and both IP versions, and each time exactly the `expected` rules must be broken.
 fn with_device(t: &Target, expected: &[Rule], body: fn(IpAddr)) {
-    let TargetKind::Model(profile, _) = t.kind else { return body(t.ip()) };
+    let TargetKind::Model(profile, ..) = t.kind else { return body(t.ip()) };
     for seed in 0..60 {
         let fabric = Fabric::new(profile(), seed as u64);
         fabric.set_timing(if seed < 6 { Timing::Immediate } else { Timing::Seeded });

@@ -26,4 +26,6 @@ pub use info::{Info, RdmaInfo};
 pub(crate) use parts::ConnParts;
 pub(crate) use properties::Properties;
 pub(crate) use shm::PeerBuf;
-pub(crate) use traits::{Driver, Fetched, RecvBackend, Refill, Registrar, SendBackend, Sleeper};
+pub(crate) use traits::{
+    Driver, Fetched, Parking, RecvBackend, Refill, Registrar, SendBackend, Sleeper,
+};

@@ -1,13 +1,15 @@
 //! The traits that a back end implements: one for each half, and one for work on other threads.
 
 use std::ops::Range;
+use std::task::Waker;
 use std::time::Instant;
 
-use ringway_ring::{Look, Reader, Sleep, WakeOn, Writer};
+use ringway_ring::{Look, Reader, WakeOn, Writer};
 
 use super::coalesce::{ExitProgress, Transmit};
 use super::shm::PeerBuf;
 use crate::background::TaskStatus;
+use crate::completions::CompletionGroup;
 use crate::error::Result;
 use crate::pool::{Buf, Chunk, MrRef, Payload};
 use crate::stats::Stats;
@@ -15,20 +17,37 @@ use crate::sys::linux::pages::{RecvRing, SendRing};
 use crate::sys::linux::poll::WaitSet;
 use crate::wire::descriptor::{Descriptor, PayloadAddress};
 
-/// How a half sleeps: it calls `arm`, checks for work once more, waits, and calls `disarm`.
-pub(crate) trait Sleeper {
-    /// Asks to be woken for the events in `wake_on`.
-    fn arm(&mut self, sleep: Sleep, wake_on: WakeOn);
-    /// Withdraws the request of `arm`.
-    fn disarm(&mut self);
-    /// Adds the file descriptors whose readiness ends the sleep.
-    fn add_wait_fds(&self, waits: &mut WaitSet);
-    /// Sleeps after `arm(Sleep::Blocked, wake_on)`. Spurious wake-ups are allowed.
-    fn block(&mut self, _wake_on: WakeOn, deadline: Option<Instant>) {
-        let mut waits = WaitSet::default();
-        self.add_wait_fds(&mut waits);
-        waits.wait(deadline);
+/// The event loop that a half is parked in.
+pub(crate) struct Parking<'a> {
+    /// The half adds the file descriptors whose readiness is to end the loop's sleep.
+    pub(crate) fds: WaitSet,
+    /// The half may call this in place of making one of them ready. It is the library's own, and may be called
+    /// under any lock.
+    pub(crate) waker: &'a Waker,
+    /// The completion queues that the loop itself polls and arms.
+    pub(crate) group: Option<&'a CompletionGroup>,
+    /// Set by a member of `group`. It gains nothing from being polled.
+    pub(crate) is_group_member: bool,
+}
+
+impl<'a> Parking<'a> {
+    #[inline]
+    pub(crate) fn new(waker: &'a Waker) -> Self {
+        Self { fds: WaitSet::default(), waker, group: None, is_group_member: false }
     }
+}
+
+/// How a half sleeps. A blocking call uses `arm`, checks for work once more, and calls `block`. An event loop
+/// uses `park` in place of both. Either calls `disarm` afterwards.
+pub(crate) trait Sleeper {
+    /// Asks that the events in `wake_on` end the next `block`.
+    fn arm(&mut self, wake_on: WakeOn);
+    /// Sleeps after `arm(wake_on)`. Spurious wake-ups are allowed.
+    fn block(&mut self, wake_on: WakeOn, deadline: Option<Instant>);
+    /// Asks that the events in `wake_on` wake an event loop.
+    fn park(&mut self, wake_on: WakeOn, parking: &mut Parking<'_>);
+    /// Withdraws the request of `arm` or `park`.
+    fn disarm(&mut self);
 }
 
 /// A back end's sending half. No call blocks, and an error means that the connection has failed

@@ -150,7 +150,7 @@ impl Executor {
         let mut due = Vec::new();
         loop {
             let deadline = earlier(timers.earliest(), WAKERS.supervise());
-            self.epoll.wait(remaining(deadline), |token| due.push(token));
+            self.epoll.wait(remaining(deadline), |token, _| due.push(token));
             if due.contains(&EVENTFD_TOKEN) {
                 // The eventfd is cleared before the list is taken, so that a later `schedule` wakes
                 // the thread again.

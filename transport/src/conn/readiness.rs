@@ -10,17 +10,17 @@ use ringway_ring::Half;
 
 use super::interest::Interest;
 use super::readiness_fd::ReadinessFd;
+use crate::backend::Parking;
 use crate::error::Result;
-use crate::sys::linux::poll::WaitSet;
 
 /// What an event loop can wait on. No call blocks.
 pub(crate) trait Source {
     /// The events of `interest` that are ready now. It arms nothing.
     fn ready(&mut self, interest: Interest) -> Interest;
-    /// Arms the source, adds its file descriptors to `waits`, and returns `ready`. If that is empty, one
-    /// of the file descriptors has an event by the time something of `interest` is ready. The arming
-    /// lasts for one wake-up, or until the next blocking call.
-    fn park(&mut self, interest: Interest, waits: &mut WaitSet) -> Interest;
+    /// Arms the source, adds its file descriptors to `parking`, and returns `ready`. If that is empty, one
+    /// of them has an event, or the waker has been called, by the time something of `interest` is ready. The
+    /// arming lasts for one wake-up, or until the next blocking call.
+    fn park(&mut self, interest: Interest, parking: &mut Parking<'_>) -> Interest;
     /// Disarms the source, which spares the peer a system call to wake it.
     fn unpark(&mut self);
     /// Whether `ready` makes no system call, so that spinning on it beats waiting on a file descriptor.
@@ -60,9 +60,9 @@ pub(crate) trait Armable: Source {
     fn arm(&mut self, interest: Interest) -> Result<Interest> {
         let readiness_fd = self.readiness_fd()?.clone();
         self.arm_state().interest = interest;
-        let mut waits = WaitSet::default();
-        let ready = self.park(interest, &mut waits);
-        readiness_fd.update(Self::HALF, waits, !ready.is_empty())?;
+        let mut parking = Parking::new(readiness_fd.fresh_waker(Self::HALF));
+        let ready = self.park(interest, &mut parking);
+        readiness_fd.update(Self::HALF, parking.fds, !ready.is_empty())?;
         Ok(ready)
     }
 
@@ -89,7 +89,7 @@ pub(crate) trait Armable: Source {
         if let ArmState { readiness_fd: Some(readiness_fd), interest } = self.arm_state()
             && !(*interest & own_events).is_empty()
         {
-            readiness_fd.set_ready(Self::HALF);
+            readiness_fd.wake(Self::HALF);
         }
     }
 }

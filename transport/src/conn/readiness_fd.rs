@@ -4,7 +4,8 @@
 //! event since.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
+use std::task::{Wake, Waker};
 
 use ringway_ring::Half;
 
@@ -18,6 +19,21 @@ pub(crate) struct ReadinessFd {
     /// Always registered in `epoll`. Raising it makes `epoll` readable with no event from a back end.
     event_fd: Arc<EventFd>,
     state: Mutex<State>,
+    /// Indexed by `Half`.
+    wakers: [Waker; 2],
+}
+
+struct HalfWaker {
+    readiness_fd: Weak<ReadinessFd>,
+    half: Half,
+}
+
+impl Wake for HalfWaker {
+    fn wake(self: Arc<Self>) {
+        if let Some(readiness_fd) = self.readiness_fd.upgrade() {
+            readiness_fd.wake(self.half);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -35,6 +51,8 @@ struct State {
 struct HalfState {
     waits: WaitSet,
     is_ready: bool,
+    /// Whether it has been woken since its arming began.
+    is_woken: bool,
 }
 
 impl ReadinessFd {
@@ -45,13 +63,22 @@ impl ReadinessFd {
         epoll.add(&*event_fd, 0)?;
         event_fd.raise();
         let state = Mutex::new(State { is_raised: true, ..State::default() });
-        Ok(Arc::new(Self { epoll, event_fd, state }))
+        Ok(Arc::new_cyclic(|this| {
+            let waker = |half| Arc::new(HalfWaker { readiness_fd: this.clone(), half }).into();
+            Self { epoll, event_fd, state, wakers: [Half::Send, Half::Receive].map(waker) }
+        }))
     }
 
-    /// Makes the descriptor readable until the next `update` of `half`.
-    pub(super) fn set_ready(&self, half: Half) {
+    /// Forgets the earlier wake-ups of `half`, which is about to be armed, and returns the waker for that.
+    pub(super) fn fresh_waker(&self, half: Half) -> &Waker {
+        lock(&self.state).halves[half as usize].is_woken = false;
+        &self.wakers[half as usize]
+    }
+
+    /// Makes the descriptor readable until `half` is armed again.
+    pub(super) fn wake(&self, half: Half) {
         let mut state = lock(&self.state);
-        state.halves[half as usize].is_ready = true;
+        state.halves[half as usize].is_woken = true;
         state.is_raised = true;
         self.event_fd.raise();
     }
@@ -59,11 +86,13 @@ impl ReadinessFd {
     /// Replaces the file descriptors and the readiness of `half`. An error leaves the descriptor readable.
     pub(crate) fn update(&self, half: Half, waits: WaitSet, is_ready: bool) -> Result<()> {
         let mut state = lock(&self.state);
-        state.halves[half as usize] = HalfState { waits, is_ready };
+        state.halves[half as usize].waits = waits;
+        state.halves[half as usize].is_ready = is_ready;
         let mut wanted = state.halves[0].waits.clone();
         wanted.extend(&state.halves[1].waits);
         let updated = self.epoll.update(0, &mut state.registered, &wanted);
-        let must_raise = updated.is_err() || state.halves.iter().any(|half| half.is_ready);
+        let must_raise =
+            updated.is_err() || state.halves.iter().any(|half| half.is_ready || half.is_woken);
         if must_raise {
             // Raise it even if it is raised already, which gives an edge-triggered loop its edge.
             self.event_fd.raise();

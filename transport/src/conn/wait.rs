@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use ringway_ring::{Sleep, WakeOn};
+use ringway_ring::WakeOn;
 
 use super::readiness::Armable;
 use crate::backend::Sleeper;
@@ -232,7 +232,7 @@ pub(super) trait Blocking: Armable + Sized {
         poll: &mut dyn FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         let found = loop {
-            self.sleeper().arm(Sleep::Blocked, wake_on);
+            self.sleeper().arm(wake_on);
             match poll(self) {
                 Ok(None) if !timeout.has_expired() => {}
                 found => break found,

@@ -1,10 +1,11 @@
-//! One epoll instance for many sources, each named by its index in the poll set.
+//! One epoll instance for many sources, each named by an index.
 //!
 //! The two halves of a connection share file descriptors, and epoll takes each only once. So the
 //! invariant: a file descriptor is registered for the union of the events that its sources wait for.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::PollFlags;
@@ -30,26 +31,28 @@ struct FdRegistration {
     watchers: SmallVec<[FdWatcher; 2]>,
 }
 
-pub(super) struct EpollRegistry {
-    epoll: Epoll,
+pub(crate) struct EpollRegistry {
+    epoll: Arc<Epoll>,
     by_token: HashMap<u64, FdRegistration>,
 }
 
 impl EpollRegistry {
-    pub(super) fn new(waker_eventfd: &EventFd) -> Result<Self> {
-        let epoll = Epoll::new()?;
+    pub(crate) fn new(epoll: Arc<Epoll>, waker_eventfd: &EventFd) -> Result<Self> {
         epoll.add(waker_eventfd, WAKER_TOKEN)?;
         Ok(Self { epoll, by_token: HashMap::new() })
     }
 
     /// Changes what `source` waits for from `current` to `wanted`, and stores that in `current`. After
     /// an error the source waits for nothing, and the caller must try again.
-    pub(super) fn update(
+    pub(crate) fn update(
         &mut self,
         source: u32,
         current: &mut WaitSet,
         wanted: WaitSet,
     ) -> Result<()> {
+        if current.is_same_as(&wanted) {
+            return Ok(());
+        }
         let previous = std::mem::take(current);
         for (fd, _) in previous.iter() {
             if wanted.events_of(fd).is_none() {
@@ -94,18 +97,28 @@ impl EpollRegistry {
         outcome
     }
 
-    /// Calls `on_event` with each source that has an event. Returns whether the waker's eventfd is
-    /// readable.
-    pub(super) fn wait(&self, timeout: Option<Duration>, mut on_event: impl FnMut(u32)) -> bool {
-        let mut is_waker_readable = false;
-        self.epoll.wait(timeout, |token| match self.by_token.get(&token) {
-            Some(registration) => {
-                for watcher in &registration.watchers {
+    /// Calls `on_event` with each source that has an event which it waits for.
+    pub(crate) fn wait(&self, timeout: Option<Duration>, mut on_event: impl FnMut(u32)) -> Woken {
+        let mut woken = Woken::default();
+        self.epoll.wait(timeout, |token, events| {
+            woken.events += 1;
+            woken.is_waker_readable |= token == WAKER_TOKEN;
+            let Some(registration) = self.by_token.get(&token) else { return };
+            for watcher in &registration.watchers {
+                // The kernel reports these two whether or not they are asked for.
+                if events.intersects(watcher.events | PollFlags::ERR | PollFlags::HUP) {
                     on_event(watcher.source);
                 }
             }
-            None => is_waker_readable = true,
         });
-        is_waker_readable
+        woken
     }
+}
+
+/// The result of `EpollRegistry::wait`.
+#[derive(Default)]
+pub(crate) struct Woken {
+    /// How many file descriptors had an event. With `Epoll::BATCH` of them there may be more.
+    pub(crate) events: usize,
+    pub(crate) is_waker_readable: bool,
 }

@@ -8,9 +8,12 @@ mod pollable;
 mod poller;
 mod wake_state;
 mod waker;
+mod woken_sources;
 
 pub use key::{Key, Ready};
 pub(crate) use poll_set::PollSet;
 pub use pollable::Pollable;
 pub use poller::Poller;
 pub use waker::Waker;
+#[cfg(feature = "tokio")]
+pub(crate) use {epoll_registry::EpollRegistry, woken_sources::WokenSources};

@@ -4,17 +4,23 @@
 //! parked source is armed, has its file descriptors in epoll, and has not been used since. Getting
 //! mutable access to a source makes it active, and the thread parks every source before it sleeps. So no
 //! use of a source can lose a wake-up.
+//!
+//! The set owns a `CompletionGroup`, which it polls once in every scan and arms before it sleeps. The
+//! members of that group have no file descriptor. Their completions wake them through `WokenSources`.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::epoll_registry::EpollRegistry;
 use super::key::{Key, Ready};
 use super::waker::Waker;
-use crate::backend::Properties;
+use super::woken_sources::WokenSources;
+use crate::backend::{Parking, Properties};
+use crate::completions::CompletionGroup;
 use crate::config::Wait;
 use crate::conn::{Interest, Source, Spin, Waiter};
 use crate::error::Result;
-use crate::sys::linux::poll::{WaitSet, earlier, remaining};
+use crate::sys::linux::poll::{Epoll, WaitSet, earlier, remaining};
 use crate::timeout::Timeout;
 
 /// A source that is cheap to poll is parked after this many polls in a row have found nothing. They cost
@@ -38,13 +44,18 @@ const EPOLL_DELAY_FACTOR_WHEN_BUSY: u32 = 4;
 const MAX_EPOLL_DELAY: Duration = Duration::from_millis(1);
 /// How often a source is polled while the kernel has no room to add it to epoll.
 const UNREGISTERED_POLL_PERIOD: Duration = Duration::from_millis(10);
+/// The index in the `EpollRegistry` for the group's completion channels. No source has it.
+const GROUP_INDEX: u32 = u32::MAX;
 
 struct PollEntry<S> {
     source: S,
     interest: Interest,
     /// The source's file descriptors in the `EpollRegistry`.
     registered: WaitSet,
+    waker: std::task::Waker,
     is_active: bool,
+    /// What the last park has found; see `Parking::is_group_member`.
+    is_group_member: bool,
     /// How many more polls may find nothing before the source is parked. Always 0 for a source that is
     /// not cheap to poll.
     idle_polls_left: u32,
@@ -74,7 +85,18 @@ pub(crate) struct PollSet<S> {
     /// While at most this many sources are active, the cheap ones are parked only for a sleep.
     small_set_len: usize,
     registry: EpollRegistry,
+    /// The public waker, which makes `wait` return.
     waker: Waker,
+    woken_sources: Arc<WokenSources>,
+    /// Woken when `woken_sources` has news. It only ends a sleep.
+    sources_waker: Waker,
+    /// Empty between uses. It is kept for its allocation.
+    woken_indices: Vec<u32>,
+    group: CompletionGroup,
+    /// The group's completion channels in the `EpollRegistry`.
+    group_channels: WaitSet,
+    /// While this is above 0 the group has had a completion lately, and counts as an active source.
+    group_idle_polls_left: u32,
     waiter: Waiter,
     /// The last reading of the clock.
     now: Instant,
@@ -87,7 +109,12 @@ pub(crate) struct PollSet<S> {
 impl<S: Source> PollEntry<S> {
     #[inline]
     fn reset_idle_polls(&mut self) {
-        self.idle_polls_left = if self.source.is_cheap() { IDLE_POLLS_BEFORE_PARKING } else { 0 };
+        self.idle_polls_left = match self.source.is_cheap() {
+            // Parking it makes no system call, so one poll is enough.
+            true if self.is_group_member => 1,
+            true => IDLE_POLLS_BEFORE_PARKING,
+            false => 0,
+        };
     }
 
     /// Unparks the source if it is parked, and adds its `index` to `active`.
@@ -104,11 +131,17 @@ impl<S: Source> PollEntry<S> {
     /// Parks the source, and returns what is ready. It stays active if something is, or if epoll cannot
     /// take its file descriptors.
     #[inline(never)]
-    fn park(&mut self, index: u32, registry: &mut EpollRegistry) -> Interest {
-        let mut waits = WaitSet::default();
-        let ready = self.source.park(self.interest, &mut waits);
+    fn park(
+        &mut self,
+        index: u32,
+        registry: &mut EpollRegistry,
+        group: &CompletionGroup,
+    ) -> Interest {
+        let mut parking = Parking { group: Some(group), ..Parking::new(&self.waker) };
+        let ready = self.source.park(self.interest, &mut parking);
+        self.is_group_member = parking.is_group_member;
         if ready.is_empty() {
-            match registry.update(index, &mut self.registered, waits) {
+            match registry.update(index, &mut self.registered, parking.fds) {
                 Ok(()) => self.is_active = false,
                 Err(error) => tracing::debug!(%error, "polling"),
             }
@@ -122,14 +155,21 @@ impl<S: Source> PollEntry<S> {
 impl<S: Source> PollSet<S> {
     pub(crate) fn new(wait: Wait) -> Result<Self> {
         let waker = Waker::new()?;
+        let sources_waker = waker.sibling();
         let now = Instant::now();
         Ok(Self {
             slots: Vec::new(),
             vacant: Vec::new(),
             active: Vec::new(),
             small_set_len: if wait == Wait::Spin { SMALL_SET_LEN_WHEN_SPINNING } else { 1 },
-            registry: EpollRegistry::new(waker.eventfd())?,
+            registry: EpollRegistry::new(Arc::new(Epoll::new()?), waker.eventfd())?,
             waker,
+            woken_sources: WokenSources::new(sources_waker.to_std()),
+            sources_waker,
+            woken_indices: Vec::new(),
+            group: CompletionGroup::new(),
+            group_channels: WaitSet::default(),
+            group_idle_polls_left: 0,
             waiter: Waiter::new(wait, Properties::EVENT_LOOP_POLLS_PER_CLOCK_READ),
             now,
             polls_per_clock_read: 1,
@@ -140,6 +180,12 @@ impl<S: Source> PollSet<S> {
 
     pub(crate) fn waker(&self) -> &Waker {
         &self.waker
+    }
+
+    /// `wait` tells the group that its owner is polling, and leaves that set when it returns.
+    #[inline]
+    pub(crate) fn group(&self) -> &CompletionGroup {
+        &self.group
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -167,7 +213,9 @@ impl<S: Source> PollSet<S> {
             source,
             interest,
             registered: WaitSet::default(),
+            waker: self.woken_sources.waker(index),
             is_active: true,
+            is_group_member: false,
             idle_polls_left: 0,
         });
         self.active.push(index);
@@ -213,7 +261,9 @@ impl<S: Source> PollSet<S> {
         self.count_polls(POLLS_PER_SLOW_STEP);
         let mut spin = Spin::default();
         let mut has_timed_out = false;
+        self.group.set_owner_polling(true);
         let is_woken = loop {
+            self.poll_group();
             self.scan(found, Park::Idle);
             let is_woken = self.waker.state().take();
             if is_woken || !found.is_empty() || has_timed_out {
@@ -227,11 +277,11 @@ impl<S: Source> PollSet<S> {
                 if !found.is_empty() {
                     break false;
                 }
-            } else if self.active.is_empty() {
+            } else if self.active.is_empty() && self.group_idle_polls_left == 0 {
                 spin.add_polls(POLLS_PER_SLOW_STEP);
                 self.check_epoll();
             } else {
-                let polls = self.active.len() as u32;
+                let polls = self.active.len().max(1) as u32;
                 // `pause` has counted one of them.
                 spin.add_polls(polls - 1);
                 self.count_polls(polls);
@@ -239,6 +289,29 @@ impl<S: Source> PollSet<S> {
         };
         self.waiter.adapt_budget(&spin);
         is_woken
+    }
+
+    /// Polls the group's completion queues, and activates the sources that have been woken.
+    #[inline]
+    fn poll_group(&mut self) {
+        if self.group.has_members() && self.group.poll() {
+            self.group_idle_polls_left = IDLE_POLLS_BEFORE_PARKING;
+        } else {
+            self.group_idle_polls_left = self.group_idle_polls_left.saturating_sub(1);
+        }
+        if self.sources_waker.state().take() {
+            self.activate_woken_sources();
+        }
+    }
+
+    #[inline(never)]
+    fn activate_woken_sources(&mut self) {
+        self.woken_sources.take(&mut self.woken_indices);
+        for index in self.woken_indices.drain(..) {
+            if let Some(entry) = &mut self.slots[index as usize].entry {
+                entry.activate(index, &mut self.active);
+            }
+        }
     }
 
     /// Polls or parks every active source, and adds the ready ones to `found`.
@@ -252,7 +325,7 @@ impl<S: Source> PollSet<S> {
             let slot = &mut self.slots[index as usize];
             let entry = slot.entry.as_mut().expect("an active slot has an entry");
             let ready = if entry.idle_polls_left == 0 || (park == Park::All && found.is_empty()) {
-                entry.park(index, &mut self.registry)
+                entry.park(index, &mut self.registry, &self.group)
             } else {
                 entry.idle_polls_left -= u32::from(!is_small_set);
                 entry.source.ready(entry.interest)
@@ -312,21 +385,22 @@ impl<S: Source> PollSet<S> {
 
     /// Waits in epoll, activates the sources that have events, and updates `now`.
     fn epoll_wait(&mut self, timeout: Option<Duration>) {
-        let Self { slots, active, registry, waker, .. } = self;
+        let Self { slots, active, registry, waker, sources_waker, .. } = self;
         let mut wait = || {
-            let is_waker_readable = registry.wait(timeout, |index| {
-                if let Some(entry) = &mut slots[index as usize].entry {
+            let woken = registry.wait(timeout, |index| {
+                // An event for `GROUP_INDEX` only ends the sleep.
+                if let Some(PollSlot { entry: Some(entry), .. }) = slots.get_mut(index as usize) {
                     entry.activate(index, active);
                 }
             });
-            if is_waker_readable {
+            if woken.is_waker_readable {
                 waker.eventfd().clear();
             }
         };
         if timeout == Some(Duration::ZERO) {
             wait();
         } else {
-            waker.state().sleep_unless_woken(wait);
+            waker.state().sleep_unless_woken(|| sources_waker.state().sleep_unless_woken(wait));
         }
         self.now = Instant::now();
     }
@@ -341,10 +415,15 @@ impl<S: Source> PollSet<S> {
         }
         self.scan(found, Park::All);
         if found.is_empty() {
+            self.group.set_owner_polling(false);
+            self.group_idle_polls_left = 0;
+            let channels = self.group.arm();
+            let watched = self.registry.update(GROUP_INDEX, &mut self.group_channels, channels);
             // A source that is still active could not be added to epoll, so it must be polled.
-            let next_poll =
-                (!self.active.is_empty()).then(|| Instant::now() + UNREGISTERED_POLL_PERIOD);
+            let must_poll = !self.active.is_empty() || watched.is_err();
+            let next_poll = must_poll.then(|| Instant::now() + UNREGISTERED_POLL_PERIOD);
             self.epoll_wait(remaining(earlier(timeout.deadline(), next_poll)));
+            self.group.set_owner_polling(true);
         }
         false
     }

@@ -3,9 +3,10 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use crate::api::{Connecting, Connection, Listener, Receiver, Sender};
+use crate::backend::Parking;
 use crate::conn::{Armable, Interest, Source};
 use crate::error::Result;
-use crate::sys::linux::poll::{READABLE, WaitSet};
+use crate::sys::linux::poll::READABLE;
 
 /// What an event loop such as epoll or mio can watch. Only Ringway's own types implement it.
 ///
@@ -52,8 +53,8 @@ macro_rules! pollable_half {
                 self.$half.ready(interest)
             }
 
-            fn park(&mut self, interest: Interest, waits: &mut WaitSet) -> Interest {
-                self.$half.park(interest, waits)
+            fn park(&mut self, interest: Interest, parking: &mut Parking<'_>) -> Interest {
+                self.$half.park(interest, parking)
             }
 
             fn unpark(&mut self) {
@@ -87,8 +88,8 @@ impl Source for Connection {
         self.rx.ready(interest) | self.tx.ready(interest)
     }
 
-    fn park(&mut self, interest: Interest, waits: &mut WaitSet) -> Interest {
-        self.rx.park(interest, waits) | self.tx.park(interest, waits)
+    fn park(&mut self, interest: Interest, parking: &mut Parking<'_>) -> Interest {
+        self.rx.park(interest, parking) | self.tx.park(interest, parking)
     }
 
     fn unpark(&mut self) {
@@ -121,9 +122,9 @@ impl Source for Listener {
         interest.select_if(Interest::READABLE, || self.bound.is_ready())
     }
 
-    fn park(&mut self, interest: Interest, waits: &mut WaitSet) -> Interest {
+    fn park(&mut self, interest: Interest, parking: &mut Parking<'_>) -> Interest {
         if interest.contains(Interest::READABLE) {
-            self.bound.add_waits(waits);
+            self.bound.add_waits(&mut parking.fds);
         }
         self.ready(interest)
     }
@@ -155,10 +156,10 @@ impl Source for Connecting {
         if self.is_finished() { interest } else { Interest::NONE }
     }
 
-    fn park(&mut self, interest: Interest, waits: &mut WaitSet) -> Interest {
+    fn park(&mut self, interest: Interest, parking: &mut Parking<'_>) -> Interest {
         match self.readiness_fd() {
             Ok(_) if interest.is_empty() => {}
-            Ok(readiness_fd) => waits.add(readiness_fd.clone(), READABLE),
+            Ok(readiness_fd) => parking.fds.add(readiness_fd.clone(), READABLE),
             Err(error) => self.fail(error),
         }
         self.ready(interest)

@@ -8,10 +8,10 @@ use super::key::{Key, Ready};
 use super::poll_set::PollSet;
 use super::pollable::Pollable;
 use super::waker::Waker;
-use crate::config::Wait;
+use crate::backend::Parking;
+use crate::config::{Config, Wait};
 use crate::conn::{Interest, Source};
 use crate::error::{Error, Result};
-use crate::sys::linux::poll::WaitSet;
 use crate::sys::linux::process::ForkGeneration;
 use crate::timeout::Timeout;
 
@@ -26,8 +26,8 @@ impl Source for Box<dyn AnyPollable> {
         (**self).ready(interest)
     }
 
-    fn park(&mut self, interest: Interest, waits: &mut WaitSet) -> Interest {
-        (**self).park(interest, waits)
+    fn park(&mut self, interest: Interest, parking: &mut Parking<'_>) -> Interest {
+        (**self).park(interest, parking)
     }
 
     fn unpark(&mut self) {
@@ -139,7 +139,10 @@ impl Poller {
             Some(Duration::ZERO) => Timeout::Zero,
             Some(timeout) => Timeout::After(timeout),
         };
-        Ok(self.poll_set.wait(found, timeout))
+        let is_woken = self.poll_set.wait(found, timeout);
+        // The caller may do anything now, so its receives must poll for themselves.
+        self.poll_set.group().set_owner_polling(false);
+        Ok(is_woken)
     }
 
     /// A handle with which other threads end a wait.
@@ -160,6 +163,29 @@ impl Poller {
     /// Whether it has no source.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
+    }
+}
+
+impl Config {
+    /// RDMA: uses the completion queue of `poller` in place of one for each connection, as on a reactor's
+    /// core. One poll then serves all those connections, and they take no file descriptor. Other back ends
+    /// ignore it.
+    ///
+    /// It is meant for connections that go into that poller. They also work outside it, but wake for each
+    /// other's messages there.
+    ///
+    /// ```
+    /// use ringway::{Config, Interest, Listener, Poller};
+    ///
+    /// let mut poller = Poller::new()?;
+    /// let config = Config::default().share_completion_queue(&poller);
+    /// # let address = "shm://";
+    /// let listener = Listener::bind_with(address, &config)?;
+    /// poller.insert(listener, Interest::READABLE);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn share_completion_queue(self, poller: &Poller) -> Self {
+        Self { completion_group: Some(poller.poll_set.group().clone()), ..self }
     }
 }
 

@@ -12,6 +12,7 @@ use super::inbox::{Command, Inbox, ListenerEntry, Placement, shutting_down};
 use super::mailbox::Mailbox;
 use crate::address::Address;
 use crate::api::{Connecting, Connection, Listener};
+use crate::completions::CompletionGroup;
 use crate::config::{Config, Vector};
 use crate::error::{Error, Result, Returned};
 use crate::poll::Waker;
@@ -21,6 +22,8 @@ struct ControlInner<S> {
     /// The cores' numbers in the system. A *core index* is a position in this list and in `inboxes`.
     cores: Arc<[usize]>,
     inboxes: Vec<Inbox<S>>,
+    /// The completion queues of each core.
+    groups: Vec<CompletionGroup>,
     queue_limit: usize,
     fork_generation: ForkGeneration,
     // These three publish no other data, so every access is relaxed.
@@ -38,10 +41,16 @@ struct ControlInner<S> {
 pub struct Control<S>(Arc<ControlInner<S>>);
 
 impl<S> Control<S> {
-    pub(super) fn new(cores: &[usize], wakers: Vec<Waker>, queue_limit: usize) -> Self {
+    pub(super) fn new(
+        cores: &[usize],
+        wakers: Vec<Waker>,
+        groups: Vec<CompletionGroup>,
+        queue_limit: usize,
+    ) -> Self {
         Self(Arc::new(ControlInner {
             cores: cores.into(),
             inboxes: wakers.into_iter().map(Inbox::new).collect(),
+            groups,
             queue_limit,
             fork_generation: ForkGeneration::current(),
             next_conn_id: AtomicU64::new(0),
@@ -126,14 +135,14 @@ impl<S> Control<S> {
         self.0.fork_generation.check()?;
         let core_index = self.choose_core(placement)?;
         let mut config = config.clone();
-        self.choose_vector(&mut config, core_index);
+        self.place_completions(&mut config, core_index);
         let connecting = Connecting::start_with(address, &config)?;
         let stage = ConnStage::Connecting(Box::new(connecting));
         self.serve(core_index, stage, state).map_err(|_| shutting_down())
     }
 
-    /// Takes over a connection that was made elsewhere, and keeps its completion vector. Its first
-    /// event is `Established`.
+    /// Takes over a connection that was made elsewhere. On RDMA it keeps its completion queue and vector.
+    /// Its first event is `Established`.
     ///
     /// # Errors
     /// For a core that is not the reactor's. The connection and the state come back in the error.
@@ -212,8 +221,10 @@ impl<S> Control<S> {
         })
     }
 
-    /// Has an RDMA connection use its core's completion vector, unless the user has chosen one.
-    pub(super) fn choose_vector(&self, config: &mut Config, core_index: usize) {
+    /// Has an RDMA connection use its core's completion queue. That is on the core's vector, unless the user
+    /// has chosen one.
+    pub(super) fn place_completions(&self, config: &mut Config, core_index: usize) {
+        config.completion_group = Some(self.0.groups[core_index].clone());
         if matches!(config.vector, Vector::Any) {
             config.vector = Vector::ForCore { cores: self.0.cores.clone(), index: core_index };
         }

@@ -13,10 +13,11 @@ use super::dispatcher::{Dispatcher, Handler};
 use super::event::Admission;
 use super::inbox::{Command, Inbox, ListenerEntry};
 use super::lifecycle::TurnOutcome;
+use crate::backend::Parking;
 use crate::conn::{Interest, Source};
 use crate::error::{ErrorKind, Result};
 use crate::poll::{Key, PollSet, Ready};
-use crate::sys::linux::poll::{WaitSet, earlier};
+use crate::sys::linux::poll::earlier;
 use crate::sys::lock;
 use crate::timeout::Timeout;
 
@@ -50,8 +51,8 @@ impl<S> Source for CoreSource<S> {
         self.inner().map_or(Interest::NONE, |source| source.ready(interest))
     }
 
-    fn park(&mut self, interest: Interest, waits: &mut WaitSet) -> Interest {
-        self.inner().map_or(Interest::NONE, |source| source.park(interest, waits))
+    fn park(&mut self, interest: Interest, parking: &mut Parking<'_>) -> Interest {
+        self.inner().map_or(Interest::NONE, |source| source.park(interest, parking))
     }
 
     fn unpark(&mut self) {

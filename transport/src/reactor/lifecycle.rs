@@ -362,7 +362,7 @@ fn accept_or_reject<S, H>(
     mut admission: Admission,
     dispatcher: &Dispatcher<S, H>,
 ) -> Result<Connection> {
-    dispatcher.control.choose_vector(&mut admission.request.config, dispatcher.core_index);
+    dispatcher.control.place_completions(&mut admission.request.config, dispatcher.core_index);
     match admission.answer {
         Ok(reply) => admission.request.accept_with(&reply),
         Err(reason) => {

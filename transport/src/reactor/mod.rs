@@ -121,7 +121,8 @@ impl Builder {
         let poll_sets = cores.iter().map(|_| PollSet::<CoreSource<S>>::new(self.wait));
         let poll_sets = poll_sets.collect::<Result<Vec<_>>>()?;
         let wakers = poll_sets.iter().map(|poll_set| poll_set.waker().clone()).collect();
-        let control = Control::new(&cores, wakers, self.queue_limit);
+        let groups = poll_sets.iter().map(|poll_set| poll_set.group().clone()).collect();
+        let control = Control::new(&cores, wakers, groups, self.queue_limit);
         // After an error, dropping this stops the threads that did start.
         let mut reactor = Reactor { control: control.clone(), threads: Vec::new() };
         for (core_index, (poll_set, core)) in poll_sets.into_iter().zip(cores).enumerate() {
@@ -188,8 +189,9 @@ fn spawn_pinned(
 /// - A panic in a callback aborts that connection alone. The handler is used again afterwards.
 /// - Its threads block all signals but those of their own faults and `SIGPROF`. A thread or a process
 ///   that a callback starts inherits that mask.
-/// - On RDMA each core uses a completion vector of its own, one whose interrupt is routed to it if
-///   there is one. With too few vectors, cores share them evenly.
+/// - On RDMA a core's connections share its completion queue, and take no file descriptor. Each core uses a
+///   completion vector of its own, one whose interrupt is routed to it if there is one. With too few
+///   vectors, cores share them evenly.
 ///
 /// Dropping it is a [`shutdown`](Self::shutdown) with no grace period.
 pub struct Reactor<S> {

@@ -314,7 +314,7 @@ impl<S: Stream> Task for SocketAcceptor<S> {
             }
         }
         let mut readable = Vec::new();
-        self.epoll.wait(Some(Duration::ZERO), |id| readable.push(id));
+        self.epoll.wait(Some(Duration::ZERO), |id, _| readable.push(id));
         for id in readable {
             self.advance_handshake(id, OnShortage::BackOff);
         }

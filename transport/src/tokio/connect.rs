@@ -47,9 +47,7 @@ impl Connection {
             waiter.poll(context, &mut connecting, Interest::READABLE, Connecting::try_wait)
         });
         let connection = connected.await?;
-        // Free their file descriptors before `register` takes two more.
-        drop(waiter);
-        drop(connecting);
+        // `waiter` keeps the runtime's poller alive, so this needs no further file descriptor.
         Self::register(connection)
     }
 

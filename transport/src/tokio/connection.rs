@@ -28,8 +28,7 @@ impl Connection {
     pub(super) fn register(connection: crate::Connection) -> Result<Self> {
         let mut connection = Self::from(connection);
         let Self { inbound, outbound } = &mut connection;
-        let created = inbound.waiter.create_epoll().and_then(|()| outbound.waiter.create_epoll());
-        if let Err(error) = created {
+        if let Err(error) = inbound.waiter.register().and(outbound.waiter.register()) {
             outbound.tx.end.abort();
             return Err(error);
         }

@@ -53,6 +53,7 @@ mod outbound;
 mod registered;
 mod retry_timer;
 mod runtime;
+mod runtime_poller;
 mod sink;
 mod stream;
 mod task_waiter;

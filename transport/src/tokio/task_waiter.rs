@@ -1,16 +1,16 @@
 //! How a task waits for one `Source`: it spins briefly by waking itself, and then parks in the runtime.
 //!
-//! Invariant: a task is left asleep only if the source was armed and then found not ready, and the runtime
-//! has the task's waker for an epoll instance that is not readable. While no file descriptor is free, a
-//! `RetryTimer` wakes the task instead.
+//! Invariant: a task is left asleep only if the source was armed and then found not ready, none of its file
+//! descriptors has an event, and the runtime's poller has the task's waker. While no file descriptor is free
+//! for that poller, a `RetryTimer` wakes the task instead.
 
 use std::task::{Context, Poll, ready};
 
-use super::registered::Registered;
 use super::retry_timer::RetryTimer;
+use super::runtime_poller::Registration;
+use crate::backend::Parking;
 use crate::conn::{Interest, Source, Spin, Waiter};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::linux::poll::{Epoll, READABLE, WaitSet, is_ready};
 use crate::timeout::Timeout;
 
 /// How often a spinning task checks its source before it yields to other tasks. That takes about a
@@ -18,11 +18,7 @@ use crate::timeout::Timeout;
 const CHECKS_PER_YIELD: u32 = 32;
 
 pub(super) struct TaskWaiter {
-    /// The runtime watches only this epoll instance. A source's own file descriptors change, and two halves
-    /// share some, whereas a runtime registers each only once.
-    epoll: Option<Registered<Epoll>>,
-    /// The source's file descriptors that are registered in `epoll`.
-    registered: WaitSet,
+    registration: Option<Registration>,
     waiter: Waiter,
     /// `Some` while a wait is under way.
     spin: Option<Spin>,
@@ -33,8 +29,7 @@ pub(super) struct TaskWaiter {
 impl TaskWaiter {
     pub(super) fn new(waiter: Waiter) -> Self {
         Self {
-            epoll: None,
-            registered: WaitSet::default(),
+            registration: None,
             waiter,
             spin: None,
             is_parked: false,
@@ -42,13 +37,13 @@ impl TaskWaiter {
         }
     }
 
-    /// Creates the epoll instance, unless it exists. After that a shortage of file descriptors cannot slow
-    /// the waits down.
-    pub(super) fn create_epoll(&mut self) -> Result<()> {
-        if self.epoll.is_none() {
-            self.epoll = Some(Registered::new(Epoll::new()?)?);
+    /// Registers with the current runtime, unless this has been done. After that a shortage of file
+    /// descriptors cannot slow the waits down.
+    pub(super) fn register(&mut self) -> Result<&mut Registration> {
+        match &mut self.registration {
+            Some(registration) => Ok(registration),
+            empty => Ok(empty.insert(Registration::new()?)),
         }
-        Ok(())
     }
 
     /// Repeats `attempt` until it returns a value or an error, and waits for `interest` in between. It yields
@@ -80,6 +75,7 @@ impl TaskWaiter {
             if self.is_parked {
                 self.is_parked = false;
                 source.unpark();
+                self.registration.iter().for_each(Registration::clear_task_waker);
             }
         }
     }
@@ -119,28 +115,29 @@ impl TaskWaiter {
         source: &mut dyn Source,
         interest: Interest,
     ) -> Poll<Result<()>> {
-        if let Err(error) = self.create_epoll() {
-            return self.retry_later(context, error);
-        }
-        let epoll = self.epoll.as_ref().expect("just created");
-        let mut waits = WaitSet::default();
         self.is_parked = true;
-        if !source.park(interest, &mut waits).is_empty() {
-            return Poll::Ready(Ok(()));
+        match self.try_park(context, source, interest) {
+            Ok(parked) => parked.map(Ok),
+            Err(error) => self.retry_later(context, error),
         }
-        if let Err(error) = epoll.get().update(0, &mut self.registered, &waits) {
-            return self.retry_later(context, error);
+    }
+
+    fn try_park(
+        &mut self,
+        context: &mut Context<'_>,
+        source: &mut dyn Source,
+        interest: Interest,
+    ) -> Result<Poll<()>> {
+        let registration = self.register()?;
+        registration.set_task_waker(context.waker())?;
+        let mut parking = Parking::new(&registration.source_waker);
+        if !source.park(interest, &mut parking).is_empty() {
+            return Ok(Poll::Ready(()));
         }
-        loop {
-            let mut ready_guard = ready!(epoll.poll_readable(context))?;
-            // The runtime reports only edges. So its readiness may be cleared only while the epoll instance
-            // is not readable, or the event that is still pending would never be reported.
-            if is_ready(epoll.get(), READABLE) {
-                context.waker().wake_by_ref();
-                return Poll::Pending;
-            }
-            ready_guard.clear_ready();
+        if registration.watch(parking.fds)? {
+            context.waker().wake_by_ref();
         }
+        Ok(Poll::Pending)
     }
 
     /// Handles a failure to watch the source. After a shortage the task is woken soon, to poll again.

@@ -43,7 +43,7 @@ table! {
         ibv_get_device_list ibv_open_device ibv_close_device ibv_query_device ibv_query_port
         ibv_query_gid ibv_alloc_pd ibv_dealloc_pd ibv_reg_mr ibv_dereg_mr ibv_create_comp_channel
         ibv_destroy_comp_channel ibv_create_cq ibv_destroy_cq ibv_get_cq_event ibv_query_qp
-        ibv_modify_qp ibv_get_async_event ibv_fork_init
+        ibv_resize_cq ibv_modify_qp ibv_get_async_event ibv_fork_init
         rdma_create_event_channel rdma_create_id rdma_destroy_id rdma_migrate_id rdma_bind_addr
         rdma_listen rdma_resolve_addr rdma_resolve_route rdma_create_qp rdma_init_qp_attr
         rdma_connect rdma_accept rdma_reject rdma_disconnect rdma_notify rdma_set_option

@@ -157,6 +157,10 @@ pub(super) extern "C" fn ibv_create_cq(
     pointer_or_null(call(|world| world.create_cq(attr, vector)))
 }
 
+pub(super) extern "C" fn ibv_resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
+    errno_or_zero(call(|world| world.resize_cq(cq as Handle, cqe)))
+}
+
 pub(super) extern "C" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
     errno_or_zero(call_once_acked(cq as Handle, |world| world.destroy_cq(cq as Handle)))
 }

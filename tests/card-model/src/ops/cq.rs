@@ -38,6 +38,10 @@ impl World {
             return self.fail_with_violation(handle, Rule::DestroyOrder, libc::EBUSY, detail);
         }
         let channel = self.comp_channels.take(handle);
+        // libibverbs closes the descriptor that the struct names now.
+        if get!(channel.c_struct, fd) != channel.events.fd() {
+            channel.events.leave_fd_open();
+        }
         self.quarantine(handle, channel.c_struct);
         Ok(())
     }
@@ -74,6 +78,21 @@ impl World {
             overrun: false,
         };
         Ok(self.cqs.add(cq.c_struct.handle(), cq))
+    }
+
+    /// As on mlx5, the new buffer is locked before the old one is freed.
+    pub(crate) fn resize_cq(&mut self, handle: Handle, depth: i32) -> VerbResult {
+        self.begin_kernel_verb("ibv_resize_cq", handle, ObjectKind::Cq)?;
+        let Cq { card, settings, ref entries, .. } = self.cqs[handle];
+        let depths = entries.len().max(1)..=self.cards[card].profile.max_cqe as usize;
+        if !depths.contains(&(depth as usize)) {
+            return Err(libc::EINVAL);
+        }
+        self.pin(card, queue_bytes(depth as usize))?;
+        self.cards[card].pinned -= queue_bytes(settings.depth);
+        self.cqs[handle].settings.depth = depth as usize;
+        set!(self.cqs[handle].c_struct, cqe = depth);
+        Ok(())
     }
 
     pub(crate) fn destroy_cq(&mut self, handle: Handle) -> VerbResult {

@@ -1,12 +1,14 @@
 //! What both halves of an RDMA connection and its background task share. It polls and arms the completion
-//! queue, and wakes the half that another caller's poll has found work for.
+//! queue, and wakes the half that another caller's poll has found work for. The queue is the connection's
+//! own, or else that of a `CompletionGroup`.
 //!
 //! There are two locks, so that a half that spins on the completion queue does not hold up the other
 //! half's sends. The receive lock is taken first. Neither is held across the application's code or a sleep.
 
-use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::Waker;
+use std::time::Instant;
 
 use ringway_ring::{Completions, Half, Sleepers, WakeOn, Wakeups};
 
@@ -14,31 +16,20 @@ use super::errors::fatal_verb_error;
 use super::recv_side::RecvSide;
 use super::resources::Resources;
 use super::send_side::SendSide;
-use crate::backend::{CommonState, Registrar};
+use crate::backend::{CommonState, Parking, Registrar};
+use crate::completions::{ChannelWait, FailedVerb, Membership, WakeSlots};
 use crate::error::Result;
 use crate::pool::{Chunk, MrRef};
-use crate::sys::linux::poll::{EventFd, READABLE, ReplaceableFd, WaitSet};
 use crate::sys::lock;
 use crate::sys::verbs::completion::WorkCompletion;
-use crate::sys::verbs::cq::CompletionQueue;
+use crate::sys::verbs::cq::PollBatch;
 
-/// The most completions that one call of `ibv_poll_cq` takes.
-const POLL_BATCH: usize = 16;
-
-/// The file descriptors that a sleeping half waits on.
-pub(super) struct WakeFds {
-    /// A copy of the completion channel's. A removed device is freed only when that file is closed, so
-    /// teardown replaces it under any waiter.
-    channel: Arc<ReplaceableFd>,
-    /// Indexed by `Half`. Raised when another caller has handled completions that concern that half.
-    halves: [Arc<EventFd>; 2],
-}
-
-impl WakeFds {
-    pub(super) fn new(cq: &CompletionQueue) -> Result<Self> {
-        let halves = [EventFd::new()?, EventFd::new()?];
-        Ok(Self { channel: ReplaceableFd::of(cq)?, halves })
-    }
+/// How a connection gets its completions, and sleeps until it has some.
+pub(super) struct CompletionPath {
+    /// `None` if the connection has a completion queue of its own.
+    pub(super) membership: Option<Membership>,
+    pub(super) wait: Arc<ChannelWait>,
+    pub(super) wake_slots: Arc<WakeSlots>,
 }
 
 pub(super) struct RdmaDriver {
@@ -46,7 +37,8 @@ pub(super) struct RdmaDriver {
     /// Declared before `recv_lock`, which must drop the last reference to the queue pair.
     send_lock: Mutex<SendSide>,
     recv_lock: Mutex<RecvState>,
-    wake_fds: WakeFds,
+    wait: Arc<ChannelWait>,
+    wake_slots: Arc<WakeSlots>,
     pub(super) registrar: Box<Registrar>,
 }
 
@@ -56,8 +48,10 @@ pub(super) struct RecvState {
     /// `None` after teardown, when every completion that will ever come has been handled. Declared before
     /// `side`, so that the queue pair is destroyed before the buffers of its reads are freed.
     resources: Option<Arc<Resources>>,
+    /// Also `None` after teardown.
+    membership: Option<Membership>,
     pub(super) side: RecvSide,
-    batch: [WorkCompletion; POLL_BATCH],
+    batch: PollBatch,
 }
 
 impl RecvState {
@@ -67,18 +61,31 @@ impl RecvState {
     }
 }
 
+/// Why a connection reaps its completions. That decides what a member of a group leaves to others.
+#[derive(Clone, Copy, PartialEq)]
+enum Reason {
+    /// To receive. The group's owner may be about to poll anyway.
+    Receive,
+    /// To sleep in the group's owner, which polls and arms for all members.
+    SleepInOwner,
+    /// To sleep anywhere else. Arming the group polls it too.
+    SleepElsewhere,
+    Other,
+}
+
 impl RdmaDriver {
     pub(super) fn new(
         common: Arc<CommonState>,
         resources: Arc<Resources>,
         send_side: SendSide,
         recv_side: RecvSide,
-        wake_fds: WakeFds,
+        path: CompletionPath,
     ) -> Arc<Self> {
         let registrar = Box::new(resources.domain_ref.registrar());
         let recv_state = RecvState {
             sleepers: Sleepers::default(),
             resources: Some(resources),
+            membership: path.membership,
             side: recv_side,
             batch: Default::default(),
         };
@@ -86,7 +93,8 @@ impl RdmaDriver {
             common,
             recv_lock: Mutex::new(recv_state),
             send_lock: Mutex::new(send_side),
-            wake_fds,
+            wait: path.wait,
+            wake_slots: path.wake_slots,
             registrar,
         })
     }
@@ -108,24 +116,51 @@ impl RdmaDriver {
     /// Handles all completions that wait, and wakes the sleeping halves that they concern, except `caller`.
     #[inline]
     pub(super) fn poll(&self, state: &mut RecvState, caller: Option<Half>) {
-        let (sleepers, mut cq) = self.split(state);
+        let reason = if caller == Some(Half::Receive) { Reason::Receive } else { Reason::Other };
+        let (sleepers, mut cq) = self.split(state, reason);
         sleepers.reap(&mut cq, caller);
     }
 
-    /// Arms the completion queue for `half`, and polls it once more.
+    /// Arms the completion queue for a blocking call of `half`, and polls it once more.
     pub(super) fn arm(&self, half: Half, wake_on: WakeOn) {
+        let waker = Waker::from(self.wait.clone());
+        self.arm_with(&mut self.lock_recv(), half, wake_on, &waker, Reason::SleepElsewhere);
+    }
+
+    pub(super) fn block(&self, half: Half, deadline: Option<Instant>) {
+        self.wait.block(&self.wake_slots[half], deadline);
+    }
+
+    /// Like `arm`, for an event loop.
+    pub(super) fn park(&self, half: Half, wake_on: WakeOn, parking: &mut Parking<'_>) {
         let state = &mut *self.lock_recv();
-        let (sleepers, mut cq) = self.split(state);
+        let in_owner = state.membership.as_ref().zip(parking.group);
+        parking.is_group_member = in_owner.is_some_and(|(member, group)| member.is_in(group));
+        if parking.is_group_member {
+            return self.arm_with(state, half, wake_on, parking.waker, Reason::SleepInOwner);
+        }
+        self.arm_with(state, half, wake_on, parking.waker, Reason::SleepElsewhere);
+        if !state.is_torn_down() {
+            self.wait.add_channel_fd(&mut parking.fds);
+        }
+    }
+
+    fn arm_with(
+        &self,
+        state: &mut RecvState,
+        half: Half,
+        wake_on: WakeOn,
+        waker: &Waker,
+        reason: Reason,
+    ) {
+        self.wake_slots[half].arm(waker);
+        let (sleepers, mut cq) = self.split(state, reason);
         sleepers.arm(&mut cq, half, wake_on);
     }
 
     pub(super) fn disarm(&self, half: Half) {
+        self.wake_slots[half].disarm();
         self.lock_recv().sleepers.disarm(half);
-    }
-
-    pub(super) fn add_wake_fds(&self, half: Half, waits: &mut WaitSet) {
-        waits.add(self.wake_fds.channel.clone(), READABLE);
-        waits.add(self.wake_fds.halves[half as usize].clone(), READABLE);
     }
 
     /// Posts the requests that follow from a change that the receiving half has made to the protocol.
@@ -142,19 +177,64 @@ impl RdmaDriver {
     pub(super) fn tear_down(&self) {
         let state = &mut *self.lock_recv();
         self.poll(state, None);
-        self.wake_fds.channel.replace(&self.wake_fds.halves[0]);
         self.lock_send().resources = None;
-        state.resources = None;
+        let resources = state.resources.take();
+        match state.membership.take() {
+            Some(membership) => membership.destroy_queue_pair(|| drop(resources)),
+            None => drop(resources),
+        }
         state.side.free_incomplete_payloads();
         self.common.in_flight().release_from(0);
-        let (sleepers, mut cq) = self.split(state);
+        let (sleepers, mut cq) = self.split(state, Reason::Other);
         sleepers.announce(&mut cq, Wakeups::ALL, None);
     }
 
     #[inline(always)]
-    fn split<'a>(&'a self, state: &'a mut RecvState) -> (&'a mut Sleepers, LockedCq<'a>) {
-        let RecvState { sleepers, resources, side, batch } = state;
-        (sleepers, LockedCq { driver: self, resources: resources.as_deref(), side, batch })
+    fn split<'a>(
+        &'a self,
+        state: &'a mut RecvState,
+        reason: Reason,
+    ) -> (&'a mut Sleepers, LockedCq<'a>) {
+        let RecvState { sleepers, resources, membership, side, batch } = state;
+        let resources = resources.as_deref();
+        (sleepers, LockedCq { driver: self, resources, membership, side, batch, reason })
+    }
+
+    #[inline]
+    fn check(&self, outcome: Result<(), FailedVerb>) {
+        if let Err(failure) = outcome {
+            self.common.fail(fatal_verb_error(failure.action, failure.cause()));
+        }
+    }
+
+    #[inline(always)]
+    fn handle(
+        &self,
+        side: &mut RecvSide,
+        resources: &Resources,
+        completions: &mut [WorkCompletion],
+    ) {
+        side.handle_completions(completions, &resources.queues, &self.common);
+        if side.handler.needs_update() {
+            side.update_send_side(&self.send_lock, &resources.queues, &self.common);
+        }
+    }
+
+    /// Handles the completions in a member's inbox.
+    #[inline(never)]
+    fn reap_inbox(
+        &self,
+        side: &mut RecvSide,
+        resources: &Resources,
+        membership: &mut Membership,
+        reason: Reason,
+    ) -> Result<(), FailedVerb> {
+        let should_poll = match reason {
+            Reason::Receive => !membership.is_owner_polling(),
+            Reason::SleepInOwner | Reason::SleepElsewhere => false,
+            Reason::Other => true,
+        };
+        membership.take_completions(should_poll, |taken| self.handle(side, resources, taken))
     }
 }
 
@@ -162,58 +242,52 @@ impl RdmaDriver {
 struct LockedCq<'a> {
     driver: &'a RdmaDriver,
     resources: Option<&'a Resources>,
+    membership: &'a mut Option<Membership>,
     side: &'a mut RecvSide,
-    batch: &'a mut [WorkCompletion; POLL_BATCH],
-}
-
-impl LockedCq<'_> {
-    fn call(&self, action: &str, verb: impl FnOnce(&CompletionQueue) -> io::Result<()>) {
-        if let Some(resources) = self.resources
-            && let Err(cause) = verb(resources.completion_queue())
-        {
-            self.driver.common.fail(fatal_verb_error(action, cause));
-        }
-    }
+    batch: &'a mut PollBatch,
+    reason: Reason,
 }
 
 impl Completions for LockedCq<'_> {
+    /// A group takes its events when it is armed.
     fn take_events(&mut self) {
-        self.call("read the completion channel", CompletionQueue::take_events);
-    }
-
-    fn request_event(&mut self, wake_on: WakeOn) {
-        let solicited_only = wake_on == WakeOn::Urgent;
-        self.call("arm the completion queue", |cq| cq.arm(solicited_only));
-    }
-
-    /// Polls the completion queue until it is empty.
-    #[inline]
-    fn reap(&mut self) -> Wakeups {
-        let Some(resources) = self.resources else { return Wakeups::default() };
-        let common = &*self.driver.common;
-        let cq = resources.completion_queue();
-        // A busy peer could keep the queue from ever being empty. One queue's worth is enough: any later
-        // completion was added after the last arming, and so has raised an event.
-        let mut remaining = cq.capacity();
-        loop {
-            let completions = cq.poll(self.batch).unwrap_or_else(|cause| {
-                common.fail(fatal_verb_error("poll the completion queue", cause));
-                &mut []
-            });
-            let count = completions.len();
-            self.side.handle_completions(completions, &resources.queues, common);
-            if self.side.handler.needs_update() {
-                self.side.update_send_side(&self.driver.send_lock, &resources.queues, common);
-            }
-            if count < POLL_BATCH || remaining <= count {
-                return self.side.handler.take_wakeups();
-            }
-            remaining -= count;
+        if let (Some(resources), None) = (self.resources, &self.membership) {
+            let taken = resources.completion_queue().channel().take_events();
+            self.driver.check(taken.map_err(FailedVerb::reading_events));
         }
     }
 
+    fn request_event(&mut self, wake_on: WakeOn) {
+        if let Some(membership) = self.membership {
+            membership.set_wake_on(wake_on);
+            if self.reason != Reason::SleepInOwner {
+                membership.arm();
+            }
+        } else if let Some(resources) = self.resources {
+            let solicited_only = wake_on == WakeOn::Urgent;
+            let armed = resources.completion_queue().arm(solicited_only);
+            self.driver.check(armed.map_err(FailedVerb::arming));
+        }
+    }
+
+    #[inline]
+    fn reap(&mut self) -> Wakeups {
+        let Self { driver, side, .. } = self;
+        let Some(resources) = self.resources else { return Wakeups::default() };
+        let outcome = match self.membership {
+            Some(membership) => driver.reap_inbox(side, resources, membership, self.reason),
+            None => resources
+                .completion_queue()
+                .drain(self.batch, |completions| driver.handle(side, resources, completions))
+                .map_err(FailedVerb::polling),
+        };
+        driver.check(outcome);
+        side.handler.take_wakeups()
+    }
+
     fn signal(&mut self, half: Half, raised: bool) {
-        let event_fd = &self.driver.wake_fds.halves[half as usize];
-        if raised { event_fd.raise() } else { event_fd.clear() }
+        if raised {
+            self.driver.wake_slots[half].wake();
+        }
     }
 }

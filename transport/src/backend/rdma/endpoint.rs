@@ -5,13 +5,16 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::driver::{RdmaDriver, WakeFds};
+use super::cm_events::CmSubscription;
+use super::driver::{CompletionPath, RdmaDriver};
 use super::limits::{Limits, set_ack_timeout};
 use super::memory::{join_domain, locked_bytes, register_memory};
 use super::monitor::{ConnMonitor, Establishment};
 use super::path;
 use super::payload_buffers::PayloadBuffers;
 use super::proto::{CompletionHandler, RemoteAddress, SendQueue, Sizes};
+pub(crate) use super::queue_pair::placeholder_queue_pair;
+use super::queue_pair::{NewQueuePair, new_queue_pair};
 use super::recv::RdmaRecv;
 use super::recv_side::RecvSide;
 use super::resources::Resources;
@@ -22,12 +25,10 @@ use crate::backend::coalesce::FlushTimer;
 use crate::backend::{AnySendBackend, CommonState, ConnParts, Info};
 use crate::config::Config;
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
-use crate::pool::{Pool, retry_on_locked_memory_shortage};
+use crate::pool::Pool;
 use crate::sys::linux::pages::{OwnedPages, RecvRing, SendRing};
 use crate::sys::verbs::cm::{CmId, ReadDepths};
-use crate::sys::verbs::cq::CompletionQueue;
-use crate::sys::verbs::memory::ProtectionDomain;
-use crate::sys::verbs::qp::{QpOptions, QueuePair};
+use crate::sys::verbs::qp::QpOptions;
 use crate::sys::verbs::read_buffers::attach_memory;
 use crate::wire::handshake::{Handshake, Params, RdmaMode};
 
@@ -38,7 +39,9 @@ pub(crate) struct Endpoint {
     /// The read depths that this end offers.
     pub(crate) reads: ReadDepths,
     send_ring: OwnedPages,
-    wake_fds: WakeFds,
+    completion_path: CompletionPath,
+    /// `None` while the id is still on the channel of its handshake.
+    subscription: Option<CmSubscription>,
     pool: Pool,
     vector: u32,
 }
@@ -54,28 +57,34 @@ impl Endpoint {
         let (domain_ref, domain) = join_domain(&pool, &device, config)?;
         let sizes = Sizes::new(limits.params);
         let (memory, send_ring) = register_memory(&domain, sizes)?;
-        let vector = path::choose_vector(&device, config)?;
         let options = QpOptions {
             send_depth: sizes.send_depth,
             recv_depth: sizes.recv_depth,
             saves_memory: sizes.is_small(),
         };
-        let qp = queue_pair_with_own_cq(id, &domain, options, vector)?;
+        let NewQueuePair { qp, completion_path, vector } =
+            new_queue_pair(id, &device, &domain, options, config)?;
         let (queues, read_buffers) = attach_memory(qp, memory);
         queues
             .post_receives(&Vec::from_iter(0..sizes.recv_depth as u16))
             .cannot("post receives")?;
-        let wake_fds = WakeFds::new(queues.queue_pair().completion_queue())?;
         Ok(Self {
             resources: Resources { queues, domain_ref, id: id.clone() },
             payload_buffers: PayloadBuffers::new(read_buffers),
             limits,
             reads: limits.reads,
             send_ring,
-            wake_fds,
+            completion_path,
+            subscription: None,
             pool,
             vector,
         })
+    }
+
+    /// Moves the id to the channel of established connections. The accepting side must do that before it
+    /// accepts, or the listener would read the connection's events. `into_parts` does it for a client.
+    pub(crate) fn subscribe(self) -> Result<Self> {
+        Ok(Self { subscription: Some(CmSubscription::new(&self.resources.id)?), ..self })
     }
 
     /// Adds to our `handshake` what the peer must know of this end.
@@ -100,6 +109,7 @@ impl Endpoint {
     ) -> Result<ConnParts> {
         let resources = Arc::new(self.resources);
         let id = resources.id.clone();
+        let subscription = self.subscription.map_or_else(|| CmSubscription::new(&id), Ok)?;
         let [local, peer] = id.addresses();
         let mut info =
             Info::new(ip_address(local)?, ip_address(peer)?, params, &peer_handshake.data);
@@ -122,7 +132,7 @@ impl Endpoint {
         let recv_ring = RecvRing::new(&resources.queues.memory().recv_memory);
         let send_ring = self.send_ring.into_part(0..Sizes::new(params).send_ring_len);
         let driver =
-            RdmaDriver::new(common.clone(), resources, send_side, recv_side, self.wake_fds);
+            RdmaDriver::new(common.clone(), resources, send_side, recv_side, self.completion_path);
         let establishment = if is_peer_ready {
             Establishment::Done
         } else {
@@ -136,30 +146,14 @@ impl Endpoint {
             recv_backend: Box::new(RdmaRecv::new(driver.clone())),
             recv_ring,
             is_recv_ring_peer_writable: params.mode == RdmaMode::WriteRing,
-            driver: Arc::new(ConnMonitor::new(driver, id, establishment, locked_bytes(allocated))),
+            driver: Arc::new(ConnMonitor::new(
+                driver,
+                subscription,
+                establishment,
+                locked_bytes(allocated),
+            )),
         })
     }
-}
-
-/// A queue pair for a connect request that is meant to be rejected. Every request must name a queue pair,
-/// and a made-up number could belong to another connection and end it. Its protection domain holds no memory.
-pub(crate) fn placeholder_queue_pair(id: &Arc<CmId>, config: &Config) -> Result<QueuePair> {
-    let device = path::check_device(id, config)?;
-    let domain = ProtectionDomain::new(&device)?;
-    let options = QpOptions { send_depth: 1, recv_depth: 1, saves_memory: true };
-    queue_pair_with_own_cq(id, &domain, options, 0)
-}
-
-fn queue_pair_with_own_cq(
-    id: &Arc<CmId>,
-    domain: &Arc<ProtectionDomain>,
-    options: QpOptions,
-    vector: u32,
-) -> Result<QueuePair> {
-    retry_on_locked_memory_shortage(|| {
-        let cq = CompletionQueue::new(id, options.send_depth + options.recv_depth, vector)?;
-        QueuePair::new(id, domain, &cq, options)
-    })
 }
 
 fn ip_address(address: Option<SocketAddr>) -> Result<Address> {

@@ -11,13 +11,15 @@
 //! | `send_side`, `recv_side` | Post what the protocol returns, and pass completions to it |
 //! | `driver` | Polls and arms the completion queue, and wakes the halves |
 //! | `send`, `recv` | The `SendBackend` and the `RecvBackend` |
-//! | `monitor` | The background thread's part: rdma_cm events, probes and teardown |
-//! | `endpoint`, `path`, `resources` | Choose the device, and make the verbs objects |
+//! | `cm_events` | Reads the rdma_cm channel that all connections share |
+//! | `monitor` | The background thread's part: acting on those events, probes and teardown |
+//! | `endpoint`, `path`, `queue_pair`, `resources` | Choose the device, and make the verbs objects |
 //! | `limits`, `memory` | Fit an offer to the device; map and register the rings |
 //!
 //! `RdmaDriver::poll` has `LockedCq::reap` poll the completion queue. `RecvSide::handle_completions` then
 //! handles the failed completions, and passes the others to the protocol's `CompletionHandler`.
 
+mod cm_events;
 mod driver;
 pub(crate) mod endpoint;
 mod errors;
@@ -27,6 +29,7 @@ mod monitor;
 pub(crate) mod path;
 mod payload_buffers;
 mod proto;
+mod queue_pair;
 mod recv;
 mod recv_side;
 mod resources;

@@ -6,18 +6,18 @@ use std::time::{Duration, Instant};
 
 use ringway_verbs_sys as ffi;
 
+use super::cm_events::{CmEvents, CmSubscription};
 use super::driver::RdmaDriver;
-use super::errors::{device_removed, fatal_verb_error, peer_lost};
+use super::errors::{device_removed, peer_lost};
 use crate::backend::{Driver, ExitProgress, Registrar};
 use crate::background::{TaskStatus, next_tick};
 use crate::error::{Error, ErrorKind, Result};
 use crate::stats::Stats;
-use crate::sys::linux::poll::{READABLE, WaitSet};
+use crate::sys::linux::poll::WaitSet;
 use crate::sys::lock;
-use crate::sys::verbs::cm::{CmId, release_removed_devices};
+use crate::sys::verbs::cm::release_removed_devices;
 
-/// How soon to try again to post a control send that found no slot, or to read an rdma_cm event for which
-/// there was no memory.
+/// How soon to try again to post a control send that found no slot.
 const RETRY_PERIOD: Duration = Duration::from_millis(1);
 
 /// The least time that a peer gets to disconnect after its device has refused a request. A dying process
@@ -33,13 +33,11 @@ pub(super) struct ConnMonitor {
 
 struct MonitorState {
     /// `None` after teardown.
-    id: Option<Arc<CmId>>,
+    subscription: Option<CmSubscription>,
     establishment: Establishment,
     next_probe: Option<Instant>,
     /// When `RecvSide::remote_error` was first seen.
     remote_error_at: Option<Instant>,
-    /// The last attempt to read rdma_cm's events failed for lack of memory.
-    has_unread_events: bool,
 }
 
 /// Whether the client has finished rdma_cm's handshake.
@@ -64,16 +62,16 @@ impl Establishment {
 impl ConnMonitor {
     pub(super) fn new(
         driver: Arc<RdmaDriver>,
-        id: Arc<CmId>,
+        subscription: CmSubscription,
         establishment: Establishment,
         locked_bytes: usize,
     ) -> Self {
+        subscription.notify(&driver.common.task_handle);
         let state = MonitorState {
-            id: Some(id),
+            subscription: Some(subscription),
             establishment,
             next_probe: next_tick(driver.common.liveness / 4),
             remote_error_at: None,
-            has_unread_events: false,
         };
         Self { driver, state: Mutex::new(state), locked_bytes }
     }
@@ -82,42 +80,31 @@ impl ConnMonitor {
         self.driver.poll(&mut self.driver.lock_recv(), None);
     }
 
-    /// Reads rdma_cm's events, and returns the error that they end the connection with, if any.
-    fn handle_cm_events(&self, id: &CmId, state: &mut MonitorState) -> Option<Error> {
-        state.has_unread_events = false;
-        let mut error = None;
-        loop {
-            let event = match id.next_event() {
-                Ok(Some(event)) => event,
-                Ok(None) => return self.check_establishment(state).or(error),
-                // librdmacm allocates each event before it reads it, so none is lost.
-                Err(cause) if cause.raw_os_error() == Some(libc::ENOMEM) => {
-                    state.has_unread_events = true;
-                    return error;
-                }
-                Err(cause) => return Some(fatal_verb_error("read a connection event", cause)),
-            };
-            match event.kind {
-                ffi::RDMA_CM_EVENT_ESTABLISHED => {
-                    state.establishment = Establishment::Done;
-                    let mut send_side = self.driver.lock_send();
-                    send_side.queue.handle_peer_ready();
-                    send_side.post_pending(&self.driver.common);
-                }
-                ffi::RDMA_CM_EVENT_DEVICE_REMOVAL => return Some(device_removed()),
-                ffi::RDMA_CM_EVENT_DISCONNECTED | ffi::RDMA_CM_EVENT_REJECTED => {
-                    error = Some(peer_lost("its process ended, or it aborted the connection"));
-                }
-                // A working connection gets these too when a neighbour entry changes. So they end only the
-                // wait for establishment, and the probe decides about an established connection.
-                ffi::RDMA_CM_EVENT_UNREACHABLE | ffi::RDMA_CM_EVENT_CONNECT_ERROR => {
-                    if let Establishment::Awaited { deadline } = &mut state.establishment {
-                        *deadline = Some(Instant::now());
-                    }
-                }
-                _ => {}
-            }
+    /// Returns the error that rdma_cm's events end the connection with, if any.
+    fn handle_cm_events(&self, events: CmEvents, state: &mut MonitorState) -> Option<Error> {
+        if events.contains(ffi::RDMA_CM_EVENT_ESTABLISHED) {
+            state.establishment = Establishment::Done;
+            let mut send_side = self.driver.lock_send();
+            send_side.queue.handle_peer_ready();
+            send_side.post_pending(&self.driver.common);
         }
+        if events.contains(ffi::RDMA_CM_EVENT_DEVICE_REMOVAL) {
+            return Some(device_removed());
+        }
+        if events.contains(ffi::RDMA_CM_EVENT_DISCONNECTED)
+            || events.contains(ffi::RDMA_CM_EVENT_REJECTED)
+        {
+            return Some(peer_lost("its process ended, or it aborted the connection"));
+        }
+        // A working connection gets these too when a neighbour entry changes. So they end only the wait
+        // for establishment, and the probe decides about an established connection.
+        if (events.contains(ffi::RDMA_CM_EVENT_UNREACHABLE)
+            || events.contains(ffi::RDMA_CM_EVENT_CONNECT_ERROR))
+            && let Establishment::Awaited { deadline } = &mut state.establishment
+        {
+            *deadline = Some(Instant::now());
+        }
+        events.error.or_else(|| self.check_establishment(state))
     }
 
     /// Once the deadline for establishment has passed, only a send from the client shows that it is there.
@@ -157,14 +144,14 @@ impl Driver for ConnMonitor {
         self.poll_completions();
     }
 
-    fn run_background(&self, waits: &mut WaitSet) -> Option<Instant> {
+    fn run_background(&self, _: &mut WaitSet) -> Option<Instant> {
         let common = &self.driver.common;
         // This comes first, since the peer may be waiting for deferred frames.
         self.driver.lock_send().end_congestion(common);
         let mut state = lock(&self.state);
-        let id = state.id.clone()?;
         let events_read_at = Instant::now();
-        let cm_error = self.handle_cm_events(&id, &mut state);
+        let events = state.subscription.as_ref()?.take_events();
+        let cm_error = self.handle_cm_events(events, &mut state);
         // Before the connection is failed, since the peer's last send may say that it has closed in order.
         self.poll_completions();
         if let Some(error) = cm_error {
@@ -179,11 +166,7 @@ impl Driver for ConnMonitor {
             }
             state.next_probe = next_tick(common.liveness / 4);
         }
-        if !state.has_unread_events {
-            waits.add(id.channel().clone(), READABLE);
-        }
-        let needs_retry = send_side.queue.keep_retrying() || state.has_unread_events;
-        let retry = needs_retry.then(|| Instant::now() + RETRY_PERIOD);
+        let retry = send_side.queue.keep_retrying().then(|| Instant::now() + RETRY_PERIOD);
         let deadlines =
             [retry, remote_error_deadline, state.next_probe, state.establishment.deadline()];
         deadlines.into_iter().flatten().min()
@@ -212,12 +195,12 @@ impl Driver for ConnMonitor {
 
     fn shut_down(&self, _: &mut WaitSet) -> TaskStatus {
         let mut state = lock(&self.state);
-        if let Some(id) = &state.id {
-            id.disconnect();
+        if let Some(subscription) = &state.subscription {
+            subscription.id.disconnect();
             self.driver.tear_down();
         }
         // Cleared last, so that a call after a panic repeats the steps above.
-        state.id = None;
+        state.subscription = None;
         drop(state);
         let fault = self.driver.common.fault();
         if fault.is_some_and(|fault| fault.kind() == ErrorKind::DeviceRemoved) {

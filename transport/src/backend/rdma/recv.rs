@@ -2,16 +2,16 @@
 //! starts an RDMA read for each descriptor.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use ringway_ring::{Flags, Half, Look, Reader, Sleep, WakeOn};
+use ringway_ring::{Flags, Half, Look, Reader, WakeOn};
 
 use super::driver::{RdmaDriver, RecvState};
 use super::proto::{ReadTarget, RecvWindow, RemoteAddress};
-use crate::backend::{Fetched, RecvBackend, Refill, Sleeper};
+use crate::backend::{Fetched, Parking, RecvBackend, Refill, Sleeper};
 use crate::error::{Error, Result};
 use crate::pool::Buf;
 use crate::sys::linux::pages::RecvRing;
-use crate::sys::linux::poll::WaitSet;
 use crate::wire::descriptor::Descriptor;
 
 pub(super) struct RdmaRecv {
@@ -176,7 +176,7 @@ impl RecvBackend for RdmaRecv {
 }
 
 impl Sleeper for RdmaRecv {
-    fn arm(&mut self, _: Sleep, wake_on: WakeOn) {
+    fn arm(&mut self, wake_on: WakeOn) {
         self.driver.arm(Half::Receive, wake_on);
     }
 
@@ -184,8 +184,12 @@ impl Sleeper for RdmaRecv {
         self.driver.disarm(Half::Receive);
     }
 
-    fn add_wait_fds(&self, waits: &mut WaitSet) {
-        self.driver.add_wake_fds(Half::Receive, waits);
+    fn block(&mut self, _: WakeOn, deadline: Option<Instant>) {
+        self.driver.block(Half::Receive, deadline);
+    }
+
+    fn park(&mut self, wake_on: WakeOn, parking: &mut Parking<'_>) {
+        self.driver.park(Half::Receive, wake_on, parking);
     }
 }
 

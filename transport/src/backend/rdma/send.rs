@@ -4,16 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ringway_ring::{Flags, Half, Sleep, WakeOn, Writer};
+use ringway_ring::{Flags, Half, WakeOn, Writer};
 
 use super::driver::RdmaDriver;
 use super::errors::device_removed;
 use super::proto::SendWindow;
-use crate::backend::{SendBackend, Sleeper, Transmit};
+use crate::backend::{Parking, SendBackend, Sleeper, Transmit};
 use crate::error::{Error, Result};
 use crate::pool::{Chunk, LockedMemory, MrRef, Payload};
 use crate::sys::linux::pages::SendRing;
-use crate::sys::linux::poll::WaitSet;
 use crate::sys::verbs::memory::enforced_locked_memory_limit;
 use crate::wire::descriptor::PayloadAddress;
 
@@ -158,7 +157,7 @@ impl SendBackend for RdmaSend {
 }
 
 impl Sleeper for RdmaSend {
-    fn arm(&mut self, _: Sleep, wake_on: WakeOn) {
+    fn arm(&mut self, wake_on: WakeOn) {
         self.driver.arm(Half::Send, wake_on);
     }
 
@@ -166,7 +165,11 @@ impl Sleeper for RdmaSend {
         self.driver.disarm(Half::Send);
     }
 
-    fn add_wait_fds(&self, waits: &mut WaitSet) {
-        self.driver.add_wake_fds(Half::Send, waits);
+    fn block(&mut self, _: WakeOn, deadline: Option<Instant>) {
+        self.driver.block(Half::Send, deadline);
+    }
+
+    fn park(&mut self, wake_on: WakeOn, parking: &mut Parking<'_>) {
+        self.driver.park(Half::Send, wake_on, parking);
     }
 }

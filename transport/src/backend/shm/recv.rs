@@ -17,13 +17,13 @@ use super::driver::Shm;
 use super::imports::Imports;
 use super::lane::{self, Lane, MAX_CHUNKS, bell};
 use super::peer_buf::{PeerBuf, PeerBufs};
-use crate::backend::{Fetched, RecvBackend, Refill, Sleeper};
+use crate::backend::{Fetched, Parking, RecvBackend, Refill, Sleeper};
 use crate::error::{Error, ErrorKind, Result};
 use crate::pool::{BLOCK_ALIGN, Buf, retry_on_fd_shortage, retry_on_memory_shortage};
 use crate::sys::linux::descriptors::refill_spares;
 use crate::sys::linux::mapping::{Mapping, Writers, is_sparse};
 use crate::sys::linux::pages::{PeerPages, RecvRing, WeakPeerPages};
-use crate::sys::linux::poll::{READABLE, WaitSet};
+use crate::sys::linux::poll::READABLE;
 use crate::sys::linux::socket::Stream;
 use crate::sys::linux::unix::PeerFd;
 use crate::wire::descriptor::Descriptor;
@@ -289,30 +289,29 @@ impl RecvBackend for ShmRecv {
 }
 
 impl Sleeper for ShmRecv {
-    fn arm(&mut self, sleep: Sleep, wake_on: WakeOn) {
-        if sleep == Sleep::Polling {
-            // The caller will wait on the socket. Drain it, so that it is readable only for a new
-            // wake-up. The loop is bounded, or a peer that floods the socket would hold this thread.
-            for _ in 0..=Descriptor::SLOTS {
-                match self.read_socket() {
-                    Ok(true) => continue,
-                    Ok(false) => {}
-                    // The receive call that needs this chunk meets the shortage again, and reports it.
-                    Err(error) if error.kind() == ErrorKind::ResourceLimit => {}
-                    Err(error) => _ = self.shm.common.fail(error),
-                }
-                break;
+    fn arm(&mut self, wake_on: WakeOn) {
+        bell(Half::Receive).arm(&self.lane.words, Sleep::Blocked, wake_on);
+    }
+
+    fn park(&mut self, wake_on: WakeOn, parking: &mut Parking<'_>) {
+        // Drain the socket, so that it is readable only for a new wake-up. The loop is bounded, or a peer
+        // that floods the socket would hold this thread.
+        for _ in 0..=Descriptor::SLOTS {
+            match self.read_socket() {
+                Ok(true) => continue,
+                Ok(false) => {}
+                // The receive call that needs this chunk meets the shortage again, and reports it.
+                Err(error) if error.kind() == ErrorKind::ResourceLimit => {}
+                Err(error) => _ = self.shm.common.fail(error),
             }
+            break;
         }
-        bell(Half::Receive).arm(&self.lane.words, sleep, wake_on);
+        bell(Half::Receive).arm(&self.lane.words, Sleep::Polling, wake_on);
+        parking.fds.add(self.lane.socket.clone(), READABLE);
     }
 
     fn disarm(&mut self) {
         bell(Half::Receive).disarm(&self.lane.words);
-    }
-
-    fn add_wait_fds(&self, waits: &mut WaitSet) {
-        waits.add(self.lane.socket.clone(), READABLE);
     }
 
     fn block(&mut self, wake_on: WakeOn, deadline: Option<Instant>) {

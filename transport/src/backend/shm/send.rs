@@ -13,11 +13,11 @@ use rustix::io::Errno;
 
 use super::driver::Shm;
 use super::lane::{self, Lane, bell};
-use crate::backend::{SendBackend, Sleeper, Transmit};
+use crate::backend::{Parking, SendBackend, Sleeper, Transmit};
 use crate::error::{Error, Result};
 use crate::pool::{BLOCK_ALIGN, Buf, Chunk, MrRef, Payload};
 use crate::sys::linux::pages::{CACHE_LINE, SendRing, WRITE_AHEAD};
-use crate::sys::linux::poll::{HUNG_UP, READABLE, WaitSet};
+use crate::sys::linux::poll::{HUNG_UP, READABLE};
 use crate::sys::linux::socket;
 use crate::wire::descriptor::PayloadAddress;
 
@@ -217,25 +217,24 @@ impl SendBackend for ShmSend {
 }
 
 impl Sleeper for ShmSend {
-    fn arm(&mut self, sleep: Sleep, wake_on: WakeOn) {
-        if sleep == Sleep::Polling {
-            // Drain earlier wake-up bytes, so that the socket is readable only for a new one.
-            match self.lane.socket.receive_bytes(&mut [0; 64]) {
-                Ok(1..) | Err(Errno::AGAIN) => {}
-                _ => self.shm.fail_peer_lost(),
-            }
+    fn arm(&mut self, wake_on: WakeOn) {
+        bell(Half::Send).arm(&self.lane.words, Sleep::Blocked, wake_on);
+    }
+
+    fn park(&mut self, wake_on: WakeOn, parking: &mut Parking<'_>) {
+        // Drain earlier wake-up bytes, so that the socket is readable only for a new one.
+        match self.lane.socket.receive_bytes(&mut [0; 64]) {
+            Ok(1..) | Err(Errno::AGAIN) => {}
+            _ => self.shm.fail_peer_lost(),
         }
-        bell(Half::Send).arm(&self.lane.words, sleep, wake_on);
+        bell(Half::Send).arm(&self.lane.words, Sleep::Polling, wake_on);
+        parking.fds.add(self.lane.socket.clone(), READABLE);
+        // After a failure on this end, `Shm::shut_down` makes this socket report a hang-up.
+        parking.fds.add(self.shm.incoming.socket.clone(), HUNG_UP);
     }
 
     fn disarm(&mut self) {
         bell(Half::Send).disarm(&self.lane.words);
-    }
-
-    fn add_wait_fds(&self, waits: &mut WaitSet) {
-        waits.add(self.lane.socket.clone(), READABLE);
-        // After a failure on this end, `Shm::shut_down` makes this socket report a hang-up.
-        waits.add(self.shm.incoming.socket.clone(), HUNG_UP);
     }
 
     fn block(&mut self, wake_on: WakeOn, deadline: Option<Instant>) {

@@ -62,7 +62,8 @@ impl Driver for Tcp {
             self.socket.fail_peer_lost(Some(Errno::TIMEDOUT));
         }
         waits.add(self.socket.fd.clone(), events);
-        next_tick(liveness / 8)
+        let is_idle = lock(&self.write_queue).check_idle(&self.socket);
+        if is_idle { None } else { next_tick(liveness / 8) }
     }
 
     fn delivery_progress(&self) -> Option<u64> {

@@ -6,14 +6,15 @@
 use std::io::IoSliceMut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
-use ringway_ring::{FRAME_ALIGN, Kind, Look, Reader, Sleep, WakeOn, frame_size};
+use ringway_ring::{FRAME_ALIGN, Kind, Look, Reader, WakeOn, frame_size};
 
 use super::driver::Tcp;
 use super::frames::padding;
 use super::input::unread_len;
 use super::write_queue::Piece;
-use crate::backend::{Driver, Fetched, RecvBackend, Refill, Sleeper};
+use crate::backend::{Driver, Fetched, Parking, RecvBackend, Refill, Sleeper};
 use crate::error::{Error, Result};
 use crate::pool::Buf;
 use crate::sys::linux::pages::RecvRing;
@@ -251,11 +252,17 @@ impl RecvBackend for TcpRecv {
 }
 
 impl Sleeper for TcpRecv {
-    fn arm(&mut self, _: Sleep, _: WakeOn) {}
+    fn arm(&mut self, _: WakeOn) {}
+
+    fn block(&mut self, _: WakeOn, deadline: Option<Instant>) {
+        let mut waits = WaitSet::default();
+        waits.add(self.tcp.socket.fd.clone(), READABLE);
+        waits.wait(deadline);
+    }
+
+    fn park(&mut self, _: WakeOn, parking: &mut Parking<'_>) {
+        parking.fds.add(self.tcp.socket.fd.clone(), READABLE);
+    }
 
     fn disarm(&mut self) {}
-
-    fn add_wait_fds(&self, waits: &mut WaitSet) {
-        waits.add(self.tcp.socket.fd.clone(), READABLE);
-    }
 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use ringway_ring::{Kind, Sleep, Space, WakeOn, Writer};
+use ringway_ring::{Kind, Space, WakeOn, Writer};
 
 use super::burst::Burst;
 use super::driver::Tcp;
 use super::frames::{control_frame, padding};
 use super::write_queue::Piece;
-use crate::backend::{SendBackend, Sleeper, Transmit};
+use crate::backend::{Parking, SendBackend, Sleeper, Transmit};
 use crate::error::Result;
 use crate::pool::{MrRef, Payload};
 use crate::sys::linux::pages::SendRing;
@@ -26,18 +26,23 @@ pub(crate) struct TcpSend {
     burst: Burst,
     /// The slot and length of the payload whose descriptor is being written.
     next_payload: Option<(u8, usize)>,
-    /// Whether anything was queued at the last `arm`. If not, a writable socket is no reason to
-    /// wake.
+    /// Whether anything was queued at the last `arm` or `park`. If not, a writable socket is no reason
+    /// to wake.
     waits_to_write: bool,
-    /// `WriteQueue::signal`, if the last `arm` uses it.
-    signal: Option<Arc<EventFd>>,
+    /// A blocking call's `WriteQueue::sender_waker`. It is created on first need.
+    eventfd: Option<Arc<EventFd>>,
 }
 
 impl TcpSend {
     pub(super) fn new(tcp: Arc<Tcp>) -> Self {
         let space = Space::carried(tcp.socket.common.params.ring_size);
         let burst = Burst::new(Instant::now());
-        Self { tcp, space, burst, next_payload: None, waits_to_write: false, signal: None }
+        Self { tcp, space, burst, next_payload: None, waits_to_write: false, eventfd: None }
+    }
+
+    fn add_socket(&self, waits: &mut WaitSet) {
+        let events = if self.waits_to_write { WRITABLE | HUNG_UP } else { HUNG_UP };
+        waits.add(self.tcp.socket.fd.clone(), events);
     }
 
     /// Writes the frames of a plain send, which end at `position`, or defers them if they are part of a burst.
@@ -131,34 +136,42 @@ impl SendBackend for TcpSend {
 }
 
 impl Sleeper for TcpSend {
-    fn arm(&mut self, sleep: Sleep, _: WakeOn) {
+    fn arm(&mut self, _: WakeOn) {
         let mut write_queue = lock(&self.tcp.write_queue);
-        // A failure is recorded in `common`.
-        let _ = write_queue.write_deferred(&self.tcp.socket);
-        self.waits_to_write = !write_queue.is_empty();
-        write_queue.is_sender_blocked = sleep == Sleep::Blocked;
-        write_queue.should_signal = self.waits_to_write;
-        if write_queue.should_signal && write_queue.signal.is_none() {
+        self.waits_to_write = write_queue.prepare_to_sleep(&self.tcp.socket);
+        write_queue.is_sender_blocked = true;
+        if !self.waits_to_write {
+            return;
+        }
+        if self.eventfd.is_none() {
             // If no file descriptor is free, the wake-up comes when the peer reads again.
-            write_queue.signal = EventFd::new().ok();
+            self.eventfd = EventFd::new().ok();
         }
-        self.signal = if write_queue.should_signal { write_queue.signal.clone() } else { None };
-        if let Some(signal) = &self.signal {
-            signal.clear();
+        if let Some(eventfd) = &self.eventfd {
+            eventfd.clear();
+            write_queue.sender_waker = Some(eventfd.clone().into());
         }
+    }
+
+    fn block(&mut self, _: WakeOn, deadline: Option<Instant>) {
+        let mut waits = WaitSet::default();
+        self.add_socket(&mut waits);
+        if let Some(eventfd) = self.eventfd.as_ref().filter(|_| self.waits_to_write) {
+            waits.add(eventfd.clone(), READABLE);
+        }
+        waits.wait(deadline);
+    }
+
+    fn park(&mut self, _: WakeOn, parking: &mut Parking<'_>) {
+        let mut write_queue = lock(&self.tcp.write_queue);
+        self.waits_to_write = write_queue.prepare_to_sleep(&self.tcp.socket);
+        write_queue.sender_waker = self.waits_to_write.then(|| parking.waker.clone());
+        self.add_socket(&mut parking.fds);
     }
 
     fn disarm(&mut self) {
         let mut write_queue = lock(&self.tcp.write_queue);
-        write_queue.should_signal = false;
+        write_queue.sender_waker = None;
         write_queue.hand_to_background(&self.tcp.socket);
-    }
-
-    fn add_wait_fds(&self, waits: &mut WaitSet) {
-        let events = if self.waits_to_write { WRITABLE | HUNG_UP } else { HUNG_UP };
-        waits.add(self.tcp.socket.fd.clone(), events);
-        if let Some(signal) = &self.signal {
-            waits.add(signal.clone(), READABLE);
-        }
     }
 }

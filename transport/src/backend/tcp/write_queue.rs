@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::Arc;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use ringway_ring::FRAME_ALIGN;
@@ -20,7 +20,8 @@ use crate::backend::in_flight::InFlight;
 use crate::error::Result;
 use crate::sys::linux::gather::{self, IoVec};
 use crate::sys::linux::pages::Pages;
-use crate::sys::linux::poll::EventFd;
+use crate::sys::linux::socket::unacknowledged;
+use crate::sys::lock;
 
 /// The most pieces in one write. A socket's buffer is full before more would help.
 const PIECES_PER_WRITE: usize = 32;
@@ -82,11 +83,12 @@ pub(super) struct WriteQueue {
     pub(super) is_sender_blocked: bool,
     /// Wakes a sleeping sender when another thread has written for it: the background thread does
     /// so for an event loop, and so does any thread that asks the pool for its buffers. Whoever
-    /// completes a piece raises the signal, once for each `arm`. The eventfd is created on first
-    /// need.
-    pub(super) signal: Option<Arc<EventFd>>,
-    /// The sender is armed, and `signal` has not been raised since.
-    pub(super) should_signal: bool,
+    /// completes a piece takes the waker and calls it.
+    pub(super) sender_waker: Option<Waker>,
+    /// The background task has stopped checking the peer's liveness, until the next write.
+    is_idle: bool,
+    /// `written_bytes` at the last `check_idle`.
+    written_at_idle_check: u64,
     pub(super) written_bytes: u64,
     pub(super) write_calls: u64,
 }
@@ -103,8 +105,9 @@ impl WriteQueue {
             written_position: 0,
             is_watched: false,
             is_sender_blocked: false,
-            signal: None,
-            should_signal: false,
+            sender_waker: None,
+            is_idle: false,
+            written_at_idle_check: 0,
             written_bytes: 0,
             write_calls: 0,
         }
@@ -123,6 +126,9 @@ impl WriteQueue {
         let is_socket_full = self.is_socket_full();
         for piece in pieces {
             self.push(piece);
+        }
+        if self.is_idle {
+            return self.write_after_idleness(socket);
         }
         if !is_socket_full {
             self.write(socket)?;
@@ -185,6 +191,35 @@ impl WriteQueue {
             let lens = self.pieces.iter().map(|piece| piece.bytes(&self.ring, &in_flight).len());
             self.written_bytes + (lens.sum::<usize>() - self.front_written) as u64
         })
+    }
+
+    /// Writes what is deferred, and withdraws an earlier sleep. Returns whether anything is still queued.
+    pub(super) fn prepare_to_sleep(&mut self, socket: &TcpSocket) -> bool {
+        self.sender_waker = None;
+        // A failure is recorded in `common`.
+        let _ = self.write_deferred(socket);
+        self.is_sender_blocked = false;
+        !self.is_empty()
+    }
+
+    /// Returns true if nothing has been written since the last call, and the peer has acknowledged all. The
+    /// kernel's keep-alive then watches the peer, and the next write schedules the background task.
+    pub(super) fn check_idle(&mut self, socket: &TcpSocket) -> bool {
+        let has_written = self.written_bytes != self.written_at_idle_check;
+        self.written_at_idle_check = self.written_bytes;
+        self.is_idle = !has_written && self.is_empty() && unacknowledged(&socket.fd) == 0;
+        self.is_idle
+    }
+
+    /// Nobody has looked for the peer's stop frame while the connection was idle, so this does.
+    #[cold]
+    fn write_after_idleness(&mut self, socket: &TcpSocket) -> Result<()> {
+        self.is_idle = false;
+        socket.search_for_stop(lock(&socket.input));
+        let has_peer_stopped = socket.common.has_peer_stopped();
+        let written = self.write(socket);
+        socket.common.task_handle.schedule();
+        if has_peer_stopped { Err(socket.common.send_error()) } else { written }
     }
 
     /// Leaves what is queued to the background thread.
@@ -254,11 +289,8 @@ impl WriteQueue {
             }
             self.front_written = excess;
             self.pieces.pop_front();
-            if self.should_signal {
-                self.should_signal = false;
-                if let Some(signal) = &self.signal {
-                    signal.raise();
-                }
+            if let Some(waker) = self.sender_waker.take() {
+                waker.wake();
             }
         }
     }

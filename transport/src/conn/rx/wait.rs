@@ -1,15 +1,14 @@
 //! Waiting for a message, in a blocking call or in an event loop.
 
-use ringway_ring::{Half, Sleep, WakeOn};
+use ringway_ring::{Half, WakeOn};
 
 use super::{NextMessage, Rx};
-use crate::backend::Sleeper;
+use crate::backend::{Parking, Sleeper};
 use crate::conn::readiness::ArmState;
 use crate::conn::wait::Blocking;
 use crate::conn::{Armable, Interest, Source, TryRecv, Waiter};
 use crate::error::{Error, Result};
 use crate::sys::linux::pages::CACHE_LINE;
-use crate::sys::linux::poll::WaitSet;
 use crate::timeout::Timeout;
 
 /// The longest back-off of a reader that has caught up with a streaming writer, in pauses of some 25 ns.
@@ -156,7 +155,7 @@ impl Source for Rx {
             | interest.select_if(Interest::READABLE, || self.is_readable())
     }
 
-    fn park(&mut self, interest: Interest, waits: &mut WaitSet) -> Interest {
+    fn park(&mut self, interest: Interest, parking: &mut Parking<'_>) -> Interest {
         if !(interest & Interest::RECEIVING).is_empty()
             && self.end.common.fork_generation.is_current()
         {
@@ -165,8 +164,7 @@ impl Source for Rx {
             } else {
                 WakeOn::Urgent
             };
-            self.sleeper().arm(Sleep::Polling, wake_on);
-            self.sleeper().add_wait_fds(waits);
+            self.sleeper().park(wake_on, parking);
         }
         self.ready(interest)
     }

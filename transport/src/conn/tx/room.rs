@@ -3,15 +3,14 @@
 //! Invariant: before a send waits or is refused, all queued messages are flushed and the stall is reported
 //! to the peer. Otherwise the peer might never receive, and never make room.
 
-use ringway_ring::{Half, Sleep, WakeOn};
+use ringway_ring::{Half, WakeOn};
 
 use super::Tx;
-use crate::backend::Sleeper;
+use crate::backend::{Parking, Sleeper};
 use crate::conn::readiness::ArmState;
 use crate::conn::wait::Blocking;
 use crate::conn::{Armable, Interest, Need, Source, Waiter};
 use crate::error::{Error, Result};
-use crate::sys::linux::poll::WaitSet;
 use crate::timeout::Timeout;
 
 impl Tx {
@@ -158,12 +157,11 @@ impl Source for Tx {
             | interest.select_if(Interest::COMPLETED, || self.take_new_releases())
     }
 
-    fn park(&mut self, interest: Interest, waits: &mut WaitSet) -> Interest {
+    fn park(&mut self, interest: Interest, parking: &mut Parking<'_>) -> Interest {
         if !(interest & Interest::SENDING).is_empty()
             && self.end.common.fork_generation.is_current()
         {
-            self.sleeper().arm(Sleep::Polling, WakeOn::Anything);
-            self.sleeper().add_wait_fds(waits);
+            self.sleeper().park(WakeOn::Anything, parking);
         }
         self.ready(interest)
     }

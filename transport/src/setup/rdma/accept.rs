@@ -68,18 +68,6 @@ impl RdmaIncoming {
         Self { id, watcher, client_reads, is_accepted: false }
     }
 
-    fn move_to_own_channel(&self) -> Result<()> {
-        let mut guard = lock(&self.id);
-        let id = guard.as_mut().ok_or_else(device_removed)?;
-        let id = Arc::get_mut(id).expect("shared only once it has been moved");
-        id.move_to_own_channel().map_err(|cause| {
-            if has_lost_its_device(id) {
-                return device_removed();
-            }
-            verb_failed("accept a connection", cause)
-        })
-    }
-
     /// Cancels the watcher, and returns the id unless its device has been removed.
     fn stop_watching(&self) -> Option<Arc<CmId>> {
         self.watcher.cancel();
@@ -95,10 +83,10 @@ impl IncomingBackend for RdmaIncoming {
         _: NamedFeatures,
         config: &Config,
     ) -> Result<ConnParts> {
-        self.move_to_own_channel()?;
         let id = self.stop_watching().ok_or_else(device_removed)?;
         let endpoint = path::check_request(&id, config)
-            .and_then(|()| Endpoint::new(&id, answer.params, config));
+            .and_then(|()| Endpoint::new(&id, answer.params, config))
+            .and_then(Endpoint::subscribe);
         let endpoint = endpoint.map_err(|error| {
             if has_lost_its_device(&id) {
                 device_removed()

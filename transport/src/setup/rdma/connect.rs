@@ -262,7 +262,7 @@ async fn next_event(id: &CmId, context: &ConnectContext) -> Result<CmEvent> {
             }
             Some(event) if event.kind == ffi::RDMA_CM_EVENT_ADDR_CHANGE => {}
             Some(event) => return Ok(event),
-            None => context.wait_for_fd(id.channel().clone(), READABLE).await,
+            None => context.wait_for_fd(id.channel(), READABLE).await,
         }
     }
 }

@@ -56,7 +56,7 @@ pub(in crate::setup) fn listen(
     id.listen().cannot("listen")?;
     let mut bound = at;
     bound.set_port(id.addresses()[0].map_or(at.port(), |local| local.port()));
-    accept_queue.set_listening_fd(id.channel().clone());
+    accept_queue.set_listening_fd(id.channel());
     task_handle.start(CmAcceptor {
         id,
         tickets: Tickets::new(config),
@@ -161,7 +161,7 @@ impl Task for CmAcceptor {
             );
             return TaskStatus::Wait(Some(Instant::now() + RETRY_PERIOD));
         }
-        waits.add(self.id.channel().clone(), READABLE);
+        waits.add(self.id.channel(), READABLE);
         TaskStatus::Wait(self.tickets.expire())
     }
 

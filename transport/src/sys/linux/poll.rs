@@ -6,6 +6,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::task::Wake;
 use std::time::{Duration, Instant};
 
 use rustix::event::{self, EventfdFlags, PollFd, PollFlags, Timespec, epoll};
@@ -71,12 +72,18 @@ impl AsFd for EventFd {
     }
 }
 
-/// A duplicate fd for a file that must be closed while other threads may still poll the fd's number.
+impl Wake for EventFd {
+    fn wake(self: Arc<Self>) {
+        self.raise();
+    }
+}
+
+/// The fd of a file that must be closed while other threads may still poll the fd's number.
 pub(crate) struct ReplaceableFd(OwnedFd);
 
 impl ReplaceableFd {
-    pub(crate) fn of(fd: impl AsFd) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self(rustix::io::fcntl_dupfd_cloexec(fd, 0).cannot("copy a descriptor")?)))
+    pub(crate) fn new(fd: OwnedFd) -> Arc<Self> {
+        Arc::new(Self(fd))
     }
 
     /// Drops this reference to the file. The fd's number then refers to `placeholder`.
@@ -118,38 +125,64 @@ impl WaitSet {
         self.0.iter().find(|(known, _)| Arc::ptr_eq(known, fd)).map(|(_, events)| *events)
     }
 
+    /// Whether both have the same fds with the same events, in the same order.
+    #[inline]
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        let mut pairs = self.0.iter().zip(&other.0);
+        self.0.len() == other.0.len()
+            && pairs.all(|(ours, theirs)| Arc::ptr_eq(&ours.0, &theirs.0) && ours.1 == theirs.1)
+    }
+
+    /// Whether a wait would end at once. A failed check counts as yes.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn has_event(&self) -> bool {
+        self.poll(Some(Duration::ZERO)) != Ok(0)
+    }
+
     /// Sleeps until an event or the deadline. A signal ends the sleep early.
     pub(crate) fn wait(&self, deadline: Option<Instant>) {
-        let mut fds: SmallVec<[_; 3]> =
-            self.0.iter().map(|(fd, events)| PollFd::new(fd, *events)).collect();
-        let timeout = remaining(deadline).and_then(|timeout| timeout.try_into().ok());
-        if event::poll(&mut fds, timeout.as_ref()).is_err_and(|cause| cause != Errno::INTR) {
+        if self.poll(remaining(deadline)).is_err_and(|cause| cause != Errno::INTR) {
             // Out of memory, or `ulimit -n` is below the set's size. The caller checks for work and
             // waits again, and this sleep keeps that loop from spinning.
             std::thread::sleep(Duration::from_millis(10));
         }
     }
+
+    fn poll(&self, timeout: Option<Duration>) -> Result<usize, Errno> {
+        let mut fds: SmallVec<[_; 3]> =
+            self.0.iter().map(|(fd, events)| PollFd::new(fd, *events)).collect();
+        event::poll(&mut fds, timeout.and_then(|timeout| timeout.try_into().ok()).as_ref())
+    }
 }
 
-/// A level-triggered epoll instance.
+/// An epoll instance. It is level-triggered, unless it comes from `edge_triggered`.
 pub(crate) struct Epoll {
     fd: OwnedFd,
+    /// Added to the events of each registration.
+    trigger: epoll::EventFlags,
     fork_generation: ForkGeneration,
 }
 
 impl Epoll {
     /// The most events from one `epoll_wait`, in about a page of stack. The next call gets the rest first.
-    const BATCH: usize = 256;
+    pub(crate) const BATCH: usize = 256;
 
     pub(crate) fn new() -> Result<Self> {
         let fd = epoll::create(epoll::CreateFlags::CLOEXEC).cannot("create an epoll descriptor")?;
-        Ok(Self { fd, fork_generation: ForkGeneration::current() })
+        let trigger = epoll::EventFlags::empty();
+        Ok(Self { fd, trigger, fork_generation: ForkGeneration::current() })
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) fn edge_triggered() -> Result<Self> {
+        Ok(Self { trigger: epoll::EventFlags::ET, ..Self::new()? })
     }
 
     /// Watches `fd` for input until `fd` or this epoll instance is closed.
     pub(crate) fn add(&self, fd: impl AsFd, token: u64) -> Result<()> {
         self.fork_generation.check()?;
-        epoll::add(&self.fd, fd, epoll::EventData::new_u64(token), epoll::EventFlags::IN)
+        let events = epoll::EventFlags::IN | self.trigger;
+        epoll::add(&self.fd, fd, epoll::EventData::new_u64(token), events)
             .cannot("watch a descriptor")
     }
 
@@ -159,7 +192,9 @@ impl Epoll {
         self.fork_generation.check()?;
         let data = epoll::EventData::new_u64(token);
         // poll and epoll give these events the same bits.
-        let flags = |events: PollFlags| epoll::EventFlags::from_bits_retain(events.bits().into());
+        let flags = |events: PollFlags| {
+            epoll::EventFlags::from_bits_retain(events.bits().into()) | self.trigger
+        };
         current.0.retain(|(fd, events)| {
             if let Some(new_events) = wanted.events_of(fd) {
                 if new_events == *events {
@@ -185,16 +220,17 @@ impl Epoll {
         Ok(())
     }
 
-    /// Sleeps for at most `timeout`, and calls `each` with the tokens that have events. A signal
-    /// ends the sleep early.
-    pub(crate) fn wait(&self, timeout: Option<Duration>, mut each: impl FnMut(u64)) {
+    /// Sleeps for at most `timeout`, and calls `each` with the tokens that have events, and those events. A
+    /// signal ends the sleep early.
+    pub(crate) fn wait(&self, timeout: Option<Duration>, mut each: impl FnMut(u64, PollFlags)) {
         // A much longer timeout needs `epoll_pwait2`, which older kernels lack. The caller waits again.
         let timeout = timeout.map(|timeout| timeout.min(Duration::from_secs(86_400)));
         let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
         let mut events = [const { std::mem::MaybeUninit::uninit() }; Self::BATCH];
         if let Ok((events, _)) = epoll::wait(&self.fd, &mut events, timeout.as_ref()) {
             for event in events.iter() {
-                each(event.data.u64());
+                let flags = event.flags;
+                each(event.data.u64(), PollFlags::from_bits_truncate(flags.bits() as u16));
             }
         }
     }

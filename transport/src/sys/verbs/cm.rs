@@ -64,17 +64,50 @@ pub(crate) fn release_removed_devices() {
 /// A non-blocking rdma_cm event channel.
 pub(crate) struct CmChannel {
     handle: VerbsHandle<ffi::rdma_event_channel>,
-    /// Held in each call of librdmacm that reads or writes the `qp` field of an id on this channel.
-    qp_lock: Mutex<()>,
+    /// Held while an event is fetched, since librdmacm then uses the queue pair of the event's id.
+    fetch_lock: Mutex<()>,
 }
 
 impl CmChannel {
-    fn new(api: &'static ffi::Api) -> io::Result<Arc<Self>> {
+    pub(crate) fn new(api: &'static ffi::Api) -> io::Result<Arc<Self>> {
         // SAFETY: it takes no argument.
         let handle = VerbsHandle::new(api, unsafe { (api.rdma_create_event_channel)() })?;
-        let channel = Self { handle, qp_lock: Mutex::new(()) };
+        let channel = Self { handle, fetch_lock: Mutex::new(()) };
         rustix::fs::fcntl_setfl(&channel, rustix::fs::OFlags::NONBLOCK)?;
         Ok(Arc::new(channel))
+    }
+
+    pub(crate) fn next_event(self: &Arc<Self>) -> io::Result<Option<CmEvent>> {
+        let _fetching = lock(&self.fetch_lock);
+        let api = self.handle.api;
+        let mut raw = null_mut();
+        // SAFETY: the channel is alive, and `raw` is written on success.
+        match check_minus_one(unsafe { (api.rdma_get_cm_event)(self.handle.raw(), &raw mut raw) }) {
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+            other => other?,
+        }
+        // SAFETY: the event and its data are valid until the acknowledgement, and on a connected
+        // port space `conn` is the union's member.
+        let (event, param, data) = unsafe {
+            let event = *raw;
+            let param = event.param.conn;
+            let data = match param.private_data.cast::<u8>() {
+                data if data.is_null() => Vec::new(),
+                data => std::slice::from_raw_parts(data, param.private_data_len.into()).to_vec(),
+            };
+            (api.rdma_ack_cm_event)(raw);
+            (event, param, data)
+        };
+        let request = match event.event {
+            ffi::RDMA_CM_EVENT_CONNECT_REQUEST => {
+                Some(CmId::on_channel(VerbsHandle::new(api, event.id)?, self.clone()))
+            }
+            _ => None,
+        };
+        let reads =
+            ReadDepths { incoming: param.responder_resources, outgoing: param.initiator_depth };
+        let id = CmIdKey(event.id.addr());
+        Ok(Some(CmEvent { id, kind: event.event, status: event.status, data, reads, request }))
     }
 }
 
@@ -106,7 +139,12 @@ impl ReadDepths {
     }
 }
 
+/// Tells an id from all others that exist at the same time.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct CmIdKey(usize);
+
 pub(crate) struct CmEvent {
+    pub(crate) id: CmIdKey,
     pub(crate) kind: u32,
     pub(crate) status: i32,
     /// The private data, with the padding that the transport has added.
@@ -124,7 +162,9 @@ pub(crate) enum CmIdOption {
 
 pub(crate) struct CmId {
     pub(super) handle: VerbsHandle<ffi::rdma_cm_id>,
-    channel: Arc<CmChannel>,
+    channel: Mutex<Arc<CmChannel>>,
+    /// Held in each call of librdmacm that takes this id and reads or writes its `qp` field.
+    qp_lock: Mutex<()>,
     peer_reads: OnceLock<ReadDepths>,
 }
 
@@ -137,22 +177,33 @@ impl CmId {
         check_minus_one(unsafe {
             (api.rdma_create_id)(channel.handle.raw(), &raw mut id, null_mut(), ffi::RDMA_PS_TCP)
         })?;
-        Ok(Self { handle: VerbsHandle::new(api, id)?, channel, peer_reads: OnceLock::new() })
+        Ok(Self::on_channel(VerbsHandle::new(api, id)?, channel))
     }
 
-    /// Moves a request's id off the listener's channel.
-    pub(crate) fn move_to_own_channel(&mut self) -> io::Result<()> {
-        let channel = CmChannel::new(self.handle.api)?;
-        // SAFETY: both are alive, and a request's id has no events before it is accepted.
+    fn on_channel(handle: VerbsHandle<ffi::rdma_cm_id>, channel: Arc<CmChannel>) -> Self {
+        let channel = Mutex::new(channel);
+        Self { handle, channel, qp_lock: Mutex::new(()), peer_reads: OnceLock::new() }
+    }
+
+    pub(crate) fn key(&self) -> CmIdKey {
+        CmIdKey(self.handle.raw().addr())
+    }
+
+    /// Moves the id to another channel, with the events that wait for it.
+    pub(crate) fn move_to(&self, new_channel: &Arc<CmChannel>) -> io::Result<()> {
+        let mut channel = lock(&self.channel);
+        let not_fetching = lock(&channel.fetch_lock);
+        // SAFETY: both are alive, and nobody is reading the old channel.
         check_minus_one(unsafe {
-            (self.handle.api.rdma_migrate_id)(self.handle.raw(), channel.handle.raw())
+            (self.handle.api.rdma_migrate_id)(self.handle.raw(), new_channel.handle.raw())
         })?;
-        self.channel = channel;
+        drop(not_fetching);
+        *channel = new_channel.clone();
         Ok(())
     }
 
-    pub(crate) fn channel(&self) -> &Arc<CmChannel> {
-        &self.channel
+    pub(crate) fn channel(&self) -> Arc<CmChannel> {
+        lock(&self.channel).clone()
     }
 
     /// Keeps the `reads` of the event that brought the peer's request or acceptance.
@@ -165,46 +216,29 @@ impl CmId {
         self.peer_reads.get().copied()
     }
 
-    /// Keeps other threads from creating, using or destroying this id's queue pair through librdmacm.
+    /// Keeps other threads from creating, using or destroying this id's queue pair through librdmacm. Events
+    /// may be fetched meanwhile: none concerns a queue pair before `connect` or `accept`.
     pub(super) fn lock_qp(&self) -> MutexGuard<'_, ()> {
-        lock(&self.channel.qp_lock)
+        lock(&self.qp_lock)
     }
 
+    /// Destroys the id's queue pair.
+    ///
+    /// # Safety
+    /// The id has one, and nothing uses it afterwards.
+    pub(super) unsafe fn destroy_qp(&self) {
+        self.handle.destroy(|api, id| {
+            let _qp = self.lock_qp();
+            let channel = lock(&self.channel);
+            let _not_fetching = lock(&channel.fetch_lock);
+            // SAFETY: the id is alive, and the locks keep every other call away from its queue pair.
+            unsafe { (api.rdma_destroy_qp)(id) }
+        });
+    }
+
+    /// The next event on the id's channel.
     pub(crate) fn next_event(&self) -> io::Result<Option<CmEvent>> {
-        // librdmacm changes the queue pair's state while it fetches some events.
-        let _qp = self.lock_qp();
-        let api = self.handle.api;
-        let mut raw = null_mut();
-        // SAFETY: the channel is alive, and `raw` is written on success.
-        match check_minus_one(unsafe {
-            (api.rdma_get_cm_event)(self.channel.handle.raw(), &raw mut raw)
-        }) {
-            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(None),
-            other => other?,
-        }
-        // SAFETY: the event and its data are valid until the acknowledgement, and on a connected
-        // port space `conn` is the union's member.
-        let (event, param, data) = unsafe {
-            let event = *raw;
-            let param = event.param.conn;
-            let data = match param.private_data.cast::<u8>() {
-                data if data.is_null() => Vec::new(),
-                data => std::slice::from_raw_parts(data, param.private_data_len.into()).to_vec(),
-            };
-            (api.rdma_ack_cm_event)(raw);
-            (event, param, data)
-        };
-        let request = match event.event {
-            ffi::RDMA_CM_EVENT_CONNECT_REQUEST => Some(Self {
-                handle: VerbsHandle::new(api, event.id)?,
-                channel: self.channel.clone(),
-                peer_reads: OnceLock::new(),
-            }),
-            _ => None,
-        };
-        let reads =
-            ReadDepths { incoming: param.responder_resources, outgoing: param.initiator_depth };
-        Ok(Some(CmEvent { kind: event.event, status: event.status, data, reads, request }))
+        self.channel().next_event()
     }
 
     pub(crate) fn set(&self, option: CmIdOption) -> io::Result<()> {

@@ -3,7 +3,9 @@
 //! Several queue pairs may share a completion queue, and a failed completion has no valid opcode. So a
 //! request's `wr_id` holds its queue pair's [`QpTag`], its [`WorkKind`], and for a receive its index.
 
+use std::collections::HashMap;
 use std::ffi::CStr;
+use std::hash::{BuildHasherDefault, Hasher};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ringway_verbs_sys as ffi;
@@ -22,7 +24,7 @@ pub(crate) enum WorkKind {
 
 /// Names one queue pair. It has 46 bits and is never used again in this process, so the completions of a
 /// destroyed queue pair are nobody's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct QpTag(u64);
 
 impl QpTag {
@@ -38,12 +40,41 @@ impl QpTag {
     }
 }
 
+/// A map from queue pairs. No peer chooses a tag, so one multiplication is enough of a hash.
+pub(crate) type QpTagMap<T> = HashMap<QpTag, T, BuildHasherDefault<QpTagHasher>>;
+
+#[derive(Default)]
+pub(crate) struct QpTagHasher(u64);
+
+impl Hasher for QpTagHasher {
+    #[inline]
+    fn write_u64(&mut self, tag: u64) {
+        // Fibonacci hashing: the factor is 2^64 divided by the golden ratio.
+        self.0 = (tag >> TAG_SHIFT).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    }
+
+    fn write(&mut self, _: &[u8]) {
+        unreachable!("a tag is one u64");
+    }
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
 /// Only `CompletionQueue::poll` can fill one in, so it is proof that a request has completed.
 #[derive(Default)]
 #[repr(transparent)]
 pub(crate) struct WorkCompletion(ffi::ibv_wc);
 
 impl WorkCompletion {
+    /// The queue pair that the request was posted on.
+    #[inline]
+    pub(crate) fn tag(&self) -> QpTag {
+        QpTag(self.0.wr_id >> TAG_SHIFT << TAG_SHIFT)
+    }
+
     /// The kind of the request, or `None` if it was not posted on the queue pair with this `tag`.
     #[inline]
     pub(crate) fn kind(&self, tag: QpTag) -> Option<WorkKind> {

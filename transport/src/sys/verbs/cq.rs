@@ -1,93 +1,129 @@
-//! A completion queue and its completion channel. Any number of queue pairs may share it.
+//! A completion queue. Any number of queue pairs may share it.
 //!
 //! Invariant: it has an entry for every slot of its queue pairs, so it cannot overrun. Soft-RoCE leaves a
-//! destroyed queue pair's completions in the queue, so whoever shares a queue must poll it empty before
-//! giving those entries to a new queue pair.
+//! destroyed queue pair's completions in the queue, so its entries become free only in `reclaim_entries`.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use ringway_verbs_sys as ffi;
 
-use super::cm::CmId;
+use super::channel::CompletionChannel;
 use super::completion::WorkCompletion;
-use super::handle::{VerbsHandle, check_errno, check_minus_one};
+use super::handle::{VerbsHandle, check_errno};
 use super::memory::locking_error;
-use crate::error::{Error, ErrorContext, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// About how many bytes a device locks for one queue entry. Only error messages use it.
 pub(super) const ENTRY_BYTES: usize = 256;
 
-struct CompletionChannel(VerbsHandle<ffi::ibv_comp_channel>);
-
-impl AsFd for CompletionChannel {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the channel keeps its file descriptor open for as long as it lives.
-        unsafe { BorrowedFd::borrow_raw((*self.0.raw()).fd) }
-    }
-}
-
-impl Drop for CompletionChannel {
-    fn drop(&mut self) {
-        // SAFETY: its one completion queue has been destroyed. If that failed because the device is gone,
-        // libibverbs still counts the queue and would keep the file descriptor open, so the count is reset.
-        self.0.destroy(|api, channel| unsafe {
-            (*channel).refcnt = 0;
-            (api.ibv_destroy_comp_channel)(channel)
-        });
-    }
-}
+/// Room for the completions that one call of `ibv_poll_cq` takes.
+pub(crate) type PollBatch = [WorkCompletion; 16];
 
 pub(crate) struct CompletionQueue {
     pub(super) handle: VerbsHandle<ffi::ibv_cq>,
-    capacity: u32,
-    /// The entries that no queue pair has reserved. It is a count only, and orders nothing.
+    /// This and `free_entries` are counts only, and order nothing.
+    capacity: AtomicU32,
+    /// The entries that a queue pair may reserve.
     free_entries: AtomicU32,
-    channel: CompletionChannel,
-    /// Only an id keeps librdmacm's device context open.
-    _id: Arc<CmId>,
+    /// The entries of destroyed queue pairs, which may still hold their completions.
+    retired_entries: AtomicU32,
+    channel: Arc<CompletionChannel>,
 }
 
 impl CompletionQueue {
-    /// A queue of `capacity` entries on the device of `id`, whose events come by the interrupt `vector`.
-    pub(crate) fn new(id: &Arc<CmId>, capacity: u32, vector: u32) -> Result<Arc<Self>> {
-        let api = id.handle.api;
-        let (device, _) = id.device().expect("the id has been given a device");
-        // SAFETY: the context is open.
-        let channel = unsafe { (api.ibv_create_comp_channel)(device.as_ptr()) };
-        let channel = VerbsHandle::new(api, channel).cannot("create a completion channel")?;
-        let channel = CompletionChannel(channel);
-        rustix::fs::fcntl_setfl(&channel, rustix::fs::OFlags::NONBLOCK)
-            .cannot("set a descriptor's flags")?;
-        // SAFETY: the context and the channel are alive.
+    /// A queue of `capacity` entries, whose events come to `channel` by the interrupt `vector`.
+    pub(crate) fn new(
+        channel: &Arc<CompletionChannel>,
+        capacity: u32,
+        vector: u32,
+    ) -> Result<Arc<Self>> {
+        let api = channel.handle.api;
+        // SAFETY: the channel is alive, and keeps its context open.
         let cq = unsafe {
-            let channel = channel.0.raw();
-            (api.ibv_create_cq)(
-                device.as_ptr(),
-                capacity as i32,
-                null_mut(),
-                channel,
-                vector as i32,
-            )
+            let channel = channel.handle.raw();
+            let context = (*channel).context;
+            (api.ibv_create_cq)(context, capacity as i32, null_mut(), channel, vector as i32)
         };
         let handle = VerbsHandle::new(api, cq).map_err(|cause| {
             let bytes = capacity as usize * ENTRY_BYTES;
             locking_error("create a completion queue with ibv_create_cq", bytes, cause)
         })?;
-        let free_entries = AtomicU32::new(capacity);
-        Ok(Arc::new(Self { handle, capacity, free_entries, channel, _id: id.clone() }))
+        Ok(Arc::new(Self {
+            handle,
+            capacity: AtomicU32::new(capacity),
+            free_entries: AtomicU32::new(capacity),
+            retired_entries: AtomicU32::new(0),
+            channel: channel.clone(),
+        }))
     }
 
-    pub(crate) fn capacity(&self) -> usize {
-        self.capacity as usize
+    pub(crate) fn channel(&self) -> &CompletionChannel {
+        &self.channel
+    }
+
+    #[inline]
+    pub(crate) fn capacity(&self) -> u32 {
+        self.capacity.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn free_entries(&self) -> u32 {
+        self.free_entries.load(Ordering::Relaxed)
+    }
+
+    /// Enlarges the queue to `capacity` entries, and keeps the completions in it. After an error the queue
+    /// is as it was. Two threads must not call this at once.
+    pub(crate) fn grow(&self, capacity: u32) -> io::Result<()> {
+        let added = capacity.checked_sub(self.capacity()).expect("a queue never shrinks");
+        // SAFETY: the queue is alive.
+        check_errno(unsafe {
+            (self.handle.api.ibv_resize_cq)(self.handle.raw(), capacity as i32)
+        })?;
+        self.capacity.store(capacity, Ordering::Relaxed);
+        self.free_entries.fetch_add(added, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Passes to `handle`, batch by batch, at least the completions that the queue has now. It is called
+    /// at least once, unless polling fails.
+    #[inline(always)]
+    pub(crate) fn drain(
+        &self,
+        batch: &mut PollBatch,
+        mut handle: impl FnMut(&mut [WorkCompletion]),
+    ) -> io::Result<()> {
+        // A busy peer could keep the queue from ever being empty. One queue's worth is enough: any later
+        // completion was added after the last arming, and so has raised an event.
+        let mut remaining = self.capacity() as usize;
+        loop {
+            let completions = self.poll(batch)?;
+            let count = completions.len();
+            handle(completions);
+            if count < batch.len() || remaining <= count {
+                return Ok(());
+            }
+            remaining -= count;
+        }
+    }
+
+    /// Like `drain`, and then frees the entries of the queue pairs that were destroyed before the call.
+    pub(crate) fn reclaim_entries(
+        &self,
+        batch: &mut PollBatch,
+        handle: impl FnMut(&mut [WorkCompletion]),
+    ) -> io::Result<()> {
+        // Pairs with the release in `CqReservation::drop`.
+        let retired = self.retired_entries.swap(0, Ordering::Acquire);
+        self.drain(batch, handle)?;
+        self.free_entries.fetch_add(retired, Ordering::Relaxed);
+        Ok(())
     }
 
     /// Takes up to `batch.len()` completions, and returns them.
     #[inline]
-    pub(crate) fn poll<'a>(
+    pub(super) fn poll<'a>(
         &self,
         batch: &'a mut [WorkCompletion],
     ) -> io::Result<&'a mut [WorkCompletion]> {
@@ -105,37 +141,11 @@ impl CompletionQueue {
         // SAFETY: the queue is alive.
         check_errno(unsafe { ffi::ibv_req_notify_cq(self.handle.raw(), solicited_only.into()) })
     }
-
-    /// Fetches and acknowledges all events in the channel. Providers update their arming state in
-    /// `ibv_get_cq_event`, so the file descriptor is never read directly.
-    pub(crate) fn take_events(&self) -> io::Result<()> {
-        let api = self.handle.api;
-        loop {
-            let mut cq = null_mut();
-            // SAFETY: the channel is alive, and both pointers are valid for a write.
-            let result = unsafe {
-                (api.ibv_get_cq_event)(self.channel.0.raw(), &raw mut cq, &mut null_mut())
-            };
-            match check_minus_one(result) {
-                // SAFETY: one event has been fetched from the channel's only queue, which is alive.
-                Ok(()) => unsafe { (api.ibv_ack_cq_events)(cq, 1) },
-                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(()),
-                Err(cause) => return Err(cause),
-            }
-        }
-    }
-}
-
-/// The completion channel.
-impl AsFd for CompletionQueue {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.channel.as_fd()
-    }
 }
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        // SAFETY: its queue pairs hold it alive, so they are gone. Every event has been acknowledged.
+        // SAFETY: its queue pairs hold it alive, so they are gone. Every event is acknowledged at once.
         self.handle.destroy(|api, cq| unsafe { (api.ibv_destroy_cq)(cq) });
     }
 }
@@ -162,6 +172,7 @@ impl CqReservation {
 
 impl Drop for CqReservation {
     fn drop(&mut self) {
-        self.cq.free_entries.fetch_add(self.entries, Ordering::Relaxed);
+        // Pairs with the acquire in `reclaim_entries`.
+        self.cq.retired_entries.fetch_add(self.entries, Ordering::Release);
     }
 }

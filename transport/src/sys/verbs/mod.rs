@@ -6,6 +6,7 @@
 //! [`work_queues`] keeps that for a connection's fixed memory, and [`read_buffers`] for the buffers of
 //! RDMA reads.
 
+pub(crate) mod channel;
 pub(crate) mod cm;
 pub(crate) mod completion;
 pub(crate) mod cq;

@@ -147,11 +147,8 @@ fn creation_error(id: &CmId, entries: u32, cause: io::Error) -> Error {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        self.id.handle.destroy(|api, id| {
-            let _qp = self.id.lock_qp();
-            // SAFETY: the id is alive and has this queue pair, which no other call is using.
-            unsafe { (api.rdma_destroy_qp)(id) }
-        });
+        // SAFETY: the id has this queue pair, and `handle` is not used again.
+        unsafe { self.id.destroy_qp() };
         // Pairs with the acquire load in `ReadBuffers::is_busy`.
         self.is_destroyed.store(true, Ordering::Release);
     }

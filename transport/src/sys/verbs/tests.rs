@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use ringway_card_model::{Fabric, Profile, Timing};
 use ringway_verbs_sys as ffi;
 
+use super::channel::CompletionChannel;
 use super::cm::{self, CmEvent, CmId, ReadDepths};
 use super::completion::{WorkCompletion, WorkKind};
 use super::cq::CompletionQueue;
@@ -17,6 +18,7 @@ use super::work_queues::{BounceBuffer, QueueMemory, SendWr, WorkQueues, WrOpcode
 use crate::error::ErrorKind;
 use crate::sys::linux::mapping::Mapping;
 use crate::sys::linux::pages::{OwnedPages, PeerPages};
+use crate::sys::linux::poll::EventFd;
 
 const OPTIONS: QpOptions = QpOptions { send_depth: 4, recv_depth: 4, saves_memory: true };
 const LEN: usize = 4096;
@@ -71,7 +73,8 @@ impl Loopback {
         expect_event(&client, ffi::RDMA_CM_EVENT_ROUTE_RESOLVED);
 
         let domain = ProtectionDomain::new(&client.device().unwrap().0).unwrap();
-        let cq = CompletionQueue::new(&client, 16, 0).unwrap();
+        let channel = CompletionChannel::new(&client, &EventFd::new().unwrap()).unwrap();
+        let cq = CompletionQueue::new(&channel, 16, 0).unwrap();
         let mut this = Self {
             queues: Vec::new(),
             read_buffers: Vec::new(),
@@ -170,7 +173,12 @@ fn a_completion_queue_takes_no_queue_pair_that_could_overrun_it() {
     let refused = QueuePair::new(client, domain, cq, OPTIONS).err().unwrap();
     assert_eq!(refused.kind(), ErrorKind::ResourceLimit);
     queues.remove(0);
-    super::cq::CqReservation::new(cq, 8).expect("the entries of a destroyed queue pair are free");
+    assert_eq!(cq.free_entries(), 0, "they may still hold its completions");
+    cq.reclaim_entries(&mut Default::default(), |_| {}).unwrap();
+    assert_eq!(cq.free_entries(), 8);
+    cq.grow(20).unwrap();
+    assert!(super::cq::CqReservation::new(cq, 13).is_err());
+    super::cq::CqReservation::new(cq, 12).expect("it has grown");
 }
 
 #[test]
