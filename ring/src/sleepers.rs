@@ -1,10 +1,10 @@
 //! Sleep and wake for two halves that share one completion queue.
 //!
-//! A half sleeps on the completion channel and on an eventfd of its own. All calls are made under
-//! one lock.
+//! A half sleeps on the completion channel and on a signal of its own, such as an eventfd. All calls
+//! are made under one lock.
 //!
 //! Invariant: while a half is armed, either the completion queue is armed or an event waits in the
-//! channel. Whoever polls a completion for a sleeping half writes that half's eventfd.
+//! channel. Whoever polls a completion for a sleeping half raises that half's signal.
 
 use core::fmt;
 
@@ -46,7 +46,7 @@ impl fmt::Debug for Wakeups {
     }
 }
 
-/// A completion queue, its completion channel, and the eventfd of each half.
+/// A completion queue, its completion channel, and the signal of each half.
 pub trait Completions {
     /// Empties the completion channel.
     fn take_events(&mut self);
@@ -55,16 +55,16 @@ pub trait Completions {
     fn request_event(&mut self, wake_on: WakeOn);
     /// Polls the queue until it is empty, and records the completions of both halves.
     fn reap(&mut self) -> Wakeups;
-    /// Makes the eventfd of `half` readable if `raised` is true, and clears it otherwise.
+    /// Raises the signal of `half` if `raised` is true, and clears it otherwise.
     fn signal(&mut self, half: Half, raised: bool);
 }
 
-/// Which halves are asleep, and whose eventfd is readable.
+/// Which halves are asleep, and whose signal is raised.
 #[derive(Default)]
 pub struct Sleepers {
     /// For each `Half`: what it is armed for, or `None` while it is awake.
     wake_on: [Option<WakeOn>; 2],
-    /// For each `Half`: whether its eventfd has been written and not yet cleared.
+    /// For each `Half`: whether its signal has been raised and not yet cleared.
     raised: [bool; 2],
 }
 

@@ -40,13 +40,20 @@ pub(crate) fn message(serial: u64) -> [u8; LEN] {
     message
 }
 
+/// One blocking round trip.
+#[inline]
+pub(crate) fn echo(conn: &mut Connection, serial: u64) -> Result {
+    conn.send(&message(serial))?;
+    check(&conn.recv_ref()?.ok_or("closed")?, LEN, serial);
+    Ok(())
+}
+
 /// Blocking round trips on a new connection to the echo server at `address`.
 pub(crate) fn ping_pong(address: &str) -> Result<Variant<'static>> {
     let mut conn = Connection::connect(address)?;
     Ok(Box::new(move |time| {
         Ok(timed!(time, |serial| {
-            conn.send(&message(serial))?;
-            check(&conn.recv_ref()?.ok_or("closed")?, LEN, serial);
+            echo(&mut conn, serial)?;
         }))
     }))
 }

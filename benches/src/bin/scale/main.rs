@@ -1,14 +1,16 @@
 //! What event loops and many connections cost.
 //!
-//! `cargo run --release -p ringway-benches --bin scale -- [loops|idle|rate|pool] [ADDRESS]`
+//! `cargo run --release -p ringway-benches --bin scale -- [loops|idle|rate|pool|capacity|model] [ADDRESS]`
 //!
 //! This process is the client on one core, and each server is a process on another. The distance
 //! between two cores can change within seconds, so the variants that are compared take short turns,
 //! and each ratio is the median of the ratios within a round.
 
+mod capacity;
 mod harness;
 mod loops;
 mod many;
+mod model;
 mod pool;
 mod servers;
 
@@ -19,11 +21,14 @@ use crate::servers::Setup;
 
 type Part = fn(&Setup) -> Result;
 
-const PARTS: [(&str, Part); 4] = [
+const PARTS: [(&str, Part); 6] = [
     ("loops", loops::run),
     ("idle", many::run_idle),
     ("rate", many::run_busy),
     ("pool", pool::run),
+    ("capacity", capacity::run),
+    // Last, since the model replaces the real libraries for the rest of the process.
+    ("model", model::run),
 ];
 
 fn main() -> Result {
@@ -37,16 +42,16 @@ fn main() -> Result {
     }
     let (addresses, chosen): (Vec<_>, Vec<_>) = args.iter().partition(|arg| arg.contains("://"));
     if let Some(unknown) = chosen.iter().find(|arg| PARTS.iter().all(|(name, _)| name != *arg)) {
-        return Err(
-            format!("no part is called {unknown}; there are loops, idle, rate and pool").into()
-        );
+        let names = PARTS.map(|(name, _)| name).join(", ");
+        return Err(format!("no part is called {unknown}; there are {names}").into());
     }
     let [client_core, server_core] = two_cores()?;
     let address = addresses.first().map_or("shm://", |address| address).into();
-    let setup = Setup { address, server_core };
+    let setup = Setup { address, client_core, server_core };
     pin(client_core)?;
     for (name, part) in PARTS {
-        if chosen.is_empty() || chosen.iter().any(|arg| *arg == name) {
+        let is_default = name != "model" || !setup.is_rdma();
+        if (chosen.is_empty() && is_default) || chosen.iter().any(|arg| *arg == name) {
             part(&setup)?;
         }
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use ringway::{Config, Connection, Interest, Poller, TryRecv};
 use ringway_benches::{Result, check};
 
-use crate::harness::{LEN, SMALLEST_RING, TURN, Variant, compare, message, ping_pong};
+use crate::harness::{LEN, SMALLEST_RING, TURN, Variant, compare, echo, message, ping_pong};
 use crate::servers::{Server, Setup};
 
 const MANY: usize = 1000;
@@ -23,8 +23,7 @@ pub(crate) fn run_idle(setup: &Setup) -> Result {
         let full = Server::start(setup, kind)?;
         let mut idle_conns = connect(&full, MANY, SMALLEST_RING)?;
         for conn in &mut idle_conns {
-            conn.send(&message(0))?;
-            check(&conn.recv_ref()?.ok_or("closed")?, LEN, 0);
+            echo(conn, 0)?;
         }
         let mut variants = [
             ("alone", ping_pong(&empty.address)?),
@@ -43,7 +42,7 @@ pub(crate) fn run_busy(setup: &Setup) -> Result {
     for ring_size in [SMALLEST_RING, DEFAULT_RING] {
         let few = Server::start(setup, "reactor")?;
         let many = Server::start(setup, "reactor")?;
-        let kib_before = many.resident_kib()?;
+        let kib_before = many.status_kib("VmRSS")?;
         let fds_before = many.fd_count()?;
         let mut variants = [
             ("10 connections", all_busy(connect(&few, 10, ring_size)?)?),
@@ -52,7 +51,7 @@ pub(crate) fn run_busy(setup: &Setup) -> Result {
         let title = format!("Time per echo with all connections busy, ring_size({ring_size})");
         compare(&title, 4 * TURN, &mut variants)?;
         // `variants` still holds the connections, so the server is measured with them open.
-        let memory = (many.resident_kib()? - kib_before) / MANY as f64;
+        let memory = (many.status_kib("VmRSS")? - kib_before) / MANY as f64;
         let fds = (many.fd_count()? - fds_before) / MANY as f64;
         println!("  each end has {memory:.1} KiB resident and {fds:.1} descriptors");
     }

@@ -7,17 +7,24 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{fs, thread};
 
-use ringway::reactor::{Event, Placement, Reactor};
+use ringway::reactor::{Context, Event, Placement, Reactor};
 use ringway::{Config, Connection, Interest, Listener, Poller, TryRecv};
 use ringway_benches::{Result, pin};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::harness::LEN;
 
-/// Where the servers of a run listen, and the core that they run on.
+/// Where the servers of a run listen, and the cores that they and their clients run on.
 pub(crate) struct Setup {
     pub(crate) address: String,
+    pub(crate) client_core: usize,
     pub(crate) server_core: usize,
+}
+
+impl Setup {
+    pub(crate) fn is_rdma(&self) -> bool {
+        self.address.starts_with("rdma")
+    }
 }
 
 pub(crate) struct Server {
@@ -43,10 +50,11 @@ impl Server {
         Ok(fs::read_dir(format!("/proc/{}/fd", self.pid()))?.count() as f64)
     }
 
-    /// This counts both rings of a shared-memory connection, though the client maps them too.
-    pub(crate) fn resident_kib(&self) -> Result<f64> {
+    /// A size in `/proc/PID/status`. `VmRSS` counts both rings of a shared-memory connection, though the client maps them too.
+    pub(crate) fn status_kib(&self, field: &str) -> Result<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid()))?;
-        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).ok_or("no VmRSS")?;
+        let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+        let line = line.ok_or("no such field")?;
         Ok(line.trim_end_matches("kB").trim().parse()?)
     }
 
@@ -97,14 +105,14 @@ fn run_in_task(task: impl Future<Output = Result> + Send + 'static) -> Result {
     runtime.block_on(runtime.spawn(task))?
 }
 
-fn listen(address: &str) -> Result<Listener> {
-    let listener = Listener::bind(address)?;
+fn listen(address: &str, config: &Config) -> Result<Listener> {
+    let listener = Listener::bind_with(address, config)?;
     println!("{}", listener.local_addr());
     Ok(listener)
 }
 
 fn direct(address: &str) -> Result {
-    let (mut tx, mut rx) = listen(address)?.accept()?.into_split();
+    let (mut tx, mut rx) = listen(address, &Config::default())?.accept()?.into_split();
     while let Some(message) = rx.recv_ref()? {
         tx.send(&message)?;
     }
@@ -114,7 +122,8 @@ fn direct(address: &str) -> Result {
 fn poller(address: &str) -> Result {
     let mut poller = Poller::new()?;
     let mut events = Vec::new();
-    poller.insert(listen(address)?, Interest::READABLE);
+    let config = Config::default().share_completion_queue(&poller);
+    poller.insert(listen(address, &config)?, Interest::READABLE);
     loop {
         poller.wait(&mut events, None)?;
         for key in events.iter().map(|event| event.key) {
@@ -135,14 +144,16 @@ fn poller(address: &str) -> Result {
     }
 }
 
+pub(crate) fn echo_handler(conn: &mut Context<'_, ()>, (): &mut (), event: Event<'_>) {
+    if let Event::Message(message) = event
+        && conn.send(&message).is_err()
+    {
+        conn.abort();
+    }
+}
+
 fn reactor(address: &str) -> Result {
-    let reactor = Reactor::start(|conn, (): &mut (), event| {
-        if let Event::Message(message) = event
-            && conn.send(&message).is_err()
-        {
-            conn.abort();
-        }
-    })?;
+    let reactor = Reactor::start(echo_handler)?;
     println!("{}", reactor.listen_with(address, &Config::default(), Placement::Spread, || ())?);
     loop {
         thread::park();
@@ -150,7 +161,7 @@ fn reactor(address: &str) -> Result {
 }
 
 async fn ringway_task(address: String) -> Result {
-    let listener = ringway::tokio::Listener::try_from(listen(&address)?)?;
+    let listener = ringway::tokio::Listener::try_from(listen(&address, &Config::default())?)?;
     let (mut tx, mut rx) = listener.accept().await?.into_split();
     while let Some(message) = rx.recv_ref().await? {
         tx.send(&message).await?;

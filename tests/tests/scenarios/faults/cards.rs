@@ -91,15 +91,14 @@ fn a_peer_that_loses_its_keys_before_it_hangs_up_is_lost(t: &Target) {
 #[scenario(on(model), fewer_cards, because = "only the model can break a card")]
 fn a_connection_event_that_lacks_memory_is_read_later(t: &Target) {
     let (mut a, mut b) = t.pair();
-    let events_read = || t.fabric().calls()["rdma_get_cm_event"];
-    let before = events_read();
+    // With this liveness time only the event tells of the abort.
+    let (aborting, mut left) = t.pair_with(&t.config().liveness(Duration::from_secs(3600)));
     for nth in 1..=3 {
         t.fabric().fail("rdma_get_cm_event", nth, libc::ENOMEM);
     }
-    // This makes the background thread read the connection's events.
-    a.finish().unwrap();
-    ringway_tests::eventually("the events are read again", || events_read() > before + 3);
-    assert!(b.recv_timeout(HANG_TIMEOUT).unwrap().is_none());
+    aborting.abort();
+    assert_fails(left.recv_timeout(HANG_TIMEOUT), ErrorKind::PeerLost, &[]);
+    assert_eq!(t.fabric().cancel_failures(), 0);
     b.send(b"it works").unwrap();
     assert_eq!(&a.recv_timeout(HANG_TIMEOUT).unwrap().unwrap()[..], b"it works");
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::errors::{fatal_verb_error, verb_failed};
 use crate::background::{Task, TaskHandle, TaskStatus};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::sys::linux::poll::{READABLE, WaitSet};
 use crate::sys::linux::process::{ForkGeneration, PerProcess};
 use crate::sys::lock;
@@ -155,17 +155,6 @@ impl CmSubscription {
     /// Moves `id` to the shared channel, with the events that wait for it.
     pub(super) fn new(id: &Arc<CmId>) -> Result<Self> {
         let shared = SharedChannel::current()?;
-        match Self::on(shared, id) {
-            // A channel takes no new id once the process has changed its user.
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                *lock(CURRENT.get()) = Weak::new();
-                Self::on(SharedChannel::current()?, id)
-            }
-            subscribed => subscribed,
-        }
-    }
-
-    fn on(shared: Arc<SharedChannel>, id: &Arc<CmId>) -> Result<Self> {
         lock(&shared.subscribers).by_id.insert(id.key(), Subscriber::default());
         let this = Self { id: id.clone(), shared, fork_generation: ForkGeneration::current() };
         id.move_to(&this.shared.channel)
