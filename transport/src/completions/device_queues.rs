@@ -1,19 +1,32 @@
 //! A group's completion channel and completion queues on one device.
 //!
 //! A queue is locked memory, so it starts small and is doubled as connections join. A further queue is made
-//! only for another vector, at the device's limit, or if the device cannot enlarge one.
+//! only for another vector, at the device's limit, or where a queue cannot be enlarged safely.
 
 use std::io;
 use std::sync::Arc;
 
 use super::channel_wait::ChannelWait;
-use crate::error::{ErrorContext, Result};
+use crate::error::{Error, Result};
 use crate::sys::verbs::channel::CompletionChannel;
 use crate::sys::verbs::cm::CmId;
 use crate::sys::verbs::completion::WorkCompletion;
 use crate::sys::verbs::cq::{CompletionQueue, PollBatch};
 
 const BROADCOM_VENDOR: u32 = 0x14e4;
+const MELLANOX_VENDOR: u32 = 0x02c9;
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+
+/// What `ibv_resize_cq` can be trusted with on a device.
+#[derive(Clone, Copy, PartialEq)]
+enum Resize {
+    Works,
+    /// Soft-RoCE unmaps the old queue before it maps the new one, so an error may leave none.
+    ErrorBreaksQueue,
+    /// Broadcom's provider frees the live queue on an error. Intel's keeps pointers to destroyed queue pairs
+    /// in the old one. The others have not been examined.
+    Unusable,
+}
 
 /// A verb that has failed on a completion queue or its channel. It ends every connection that uses them.
 #[derive(Clone, Copy)]
@@ -65,9 +78,7 @@ pub(super) struct DeviceQueues {
     group_vector: Option<u32>,
     /// The device's `max_cqe`.
     max_capacity: u32,
-    /// Until 2026 Broadcom's provider could crash if a queue pair was destroyed while another thread polled
-    /// its queue. Elsewhere polls go on meanwhile, since destroying one can take a millisecond.
-    pub(super) must_stop_polls_to_destroy: bool,
+    vendor: u32,
     /// Once this is set the queues are no longer used, and stay only until their members have left.
     pub(super) failure: Option<FailedVerb>,
 }
@@ -83,7 +94,7 @@ impl DeviceQueues {
             wait,
             group_vector: None,
             max_capacity: attributes.max_cqe.max(0) as u32,
-            must_stop_polls_to_destroy: attributes.vendor_id == BROADCOM_VENDOR,
+            vendor: attributes.vendor_id,
             failure: None,
         })
     }
@@ -99,15 +110,14 @@ impl DeviceQueues {
         }
     }
 
-    /// Returns a queue on `vector` that has `entries` free, and counts one more member of it.
+    /// Returns a queue on `vector` that has `entries` free, and counts one more member of it. The caller must
+    /// poll the queues next, and check `failure`.
     pub(super) fn add_member(&mut self, entries: u32, vector: u32) -> Result<Arc<CompletionQueue>> {
-        let is_usable = |queue: &SharedQueue| queue.vector == vector;
-        let has_room = |queue: &SharedQueue| is_usable(queue) && queue.cq.free_entries() >= entries;
-        let can_grow = |queue: &SharedQueue| is_usable(queue) && self.grow(&queue.cq, entries);
-        let found = self.queues.iter().position(has_room);
-        let index = match found.or_else(|| self.queues.iter().rposition(can_grow)) {
+        let has_room =
+            |queue: &SharedQueue| queue.vector == vector && queue.cq.free_entries() >= entries;
+        let index = match self.queues.iter().position(has_room) {
             Some(index) => index,
-            None => self.add_queue(entries, vector)?,
+            None => self.make_room(entries, vector)?,
         };
         self.queues[index].members += 1;
         Ok(self.queues[index].cq.clone())
@@ -126,10 +136,39 @@ impl DeviceQueues {
         ((entries + 1).next_power_of_two() - 1).min(self.max_capacity)
     }
 
-    /// Tries to enlarge `cq` so that it has `entries` free.
-    fn grow(&self, cq: &CompletionQueue, entries: u32) -> bool {
+    /// Enlarges a queue or adds one, and returns its index.
+    fn make_room(&mut self, entries: u32, vector: u32) -> Result<usize> {
+        let newest = self.queues.iter().rposition(|queue| queue.vector == vector);
+        let index = match newest {
+            Some(index) if self.grow(index, entries)? => index,
+            _ => self.add_queue(entries, vector)?,
+        };
+        // Somebody may be asleep on the channel.
+        let solicited_only = false;
+        self.failure = self.queues[index].cq.arm(solicited_only).err().map(FailedVerb::arming);
+        Ok(index)
+    }
+
+    /// Tries to enlarge a queue so that it has `entries` free.
+    fn grow(&mut self, index: usize, entries: u32) -> Result<bool> {
+        let resize = match self.vendor {
+            MELLANOX_VENDOR => Resize::Works,
+            SOFT_ROCE_VENDOR => Resize::ErrorBreaksQueue,
+            _ => Resize::Unusable,
+        };
+        let cq = &self.queues[index].cq;
         let needed = cq.capacity() - cq.free_entries() + entries;
-        needed <= self.max_capacity && cq.grow(self.round_up(needed)).is_ok()
+        if resize == Resize::Unusable || needed > self.max_capacity {
+            return Ok(false);
+        }
+        match cq.grow(self.round_up(needed)) {
+            Err(cause) if resize == Resize::ErrorBreaksQueue => {
+                let failure = FailedVerb::new("enlarge the completion queue", &cause);
+                self.failure = Some(failure);
+                Err(Error::os(failure.action, cause))
+            }
+            grown => Ok(grown.is_ok()),
+        }
     }
 
     /// Returns the index of a new queue. It is as large as the others together, so that there are few, unless
@@ -144,9 +183,10 @@ impl DeviceQueues {
                 made => break made?,
             }
         };
-        // Somebody may be asleep on the channel already.
-        let solicited_only = false;
-        cq.arm(solicited_only).cannot("arm the completion queue")?;
+        if self.vendor == BROADCOM_VENDOR {
+            // Until 2026 its provider could crash if one thread destroyed a queue pair while another polled.
+            cq.stop_polls_during_destroys();
+        }
         self.queues.push(SharedQueue { cq, vector, members: 0 });
         Ok(self.queues.len() - 1)
     }

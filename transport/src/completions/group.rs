@@ -12,7 +12,7 @@
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use ringway_ring::WakeOn;
 
@@ -34,6 +34,8 @@ use crate::sys::verbs::qp::QueuePair;
 pub(crate) struct CompletionGroup(Arc<GroupInner>);
 
 struct GroupInner {
+    /// Held throughout a `join`, so that no other takes the entries that it has found. It is taken first.
+    join_lock: Mutex<()>,
     state: Mutex<GroupState>,
     /// The owner reads this after it has been given a member, which orders the two. So it is relaxed.
     has_members: AtomicBool,
@@ -86,6 +88,26 @@ impl GroupState {
         self.poll(caller);
     }
 
+    /// Finds a queue that has `entries` free. The caller must make a `QueueRef` of it.
+    fn place(&mut self, id: &Arc<CmId>, entries: u32, vector: VectorChoice<'_>) -> Result<Placed> {
+        self.for_each_device(|device, batch, inboxes| {
+            device.reclaim_entries(batch, |completions| inboxes.route(completions, None))
+        });
+        let index = self.find_or_add_device(id)?;
+        let device = &mut self.devices[index];
+        let placed = device.vector(vector).and_then(|vector| {
+            let cq = device.add_member(entries, vector)?;
+            device.channel.hold(id);
+            Ok(Placed { cq, wait: device.wait.clone(), vector })
+        });
+        if let Some(failure) = device.failure {
+            self.inboxes.fail_members_of(&device.channel, failure);
+        }
+        self.devices.retain(|device| !device.is_unused());
+        self.poll(None);
+        placed
+    }
+
     /// The index in `devices` for the device of `id`.
     fn find_or_add_device(&mut self, id: &Arc<CmId>) -> Result<usize> {
         let is_usable =
@@ -96,6 +118,12 @@ impl GroupState {
         self.devices.push(DeviceQueues::new(id)?);
         Ok(self.devices.len() - 1)
     }
+}
+
+struct Placed {
+    cq: Arc<CompletionQueue>,
+    wait: Arc<ChannelWait>,
+    vector: u32,
 }
 
 /// The result of [`CompletionGroup::join`]. The fields are in the order in which they must be dropped.
@@ -109,6 +137,7 @@ pub(crate) struct Joined {
 impl CompletionGroup {
     pub(crate) fn new() -> Self {
         Self(Arc::new(GroupInner {
+            join_lock: Mutex::default(),
             state: Mutex::default(),
             has_members: AtomicBool::new(false),
             is_owner_polling: AtomicBool::new(false),
@@ -130,31 +159,20 @@ impl CompletionGroup {
         wake_slots: &Arc<WakeSlots>,
         create: impl FnOnce(&Arc<CompletionQueue>) -> Result<QueuePair>,
     ) -> Result<Joined> {
+        let _joining = lock(&self.0.join_lock);
+        let Placed { cq, wait, vector } = lock(&self.0.state).place(id, entries, vector)?;
+        let queue_ref = QueueRef { group: self.clone(), cq, id: id.clone() };
+        // This takes a millisecond on some cards, so the others go on polling meanwhile.
+        let qp = create(&queue_ref.cq)?;
+
         let state = &mut *lock(&self.0.state);
-        state.for_each_device(|device, batch, inboxes| {
-            device.reclaim_entries(batch, |completions| inboxes.route(completions, None))
-        });
-        let index = state.find_or_add_device(id)?;
-        let device = &mut state.devices[index];
-        let joined = device.vector(vector).and_then(|vector| {
-            let cq = device.add_member(entries, vector)?;
-            let qp = create(&cq).inspect_err(|_| device.remove_member(&cq))?;
-            device.channel.hold(id);
-            let membership = Membership {
-                group: self.clone(),
-                tag: qp.tag(),
-                flag: state.inboxes.add(qp.tag(), &device.channel, wake_slots),
-                is_urgent_only: false,
-                must_stop_polls_to_destroy: device.must_stop_polls_to_destroy,
-                taken: Vec::new(),
-                cq,
-                id: id.clone(),
-            };
-            self.0.has_members.store(true, Ordering::Relaxed);
-            Ok(Joined { qp, membership, wait: device.wait.clone(), vector })
-        });
-        state.devices.retain(|device| !device.is_unused());
-        joined
+        let device = state.devices.iter().find(|device| Arc::ptr_eq(&device.wait, &wait));
+        let device = device.expect("`queue_ref` keeps it");
+        let flag = state.inboxes.add(qp.tag(), &device.channel, device.failure, wake_slots);
+        self.0.has_members.store(true, Ordering::Relaxed);
+        let membership =
+            Membership { tag: qp.tag(), flag, is_urgent_only: false, taken: Vec::new(), queue_ref };
+        Ok(Joined { qp, membership, wait, vector })
     }
 
     #[inline]
@@ -193,29 +211,51 @@ impl fmt::Debug for CompletionGroup {
     }
 }
 
-/// One connection's part in a group. Once it is dropped, that connection's completions are discarded.
-pub(crate) struct Membership {
+/// Counts as a member of one of a group's queues, which goes with the last of these.
+struct QueueRef {
     group: CompletionGroup,
-    tag: QpTag,
-    flag: InboxFlag,
-    is_urgent_only: bool,
-    must_stop_polls_to_destroy: bool,
-    /// Empty between uses. It changes places with the inbox's list, so that neither allocates again.
-    taken: Vec<WorkCompletion>,
     /// Declared before `id`, so that the last member's id is destroyed after the queue and the channel.
     cq: Arc<CompletionQueue>,
     id: Arc<CmId>,
 }
 
+impl QueueRef {
+    /// The group's state, except in a forked child, where its lock may be held for good.
+    fn state_for_drop(&self) -> Option<MutexGuard<'_, GroupState>> {
+        self.group.0.fork_generation.is_current().then(|| lock(&self.group.0.state))
+    }
+}
+
+impl Drop for QueueRef {
+    fn drop(&mut self) {
+        let Some(mut state) = self.state_for_drop() else { return };
+        self.cq.channel().release(&self.id);
+        for device in &mut state.devices {
+            device.remove_member(&self.cq);
+        }
+        state.devices.retain(|device| !device.is_unused());
+    }
+}
+
+/// One connection's part in a group. Once it is dropped, that connection's completions are discarded.
+pub(crate) struct Membership {
+    tag: QpTag,
+    flag: InboxFlag,
+    is_urgent_only: bool,
+    /// Empty between uses. It changes places with the inbox's list, so that neither allocates again.
+    taken: Vec<WorkCompletion>,
+    queue_ref: QueueRef,
+}
+
 impl Membership {
     #[inline]
     pub(crate) fn is_in(&self, group: &CompletionGroup) -> bool {
-        Arc::ptr_eq(&self.group.0, &group.0)
+        Arc::ptr_eq(&self.queue_ref.group.0, &group.0)
     }
 
     #[inline]
     pub(crate) fn is_owner_polling(&self) -> bool {
-        self.group.0.is_owner_polling.load(Ordering::Relaxed)
+        self.queue_ref.group.0.is_owner_polling.load(Ordering::Relaxed)
     }
 
     /// Records what this member's halves want to be woken for, for the next arming.
@@ -223,14 +263,14 @@ impl Membership {
     pub(crate) fn set_wake_on(&mut self, wake_on: WakeOn) {
         let is_urgent_only = wake_on == WakeOn::Urgent;
         if is_urgent_only != std::mem::replace(&mut self.is_urgent_only, is_urgent_only) {
-            let count = &mut lock(&self.group.0.state).urgent_only_members;
+            let count = &mut lock(&self.queue_ref.group.0.state).urgent_only_members;
             *count = if is_urgent_only { *count + 1 } else { *count - 1 };
         }
     }
 
     /// Arms and polls the group's queues, for a sleep outside the group's owner.
     pub(crate) fn arm(&self) {
-        lock(&self.group.0.state).arm_and_poll(Some(self.tag));
+        lock(&self.queue_ref.group.0.state).arm_and_poll(Some(self.tag));
     }
 
     /// Passes this member's completions to `handle`, which is called once even if there are none. With
@@ -243,7 +283,7 @@ impl Membership {
     ) -> Result<(), FailedVerb> {
         let mut outcome = Ok(());
         if should_poll || self.flag.has_news() {
-            let mut state = lock(&self.group.0.state);
+            let mut state = lock(&self.queue_ref.group.0.state);
             if should_poll {
                 state.poll(Some(self.tag));
             }
@@ -253,28 +293,13 @@ impl Membership {
         self.taken.clear();
         outcome
     }
-
-    /// Calls `destroy`, which drops the member's queue pair, at a time when the device allows that.
-    pub(crate) fn destroy_queue_pair(&self, destroy: impl FnOnce()) {
-        let _no_polls = self.must_stop_polls_to_destroy.then(|| lock(&self.group.0.state));
-        destroy();
-    }
 }
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        // In a forked child the lock may be held for good.
-        if !self.group.0.fork_generation.is_current() {
-            return;
-        }
-        let state = &mut *lock(&self.group.0.state);
+        let Some(mut state) = self.queue_ref.state_for_drop() else { return };
         state.inboxes.remove(self.tag);
         state.urgent_only_members -= usize::from(self.is_urgent_only);
-        self.cq.channel().release(&self.id);
-        for device in &mut state.devices {
-            device.remove_member(&self.cq);
-        }
-        state.devices.retain(|device| !device.is_unused());
-        self.group.0.has_members.store(!state.devices.is_empty(), Ordering::Relaxed);
+        self.queue_ref.group.0.has_members.store(state.inboxes.len() > 0, Ordering::Relaxed);
     }
 }

@@ -45,12 +45,14 @@ impl Inboxes {
         &mut self,
         tag: QpTag,
         channel: &Arc<CompletionChannel>,
+        failure: Option<FailedVerb>,
         wake_slots: &Arc<WakeSlots>,
     ) -> InboxFlag {
         let flag = InboxFlag::default();
+        flag.set(failure.is_some());
         let inbox = Inbox {
             completions: Vec::new(),
-            failure: None,
+            failure,
             flag: flag.clone(),
             wake_slots: wake_slots.clone(),
             channel: channel.clone(),
@@ -63,8 +65,9 @@ impl Inboxes {
         self.0.remove(&tag);
     }
 
-    /// Moves each completion to its inbox, and wakes the inbox's connection unless that is `caller`. A tag
-    /// is never used again, so the completions of a connection that has gone find no inbox.
+    /// Moves each completion to its inbox, and wakes the inbox's connection unless that is `caller`, which
+    /// must take its inbox next. A tag is never used again, so the completions of a connection that has gone
+    /// find no inbox.
     #[inline]
     pub(super) fn route(&mut self, completions: &mut [WorkCompletion], caller: Option<QpTag>) {
         for completion in completions {

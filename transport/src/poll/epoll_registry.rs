@@ -98,11 +98,15 @@ impl EpollRegistry {
     }
 
     /// Calls `on_event` with each source that has an event which it waits for.
-    pub(crate) fn wait(&self, timeout: Option<Duration>, mut on_event: impl FnMut(u32)) -> Woken {
-        let mut woken = Woken::default();
+    pub(crate) fn wait(
+        &self,
+        timeout: Option<Duration>,
+        mut on_event: impl FnMut(u32),
+    ) -> WaitOutcome {
+        let mut outcome = WaitOutcome::default();
         self.epoll.wait(timeout, |token, events| {
-            woken.events += 1;
-            woken.is_waker_readable |= token == WAKER_TOKEN;
+            outcome.events += 1;
+            outcome.is_waker_readable |= token == WAKER_TOKEN;
             let Some(registration) = self.by_token.get(&token) else { return };
             for watcher in &registration.watchers {
                 // The kernel reports these two whether or not they are asked for.
@@ -111,13 +115,13 @@ impl EpollRegistry {
                 }
             }
         });
-        woken
+        outcome
     }
 }
 
 /// The result of `EpollRegistry::wait`.
 #[derive(Default)]
-pub(crate) struct Woken {
+pub(crate) struct WaitOutcome {
     /// How many file descriptors had an event. With `Epoll::BATCH` of them there may be more.
     pub(crate) events: usize,
     pub(crate) is_waker_readable: bool,

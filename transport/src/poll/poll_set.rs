@@ -387,13 +387,13 @@ impl<S: Source> PollSet<S> {
     fn epoll_wait(&mut self, timeout: Option<Duration>) {
         let Self { slots, active, registry, waker, sources_waker, .. } = self;
         let mut wait = || {
-            let woken = registry.wait(timeout, |index| {
+            let outcome = registry.wait(timeout, |index| {
                 // An event for `GROUP_INDEX` only ends the sleep.
                 if let Some(PollSlot { entry: Some(entry), .. }) = slots.get_mut(index as usize) {
                     entry.activate(index, active);
                 }
             });
-            if woken.is_waker_readable {
+            if outcome.is_waker_readable {
                 waker.eventfd().clear();
             }
         };

@@ -104,7 +104,7 @@ impl RuntimePoller {
     fn dispatch(&self, dispatch_waker: &Waker) {
         // This is no task, so it must not spend or wait for a task's budget.
         let watch =
-            tokio::task::coop::unconstrained(poll_fn(|context| self.poll_shutdown(context)));
+            tokio::task::coop::unconstrained(poll_fn(|context| self.clear_readiness(context)));
         if let Poll::Ready(error) = pin!(watch).poll(&mut Context::from_waker(dispatch_waker)) {
             self.error.get_or_init(|| error);
         }
@@ -115,7 +115,7 @@ impl RuntimePoller {
     }
 
     /// Clears the runtime's record of readiness and leaves it a waker, unless it has shut down.
-    fn poll_shutdown(&self, context: &mut Context<'_>) -> Poll<Error> {
+    fn clear_readiness(&self, context: &mut Context<'_>) -> Poll<Error> {
         loop {
             match ready!(self.epoll.poll_readable(context)) {
                 Ok(mut ready_guard) => ready_guard.clear_ready(),
@@ -138,13 +138,13 @@ impl RuntimePoller {
             return wakers;
         }
         loop {
-            let woken = registry.wait(Some(Duration::ZERO), &mut notify);
-            if woken.is_waker_readable {
+            let outcome = registry.wait(Some(Duration::ZERO), &mut notify);
+            if outcome.is_waker_readable {
                 self.eventfd.clear();
                 self.woken_sources.take(woken_indices);
                 woken_indices.drain(..).for_each(&mut notify);
             }
-            if woken.events < Epoll::BATCH {
+            if outcome.events < Epoll::BATCH {
                 return wakers;
             }
         }

@@ -63,7 +63,7 @@ fn many_connections_exchange_messages_within_64_kib_per_end(t: &Target) {
     });
 }
 
-#[scenario(on(sockets, device), one_device_mode, because = "the model has no second process")]
+#[scenario(on(sockets), because = "an RDMA connection on a reactor takes no file descriptor")]
 fn running_out_of_fds_fails_one_connection_and_accepting_resumes(t: &Target) {
     let server = t.peer().nofile(64).spawn(|t| {
         let service = Service::start_with(t, one_core(), &small_ring(t), echo);

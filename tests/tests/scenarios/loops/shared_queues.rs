@@ -27,7 +27,7 @@ fn echo_service(t: &Target, clients: usize) -> (Service, Vec<Connection>) {
     (service, clients)
 }
 
-#[scenario(on(roce_write, e810_send), because = "it counts the model's objects")]
+#[scenario(on(roce_write, roce_send), because = "it counts the model's objects")]
 fn a_core_has_one_queue_and_one_channel_and_the_process_one_event_channel(t: &Target) {
     let (service, mut clients) = echo_service(t, 40);
     let live = t.fabric().live();
@@ -67,10 +67,8 @@ fn a_core_polls_and_arms_once_for_all_of_its_connections(t: &Target) {
     assert!(clients.iter_mut().all(|conn| recv_vec(conn) == b"one"));
 }
 
-/// The depths of the server's completion queues with 24 connections, which need 47 entries each.
-fn queue_depths(t: &Target, max_cqe: u32, can_resize: bool) -> Vec<usize> {
-    let mut profile = Profile::connectx_roce();
-    profile.max_cqe = max_cqe;
+/// The depths of the server's completion queues with 24 connections, which need about 50 entries each.
+fn queue_depths(t: &Target, profile: Profile, can_resize: bool) -> Vec<usize> {
     let fabric = Fabric::new(profile, seed());
     for nth in (1..100).filter(|_| !can_resize) {
         fabric.fail("ibv_resize_cq", nth, libc::EOPNOTSUPP);
@@ -95,9 +93,13 @@ fn queue_depths(t: &Target, max_cqe: u32, can_resize: bool) -> Vec<usize> {
 
 #[scenario(on(roce_write), because = "it makes model cards of its own")]
 fn a_core_adds_a_queue_only_at_the_cards_limit_or_if_none_can_grow(t: &Target) {
-    assert_eq!(queue_depths(t, 1 << 20, true), [2047]);
-    assert_eq!(queue_depths(t, 400, true), [400, 400, 400]);
-    assert!((2..=6).contains(&queue_depths(t, 1 << 20, false).len()));
+    let mut card = Profile::connectx_roce();
+    assert_eq!(queue_depths(t, card.clone(), true), [2047]);
+    assert!((2..=6).contains(&queue_depths(t, card.clone(), false).len()));
+    card.max_cqe = 500;
+    assert_eq!(queue_depths(t, card, true), [500, 500, 500]);
+    // Intel's provider cannot be trusted to enlarge a queue that is in use.
+    assert!((2..=6).contains(&queue_depths(t, Profile::e810(), true).len()));
 }
 
 /// Soft-RoCE leaves the completions of a destroyed queue pair in the queue, and enlarges a queue by copying it.

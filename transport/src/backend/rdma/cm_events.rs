@@ -1,7 +1,7 @@
 //! The one rdma_cm event channel of all established connections.
 //!
 //! A background task reads it, records each event for its connection, and schedules that connection's own
-//! task. It takes no lock of a connection, so no connection can hold up another's events.
+//! task. It never waits for a connection's halves or its core, so one that is busy delays no other's events.
 
 use std::collections::HashMap;
 use std::io;
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use super::errors::{fatal_verb_error, verb_failed};
 use crate::background::{Task, TaskHandle, TaskStatus};
 use crate::error::{Error, Result};
-use crate::sys::linux::poll::{READABLE, WaitSet};
+use crate::sys::linux::poll::{READABLE, WaitSet, is_ready};
 use crate::sys::linux::process::{ForkGeneration, PerProcess};
 use crate::sys::lock;
 use crate::sys::verbs::cm::{self, CmChannel, CmId, CmIdKey};
@@ -165,6 +165,11 @@ impl CmSubscription {
     /// Has each further event schedule `task`.
     pub(super) fn notify(&self, task: &TaskHandle) {
         lock(&self.shared.subscribers).of(&self.id).task = Some(task.clone());
+    }
+
+    /// Whether the channel has events, of any connection, that `take_events` cannot show yet.
+    pub(super) fn has_backlog(&self) -> bool {
+        is_ready(&*self.shared.channel, READABLE)
     }
 
     pub(super) fn take_events(&self) -> CmEvents {

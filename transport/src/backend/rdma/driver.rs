@@ -178,11 +178,8 @@ impl RdmaDriver {
         let state = &mut *self.lock_recv();
         self.poll(state, None);
         self.lock_send().resources = None;
-        let resources = state.resources.take();
-        match state.membership.take() {
-            Some(membership) => membership.destroy_queue_pair(|| drop(resources)),
-            None => drop(resources),
-        }
+        state.resources = None;
+        state.membership = None;
         state.side.free_incomplete_payloads();
         self.common.in_flight().release_from(0);
         let (sleepers, mut cq) = self.split(state, Reason::Other);

@@ -59,6 +59,15 @@ impl Establishment {
     }
 }
 
+impl MonitorState {
+    /// Whether the event that was awaited until `deadline` has failed to come. While the shared channel has
+    /// a backlog, it may be in there.
+    fn is_overdue(&self, deadline: Instant) -> bool {
+        deadline <= Instant::now()
+            && !self.subscription.as_ref().is_some_and(CmSubscription::has_backlog)
+    }
+}
+
 impl ConnMonitor {
     pub(super) fn new(
         driver: Arc<RdmaDriver>,
@@ -109,7 +118,7 @@ impl ConnMonitor {
 
     /// Once the deadline for establishment has passed, only a send from the client shows that it is there.
     fn check_establishment(&self, state: &mut MonitorState) -> Option<Error> {
-        if state.establishment.deadline()? > Instant::now() {
+        if !state.is_overdue(state.establishment.deadline()?) {
             return None;
         }
         state.establishment = Establishment::Done;
@@ -123,16 +132,12 @@ impl ConnMonitor {
     /// The kernel invalidates a dying process's keys first, and disconnects only after that. So a request
     /// that the peer's device has refused is a protocol error only if no disconnect follows within a
     /// quarter of the liveness time. Returns when that time runs out.
-    fn check_remote_error(
-        &self,
-        state: &mut MonitorState,
-        events_read_at: Instant,
-    ) -> Option<Instant> {
+    fn check_remote_error(&self, state: &mut MonitorState) -> Option<Instant> {
         let common = &self.driver.common;
         let error = self.driver.lock_recv().side.remote_error.clone()?;
         let seen_at = *state.remote_error_at.get_or_insert_with(Instant::now);
         let deadline = seen_at.checked_add((common.liveness / 4).max(MIN_DISCONNECT_WAIT))?;
-        if deadline <= events_read_at {
+        if state.is_overdue(deadline) {
             common.fail(error);
         }
         Some(deadline)
@@ -149,7 +154,6 @@ impl Driver for ConnMonitor {
         // This comes first, since the peer may be waiting for deferred frames.
         self.driver.lock_send().end_congestion(common);
         let mut state = lock(&self.state);
-        let events_read_at = Instant::now();
         let events = state.subscription.as_ref()?.take_events();
         let cm_error = self.handle_cm_events(events, &mut state);
         // Before the connection is failed, since the peer's last send may say that it has closed in order.
@@ -157,7 +161,7 @@ impl Driver for ConnMonitor {
         if let Some(error) = cm_error {
             common.fail(error);
         }
-        let remote_error_deadline = self.check_remote_error(&mut state, events_read_at);
+        let remote_error_deadline = self.check_remote_error(&mut state);
 
         let mut send_side = self.driver.lock_send();
         if state.next_probe.is_some_and(|due| due <= Instant::now()) {

@@ -47,10 +47,7 @@ impl Driver for Tcp {
             self.socket.discard_input();
             events |= READABLE;
         } else {
-            let input = lock(&self.socket.input);
-            if input.may_search() {
-                self.socket.search_for_stop(input);
-            }
+            self.socket.search_for_stop_if_due();
         }
         let liveness = self.socket.common.liveness;
         if is_ready(&self.socket.fd, HUNG_UP) {

@@ -45,7 +45,15 @@ impl TcpSocket {
         }
     }
 
-    pub(super) fn search_for_stop(&self, mut input: MutexGuard<'_, Input>) {
+    /// Searches, unless the last search was too recent for what it cost.
+    pub(super) fn search_for_stop_if_due(&self) {
+        let input = lock(&self.input);
+        if input.may_search() {
+            self.search_for_stop(input);
+        }
+    }
+
+    fn search_for_stop(&self, mut input: MutexGuard<'_, Input>) {
         input.search(&self.fd);
         self.report_stop(input);
     }

@@ -21,7 +21,6 @@ use crate::error::Result;
 use crate::sys::linux::gather::{self, IoVec};
 use crate::sys::linux::pages::Pages;
 use crate::sys::linux::socket::unacknowledged;
-use crate::sys::lock;
 
 /// The most pieces in one write. A socket's buffer is full before more would help.
 const PIECES_PER_WRITE: usize = 32;
@@ -215,7 +214,7 @@ impl WriteQueue {
     #[cold]
     fn write_after_idleness(&mut self, socket: &TcpSocket) -> Result<()> {
         self.is_idle = false;
-        socket.search_for_stop(lock(&socket.input));
+        socket.search_for_stop_if_due();
         let has_peer_stopped = socket.common.has_peer_stopped();
         let written = self.write(socket);
         socket.common.task_handle.schedule();

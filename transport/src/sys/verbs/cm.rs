@@ -1,5 +1,5 @@
 //! Owned rdma_cm ids and channels. Invariant: every event is acknowledged before the call that fetched
-//! it returns, so destroying an id never blocks.
+//! it returns, so destroying an id waits for no longer than that call.
 
 use std::collections::HashSet;
 use std::io;
@@ -217,7 +217,7 @@ impl CmId {
     }
 
     /// Keeps other threads from creating, using or destroying this id's queue pair through librdmacm. Events
-    /// may be fetched meanwhile: none concerns a queue pair before `connect` or `accept`.
+    /// may be fetched meanwhile. That only reads the `qp` field, and only after `connect` or `accept`.
     pub(super) fn lock_qp(&self) -> MutexGuard<'_, ()> {
         lock(&self.qp_lock)
     }

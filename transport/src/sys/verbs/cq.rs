@@ -5,8 +5,8 @@
 
 use std::io;
 use std::ptr::null_mut;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use ringway_verbs_sys as ffi;
 
@@ -15,6 +15,7 @@ use super::completion::WorkCompletion;
 use super::handle::{VerbsHandle, check_errno};
 use super::memory::locking_error;
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::lock;
 
 /// About how many bytes a device locks for one queue entry. Only error messages use it.
 pub(super) const ENTRY_BYTES: usize = 256;
@@ -30,6 +31,8 @@ pub(crate) struct CompletionQueue {
     free_entries: AtomicU32,
     /// The entries of destroyed queue pairs, which may still hold their completions.
     retired_entries: AtomicU32,
+    /// If it is there, it is held while the queue is polled and while one of its queue pairs is destroyed.
+    poll_lock: OnceLock<Mutex<()>>,
     channel: Arc<CompletionChannel>,
 }
 
@@ -56,8 +59,19 @@ impl CompletionQueue {
             capacity: AtomicU32::new(capacity),
             free_entries: AtomicU32::new(capacity),
             retired_entries: AtomicU32::new(0),
+            poll_lock: OnceLock::new(),
             channel: channel.clone(),
         }))
+    }
+
+    /// From now on a poll waits while another thread destroys one of the queue's pairs.
+    pub(crate) fn stop_polls_during_destroys(&self) {
+        self.poll_lock.get_or_init(Mutex::default);
+    }
+
+    #[inline]
+    pub(super) fn lock_polls(&self) -> Option<MutexGuard<'_, ()>> {
+        self.poll_lock.get().map(lock)
     }
 
     pub(crate) fn channel(&self) -> &CompletionChannel {
@@ -73,8 +87,8 @@ impl CompletionQueue {
         self.free_entries.load(Ordering::Relaxed)
     }
 
-    /// Enlarges the queue to `capacity` entries, and keeps the completions in it. After an error the queue
-    /// is as it was. Two threads must not call this at once.
+    /// Enlarges the queue to `capacity` entries, and keeps the completions in it. On some devices an
+    /// error breaks the queue. Two threads must not call this at once.
     pub(crate) fn grow(&self, capacity: u32) -> io::Result<()> {
         let added = capacity.checked_sub(self.capacity()).expect("a queue never shrinks");
         // SAFETY: the queue is alive.
@@ -127,6 +141,7 @@ impl CompletionQueue {
         &self,
         batch: &'a mut [WorkCompletion],
     ) -> io::Result<&'a mut [WorkCompletion]> {
+        let _no_destroys = self.lock_polls();
         // SAFETY: the queue is alive, a `WorkCompletion` is an `ibv_wc`, and at most `batch.len()` of
         // them are written.
         let count = unsafe {

@@ -147,6 +147,7 @@ fn creation_error(id: &CmId, entries: u32, cause: io::Error) -> Error {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
+        let _no_polls = self.reservation.cq.lock_polls();
         // SAFETY: the id has this queue pair, and `handle` is not used again.
         unsafe { self.id.destroy_qp() };
         // Pairs with the acquire load in `ReadBuffers::is_busy`.
