@@ -8,10 +8,12 @@ c_constants! {
         IBV_NODE_SWITCH = 2,
         IBV_NODE_ROUTER = 3,
         IBV_NODE_RNIC = 4,
+        IBV_NODE_UNSPECIFIED = 7,
     }
     "A value of `ibv_device::transport_type`.": c_int {
         IBV_TRANSPORT_IB = 0,
         IBV_TRANSPORT_IWARP = 1,
+        IBV_TRANSPORT_UNSPECIFIED = 4,
     }
     "A result of `ibv_is_fork_initialized`.": c_uint {
         IBV_FORK_DISABLED = 0,
@@ -102,6 +104,17 @@ c_constants! {
     }
     "A value of `ibv_qp_init_attr::qp_type`.": c_uint {
         IBV_QPT_RC = 2,
+    }
+    "A bit of `ibv_qp_init_attr_ex::comp_mask`.": u32 {
+        IBV_QP_INIT_ATTR_PD = 1 << 0,
+        IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6,
+    }
+    "A bit of `ibv_qp_init_attr_ex::send_ops_flags`.": u64 {
+        IBV_QP_EX_WITH_RDMA_WRITE = 1 << 0,
+        IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM = 1 << 1,
+        IBV_QP_EX_WITH_SEND = 1 << 2,
+        IBV_QP_EX_WITH_SEND_WITH_IMM = 1 << 3,
+        IBV_QP_EX_WITH_RDMA_READ = 1 << 4,
     }
     "The state of a queue pair.": c_uint {
         IBV_QPS_RESET = 0,

@@ -94,6 +94,7 @@ c_functions! {
         fn rdma_resolve_route(id: *mut rdma_cm_id, timeout_ms: c_int) -> c_int;
         fn rdma_create_qp(id: *mut rdma_cm_id, pd: *mut ibv_pd, attr: *mut ibv_qp_init_attr)
             -> c_int;
+        fn rdma_create_qp_ex(id: *mut rdma_cm_id, attr: *mut ibv_qp_init_attr_ex) -> c_int;
         fn rdma_destroy_qp(id: *mut rdma_cm_id);
         fn rdma_init_qp_attr(id: *mut rdma_cm_id, attr: *mut ibv_qp_attr, mask: *mut c_int)
             -> c_int;

@@ -58,6 +58,14 @@ impl Card {
         world().cards[self.0].has_lost_keys = lost;
     }
 
+    /// Fails the QP with that index in [`queue_pairs`](Self::queue_pairs), as an E810 does after a fault
+    /// that concerns no other: its oldest receive completes with `IBV_WC_FATAL_ERR`.
+    pub fn break_queue_pair(self, index: usize) {
+        let mut world = world();
+        let qp = world.on_card(&world.qps, self.0)[index];
+        world.break_qp(qp);
+    }
+
     /// Removes the card. Its ids get `DEVICE_REMOVAL`, their peers a disconnect, and its contexts
     /// `IBV_EVENT_DEVICE_FATAL`. No work request is flushed.
     ///

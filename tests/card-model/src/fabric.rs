@@ -88,6 +88,12 @@ impl Fabric {
         world().fabrics[self.index].cm_timeout = timeout;
     }
 
+    /// Makes `rdma_resolve_route` block, as it does on an ibacm daemon that does not answer, or lets
+    /// those calls go on.
+    pub fn block_route_calls(&self, blocked: bool) {
+        world().fabrics[self.index].blocks_route_calls = blocked;
+    }
+
     /// Makes the `nth` call from now of `verb` fail with `errno`, once and with no other effect.
     /// The next call is number 1.
     ///

@@ -38,6 +38,8 @@
 //! | Let data overtake the handshake; shorten its time-out | [`Fabric::delay_established`], [`Fabric::set_cm_timeout`] |
 //! | Limit locked memory | [`Card::limit_locked_memory`] |
 //! | Cut a link, remove a card, put it back | [`Card::silence`], [`Card::remove`], [`Card::add_again`] |
+//! | Fail one queue pair; lose the keys of a dying process | [`Card::break_queue_pair`], [`Card::lose_keys`] |
+//! | Block as an ibacm daemon that does not answer | [`Fabric::block_route_calls`] |
 //! | Raise port, GID and subnet manager events | [`Card::change_port`], [`Card::raise`] |
 //! | Expect a broken rule | [`Fabric::take_violations`] |
 //! | Check for leaks | [`Fabric::live`], [`Fabric::assert_no_leaks`], [`Card::pinned_bytes`] |
@@ -53,7 +55,9 @@
 //! - Bytes land late and out of order until the completion. A write can overtake a read, unless
 //!   it is fenced. Completions often land just before the CQ is armed.
 //! - The accepting side can get data before `ESTABLISHED`.
-//! - Local and remote keys differ. Queues count as locked memory.
+//! - Local and remote keys differ. Queues count as locked memory, at the size that the provider
+//!   rounds them up to.
+//! - A scatter/gather entry of length 0 is a violation, since it means 2 GiB to some cards.
 //! - `retry_count` 7 ends. A responder's error raises an asynchronous event.
 //! - After removal, verbs that enter the kernel fail with `EIO`, destroys too, though the object
 //!   then counts as gone. Posts and polls succeed and do nothing.
@@ -96,6 +100,6 @@ mod world;
 
 pub use card::Card;
 pub use fabric::Fabric;
-pub use profile::{Port, Profile};
+pub use profile::{Port, Profile, QueueLayout};
 pub use report::{CompletionQueue, Counters, Live, QueuePair, Region, Rule, Violation};
 pub use timing::Timing;

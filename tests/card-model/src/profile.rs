@@ -14,6 +14,8 @@ pub struct Profile {
     pub driver: &'static str,
     /// What `ibdev_path` and `dev_path` start with, for tests with a stand-in sysfs tree.
     pub sysfs: PathBuf,
+    /// An `IBV_TRANSPORT_*` value. rdma_cm sees only the cards with `IBV_TRANSPORT_IB`.
+    pub transport: i32,
     /// The PCI vendor.
     pub vendor_id: u32,
     /// The PCI device.
@@ -28,6 +30,10 @@ pub struct Profile {
     pub max_sge: u32,
     /// The most inline bytes. No verb reports this limit.
     pub max_inline: u32,
+    /// The `errno` for an inline size over the limit. With 0, `errno` stays as it was.
+    pub inline_errno: i32,
+    /// How the provider sizes a QP's queues.
+    pub queue_layout: QueueLayout,
     /// The most CQs at a time.
     pub max_cq: u32,
     /// The deepest CQ.
@@ -46,8 +52,20 @@ pub struct Profile {
     pub flushes_by_cached_state: bool,
     /// Whether `ibv_query_qp` fills in the path.
     pub reports_path: bool,
+    /// The exponent of the acknowledgement time-out, if the card ignores the one that it is given.
+    pub own_ack_timeout: Option<u8>,
     /// The ports, of which the first is port 1.
     pub ports: Vec<Port>,
+}
+
+/// How a provider sizes the entries of a send queue. Each queue is then rounded up to a power of two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QueueLayout {
+    /// As mlx5. An entry has a header of 192 bytes, or of 32 if the QP names its operations. It is rounded
+    /// up to a multiple of 64, and the inline size grows to fill it.
+    Mlx5,
+    /// Every entry has 128 bytes, and a QP cannot name its operations.
+    Fixed,
 }
 
 impl Profile {
@@ -56,6 +74,7 @@ impl Profile {
         Self {
             driver: "mlx5",
             sysfs: "/sys".into(),
+            transport: IBV_TRANSPORT_IB,
             vendor_id: 0x02c9,
             vendor_part_id: 4119,
             comp_vectors: 8,
@@ -63,6 +82,8 @@ impl Profile {
             max_qp_wr: 1 << 15,
             max_sge: 30,
             max_inline: 828,
+            inline_errno: libc::EINVAL,
+            queue_layout: QueueLayout::Mlx5,
             max_cq: 1 << 24,
             max_cqe: (1 << 22) - 1,
             max_mr: 1 << 24,
@@ -72,6 +93,7 @@ impl Profile {
             max_message: 1 << 30,
             flushes_by_cached_state: false,
             reports_path: true,
+            own_ack_timeout: None,
             ports: vec![Port::roce()],
         }
     }
@@ -81,7 +103,8 @@ impl Profile {
         Self { ports: vec![Port::infiniband()], ..Self::connectx_roce() }
     }
 
-    /// Like an Intel E810 in RoCE mode: v2 only, and little inline data.
+    /// Like an Intel E810 in RoCE mode: v2 only, and little inline data. The real card also has an
+    /// [`own_ack_timeout`](Self::own_ack_timeout), whose length its driver does not show.
     pub fn e810() -> Self {
         Self {
             driver: "irdma",
@@ -90,6 +113,7 @@ impl Profile {
             comp_vectors: 4,
             max_sge: 13,
             max_inline: 101,
+            queue_layout: QueueLayout::Fixed,
             max_cqe: (1 << 20) - 1,
             max_reads: 127,
             flushes_by_cached_state: true,
@@ -99,7 +123,43 @@ impl Profile {
         }
     }
 
-    /// The three profiles above.
+    /// Like a Broadcom NetXtreme-E, whose provider refuses an inline size without setting `errno`.
+    pub fn broadcom() -> Self {
+        Self {
+            driver: "bnxt_re",
+            vendor_id: 0x14e4,
+            vendor_part_id: 0x1750,
+            max_sge: 6,
+            max_inline: 96,
+            inline_errno: 0,
+            queue_layout: QueueLayout::Fixed,
+            max_reads: 126,
+            ..Self::connectx_roce()
+        }
+    }
+
+    /// Like an AWS Elastic Fabric Adapter. It can be listed and queried, and rdma_cm does not see it.
+    pub fn efa() -> Self {
+        let port = Port {
+            link_layer: IBV_LINK_LAYER_UNSPECIFIED,
+            capabilities: 0,
+            lid: 0,
+            sm_lid: 0,
+            gid_table_len: 1,
+            ..Port::infiniband()
+        };
+        Self {
+            driver: "efa",
+            transport: IBV_TRANSPORT_UNSPECIFIED,
+            vendor_id: 0x1d0f,
+            vendor_part_id: 0xefa1,
+            max_reads: 0,
+            ports: vec![port],
+            ..Self::connectx_roce()
+        }
+    }
+
+    /// The profiles that every scenario runs on.
     pub fn all() -> [Self; 3] {
         [Self::connectx_roce(), Self::connectx_infiniband(), Self::e810()]
     }

@@ -47,6 +47,8 @@ pub(crate) struct World {
     pub(crate) quarantined: VecDeque<Quarantined>,
     /// Live regions, by the number in their keys.
     pub(crate) region_numbers: BTreeMap<u32, Handle>,
+    /// The ids that have been bound to each port number. Some may be gone: use `ids_bound_to`.
+    pub(crate) bound_ids: BTreeMap<u16, Vec<Handle>>,
     pub(crate) timers: Timers,
     /// Counters from which new objects get their numbers, addresses and ports.
     pub(crate) objects_created: u64,
@@ -59,6 +61,7 @@ pub(crate) struct FabricState {
     pub(crate) timing: Timing,
     pub(crate) established_delay: Duration,
     pub(crate) cm_timeout: Duration,
+    pub(crate) blocks_route_calls: bool,
     /// How often each verb that can fail has been called.
     pub(crate) calls: BTreeMap<&'static str, u64>,
     pub(crate) failures: Vec<PlannedFailure>,
@@ -96,6 +99,7 @@ impl World {
             timing: Timing::default(),
             established_delay: Duration::ZERO,
             cm_timeout: CM_TIMEOUT,
+            blocks_route_calls: false,
             calls: BTreeMap::new(),
             failures: Vec::new(),
             violations: Vec::new(),

@@ -40,8 +40,9 @@ fn world_once_acked(object: Handle) -> MutexGuard<'static, World> {
     }
 }
 
+/// An error of 0 leaves `errno` as it was, as some providers do.
 pub(super) fn with_errno<T>(result: VerbResult<T>) -> VerbResult<T> {
-    if let Err(errno) = result {
+    if let Err(errno @ 1..) = result {
         // SAFETY: the location is this thread's own.
         unsafe { *libc::__errno_location() = errno };
     }

@@ -1,6 +1,7 @@
 //! The functions of librdmacm.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use libc::{c_int, c_uint, c_void, sockaddr};
 use ringway_verbs_sys::*;
@@ -119,6 +120,9 @@ pub(super) unsafe extern "C" fn rdma_resolve_addr(
 }
 
 pub(super) extern "C" fn rdma_resolve_route(id: *mut rdma_cm_id, _timeout_ms: c_int) -> c_int {
+    while world().is_route_call_blocked(id as Handle) {
+        std::thread::sleep(Duration::from_millis(1));
+    }
     minus_one_or_zero(call(|world| world.resolve_route(id as Handle)))
 }
 
@@ -128,8 +132,32 @@ pub(super) unsafe extern "C" fn rdma_create_qp(
     attr: *mut ibv_qp_init_attr,
 ) -> c_int {
     // SAFETY: the caller passes valid attributes.
-    let attr = unsafe { &*attr };
-    minus_one_or_zero(call(|world| world.create_qp(id as Handle, pd as Handle, attr)))
+    let attr = unsafe { &mut *attr };
+    let extended = ibv_qp_init_attr_ex {
+        qp_context: attr.qp_context,
+        send_cq: attr.send_cq,
+        recv_cq: attr.recv_cq,
+        srq: attr.srq,
+        cap: attr.cap,
+        qp_type: attr.qp_type,
+        sq_sig_all: attr.sq_sig_all,
+        comp_mask: IBV_QP_INIT_ATTR_PD,
+        pd,
+        ..Default::default()
+    };
+    minus_one_or_zero(
+        call(|world| world.create_qp(id as Handle, &extended)).map(|cap| attr.cap = cap),
+    )
+}
+
+/// It counts as a call of `rdma_create_qp`, and fails when a test makes that verb fail.
+pub(super) unsafe extern "C" fn rdma_create_qp_ex(
+    id: *mut rdma_cm_id,
+    attr: *mut ibv_qp_init_attr_ex,
+) -> c_int {
+    // SAFETY: the caller passes valid attributes.
+    let attr = unsafe { &mut *attr };
+    minus_one_or_zero(call(|world| world.create_qp(id as Handle, attr)).map(|cap| attr.cap = cap))
 }
 
 pub(super) extern "C" fn rdma_destroy_qp(id: *mut rdma_cm_id) {

@@ -51,7 +51,8 @@ table! {
     others:
         ibv_free_device_list ibv_get_device_name ibv_get_device_guid ibv_ack_cq_events
         ibv_reg_mr_iova2 ibv_ack_async_event ibv_wc_status_str
-        rdma_destroy_event_channel rdma_destroy_qp rdma_ack_cm_event rdma_free_devices;
+        rdma_destroy_event_channel rdma_create_qp_ex rdma_destroy_qp rdma_ack_cm_event
+        rdma_free_devices;
 }
 
 /// Makes `ringway_verbs_sys` call the model from now on.

@@ -16,6 +16,9 @@ pub(crate) struct Qp {
     pub(crate) c_struct: CStruct<ibv_qp>,
     pub(crate) settings: QueuePair,
     pub(crate) cap: ibv_qp_cap,
+    /// The `IBV_QP_EX_WITH_*` bits of the requests that may be posted.
+    pub(crate) operations: u64,
+    pub(crate) locked_bytes: usize,
     pub(crate) sq_sig_all: bool,
     pub(crate) number: u32,
     pub(crate) card_port: CardPort,

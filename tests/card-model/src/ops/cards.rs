@@ -52,10 +52,15 @@ impl World {
         let card = &mut self.cards[index];
         assert!(card.cm_context.is_none(), "the card has not been removed");
         let name = &card.name;
+        let transport_type = card.profile.transport;
         let class = card.profile.sysfs.join("class");
         card.devices.push(CStruct::new(ibv_device {
-            node_type: IBV_NODE_CA,
-            transport_type: IBV_TRANSPORT_IB,
+            node_type: if transport_type == IBV_TRANSPORT_IB {
+                IBV_NODE_CA
+            } else {
+                IBV_NODE_UNSPECIFIED
+            },
+            transport_type,
             name: c_string_field(name),
             dev_name: c_string_field(&format!("uverbs{index}")),
             dev_path: c_string_field(&format!(
@@ -107,7 +112,9 @@ impl World {
     }
 
     pub(super) fn port_with_address(&self, address: IpAddr) -> Option<CardPort> {
-        self.present_cards().find_map(|(card, state)| {
+        let mut cards =
+            self.present_cards().filter(|(_, card)| card.profile.transport == IBV_TRANSPORT_IB);
+        cards.find_map(|(card, state)| {
             let index =
                 state.addresses.iter().position(|pair| pair.contains(&address.to_canonical()))?;
             Some(CardPort { card, port: index as u8 + 1 })

@@ -101,10 +101,14 @@ impl World {
             other.covers(address)
                 || (!other.is_passive && other.local.is_some_and(|local| this.covers(local)))
         };
-        if self.ids.any(|other| other.c_struct.handle() != handle && clashes(other)) {
+        let mut bound =
+            Vec::from_iter(self.ids_bound_to(address.port()).filter(|&other| other != handle));
+        if bound.iter().any(|&other| clashes(&self.ids[other])) {
             self.ids[handle].local = old_address;
             return Err(libc::EADDRINUSE);
         }
+        bound.push(handle);
+        self.bound_ids.insert(address.port(), bound);
         self.ids[handle].state = CmState::Bound;
         if let Some(card_port) = card_port {
             self.ids[handle].gid_type = self.port_at(card_port).default_gid_type();
@@ -113,11 +117,19 @@ impl World {
         Ok(())
     }
 
+    /// The live ids that hold a port number. Those that a listener has accepted do not count.
+    pub(super) fn ids_bound_to(&self, port: u16) -> impl Iterator<Item = Handle> {
+        let is_bound =
+            move |id: &Id| !id.is_passive && id.local.is_some_and(|local| local.port() == port);
+        let candidates = self.bound_ids.get(&port).into_iter().flatten().copied();
+        candidates.filter(move |handle| self.ids.0.get(handle).is_some_and(is_bound))
+    }
+
     fn free_port(&mut self) -> VerbResult<u16> {
         for _ in LOCAL_PORTS {
             self.last_port_offset = (self.last_port_offset + 1) % LOCAL_PORTS.len() as u16;
             let port = LOCAL_PORTS.start + self.last_port_offset;
-            if !self.ids.any(|id| id.local.is_some_and(|local| local.port() == port)) {
+            if self.ids_bound_to(port).next().is_none() {
                 return Ok(port);
             }
         }
@@ -180,6 +192,11 @@ impl World {
         let kind = if status == 0 { RDMA_CM_EVENT_ADDR_RESOLVED } else { RDMA_CM_EVENT_ADDR_ERROR };
         self.push_cm_event(handle, kind, status, ConnParam::default());
         Ok(())
+    }
+
+    pub(crate) fn is_route_call_blocked(&self, handle: Handle) -> bool {
+        let fabric = self.registry.0.get(&handle).and_then(|entry| entry.fabric);
+        fabric.is_some_and(|fabric| self.fabrics[fabric].blocks_route_calls)
     }
 
     pub(crate) fn resolve_route(&mut self, handle: Handle) -> VerbResult {

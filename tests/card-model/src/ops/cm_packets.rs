@@ -159,8 +159,10 @@ impl World {
         let request = id.request.clone();
         let route_tos = id.route_tos;
         let gid_type = id.gid_type;
-        let listeners = self.ids.select(|id| id.state == CmState::Listening && id.covers(target));
-        let Some(&owner) = listeners.first() else {
+        let listener = self.ids_bound_to(target.port()).find(|&handle| {
+            self.ids[handle].state == CmState::Listening && self.ids[handle].covers(target)
+        });
+        let Some(owner) = listener else {
             return self.receive(client, rejection(REJECT_INVALID_SERVICE_ID));
         };
         let listener = &self.ids[owner];

@@ -111,6 +111,7 @@ impl World {
         let gid_index = self.gid_of_id(handle).unwrap_or_default().gid_index as u8;
         let mtu =
             self.port_at(if id.is_passive { remote_port } else { self.qps[qp].card_port }).mtu;
+        let own_ack_timeout = self.cards[self.card_of(handle)].profile.own_ack_timeout;
 
         let qp = &mut self.qps[qp];
         qp.peer = peer;
@@ -118,7 +119,7 @@ impl World {
             Some(Path { card_port: remote_port, gid: far_gid.unwrap_or_default().gid, qp_number });
         qp.settings = QueuePair {
             tos: id.route_tos,
-            ack_timeout: id.ack_timeout,
+            ack_timeout: own_ack_timeout.unwrap_or(id.ack_timeout),
             retry_count: id.request.retry_count,
             rnr_retry_count: other.rnr_retry_count,
             initiator_depth: own.initiator_depth,

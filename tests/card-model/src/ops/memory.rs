@@ -3,6 +3,8 @@
 //! Invariant: the card accesses registered memory only through `resolve`, which checks every
 //! access.
 
+use std::collections::BTreeSet;
+
 use ringway_verbs_sys::*;
 
 use crate::objects::memory::{Access, Mr, Pd};
@@ -26,18 +28,17 @@ impl World {
         )?;
         let c_struct = CStruct::new(ibv_pd { context: context as _, handle: 0 });
         self.register_in(c_struct.handle(), ObjectKind::Pd, context);
-        Ok(self.pds.add(c_struct.handle(), Pd(c_struct)))
+        Ok(self.pds.add(c_struct.handle(), Pd { c_struct, children: 0 }))
     }
 
     pub(crate) fn dealloc_pd(&mut self, pd: Handle) -> VerbResult {
         self.begin_verb("ibv_dealloc_pd", pd, ObjectKind::Pd)?;
-        if self.mrs.any(|mr| mr.region.domain == pd) || self.qps.any(|qp| qp.settings.domain == pd)
-        {
+        if self.pds[pd].children > 0 {
             let detail = "ibv_dealloc_pd with regions or QPs left";
             return self.fail_with_violation(pd, Rule::DestroyOrder, libc::EBUSY, detail);
         }
         let result = self.check_device_present(pd);
-        let Pd(c_struct) = self.pds.take(pd);
+        let Pd { c_struct, .. } = self.pds.take(pd);
         self.quarantine(pd, c_struct);
         result
     }
@@ -91,16 +92,19 @@ impl World {
         self.register_in(c_struct.handle(), ObjectKind::Mr, context);
         self.region_numbers.insert(number, c_struct.handle());
         let region = Region { address, length, access, domain: pd };
-        Ok(self.mrs.add(c_struct.handle(), Mr { c_struct, region, number }))
+        self.pds[pd].children += 1;
+        Ok(self.mrs.add(c_struct.handle(), Mr { c_struct, region, number, users: BTreeSet::new() }))
     }
 
     pub(crate) fn dereg_mr(&mut self, handle: Handle) -> VerbResult {
         self.begin_verb("ibv_dereg_mr", handle, ObjectKind::Mr)?;
         let result = self.check_device_present(handle);
-        let Mr { c_struct, region, number } = self.mrs.take(handle);
+        let Mr { c_struct, region, number, users } = self.mrs.take(handle);
+        self.pds[region.domain].children -= 1;
         self.region_numbers.remove(&number);
-        if self
-            .qps
+        if users
+            .iter()
+            .filter_map(|qp| self.qps.0.get(qp))
             .any(|qp| qp.settings.domain == region.domain && qp.needs(number << 8 | LKEY_TAG))
         {
             let detail = "ibv_dereg_mr while a posted request needs the region";
@@ -158,13 +162,18 @@ impl World {
         Ok(spans)
     }
 
-    /// Like `resolve` for the domain of `qp`, but records what is wrong.
+    /// Like `resolve` for the domain of `qp`, but records what is wrong, and that `qp` uses the regions.
     pub(super) fn resolve_or_report(
         &mut self,
         qp: Handle,
         sg_list: &[ibv_sge],
         access: Access,
     ) -> Option<Spans> {
+        for entry in sg_list {
+            if let Some(&mr) = self.region_numbers.get(&(entry.lkey >> 8)) {
+                self.mrs[mr].users.insert(qp);
+            }
+        }
         match self.resolve(self.qps[qp].settings.domain, sg_list, access) {
             Ok(spans) => Some(spans),
             Err(rule) => {

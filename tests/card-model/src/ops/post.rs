@@ -20,6 +20,16 @@ pub(crate) struct SendRequest<'a> {
     pub(crate) inline: &'a [Span],
 }
 
+/// To some cards an entry of length 0 means 2 GiB.
+fn has_empty_entry(sg_list: &[ibv_sge]) -> bool {
+    sg_list.iter().any(|entry| entry.length == 0)
+}
+
+/// The `IBV_QP_EX_WITH_*` bits are in the order of the opcodes, up to `IBV_WR_RDMA_READ`.
+fn operation_bit(opcode: u32) -> u64 {
+    1 << opcode
+}
+
 impl World {
     pub(crate) fn post_send(&mut self, handle: Handle, request: &SendRequest<'_>) -> VerbResult {
         let SendRequest { wr, sg_list, .. } = *request;
@@ -75,6 +85,14 @@ impl World {
             (Rule::SendBeforeReady, libc::EINVAL, "a send on a QP that is not connected".into())
         } else if wr.opcode > IBV_WR_RDMA_READ {
             (Rule::Unsupported, libc::EINVAL, format!("opcode {}", wr.opcode))
+        } else if qp.operations & operation_bit(wr.opcode) == 0 {
+            (
+                Rule::BadRequest,
+                libc::EINVAL,
+                format!("opcode {}, which the QP did not name", wr.opcode),
+            )
+        } else if has_empty_entry(request.sg_list) {
+            (Rule::BadRequest, libc::EINVAL, "an entry of length 0 in a send".into())
         } else if count > cap.max_send_sge as usize {
             (Rule::BadRequest, libc::EINVAL, format!("{count} entries in a send, with {cap:?}"))
         } else if inline && (length > cap.max_inline_data as usize || wr.opcode == IBV_WR_RDMA_READ)
@@ -150,6 +168,10 @@ impl World {
         let qp = &self.qps[handle];
         if sg_list.len() > qp.cap.max_recv_sge as usize {
             let detail = format!("{} entries in a receive, with {:?}", sg_list.len(), qp.cap);
+            return self.fail_with_violation(handle, Rule::BadRequest, libc::EINVAL, detail);
+        }
+        if has_empty_entry(sg_list) {
+            let detail = "an entry of length 0 in a receive";
             return self.fail_with_violation(handle, Rule::BadRequest, libc::EINVAL, detail);
         }
         if qp.receive_slots_used == qp.cap.max_recv_wr {

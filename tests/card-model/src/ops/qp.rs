@@ -9,28 +9,50 @@ use crate::objects::qp::Qp;
 use crate::objects::table::ObjectKind;
 use crate::raw::{self, CStruct, Handle, VerbResult};
 use crate::world::World;
-use crate::{QueuePair, Rule};
+use crate::{QueueLayout, QueuePair, Rule};
 
-/// The locked bytes of a QP's two queues, as mlx5 lays them out. Each scatter/gather entry takes 16
-/// bytes. A send also has a 32-byte header, and takes a multiple of 64.
-fn queue_bytes(cap: &ibv_qp_cap) -> usize {
-    let send = (32 + (16 * cap.max_send_sge).max(cap.max_inline_data + 4)).next_multiple_of(64);
-    let receive = 16 * cap.max_recv_sge.max(1);
-    raw::pages(0, (send * cap.max_send_wr + receive * cap.max_recv_wr) as usize).len()
+/// The bytes of a scatter/gather entry, and of the length in front of inline data.
+const SGE_BYTES: u32 = 16;
+const INLINE_LENGTH_BYTES: u32 = 4;
+
+/// What a provider makes of the sizes that a QP asks for.
+struct QueueSizes {
+    max_inline: u32,
+    locked_bytes: usize,
+}
+
+impl QueueSizes {
+    fn new(layout: QueueLayout, cap: &ibv_qp_cap, names_operations: bool) -> Self {
+        let (send_entry, max_inline) = match layout {
+            QueueLayout::Mlx5 => {
+                let header = if names_operations { 32 } else { 192 };
+                let data =
+                    (SGE_BYTES * cap.max_send_sge).max(INLINE_LENGTH_BYTES + cap.max_inline_data);
+                let entry = (header + data).next_multiple_of(64);
+                (entry, entry - header - INLINE_LENGTH_BYTES)
+            }
+            QueueLayout::Fixed => (128, cap.max_inline_data),
+        };
+        let recv_entry = (SGE_BYTES * cap.max_recv_sge.max(1)).next_power_of_two();
+        let bytes = (send_entry * cap.max_send_wr).next_power_of_two()
+            + (recv_entry * cap.max_recv_wr).next_power_of_two();
+        Self { max_inline, locked_bytes: raw::pages(0, bytes as usize).len() }
+    }
 }
 
 impl World {
+    /// Returns the capabilities that were granted.
     pub(crate) fn create_qp(
         &mut self,
         id: Handle,
-        pd: Handle,
-        attr: &ibv_qp_init_attr,
-    ) -> VerbResult {
+        attr: &ibv_qp_init_attr_ex,
+    ) -> VerbResult<ibv_qp_cap> {
         const VERB: &str = "rdma_create_qp";
         self.begin_kernel_verb(VERB, id, ObjectKind::Id)?;
         let send_cq = attr.send_cq as Handle;
         let recv_cq = attr.recv_cq as Handle;
-        let cap = attr.cap;
+        let pd = if attr.comp_mask & IBV_QP_INIT_ATTR_PD == 0 { 0 } else { attr.pd as Handle };
+        let mut cap = attr.cap;
         if [pd, send_cq, recv_cq].contains(&0) || !attr.srq.is_null() || attr.qp_type != IBV_QPT_RC
         {
             let detail = "only RC QPs with their own PD and CQs and no SRQ";
@@ -50,12 +72,20 @@ impl World {
         if self.ids[id].qp.is_some()
             || cap.max_send_wr.max(cap.max_recv_wr) > profile.max_qp_wr
             || cap.max_send_sge.max(cap.max_recv_sge) > profile.max_sge
-            || cap.max_inline_data > profile.max_inline
         {
             return Err(libc::EINVAL);
         }
+        let names_operations = attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
+        if names_operations && profile.queue_layout != QueueLayout::Mlx5 {
+            return Err(libc::EOPNOTSUPP);
+        }
+        if cap.max_inline_data > profile.max_inline {
+            return Err(profile.inline_errno);
+        }
+        let sizes = QueueSizes::new(profile.queue_layout, &cap, names_operations);
+        cap.max_inline_data = sizes.max_inline;
         self.check_object_limit(&self.qps, context, profile.max_qp)?;
-        self.pin(card_port.card, queue_bytes(&cap))?;
+        self.pin(card_port.card, sizes.locked_bytes)?;
 
         // QP numbers have 24 bits, and the lowest numbers are reserved.
         let number = 0x100 + (self.objects_created % 0xff_0000) as u32;
@@ -91,6 +121,8 @@ impl World {
             c_struct,
             settings,
             cap,
+            operations: if names_operations { attr.send_ops_flags } else { u64::MAX },
+            locked_bytes: sizes.locked_bytes,
             sq_sig_all: attr.sq_sig_all != 0,
             number,
             card_port,
@@ -111,7 +143,8 @@ impl World {
             receive_slots_used: 0,
         };
         self.qps.add(handle, qp);
-        Ok(())
+        self.pds[pd].children += 1;
+        Ok(cap)
     }
 
     pub(crate) fn qp_of_id(&self, id: Handle) -> Option<Handle> {
@@ -137,7 +170,8 @@ impl World {
             self.cqs[cq].qps.retain(|&other| other != handle);
             self.cqs[cq].entries.retain(|entry| entry.qp != handle);
         }
-        self.cards[qp.card_port.card].pinned -= queue_bytes(&qp.cap);
+        self.cards[qp.card_port.card].pinned -= qp.locked_bytes;
+        self.pds[qp.settings.domain].children -= 1;
         self.quarantine(handle, qp.c_struct);
         Ok(())
     }
@@ -253,6 +287,13 @@ impl World {
         if let Some(peer) = self.qps[handle].peer {
             self.retry_if_stalled(peer);
         }
+    }
+
+    /// Fails a QP for a fault inside the card, which its oldest receive reports.
+    pub(crate) fn break_qp(&mut self, handle: Handle) {
+        self.raise_async_event(handle, IBV_EVENT_QP_FATAL);
+        self.fail_receive(handle, IBV_WC_FATAL_ERR);
+        self.fail_qp(handle, IBV_WC_WR_FLUSH_ERR);
     }
 
     /// Completes the oldest receive with an error. Returns false if there is no receive.

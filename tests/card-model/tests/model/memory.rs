@@ -16,7 +16,8 @@ fn attempt(
     let mut local = ends[0].local(0, 8);
     let mut remote = ends[1].remote(0);
     corrupt(&mut ends, &mut local, &mut remote);
-    ends[0].post(1, opcode, &[local], remote);
+    let sg_list = if local.length == 0 { &[][..] } else { &[local] };
+    ends[0].post(1, opcode, sg_list, remote);
     fabric.settle();
     (ends[0].completion().status, broken_rules(&fabric))
 }

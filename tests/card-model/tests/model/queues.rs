@@ -110,8 +110,9 @@ fn requests_must_fit_what_the_qp_was_created_for() {
     let byte = client.local(0, 1);
     let to = server.remote(0);
     let inline = (IBV_WR_RDMA_WRITE, IBV_SEND_INLINE);
-    assert_eq!(client.try_post(1, inline, &[client.local(0, 64)], to), 0);
-    assert_eq!(client.try_post(1, inline, &[client.local(0, 65)], to), libc::EINVAL);
+    // The 64 bytes that were asked for have grown to fill the queue entry.
+    assert_eq!(client.try_post(1, inline, &[client.local(0, 124)], to), 0);
+    assert_eq!(client.try_post(1, inline, &[client.local(0, 125)], to), libc::EINVAL);
     assert_eq!(client.try_post(1, (IBV_WR_RDMA_READ, IBV_SEND_INLINE), &[byte], to), libc::EINVAL);
     assert_eq!(client.try_post(1, (IBV_WR_RDMA_WRITE, 0), &[byte; 3], to), libc::EINVAL);
     assert_eq!(client.try_receive(1, &[byte; 3]), libc::EINVAL);
@@ -119,6 +120,37 @@ fn requests_must_fit_what_the_qp_was_created_for() {
     let compare_and_swap = IBV_WR_RDMA_READ + 1;
     assert_eq!(client.try_post(1, (compare_and_swap, 0), &[byte], to), libc::EINVAL);
     assert_eq!(broken_rules(&fabric), [Rule::Unsupported]);
+}
+
+#[test]
+fn an_entry_of_no_bytes_is_refused() {
+    let fabric = manual_fabric(0);
+    let (client, server) = connected(&fabric);
+    let empty = [client.local(0, 0)];
+    assert_eq!(client.try_post(1, (IBV_WR_RDMA_WRITE, 0), &empty, server.remote(0)), libc::EINVAL);
+    assert_eq!(client.try_receive(1, &empty), libc::EINVAL);
+    assert_eq!(broken_rules(&fabric), [Rule::BadRequest; 2]);
+}
+
+#[test]
+fn mlx5_rounds_its_entries_and_its_queues_up() {
+    let fabric = manual_fabric(0);
+    let card = fabric.card(1);
+    let locked_by = |queue| {
+        let settings = Settings { queue, inline: 92, ..USUAL };
+        let (_listener, end) = listener_and_client(fabric.card(0).ipv4(), settings).unwrap();
+        assert_eq!(card.queue_pairs()[0].max_inline, 124);
+        // The buffer's alignment, and so the number of its pages, differs from one end to the next.
+        let region = card.regions()[0];
+        let page = c!(libc::sysconf(libc::_SC_PAGESIZE)) as usize;
+        let buffer = (region.address % page + region.length).next_multiple_of(page);
+        let locked = card.pinned_bytes() - buffer;
+        drop(end);
+        locked
+    };
+    // 204 entries of 320 bytes are the most that fit in 64 KiB.
+    assert_eq!(locked_by(204), locked_by(129));
+    assert_eq!(locked_by(205), locked_by(204) + (64 << 10));
 }
 
 #[test]
