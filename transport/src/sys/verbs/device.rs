@@ -15,6 +15,8 @@ use crate::error::{Error, ErrorContext, ErrorKind, Result};
 
 /// The `vendor_id` that Soft-RoCE reports.
 pub(crate) const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+/// The `vendor_id` of ConnectX cards.
+pub(super) const MELLANOX_VENDOR: u32 = 0x02c9;
 
 /// The function table of libibverbs and librdmacm.
 pub(crate) fn api() -> Result<&'static Api> {
@@ -145,6 +147,11 @@ impl DeviceContext {
 
     pub(crate) fn is_iwarp(&self) -> bool {
         self.device().transport_type == IBV_TRANSPORT_IWARP
+    }
+
+    /// Whether the device has InfiniBand's transport, as RoCE devices do too.
+    pub(crate) fn has_infiniband_transport(&self) -> bool {
+        self.device().transport_type == IBV_TRANSPORT_IB
     }
 
     /// How many completion vectors the device has. It is at least 1.

@@ -9,19 +9,34 @@ use ringway_verbs_sys as ffi;
 use super::cm::CmId;
 use super::completion::QpTag;
 use super::cq::{CompletionQueue, CqReservation, ENTRY_BYTES};
+use super::device::{MELLANOX_VENDOR, SOFT_ROCE_VENDOR};
 use super::handle::{VerbsHandle, check_errno, check_minus_one};
 use super::memory::{ProtectionDomain, locking_error};
 use crate::error::{Error, ErrorKind, Result};
 
-/// The inline sizes to ask for, until the device accepts one. The first fits an E810, and the second
-/// an X722.
-const INLINE_SIZES: [u32; 3] = [92, 44, 0];
+// The inline sizes to ask for, until the device accepts one. All posts are multiples of 16 bytes.
+/// With its headers this fills the 256 bytes that a ConnectX takes along with the doorbell.
+const LARGE_INLINE: u32 = 208;
+/// The limit of Broadcom's cards, and what fits the 101 bytes of an E810.
+const MEDIUM_INLINE: u32 = 96;
+/// The limit of an X722, and the most that fits Soft-RoCE's smallest queue entry.
+const SMALL_INLINE: u32 = 48;
+
+/// The vendors on whose devices `LARGE_INLINE` takes no more memory than `MEDIUM_INLINE`.
+const LARGE_INLINE_VENDORS: [u32; 2] = [MELLANOX_VENDOR, SOFT_ROCE_VENDOR];
+
+/// All that is posted to a send queue. Unless it is told this, mlx5 keeps 160 bytes in each entry for binding
+/// a memory window, and `LARGE_INLINE` would double the send queue.
+const SEND_OPERATIONS: u64 = ffi::IBV_QP_EX_WITH_RDMA_WRITE
+    | ffi::IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
+    | ffi::IBV_QP_EX_WITH_SEND_WITH_IMM
+    | ffi::IBV_QP_EX_WITH_RDMA_READ;
 
 #[derive(Clone, Copy)]
 pub(crate) struct QpOptions {
     pub(crate) send_depth: u32,
     pub(crate) recv_depth: u32,
-    /// Skips the largest inline size. It doubles Soft-RoCE's queue entries, which are most of a small
+    /// Skips the larger inline sizes. They double Soft-RoCE's queue entries, which are most of a small
     /// connection's memory.
     pub(crate) saves_memory: bool,
 }
@@ -48,8 +63,10 @@ impl QueuePair {
         // Every request can complete, since a queue pair that fails reports the unsignaled ones too.
         let entries = options.send_depth + options.recv_depth;
         let reservation = CqReservation::new(cq, entries)?;
-        let (handle, max_inline) = create_with_largest_inline(id, domain, cq, options)
-            .map_err(|cause| creation_error(id, entries, cause))?;
+        let inline_sizes = inline_sizes(id, options)?;
+        let (handle, max_inline) =
+            create_with_largest_inline(id, domain, cq, options, inline_sizes)
+                .map_err(|cause| creation_error(id, entries, cause))?;
         Ok(Self {
             handle,
             tag: QpTag::new(),
@@ -89,18 +106,34 @@ impl QueuePair {
     }
 }
 
+/// The inline sizes to try on the device of `id`, largest first.
+fn inline_sizes(id: &CmId, options: QpOptions) -> Result<&'static [u32]> {
+    if options.saves_memory {
+        return Ok(&[SMALL_INLINE, 0]);
+    }
+    let limits = id.device().map(|(device, _)| device.attributes()).transpose()?;
+    if limits.is_some_and(|limits| LARGE_INLINE_VENDORS.contains(&limits.vendor_id)) {
+        return Ok(&[LARGE_INLINE, MEDIUM_INLINE, SMALL_INLINE, 0]);
+    }
+    Ok(&[MEDIUM_INLINE, SMALL_INLINE, 0])
+}
+
 /// Returns the queue pair, and the inline size that the device has granted.
+///
+/// Any failure may mean that the inline size is too large: librdmacm before version 33 turns every
+/// `errno` into `ENOMEM`, and Broadcom's provider sets none. So only the last failure is reported.
 fn create_with_largest_inline(
     id: &CmId,
     domain: &ProtectionDomain,
     cq: &CompletionQueue,
     options: QpOptions,
+    inline_sizes: &[u32],
 ) -> io::Result<(VerbsHandle<ffi::ibv_qp>, usize)> {
     let _qp = id.lock_qp();
     let api = id.handle.api;
-    let sizes = if options.saves_memory { &INLINE_SIZES[1..] } else { &INLINE_SIZES };
-    for &max_inline_data in sizes {
-        let mut attr = ffi::ibv_qp_init_attr {
+    let mut failure = io::Error::from_raw_os_error(0);
+    for &max_inline_data in inline_sizes {
+        let mut attr = ffi::ibv_qp_init_attr_ex {
             send_cq: cq.handle.raw(),
             recv_cq: cq.handle.raw(),
             cap: ffi::ibv_qp_cap {
@@ -111,23 +144,33 @@ fn create_with_largest_inline(
                 max_inline_data,
             },
             qp_type: ffi::IBV_QPT_RC,
+            // With this bit alone, the call is the same as `rdma_create_qp`, which every provider has.
+            comp_mask: ffi::IBV_QP_INIT_ATTR_PD,
+            pd: domain.handle.raw(),
             ..Default::default()
         };
-        // SAFETY: the id, the domain and the completion queue are alive.
-        let result =
-            unsafe { (api.rdma_create_qp)(id.handle.raw(), domain.handle.raw(), &raw mut attr) };
+        if max_inline_data == LARGE_INLINE {
+            attr.comp_mask |= ffi::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+            attr.send_ops_flags = SEND_OPERATIONS;
+        }
+        // SAFETY: `errno` is this thread's own. The id, the domain and the completion queue are alive.
+        let result = unsafe {
+            *libc::__errno_location() = 0;
+            (api.rdma_create_qp_ex)(id.handle.raw(), &raw mut attr)
+        };
         match check_minus_one(result) {
             Ok(()) => {
                 // SAFETY: the id is alive, and has just been given the queue pair.
                 let qp = unsafe { (*id.handle.raw()).qp };
                 return Ok((VerbsHandle::new(api, qp)?, attr.cap.max_inline_data as usize));
             }
-            // The inline size may be too large for this device.
-            Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => {}
-            Err(cause) => return Err(cause),
+            Err(cause) => failure = cause,
         }
     }
-    Err(io::Error::from_raw_os_error(libc::EINVAL))
+    match failure.raw_os_error() {
+        Some(0) => Err(io::Error::other("the driver gave no reason")),
+        _ => Err(failure),
+    }
 }
 
 #[cold]
