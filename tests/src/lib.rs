@@ -8,6 +8,7 @@ pub mod footprint;
 pub mod fork;
 mod harness;
 pub mod limits;
+pub mod seccomp;
 pub mod traffic;
 
 pub use harness::*;

@@ -65,7 +65,7 @@ fn busy_shared_memory_makes_no_system_call(t: &Target) {
         for _ in 0..1000 {
             exchange_by_fast_paths(&mut a, &mut b);
         }
-        if !forbid_system_calls() {
+        if !seccomp::forbid_system_calls() {
             return not_run("the kernel has no seccomp filters");
         }
         for _ in 0..100_000 {
@@ -74,22 +74,6 @@ fn busy_shared_memory_makes_no_system_call(t: &Target) {
         // SAFETY: `_exit` ends the process, and is the one call that the filter allows.
         unsafe { libc::_exit(0) }
     });
-}
-
-/// From now on, any system call by this thread but `exit_group` kills the process with `SIGSYS`.
-fn forbid_system_calls() -> bool {
-    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
-    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut steps = [
-        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        step(BPF_JMP | BPF_JEQ, 1, libc::SYS_exit_group as u32),
-        step(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
-        step(BPF_RET, 0, libc::SECCOMP_RET_KILL_PROCESS),
-    ];
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    rustix::thread::set_no_new_privs(true).unwrap();
-    // SAFETY: the program is valid for the call, and the kernel copies it.
-    unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) == 0 }
 }
 
 #[scenario(on(tcp, rdma), because = "shared memory has no doorbell")]
@@ -237,6 +221,14 @@ fn ten_default_connections_fit_in_the_default_locked_memory(t: &Target) {
             stream(a, b, 1, |_| 300 * KIB);
         }
     });
+}
+
+#[scenario(on(model), fewer_cards, because = "only the model shows each region")]
+fn the_smallest_ring_locks_24_kib_beside_the_queues(t: &Target) {
+    let _pair = t.pair_with(&smallest_ring(t));
+    let regions = t.fabric().card(0).regions();
+    let locked: usize = regions.iter().map(|region| region.length.next_multiple_of(4 * KIB)).sum();
+    assert!((8 * KIB..=24 * KIB).contains(&locked), "{regions:?}");
 }
 
 #[scenario(on(rdma), because = "only RDMA locks memory")]

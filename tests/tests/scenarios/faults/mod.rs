@@ -15,5 +15,6 @@ mod many_clients;
 mod names;
 mod peers;
 mod receiving;
+mod seals;
 mod signals;
 mod teardown;

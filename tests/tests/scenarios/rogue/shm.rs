@@ -55,6 +55,7 @@ fn a_request_with_the_wrong_files_is_refused(t: &Target) {
         File::open("/dev/zero").unwrap().into(),
         unsealed(RING_FILE).into(),
         memory(RING_FILE, SEALED - SealFlags::SHRINK),
+        memory(RING_FILE, SEALED - SealFlags::FUTURE_WRITE),
         memory(RING_FILE - 1, SEALED),
         memory(1 << 40, SEALED),
     ];

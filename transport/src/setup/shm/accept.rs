@@ -34,7 +34,7 @@ impl IncomingBackend for ShmIncoming {
         config: &Config,
     ) -> Result<ConnParts> {
         let their_ring = map_ring(&self.client_ring, request.params)?;
-        let (our_ring, ring_file) = make_ring(answer.params)?;
+        let (our_ring, ring_file) = make_ring(answer.params, config)?;
         let (words, words_file) = Mapping::shared(2 * WORDS_LEN, Writers::Both)?;
         let (our_socket, their_socket) = UnixSocket::pair()?;
         let [incoming, outgoing] = lanes(words, [self.socket.clone(), Arc::new(our_socket)]);

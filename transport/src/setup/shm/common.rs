@@ -6,10 +6,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::net::{AddressFamily, SocketAddrUnix};
 
 use crate::address::Address;
+use crate::config::Config;
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
 use crate::pool::retry_on_memory_shortage;
 use crate::sys::linux::mapping::{Mapping, Writers};
 use crate::sys::linux::pages::Pages;
+use crate::sys::linux::seals::is_write_seal_enforced;
 use crate::sys::linux::socket::{self, Stream};
 use crate::sys::linux::unix::{PeerFd, UnixSocket};
 use crate::wire::handshake::{Handshake, Params, RdmaMode};
@@ -57,8 +59,19 @@ pub(super) fn expect_fds<const N: usize>(
     }
 }
 
+/// Fails if the peer is untrusted and could write our ring and our pool.
+pub(super) fn check_write_seal(config: &Config) -> Result<()> {
+    if !config.untrusted || is_write_seal_enforced()? {
+        return Ok(());
+    }
+    let text = "this kernel cannot seal memory against a peer's writes, which Config::untrusted needs \
+        on shm://; use tcp://, or Linux 5.1 or later outside gVisor";
+    Err(Error::new(ErrorKind::Unavailable, text))
+}
+
 /// Creates the ring that this end writes. Returns its mapping, and the file to pass to the peer.
-pub(super) fn make_ring(params: Params) -> Result<(Mapping, OwnedFd)> {
+pub(super) fn make_ring(params: Params, config: &Config) -> Result<(Mapping, OwnedFd)> {
+    check_write_seal(config)?;
     retry_on_memory_shortage(|| {
         Mapping::shared(Pages::ring_mapping_len(params.ring_size), Writers::Owner)
     })

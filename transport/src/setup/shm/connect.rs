@@ -44,7 +44,7 @@ pub(in crate::setup) async fn connect(
     check_user(address, &socket)?;
     let socket = Arc::new(socket);
     let request = config.request(Backend::Shm, RdmaMode::WriteRing);
-    let (our_ring, ring_file) = make_ring(request.params)?;
+    let (our_ring, ring_file) = make_ring(request.params, config)?;
     let Acceptance { handshake: answer, features, fds } =
         exchange(&socket, &request, &config.features, &[ring_file.as_fd()], context).await?;
 

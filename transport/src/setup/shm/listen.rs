@@ -9,7 +9,9 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix};
 
 use super::accept::ShmIncoming;
-use super::common::{check_user, expect_fds, is_path, new_socket, socket_address};
+use super::common::{
+    check_user, check_write_seal, expect_fds, is_path, new_socket, socket_address,
+};
 use crate::address::Address;
 use crate::background::TaskHandle;
 use crate::config::Config;
@@ -31,6 +33,7 @@ pub(in crate::setup) fn listen(
     accept_queue: &Arc<AcceptQueue>,
     task_handle: &TaskHandle,
 ) -> Result<Address> {
+    check_write_seal(config)?;
     // Now, before clients can use up every file descriptor.
     refill_spares();
     let address = match address.after_scheme() {

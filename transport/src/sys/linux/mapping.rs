@@ -12,25 +12,19 @@ use std::ptr::NonNull;
 use std::sync::Mutex;
 
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
-use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::fs::{self, FallocateFlags, MemfdFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Resource, getrlimit};
 
 use super::process::ForkGeneration;
+pub(crate) use super::seals::Writers;
+use super::seals::{is_sealed, seal};
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
 use crate::sys::lock;
 
 /// The usual huge page. It is always asked for by size: where the default is 1 GiB, a small chunk would
 /// take a whole one, and could not be unmapped.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
-
-/// Who may write a shared file.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Writers {
-    /// Only the end that made the file, through the mapping that it made before sealing.
-    Owner,
-    Both,
-}
 
 /// Who can write the bytes of one mapping. It decides which views accept the mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,7 +119,7 @@ impl Mapping {
                 })?;
             }
             let mapping = Self::map_file(file.as_fd(), len, access)?;
-            fs::fcntl_add_seals(&file, seals(writers))?;
+            seal(file.as_fd(), writers)?;
             Ok((mapping, file))
         });
         made.map_err(|cause| {
@@ -139,8 +133,7 @@ impl Mapping {
         lens: std::ops::RangeInclusive<usize>,
         writers: Writers,
     ) -> Result<Self> {
-        let sealed = fs::fcntl_get_seals(file).unwrap_or(SealFlags::empty());
-        if !sealed.contains(seals(writers)) {
+        if !is_sealed(file, writers) {
             return Err(Error::protocol("a descriptor that is not sealed shared memory"));
         }
         let len = fs::fstat(file).cannot("examine the peer's memory")?.st_size as usize;
@@ -323,12 +316,6 @@ fn memory_error(action: std::fmt::Arguments<'_>, cause: Errno) -> Error {
         "the process is out {address_space}of mappings (the sysctl vm.max_map_count) or of memory"
     );
     error.with_advice(ErrorKind::ResourceLimit, advice)
-}
-
-fn seals(writers: Writers) -> SealFlags {
-    let size = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
-    // This seal spares the mappings that exist, so the owner goes on writing.
-    if writers == Writers::Owner { size | SealFlags::FUTURE_WRITE } else { size }
 }
 
 impl Drop for Mapping {

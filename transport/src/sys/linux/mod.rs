@@ -10,6 +10,7 @@ pub(crate) mod pages;
 mod peer_fd;
 pub(crate) mod poll;
 pub(crate) mod process;
+pub(crate) mod seals;
 pub(crate) mod socket;
 pub(crate) mod speed;
 pub(crate) mod unix;

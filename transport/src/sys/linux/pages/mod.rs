@@ -25,6 +25,8 @@
 //!   The ring's cursors and the release of descriptors tell it when it may write. The bytes of an
 //!   untrusted peer are never borrowed: they are read with `copy_out`. When both ends of a connection
 //!   are in one process, each has its own mapping of the file, and is a peer to the other.
+//! - Where the kernel cannot seal a file against writes, a peer leaves our own shared mappings alone. An
+//!   untrusted peer gets no connection there.
 //! - On RDMA the receive memory is such a view. The protocol core, and not a type, keeps the reader away
 //!   from the bytes of a posted receive and from ring bytes that the peer has credit for. The buffer of an
 //!   RDMA read is an `OwnedPages`, which `sys::verbs::read_buffers` holds until the completion.
