@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use ringway::fabric::{self, Device, Events, Port, ProblemKind};
+use ringway::fabric::{self, Device, Events, LinkLayer, Port, ProblemKind};
 use serde_json::{Value, json};
 
 use crate::exit::{Failure, Result, Status};
@@ -120,6 +120,7 @@ fn port_row(device: &Device, port: &Port) -> [String; 11] {
         if manager.is_sm() { state + ", IsSM set here" } else { state }
     });
     let versions: Vec<_> = port.roce_versions().map(|version| version.to_string()).collect();
+    let is_ethernet = port.link_layer() == LinkLayer::Ethernet;
     let networks = match (device.is_iwarp(), &manager) {
         (true, _) => "iWARP".into(),
         (_, Some(_)) => "InfiniBand".into(),
@@ -136,7 +137,7 @@ fn port_row(device: &Device, port: &Port) -> [String; 11] {
         or_dash(device.numa_node()),
         device.completion_vectors().len().to_string(),
         or_dash(port.lid()),
-        manager.unwrap_or_else(|| "none on Ethernet".into()),
+        or_dash(manager.or_else(|| is_ethernet.then(|| "none on Ethernet".into()))),
     ]
 }
 

@@ -29,6 +29,7 @@ json_names! {
     link_layer: LinkLayer {
         Ethernet => "ethernet",
         InfiniBand => "infiniband",
+        Unspecified => "unspecified",
     }
     network: Network {
         InfiniBand => "infiniband",

@@ -1,6 +1,7 @@
 //! The contract while Soft-RoCE devices and their links are removed, cut, lossy or set up oddly. Each
 //! test makes a pair of devices of its own, so nothing needs restoring.
 
+mod huge_pages;
 mod network;
 
 use std::process::Command;

@@ -43,6 +43,8 @@ pub enum LinkLayer {
     InfiniBand,
     /// Ethernet: RoCE or iWARP.
     Ethernet,
+    /// Neither of those, as on AWS EFA. `rdma://` cannot use such a port.
+    Unspecified,
 }
 
 impl fmt::Display for LinkLayer {
@@ -50,6 +52,7 @@ impl fmt::Display for LinkLayer {
         f.pad(match self {
             Self::InfiniBand => "InfiniBand",
             Self::Ethernet => "Ethernet",
+            Self::Unspecified => "unspecified",
         })
     }
 }
@@ -153,9 +156,14 @@ impl Port {
         addresses: &[(String, IpAddr)],
     ) -> Result<Self> {
         let device = context.name();
-        let attr = context.port(number)?;
-        // An iWARP port's table holds a MAC address, under a type that means nothing.
-        let gids = if context.is_iwarp() { Vec::new() } else { read_gids(context, number)? };
+        let mut attr = context.port(number)?;
+        let has_infiniband_transport = context.has_infiniband_transport();
+        // Old InfiniBand drivers leave the link layer unspecified.
+        if has_infiniband_transport && attr.link_layer == IBV_LINK_LAYER_UNSPECIFIED {
+            attr.link_layer = IBV_LINK_LAYER_INFINIBAND;
+        }
+        // On iWARP and EFA the table holds another kind of address, under a type that means nothing.
+        let gids = if has_infiniband_transport { read_gids(context, number)? } else { Vec::new() };
         let mode_path =
             format!("sys/kernel/config/rdma_cm/{device}/ports/{number}/default_roce_mode");
         let is_on_this_port = |(interface, ip): &&(String, IpAddr)| {
@@ -194,8 +202,8 @@ impl Port {
     pub fn link_layer(&self) -> LinkLayer {
         match self.attr.link_layer {
             IBV_LINK_LAYER_ETHERNET => LinkLayer::Ethernet,
-            // Old drivers leave it unspecified, and those are all InfiniBand drivers.
-            _ => LinkLayer::InfiniBand,
+            IBV_LINK_LAYER_INFINIBAND => LinkLayer::InfiniBand,
+            _ => LinkLayer::Unspecified,
         }
     }
 
@@ -229,7 +237,7 @@ impl Port {
     pub fn lid(&self) -> Option<u16> {
         match self.link_layer() {
             LinkLayer::InfiniBand => unicast_lid(self.attr.lid),
-            LinkLayer::Ethernet => None,
+            LinkLayer::Ethernet | LinkLayer::Unspecified => None,
         }
     }
 

@@ -22,7 +22,7 @@ pub enum ProblemKind {
     NodeMissing,
     /// This user may not open a file in `/dev/infiniband`.
     NodeForbidden,
-    /// A device cannot be opened or queried for another reason, or speaks iWARP.
+    /// A device cannot be opened or queried for another reason, or is neither InfiniBand nor RoCE.
     DeviceUnusable,
     /// A port has no link.
     PortDown,
@@ -59,6 +59,13 @@ impl Problem {
                 ProblemKind::DeviceUnusable,
                 format_args!("{name} speaks iWARP, which rdma:// does not support"),
                 "use tcp://, or switch the card to RoCE if it can; `devlink dev param show` tells",
+            ),
+            (_, LinkLayer::Unspecified) => Self::new(
+                ProblemKind::DeviceUnusable,
+                format_args!("{name} is neither InfiniBand nor RoCE, so rdma:// cannot use it"),
+                format_args!(
+                    "use tcp://, as on AWS EFA; `ibv_devinfo -d {name}` shows the transport"
+                ),
             ),
             (PortState::Active, _) => return None,
             (PortState::Initializing | PortState::Armed, LinkLayer::InfiniBand) => Self::new(

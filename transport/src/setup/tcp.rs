@@ -39,6 +39,8 @@ pub(super) fn listen(
 ) -> Result<SocketAddr> {
     let listener = socket_for(at)?;
     sockopt::set_socket_reuseaddr(&listener, true).cannot("set a socket option")?;
+    // For the packets that are sent before a client is accepted.
+    set_traffic_class(&listener, config)?;
     net::bind(&listener, &at).cannot("bind")?;
     let bound = local_addr(&listener)?;
     let listener = Listening::new(listener, usize::MAX)?;
@@ -73,7 +75,7 @@ impl IncomingBackend for TcpIncoming {
             return Err(peer_hung_up());
         }
         answer.address = unique();
-        set_socket_options(&self.socket, local_addr(&self.socket)?, config)?;
+        set_socket_options(&self.socket, config)?;
         let parts =
             assemble(&self.socket, self.peer.clone(), answer.params, &answer, request, config)?;
         send(&self.socket, &encode_acceptance(&answer, features), &[])?;
@@ -91,7 +93,7 @@ pub(super) async fn connect(
     context: &ConnectContext,
 ) -> Result<ConnParts> {
     let socket = Arc::new(socket_for(to)?);
-    set_socket_options(&socket, to, config)?;
+    set_socket_options(&socket, config)?;
     if let Some(source) = config.source {
         net::bind(&socket, &SocketAddr::new(source, 0)).cannot(format_args!("bind to {source}"))?;
     }
@@ -122,8 +124,7 @@ pub(super) async fn connect(
     Ok(parts)
 }
 
-/// Only the IP version of `address` matters.
-fn set_socket_options(socket: &OwnedFd, address: SocketAddr, config: &Config) -> Result<()> {
+fn set_socket_options(socket: &OwnedFd, config: &Config) -> Result<()> {
     // Keep-alive, in whole seconds: idle for a quarter of the liveness time, then probe for most of the rest.
     let liveness = config.liveness.as_secs();
     let idle = (liveness / 4).max(1);
@@ -134,12 +135,21 @@ fn set_socket_options(socket: &OwnedFd, address: SocketAddr, config: &Config) ->
         sockopt::set_socket_keepalive(socket, true)?;
         sockopt::set_tcp_keepidle(socket, Duration::from_secs(idle))?;
         sockopt::set_tcp_keepintvl(socket, Duration::from_secs(interval))?;
-        sockopt::set_tcp_keepcnt(socket, probes as u32)?;
-        match config.traffic_class {
-            Some(class) if address.is_ipv4() => sockopt::set_ip_tos(socket, class),
-            Some(class) => sockopt::set_ipv6_tclass(socket, class.into()),
-            None => Ok(()),
-        }
+        sockopt::set_tcp_keepcnt(socket, probes as u32)
     };
-    set().cannot("set a socket option")
+    set().cannot("set a socket option")?;
+    set_traffic_class(socket, config)
+}
+
+fn set_traffic_class(socket: &OwnedFd, config: &Config) -> Result<()> {
+    let Some(class) = config.traffic_class else { return Ok(()) };
+    let set = || {
+        // An IPv6 socket needs this too, for a peer with an IPv4 address.
+        sockopt::set_ip_tos(socket, class)?;
+        if sockopt::socket_domain(socket)? == AddressFamily::INET6 {
+            sockopt::set_ipv6_tclass(socket, class.into())?;
+        }
+        Ok::<(), Errno>(())
+    };
+    set().cannot("set the traffic class")
 }

@@ -1,5 +1,6 @@
 //! The contract, clause by clause.
 
+mod card_kinds;
 mod closing;
 mod coalescing;
 mod copying_calls;
@@ -18,5 +19,6 @@ mod setup;
 mod shared_pools;
 mod sockets;
 mod support;
+mod traffic_class;
 mod urgent;
 mod user_data;

@@ -14,6 +14,7 @@ use super::wire::{
 };
 
 pub(super) const ROOMY: Settings = Settings { queue: 64, cq: 128, ..USUAL };
+const WITHOUT_READS: Settings = Settings { responder_resources: 0, ..ROOMY };
 
 // The bits of an immediate.
 const RECEIVES: u32 = 7;
@@ -90,8 +91,22 @@ fn a_garbled_request_never_reaches_the_application(t: &Target) {
 }
 
 #[scenario(on(model), fewer_cards, because = "the peer is written for the model")]
+fn a_client_that_allows_no_reads_is_refused(t: &Target) {
+    let mut tested = ListenerUnderTest::new(t, &t.config());
+    let to = SocketAddr::new(t.ip(), tested.listener.local_addr().port().unwrap());
+    let end = End::new(Id::towards(to, &[]).unwrap(), WITHOUT_READS).unwrap();
+    end.connect(&in_mode(t, handshake(0))).unwrap();
+    let refusal = end.id.expect(RDMA_CM_EVENT_REJECTED).data;
+    assert!(String::from_utf8_lossy(&refusal).contains("read depth"), "{refusal:?}");
+    tested.assert_unharmed();
+}
+
+#[scenario(on(model), fewer_cards, because = "the peer is written for the model")]
 fn a_garbled_answer_fails_the_connect(t: &Target) {
-    for answer in garbled_handshakes(1).chain([with_byte(handshake(1), 20, 30)]) {
+    let garbled = garbled_handshakes(1).chain([with_byte(handshake(1), 20, 30)]);
+    for (answer, settings) in
+        garbled.map(|answer| (answer, ROOMY)).chain([(handshake(1), WITHOUT_READS)])
+    {
         let raw_listener = Id::listen((t.ip(), 0)).unwrap();
         let address = format!("rdma://{}", SocketAddr::new(t.ip(), raw_listener.port()));
         std::thread::scope(|scope| {
@@ -99,7 +114,7 @@ fn a_garbled_answer_fails_the_connect(t: &Target) {
                 t.enter();
                 Connection::connect_with(&address, &t.config()).unwrap_err()
             });
-            let end = End::new(raw_listener.incoming().unwrap().0, ROOMY).unwrap();
+            let end = End::new(raw_listener.incoming().unwrap().0, settings).unwrap();
             end.accept(&in_mode(t, answer)).unwrap();
             let error = client.join().unwrap();
             assert!(

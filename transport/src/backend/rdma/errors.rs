@@ -60,11 +60,11 @@ pub(super) fn completion_error(completion: &WorkCompletion) -> Error {
             peer_lost(format_args!("its host or the link to it is dead ({status})"))
         }
         ffi::IBV_WC_WR_FLUSH_ERR => peer_lost(format_args!("the queue pair has failed ({status})")),
-        ffi::IBV_WC_FATAL_ERR => device_removed(),
         ffi::IBV_WC_REM_ACCESS_ERR => {
             Error::protocol(format_args!("a key or an address that is not valid ({status})"))
         }
-        ffi::IBV_WC_LOC_PROT_ERR | ffi::IBV_WC_GENERAL_ERR => {
+        // Intel's cards call a fault of one queue pair fatal. A removal is reported by rdma_cm.
+        ffi::IBV_WC_LOC_PROT_ERR | ffi::IBV_WC_GENERAL_ERR | ffi::IBV_WC_FATAL_ERR => {
             Error::new(ErrorKind::Other, format_args!("the device reports: {status}"))
         }
         _ => Error::protocol(format_args!(

@@ -2,9 +2,11 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
+
+use ringway_verbs_sys as ffi;
 
 use crate::backend::RdmaInfo;
 use crate::background::{Task, TaskHandle, TaskStatus, next_tick};
@@ -12,7 +14,7 @@ use crate::config::{Config, Vector};
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
 use crate::fabric::{self, PortState, RoceVersion};
 use crate::sys::linux::poll::WaitSet;
-use crate::sys::linux::process::{ForkGeneration, PerProcess};
+use crate::sys::linux::process::{ForkGeneration, PerProcess, unique};
 use crate::sys::lock;
 use crate::sys::verbs::cm::{self, CmId, ReadDepths, release_removed_devices};
 use crate::sys::verbs::device::{BorrowedContext, DeviceContext};
@@ -143,6 +145,14 @@ pub(crate) fn check_mtu(request: &CmId) -> Result<()> {
     Err(Error::new(ErrorKind::Unavailable, text))
 }
 
+/// The traffic class that a RoCE client has chosen for both directions. `None` on InfiniBand, whose
+/// requests do not show it, and if the client has given up.
+pub(crate) fn requested_traffic_class(request: &CmId) -> Option<u8> {
+    let (device, port) = request.device()?;
+    let is_roce = device.port(port).ok()?.link_layer == ffi::IBV_LINK_LAYER_ETHERNET;
+    Some(request.path().ok().filter(|_| is_roce)?.ah_attr.grh.traffic_class)
+}
+
 /// Records the read depths in the peer's request or acceptance, or fails if they rule out large messages.
 pub(crate) fn accept_peer_reads(id: &CmId, reads: ReadDepths) -> Result<()> {
     if !reads.allow_reads() {
@@ -153,7 +163,9 @@ pub(crate) fn accept_peer_reads(id: &CmId, reads: ReadDepths) -> Result<()> {
 }
 
 pub(crate) fn choose_vector(device: &DeviceContext, config: &Config) -> Result<u32> {
-    static NEXT_VECTOR: AtomicU32 = AtomicU32::new(0);
+    // The start is random, or the first connections of all processes would share one interrupt. It orders
+    // nothing, so accesses are relaxed.
+    static NEXT_VECTOR: LazyLock<AtomicU32> = LazyLock::new(|| AtomicU32::new(unique() as u32 / 2));
     let count = device.completion_vectors().max(1);
     match &config.vector {
         Vector::Any => Ok(NEXT_VECTOR.fetch_add(1, Ordering::Relaxed) % count),

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use ringway_verbs_sys as ffi;
 
+use super::route;
 use crate::address::Backend;
 use crate::backend::ConnParts;
 use crate::backend::rdma::endpoint::{Endpoint, placeholder_queue_pair};
@@ -192,7 +193,8 @@ async fn resolve_route(
         id.set(CmIdOption::TrafficClass(class)).cannot("set the traffic class")?;
     }
     let ms = config.connect_timeout.as_millis().clamp(1, i32::MAX as u128) as i32;
-    context.set_timeout_text(format!("while finding a path to the host; {LIKELY_CAUSES}"));
+    let finding_path = format!("while finding a path to the host; {LIKELY_CAUSES}");
+    context.set_timeout_text(&finding_path);
     let resolve_addr = |ms| {
         id.resolve_addr(from, to, ms)
             .map_err(|cause| path::explain("resolve the address", subject, cause))
@@ -205,7 +207,10 @@ async fn resolve_route(
         }
         resolved => resolved?,
     }
-    id.resolve_route(ms).map_err(|cause| path::explain("resolve the route", subject, cause))?;
+    context.set_timeout_text("in rdma_resolve_route; if the ibacm daemon runs, restart or stop it");
+    let started = route::start_resolving(&id, ms, context).await?;
+    started.map_err(|cause| path::explain("resolve the route", subject, cause))?;
+    context.set_timeout_text(finding_path);
     expect_event(&id, ffi::RDMA_CM_EVENT_ROUTE_RESOLVED, subject, context).await?;
     Ok(id)
 }

@@ -18,7 +18,7 @@ use crate::setup::accept_queue::AcceptQueue;
 use crate::setup::incoming::Incoming;
 use crate::sys::linux::log;
 use crate::sys::linux::poll::{READABLE, WaitSet};
-use crate::sys::verbs::cm::{CmEvent, CmId, CmIdOption};
+use crate::sys::verbs::cm::{CmEvent, CmId};
 use crate::wire::features::Features;
 use crate::wire::fragment::Fragment;
 use crate::wire::handshake::{Handshake, HandshakeKind};
@@ -39,9 +39,6 @@ pub(in crate::setup) fn listen(
 ) -> Result<SocketAddr> {
     path::refuse_loopback(at)?;
     let id = path::new_id(at.ip())?;
-    if let Some(class) = config.traffic_class {
-        id.set(CmIdOption::TrafficClass(class)).cannot("set the traffic class")?;
-    }
     id.bind(at).map_err(|cause| match cause.raw_os_error() {
         // The port is a privileged one.
         Some(libc::EACCES) => Error::os("bind", cause),
@@ -62,6 +59,7 @@ pub(in crate::setup) fn listen(
         tickets: Tickets::new(config),
         accept_queue: accept_queue.clone(),
         config: config.clone(),
+        expected_class: config.traffic_class,
     });
     Ok(bound)
 }
@@ -72,6 +70,8 @@ struct CmAcceptor {
     tickets: Tickets,
     accept_queue: Arc<AcceptQueue>,
     config: Config,
+    /// `Config::traffic_class`, until a client with another class has been warned about.
+    expected_class: Option<u8>,
 }
 
 /// A request that has passed `check_request`, and may be shown to the application.
@@ -126,7 +126,23 @@ impl CmAcceptor {
         path::check_mtu(id)?;
         path::accept_peer_reads(id, event.reads)?;
         let peer = Address::from_socket(Backend::Rdma, client);
+        self.warn_of_other_class(id, &peer);
         Ok(CheckedRequest { request, features, peer, watcher: TaskHandle::new()? })
+    }
+
+    /// The kernel takes the traffic class of both directions from the client's request. So a listener that
+    /// asks for a lossless class would otherwise lose packets with no hint of the cause.
+    fn warn_of_other_class(&mut self, id: &CmId, peer: &Address) {
+        if let Some(configured) = self.expected_class
+            && let Some(used) = path::requested_traffic_class(id)
+            && used != configured
+        {
+            self.expected_class = None;
+            let peer = peer.clone();
+            log::defer(tracing::Level::WARN, move || {
+                tracing::warn!(%peer, configured, used, "on RDMA the client sets the traffic class");
+            });
+        }
     }
 
     fn requires_other_mode(&self, request: &Handshake) -> bool {

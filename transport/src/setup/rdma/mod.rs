@@ -3,6 +3,7 @@
 mod accept;
 mod connect;
 mod listen;
+mod route;
 mod tickets;
 
 pub(super) use connect::{connect, probe};
