@@ -167,3 +167,18 @@ fn a_low_descriptor_limit_warns_and_a_tiny_one_fails() {
         assert_contains(&finding(&json(&output), level, "descriptors")["text"], &limit.to_string());
     }
 }
+
+#[test]
+fn the_doctor_warns_of_a_kernel_that_cannot_seal_memory_against_writes() {
+    let doctor = || json(&ringway(&["doctor", "--json", "shm://"]).output().unwrap());
+    finding(&doctor(), "ok", "shared memory");
+    for errno in [libc::EINVAL, 0] {
+        // The filter stays with the thread, and with the command that it starts.
+        let filtered = move || ringway_tests::seccomp::disable_write_seal(errno).then(doctor);
+        let Some(report) = std::thread::spawn(filtered).join().unwrap() else {
+            return ringway_tests::not_run("the kernel has no seccomp filters");
+        };
+        assert_contains(&finding(&report, "warn", "shared memory")["text"], "Config::untrusted");
+        assert_eq!(report["ok"], true);
+    }
+}

@@ -116,12 +116,16 @@ pub(super) fn check_huge_pages(report: &mut DoctorReport) {
     let free: u64 = free.and_then(|count| count.trim().parse().ok()).unwrap_or(0);
     // The file lists all modes, with the one in force between brackets.
     let mode = setting.split(['[', ']']).nth(1).unwrap_or("never");
-    let text = format!("transparent huge pages: {mode}; {free} reserved ones are free");
+    let mut text = format!("transparent huge pages: {mode}; {free} reserved ones are free");
+    if free > 0 {
+        text += ", which a pool takes only with Config::pool_huge_pages";
+    }
     if mode != "never" || free > 0 {
         return report.ok("huge pages", text);
     }
     let fix = format!(
-        "for big buffers, run `echo madvise | sudo tee {SETTING}` or `sudo sysctl vm.nr_hugepages=64`"
+        "for big buffers, run `echo madvise | sudo tee {SETTING}`, or `sudo sysctl vm.nr_hugepages=64` \
+         and set Config::pool_huge_pages"
     );
     report.problem(Severity::Note, "huge pages", text, fix);
 }

@@ -4,10 +4,11 @@
 //! broken device that the route does not use is only a warning.
 
 use std::net::{Ipv6Addr, SocketAddr};
+use std::path::Path;
 
 use ringway::Address;
 use ringway::fabric::{
-    self, Device, Port, PortState, Problem, ProblemKind, RoceVersion, Route, Survey,
+    self, Device, LinkLayer, Port, PortState, Problem, ProblemKind, RoceVersion, Route, Survey,
 };
 
 use super::report::{DoctorReport, Severity};
@@ -16,6 +17,7 @@ use crate::text::ranges;
 
 /// What RoCE v2 adds to a packet's payload, with room for a VLAN tag and IPv6, rounded up.
 const ROCE_HEADERS: u32 = 104;
+const INTEL_VENDOR: u32 = 0x8086;
 
 pub(super) fn check(report: &mut DoctorReport, address: Option<&Address>) {
     let survey = fabric::survey();
@@ -46,16 +48,19 @@ pub(super) fn check(report: &mut DoctorReport, address: Option<&Address>) {
         let is_wanted =
             |port: &&Port| used_route.is_none_or(|route| route.port.number() == port.number());
         for port in device.ports().iter().filter(is_wanted) {
-            if port.state() == PortState::Active && !device.is_iwarp() {
+            let is_supported = !device.is_iwarp() && port.link_layer() != LinkLayer::Unspecified;
+            if port.state() == PortState::Active && is_supported {
                 check_active_port(report, device, port);
             }
         }
         check_interrupts(report, device);
+        check_ack_timeout(report, device);
     }
     if let Some(route) = used_route {
         check_route(report, route);
     }
     if !survey.devices().is_empty() {
+        check_ibacm(report, Path::new("/run"));
         limits::check_locked_memory(report);
         limits::check_huge_pages(report);
     }
@@ -147,6 +152,31 @@ fn check_route(report: &mut DoctorReport, route: &Route<'_>) {
     report.problem(Severity::Warning, "route", text, fix);
 }
 
+fn check_ack_timeout(report: &mut DoctorReport, device: &Device) {
+    if device.vendor_id() != INTEL_VENDOR || device.is_iwarp() {
+        return;
+    }
+    let text = format!(
+        "{} ignores the ack timeout that follows from Config::liveness, and gives up on a silent \
+         link after a time of its own",
+        device.name()
+    );
+    let fix = "to learn that time, cut the link while `ringway bench` runs over it";
+    report.problem(Severity::Note, "ack timeout", text, fix);
+}
+
+/// librdmacm finds the daemon by one of two files in `run_folder`.
+fn check_ibacm(report: &mut DoctorReport, run_folder: &Path) {
+    if ["ibacm.sock", "ibacm.port"].iter().all(|file| !run_folder.join(file).exists()) {
+        return;
+    }
+    let text = "each connect first asks the ibacm daemon for its route, and times out if the daemon \
+        does not answer";
+    let fix = "unless a large InfiniBand subnet needs its cache, run `sudo systemctl disable --now \
+        ibacm.socket ibacm.service`";
+    report.problem(Severity::Note, "ibacm", text, fix);
+}
+
 /// A completion vector whose interrupt the system shows.
 struct VectorIrq<'a> {
     vector: u32,
@@ -214,6 +244,44 @@ mod tests {
         };
         assert!(failure(ringway_verbs_sys::IBV_PORT_INIT).contains("opensm"));
         assert!(failure(ringway_verbs_sys::IBV_PORT_ACTIVE).contains("modprobe ib_ipoib"));
+    }
+
+    /// The findings for a wildcard address, on a host with one such card.
+    fn findings_on(profile: Profile) -> String {
+        let _model = Fabric::with_cards([profile], 6);
+        let mut report = DoctorReport::default();
+        check(&mut report, Some(&"rdma://0.0.0.0:7471".parse().unwrap()));
+        report.to_json()["findings"].to_string()
+    }
+
+    #[test]
+    fn efa_is_told_to_use_tcp_and_is_not_taken_for_infiniband() {
+        let findings = findings_on(Profile::efa());
+        assert!(findings.contains("use tcp://, as on AWS EFA"), "{findings}");
+        assert!(!findings.contains("ipoib") && !findings.contains("subnet manager"), "{findings}");
+    }
+
+    #[test]
+    fn only_a_card_that_ignores_the_ack_timeout_gets_a_note_on_it() {
+        assert!(findings_on(Profile::e810()).contains("ignores the ack timeout"));
+        assert!(!findings_on(Profile::connectx_roce()).contains("ack timeout"));
+    }
+
+    #[test]
+    fn ibacm_gets_a_note_if_its_socket_exists() {
+        let folder = std::env::temp_dir().join(format!("ringway-run-{}", std::process::id()));
+        let findings = || {
+            let mut report = DoctorReport::default();
+            check_ibacm(&mut report, &folder);
+            report.to_json()["findings"].to_string()
+        };
+        std::fs::create_dir(&folder).unwrap();
+        let without = findings();
+        std::fs::write(folder.join("ibacm.sock"), "").unwrap();
+        let with = findings();
+        std::fs::remove_dir_all(&folder).unwrap();
+        assert_eq!(without, "[]");
+        assert!(with.contains("ibacm.service"), "{with}");
     }
 
     #[test]

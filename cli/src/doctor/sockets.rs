@@ -5,7 +5,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::{fs, io};
 
-use ringway::Address;
+use ringway::{Address, Config, ErrorKind, Listener};
 use rustix::fs::{Access, MemfdFlags, SealFlags, access, fcntl_add_seals, memfd_create};
 
 use super::limits;
@@ -71,14 +71,21 @@ fn describe_route(target: &SocketAddr) -> io::Result<String> {
 
 pub(super) fn check_shm(report: &mut DoctorReport, address: Option<&Address>) {
     let sealed = memfd_create("ringway-doctor", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
-        .and_then(|file| fcntl_add_seals(file, SealFlags::SHRINK | SealFlags::FUTURE_WRITE));
+        .and_then(|file| fcntl_add_seals(file, SealFlags::SHRINK));
     match sealed {
+        Ok(()) if refuses_untrusted_peers() => report.problem(
+            Severity::Warning,
+            "shared memory",
+            "this kernel cannot seal memory against a peer's writes, so shm:// works only without \
+             Config::untrusted",
+            "use tcp:// for untrusted peers, or leave gVisor; `uname -r` must show Linux 5.1 or later",
+        ),
         Ok(()) => report.ok("shared memory", "sealed memory files work"),
         Err(cause) => report.problem(
             Severity::Failure,
             "shared memory",
             format_args!("cannot make a sealed memory file: {cause}"),
-            "`uname -r` must show Linux 5.1 or later, and a seccomp profile must allow memfd_create",
+            "`uname -r` must show Linux 4.18 or later, and a seccomp profile must allow memfd_create",
         ),
     }
     limits::check_file_size(report);
@@ -86,6 +93,13 @@ pub(super) fn check_shm(report: &mut DoctorReport, address: Option<&Address>) {
     if let Some(path) = rest.filter(|rest| rest.starts_with('/')) {
         check_socket_file(report, Path::new(path));
     }
+}
+
+/// The library tries the kernel's write seal before it binds. The name is a fresh one, and is free again
+/// at once.
+fn refuses_untrusted_peers() -> bool {
+    let bound = Listener::bind_with("shm://", &Config::default().untrusted(true));
+    bound.is_err_and(|error| error.kind() == ErrorKind::Unavailable)
 }
 
 /// Checks that this user can connect to a socket file at `path`, or can listen there.
