@@ -37,6 +37,8 @@ fn the_path_is_reported_as_the_device_list_shows_it(t: &Target) {
         assert_eq!(used.roce_version, gid.network().roce_version());
         assert!(used.completion_vector == 0 && (256..=4096).contains(&used.mtu));
         assert!(used.roce_version.is_none() || used.traffic_class == 0x68, "{used:?}");
+        let is_soft_roce = device.vendor_id() == 0xff_ffff;
+        assert!(!is_soft_roce || used.max_inline >= 208, "{used:?}");
     }
     if path(&b).roce_version == Some(RoceVersion::V2) {
         assert_eq!(path(&b).gid.as_ref().unwrap().address(), t.ip());
