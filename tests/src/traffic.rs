@@ -31,6 +31,8 @@ pub enum Sizes {
     MostlySmall,
     /// From 0 bytes to 512 KiB, each power of two as likely as the next.
     Mixed,
+    /// As `Mixed`, but under 16 KiB, so that a few of them never fill a TCP window.
+    Short,
 }
 
 /// One direction's messages, and how far one end has got in them.
@@ -65,6 +67,7 @@ impl Traffic {
             Rng::with_seed(self.seed ^ self.done.wrapping_mul(0x9e37_79b9_7f4a_7c15)).u64(..);
         let small = self.sizes == Sizes::MostlySmall && bits >> 52 != 0;
         let bound = if small { 128 } else { LONGEST >> ((bits >> 40 & 0xfff) % 20) };
+        let bound = if self.sizes == Sizes::Short { bound.min(16 << 10) } else { bound };
         &NOISE[bits as usize % STARTS..][..(bits >> 16) as usize & (bound - 1)]
     }
 
