@@ -2,7 +2,9 @@
 //!
 //! `cargo run --example poller [ADDRESS]`. The clients are threads here.
 
-use ringway::{Address, Connection, ErrorKind, Interest, Listener, Poller, Result, TryRecv};
+use ringway::{
+    Address, Config, Connection, ErrorKind, Interest, Listener, Poller, Result, TryRecv,
+};
 
 const CLIENTS: usize = 8;
 /// A bound on each connection's turn keeps a flooding client from starving the others.
@@ -42,14 +44,16 @@ fn client(address: Address) -> Result<()> {
 
 fn main() -> Result<()> {
     let address = std::env::args().nth(1).unwrap_or("shm://".into());
-    let listener = Listener::bind(address)?;
+    let mut poller = Poller::new()?;
+    // On RDMA one poll then serves all clients, and they take no file descriptor.
+    let config = Config::default().share_completion_queue(&poller);
+    let listener = Listener::bind_with(address, &config)?;
     let mut clients = Vec::new();
     for _ in 0..CLIENTS {
         let address = listener.local_addr();
         clients.push(std::thread::spawn(move || client(address)));
     }
 
-    let mut poller = Poller::new()?;
     poller.insert(listener, Interest::READABLE);
     let mut events = Vec::new();
     let mut served = 0;

@@ -12,10 +12,7 @@ use crate::sys::verbs::channel::CompletionChannel;
 use crate::sys::verbs::cm::CmId;
 use crate::sys::verbs::completion::WorkCompletion;
 use crate::sys::verbs::cq::{CompletionQueue, PollBatch};
-
-const BROADCOM_VENDOR: u32 = 0x14e4;
-const MELLANOX_VENDOR: u32 = 0x02c9;
-const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+use crate::sys::verbs::device::{BROADCOM_VENDOR, MELLANOX_VENDOR, SOFT_ROCE_VENDOR};
 
 /// What `ibv_resize_cq` can be trusted with on a device.
 #[derive(Clone, Copy, PartialEq)]

@@ -16,7 +16,8 @@ use crate::error::{Error, ErrorContext, ErrorKind, Result};
 /// The `vendor_id` that Soft-RoCE reports.
 pub(crate) const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 /// The `vendor_id` of ConnectX cards.
-pub(super) const MELLANOX_VENDOR: u32 = 0x02c9;
+pub(crate) const MELLANOX_VENDOR: u32 = 0x02c9;
+pub(crate) const BROADCOM_VENDOR: u32 = 0x14e4;
 
 /// The function table of libibverbs and librdmacm.
 pub(crate) fn api() -> Result<&'static Api> {
