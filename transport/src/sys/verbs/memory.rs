@@ -159,8 +159,8 @@ impl MemoryRegion {
         let start = std::ptr::with_exposed_provenance_mut(pages.address() as usize);
         let api = domain.handle.api;
         // Unlike an old `ibv_reg_mr`, this verb drops an optional flag that the kernel does not know.
-        // SAFETY: the domain is alive, and the pages are kept until they are deregistered.
         let register = |access| {
+            // SAFETY: the domain is alive, and the pages are kept until they are deregistered.
             VerbsHandle::new(api, unsafe {
                 (api.ibv_reg_mr_iova2)(
                     domain.handle.raw(),
