@@ -263,9 +263,6 @@ impl Config {
 
     /// The time within which a dead host or link is noticed: 10 s by default, from 2 s to an hour.
     /// A dead process is noticed at once, and a slow or stopped one is not dead.
-    ///
-    /// On RDMA this relies on the device's acknowledgement timeout. Intel's cards, and all cards before
-    /// Linux 5.1, keep a timeout of their own, and may take longer.
     pub fn liveness(self, time: Duration) -> Self {
         Self { liveness: time, ..self }
     }

@@ -17,8 +17,9 @@ use crate::{CompletionQueue, Rule, Timing};
 /// The size of an entry on mlx5.
 const CQE_BYTES: usize = 64;
 
+/// mlx5 adds an entry, and rounds up to a power of two.
 fn queue_bytes(depth: usize) -> usize {
-    raw::pages(0, depth * CQE_BYTES).len()
+    raw::pages(0, (depth + 1).next_power_of_two() * CQE_BYTES).len()
 }
 
 impl World {

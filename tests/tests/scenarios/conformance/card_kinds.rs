@@ -207,3 +207,15 @@ fn a_peer_can_write_the_ring_of_another_only_with_a_shared_pool_in_write_ring_mo
         assert_eq!(writable_by_newest_peer(), writable);
     }
 }
+
+#[scenario(on(e810_write), because = "it makes its own cards")]
+fn a_dead_link_is_noticed_on_a_card_that_ignores_the_ack_timeout(t: &Target) {
+    // With an exponent of 0 the card retries for ever.
+    let card = changed(Profile::e810(), |card| card.own_ack_timeout = Some(0));
+    on_cards([card.clone(), card], &t.config().liveness(Duration::from_secs(2)), |fabric, ends| {
+        fabric.card(0).silence(true);
+        for mut end in ends {
+            assert_fails(end.recv_timeout(HANG_TIMEOUT), ErrorKind::PeerLost, &["is dead"]);
+        }
+    });
+}

@@ -9,7 +9,7 @@ use super::proto::{ReadLimits, Sizes};
 use crate::config::Config;
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
 use crate::sys::verbs::cm::{CmId, CmIdOption, RETRIES, ReadDepths};
-use crate::sys::verbs::device::{DeviceContext, SOFT_ROCE_VENDOR};
+use crate::sys::verbs::device::{DeviceContext, INTEL_VENDOR, SOFT_ROCE_VENDOR};
 use crate::wire::handshake::Params;
 
 /// The most reads in flight that an end offers in each direction. It is all that a ConnectX allows, and a
@@ -67,6 +67,14 @@ pub(super) fn set_ack_timeout(id: &CmId, config: &Config) -> Result<()> {
         Err(cause) if cause.raw_os_error() == Some(libc::ENOSYS) => Ok(()),
         result => result.cannot("set the ack timeout"),
     }
+}
+
+/// Whether `set_ack_timeout` has had no effect on `id`, since its device or the kernel ignores it.
+pub(super) fn keeps_own_ack_timeout(id: &CmId, liveness: Duration) -> bool {
+    let limits = id.device().and_then(|(device, _)| device.attributes().ok());
+    let set_again = id.set(CmIdOption::AckTimeout(ack_timeout(liveness)));
+    limits.is_some_and(|limits| limits.vendor_id == INTEL_VENDOR)
+        || set_again.is_err_and(|cause| cause.raw_os_error() == Some(libc::ENOSYS))
 }
 
 /// `offer` with as many receives as the device's queues can hold, or `None` if that is too few.

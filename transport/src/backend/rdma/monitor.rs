@@ -9,6 +9,7 @@ use ringway_verbs_sys as ffi;
 use super::cm_events::{CmEvents, CmSubscription};
 use super::driver::RdmaDriver;
 use super::errors::{device_removed, peer_lost};
+use super::limits::keeps_own_ack_timeout;
 use crate::backend::{Driver, ExitProgress, Registrar};
 use crate::background::{TaskStatus, next_tick};
 use crate::error::{Error, ErrorKind, Result};
@@ -23,6 +24,10 @@ const RETRY_PERIOD: Duration = Duration::from_millis(1);
 /// The least time that a peer gets to disconnect after its device has refused a request. A dying process
 /// must first unpin all its memory, and may have to wait for a core.
 const MIN_DISCONNECT_WAIT: Duration = Duration::from_secs(1);
+
+/// After how many probe periods without a completion the peer is lost, on a device that would go on
+/// retrying. With the period before the probe, that is three quarters of the liveness time.
+const MAX_SILENT_PERIODS: u32 = 2;
 
 pub(super) struct ConnMonitor {
     driver: Arc<RdmaDriver>,
@@ -165,6 +170,11 @@ impl Driver for ConnMonitor {
 
         let mut send_side = self.driver.lock_send();
         if state.next_probe.is_some_and(|due| due <= Instant::now()) {
+            if send_side.queue.count_probe_period() >= MAX_SILENT_PERIODS
+                && keeps_own_ack_timeout(&state.subscription.as_ref()?.id, common.liveness)
+            {
+                common.fail(peer_lost("its host or the link to it is dead (no acknowledgement)"));
+            }
             if let Some(probe) = send_side.queue.probe() {
                 send_side.post_or_fail(common, probe);
             }

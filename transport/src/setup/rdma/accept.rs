@@ -54,18 +54,16 @@ impl Task for DeviceRemovalWatcher {
 pub(super) struct RdmaIncoming {
     id: SharedId,
     watcher: TaskHandle,
-    /// How many RDMA reads the client allows at once, with the directions as seen from this end.
-    client_reads: ReadDepths,
     /// `rdma_accept` has succeeded.
     is_accepted: bool,
 }
 
 impl RdmaIncoming {
-    pub(super) fn new(id: CmId, client_reads: ReadDepths, watcher: TaskHandle) -> Self {
+    pub(super) fn new(id: CmId, watcher: TaskHandle) -> Self {
         let id = Arc::new(Mutex::new(Some(Arc::new(id))));
         let next_check = Instant::now().checked_add(path::RESCAN);
         watcher.start(DeviceRemovalWatcher { id: id.clone(), next_check });
-        Self { id, watcher, client_reads, is_accepted: false }
+        Self { id, watcher, is_accepted: false }
     }
 
     /// Cancels the watcher, and returns the id unless its device has been removed.
@@ -99,9 +97,10 @@ impl IncomingBackend for RdmaIncoming {
             }
         })?;
         endpoint.fill_in(&mut answer);
+        let client_reads = id.peer_reads().expect("the acceptor has recorded them");
         let reads = ReadDepths {
-            incoming: endpoint.reads.incoming.min(self.client_reads.incoming),
-            outgoing: endpoint.reads.outgoing.min(self.client_reads.outgoing),
+            incoming: endpoint.reads.incoming.min(client_reads.incoming),
+            outgoing: endpoint.reads.outgoing.min(client_reads.outgoing),
         };
         id.accept(&answer.encode(), reads).map_err(|cause| {
             match verb_failed("accept", cause) {

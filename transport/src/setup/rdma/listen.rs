@@ -104,8 +104,7 @@ impl CmAcceptor {
                 id.reject(&Handshake::without_params(HandshakeKind::WrongMode, &[]).encode());
             }
             Ok(CheckedRequest { request, features, peer, watcher }) => {
-                let mut incoming =
-                    Incoming::new(request, peer, RdmaIncoming::new(id, event.reads, watcher));
+                let mut incoming = Incoming::new(request, peer, RdmaIncoming::new(id, watcher));
                 incoming.client_features = features;
                 self.accept_queue.push(incoming);
             }

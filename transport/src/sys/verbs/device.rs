@@ -17,6 +17,7 @@ use crate::error::{Error, ErrorContext, ErrorKind, Result};
 pub(crate) const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 /// The `vendor_id` of ConnectX cards.
 pub(crate) const MELLANOX_VENDOR: u32 = 0x02c9;
+pub(crate) const INTEL_VENDOR: u32 = 0x8086;
 pub(crate) const BROADCOM_VENDOR: u32 = 0x14e4;
 
 /// The function table of libibverbs and librdmacm.

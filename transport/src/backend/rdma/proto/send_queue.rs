@@ -76,6 +76,10 @@ pub(crate) struct SendQueue {
     /// Counts the credits and heartbeats from the peer, which show that it is reading.
     pub(super) peer_progress: u64,
     send_completions: u64,
+    /// `send_completions` at the last `count_probe_period`, and how many such calls in a row have found it
+    /// unchanged while a completion was due.
+    completions_at_last_probe: u64,
+    silent_periods: u32,
 }
 
 impl SendQueue {
@@ -116,6 +120,8 @@ impl SendQueue {
             peer_wants_stall_reports: false,
             peer_progress: 0,
             send_completions: 0,
+            completions_at_last_probe: 0,
+            silent_periods: 0,
         }
     }
 
@@ -250,6 +256,16 @@ impl SendQueue {
             self.last_flags_request = self.requests;
         }
         self.hold_back_or_return(request)
+    }
+
+    /// Call this before each `probe`. Returns for how many whole probe periods no completion has come,
+    /// although one was due.
+    pub(crate) fn count_probe_period(&mut self) -> u32 {
+        let is_due = !self.signaled.is_empty() && self.held_back.is_none();
+        let is_silent = is_due && self.send_completions == self.completions_at_last_probe;
+        self.completions_at_last_probe = self.send_completions;
+        self.silent_periods = if is_silent { self.silent_periods.saturating_add(1) } else { 0 };
+        self.silent_periods
     }
 
     /// The liveness probe, if one is needed. An empty RDMA write needs no key and no receive, and the
