@@ -37,6 +37,13 @@ impl Card {
         world().cards[self.0].memlock_limit = bytes;
     }
 
+    /// Whether librdmacm has a context open on this card. After a removal that lasts until it rescans.
+    pub fn is_open_in_rdma_cm(self) -> bool {
+        world()
+            .contexts
+            .any(|context| context.card == self.0 && context.is_cm_context && !context.is_closed)
+    }
+
     /// The bytes locked now, in whole pages: regions, with overlaps counted twice, and queues.
     pub fn pinned_bytes(self) -> usize {
         world().cards[self.0].pinned

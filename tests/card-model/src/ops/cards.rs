@@ -63,10 +63,8 @@ impl World {
             transport_type,
             name: c_string_field(name),
             dev_name: c_string_field(&format!("uverbs{index}")),
-            dev_path: c_string_field(&format!(
-                "{}/infiniband_verbs/uverbs{index}",
-                class.display()
-            )),
+            // Named after the card, so that it is never the directory of a real device.
+            dev_path: c_string_field(&format!("{}/infiniband_verbs/{name}", class.display())),
             ibdev_path: c_string_field(&format!("{}/infiniband/{name}", class.display())),
             ..Default::default()
         }));

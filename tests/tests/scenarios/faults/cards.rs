@@ -102,3 +102,28 @@ fn a_connection_event_that_lacks_memory_is_read_later(t: &Target) {
     b.send(b"it works").unwrap();
     assert_eq!(&a.recv_timeout(HANG_TIMEOUT).unwrap().unwrap()[..], b"it works");
 }
+
+/// If file descriptors run short while libibverbs lists the devices, some look removed. librdmacm would then
+/// open them again, and give up for good on one for which there is still no file descriptor.
+#[scenario(on(roce_write), because = "it makes model cards of its own")]
+fn devices_are_listed_again_only_once_sysfs_shows_a_removal(t: &Target) {
+    let mut profile = Profile::connectx_roce();
+    profile.sysfs = std::env::temp_dir().join(format!("ringway-sysfs-{}", std::process::id()));
+    let fabric = Fabric::new(profile.clone(), seed());
+    let entry = |card| profile.sysfs.join("class/infiniband_verbs").join(fabric.card(card).name());
+    for card in 0..2 {
+        std::fs::create_dir_all(entry(card)).unwrap();
+    }
+    let address = format!("rdma://{}:0", fabric.card(0).ipv4());
+    drop(Connection::pair_with(address, &t.config()).unwrap());
+    fabric.assert_no_leaks(HANG_TIMEOUT);
+
+    // The card goes first, so that its context shows whether the devices have been listed.
+    fabric.card(0).remove();
+    // The library checks every two seconds.
+    thread::sleep(Duration::from_millis(2100));
+    assert!(fabric.card(0).is_open_in_rdma_cm());
+    std::fs::remove_dir_all(&profile.sysfs).unwrap();
+    ringway_tests::eventually("the card is released", || !fabric.card(0).is_open_in_rdma_cm());
+    t.enter();
+}

@@ -16,7 +16,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::stats::Stats;
 use crate::sys::linux::poll::WaitSet;
 use crate::sys::lock;
-use crate::sys::verbs::cm::release_removed_devices;
+use crate::sys::verbs::removal::release_removed_devices;
 
 /// How soon to try again to post a control send that found no slot.
 const RETRY_PERIOD: Duration = Duration::from_millis(1);

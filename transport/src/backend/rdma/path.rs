@@ -16,9 +16,10 @@ use crate::fabric::{self, PortState, RoceVersion};
 use crate::sys::linux::poll::WaitSet;
 use crate::sys::linux::process::{ForkGeneration, PerProcess, unique};
 use crate::sys::lock;
-use crate::sys::verbs::cm::{self, CmId, ReadDepths, release_removed_devices};
+use crate::sys::verbs::cm::{self, CmId, ReadDepths};
 use crate::sys::verbs::device::{BorrowedContext, DeviceContext};
 use crate::sys::verbs::qp::QueuePair;
+use crate::sys::verbs::removal::{may_have_removed_devices, release_removed_devices};
 use crate::wire::handshake::RdmaMode;
 
 /// How often to check for removed devices that librdmacm holds open although we have no id on them. No
@@ -29,7 +30,9 @@ struct RescanTask;
 
 impl Task for RescanTask {
     fn run(&mut self, _: &mut WaitSet) -> TaskStatus {
-        release_removed_devices();
+        if may_have_removed_devices() {
+            release_removed_devices();
+        }
         TaskStatus::Wait(next_tick(RESCAN))
     }
 }

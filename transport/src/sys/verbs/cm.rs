@@ -1,7 +1,6 @@
 //! Owned rdma_cm ids and channels. Invariant: every event is acknowledged before the call that fetched
 //! it returns, so destroying an id waits for no longer than that call.
 
-use std::collections::HashSet;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -11,10 +10,10 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock};
 use ringway_verbs_sys as ffi;
 use rustix::net::SocketAddrAny;
 
-use super::device::{BorrowedContext, DeviceList, api};
+use super::device::{BorrowedContext, api};
 use super::handle::{VerbsHandle, check_minus_one};
+use super::removal::record_opened;
 use crate::error::Result;
-use crate::sys::linux::process::PerProcess;
 use crate::sys::lock;
 
 /// Loads the libraries, and makes registered memory safe from forks where the kernel does not.
@@ -28,37 +27,6 @@ pub(crate) fn load() -> Result<&'static ffi::Api> {
         }
     });
     Ok(api)
-}
-
-/// The devices on which librdmacm may have a context open with no id of ours.
-static OPENED: PerProcess<HashSet<usize>> = PerProcess::new();
-
-/// Makes librdmacm close the context of each device that has been removed and has no id left. The
-/// removal blocks until then.
-///
-/// `rdma_get_devices` has that effect, and is called only after a removal: it also opens every device,
-/// and librdmacm never again uses a device that failed to open, even for lack of a file descriptor.
-pub(crate) fn release_removed_devices() {
-    // Read before the device list, so that a device that is added in between does not look removed.
-    let opened = lock(OPENED.get()).clone();
-    let Ok(api) = api() else { return };
-    let Ok(list) = DeviceList::new() else { return };
-    let listed: HashSet<_> = list.iter().map(|device| device.identity()).collect();
-    // librdmacm cannot close the last device.
-    if listed.is_empty() || opened.is_subset(&listed) {
-        return;
-    }
-    let mut known = lock(OPENED.get());
-    known.retain(|device| !opened.contains(device));
-    known.extend(listed);
-    drop(known);
-    // SAFETY: the list is freed at once, and nothing is taken from it.
-    unsafe {
-        let list = (api.rdma_get_devices)(null_mut());
-        if !list.is_null() {
-            (api.rdma_free_devices)(list);
-        }
-    }
 }
 
 /// A non-blocking rdma_cm event channel.
@@ -387,9 +355,10 @@ fn parameters(data: &[u8], reads: ReadDepths) -> ffi::rdma_conn_param {
 
 impl Drop for CmId {
     fn drop(&mut self) {
-        let device = self.device().map(|(context, _)| context.identity());
+        if let Some((device, _)) = self.device() {
+            record_opened(&device);
+        }
         // SAFETY: its queue pair holds it alive, so that is gone; and no event is unacknowledged.
         self.handle.destroy(|api, id| unsafe { (api.rdma_destroy_id)(id) });
-        lock(OPENED.get()).extend(device);
     }
 }

@@ -95,6 +95,12 @@ impl ListedDevice<'_> {
         text(unsafe { &(*self.device).name })
     }
 
+    /// As [`DeviceContext::sysfs_path`].
+    pub(super) fn sysfs_path(&self) -> String {
+        // SAFETY: the list keeps the device alive.
+        text(unsafe { &(*self.device).dev_path })
+    }
+
     /// Whether `context` is open on this device. A device that was removed and added again under the same
     /// name does not match: `context` keeps the old entry alive, so the new entry has another address.
     pub(crate) fn is(&self, context: &DeviceContext) -> bool {
@@ -145,6 +151,11 @@ impl DeviceContext {
 
     pub(crate) fn name(&self) -> String {
         text(&self.device().name)
+    }
+
+    /// The directory of the device's `uverbsN` node.
+    pub(super) fn sysfs_path(&self) -> String {
+        text(&self.device().dev_path)
     }
 
     pub(crate) fn is_iwarp(&self) -> bool {

@@ -15,6 +15,7 @@ mod handle;
 pub(crate) mod memory;
 pub(crate) mod qp;
 pub(crate) mod read_buffers;
+pub(crate) mod removal;
 #[cfg(test)]
 mod tests;
 pub(crate) mod work_queues;

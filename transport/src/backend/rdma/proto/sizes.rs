@@ -38,15 +38,16 @@ impl Sizes {
         let has_ring = params.mode == RdmaMode::WriteRing;
         let recv_depth = limits.receives() + limits.reserve(has_ring);
         let is_small = recv_depth <= SMALLEST_SEND_DEPTH;
+        // RDMA writes need the same offsets in both rings. A send frees its bytes as soon as it
+        // completes, so half the size is enough.
+        let send_ring_len = if has_ring { params.ring_size } else { params.ring_size / 2 };
         Self {
             send_depth: if is_small { SMALLEST_SEND_DEPTH } else { recv_depth + EXTRA_SLOTS },
             recv_depth,
-            // RDMA writes need the same offsets in both rings. A send frees its bytes as soon as it
-            // completes, so half the size is enough.
-            send_ring_len: if has_ring { params.ring_size } else { params.ring_size / 2 },
+            send_ring_len,
             recv_ring_len: if has_ring { params.ring_size } else { 0 },
             recv_buffer_len: if has_ring { 0 } else { params.buffer_size },
-            bounce_buffer_len: (params.ring_size / 8).clamp(4 << 10, 1 << 20),
+            bounce_buffer_len: (send_ring_len / 8).clamp(4 << 10, 1 << 20),
         }
     }
 
