@@ -4,8 +4,8 @@ use std::sync::mpsc;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ringway::reactor::{Event, Placement};
-use ringway::{Connection, ErrorKind, Interest, Key, Poller, Wait};
+use ringway::reactor::{Builder, Event, Placement};
+use ringway::{Config, Connection, ErrorKind, Interest, Key, Poller, Wait};
 use ringway_card_model::{Fabric, Profile, Timing};
 use ringway_tests::{
     HANG_TIMEOUT, Target, assert_fails, assert_pattern, eventually, pattern, scenario, seed,
@@ -19,6 +19,19 @@ const NO_PROBES: Duration = Duration::from_secs(3600);
 fn assert_echoes(conn: &mut Connection, number: u64, len: usize) {
     conn.send(&pattern(number, len)).unwrap();
     assert_pattern(&recv_vec(conn), number, len);
+}
+
+/// An echo service whose core blocks at a message while the gate is locked.
+fn gated_service(t: &Target, builder: Builder, config: &Config) -> (Service, Arc<Mutex<()>>) {
+    let gate = Arc::new(Mutex::new(()));
+    let core_gate = gate.clone();
+    let service = Service::start_with(t, builder, config, move |conn, event| {
+        if let Event::Message(_) = event {
+            drop(core_gate.lock());
+        }
+        echo(conn, event);
+    });
+    (service, gate)
 }
 
 fn echo_service(t: &Target, clients: usize) -> (Service, Vec<Connection>) {
@@ -50,20 +63,21 @@ fn a_core_has_one_queue_and_one_channel_and_the_process_one_event_channel(t: &Ta
 fn a_core_polls_and_arms_once_for_all_of_its_connections(t: &Target) {
     t.fabric().set_timing(Timing::Immediate);
     let config = small_ring(t).wait(Wait::Spin).liveness(NO_PROBES);
-    let service = Service::start_with(t, one_core().wait(Wait::Sleep), &config, echo);
+    let (service, gate) = gated_service(t, one_core().wait(Wait::Sleep), &config);
     let (mut clients, handles): (Vec<_>, Vec<_>) = (0..100).map(|_| service.client()).unzip();
     let calls = || ["ibv_poll_cq", "ibv_req_notify_cq"].map(|verb| t.fabric().calls()[verb]);
-    handles.iter().for_each(|handle| service.wait_for_turn(handle));
+    clients.iter_mut().for_each(|conn| assert_echoes(conn, 0, 10));
 
     let before = calls();
+    let closed_gate = gate.lock().unwrap();
     for conn in &mut clients {
         conn.send(b"one").unwrap();
     }
+    drop(closed_gate);
     service.wait_for_turn(&handles[99]);
     let after = calls();
-    // At most it has slept after each message.
     let [polls, armings] = [after[0] - before[0], after[1] - before[1]];
-    assert!(polls <= 4 * 110 && armings <= 2 * 110, "{polls} polls and {armings} armings");
+    assert!(polls < 50 && armings < 10, "{polls} polls and {armings} armings");
     assert!(clients.iter_mut().all(|conn| recv_vec(conn) == b"one"));
 }
 
@@ -132,14 +146,7 @@ fn connections_that_come_and_abort_disturb_no_other_on_the_queue(t: &Target) {
 
 #[scenario(on(model), fewer_cards, because = "the model checks for an overrun")]
 fn a_blocked_core_overruns_no_queue_and_delays_no_other_connections_events(t: &Target) {
-    let gate = Arc::new(Mutex::new(()));
-    let core_gate = gate.clone();
-    let service = Service::start_with(t, one_core(), &small_ring(t), move |conn, event| {
-        if let Event::Message(_) = event {
-            drop(core_gate.lock());
-        }
-        echo(conn, event);
-    });
+    let (service, gate) = gated_service(t, one_core(), &small_ring(t));
     let mut clients: Vec<_> = (0..20).map(|_| service.client().0).collect();
     let closed_gate = gate.lock().unwrap();
     let fill = |conn: &mut Connection| try_send_until_full(|message| conn.try_send(message));
@@ -193,7 +200,8 @@ fn a_queue_that_fails_ends_its_connections_and_the_next_ones_get_another(t: &Tar
 
 /// A client end, and the key of its server end, which shares the queue of `poller`.
 fn polled_pair(t: &Target, poller: &mut Poller, interest: Interest) -> (Connection, Key) {
-    let (client, server) = t.pair_of(&t.config(), &t.config().share_completion_queue(poller));
+    let config = t.config().liveness(NO_PROBES);
+    let (client, server) = t.pair_of(&config, &config.clone().share_completion_queue(poller));
     (client, poller.insert(server, interest))
 }
 
