@@ -10,6 +10,7 @@ mod peer_main;
 mod run;
 mod settings;
 mod target;
+mod user;
 
 pub use assertions::{assert_fails, eventually, not_run};
 pub use measure::{allocations, cpu_time, open_descriptors, status_bytes, thread_allocations};
@@ -18,6 +19,7 @@ pub use peer::Peer;
 pub use peer_builder::PeerBuilder;
 pub use settings::{HANG_TIMEOUT, is_full_run, run_time, seed, time_limit};
 pub use target::{Queues, Target, TargetKind};
+pub use user::become_user;
 
 /// The names that the tests made by `#[scenario]` use.
 #[doc(hidden)]

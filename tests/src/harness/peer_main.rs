@@ -13,6 +13,7 @@ use rustix::process::{self, DumpableBehavior, Resource, Rlimit, Signal};
 
 use super::control::ControlChannel;
 use super::target::{Target, TargetKind};
+use super::user::become_user;
 
 /// The environment variable that holds the encoded [`PeerSpec`].
 pub(super) const SPEC_VARIABLE: &str = "RINGWAY_TEST_PEER";
@@ -58,10 +59,9 @@ impl Restrictions {
         }
         if self.is_unprivileged && process::geteuid().is_root() {
             // SAFETY: no pointer is read, since the list of groups is empty.
-            let results = unsafe {
-                [libc::setgroups(0, std::ptr::null()), libc::setgid(NOBODY), libc::setuid(NOBODY)]
-            };
-            assert_eq!(results, [0; 3], "cannot become nobody");
+            let results = unsafe { [libc::setgroups(0, std::ptr::null()), libc::setgid(NOBODY)] };
+            assert_eq!(results, [0; 2], "cannot join nobody's group");
+            become_user(NOBODY);
             // The change of user took away access to /proc/self.
             process::set_dumpable_behavior(DumpableBehavior::Dumpable).unwrap();
         }

@@ -153,8 +153,7 @@ fn peers_that_read_nothing_do_not_stop_files_from_reaching_the_others(t: &Target
         return not_run("only root can become a user of its own");
     }
     t.peer().nofile(256).alone(|t| {
-        // SAFETY: the call takes no pointers.
-        assert_eq!(unsafe { libc::setuid(60_000 + std::process::id() % 5000) }, 0);
+        become_user(60_000 + std::process::id() % 5000);
         let pool = Pool::new();
         let sender = t.config().pool(&pool).max_in_flight(64 * MIB);
         let pair = || t.pair_of(&sender, &t.config().max_in_flight(64 * MIB));

@@ -8,17 +8,14 @@ use std::time::Duration;
 
 use ringway::{Connection, ErrorKind, Listener};
 use ringway_tests::limits::SoftLimit;
-use ringway_tests::{HANG_TIMEOUT, Peer, Target, assert_fails, eventually, not_run, scenario};
+use ringway_tests::{
+    HANG_TIMEOUT, Peer, Target, assert_fails, become_user, eventually, not_run, scenario,
+};
 use rustix::process::{self, Resource};
 
 use super::many_clients::{advance, small, start};
 
 const NOBODY: u32 = 65534;
-
-fn become_user(user: u32) {
-    // SAFETY: the call takes no pointers.
-    assert_eq!(unsafe { libc::setuid(user) }, 0);
-}
 
 /// The kernel limits the file descriptors in flight for each user but root. These clients and their
 /// server reach that limit, so they must not be the user that other tests run as.
