@@ -41,6 +41,7 @@
 //! | Many small messages | [`Batch`], [`Connection::drain`] |
 //! | Building in place | [`Slot`], [`MessageWriter`] |
 //! | Large messages, and one for many peers | [`Pool`], [`Buf`], [`SharedBuf`], [`Connection::land_in`] |
+//! | Reading and writing pages of a peer's memory | [`rma`] |
 //! | Many connections | [`Poller`], [`reactor`], or [`Pollable`] for a loop of your own |
 //! | `Read` and `Write` | [`ByteStream`] |
 //! | What was chosen, and what happened | [`Info`], [`Stats`], [`fabric`] |
@@ -72,6 +73,7 @@ mod misuse;
 mod poll;
 mod pool;
 pub mod reactor;
+pub mod rma;
 mod setup;
 mod stats;
 #[allow(unsafe_code)]

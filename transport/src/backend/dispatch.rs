@@ -3,6 +3,7 @@
 use ringway_ring::Writer;
 
 use super::coalesce::Transmit;
+use super::one_sided::OneSidedPort;
 use super::traits::{RecvBackend, SendBackend};
 use super::{rdma, shm, tcp};
 use crate::address::Backend;
@@ -34,6 +35,14 @@ impl AnySendBackend {
             Self::Tcp(send_backend) => send_backend,
             Self::Rdma(send_backend) => send_backend,
         }
+    }
+
+    pub(crate) fn one_sided_port(&self) -> Result<OneSidedPort> {
+        Ok(match self {
+            Self::Shm(send_backend) => OneSidedPort::Shm(send_backend.port()),
+            Self::Tcp(send_backend) => OneSidedPort::Tcp(send_backend.port()),
+            Self::Rdma(send_backend) => OneSidedPort::Rdma(send_backend.port()?),
+        })
     }
 
     /// `Properties::has_shared_rings` for the hot path. Each arm is a constant, so no table is read.

@@ -10,6 +10,7 @@ mod common;
 mod dispatch;
 mod in_flight;
 mod info;
+mod one_sided;
 mod params;
 mod parts;
 mod properties;
@@ -23,9 +24,12 @@ pub(crate) use common::CommonState;
 pub(crate) use dispatch::{AnyRecvBackend, AnySendBackend};
 pub(crate) use in_flight::weight;
 pub use info::{Info, RdmaInfo};
+pub(crate) use one_sided::OneSidedPort;
 pub(crate) use parts::ConnParts;
 pub(crate) use properties::Properties;
-pub(crate) use shm::PeerBuf;
+pub(crate) use rdma::RdmaPort;
+pub(crate) use shm::{PeerBuf, ShmPort};
+pub(crate) use tcp::TcpPort;
 pub(crate) use traits::{
     Driver, Fetched, Parking, RecvBackend, Refill, Registrar, SendBackend, Sleeper,
 };

@@ -112,11 +112,15 @@ impl Waiter {
         self
     }
 
+    /// The same strategy and spin time, for another kind of poll.
+    pub(crate) fn with_polls_per_clock_read(&self, polls: u32) -> Self {
+        Self::new(self.strategy, polls).with_spin_time(Some(self.times.max_spin))
+    }
+
     /// The same strategy and spin time, for a task that waits on the same half.
     #[cfg(feature = "tokio")]
     pub(crate) fn for_task(&self) -> Self {
-        let polls = crate::backend::Properties::EVENT_LOOP_POLLS_PER_CLOCK_READ;
-        Self::new(self.strategy, polls).with_spin_time(Some(self.times.max_spin))
+        self.with_polls_per_clock_read(crate::backend::Properties::EVENT_LOOP_POLLS_PER_CLOCK_READ)
     }
 
     /// Whether a wait should begin by spinning.

@@ -17,7 +17,7 @@ use crate::sys::lock;
 
 /// Drops the buffers from `Pool::register` that the library releases. Dropping such a buffer drops its
 /// owner, which runs the application's code. That code may block, panic or call into the pool.
-static DEFERRED_DROPS: Callbacks = Callbacks::new("ringway-drop");
+pub(crate) static DEFERRED_DROPS: Callbacks = Callbacks::new("ringway-drop");
 
 /// A buffer of a [`Pool`], to be filled and sent without a copy. Dropping the buffer returns it to the
 /// pool.

@@ -4,11 +4,10 @@
 
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use super::domain::Domain;
 use super::maintenance::{retry_on_fd_shortage, retry_on_memory_shortage};
+use super::registered::RegisteredIn;
 use super::weak_list::push_pruned;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::descriptors::{Permit, refill_spares};
@@ -17,10 +16,10 @@ use crate::sys::linux::pages::{ClaimablePages, OwnedPages, Pages};
 use crate::sys::linux::process::ForkGeneration;
 use crate::sys::lock;
 
-/// A connection whose shared-memory peer has mapped a chunk.
+/// A connection whose shared-memory peer has mapped a chunk, or a region of one-sided access.
 pub(crate) trait Exporter: Send + Sync {
-    /// The chunk with this id has been freed, so the peer can unmap it.
-    fn retire(&self, chunk_id: u64);
+    /// The memory with this id has been freed, so the peer can unmap it.
+    fn retire(&self, id: u64);
 }
 
 /// The file that a shared-memory peer maps. It is sealed against the peer's writes.
@@ -41,15 +40,14 @@ enum Owner {
 }
 
 pub(crate) struct Chunk {
-    id: u64,
+    /// Declared before `memory`, which it must not outlive.
+    pub(super) registered_in: RegisteredIn,
     memory: ClaimablePages,
     owner: Owner,
     /// `None` if the chunk never had a file, or if the file has been closed.
     file: Mutex<Option<ChunkFile>>,
     /// The connections that have passed the file to their peers.
     exporters: Mutex<Vec<Weak<dyn Exporter>>>,
-    /// The domains that have been asked to register the chunk.
-    domains: Mutex<Vec<Arc<Domain>>>,
     fork_generation: ForkGeneration,
 }
 
@@ -84,22 +82,19 @@ impl Chunk {
     }
 
     fn new(mapping: Mapping, file: Option<ChunkFile>, owner: Owner) -> Arc<Self> {
-        // Relaxed: ids need only be unique.
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Arc::new(Self {
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            registered_in: RegisteredIn::new(),
             memory: ClaimablePages::new(mapping),
             owner,
             file: Mutex::new(file),
             exporters: Mutex::default(),
-            domains: Mutex::default(),
             fork_generation: ForkGeneration::current(),
         })
     }
 
     /// An id that no other chunk of this process ever has.
     pub(crate) fn id(&self) -> u64 {
-        self.id
+        self.registered_in.id()
     }
 
     pub(crate) fn pages(&self) -> &Pages {
@@ -166,15 +161,7 @@ impl Chunk {
 
     /// Whether any device has been asked to register the chunk.
     pub(crate) fn has_domain(&self) -> bool {
-        !lock(&self.domains).is_empty()
-    }
-
-    /// Records that `domain` may have memory regions of this chunk, which `drop` must deregister.
-    pub(super) fn add_domain(&self, domain: &Arc<Domain>) {
-        let mut domains = lock(&self.domains);
-        // A domain that only this chunk still refers to has closed, and is left out.
-        domains.retain(|known| Arc::strong_count(known) > 1 && !Arc::ptr_eq(known, domain));
-        domains.push(domain.clone());
+        self.registered_in.has_domain()
     }
 }
 
@@ -183,11 +170,8 @@ impl Drop for Chunk {
         if !self.fork_generation.is_current() {
             return;
         }
-        for domain in lock(&self.domains).iter() {
-            domain.deregister_chunk(self.id);
-        }
         for exporter in lock(&self.exporters).iter().filter_map(Weak::upgrade) {
-            exporter.retire(self.id);
+            exporter.retire(self.id());
         }
     }
 }

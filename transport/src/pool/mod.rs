@@ -32,6 +32,8 @@ mod idle;
 mod locked_memory;
 mod maintenance;
 mod payload;
+mod region_registrar;
+mod registered;
 mod registration;
 pub(crate) mod shared;
 mod state;
@@ -49,6 +51,7 @@ use std::time::Duration;
 pub(crate) use accounting::{PendingSend, PoolUserEntry, mark_reactor_thread};
 pub(crate) use alloc::{BlockSource, PEER_HOLD_TIMEOUT};
 pub use buf::Buf;
+pub(crate) use buf::DEFERRED_DROPS;
 pub(crate) use chunk::{Chunk, Exporter};
 pub(crate) use class::{BLOCK_ALIGN, SizeClass};
 pub(crate) use domain::MrRef;
@@ -58,12 +61,14 @@ pub(crate) use maintenance::{
     MaintenanceHandle, MaintenanceTarget, retry_on_fd_shortage, retry_on_memory_shortage,
 };
 pub(crate) use payload::{Payload, QueuedBuf};
+pub(crate) use region_registrar::{RegionRegistrar, RegistrableRegion};
 pub(crate) use registration::DomainRef;
 pub use shared::SharedBuf;
 use state::IdleState;
 pub use state::Pool;
 pub(crate) use users::{InFlightState, PoolCounter, PoolUser, ScanKind};
 pub(crate) use wait::{MemorySource, MemoryWait};
+pub(crate) use weak_list::push_pruned;
 
 use crate::error::Result;
 use crate::stats::PoolStats;

@@ -27,8 +27,8 @@ const FALLBACK_PIECE_LEN: usize = 1 << 20;
 /// One connection's membership of a domain. It must be dropped after the connection's queue pair, and
 /// before the connection's rdma_cm id.
 pub(crate) struct DomainRef {
-    domain: Arc<Domain>,
-    pool: Pool,
+    pub(super) domain: Arc<Domain>,
+    pub(super) pool: Pool,
 }
 
 impl DomainRef {
@@ -140,9 +140,14 @@ fn register_range(
             return Ok(existing.mr.clone());
         }
     }
-    chunk.add_domain(domain);
+    chunk.registered_in.add_domain(domain);
     let attempt = |piece: ChunkRange| {
-        let register = || register_piece(domain, pool, chunk, piece);
+        let register = || {
+            register_piece(domain, pool, piece, |protection_domain| {
+                let pages = chunk.pages().part(piece.start..piece.end);
+                MemoryRegion::new(protection_domain, &pages, Access::PeerReads)
+            })
+        };
         // Deregistering other regions makes no room for a piece that is over the limit by itself.
         let needed = if piece == pages_only { range.len() } else { piece.len() };
         if is_within_limit(needed) { retry_on_locked_memory_shortage(register) } else { register() }
@@ -158,21 +163,19 @@ fn register_range(
     result
 }
 
-fn register_piece(
+pub(super) fn register_piece(
     domain: &Arc<Domain>,
     pool: &Pool,
-    chunk: &Chunk,
     piece: ChunkRange,
+    register: impl FnOnce(&Arc<ProtectionDomain>) -> Result<MemoryRegion>,
 ) -> Result<MrRef> {
     let mut guard = lock(&domain.open);
     let open = guard.as_mut().ok_or_else(closed_error)?;
-    // Another thread may have registered the piece since `register_range` checked.
+    // Another thread may have registered the piece since the caller checked.
     if let Some(existing) = open.registrations.get(&piece) {
         return Ok(existing.mr.clone());
     }
-    let pages = chunk.pages().part(piece.start..piece.end);
-    let region = MemoryRegion::new(&open.protection_domain, &pages, Access::PeerReads)?;
-    let registration = Registration::new(region);
+    let registration = Registration::new(register(&open.protection_domain)?);
     let mr = registration.mr.clone();
     open.registrations.insert(piece, registration);
     lock(DOMAINS_WITH_REGIONS.get()).insert(domain.address(), Arc::downgrade(domain));

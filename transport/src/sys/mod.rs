@@ -2,6 +2,7 @@
 //! lives here, behind safe types.
 
 pub(crate) mod linux;
+pub(crate) mod region;
 pub(crate) mod verbs;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -52,6 +52,7 @@ mod memory;
 mod outbound;
 mod registered;
 mod retry_timer;
+pub mod rma;
 mod runtime;
 mod runtime_poller;
 mod sink;

@@ -46,6 +46,11 @@ impl TaskWaiter {
         }
     }
 
+    /// Stops the runtime from watching the source's file descriptors, until the next wait.
+    pub(super) fn deregister(&mut self) {
+        self.registration = None;
+    }
+
     /// Repeats `attempt` until it returns a value or an error, and waits for `interest` in between. It yields
     /// when the task has used up its cooperative budget.
     #[inline]

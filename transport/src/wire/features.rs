@@ -11,6 +11,8 @@ impl Features {
     pub(crate) const CHUNK_RELEASE: Self = Self(1 << 0);
     /// Each end sends a block of records before the connection is handed over.
     pub(crate) const RECORDS: Self = Self(1 << 1);
+    /// The connection can be turned into an endpoint of one-sided access.
+    pub(crate) const ONE_SIDED: Self = Self(1 << 2);
 
     pub(crate) const fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0

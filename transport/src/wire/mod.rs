@@ -10,5 +10,6 @@ pub(crate) mod fragment;
 pub(crate) mod handshake;
 mod layout;
 pub(crate) mod named_features;
+pub(crate) mod one_sided;
 pub(crate) mod records;
 pub(crate) mod user_data;

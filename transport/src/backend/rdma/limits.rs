@@ -101,6 +101,6 @@ fn ack_timeout(liveness: Duration) -> u8 {
 /// reports that read as a success (`check_ack` in Linux 6.12's `rxe_comp.c`). A read of one packet
 /// cannot be interrupted, and is flushed if the read before it was. So its success proves that the whole
 /// payload has arrived.
-fn max_last_read_len(vendor: u32) -> usize {
+pub(super) fn max_last_read_len(vendor: u32) -> usize {
     if vendor == SOFT_ROCE_VENDOR { ONE_PACKET } else { usize::MAX }
 }

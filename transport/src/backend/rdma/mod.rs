@@ -11,6 +11,7 @@
 //! | `send_side`, `recv_side` | Post what the protocol returns, and pass completions to it |
 //! | `driver` | Polls and arms the completion queue, and wakes the halves |
 //! | `send`, `recv` | The `SendBackend` and the `RecvBackend` |
+//! | `port` | Posts the RDMA reads and writes of one-sided access |
 //! | `cm_events` | Reads the rdma_cm channel that all connections share |
 //! | `monitor` | The background thread's part: acting on those events, probes and teardown |
 //! | `endpoint`, `path`, `queue_pair`, `resources` | Choose the device, and make the verbs objects |
@@ -28,6 +29,7 @@ mod memory;
 mod monitor;
 pub(crate) mod path;
 mod payload_buffers;
+mod port;
 mod proto;
 mod queue_pair;
 mod recv;
@@ -37,4 +39,5 @@ mod send;
 mod send_side;
 
 pub(crate) use errors::{device_removed, verb_failed};
+pub(crate) use port::RdmaPort;
 pub(crate) use send::RdmaSend;

@@ -44,6 +44,10 @@ impl RecvSide {
             match completion.kind(tag) {
                 Some(_) if !completion.is_success() => self.handle_failure(completion, common),
                 Some(WorkKind::Read) => self.handle_read(completion, queues),
+                Some(WorkKind::Chain) => {
+                    queues.handle_chain_completion(completion);
+                    self.handler.handle_completion(Completion::Send);
+                }
                 Some(_) => _ = self.handler.handle_completion(Completion::Send),
                 None => {}
             }

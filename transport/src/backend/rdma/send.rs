@@ -8,6 +8,7 @@ use ringway_ring::{Flags, Half, WakeOn, Writer};
 
 use super::driver::RdmaDriver;
 use super::errors::device_removed;
+use super::port::RdmaPort;
 use super::proto::SendWindow;
 use crate::backend::{Parking, SendBackend, Sleeper, Transmit};
 use crate::error::{Error, Result};
@@ -32,6 +33,10 @@ impl RdmaSend {
             max_descriptors,
             locked_memory_limit: enforced_locked_memory_limit(),
         }
+    }
+
+    pub(crate) fn port(&self) -> Result<RdmaPort> {
+        RdmaPort::new(&self.driver)
     }
 
     fn open_window(&mut self, writer: &mut Writer, size: usize) -> bool {

@@ -17,6 +17,7 @@ use crate::error::{Error, ErrorKind};
 use crate::stats::Stats;
 use crate::sys::linux::descriptors::{OPTIONAL, Permit};
 use crate::sys::linux::poll::{HUNG_UP, WaitSet, is_ready};
+use crate::sys::linux::unix::PeerFd;
 use crate::sys::lock;
 use crate::wire::features::Features;
 
@@ -31,6 +32,8 @@ pub(super) struct Shm {
     pub(super) exports: Arc<Exports>,
     /// When `RELEASE_GRACE` ends, once it has begun, and the permit for keeping the sockets open.
     grace: Mutex<Option<(Instant, Permit)>>,
+    /// The peer's region socket, if the receiving half has come across it. See `port`.
+    pub(super) region_socket: Mutex<Option<PeerFd>>,
     /// How often the sending half has woken the peer, for `Stats`. Accesses are relaxed.
     pub(super) doorbells: AtomicU64,
 }
@@ -44,6 +47,7 @@ impl Shm {
             outgoing,
             incoming,
             grace: Mutex::default(),
+            region_socket: Mutex::default(),
             doorbells: AtomicU64::new(0),
         })
     }

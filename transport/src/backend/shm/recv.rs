@@ -26,7 +26,9 @@ use crate::sys::linux::pages::{PeerPages, RecvRing, WeakPeerPages};
 use crate::sys::linux::poll::READABLE;
 use crate::sys::linux::socket::Stream;
 use crate::sys::linux::unix::PeerFd;
+use crate::sys::lock;
 use crate::wire::descriptor::Descriptor;
+use crate::wire::features::Features;
 
 /// The most bytes of one peer's pool that are mapped at once. Sparse files cost a peer nothing, and
 /// this limit keeps a peer to a 512th of our address space.
@@ -132,6 +134,13 @@ impl ShmRecv {
     fn map_oldest_file(&mut self) -> Result<()> {
         if self.early_chunks.len() + self.unmapped_files.len() > Descriptor::SLOTS {
             return Err(Error::protocol("too many descriptors"));
+        }
+        if self.shm.common.params.features.contains(Features::ONE_SIDED)
+            && !self.unmapped_files[0].is_memory_file()
+            && let region_socket @ None = &mut *lock(&self.shm.region_socket)
+        {
+            *region_socket = self.unmapped_files.pop_front();
+            return Ok(());
         }
         let mapped =
             self.imports.bytes() + self.early_chunks.iter().map(PeerPages::len).sum::<usize>();

@@ -13,6 +13,7 @@ use rustix::io::Errno;
 
 use super::driver::Shm;
 use super::lane::{self, Lane, bell};
+use super::port::ShmPort;
 use crate::backend::{Parking, SendBackend, Sleeper, Transmit};
 use crate::error::{Error, Result};
 use crate::pool::{BLOCK_ALIGN, Buf, Chunk, MrRef, Payload};
@@ -56,6 +57,10 @@ impl ShmSend {
         let lane = shm.outgoing.clone();
         let space = Space::polled(shm.common.params.ring_size);
         Self { lane, space, shm, exported: Vec::new(), use_count: 0, urgent_position: 0 }
+    }
+
+    pub(crate) fn port(&self) -> ShmPort {
+        ShmPort(self.shm.clone())
     }
 
     #[inline]

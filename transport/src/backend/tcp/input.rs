@@ -34,6 +34,8 @@ pub(super) struct Input {
     pub(super) buffer_key: RecvRingKey,
     /// The frames in that buffer that may not have been parsed yet.
     pub(super) unparsed: Range<usize>,
+    /// False once one-sided access has taken the socket over.
+    pub(super) has_frames: bool,
     /// How many bytes of the stream had arrived at the last search.
     searched_len: u64,
     /// The earliest time for the next search, by `SEARCH_RATE`.
@@ -111,6 +113,7 @@ impl Input {
             },
             buffer_key,
             unparsed: 0..0,
+            has_frames: true,
             searched_len: 0,
             next_search: Instant::now(),
         }
@@ -136,6 +139,9 @@ impl Input {
     /// Searches all input that may be unparsed, if any has arrived since the last search. No input
     /// is consumed.
     pub(super) fn search(&mut self, socket: &OwnedFd) {
+        if !self.has_frames {
+            return;
+        }
         let unread_len = unread_len(socket);
         let reader = &mut self.socket_reader;
         if reader.has_found_stop || reader.read_len + unread_len as u64 == self.searched_len {

@@ -9,10 +9,12 @@ mod burst;
 mod driver;
 mod frames;
 mod input;
+mod port;
 mod recv;
 mod send;
 mod socket;
 mod write_queue;
 
 pub(crate) use assemble::{assemble, local_addr};
+pub(crate) use port::TcpPort;
 pub(crate) use send::TcpSend;

@@ -10,6 +10,7 @@ use ringway_ring::{Kind, Space, WakeOn, Writer};
 use super::burst::Burst;
 use super::driver::Tcp;
 use super::frames::{control_frame, padding};
+use super::port::TcpPort;
 use super::write_queue::Piece;
 use crate::backend::{Parking, SendBackend, Sleeper, Transmit};
 use crate::error::Result;
@@ -38,6 +39,10 @@ impl TcpSend {
         let space = Space::carried(tcp.socket.common.params.ring_size);
         let burst = Burst::new(Instant::now());
         Self { tcp, space, burst, next_payload: None, waits_to_write: false, eventfd: None }
+    }
+
+    pub(crate) fn port(&self) -> TcpPort {
+        TcpPort(self.tcp.clone())
     }
 
     fn add_socket(&self, waits: &mut WaitSet) {

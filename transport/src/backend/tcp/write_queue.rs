@@ -255,19 +255,31 @@ impl WriteQueue {
             let offered: usize = parts.iter().map(|part| part.len()).sum();
             let sent = gather::send(&socket.fd, &parts);
             drop(parts);
-            match sent {
-                Ok(sent) => {
-                    self.advance(sent, &mut in_flight);
-                    if sent < offered {
-                        break;
-                    }
-                }
-                // A shortage of kernel memory is temporary, and the kernel has taken no byte.
-                Err(Errno::AGAIN | Errno::NOMEM | Errno::NOBUFS) => break,
-                Err(cause) => return Err(socket.fail_peer_lost(Some(cause))),
+            let Some(sent) = check_write(socket, sent)? else { break };
+            self.advance(sent, &mut in_flight);
+            if sent < offered {
+                break;
             }
         }
         Ok(())
+    }
+
+    /// Writes `parts` behind all that is queued, and returns how many of their bytes the socket has taken.
+    pub(super) fn write_unframed(
+        &mut self,
+        socket: &TcpSocket,
+        parts: &[IoVec<'_>],
+    ) -> Result<usize> {
+        self.write(socket)?;
+        if !self.is_empty() {
+            return Ok(0);
+        }
+        if std::mem::take(&mut self.is_idle) {
+            socket.common.task_handle.schedule();
+        }
+        let sent = check_write(socket, gather::send(&socket.fd, parts))?.unwrap_or(0);
+        self.written_bytes += sent as u64;
+        Ok(sent)
     }
 
     /// Records a write of `sent` bytes, and removes the pieces that are now complete.
@@ -300,5 +312,16 @@ impl WriteQueue {
         self.deferred = None;
         self.front_written = 0;
         socket.common.in_flight().release_from(0);
+    }
+}
+
+/// The bytes that a write has taken, or `None` if it must be repeated. An error has failed the connection.
+#[inline]
+fn check_write(socket: &TcpSocket, result: Result<usize, Errno>) -> Result<Option<usize>> {
+    match result {
+        Ok(sent) => Ok(Some(sent)),
+        // A shortage of kernel memory is temporary, and the kernel has taken no byte.
+        Err(Errno::AGAIN | Errno::NOMEM | Errno::NOBUFS) => Ok(None),
+        Err(cause) => Err(socket.fail_peer_lost(Some(cause))),
     }
 }

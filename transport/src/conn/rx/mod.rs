@@ -183,6 +183,11 @@ impl Rx {
         self.ring.bytes(range)
     }
 
+    /// Where the next frame starts in the ring.
+    pub(crate) fn ring_offset(&self) -> usize {
+        self.reader.offset()
+    }
+
     /// Drops the held message, whose borrow has ended.
     #[inline(never)]
     pub(crate) fn release_held(&mut self) {

@@ -29,7 +29,7 @@ use self::shortage::Shortage;
 pub use self::ticket::Ticket;
 use super::readiness::ArmState;
 use super::{End, Gather, Need, Waiter, check_len};
-use crate::backend::{AnySendBackend, CommonState, Transmit};
+use crate::backend::{AnySendBackend, CommonState, OneSidedPort, Transmit};
 use crate::error::{ErrorKind, Result};
 use crate::pool::{Buf, MrRef, PendingSend};
 use crate::stats::Stats;
@@ -332,6 +332,11 @@ impl Tx {
     #[inline(always)]
     fn transmit(&mut self, when: Transmit) -> Result<()> {
         self.send_backend.flush(&mut self.writer, &mut self.ring, when)
+    }
+
+    /// The back end's part of one-sided access. It may be asked for only once.
+    pub(crate) fn one_sided_port(&self) -> Result<OneSidedPort> {
+        self.send_backend.one_sided_port()
     }
 
     pub(crate) fn check_len(&self, len: usize) -> Result<()> {

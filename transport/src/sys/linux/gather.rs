@@ -1,5 +1,5 @@
-//! Socket writes whose source may be [`Pages`]. The kernel reads the bytes by raw pointer, so no slice
-//! is formed that could alias one of their owner's.
+//! Socket writes whose source may be [`Pages`], and reads whose target may be. The kernel reaches the bytes
+//! by raw pointer, so no slice is formed that could alias one of their owner's.
 
 use std::io;
 use std::marker::PhantomData;
@@ -13,6 +13,9 @@ use super::pages::Pages;
 
 /// As for `socket::send`: never block, and never raise SIGPIPE.
 const SEND_FLAGS: libc::c_long = (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) as libc::c_long;
+
+/// The most parts that the kernel takes in one call.
+pub(crate) const MAX_PARTS: usize = libc::UIO_MAXIOV as usize;
 
 /// Bytes that stay mapped for `'a`. It is an `IoSlice` that only the kernel can read.
 #[repr(transparent)]
@@ -51,6 +54,33 @@ impl<'a> IoVec<'a> {
     }
 }
 
+/// Bytes that the kernel may write during `'a`.
+#[repr(transparent)]
+pub(crate) struct IoVecMut<'a>(IoVec<'a>);
+
+impl<'a> IoVecMut<'a> {
+    pub(crate) fn from_slice(bytes: &'a mut [u8]) -> Self {
+        Self(IoVec::new(bytes.as_mut_ptr(), bytes.len()))
+    }
+
+    /// # Safety
+    /// The bytes must be writable, and no reference may cover them during `'a`.
+    pub(in crate::sys) unsafe fn new(bytes: IoVec<'a>) -> Self {
+        Self(bytes)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+}
+
+/// Reads what has arrived on a non-blocking socket into `parts`, and returns how many bytes that is.
+pub(crate) fn receive(socket: impl AsFd, parts: &mut [IoVecMut<'_>]) -> Result<usize, Errno> {
+    let fd = libc::c_long::from(socket.as_fd().as_raw_fd());
+    // SAFETY: an `IoVecMut` is an `iovec` of bytes that the kernel may write.
+    length_or_errno(unsafe { libc::syscall(libc::SYS_readv, fd, parts.as_ptr(), parts.len()) })
+}
+
 /// Writes as much of `parts` as the socket takes, and returns how many bytes that is.
 ///
 /// rustix takes only slices, and libc's wrappers are cancellation points, which costs two atomic
@@ -72,6 +102,11 @@ pub(crate) fn send(socket: impl AsFd, parts: &[IoVec<'_>]) -> Result<usize, Errn
         // SAFETY: an `IoVec` is an `iovec`. The kernel only reads them and their bytes, which are mapped.
         unsafe { libc::syscall(libc::SYS_sendmsg, fd, &raw const message, SEND_FLAGS) }
     };
-    usize::try_from(sent)
+    length_or_errno(sent)
+}
+
+#[inline]
+fn length_or_errno(result: libc::c_long) -> Result<usize, Errno> {
+    usize::try_from(result)
         .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
 }

@@ -31,7 +31,7 @@ pub(crate) const HUGE_PAGE: usize = 2 << 20;
 pub(super) enum MappingAccess {
     /// They can be written only through this mapping.
     Exclusive,
-    /// Only the peer can write them.
+    /// They cannot be written through this mapping.
     ReadOnly,
     BothWrite,
 }
@@ -133,17 +133,30 @@ impl Mapping {
         lens: std::ops::RangeInclusive<usize>,
         writers: Writers,
     ) -> Result<Self> {
-        if !is_sealed(file, writers) {
-            return Err(Error::protocol("a descriptor that is not sealed shared memory"));
-        }
-        let len = fs::fstat(file).cannot("examine the peer's memory")?.st_size as usize;
-        if !lens.contains(&len) {
-            return Err(Error::protocol(format_args!("shared memory of {len} bytes")));
-        }
+        let len = sealed_len(file, lens, writers)?;
         let access = match writers {
             Writers::Owner => MappingAccess::ReadOnly,
             Writers::Both => MappingAccess::BothWrite,
         };
+        Self::map_peer_file(file, len, access)
+    }
+
+    /// Maps the file of a peer's region whole, if its size is sealed and at most `max_len`.
+    pub(crate) fn of_peer_region(
+        file: BorrowedFd<'_>,
+        max_len: usize,
+        is_writable: bool,
+    ) -> Result<Self> {
+        let len = sealed_len(file, 1..=max_len, Writers::Both)?;
+        // The peer can punch holes in this file, and touching a hole among huge pages may raise SIGBUS.
+        if !fs::fstatfs(file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC as fs::FsWord) {
+            return Err(Error::protocol("a region that is not ordinary shared memory"));
+        }
+        let access = if is_writable { MappingAccess::BothWrite } else { MappingAccess::ReadOnly };
+        Self::map_peer_file(file, len, access)
+    }
+
+    fn map_peer_file(file: BorrowedFd<'_>, len: usize, access: MappingAccess) -> Result<Self> {
         Self::map_file(file, len, access).map_err(|cause| match cause {
             Errno::NOMEM | Errno::NFILE => memory_error(format_args!("map {len} bytes"), cause),
             _ => Error::protocol(format_args!("memory that cannot be mapped ({cause})")),
@@ -156,6 +169,17 @@ impl Mapping {
     /// `memory` must be initialised, writable and touched by nobody else until `owner` is dropped.
     pub(crate) unsafe fn adopt(memory: NonNull<[u8]>, owner: Box<dyn Any + Send + Sync>) -> Self {
         Self::new(memory, Backing::Adopted { _owner: owner }, MappingAccess::Exclusive)
+    }
+
+    /// Takes in memory that the application owns, and that is never written through this mapping.
+    ///
+    /// # Safety
+    /// `memory` must be initialised, and written by nobody until `owner` is dropped.
+    pub(crate) unsafe fn adopt_read_only(
+        memory: NonNull<[u8]>,
+        owner: Box<dyn Any + Send + Sync>,
+    ) -> Self {
+        Self::new(memory, Backing::Adopted { _owner: owner }, MappingAccess::ReadOnly)
     }
 
     fn map_file(file: BorrowedFd<'_>, len: usize, access: MappingAccess) -> Result<Self, Errno> {
@@ -217,6 +241,14 @@ impl Mapping {
         }
     }
 
+    /// Fills the page tables of a file's `range`, so that a first touch takes no page fault.
+    pub(super) fn populate(&self, range: std::ops::Range<usize>) {
+        if let Backing::File(mmap) = &self.backing {
+            // Linux before 5.14 refuses this, and the first touches are then slower.
+            let _ = mmap.advise_range(Advice::PopulateRead, range.start, range.len());
+        }
+    }
+
     /// Records a claim of `len` bytes at `start`, or returns false if another claim overlaps them.
     pub(super) fn try_claim(&self, start: NonNull<u8>, len: usize) -> bool {
         if len == 0 {
@@ -246,6 +278,22 @@ impl Mapping {
             claims.remove(&start);
         }
     }
+}
+
+/// The length of a peer's file, if the file is sealed and its length is acceptable.
+fn sealed_len(
+    file: BorrowedFd<'_>,
+    lens: std::ops::RangeInclusive<usize>,
+    writers: Writers,
+) -> Result<usize> {
+    if !is_sealed(file, writers) {
+        return Err(Error::protocol("a descriptor that is not sealed shared memory"));
+    }
+    let len = fs::fstat(file).cannot("examine the peer's memory")?.st_size as usize;
+    if !lens.contains(&len) {
+        return Err(Error::protocol(format_args!("shared memory of {len} bytes")));
+    }
+    Ok(len)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -18,6 +18,10 @@ impl PeerFd {
         Self(Some(fd))
     }
 
+    pub(crate) fn is_memory_file(&self) -> bool {
+        is_memory_file(self)
+    }
+
     /// The caller takes over the duty not to block on closing the fd.
     pub(super) fn into_fd(mut self) -> OwnedFd {
         self.0.take().expect("open until dropped")

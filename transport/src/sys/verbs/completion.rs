@@ -20,6 +20,8 @@ pub(crate) enum WorkKind {
     /// A send or an RDMA write.
     Send = 1,
     Read = 2,
+    /// A request of a one-sided transfer.
+    Chain = 3,
 }
 
 /// Names one queue pair. It has 46 bits and is never used again in this process, so the completions of a
@@ -82,6 +84,7 @@ impl WorkCompletion {
             0 => Some(WorkKind::Recv),
             1 => Some(WorkKind::Send),
             2 => Some(WorkKind::Read),
+            3 => Some(WorkKind::Chain),
             _ => None,
         }
     }

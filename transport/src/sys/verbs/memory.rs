@@ -16,6 +16,7 @@ use super::device::{DeviceContext, api};
 use super::handle::VerbsHandle;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::pages::{Pages, PeerPages};
+use crate::sys::region::RegionMemory;
 
 pub(crate) fn locked_memory_limit() -> Option<u64> {
     getrlimit(Resource::Memlock).current
@@ -110,6 +111,14 @@ pub(crate) enum Access {
     PeerReads,
 }
 
+/// What the peer may do with the memory of one-sided access.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum RegionAccess {
+    Local,
+    PeerReads,
+    PeerReadsAndWrites,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct LocalKey(pub(super) u32);
 
@@ -150,8 +159,25 @@ impl MemoryRegion {
         Self::register(domain, pages.pages(), ffi::IBV_ACCESS_REMOTE_WRITE)
     }
 
+    /// All of `memory`. A peer that gets the key is trusted to keep to its grants.
+    pub(crate) fn for_one_sided_access(
+        domain: &Arc<ProtectionDomain>,
+        memory: &RegionMemory,
+        access: RegionAccess,
+    ) -> Result<Self> {
+        let remote_access = match access {
+            RegionAccess::Local => 0,
+            RegionAccess::PeerReads => ffi::IBV_ACCESS_REMOTE_READ,
+            RegionAccess::PeerReadsAndWrites => {
+                ffi::IBV_ACCESS_REMOTE_READ | ffi::IBV_ACCESS_REMOTE_WRITE
+            }
+        };
+        Self::register(domain, memory.pages(), remote_access)
+    }
+
     fn register(domain: &Arc<ProtectionDomain>, pages: &Pages, remote_access: i32) -> Result<Self> {
-        let access = (ffi::IBV_ACCESS_LOCAL_WRITE | remote_access) as u32;
+        let local_access = if pages.is_writable() { ffi::IBV_ACCESS_LOCAL_WRITE } else { 0 };
+        let access = (local_access | remote_access) as u32;
         let optional_access = match domain.write_order {
             WriteOrder::Strict => 0,
             WriteOrder::Relaxed => ffi::IBV_ACCESS_RELAXED_ORDERING as u32,

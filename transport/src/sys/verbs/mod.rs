@@ -3,9 +3,10 @@
 //!
 //! Invariant: memory that a posted work request names stays mapped until the request has completed or
 //! its queue pair is destroyed, and no `&mut [u8]` covers memory that the device may write.
-//! [`work_queues`] keeps that for a connection's fixed memory, and [`read_buffers`] for the buffers of
-//! RDMA reads.
+//! [`work_queues`] keeps that for a connection's fixed memory, [`read_buffers`] for the buffers of large
+//! messages, and [`chains`] for the regions of one-sided transfers.
 
+pub(crate) mod chains;
 pub(crate) mod channel;
 pub(crate) mod cm;
 pub(crate) mod completion;

@@ -7,10 +7,12 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use ringway_verbs_sys as ffi;
 
-use super::completion::WorkKind;
+use super::completion::{WorkCompletion, WorkKind};
 use super::handle::check_errno;
 use super::memory::{LocalKey, MemoryRegion};
 use super::qp::QueuePair;
@@ -74,6 +76,8 @@ pub(crate) struct WorkQueues {
     memory: QueueMemory,
     send_key: LocalKey,
     empty_receives: EmptyReceives,
+    /// Set by `Chains::new`.
+    pub(super) completed_chains: OnceLock<Arc<AtomicU64>>,
 }
 
 /// The scatter-gather entry for `range` of `pages`.
@@ -89,7 +93,8 @@ pub(super) fn sge(pages: &Pages, range: Range<usize>, key: LocalKey) -> ffi::ibv
 impl WorkQueues {
     pub(super) fn new(qp: QueuePair, memory: QueueMemory) -> Self {
         let empty_receives = EmptyReceives::new(qp.tag().wr_id(WorkKind::Recv, 0));
-        Self { qp, send_key: memory.send_mr.keys().local, memory, empty_receives }
+        let send_key = memory.send_mr.keys().local;
+        Self { qp, send_key, memory, empty_receives, completed_chains: OnceLock::new() }
     }
 
     #[inline]
@@ -129,6 +134,18 @@ impl WorkQueues {
         check_errno(unsafe {
             ffi::ibv_post_send(self.qp.handle.raw(), &raw mut request, &mut null_mut())
         })
+    }
+
+    /// Counts `completion` if it is the success of one of our chains. It counts only once.
+    pub(crate) fn handle_chain_completion(&self, completion: &mut WorkCompletion) {
+        if completion.is_success()
+            && completion.kind(self.qp.tag()) == Some(WorkKind::Chain)
+            && let Some(completed) = self.completed_chains.get()
+        {
+            completion.consume();
+            // Pairs with the acquire load in `Chains::collect`.
+            completed.fetch_add(1, Ordering::Release);
+        }
     }
 
     /// Posts one receive for each index. Receives with no buffer all complete with the index 0.

@@ -4,6 +4,7 @@
 //! receives, and a send-queue slot. Invariant: once `can_send_data` has been true, the next data send
 //! has a receive and a slot, whatever other requests are made in between. So have the deferred frames.
 
+mod chains;
 mod deferred;
 
 use std::collections::VecDeque;

@@ -7,7 +7,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use ringway_ring::HEADER_LEN;
 
-use crate::sys::linux::mapping::Mapping;
+use crate::sys::linux::mapping::{Mapping, MappingAccess};
 
 /// The bytes in a cache line of x86-64 and of most aarch64 processors.
 pub(crate) const CACHE_LINE: usize = 64;
@@ -55,7 +55,7 @@ unsafe impl Send for Pages {}
 unsafe impl Sync for Pages {}
 
 impl Pages {
-    pub(super) fn new(mapping: Mapping) -> Self {
+    pub(in crate::sys) fn new(mapping: Mapping) -> Self {
         Self { start: mapping.start(), len: mapping.len(), mapping: Arc::new(mapping) }
     }
 
@@ -83,6 +83,20 @@ impl Pages {
     #[inline]
     pub(crate) fn address(&self) -> u64 {
         self.start.as_ptr().expose_provenance() as u64
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        self.mapping.access() != MappingAccess::ReadOnly
+    }
+
+    /// The first byte, for an application that takes over the duty to keep the rules.
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    /// Fills the page tables of `range` in the whole mapping, if it is a file's.
+    pub(crate) fn populate(&self, range: Range<usize>) {
+        self.mapping.populate(range);
     }
 
     /// Takes the whole mapping out of this process's resident memory, if it is a file's.

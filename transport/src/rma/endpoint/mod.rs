@@ -1,0 +1,323 @@
+//! [`Endpoint`]: making one, its notices, and its end. `grants` and `transfers` have its other calls.
+
+mod grants;
+mod transfers;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::direct::Direct;
+use super::engine::Engine;
+use super::region::Region;
+use super::shared::{Shared, Sleep};
+use super::stream::{Halves, Stream};
+use super::thread::{self, LINGER_CHECK_PERIOD, Stall};
+use crate::api::Connection;
+use crate::backend::{Info, OneSidedPort};
+use crate::background::{ExitHold, TaskHandle};
+use crate::conn::{Armable, End, Interest, TryRecv};
+use crate::error::{Error, ErrorKind, Result, Returned};
+use crate::pool::{MrRef, RegionRegistrar};
+use crate::sys::linux::poll::{EventFd, remaining};
+use crate::sys::verbs::memory::RegionAccess;
+use crate::timeout::Timeout;
+use crate::wire::features::Features;
+use crate::wire::handshake::RdmaMode;
+use crate::wire::one_sided::HELLO;
+
+/// A driver's step takes a lock and polls the connection, so it costs several of that connection's polls.
+const STEPS_PER_CLOCK_READ: u32 = 4;
+
+/// One end of one-sided access: it grants memory to its peer, reads and writes what the peer has granted, and
+/// exchanges notices. See [the module](crate::rma) for an example and the rules.
+///
+/// It has a thread, which sleeps unless there is work that no call of the application is doing.
+///
+/// Dropping it never blocks, and [closes](Self::close) it in the background. A normal exit waits for that, up to
+/// the linger time. A drop during a panic [aborts](Self::abort).
+pub struct Endpoint {
+    pub(crate) shared: Arc<Shared>,
+    pub(super) descriptor: Option<Arc<EventFd>>,
+    info: Info,
+    /// `Some` on RDMA.
+    registrar: Option<RegionRegistrar>,
+    /// Why the peer must not be able to write our memory, if that is so.
+    forbids_remote_writes: Option<&'static str>,
+    linger: Duration,
+    task_handle: TaskHandle,
+}
+
+impl Endpoint {
+    /// Turns a connection into an endpoint. It never blocks. The peer must do the same, at any time, and each
+    /// end must first have received all messages that the other has sent.
+    ///
+    /// # Errors
+    /// [`Incompatible`](ErrorKind::Incompatible) if the peer's release lacks one-sided access,
+    /// [`ResourceLimit`](ErrorKind::ResourceLimit), or whatever has ended the connection. The connection comes
+    /// back in the error, as it was. If an ordinary message arrives, later calls give `Incompatible`.
+    #[expect(clippy::result_large_err, reason = "it gives the connection back")]
+    pub fn new(connection: Connection) -> Result<Self, Returned<Connection>> {
+        Self::from_halves(connection)
+    }
+
+    pub(crate) fn from_halves<C: Halves>(mut connection: C) -> Result<Self, Returned<C>> {
+        let (tx, rx) = connection.halves();
+        let end = tx.end.clone();
+        let task_handle = end.common.task_handle.clone();
+        let prepare = || {
+            check_connection(&end)?;
+            let sleep = Sleep::new()?;
+            let thread = thread::start(task_handle.clone(), end.linger)?;
+            Ok((sleep, thread, tx.one_sided_port()?))
+        };
+        let (sleep, thread, port) = match prepare() {
+            Ok(prepared) => prepared,
+            Err(error) => return Err(Returned::new(error, connection)),
+        };
+        tx.reset_readiness();
+        rx.reset_readiness();
+        let waiter = rx.waiter.with_polls_per_clock_read(STEPS_PER_CLOCK_READ);
+
+        let mut registrar = None;
+        let (direct, socket) = match port {
+            OneSidedPort::Tcp(port) => (Direct::None, Some(port)),
+            OneSidedPort::Shm(port) => {
+                (Direct::files(port, end.common.is_untrusted, &sleep.eventfd), None)
+            }
+            OneSidedPort::Rdma(port) => {
+                registrar = Some(port.registrar.clone());
+                (Direct::Verbs(port), None)
+            }
+        };
+        let forbids_remote_writes = match end.common.params.mode {
+            _ if registrar.is_none() => None,
+            RdmaMode::SendReceive => Some("RdmaMode::SendReceive opens no memory to remote writes"),
+            _ if end.common.is_untrusted => Some("an untrusted peer could write the whole region"),
+            _ => None,
+        };
+        let stream = Stream::new(Box::new(connection), socket);
+        let shared = Shared::new(Engine::new(stream, direct), sleep, waiter);
+        thread.send(shared.clone()).expect("the thread waits for this");
+        Ok(Self {
+            shared,
+            descriptor: None,
+            info: end.info.clone(),
+            registrar,
+            forbids_remote_writes,
+            linger: end.linger,
+            task_handle,
+        })
+    }
+
+    /// What the two ends of the connection agreed on.
+    pub fn info(&self) -> &Info {
+        &self.info
+    }
+
+    /// Sends a notice of up to 1 MiB. It arrives once and in order, after every transfer that this endpoint has
+    /// started before it has taken effect. It blocks only while the peer has about 4 MiB of notices unread,
+    /// counting 64 bytes more for each.
+    ///
+    /// # Errors
+    /// [`TooLarge`](ErrorKind::TooLarge), [`Closed`](ErrorKind::Closed) if the peer has closed, or whatever has
+    /// ended the connection.
+    pub fn notify(&mut self, notice: &[u8]) -> Result<()> {
+        self.notify_within(notice, Timeout::Never)
+    }
+
+    /// Like [`notify`](Self::notify), but never blocks.
+    ///
+    /// # Errors
+    /// As for `notify`, and [`Full`](ErrorKind::Full).
+    pub fn try_notify(&mut self, notice: &[u8]) -> Result<()> {
+        self.notify_within(notice, Timeout::Zero)
+    }
+
+    /// Like [`notify`](Self::notify), but blocks for at most `timeout`.
+    ///
+    /// # Errors
+    /// As for `notify`, and [`TimedOut`](ErrorKind::TimedOut), after which nothing has been sent.
+    pub fn notify_timeout(&mut self, notice: &[u8], timeout: Duration) -> Result<()> {
+        self.notify_within(notice, Timeout::After(timeout))
+    }
+
+    fn notify_within(&mut self, notice: &[u8], mut timeout: Timeout) -> Result<()> {
+        let sent =
+            self.shared.wait(&mut timeout, Interest::WRITABLE, |engine| engine.notify(notice));
+        sent?.ok_or_else(|| no_room(timeout))
+    }
+
+    /// Blocks for the peer's next notice. `None` means that the peer has closed, and all have been received.
+    ///
+    /// # Errors
+    /// [`PeerLost`](ErrorKind::PeerLost), or whatever else has ended the connection, after the notices that
+    /// came before it.
+    pub fn recv_notice(&mut self) -> Result<Option<Vec<u8>>> {
+        self.recv_notice_within(Timeout::Never)?.or_timed_out()
+    }
+
+    /// Like [`recv_notice`](Self::recv_notice), but never blocks.
+    ///
+    /// # Errors
+    /// As for `recv_notice`.
+    pub fn try_recv_notice(&mut self) -> Result<TryRecv<Vec<u8>>> {
+        self.recv_notice_within(Timeout::Zero)
+    }
+
+    /// Like [`recv_notice`](Self::recv_notice), but blocks for at most `timeout`.
+    ///
+    /// # Errors
+    /// As for `recv_notice`, and [`TimedOut`](ErrorKind::TimedOut).
+    pub fn recv_notice_timeout(&mut self, timeout: Duration) -> Result<Option<Vec<u8>>> {
+        self.recv_notice_within(Timeout::After(timeout))?.or_timed_out()
+    }
+
+    fn recv_notice_within(&mut self, mut timeout: Timeout) -> Result<TryRecv<Vec<u8>>> {
+        let found = self.shared.wait(&mut timeout, Interest::READABLE, |engine| {
+            Ok(Some(engine.recv_notice()?).filter(|found| *found != TryRecv::Empty))
+        });
+        Ok(found?.unwrap_or(TryRecv::Empty))
+    }
+
+    /// Revokes all grants, discards unread notices, and blocks until the transfers of both ends have completed
+    /// and the peer has all our notices. The peer's later calls give [`Closed`](ErrorKind::Closed).
+    ///
+    /// # Errors
+    /// [`Undelivered`](ErrorKind::Undelivered) if the peer makes no progress for the
+    /// [linger](crate::Config::linger) time, which aborts the connection, or whatever else has ended it.
+    pub fn close(self) -> Result<()> {
+        self.close_within(Timeout::Never)
+    }
+
+    /// Like [`close`](Self::close), but gives up after `timeout` even if the peer is making progress.
+    ///
+    /// # Errors
+    /// As for `close`.
+    pub fn close_timeout(self, timeout: Duration) -> Result<()> {
+        self.close_within(Timeout::After(timeout))
+    }
+
+    fn close_within(self, mut timeout: Timeout) -> Result<()> {
+        let mut stall = Stall::default();
+        while let Some(period) = self.advance_close(&mut timeout, &mut stall)? {
+            let slice = &mut Timeout::After(period);
+            self.shared.wait(slice, Interest::NONE, |engine| engine.close_outcome())?;
+        }
+        Ok(())
+    }
+
+    /// One check of a close that somebody waits for. Returns when to check again at the latest, or `None` if
+    /// the endpoint has closed.
+    pub(crate) fn advance_close(
+        &self,
+        timeout: &mut Timeout,
+        stall: &mut Stall,
+    ) -> Result<Option<Duration>> {
+        self.shared.call(|engine| {
+            engine.begin_close();
+            let stalled_for = stall.update(engine.counters.steps);
+            // The peer has to answer, so not even a linger time of zero gives up at once.
+            if stalled_for >= self.linger.max(LINGER_CHECK_PERIOD) || timeout.has_expired() {
+                let text = format!(
+                    "closed with no answer from the peer, which has made no progress for \
+                     {stalled_for:.1?} (Config::linger is {:?})",
+                    self.linger
+                );
+                engine.fail(Error::new(ErrorKind::Undelivered, text));
+            }
+            let left = remaining(timeout.deadline());
+            let period = left.map_or(LINGER_CHECK_PERIOD, |left| left.min(LINGER_CHECK_PERIOD));
+            Ok(engine.close_outcome()?.is_none().then_some(period))
+        })
+    }
+
+    /// Ends the connection at once, without blocking. Transfers in flight fail at both ends. Their bytes, and
+    /// those of grants, stay held for as long as the peer or a device could touch them.
+    pub fn abort(self) {
+        // It fails only in a forked child, where the endpoint is the parent's.
+        let _ = self.shared.call(|engine| {
+            engine.abort();
+            Ok(())
+        });
+    }
+
+    /// On RDMA, registers `region` unless it is registered. `None` elsewhere, and for a region of no bytes.
+    fn register(&self, region: &Region, access: RegionAccess) -> Result<Option<MrRef>> {
+        let Some(registrar) = self.registrar.as_ref().filter(|_| !region.is_empty()) else {
+            return Ok(None);
+        };
+        registrar.register(region.registrable(), access).map(Some).or_else(|error| {
+            self.shared.lock()?.engine.check_open()?;
+            Err(error)
+        })
+    }
+
+    /// The work that `register` would have to do first, if there is any.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn registration(
+        &self,
+        region: &Region,
+        access: Option<super::Access>,
+    ) -> Option<impl FnOnce() -> Result<MrRef> + Send + use<>> {
+        self.shared.fork_generation.check().ok()?;
+        let access = match access {
+            Some(access) => self.check_access(access).ok()?,
+            None => RegionAccess::Local,
+        };
+        let registrar = self.registrar.as_ref()?;
+        if registrar.find(region.registrable(), access).is_some() {
+            return None;
+        }
+        let (registrar, region) = (registrar.clone(), region.clone());
+        Some(move || registrar.register(region.registrable(), access))
+    }
+}
+
+/// Fails unless the connection can become an endpoint.
+fn check_connection(end: &End) -> Result<()> {
+    let common = &end.common;
+    common.fork_generation.check()?;
+    if !common.params.features.contains(Features::ONE_SIDED) {
+        let text = "the peer lacks one-sided access, which release 0.1.0 of Ringway does not have";
+        return Err(Error::new(ErrorKind::Incompatible, text).with_subject(&common.peer));
+    }
+    if end.info.max_ring_message_size < HELLO.len() {
+        return Err(Error::invalid(format_args!(
+            "one-sided access needs a Config::max_message_size of {} or more at both ends",
+            HELLO.len()
+        )));
+    }
+    // After a failure the endpoint still gives the notices that have arrived.
+    if !common.is_open() && common.fault().is_none() {
+        return Err(common.send_error());
+    }
+    Ok(())
+}
+
+/// The error of a call that has found no room within `timeout`.
+fn no_room(timeout: Timeout) -> Error {
+    if timeout == Timeout::Zero { Error::FULL } else { Error::TIMED_OUT }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        // In a forked child the endpoint is the parent's.
+        let Ok(mut state) = self.shared.lock() else { return };
+        if std::thread::panicking() {
+            state.engine.abort();
+        }
+        state.engine.begin_close();
+        if matches!(state.engine.close_outcome(), Ok(None)) {
+            state.exit_hold = Some(ExitHold::new(&self.task_handle));
+        }
+        state.park();
+        self.shared.sleep.eventfd.raise();
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Endpoint").field(&self.info.peer_addr).finish()
+    }
+}
