@@ -39,7 +39,8 @@ impl Message {
     ///
     /// # Errors
     /// Gives the message back if it is not in a buffer of our pool: a ring message, or on shared
-    /// memory one in the sender's pages. After [`land_in`](crate::Receiver::land_in) it always is.
+    /// memory one in the sender's pages. With a buffer from [`land_in`](crate::Receiver::land_in) or
+    /// [`land_ahead`](crate::Receiver::land_ahead) it always is.
     #[expect(clippy::result_large_err, reason = "the message itself comes back")]
     pub fn into_buf(self) -> Result<Buf, Self> {
         if let Body::Owned(_, buf) = self.0 { Ok(buf) } else { Err(self) }

@@ -182,7 +182,8 @@ macro_rules! receiving_calls {
         /// [`TooLarge`](crate::ErrorKind::TooLarge) if the message is over the buffer's capacity,
         /// [`ForeignBuffer`](crate::ErrorKind::ForeignBuffer), or
         /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if no message waits or it has been given
-        /// a buffer already. The buffer comes back in the error, and the message stays.
+        /// a buffer already, by this call or by [`land_ahead`](Self::land_ahead). The buffer comes back
+        /// in the error, and the message stays.
         pub fn land_in(
             &mut self,
             buf: crate::Buf,
@@ -190,13 +191,40 @@ macro_rules! receiving_calls {
             self.rx.land_in(buf)
         }
 
-        /// Takes back the buffer that [`land_in`](Self::land_in) was given: before the payload has
-        /// begun to land in it, or after a receive has reported the end of the connection. It never
-        /// blocks, and no device can touch a buffer that it returns. The buffer has the message's
-        /// length, and may hold parts of it.
+        /// Queues `buf` for a later message to land in, like a posted receive. It never blocks, and no
+        /// message need wait. Each buffer takes the next message, in order and whatever its size, after
+        /// the one that [`land_in`](Self::land_in) has given a buffer. The copies are as for `land_in`.
+        /// [`recv`](Self::recv) and [`Message::into_buf`](crate::Message::into_buf) give the buffer
+        /// back, with the message's length. A receive that gives no owned message drops the buffer.
         ///
-        /// `None` if there is no such buffer, or while the payload is landing. Then receive until the
-        /// message or an error comes.
+        /// On RDMA a receive starts the reads of up to 16 consecutive large messages into their
+        /// buffers, even after a [`peek`](Self::peek). A payload that an earlier receive has begun to
+        /// fetch into a pool buffer costs one counted copy.
+        ///
+        /// If a message is over its buffer's capacity, a receive gives
+        /// [`TooLarge`](crate::ErrorKind::TooLarge) and consumes nothing. Then
+        /// [`take_landing`](Self::take_landing) gives that buffer back, and the message goes to the
+        /// next one.
+        ///
+        /// # Errors
+        /// [`ForeignBuffer`](crate::ErrorKind::ForeignBuffer), [`Forked`](crate::ErrorKind::Forked), or
+        /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if 1,024 buffers wait already. The buffer
+        /// comes back in the error. The connection's own end is left to the next receive.
+        pub fn land_ahead(
+            &mut self,
+            buf: crate::Buf,
+        ) -> crate::Result<(), crate::Returned<crate::Buf>> {
+            self.rx.land_ahead(buf)
+        }
+
+        /// Takes back the oldest buffer of [`land_in`](Self::land_in) or
+        /// [`land_ahead`](Self::land_ahead) in which no payload has begun to land. After a receive has
+        /// reported the end of the connection, it gives every buffer that is left, one for each call and
+        /// oldest first. It never blocks, and no device can touch a buffer that it returns. A buffer
+        /// that was matched with a message has that message's length, and may hold parts of it.
+        ///
+        /// `None` if there is no such buffer, or while payloads are landing in all that are left. Then
+        /// receive until their messages or an error come.
         pub fn take_landing(&mut self) -> Option<crate::Buf> {
             self.rx.take_landing()
         }

@@ -131,8 +131,8 @@ pub(crate) trait RecvBackend: Sleeper {
         descriptor: &Descriptor,
         into: &mut Option<Buf>,
     ) -> Result<Option<Fetched>>;
-    /// After `fetch` has ended the connection, returns the buffer that `fetch` took from `into`, if
-    /// any. No device can access that buffer any more.
+    /// After `fetch` has ended the connection, returns the buffers of the unfinished payloads, one for
+    /// each call and oldest first. No device can access them any more.
     fn take_unfinished(&mut self) -> Option<Buf> {
         None
     }
@@ -143,6 +143,15 @@ pub(crate) trait RecvBackend: Sleeper {
     /// Starts to transfer a descriptor's payload before `fetch` asks for the payload.
     fn prefetch(&mut self, _descriptor: &Descriptor) -> Result<()> {
         Ok(())
+    }
+    /// Like `wants_prefetch`, for `prefetch_into`.
+    fn wants_landing_buffer(&self) -> bool {
+        false
+    }
+    /// Like `prefetch`, into the landing buffer that it takes out of `into`. Every earlier payload that
+    /// `fetch` has not returned has a landing buffer too. Returns false if it has changed nothing.
+    fn prefetch_into(&mut self, _descriptor: &Descriptor, _into: &mut Option<Buf>) -> bool {
+        false
     }
     /// Whether an urgent message or the end of the stream waits, or the sender has stalled.
     fn has_urgent(&mut self, reader: &mut Reader, ring: &mut RecvRing) -> Result<bool>;

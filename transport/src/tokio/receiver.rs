@@ -200,8 +200,20 @@ macro_rules! async_receiving_calls {
             self.inbound.rx.land_in(buf)
         }
 
-        /// Takes back the buffer that [`land_in`](Self::land_in) was given, as the blocking
-        /// [`take_landing`](crate::Receiver::take_landing) does. It never waits.
+        /// Queues `buf` for a later message to land in, as the blocking
+        /// [`land_ahead`](crate::Receiver::land_ahead) does. It never waits.
+        ///
+        /// # Errors
+        /// As for the blocking `land_ahead`.
+        pub fn land_ahead(
+            &mut self,
+            buf: crate::Buf,
+        ) -> crate::Result<(), crate::Returned<crate::Buf>> {
+            self.inbound.rx.land_ahead(buf)
+        }
+
+        /// Takes back a buffer of [`land_in`](Self::land_in) or [`land_ahead`](Self::land_ahead), as the
+        /// blocking [`take_landing`](crate::Receiver::take_landing) does. It never waits.
         pub fn take_landing(&mut self) -> Option<crate::Buf> {
             self.inbound.rx.take_landing()
         }
@@ -255,7 +267,8 @@ macro_rules! receiving_half_calls {
 macro_rules! impl_stream {
     ($($handle:ty),*) => {$(
         /// It ends when the peer has finished. A failure is its last item, except for
-        /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit), after which the message still waits.
+        /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit) and a landing buffer's
+        /// [`TooLarge`](crate::ErrorKind::TooLarge), after which the message still waits.
         impl futures_core::Stream for $handle {
             type Item = crate::Result<Message>;
 
@@ -265,7 +278,7 @@ macro_rules! impl_stream {
                 }
                 let received = ready!(self.poll_recv(context));
                 self.inbound.has_stream_failed =
-                    received.as_ref().is_err_and(|error| !self.inbound.rx.can_retry(error));
+                    received.as_ref().is_err_and(|error| self.inbound.rx.is_final(error));
                 Poll::Ready(received.transpose())
             }
         }

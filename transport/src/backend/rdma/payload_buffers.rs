@@ -24,14 +24,14 @@ pub(super) struct PayloadBuffers {
     /// comes through the bounce buffer.
     registrations: VecDeque<Option<MrRef>>,
     buffers: ReadBuffers<PayloadBuf>,
-    /// Whether the oldest buffer is the application's landing buffer, which it can ask for if the
-    /// connection fails. No other buffer can be, since none is prefetched into one.
-    pub(super) is_first_landing: bool,
+    /// How many of the oldest buffers are the application's landing buffers, which it can ask for if the
+    /// connection fails. No landing buffer comes after a buffer of another kind.
+    pub(super) landing_count: usize,
 }
 
 impl PayloadBuffers {
     pub(super) fn new(buffers: ReadBuffers<PayloadBuf>) -> Self {
-        Self { registrations: VecDeque::new(), buffers, is_first_landing: false }
+        Self { registrations: VecDeque::new(), buffers, landing_count: 0 }
     }
 
     pub(super) fn push(&mut self, buf: Buf, registration: Option<MrRef>) {
@@ -78,7 +78,7 @@ impl PayloadBuffers {
     pub(super) fn pop(&mut self) -> Option<Buf> {
         let PayloadBuf(buf) = self.buffers.remove(0)?;
         self.registrations.pop_front();
-        self.is_first_landing = false;
+        self.landing_count = self.landing_count.saturating_sub(1);
         Some(buf)
     }
 

@@ -10,7 +10,7 @@ use super::driver::{RdmaDriver, RecvState};
 use super::proto::{ReadTarget, RecvWindow, RemoteAddress};
 use crate::backend::{Fetched, Parking, RecvBackend, Refill, Sleeper};
 use crate::error::{Error, Result};
-use crate::pool::Buf;
+use crate::pool::{Buf, MrRef};
 use crate::sys::linux::pages::RecvRing;
 use crate::wire::descriptor::Descriptor;
 
@@ -21,6 +21,9 @@ pub(super) struct RdmaRecv {
     has_next_segment: bool,
     /// How many payloads have been started and not returned by `fetch`.
     started_payloads: usize,
+    /// Whether `prefetch_into` could not register its buffer. It is not tried again until `fetch` has returned
+    /// a payload, whose memory can then be deregistered.
+    has_registration_failed: bool,
     has_asked_for_stall_reports: bool,
 }
 
@@ -31,6 +34,7 @@ impl RdmaRecv {
             driver,
             has_next_segment: false,
             started_payloads: 0,
+            has_registration_failed: false,
             has_asked_for_stall_reports: false,
         }
     }
@@ -42,24 +46,39 @@ impl RdmaRecv {
             Some(buf) => buf,
             None => self.allocate(descriptor.len)?,
         };
-        let mut registration = None;
-        let mut target = ReadTarget::Payload;
-        if !buf.is_empty() {
-            match self.driver.register(buf.chunk(), buf.range()) {
-                Ok(mr) => registration = Some(mr),
-                // Receiving never waits for locked memory, and never fails for lack of it.
-                Err(_) => target = ReadTarget::BounceBuffer,
-            }
+        let registration = self.register(&buf);
+        self.queue_read(descriptor, buf, registration, is_landing);
+        Ok(())
+    }
+
+    /// An empty buffer needs no registration.
+    fn register(&self, buf: &Buf) -> Result<Option<MrRef>> {
+        if buf.is_empty() {
+            return Ok(None);
         }
+        self.driver.register(buf.chunk(), buf.range()).map(Some)
+    }
+
+    fn queue_read(
+        &mut self,
+        descriptor: &Descriptor,
+        buf: Buf,
+        registration: Result<Option<MrRef>>,
+        is_landing: bool,
+    ) {
+        let (target, registration) = match registration {
+            Ok(registration) => (ReadTarget::Payload, registration),
+            // Receiving never waits for locked memory, and never fails for lack of it.
+            Err(_) => (ReadTarget::BounceBuffer, None),
+        };
         let source =
             RemoteAddress { address: descriptor.location.address, key: descriptor.location.key };
         let state = &mut *self.driver.lock_recv();
         state.side.handler.reads.start(buf.len(), source, target);
         state.side.buffers.push(buf, registration);
-        state.side.buffers.is_first_landing |= is_landing;
+        state.side.buffers.landing_count += usize::from(is_landing);
         self.driver.update_send_side(state);
         self.started_payloads += 1;
-        Ok(())
     }
 
     fn allocate(&self, len: usize) -> Result<Buf> {
@@ -139,6 +158,7 @@ impl RecvBackend for RdmaRecv {
         };
         let buf = state.side.buffers.pop().expect("a complete payload has no read in flight");
         self.started_payloads -= 1;
+        self.has_registration_failed = false;
         let is_copied = target == ReadTarget::BounceBuffer;
         Ok(Some(Fetched::Owned { buf, is_copied }))
     }
@@ -154,6 +174,24 @@ impl RecvBackend for RdmaRecv {
 
     fn prefetch(&mut self, descriptor: &Descriptor) -> Result<()> {
         self.start_read(descriptor, None)
+    }
+
+    fn wants_landing_buffer(&self) -> bool {
+        !self.has_registration_failed
+            && self.driver.lock_recv().side.handler.reads.can_prefetch_into_landing_buffer()
+    }
+
+    fn prefetch_into(&mut self, descriptor: &Descriptor, landing: &mut Option<Buf>) -> bool {
+        let Some(buf) = landing.take() else { return false };
+        let registration = self.register(&buf);
+        if registration.is_err() {
+            // The bounce buffer would cost a copy, which waiting for the earlier payloads may avoid.
+            self.has_registration_failed = true;
+            *landing = Some(buf);
+            return false;
+        }
+        self.queue_read(descriptor, buf, registration, true);
+        true
     }
 
     fn has_urgent(&mut self, reader: &mut Reader, _: &mut RecvRing) -> Result<bool> {
@@ -194,14 +232,14 @@ impl Sleeper for RdmaRecv {
 }
 
 impl Drop for RdmaRecv {
-    /// The application can no longer ask for its landing buffer, so that need not outlive the queue pair.
+    /// The application can no longer ask for its landing buffers, so they need not outlive the queue pair.
     fn drop(&mut self) {
         // In a forked child the lock may be held for good.
         if !self.driver.common.fork_generation.is_current() {
             return;
         }
         let mut state = self.driver.lock_recv();
-        state.side.buffers.is_first_landing = false;
+        state.side.buffers.landing_count = 0;
         if state.is_torn_down() {
             state.side.free_incomplete_payloads();
         }

@@ -140,11 +140,10 @@ impl RecvSide {
         }
     }
 
-    /// The queue pair is gone. Frees the buffers of incomplete payloads, except a landing buffer.
+    /// The queue pair is gone. Frees the buffers of incomplete payloads, except landing buffers.
     pub(super) fn free_incomplete_payloads(&mut self) {
         self.handler.reads.handle_teardown();
-        let landing_buffers = usize::from(self.buffers.is_first_landing);
-        self.buffers.truncate(self.handler.reads.complete().max(landing_buffers));
+        self.buffers.truncate(self.handler.reads.complete().max(self.buffers.landing_count));
     }
 }
 

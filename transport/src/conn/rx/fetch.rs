@@ -3,6 +3,8 @@
 //! Invariant: a message stays in `Rx::large_messages` until it is delivered, so a fetch can take many
 //! calls, and can be repeated after a shortage.
 
+use std::iter;
+
 use ringway_ring::{Header, Kind, Look};
 
 use super::large_message::LargeMessage;
@@ -10,7 +12,9 @@ use super::{NextMessage, Rx};
 use crate::backend::Refill;
 use crate::conn::{Armable, TryRecv};
 use crate::error::{Error, ErrorKind, Result};
+use crate::pool::Buf;
 use crate::sys::linux::process::ForkGeneration;
+use crate::wire::descriptor::Descriptor;
 
 impl Rx {
     /// Moves the descriptor frame at the reader's cursor to `large_messages`, which must be empty.
@@ -38,7 +42,7 @@ impl Rx {
             }
         }
         let mut is_fetched = self.fetch_first()?;
-        if !self.has_peeked && self.recv_backend.wants_prefetch() {
+        if self.wants_prefetch() {
             self.prefetch();
             // Prefetching may have consumed the first payload's completion, which then wakes nobody.
             is_fetched = self.fetch_first()?;
@@ -50,7 +54,7 @@ impl Rx {
     /// Returns whether to leave the first payload, of `len` bytes, to the next receive.
     fn defer_once(&mut self, len: usize) -> bool {
         let was_deferred = self.deferred_len.take().is_some();
-        if !was_deferred && !self.has_landing && self.exceeds_setup_limit(len) {
+        if !was_deferred && self.landing.is_empty() && self.exceeds_setup_limit(len) {
             self.deferred_len = Some(len);
         }
         self.deferred_len.is_some()
@@ -67,14 +71,15 @@ impl Rx {
     fn fetch_first(&mut self) -> Result<bool> {
         let first = &mut self.large_messages[0];
         if first.payload.is_none() {
-            // Drop a landing buffer of the wrong length. The peer can rewrite a frame after `land_in`.
-            self.landing_buf.take_if(|buf| buf.len() != first.descriptor.len);
-            match self.recv_backend.fetch(
-                &mut self.reader,
-                &mut self.ring,
-                &first.descriptor,
-                &mut self.landing_buf,
-            ) {
+            let mut fetch = |into: &mut Option<Buf>| {
+                self.recv_backend.fetch(&mut self.reader, &mut self.ring, &first.descriptor, into)
+            };
+            let fetched = if first.is_fetch_started {
+                fetch(&mut None)
+            } else {
+                self.landing.lend(first.descriptor.len, fetch)
+            };
+            match fetched {
                 Ok(payload) => {
                     first.is_fetch_started = true;
                     first.payload = payload;
@@ -93,6 +98,13 @@ impl Rx {
         is_shortage(error) && !self.end.common.fault().is_some_and(is_shortage)
     }
 
+    /// Whether every later receive repeats `error`. A landing buffer that is too short can be taken back.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn is_final(&self, error: &Error) -> bool {
+        let is_short_buffer = error.kind() == ErrorKind::TooLarge && self.outcome.is_none();
+        !is_short_buffer && !self.can_retry(error)
+    }
+
     /// A shortage leaves the message for a later receive. Any other error ends the connection.
     #[cold]
     fn handle_fetch_error(&mut self, error: Error) -> Error {
@@ -105,12 +117,20 @@ impl Rx {
                 .with_advice(ErrorKind::ResourceLimit, advice)
                 .with_subject(&self.end.common.peer);
         }
-        // Keep the application's landing buffer for `take_landing`.
-        let unfinished = self.recv_backend.take_unfinished();
-        if self.has_landing && self.landing_buf.is_none() {
-            self.landing_buf = unfinished;
-        }
+        // Keep the application's landing buffers for `take_landing`.
+        let unfinished = iter::from_fn(|| self.recv_backend.take_unfinished()).collect();
+        self.landing.restore_lent(unfinished);
         self.fail(error)
+    }
+
+    /// Whether to start on the payload that follows `large_messages`. While the application gives buffers
+    /// ahead, none goes to a pool buffer, from which it would have to be copied.
+    fn wants_prefetch(&self) -> bool {
+        if self.landing.has_buffers_ahead() {
+            return self.landing.can_lend(self.large_messages.len())
+                && self.recv_backend.wants_landing_buffer();
+        }
+        !self.has_peeked && self.recv_backend.wants_prefetch()
     }
 
     /// Prefetches the payloads of the descriptors that come next in the ring, for as long as the back end
@@ -126,7 +146,7 @@ impl Rx {
                 }
                 _ => false,
             };
-            if !has_advanced || !self.recv_backend.wants_prefetch() {
+            if !has_advanced || !self.wants_prefetch() {
                 return;
             }
         }
@@ -137,13 +157,21 @@ impl Rx {
     fn prefetch_descriptor(&mut self, header: Header) -> bool {
         let reader_before = self.reader.clone();
         if let Ok(message) = self.read_descriptor(header)
-            && !self.exceeds_setup_limit(message.descriptor.len)
-            && let Ok(()) = self.recv_backend.prefetch(&message.descriptor)
+            && self.start_prefetch(&message.descriptor)
         {
             self.large_messages.push_back(LargeMessage { is_fetch_started: true, ..message });
             return true;
         }
         self.reader = reader_before;
         false
+    }
+
+    /// Returns whether the back end has started on the payload.
+    fn start_prefetch(&mut self, descriptor: &Descriptor) -> bool {
+        if self.landing.has_buffers_ahead() {
+            let start = |into: &mut Option<Buf>| self.recv_backend.prefetch_into(descriptor, into);
+            return self.landing.lend(descriptor.len, start);
+        }
+        !self.exceeds_setup_limit(descriptor.len) && self.recv_backend.prefetch(descriptor).is_ok()
     }
 }

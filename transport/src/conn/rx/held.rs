@@ -8,7 +8,7 @@ use super::{NextMessage, Received, Rx};
 use crate::backend::Fetched;
 use crate::conn::body::HeaderBytes;
 use crate::conn::checks::{foreign_buffer_error, short_buffer_error};
-use crate::conn::{Body, TryRecv};
+use crate::conn::{Armable, Body, TryRecv};
 use crate::error::{Error, Result, Returned};
 use crate::pool::Buf;
 use crate::sys::linux::process::ForkGeneration;
@@ -41,8 +41,7 @@ impl Rx {
             Ok(len) => buf.set_len(len),
             Err(error) => return Err(Returned::new(error, buf)),
         }
-        self.landing_buf = Some(buf);
-        self.has_landing = true;
+        self.landing.push_for_next_message(buf);
         self.fast_path = ForkGeneration::NONE;
         Ok(())
     }
@@ -52,12 +51,10 @@ impl Rx {
         let TryRecv::Message(next) = self.find_next()? else {
             return Err(Error::invalid("no message waits; call `peek` before `land_in`"));
         };
-        if self.has_landing {
+        if !self.landing.is_empty() {
             return Err(Error::invalid("this message has been given a buffer already"));
         }
-        if *buf.pool() != self.end.common.pool {
-            return Err(foreign_buffer_error());
-        }
+        self.check_pool(buf)?;
         let len = self.payload_len(next);
         let capacity = buf.capacity();
         if len > capacity {
@@ -66,52 +63,77 @@ impl Rx {
         Ok(len)
     }
 
-    /// Takes back the landing buffer, unless the back end is fetching a payload into it.
+    fn check_pool(&self, buf: &Buf) -> Result<()> {
+        if *buf.pool() != self.end.common.pool {
+            return Err(foreign_buffer_error());
+        }
+        Ok(())
+    }
+
+    /// Makes `buf` the landing buffer of the first message that has none, which need not have arrived.
+    pub(crate) fn land_ahead(&mut self, buf: Buf) -> Result<(), Returned<Buf>> {
+        let checked = self.end.common.fork_generation.check().and_then(|()| self.check_pool(&buf));
+        if let Err(error) = checked {
+            return Err(Returned::new(error, buf));
+        }
+        self.landing.push(buf)?;
+        self.fast_path = ForkGeneration::NONE;
+        Ok(())
+    }
+
+    /// Takes back the oldest landing buffer that the back end has not taken for a payload.
     pub(crate) fn take_landing(&mut self) -> Option<Buf> {
-        let buf = self.landing_buf.take()?;
-        self.has_landing = false;
-        Some(buf)
+        self.landing.pop_idle()
     }
 
     /// Consumes the next message into `self.held`. Returns `Empty` if its payload is not here yet.
     #[inline(never)]
     pub(super) fn take_held(&mut self, next: NextMessage) -> Result<TryRecv<Received>> {
-        let (mut body, is_copied) = match next {
-            NextMessage::Ring(header) => (self.copy_frame(header), true),
+        if let Err(error) = self.landing.fit_next_message(self.payload_len(next)) {
+            // No file descriptor will have another event for this message.
+            self.wake_event_loop();
+            return Err(error);
+        }
+        let body = match next {
+            NextMessage::Ring(header) => self.copy_frame(header),
             NextMessage::Large => {
                 let is_fetched = self.fetch()?;
                 if !is_fetched {
                     return Ok(TryRecv::Empty);
                 }
-                let LargeMessage { header, payload, .. } =
-                    self.large_messages.pop_front().expect("at the front");
-                let payload = payload.expect("just fetched");
-                let is_copied = matches!(payload, Fetched::Owned { is_copied: true, .. });
-                (Body::new(header, payload), is_copied)
+                self.take_fetched()
             }
         };
-        self.stats.copies += u64::from(is_copied);
-        // The landing buffer is still unused if the fetch had started before `land_in` was called.
-        if let Some(buf) = self.landing_buf.take()
-            && buf.len() == body.payload().len()
-        {
-            self.stats.copies += 1;
-            body = body.copy_into(buf);
-        }
         self.count_message(body.payload().len());
         self.held = Some(body);
-        self.has_landing = false;
-        let allows_fast_path =
-            !self.is_ring_untrusted && self.large_messages.is_empty() && self.outcome.is_none();
+        let allows_fast_path = !self.is_ring_untrusted
+            && self.large_messages.is_empty()
+            && self.landing.is_empty()
+            && self.outcome.is_none();
         self.fast_path = self.end.common.fork_generation.only_if(allows_fast_path);
         Ok(TryRecv::Message(Received::Held))
     }
 
-    /// Copies the ring message at the reader's cursor, into the landing buffer if that has its length.
+    /// Consumes the first large message, whose payload is here.
+    fn take_fetched(&mut self) -> Body {
+        let LargeMessage { header, payload, .. } =
+            self.large_messages.pop_front().expect("at the front");
+        let payload = payload.expect("just fetched");
+        let is_copied = matches!(payload, Fetched::Owned { is_copied: true, .. });
+        self.stats.copies += u64::from(is_copied);
+        let body = Body::new(header, payload);
+        // The landing buffer is still unused if the fetch had started before the buffer was given.
+        let Some(buf) = self.landing.consume() else { return body };
+        self.stats.copies += 1;
+        body.copy_into(buf)
+    }
+
+    /// Copies the ring message at the reader's cursor, into its landing buffer if it has one.
     fn copy_frame(&mut self, header: Header) -> Body {
+        self.stats.copies += 1;
         let range = self.reader.advance(header);
         let copy = |to: &mut [u8]| self.ring.copy_out(range.start, to);
-        match self.landing_buf.take_if(|buf| buf.len() == range.len()) {
+        match self.landing.consume() {
             Some(mut buf) => {
                 copy(&mut buf);
                 Body::Owned(HeaderBytes::default(), buf)

@@ -3,7 +3,8 @@
 //! | File | Its job |
 //! |---|---|
 //! | `wait.rs` | Waiting for a message, in a blocking call or an event loop |
-//! | `held.rs` | Messages that cannot be borrowed from the ring, and landing buffers |
+//! | `held.rs` | Messages that cannot be borrowed from the ring |
+//! | `landing.rs` | The queue of buffers that the application has given for messages to land in |
 //! | `copy.rs` | Receiving into the application's own bytes |
 //! | `fetch.rs`, `large_message.rs` | Fetching a large message's payload; reading its descriptor |
 //!
@@ -16,6 +17,7 @@
 mod copy;
 mod fetch;
 mod held;
+mod landing;
 mod large_message;
 mod wait;
 
@@ -25,12 +27,12 @@ use std::sync::Arc;
 
 use ringway_ring::{FRAME_ALIGN, Half, Header, Kind, Look, Reader};
 
+use self::landing::LandingQueue;
 use self::large_message::LargeMessage;
 use super::readiness::ArmState;
 use super::{Body, End, TryRecv, Waiter};
 use crate::backend::{AnyRecvBackend, Refill};
 use crate::error::{Error, Result};
-use crate::pool::Buf;
 use crate::stats::Stats;
 use crate::sys::linux::pages::RecvRing;
 use crate::sys::linux::process::ForkGeneration;
@@ -75,11 +77,9 @@ pub(crate) struct Rx {
     pub(crate) end: Arc<End>,
     /// The messages whose descriptors have been read, oldest first. They come before all frames in the ring.
     large_messages: VecDeque<LargeMessage>,
-    /// The buffer that `land_in` was given, until the back end takes it to fetch a payload into.
-    landing_buf: Option<Buf>,
-    /// Whether `land_in` was called for the next message, even if the back end has taken the buffer since.
-    has_landing: bool,
-    /// Set by the first `peek`. The application may then choose where payloads land, so none is prefetched.
+    landing: LandingQueue,
+    /// Set by the first `peek`. The application may then choose where payloads land, so none is prefetched
+    /// into a pool buffer.
     has_peeked: bool,
     /// If set, a receive avoids mapping or registering this many bytes or more for a payload. Such a
     /// payload is never prefetched, and the first receive that reaches it finds `Empty`.
@@ -116,8 +116,7 @@ impl Rx {
             recv_backend,
             end,
             large_messages: VecDeque::new(),
-            landing_buf: None,
-            has_landing: false,
+            landing: LandingQueue::default(),
             has_peeked: false,
             setup_limit: None,
             deferred_len: None,
@@ -351,7 +350,7 @@ impl Rx {
         self.outcome.get_or_insert(Ok(()));
         self.fast_path = ForkGeneration::NONE;
         self.held = None;
-        self.landing_buf = None;
+        self.landing = LandingQueue::default();
         self.large_messages.clear();
         // After a failure the peer must not see an orderly stop.
         if self.end.common.fault().is_none() {

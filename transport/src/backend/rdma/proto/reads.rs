@@ -12,10 +12,12 @@ use ringway_ring::Flags;
 use super::send_queue::{CREDITS_FOR_DATA, SendQueue};
 use super::work::{ReadRequest, ReadTarget, RemoteAddress, SendRequest};
 
-/// The most payloads that are fetched ahead of the reader, and the most reads in flight for them. It is
-/// enough to hide the round trip between two reads, and each further payload would lock a buffer.
+/// The most payloads that are fetched ahead of the reader into pool buffers, and the most reads in flight
+/// for them. It is enough to hide the round trip between two reads, and each further payload would lock a
+/// buffer.
 const PREFETCH_DEPTH: u8 = 4;
-/// The longest read, which every device supports. It also bounds the bytes that are fetched ahead.
+/// The longest read, which every device supports. It also bounds the bytes that are fetched ahead into
+/// pool buffers.
 const MAX_READ_LEN: usize = 4 << 20;
 /// How often the peer is told that a long payload is still being read, so that its linger time does not
 /// run out.
@@ -88,6 +90,11 @@ impl Reads {
         self.payloads.len() < PREFETCH_DEPTH.into() && bytes < MAX_READ_LEN
     }
 
+    /// Like `can_prefetch`, for a payload that goes to a buffer of the application and so takes no memory.
+    pub(crate) fn can_prefetch_into_landing_buffer(&self) -> bool {
+        self.payloads.len() < self.limits.depth.max(PREFETCH_DEPTH).into()
+    }
+
     /// How many payloads have been started and not taken.
     #[inline]
     pub(crate) fn len(&self) -> usize {
@@ -106,8 +113,10 @@ impl Reads {
 
     /// The next read, if there is one to make and a slot for it.
     pub(super) fn poll_read(&mut self, send_queue: &mut SendQueue) -> Option<ReadRequest> {
-        let depth = self.limits.depth.min(PREFETCH_DEPTH);
-        let has_room = self.in_flight.len() < depth.into() && send_queue.has_spare_slot();
+        // Only further payloads raise the depth. More reads for one long payload would gain nothing, and
+        // would delay the sends behind them.
+        let depth = self.payloads.len().max(PREFETCH_DEPTH.into()).min(self.limits.depth.into());
+        let has_room = self.in_flight.len() < depth && send_queue.has_spare_slot();
         if self.is_cancelled || !has_room {
             return None;
         }

@@ -12,6 +12,7 @@ use ringway_ring::{Flags, HEADER_LEN, Header, Kind, Look, Reader, Writer, frame_
 
 use super::device::{Device, Words};
 use super::plan::{EndPlan, random_len};
+use crate::backend::rdma::proto::reads::Reads;
 use crate::backend::rdma::proto::{
     CompletionHandler, ReadRequest, ReadTarget, RecvWindow, RemoteAddress, SendQueue, SendRequest,
     SendWindow, Sizes, WorkRequest,
@@ -378,7 +379,12 @@ impl End {
     }
 
     fn prefetch(&mut self) {
-        while self.handler.reads.can_prefetch() {
+        let can_prefetch = if self.plan.has_landing_buffers {
+            Reads::can_prefetch_into_landing_buffer
+        } else {
+            Reads::can_prefetch
+        };
+        while can_prefetch(&self.handler.reads) {
             match self.reader.look(&self.device.recv_memory) {
                 Look::Frame(Kind::Descriptor, header) => self.start_read(header),
                 Look::Pause if self.refill() => {}

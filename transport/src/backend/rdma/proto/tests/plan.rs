@@ -30,6 +30,8 @@ pub(super) struct EndPlan {
     /// How often a payload's buffer cannot be registered.
     pub(super) bounce_percent: u8,
     pub(super) read_limits: ReadLimits,
+    /// Whether the application gives buffers ahead, so that more payloads are read at once.
+    pub(super) has_landing_buffers: bool,
     pub(super) wants_stall_reports: bool,
     /// The receiving half makes no call until the sending half has finished.
     pub(super) receives_after_sending: bool,
@@ -81,6 +83,7 @@ impl EndPlan {
                 depth: [1, 2, 4, 16][rng.usize(..4)],
                 max_last_len: if rng.bool() { 256 } else { usize::MAX },
             },
+            has_landing_buffers: rng.bool(),
             wants_stall_reports: rng.bool(),
             receives_after_sending: false,
             stops_after: if rng.u8(..8) == 0 { Some(rng.u64(..=messages)) } else { None },
