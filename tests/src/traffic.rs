@@ -17,6 +17,8 @@ const LONGEST: usize = 512 << 10;
 const STARTS: usize = 64 << 10;
 /// So short that timed calls expire all the time, which must lose nothing.
 const TINY_TIMEOUT: Duration = Duration::from_micros(200);
+/// Enough for reads to overlap, and at most 2 MiB of locked memory.
+const BUFFERS_AHEAD: usize = 4;
 
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut noise = vec![0; STARTS + LONGEST];
@@ -133,8 +135,8 @@ impl Traffic {
         while self.done < total {
             self.pause();
             // Mixed with the count, so that the two ends do not choose in step.
-            let path = (self.rng.u64(..) ^ self.done) % 6;
-            let run = if path == 5 { 2 } else { 128 };
+            let path = (self.rng.u64(..) ^ self.done) % 7;
+            let run = if path >= 5 { 2 } else { 128 };
             let stop = total.min(self.done + self.rng.u64(1..=run));
             while self.done < stop {
                 if !self.receive_by(path, rx)? {
@@ -163,6 +165,7 @@ impl Traffic {
                 Err(error) if error.kind() == ErrorKind::TimedOut => return self.receive_by(0, rx),
                 found => found?.map(|message| self.check(&message)),
             },
+            6 => return self.receive_with_buffers_ahead(rx),
             // An earlier call has begun to fetch this payload, so it is too late to choose a
             // landing buffer.
             _ if rx.is_arriving() => return self.receive_by(0, rx),
@@ -181,6 +184,37 @@ impl Traffic {
             }
         };
         Ok(checked.is_some())
+    }
+
+    /// Gives buffers for the next few messages, and receives those that have arrived. It leaves no
+    /// buffer with `rx`, and holds none while it waits for the peer to send.
+    fn receive_with_buffers_ahead(&mut self, rx: &mut Receiver) -> Result<bool> {
+        if rx.peek()?.is_none() {
+            return Ok(false);
+        }
+        // A receive that failed for a shortage may have left the buffer of `land_in` behind.
+        drop(rx.take_landing());
+        let mut later = self.clone();
+        for _ in 0..BUFFERS_AHEAD {
+            let len = later.upcoming().len();
+            later.advance(len);
+            match rx.pool().try_alloc(len) {
+                Ok(buf) => rx.land_ahead(buf)?,
+                Err(error) if is_shortage(&error) => break,
+                Err(error) => return Err(error),
+            }
+        }
+        let received = self.receive_arrived(rx, later.done);
+        while rx.take_landing().is_some() {}
+        received.map(|()| true)
+    }
+
+    /// Receives the messages that have arrived, until `total` have come.
+    fn receive_arrived(&mut self, rx: &mut Receiver, total: u64) -> Result<()> {
+        while self.done < total && rx.try_peek()?.message().is_some() {
+            self.receive_by(0, rx)?;
+        }
+        Ok(())
     }
 }
 

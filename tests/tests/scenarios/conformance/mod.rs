@@ -10,6 +10,7 @@ mod failing_cards;
 mod features;
 mod flow_control;
 mod idle_memory;
+mod landing_ahead;
 mod messages;
 mod paths;
 mod pools;
