@@ -23,6 +23,17 @@ fn give(conn: &mut Connection, count: usize, len: usize) -> Vec<*const u8> {
     (0..count).map(give_one).collect()
 }
 
+/// Gives a misaligned buffer from `Pool::register`, and returns its address.
+fn give_own_memory(conn: &mut Connection, len: usize) -> *const u8 {
+    let mut memory = vec![0; len + 1];
+    let place = NonNull::from(&mut memory[1..]);
+    // SAFETY: the vector owns the memory, and is given away with it.
+    let buf = unsafe { conn.pool().register(place, memory) };
+    let address = buf.as_ptr();
+    conn.land_ahead(buf).unwrap();
+    address
+}
+
 /// Receives messages from number `first` on, which must be in the buffers at `addresses`.
 #[track_caller]
 fn expect_landed(
@@ -90,13 +101,8 @@ fn buffers_given_ahead_take_messages_of_every_size_in_order(t: &Target) {
 #[scenario]
 fn buffers_given_ahead_cost_the_copies_of_land_in(t: &Target) {
     let (mut a, mut b) = t.pair();
-    let mut memory = vec![0; LARGE + 1];
-    let place = NonNull::from(&mut memory[1..]);
-    // SAFETY: the vector owns the memory, and is given away with it.
-    let registered = unsafe { b.pool().register(place, memory) };
     let mut addresses = give(&mut b, 1, LARGE);
-    addresses.push(registered.as_ptr());
-    b.land_ahead(registered).unwrap();
+    addresses.push(give_own_memory(&mut b, LARGE));
     addresses.extend(give(&mut b, 2, LARGE));
 
     // TCP reads the first payload's start along with its descriptor, and later ones by themselves.
@@ -123,6 +129,7 @@ fn reads_into_buffers_given_ahead_overlap_up_to_the_read_depth(t: &Target) {
     let addresses = give(&mut b, 20, LARGE);
     send_and_pause(t, &mut a, 0..20);
     unwrap_message(b.peek());
+    let before = b.stats().copies;
     assert_eq!(reads_of_one_receive(t, &mut b), 16);
 
     let idle = take_all(&mut b);
@@ -132,12 +139,13 @@ fn reads_into_buffers_given_ahead_overlap_up_to_the_read_depth(t: &Target) {
     }
     t.fabric().set_timing(Timing::Seeded);
     expect_landed(&mut b, 0, &addresses, |_| LARGE);
-    assert_eq!(b.stats().copies, 0);
+    assert_eq!(b.stats().copies, before);
 }
 
 #[scenario(on(model), because = "only the model can be paused")]
 fn only_payloads_that_were_prefetched_are_copied_to_buffers_given_ahead(t: &Target) {
     let (mut a, mut b) = working_pair(t);
+    let before = b.stats().copies;
     send_and_pause(t, &mut a, 0..7);
     assert!(reads_of_one_receive(t, &mut b) > 0);
     give(&mut b, 1, 100);
@@ -146,7 +154,22 @@ fn only_payloads_that_were_prefetched_are_copied_to_buffers_given_ahead(t: &Targ
     assert!(b.take_landing().unwrap().capacity() < LARGE);
     t.fabric().set_timing(Timing::Seeded);
     expect_landed(&mut b, 0, &addresses, |_| LARGE);
-    assert_eq!(b.stats().copies, 4);
+    assert_eq!(b.stats().copies - before, 4);
+}
+
+#[scenario(on(model), fewer_cards, because = "it limits one card's locked memory")]
+fn fewer_reads_overlap_when_buffers_given_ahead_cannot_all_be_locked(t: &Target) {
+    let (mut a, mut b) = t.pair();
+    a.send(b"first").unwrap();
+    unwrap_message(b.recv_ref());
+    let card = t.fabric().card(0);
+    card.limit_locked_memory(card.pinned_bytes() + 5 * LARGE / 2);
+    let addresses: Vec<_> = (0..6).map(|_| give_own_memory(&mut b, LARGE)).collect();
+    send_and_pause(t, &mut a, 0..6);
+    assert_eq!(reads_of_one_receive(t, &mut b), 2);
+    t.fabric().set_timing(Timing::Seeded);
+    expect_landed(&mut b, 0, &addresses, |_| LARGE);
+    assert_eq!(b.stats().copies, 0);
 }
 
 #[scenario(fewer_cards)]
@@ -247,6 +270,9 @@ fn every_buffer_given_ahead_comes_back_after_an_abort(t: &Target) {
     } else {
         send_all(&mut a, 0..count as u64, |_| len);
         unwrap_message(b.peek());
+    }
+    // On TCP this receive could get the whole payload. The one after the abort gets only a part.
+    if t.is_device() {
         returned.extend(b.try_recv().unwrap().message().map(|early| early.into_buf().unwrap()));
     }
     a.abort();
