@@ -93,7 +93,7 @@ impl Rx {
     /// Whether a receive that failed with `error` can be tried again. `ResourceLimit` is temporary, unless
     /// the connection has failed with it: a back end repeats the connection's fault, which is final whatever
     /// its kind.
-    pub(crate) fn can_retry(&self, error: &Error) -> bool {
+    fn can_retry(&self, error: &Error) -> bool {
         let is_shortage = |error: &Error| error.kind() == ErrorKind::ResourceLimit;
         is_shortage(error) && !self.end.common.fault().is_some_and(is_shortage)
     }
