@@ -4,6 +4,7 @@
 //! API. Those of `ringway` are in `tests/tests/scenarios/`, and those of `ringway-rpc` in
 //! `rpc/tests/rpc/`. "Adding a scenario" in CONTRIBUTING.md has an example.
 
+pub mod abandon;
 pub mod footprint;
 pub mod fork;
 mod harness;

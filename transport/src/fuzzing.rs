@@ -8,6 +8,7 @@ use crate::wire::features::Features;
 use crate::wire::fragment::{ClientExchange, Fragment, ListenerExchange};
 use crate::wire::handshake::{Handshake, MAX_REPLY_DATA, Params, RdmaMode};
 use crate::wire::named_features::{Feature, NamedFeatures, check_requirements};
+use crate::wire::one_sided::Record;
 use crate::wire::records::{MAX_RECORDS, Records};
 
 const LOCAL_PARAMS: Params = Params {
@@ -103,6 +104,16 @@ pub fn check_fragments(bytes: &[u8]) {
             break;
         }
     }
+}
+
+/// `bytes` are refused, or start with a record of one-sided access that encodes to the same bytes.
+pub fn check_one_sided_record(bytes: &[u8]) {
+    let Some((header, rest)) = bytes.split_first_chunk() else { return };
+    let Some(body) = Record::body_len(header).ok().and_then(|len| rest.get(..len)) else { return };
+    let Ok(record) = Record::decode(header, body.to_vec()) else { return };
+    let mut encoded = Vec::new();
+    record.encode(&mut encoded);
+    assert_eq!(encoded, bytes[..header.len() + body.len()]);
 }
 
 fn local_features() -> NamedFeatures {

@@ -3,6 +3,7 @@
 
 mod huge_pages;
 mod network;
+mod one_sided;
 
 use std::process::Command;
 use std::thread;

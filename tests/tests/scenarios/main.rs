@@ -6,4 +6,5 @@ mod conformance;
 mod faults;
 mod loops;
 mod mixed;
+mod one_sided;
 mod rogue;

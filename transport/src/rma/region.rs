@@ -155,7 +155,7 @@ impl Region {
     /// # Errors
     /// As for [`lock_shared`](Self::lock_shared), except that no grant is in the way.
     pub fn read_at(&self, offset: usize, to: &mut [u8]) -> Result<()> {
-        let hold = self.hold(offset..offset.saturating_add(to.len()), HoldKind::Source)?;
+        let hold = self.hold(range_at(offset, to.len())?, HoldKind::Source)?;
         Span::new(hold).copy_to(to);
         Ok(())
     }
@@ -165,7 +165,7 @@ impl Region {
     /// # Errors
     /// As for [`lock`](Self::lock), except that no grant is in the way.
     pub fn write_at(&self, offset: usize, from: &[u8]) -> Result<()> {
-        let hold = self.hold(offset..offset.saturating_add(from.len()), HoldKind::Destination)?;
+        let hold = self.hold(range_at(offset, from.len())?, HoldKind::Destination)?;
         Span::new(hold).copy_from(from);
         Ok(())
     }
@@ -207,6 +207,13 @@ impl Region {
     /// Has `exporter` told the region's id when the region is freed.
     pub(super) fn add_exporter(&self, exporter: Weak<dyn Exporter>) {
         push_pruned(&mut lock(&self.0.exporters), exporter);
+    }
+}
+
+fn range_at(offset: usize, len: usize) -> Result<Range<usize>> {
+    match offset.checked_add(len) {
+        Some(end) => Ok(offset..end),
+        None => Err(Error::invalid(format_args!("the offset {offset} is outside the region"))),
     }
 }
 

@@ -177,6 +177,11 @@ impl Record {
         Some(body_len as usize).filter(|&len| len <= max_len).ok_or_else(malformed)
     }
 
+    /// Whether a payload follows the body of the record with this `header`.
+    pub(crate) fn has_payload(header: &[u8; HEADER_LEN]) -> bool {
+        matches!(bytemuck::pod_read_unaligned::<Header>(header).kind, WRITE | DATA)
+    }
+
     /// `body` has the length that `body_len` has returned.
     pub(crate) fn decode(header: &[u8; HEADER_LEN], body: Vec<u8>) -> Result<Self> {
         let Header { kind, value, .. } = bytemuck::pod_read_unaligned(header);

@@ -3,6 +3,7 @@
 
 mod handshake;
 mod lingering;
+mod one_sided;
 mod padding;
 mod rdma;
 mod rdma_records;

@@ -82,13 +82,15 @@ impl Inbox {
 
     /// Reads once at most.
     pub(in crate::rma) fn step(&mut self, stream: &mut Stream) -> Result<Input> {
-        let target = match &mut self.state {
+        let (target, ends_record) = match &mut self.state {
             State::Header => return self.step_header(stream),
-            State::Body { bytes, filled, .. } => Target::Bytes(&mut bytes[*filled..]),
-            State::Payload(span) => Target::Payload(span),
+            State::Body { header, bytes, filled } => {
+                (Target::Bytes(&mut bytes[*filled..]), !Record::has_payload(header))
+            }
+            State::Payload(span) => (Target::Payload(span), true),
         };
         let wanted = target.len();
-        let len = stream.read(target, &mut self.header)?;
+        let len = stream.read(target, if ends_record { &mut self.header } else { &mut [] })?;
         if len < wanted {
             if let State::Body { filled, .. } = &mut self.state {
                 *filled += len;

@@ -1,0 +1,88 @@
+//! One-sided access under ordinary limits, and when something runs short.
+
+use ringway::rma::{Access, Endpoint, Layout, Region};
+use ringway::{Connection, ErrorKind};
+use ringway_tests::limits::SoftLimit;
+use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, assert_pattern, scenario};
+
+use super::support::*;
+
+#[scenario(on(sockets, device), because = "the model has no users")]
+fn it_works_without_root_and_says_when_a_region_is_over_the_locked_memory_limit(t: &Target) {
+    t.peer().memlock(8 << 20).alone(|t| {
+        let (mut owner, mut peer) = endpoints(t);
+        let page = Layout::from(0..PAGE);
+        // Each pair needs the locked memory of the one before.
+        let pairs =
+            [1, 2, 3].map(|seed| (seed, region(seed, 3 << 20), Region::new(3 << 20).unwrap()));
+        for (seed, arena, mine) in &pairs {
+            let (grant, remote) = grant_all(&mut owner, &mut peer, arena, Access::Read);
+            peer.read(&remote, &page, mine, &page).unwrap().wait().unwrap();
+            assert_pattern(&mine.lock(..PAGE).unwrap(), *seed, PAGE);
+            grant.revoke().unwrap();
+        }
+        if t.is_rdma() {
+            let (large, words) = (Region::new(9 << 20).unwrap(), ["ulimit", "as a whole"]);
+            assert_fails(
+                owner.grant("large", &large, 0..1, Access::Read),
+                ErrorKind::LockedMemory,
+                &words,
+            );
+            let (_grant, remote) = grant_all(&mut owner, &mut peer, &pairs[0].1, Access::Read);
+            assert_fails(peer.read(&remote, &page, &large, &page), ErrorKind::LockedMemory, &words);
+            assert!(!is_held(&large, 0..PAGE));
+        }
+    });
+}
+
+#[scenario(on(shm), because = "only shared memory maps a peer's region")]
+fn a_region_that_cannot_be_mapped_yet_fails_only_the_calls_that_need_it(t: &Target) {
+    const LEN: usize = 64 << 20;
+    fn peer(t: &Target, conn: Connection) {
+        let mut endpoint = Endpoint::new(conn).unwrap();
+        let (mine, page) = (Region::new(PAGE).unwrap(), Layout::from(0..PAGE));
+        let shortages: [fn() -> SoftLimit; 2] =
+            [SoftLimit::no_descriptors, || SoftLimit::address_space(LEN / 2)];
+        for (seed, shortage) in (1..).zip(shortages) {
+            let limit = shortage();
+            t.send_line("short");
+            let name = String::from_utf8(next_notice(&mut endpoint)).unwrap();
+            assert_fails(endpoint.remote(&name), ErrorKind::ResourceLimit, &["ulimit"]);
+            drop(limit);
+            let remote = endpoint.remote(&name).unwrap();
+            endpoint.read(&remote, &page, &mine, &page).unwrap().wait().unwrap();
+            assert_pattern(&mine.lock(..).unwrap(), seed, PAGE);
+        }
+    }
+    let (conn, peer) = t.peer().one_heap().connect(peer);
+    let mut owner = Endpoint::new(conn).unwrap();
+    let _grants = [1, 2].map(|seed| {
+        peer.recv_line();
+        let name = seed.to_string();
+        let grant = owner.grant(&name, &region(seed, LEN), 0..PAGE, Access::Read).unwrap();
+        owner.notify(name.as_bytes()).unwrap();
+        grant
+    });
+    assert_eq!(owner.recv_notice_timeout(HANG_TIMEOUT).unwrap(), None);
+    peer.join();
+}
+
+#[scenario(on(sockets), because = "the limit is the same everywhere, and RDMA is slow to reach it")]
+fn grants_are_limited_in_number_and_in_ranges_and_a_revocation_makes_room(t: &Target) {
+    let (mut owner, mut peer) = endpoints(t);
+    let arena = Region::new(PAGE).unwrap();
+    let mut grant = |name: &str, count| {
+        owner.grant(name, &arena, Layout::pages(1, &vec![0; count]), Access::Read)
+    };
+    let widest = grant("widest", 1 << 20).unwrap();
+    assert_fails(grant("one more", 1), ErrorKind::ResourceLimit, &["1048576"]);
+    assert_eq!(peer.remote_timeout("widest", HANG_TIMEOUT).unwrap().layout().len(), 1 << 20);
+    widest.revoke().unwrap();
+
+    let grants = Vec::from_iter((0..1 << 16).map(|number| grant(&number.to_string(), 1).unwrap()));
+    assert_fails(grant("one more", 1), ErrorKind::ResourceLimit, &["65536"]);
+    grants[0].revoke().unwrap();
+    let _last = grant("one more", 1).unwrap();
+    peer.remote_timeout("one more", HANG_TIMEOUT).unwrap();
+    owner.close().unwrap();
+}
