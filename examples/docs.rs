@@ -13,6 +13,7 @@ pages! {
     Completions: "../docs/completions.md",
     EventLoops: "../docs/event-loops.md",
     Guide: "../docs/guide.md",
+    OneSided: "../docs/one-sided.md",
     Rpc: "../docs/rpc.md",
     Tuning: "../docs/tuning.md",
 }

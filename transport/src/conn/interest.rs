@@ -18,7 +18,8 @@ impl Interest {
     pub const WRITABLE: Self = Self(2);
     /// An urgent message waits, or the sender has stalled for lack of room.
     pub const URGENT: Self = Self(4);
-    /// The peer has released a pool buffer since this event was last reported.
+    /// The peer has released a pool buffer since this event was last reported. An
+    /// [`Endpoint`](crate::rma::Endpoint#impl-Pollable-for-Endpoint) reports its own completions.
     pub const COMPLETED: Self = Self(8);
 
     /// The events of the receiving half.
