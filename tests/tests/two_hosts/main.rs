@@ -10,6 +10,7 @@ mod echo_server;
 mod end;
 mod host;
 mod messages;
+mod one_sided;
 mod reactor;
 mod route;
 mod rpc;

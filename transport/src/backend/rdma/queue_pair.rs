@@ -36,7 +36,7 @@ pub(super) fn new_queue_pair(
         Vector::Fixed(_) => VectorChoice::Fixed(choose_vector()?),
         _ => VectorChoice::OfGroup(&choose_vector),
     };
-    let entries = options.send_depth + options.recv_depth;
+    let entries = options.completion_entries();
     let wake_slots = Arc::<WakeSlots>::default();
     let create = |cq: &Arc<CompletionQueue>| QueuePair::new(id, domain, cq, options);
     let Joined { qp, membership, wait, vector } =
@@ -62,7 +62,7 @@ fn on_own_queue(
 ) -> Result<NewQueuePair> {
     let (wait, channel) = ChannelWait::with_new_channel(id)?;
     let qp = retry_on_locked_memory_shortage(|| {
-        let cq = CompletionQueue::new(&channel, options.send_depth + options.recv_depth, vector)?;
+        let cq = CompletionQueue::new(&channel, options.completion_entries(), vector)?;
         QueuePair::new(id, domain, &cq, options)
     })?;
     let completion_path = CompletionPath { membership: None, wait, wake_slots: Arc::default() };

@@ -1,6 +1,8 @@
-//! [`Endpoint`]: making one, its notices, and its end. `grants` and `transfers` have its other calls.
+//! [`Endpoint`]: making one, and registering regions for it. Its calls are in the files beside this one.
 
+mod close;
 mod grants;
+mod notices;
 mod transfers;
 
 use std::fmt;
@@ -12,14 +14,14 @@ use super::engine::Engine;
 use super::region::Region;
 use super::shared::{Shared, Sleep};
 use super::stream::{Halves, Stream};
-use super::thread::{self, LINGER_CHECK_PERIOD, Stall};
+use super::thread;
 use crate::api::Connection;
 use crate::backend::{Info, OneSidedPort};
-use crate::background::{ExitHold, TaskHandle};
-use crate::conn::{Armable, End, Interest, TryRecv};
+use crate::background::TaskHandle;
+use crate::conn::{Armable, End};
 use crate::error::{Error, ErrorKind, Result, Returned};
 use crate::pool::{MrRef, RegionRegistrar};
-use crate::sys::linux::poll::{EventFd, remaining};
+use crate::sys::linux::poll::EventFd;
 use crate::sys::verbs::memory::RegionAccess;
 use crate::timeout::Timeout;
 use crate::wire::features::Features;
@@ -115,133 +117,6 @@ impl Endpoint {
         &self.info
     }
 
-    /// Sends a notice of up to 1 MiB. It arrives once and in order, after every transfer that this endpoint has
-    /// started before it has taken effect. It blocks only while the peer has about 4 MiB of notices unread,
-    /// counting 64 bytes more for each.
-    ///
-    /// # Errors
-    /// [`TooLarge`](ErrorKind::TooLarge), [`Closed`](ErrorKind::Closed) if the peer has closed, or whatever has
-    /// ended the connection.
-    pub fn notify(&mut self, notice: &[u8]) -> Result<()> {
-        self.notify_within(notice, Timeout::Never)
-    }
-
-    /// Like [`notify`](Self::notify), but never blocks.
-    ///
-    /// # Errors
-    /// As for `notify`, and [`Full`](ErrorKind::Full).
-    pub fn try_notify(&mut self, notice: &[u8]) -> Result<()> {
-        self.notify_within(notice, Timeout::Zero)
-    }
-
-    /// Like [`notify`](Self::notify), but blocks for at most `timeout`.
-    ///
-    /// # Errors
-    /// As for `notify`, and [`TimedOut`](ErrorKind::TimedOut), after which nothing has been sent.
-    pub fn notify_timeout(&mut self, notice: &[u8], timeout: Duration) -> Result<()> {
-        self.notify_within(notice, Timeout::After(timeout))
-    }
-
-    fn notify_within(&mut self, notice: &[u8], mut timeout: Timeout) -> Result<()> {
-        let sent =
-            self.shared.wait(&mut timeout, Interest::WRITABLE, |engine| engine.notify(notice));
-        sent?.ok_or_else(|| no_room(timeout))
-    }
-
-    /// Blocks for the peer's next notice. `None` means that the peer has closed, and all have been received.
-    ///
-    /// # Errors
-    /// [`PeerLost`](ErrorKind::PeerLost), or whatever else has ended the connection, after the notices that
-    /// came before it.
-    pub fn recv_notice(&mut self) -> Result<Option<Vec<u8>>> {
-        self.recv_notice_within(Timeout::Never)?.or_timed_out()
-    }
-
-    /// Like [`recv_notice`](Self::recv_notice), but never blocks.
-    ///
-    /// # Errors
-    /// As for `recv_notice`.
-    pub fn try_recv_notice(&mut self) -> Result<TryRecv<Vec<u8>>> {
-        self.recv_notice_within(Timeout::Zero)
-    }
-
-    /// Like [`recv_notice`](Self::recv_notice), but blocks for at most `timeout`.
-    ///
-    /// # Errors
-    /// As for `recv_notice`, and [`TimedOut`](ErrorKind::TimedOut).
-    pub fn recv_notice_timeout(&mut self, timeout: Duration) -> Result<Option<Vec<u8>>> {
-        self.recv_notice_within(Timeout::After(timeout))?.or_timed_out()
-    }
-
-    fn recv_notice_within(&mut self, mut timeout: Timeout) -> Result<TryRecv<Vec<u8>>> {
-        let found = self.shared.wait(&mut timeout, Interest::READABLE, |engine| {
-            Ok(Some(engine.recv_notice()?).filter(|found| *found != TryRecv::Empty))
-        });
-        Ok(found?.unwrap_or(TryRecv::Empty))
-    }
-
-    /// Revokes all grants, discards unread notices, and blocks until the transfers of both ends have completed
-    /// and the peer has all our notices. The peer's later calls give [`Closed`](ErrorKind::Closed).
-    ///
-    /// # Errors
-    /// [`Undelivered`](ErrorKind::Undelivered) if the peer makes no progress for the
-    /// [linger](crate::Config::linger) time, which aborts the connection, or whatever else has ended it.
-    pub fn close(self) -> Result<()> {
-        self.close_within(Timeout::Never)
-    }
-
-    /// Like [`close`](Self::close), but gives up after `timeout` even if the peer is making progress.
-    ///
-    /// # Errors
-    /// As for `close`.
-    pub fn close_timeout(self, timeout: Duration) -> Result<()> {
-        self.close_within(Timeout::After(timeout))
-    }
-
-    fn close_within(self, mut timeout: Timeout) -> Result<()> {
-        let mut stall = Stall::default();
-        while let Some(period) = self.advance_close(&mut timeout, &mut stall)? {
-            let slice = &mut Timeout::After(period);
-            self.shared.wait(slice, Interest::NONE, |engine| engine.close_outcome())?;
-        }
-        Ok(())
-    }
-
-    /// One check of a close that somebody waits for. Returns when to check again at the latest, or `None` if
-    /// the endpoint has closed.
-    pub(crate) fn advance_close(
-        &self,
-        timeout: &mut Timeout,
-        stall: &mut Stall,
-    ) -> Result<Option<Duration>> {
-        self.shared.call(|engine| {
-            engine.begin_close();
-            let stalled_for = stall.update(engine.counters.steps);
-            // The peer has to answer, so not even a linger time of zero gives up at once.
-            if stalled_for >= self.linger.max(LINGER_CHECK_PERIOD) || timeout.has_expired() {
-                let text = format!(
-                    "closed with no answer from the peer, which has made no progress for \
-                     {stalled_for:.1?} (Config::linger is {:?})",
-                    self.linger
-                );
-                engine.fail(Error::new(ErrorKind::Undelivered, text));
-            }
-            let left = remaining(timeout.deadline());
-            let period = left.map_or(LINGER_CHECK_PERIOD, |left| left.min(LINGER_CHECK_PERIOD));
-            Ok(engine.close_outcome()?.is_none().then_some(period))
-        })
-    }
-
-    /// Ends the connection at once, without blocking. Transfers in flight fail at both ends. Their bytes, and
-    /// those of grants, stay held for as long as the peer or a device could touch them.
-    pub fn abort(self) {
-        // It fails only in a forked child, where the endpoint is the parent's.
-        let _ = self.shared.call(|engine| {
-            engine.abort();
-            Ok(())
-        });
-    }
-
     /// On RDMA, registers `region` unless it is registered. `None` elsewhere, and for a region of no bytes.
     fn register(&self, region: &Region, access: RegionAccess) -> Result<Option<MrRef>> {
         let Some(registrar) = self.registrar.as_ref().filter(|_| !region.is_empty()) else {
@@ -298,22 +173,6 @@ fn check_connection(end: &End) -> Result<()> {
 /// The error of a call that has found no room within `timeout`.
 fn no_room(timeout: Timeout) -> Error {
     if timeout == Timeout::Zero { Error::FULL } else { Error::TIMED_OUT }
-}
-
-impl Drop for Endpoint {
-    fn drop(&mut self) {
-        // In a forked child the endpoint is the parent's.
-        let Ok(mut state) = self.shared.lock() else { return };
-        if std::thread::panicking() {
-            state.engine.abort();
-        }
-        state.engine.begin_close();
-        if matches!(state.engine.close_outcome(), Ok(None)) {
-            state.exit_hold = Some(ExitHold::new(&self.task_handle));
-        }
-        state.park();
-        self.shared.sleep.eventfd.raise();
-    }
 }
 
 impl fmt::Debug for Endpoint {

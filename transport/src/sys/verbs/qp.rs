@@ -41,6 +41,14 @@ pub(crate) struct QpOptions {
     pub(crate) saves_memory: bool,
 }
 
+impl QpOptions {
+    /// The entries that it needs in a completion queue. Every request can complete, since a queue pair that
+    /// fails reports the unsignaled ones too.
+    pub(crate) fn completion_entries(self) -> u32 {
+        self.send_depth + self.recv_depth
+    }
+}
+
 pub(crate) struct QueuePair {
     pub(super) handle: VerbsHandle<ffi::ibv_qp>,
     tag: QpTag,
@@ -60,8 +68,7 @@ impl QueuePair {
         cq: &Arc<CompletionQueue>,
         options: QpOptions,
     ) -> Result<Self> {
-        // Every request can complete, since a queue pair that fails reports the unsignaled ones too.
-        let entries = options.send_depth + options.recv_depth;
+        let entries = options.completion_entries();
         let reservation = CqReservation::new(cq, entries)?;
         let inline_sizes = inline_sizes(id, options)?;
         let (handle, max_inline) =
