@@ -9,6 +9,7 @@ mod exit;
 mod generate;
 mod json_name;
 mod logging;
+mod memlock;
 mod ping;
 mod pipe;
 mod service;

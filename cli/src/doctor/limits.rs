@@ -4,9 +4,9 @@ use std::fs;
 
 use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
 
 use super::report::{DoctorReport, Severity};
+use crate::memlock;
 use crate::text::bytes;
 
 /// The most that one end of a default `rdma://` connection locks.
@@ -22,12 +22,10 @@ const DEFAULT_RING: u64 = 128 << 10;
 const DEFAULT_MAX_MESSAGE: u64 = 1 << 30;
 
 pub(super) fn check_locked_memory(report: &mut DoctorReport) {
-    let limit = getrlimit(Resource::Memlock);
-    let current = match limit.current {
-        Some(current) if !is_exempt_from_memlock() => current,
-        _ => return report.ok("memlock", "locked memory is not limited for this process"),
+    let Some(current) = memlock::limit() else {
+        return report.ok("memlock", "locked memory is not limited for this process");
     };
-    let fix = match limit.maximum {
+    let fix = match getrlimit(Resource::Memlock).maximum {
         None => "run `ulimit -l unlimited`".into(),
         Some(hard) if hard > current && hard >= USUAL_MEMLOCK => {
             format!("run `ulimit -l {}`", hard >> 10)
@@ -53,13 +51,6 @@ pub(super) fn check_locked_memory(report: &mut DoctorReport) {
     );
     let severity = if current < USUAL_MEMLOCK { Severity::Warning } else { Severity::Note };
     report.problem(severity, "memlock", text, fix);
-}
-
-/// CAP_IPC_LOCK lifts the limit, but only in the initial user namespace, whose uid map covers every id.
-fn is_exempt_from_memlock() -> bool {
-    let maps_every_id = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
-    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
-        && fs::read_to_string("/proc/self/uid_map").map_or(true, maps_every_id)
 }
 
 pub(super) fn check_file_descriptors(report: &mut DoctorReport) {
