@@ -4,6 +4,7 @@ mod compare;
 mod conns;
 mod measure;
 pub(crate) mod options;
+mod pages;
 pub(crate) mod payload;
 mod plot;
 mod process;
@@ -34,12 +35,16 @@ pub(crate) fn run(args: &Args) -> Result {
     if let Some(address) = &args.listen {
         return serve::run(address, args);
     }
+    args.check_combination()?;
     let is_local = args.address.is_none();
     let mut address = match args.address.as_ref().or(args.local.as_ref()) {
         Some(address) => address.clone(),
         None => "shm://".parse()?,
     };
     process::check_cores(&args.cores, if is_local { 2 } else { 1 })?;
+    if args.only == Some(Table::Pages) {
+        return pages::run(args, address);
+    }
     let hello = Hello::new(args.connections, args.wait, args.ring_size);
     let config = args.mode.apply(offer_plain(hello.config()), &address)?;
     // Opening the plot now finds a bad path before the run. Appending keeps an old plot if the run fails.

@@ -24,7 +24,7 @@ pub(crate) struct Args {
     /// Be the peer: serve `bench` and `ping` clients at this address, until Ctrl-C
     #[arg(short, long, value_name = "ADDRESS", conflicts_with_all = [
         "address", "local", "sizes", "duration", "only", "path", "wait", "mode", "ring_size",
-        "connections", "rate", "plot", "json",
+        "connections", "rate", "plot", "json", "arena_size",
     ])]
     pub(crate) listen: Option<Address>,
 
@@ -32,17 +32,22 @@ pub(crate) struct Args {
     #[arg(long, value_name = "ADDRESS", conflicts_with = "address")]
     pub(crate) local: Option<Address>,
 
-    /// Message sizes; K, M and G are powers of 1,024, and kB, MB and GB of 1,000
+    /// Message sizes, or page sizes (4K,32K by default); K, M and G are powers of 1,024, and kB, MB and GB of 1,000
     #[arg(short, long, value_delimiter = ',', value_parser = size, default_value = "64,1K,16K,1M")]
+    #[arg(default_value_if("only", "pages", "4K,32K"))]
     pub(crate) sizes: Vec<usize>,
 
     /// How long each row is measured, such as 50ms or 10s
     #[arg(short, long, value_name = "TIME", value_parser = time, default_value = "400ms")]
     pub(crate) duration: Duration,
 
-    /// Measure only one of the two tables
+    /// Measure only this table. `pages` is one-sided reads and writes, which the default run leaves out
     #[arg(long, value_name = "TABLE")]
     pub(crate) only: Option<Table>,
+
+    /// With --only pages, the memory at each end [default: 256M, or what RDMA may lock]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub(crate) arena_size: Option<usize>,
 
     /// How messages are sent [default: reserve for round trips and batch for streams, then plain]
     #[arg(long)]
@@ -90,10 +95,35 @@ pub(crate) struct Args {
     pub(crate) floor: Option<PathBuf>,
 }
 
+impl Args {
+    /// Refuses the options that depend on the value of `--only`, which clap's conflicts cannot express.
+    pub(crate) fn check_combination(&self) -> Result {
+        let usage = |text: &str| Err(Failure::new(Status::Usage, text));
+        if self.only != Some(Table::Pages) {
+            return match self.arena_size {
+                Some(_) => usage("--arena-size needs --only pages"),
+                None => Ok(()),
+            };
+        }
+        for (option, is_given) in [
+            ("--path", self.path.is_some()),
+            ("--ring-size", self.ring_size.is_some()),
+            ("--connections", self.connections != 1),
+            ("--plot", self.plot.is_some()),
+        ] {
+            if is_given {
+                return usage(&format!("{option} cannot be used with --only pages"));
+            }
+        }
+        Ok(())
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub(crate) enum Table {
     RoundTrip,
     Stream,
+    Pages,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]

@@ -1,7 +1,7 @@
 //! The results as one SVG image: round-trip time by percentile, and bandwidth by size.
 
 use super::measure::Row;
-use super::report::{BenchReport, SOFT_ROCE, describe, is_soft_roce, nanos, scaled};
+use super::report::{BenchReport, SOFT_ROCE, describe, is_soft_roce, nanos, scaled, settings};
 use crate::text::bytes;
 
 /// The width of a panel with its labels, in pixels.
@@ -34,7 +34,7 @@ pub(crate) fn svg(report: &BenchReport) -> String {
     );
     let title = format!("Ringway: {}", describe(&report.info));
     svg += &text(20.0, 28.0, "font-size='14' font-weight='bold'", &title);
-    svg += &text(20.0, 47.0, "fill='#666'", &report.settings());
+    svg += &text(20.0, 47.0, "fill='#666'", &settings(report.args));
     if is_soft_roce(&report.info) {
         svg += &text(20.0, 64.0, "fill='#b00'", SOFT_ROCE);
     }

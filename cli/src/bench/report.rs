@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::path::Path;
 
+use hdrhistogram::Histogram;
 use ringway::{Backend, Info, RdmaInfo, RdmaMode};
 use serde_json::{Value, json};
 
@@ -67,37 +68,13 @@ impl Row {
             row["bytes_per_second"] = self.bytes_per_second().into();
         } else {
             row["unsent"] = self.unsent.into();
-            row["ns"] = json!({
-                "min": self.times.min(),
-                "mean": self.times.mean(),
-                "p50": self.percentile(50.0),
-                "p90": self.percentile(90.0),
-                "p99": self.percentile(99.0),
-                "p99_9": self.percentile(99.9),
-                "p99_99": self.percentile(99.99),
-                "max": self.times.max(),
-            });
+            row["ns"] = times_json(&self.times);
         }
         row
     }
 }
 
 impl BenchReport<'_> {
-    pub(crate) fn settings(&self) -> String {
-        let Args { connections, wait, cores, .. } = self.args;
-        let plural = if *connections == 1 { "" } else { "s" };
-        let mut text = format!("{connections} connection{plural}, {} wait", name(*wait));
-        match cores[..] {
-            [own] => text += &format!(", core {own}"),
-            [own, peer] => text += &format!(", cores {own} and {peer}"),
-            _ => {}
-        }
-        if cfg!(debug_assertions) {
-            text += ", debug build (slow: use --release)";
-        }
-        text
-    }
-
     pub(crate) fn round_trip_title(&self) -> String {
         match self.args.rate {
             Some(rate) => format!("Round trip at {rate} a second, from when each was due"),
@@ -106,11 +83,7 @@ impl BenchReport<'_> {
     }
 
     pub(crate) fn write(&self, out: &mut impl Write) -> io::Result<()> {
-        writeln!(out, "Link    {}", describe(&self.info))?;
-        if is_soft_roce(&self.info) {
-            writeln!(out, "        {SOFT_ROCE}")?;
-        }
-        writeln!(out, "Run     {}", self.settings())?;
+        write_link_and_settings(out, &self.info, self.args)?;
         let locked = if self.info.backend == Backend::Rdma { "locked" } else { "not locked" };
         let rings = bytes(self.ring_bytes);
         let pool = bytes(self.pool_bytes);
@@ -173,6 +146,46 @@ impl BenchReport<'_> {
             })),
         })
     }
+}
+
+pub(crate) fn settings(args: &Args) -> String {
+    let Args { connections, wait, cores, .. } = args;
+    let plural = if *connections == 1 { "" } else { "s" };
+    let mut text = format!("{connections} connection{plural}, {} wait", name(*wait));
+    match cores[..] {
+        [own] => text += &format!(", core {own}"),
+        [own, peer] => text += &format!(", cores {own} and {peer}"),
+        _ => {}
+    }
+    if cfg!(debug_assertions) {
+        text += ", debug build (slow: use --release)";
+    }
+    text
+}
+
+pub(crate) fn write_link_and_settings(
+    out: &mut impl Write,
+    info: &Info,
+    args: &Args,
+) -> io::Result<()> {
+    writeln!(out, "Link    {}", describe(info))?;
+    if is_soft_roce(info) {
+        writeln!(out, "        {SOFT_ROCE}")?;
+    }
+    writeln!(out, "Run     {}", settings(args))
+}
+
+pub(crate) fn times_json(times: &Histogram<u64>) -> Value {
+    json!({
+        "min": times.min(),
+        "mean": times.mean(),
+        "p50": times.value_at_percentile(50.0),
+        "p90": times.value_at_percentile(90.0),
+        "p99": times.value_at_percentile(99.0),
+        "p99_9": times.value_at_percentile(99.9),
+        "p99_99": times.value_at_percentile(99.99),
+        "max": times.max(),
+    })
 }
 
 fn write_round_trips(out: &mut impl Write, title: &str, rows: &[Row]) -> io::Result<()> {
@@ -283,7 +296,7 @@ pub(crate) fn nanos(ns: f64) -> String {
 /// Formats a rate with a decimal prefix, as in "12.3 GB/s".
 pub(crate) fn scaled(value: f64, unit: &str) -> String {
     let (digits, step) = three_digits(value);
-    let gap = if step > 0 && unit.starts_with('m') { " " } else { "" };
+    let gap = if step > 0 && !unit.starts_with('B') { " " } else { "" };
     format!("{digits} {}{gap}{unit}", ["", "k", "M", "G"][step])
 }
 

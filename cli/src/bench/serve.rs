@@ -18,7 +18,7 @@ use super::protocol::{
     Counters, Hello, PeerTask, RoundChecker, RoundSpec, SERVICE_NAME, offer_plain, peer_closed,
     reply_to,
 };
-use super::{compare, process};
+use super::{compare, pages, process};
 use crate::exit::{Failure, Result, Status};
 use crate::service::{next_request, print_note, reject};
 
@@ -39,7 +39,8 @@ pub(crate) fn run(address: &Address, args: &Args) -> Result {
         process::die_with_parent(parent)?;
     }
     process::check_cores(&args.cores, 1)?;
-    let listener = Listener::bind_with(address, &offer_plain(Config::default()))?;
+    let config = pages::offer_as_listener(offer_plain(Config::default()), address.backend());
+    let listener = Listener::bind_with(address, &config)?;
     // A child peer prints only its address, for its parent to read. The parent reports all the rest.
     let is_child = args.parent.is_some();
     if is_child {
@@ -76,11 +77,17 @@ pub(crate) fn run(address: &Address, args: &Args) -> Result {
         let core = args.cores.first().copied();
         let floor = args.floor.clone();
         let work = move || {
-            let served =
-                process::pin(core).and_then(|()| serve_client(conn, conn_rx, hello, floor));
+            let served = process::pin(core).and_then(|()| {
+                if pages::peer_knows_pages(conn.info()) {
+                    drop(conn_rx);
+                    Ok(format!("{} written pages", pages::serve_client(conn)?))
+                } else {
+                    Ok(format!("{} messages", serve_client(conn, conn_rx, hello, floor)?))
+                }
+            });
             match served {
                 _ if is_child => {}
-                Ok(count) => print_note(format_args!("{peer}: done, {count} messages checked")),
+                Ok(what) => print_note(format_args!("{peer}: done, {what} checked")),
                 Err(failure) => print_failure(&peer, failure),
             }
         };
