@@ -5,9 +5,11 @@
 //! two have different roles in a scenario, so the caller runs each build as the parent.
 //!
 //! This uses only the API of the oldest release, and expects only what that release does.
+//! The exception is the code under `cfg(has_rma)`.
 
 mod endings;
 mod messages;
+mod one_sided;
 mod payload;
 mod rpc;
 mod setup;
@@ -41,6 +43,7 @@ const SCENARIOS: &[Scenario] = &[
     ("close and drop", endings::close_and_drop),
     ("abort", endings::abort),
     ("dropped receiver", endings::dropped_receiver),
+    ("one-sided access refused", one_sided::refused),
     ("RPC", rpc::blocking),
     ("RPC on tokio", rpc::on_tokio),
     // Last, since it ends the child.
