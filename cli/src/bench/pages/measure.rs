@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
-use ringway::ErrorKind;
 use ringway::rma::{Access, Endpoint, Layout, Region, Remote};
+use ringway::{Backend, ErrorKind};
 
 use super::REQUEST_PAGES;
 use super::pattern::Pattern;
@@ -69,6 +69,15 @@ impl<'a> PageClient<'a> {
 
     /// Call this before `measure_writes`, which overwrites the listener's pattern.
     pub(super) fn measure_reads(&mut self) -> Result<Vec<PageRow>> {
+        if self.endpoint.info().backend == Backend::Shm {
+            // This maps all of the listener's arena, so that no timed request has a page fault.
+            let whole_arena = PageRequest {
+                page_size: self.arena.len(),
+                sources: vec![0],
+                destinations: vec![0],
+            };
+            self.warm_up(Operation::Read, &whole_arena)?;
+        }
         self.args.sizes.iter().map(|&size| self.measure(Operation::Read, size)).collect()
     }
 
