@@ -26,7 +26,7 @@ fn kv_value(request: usize, position: usize) -> u8 {
 }
 
 fn prefill(conn: Connection) -> Result {
-    let mut endpoint = Endpoint::new(conn)?;
+    let endpoint = Endpoint::new(conn)?;
     let arena = Region::new(ARENA_PAGES * PAGE_SIZE)?;
     let mut free_pages: Vec<usize> = (0..ARENA_PAGES).collect();
     let mut granted = HashMap::new();
@@ -58,7 +58,7 @@ fn prefill(conn: Connection) -> Result {
 }
 
 fn decode(conn: Connection) -> Result {
-    let mut endpoint = Endpoint::new(conn)?;
+    let endpoint = Endpoint::new(conn)?;
     let arena = Region::new(ARENA_PAGES * PAGE_SIZE)?;
     for request in 0..REQUESTS.len() {
         let name = format!("request {request}");

@@ -164,7 +164,7 @@ fn a_listener_refuses_an_arena_over_its_limit_and_goes_on() {
     // Client 7, with one connection and the default settings.
     let hello = b"bench 1\x07\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0";
     let config = Config::default().user_data(hello).offer_feature("ringway-bench/pages", "");
-    let mut endpoint = Endpoint::new(Connection::connect_with(&address, &config).unwrap()).unwrap();
+    let endpoint = Endpoint::new(Connection::connect_with(&address, &config).unwrap()).unwrap();
     endpoint.notify(&((1u64 << 30) + 1).to_le_bytes()).unwrap();
     let reason = text(&endpoint.recv_notice().unwrap().unwrap());
     assert!(reason.contains("limited to 1 GiB each"), "{reason}");

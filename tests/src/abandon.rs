@@ -17,7 +17,7 @@ const MARKER: u8 = 0xee;
 /// Fails if a marker that is written under a guard ever changes, or reaches the peer. `make_arena` makes the
 /// owner's region of a given length, which is granted with `access`.
 pub fn abandon_transfers(
-    (mut owner, mut peer): (Endpoint, Endpoint),
+    (owner, peer): (Endpoint, Endpoint),
     make_arena: impl FnOnce(usize) -> Region,
     access: Access,
     rounds: usize,

@@ -52,7 +52,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
     let config = Config::default().ring_size(4096).wait(Wait::Sleep);
     let (mut peer, conn) = Connection::pair_with("shm://", &config).unwrap();
-    let mut endpoint = Endpoint::new(conn).unwrap();
+    let endpoint = Endpoint::new(conn).unwrap();
     let (arena, mine) = (zeros(), zeros());
     let grants = [
         endpoint.grant("read", &arena, 0..64, Access::Read).unwrap(),

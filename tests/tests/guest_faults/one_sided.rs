@@ -35,13 +35,13 @@ fn a_read_over_a_lossy_link_is_whole_and_one_over_a_cut_link_fails(t: &Target) {
     const PAGE: usize = 16 << 10;
     const LEN: usize = 32 * PAGE;
     let devices = DevicePair::new();
-    let (mut owner, mut peer) = endpoints(&devices, &t.config().liveness(LIVENESS));
+    let (owner, peer) = endpoints(&devices, &t.config().liveness(LIVENESS));
     let (arena, mine) = (Region::new(LEN).unwrap(), Region::new(LEN).unwrap());
     fill(&mut arena.lock(..).unwrap(), 1);
     let grant = owner.grant("all", &arena, 0..LEN, Access::Read).unwrap();
     let remote = peer.remote_timeout("all", HANG_TIMEOUT).unwrap();
     let pages = Layout::pages(PAGE, &Vec::from_iter((0..32).rev()));
-    let mut read = || {
+    let read = || {
         mine.lock(..).unwrap().fill(0);
         peer.read(&remote, &pages, &mine, &pages)?.wait_timeout(HANG_TIMEOUT)
     };

@@ -18,7 +18,7 @@ fn each_host_reads_and_writes_the_others_pages_under_an_ordinary_users_limits(t:
         let (our_seed, their_seed) = if host.side == Side::A { (1, 2) } else { (2, 1) };
         let pages = Layout::pages(PAGE, &Vec::from_iter((0..PAGES).rev()));
         for route in Cable::First.routes() {
-            let mut endpoint = Endpoint::new(host.connect(route, Side::A)).unwrap();
+            let endpoint = Endpoint::new(host.connect(route, Side::A)).unwrap();
             let mode = endpoint.info().rdma.as_ref().map(|rdma| rdma.mode);
             let is_writable = mode != Some(RdmaMode::SendReceive);
             let access = if is_writable { Access::ReadWrite } else { Access::Read };

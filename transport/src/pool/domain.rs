@@ -71,6 +71,9 @@ impl Registration {
 pub(super) struct Domain {
     /// `None` once the last member has left.
     pub(super) open: Mutex<Option<OpenDomain>>,
+    /// Held while a region of one-sided access is registered, which can take seconds and so is done outside
+    /// `open`. The domain is closed only under this lock too. It is taken before `open`.
+    pub(super) registering: Mutex<()>,
     pub(super) pool: Weak<dyn CollectReturns>,
     /// The size of the pieces in which a chunk is registered at the first try. Under a locked-memory
     /// limit it is an eighth of that limit, so that a small message does not lock a large chunk. With

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::domain::{ChunkRange, Domain, MrRef};
 use super::locked_memory::{is_within_limit, retry_on_locked_memory_shortage};
 use super::registered::RegisteredIn;
-use super::registration::{DomainRef, register_piece};
+use super::registration::{DomainRef, closed_error, insert_registration};
 use super::state::Pool;
 use crate::error::{ErrorKind, Result};
 use crate::sys::lock;
@@ -70,16 +70,9 @@ impl RegionRegistrar {
         if let Some(mr) = self.find(region, access) {
             return Ok(mr);
         }
-        let level = &region.levels[access as usize];
-        level.add_domain(&self.domain);
-        let key = region.key(level);
-        let register = || {
-            register_piece(&self.domain, &self.pool, key, |domain| {
-                MemoryRegion::for_one_sided_access(domain, &region.memory, access)
-            })
-        };
+        let register = || self.register_now(region, access);
         // Deregistering others makes no room for a region that is over the limit by itself.
-        let can_fit = is_within_limit(key.len());
+        let can_fit = is_within_limit(region.memory.pages().len());
         let result = if can_fit { retry_on_locked_memory_shortage(register) } else { register() };
         result.map_err(|error| match error.kind() {
             ErrorKind::LockedMemory => {
@@ -87,5 +80,22 @@ impl RegionRegistrar {
             }
             _ => error,
         })
+    }
+
+    fn register_now(&self, region: &RegistrableRegion, access: RegionAccess) -> Result<MrRef> {
+        let _stays_open = lock(&self.domain.registering);
+        // Another thread may have registered it meanwhile.
+        if let Some(mr) = self.find(region, access) {
+            return Ok(mr);
+        }
+        let protection_domain =
+            lock(&self.domain.open).as_ref().ok_or_else(closed_error)?.protection_domain.clone();
+        let level = &region.levels[access as usize];
+        level.add_domain(&self.domain);
+        let registered =
+            MemoryRegion::for_one_sided_access(&protection_domain, &region.memory, access)?;
+        let mut guard = lock(&self.domain.open);
+        let open = guard.as_mut().expect("it is closed only under `registering`");
+        Ok(insert_registration(&self.domain, open, &self.pool, region.key(level), registered))
     }
 }

@@ -3,7 +3,7 @@
 //! Invariant: dropping the record deregisters the memory from all of them.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::domain::Domain;
 use crate::sys::linux::process::ForkGeneration;
@@ -12,7 +12,7 @@ use crate::sys::lock;
 pub(crate) struct RegisteredIn {
     id: u64,
     /// The domains that have been asked to register the memory.
-    domains: Mutex<Vec<Arc<Domain>>>,
+    domains: Mutex<Vec<Weak<Domain>>>,
     fork_generation: ForkGeneration,
 }
 
@@ -39,16 +39,16 @@ impl RegisteredIn {
     /// Records that `domain` may have memory regions with this id.
     pub(super) fn add_domain(&self, domain: &Arc<Domain>) {
         let mut domains = lock(&self.domains);
-        // A domain that only this record still refers to has closed, and is left out.
-        domains.retain(|known| Arc::strong_count(known) > 1 && !Arc::ptr_eq(known, domain));
-        domains.push(domain.clone());
+        let domain = Arc::downgrade(domain);
+        domains.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&domain));
+        domains.push(domain);
     }
 }
 
 impl Drop for RegisteredIn {
     fn drop(&mut self) {
         if self.fork_generation.is_current() {
-            for domain in lock(&self.domains).iter() {
+            for domain in lock(&self.domains).iter().filter_map(Weak::upgrade) {
                 domain.deregister_chunk(self.id);
             }
         }

@@ -63,6 +63,7 @@ impl DomainRef {
         };
         let domain = Arc::new(Domain {
             open: Mutex::new(Some(open)),
+            registering: Mutex::default(),
             pool: pool.0.weak_self.clone(),
             max_piece_len,
         });
@@ -93,21 +94,27 @@ impl Drop for DomainRef {
             return;
         }
         CONNECTION_COUNT.fetch_sub(1, Ordering::Relaxed);
-        // The domain is closed under its lock. So a chunk that is being dropped meanwhile cannot free
-        // its memory before its regions are deregistered.
         let mut guard = lock(&self.domain.open);
         let open = guard.as_mut().expect("open while it has a member");
         open.members -= 1;
         if open.members == 0 {
-            *guard = None;
-            lock(DOMAINS_WITH_REGIONS.get()).remove(&self.domain.address());
+            drop(guard);
+            let _no_registration = lock(&self.domain.registering);
+            // The domain is closed under its lock. So a chunk that is being dropped meanwhile cannot free
+            // its memory before its regions are deregistered.
+            let mut guard = lock(&self.domain.open);
+            // Another connection may have joined since.
+            if guard.as_ref().is_some_and(|open| open.members == 0) {
+                *guard = None;
+                lock(DOMAINS_WITH_REGIONS.get()).remove(&self.domain.address());
+            }
         }
         // The connection's rings have been freed, which released locked memory.
         RELEASE_COUNT.fetch_add(1, Ordering::Relaxed);
     }
 }
 
-fn closed_error() -> Error {
+pub(super) fn closed_error() -> Error {
     Error::new(ErrorKind::PeerLost, "the connection has ended")
 }
 
@@ -142,12 +149,7 @@ fn register_range(
     }
     chunk.registered_in.add_domain(domain);
     let attempt = |piece: ChunkRange| {
-        let register = || {
-            register_piece(domain, pool, piece, |protection_domain| {
-                let pages = chunk.pages().part(piece.start..piece.end);
-                MemoryRegion::new(protection_domain, &pages, Access::PeerReads)
-            })
-        };
+        let register = || register_piece(domain, pool, chunk, piece);
         // Deregistering other regions makes no room for a piece that is over the limit by itself.
         let needed = if piece == pages_only { range.len() } else { piece.len() };
         if is_within_limit(needed) { retry_on_locked_memory_shortage(register) } else { register() }
@@ -163,22 +165,35 @@ fn register_range(
     result
 }
 
-pub(super) fn register_piece(
+fn register_piece(
     domain: &Arc<Domain>,
     pool: &Pool,
+    chunk: &Chunk,
     piece: ChunkRange,
-    register: impl FnOnce(&Arc<ProtectionDomain>) -> Result<MemoryRegion>,
 ) -> Result<MrRef> {
     let mut guard = lock(&domain.open);
     let open = guard.as_mut().ok_or_else(closed_error)?;
-    // Another thread may have registered the piece since the caller checked.
+    // Another thread may have registered the piece since `register_range` checked.
     if let Some(existing) = open.registrations.get(&piece) {
         return Ok(existing.mr.clone());
     }
-    let registration = Registration::new(register(&open.protection_domain)?);
+    let pages = chunk.pages().part(piece.start..piece.end);
+    let region = MemoryRegion::new(&open.protection_domain, &pages, Access::PeerReads)?;
+    Ok(insert_registration(domain, open, pool, piece, region))
+}
+
+/// `open` is the content of `domain.open`.
+pub(super) fn insert_registration(
+    domain: &Arc<Domain>,
+    open: &mut OpenDomain,
+    pool: &Pool,
+    piece: ChunkRange,
+    region: MemoryRegion,
+) -> MrRef {
+    let registration = Registration::new(region);
     let mr = registration.mr.clone();
     open.registrations.insert(piece, registration);
     lock(DOMAINS_WITH_REGIONS.get()).insert(domain.address(), Arc::downgrade(domain));
     pool.0.registration_count.fetch_add(1, Ordering::Relaxed);
-    Ok(mr)
+    mr
 }

@@ -8,7 +8,7 @@
 //! use ringway::rma::{Access, Endpoint, Layout, Region};
 //!
 //! let (a, b) = Connection::pair("shm://")?;
-//! let (mut owner, mut reader) = (Endpoint::new(a)?, Endpoint::new(b)?);
+//! let (owner, reader) = (Endpoint::new(a)?, Endpoint::new(b)?);
 //!
 //! let arena = Region::new(1 << 20)?;
 //! arena.lock(9 * 4096..10 * 4096)?.fill(7);

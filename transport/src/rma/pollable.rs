@@ -43,7 +43,7 @@ impl Source for Endpoint {
 /// | Interest | It is ready when |
 /// |---|---|
 /// | `READABLE` | A notice waits |
-/// | `WRITABLE` | A transfer can start, and the notice that was last refused would be taken |
+/// | `WRITABLE` | A transfer or a notice that was refused would now be taken. If none was, a transfer would |
 /// | `COMPLETED` | A transfer or a revocation has completed, or a grant has arrived, since it was last reported |
 impl Pollable for Endpoint {
     fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {

@@ -43,7 +43,7 @@ pub enum Access {
 /// Grants stop neither transfers nor the copying calls, so a peer may see a page that is half written.
 ///
 /// The memory is freed when the last clone, guard, transfer and grant of it have gone. A forked child gets
-/// [`Forked`](crate::ErrorKind::Forked) from it, and must not write through a guard that it has inherited.
+/// [`Forked`](crate::ErrorKind::Forked) from it, and panics if it writes through a guard that it has inherited.
 #[derive(Clone)]
 pub struct Region(Arc<Inner>);
 

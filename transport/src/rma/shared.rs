@@ -159,12 +159,13 @@ impl Shared {
             // Parking may have moved the engine on.
             while matches!(found, Ok(None)) {
                 found = attempt(&mut state.engine);
+                // Even an attempt that has to wait may have started work.
+                state.park_if_needed();
                 if !matches!(found, Ok(None)) || timeout.has_expired() {
                     break;
                 }
                 state = state.sleep(timeout.deadline());
             }
-            state.park_if_needed();
         }
         if matches!(found, Ok(None)) {
             let State { watchers, engine, .. } = &mut *state;
@@ -286,12 +287,12 @@ impl Drop for Locked<'_> {
         state.announced = state.engine.counters.changes;
         state.watchers.wake_ready(&state.engine);
         let has_sleepers = state.sleepers > 0;
-        // A task's waker is the application's code.
+        // A task's waker is the application's code, which may use the endpoint, or panic.
         drop(guard);
         if has_sleepers {
             self.shared.changed.notify_all();
         }
         #[cfg(feature = "tokio")]
-        self.shared.tasks.notify_waiters();
+        crate::sys::linux::callbacks::run(|| self.shared.tasks.notify_waiters());
     }
 }

@@ -52,6 +52,13 @@ pub(super) fn start(
             let mut state = shared.lock_in_process();
             state.exit_hold = None;
             state.engine.fail(Error::new(ErrorKind::Other, text));
+            // The count of drivers may be wrong now, so this relies on no parking.
+            while !state.engine.has_ended() {
+                drop(state);
+                std::thread::sleep(LINGER_CHECK_PERIOD);
+                state = shared.lock_in_process();
+                state.engine.step();
+            }
         }
     })?;
     Ok(sender)

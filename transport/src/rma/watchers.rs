@@ -38,8 +38,11 @@ impl Watchers {
     }
 
     /// What is ready of `interest`. Each completion is reported once.
-    pub(super) fn take_ready(&mut self, interest: Interest, engine: &Engine) -> Interest {
+    pub(super) fn take_ready(&mut self, interest: Interest, engine: &mut Engine) -> Interest {
         let ready = self.peek(engine) & interest;
+        if ready.contains(Interest::WRITABLE) {
+            engine.forget_met_needs();
+        }
         if ready.contains(Interest::COMPLETED) {
             self.reported_completions = engine.counters.completions;
         }
@@ -54,7 +57,7 @@ impl Watchers {
     }
 
     /// Makes the descriptor readable once something of `interest` is ready, and returns what is ready now.
-    pub(super) fn arm(&mut self, interest: Interest, engine: &Engine) -> Interest {
+    pub(super) fn arm(&mut self, interest: Interest, engine: &mut Engine) -> Interest {
         let ready = self.take_ready(interest, engine);
         self.update_descriptor(interest, ready);
         ready

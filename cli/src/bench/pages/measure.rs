@@ -53,7 +53,7 @@ pub(super) struct PageClient<'a> {
 
 impl<'a> PageClient<'a> {
     /// Sets up an arena of `size` bytes at each end.
-    pub(super) fn new(mut endpoint: Endpoint, size: usize, args: &'a Args) -> Result<Self> {
+    pub(super) fn new(endpoint: Endpoint, size: usize, args: &'a Args) -> Result<Self> {
         let arena = Region::new(size).map_err(|error| no_arena("this end", size, error))?;
         endpoint.notify(&encode_number(size))?;
         let reason = endpoint.recv_notice()?.ok_or_else(peer_closed)?;

@@ -29,7 +29,7 @@ pub(crate) fn serve_client(conn: Connection) -> Result<u64> {
             return Err(failure);
         }
     };
-    let mut check_writes = || -> Result<u64> {
+    let check_writes = || -> Result<u64> {
         endpoint.notify(&[])?;
         let mut checked = 0;
         while let Some(notice) = endpoint.recv_notice()? {

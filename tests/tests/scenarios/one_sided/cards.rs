@@ -25,13 +25,13 @@ fn a_region_is_registered_once_for_each_access_level_and_pool(t: &Target) {
     let config = t.config().pool(&Pool::new());
     // Clients are on card 1.
     let card = t.fabric().card(1);
-    let mut pairs = [(); 2].map(|()| {
+    let pairs = [(); 2].map(|()| {
         let (client, server) = t.pair_of(&config, &t.config());
         (Endpoint::new(client).unwrap(), Endpoint::new(server).unwrap())
     });
     let (mine, theirs) = (region(1, PAGE), region(2, PAGE));
     let mut expected = vec![IBV_ACCESS_LOCAL_WRITE];
-    for (client, server) in &mut pairs {
+    for (client, server) in &pairs {
         let (_grant, remote) = grant_all(server, client, &theirs, Access::Read);
         client.read(&remote, remote.layout(), &mine, &whole(&mine)).unwrap().wait().unwrap();
     }
@@ -42,7 +42,7 @@ fn a_region_is_registered_once_for_each_access_level_and_pool(t: &Target) {
         expected.push(expected[1] | IBV_ACCESS_REMOTE_WRITE);
     }
     for access in [Access::Read, widest_access(t), Access::Read] {
-        for (client, server) in &mut pairs {
+        for (client, server) in &pairs {
             grant_all(client, server, &mine, access).0.revoke().unwrap();
         }
     }
@@ -56,10 +56,10 @@ fn a_region_is_registered_once_for_each_access_level_and_pool(t: &Target) {
 fn scattered_pages_share_doorbells_and_neighbours_share_a_request(t: &Target) {
     const COUNT: usize = 1000;
     let mut random = fastrand::Rng::with_seed(seed());
-    let (mut client, mut server) = endpoints(t);
+    let (client, server) = endpoints(t);
     let (arena, mine) = (region(1, COUNT * 256), Region::new(COUNT * 256).unwrap());
-    let (_grant, remote) = grant_all(&mut server, &mut client, &arena, Access::Read);
-    let mut cost_of = |pages: &[usize]| {
+    let (_grant, remote) = grant_all(&server, &client, &arena, Access::Read);
+    let cost_of = |pages: &[usize]| {
         let before = t.fabric().card(1).counters();
         let pages = Layout::pages(256, pages);
         client.read(&remote, &pages, &mine, &pages).unwrap().wait().unwrap();
@@ -78,9 +78,9 @@ fn scattered_pages_share_doorbells_and_neighbours_share_a_request(t: &Target) {
 fn a_transfer_holds_its_pages_until_its_last_completion_or_the_queue_pairs_end(t: &Target) {
     const LEN: usize = 300 * PAGE;
     let pages = Layout::pages(PAGE, &Vec::from_iter((0..300).rev()));
-    let (mut client, mut server) = endpoints(t);
+    let (client, server) = endpoints(t);
     let (arena, mine) = (region(1, LEN), Region::new(LEN).unwrap());
-    let (grant, remote) = grant_all(&mut server, &mut client, &arena, Access::Read);
+    let (grant, remote) = grant_all(&server, &client, &arena, Access::Read);
     t.fabric().set_timing(Timing::Manual);
     let read = client.read(&remote, &pages, &mine, &pages).unwrap();
     assert_fails(read.wait_timeout(Duration::from_millis(5)), ErrorKind::TimedOut, &[]);
@@ -109,10 +109,9 @@ fn a_card_that_fails_in_a_transfer_fails_it_and_frees_its_pages(t: &Target) {
         (|t| t.fabric().card(1).remove(), ErrorKind::DeviceRemoved),
     ];
     for (fault, kind) in faults {
-        let (mut client, mut server) =
-            endpoints_with(t, &t.config().liveness(Duration::from_secs(3)));
+        let (client, server) = endpoints_with(t, &t.config().liveness(Duration::from_secs(3)));
         let (arena, mine) = (region(1, 300 * PAGE), Region::new(300 * PAGE).unwrap());
-        let (grant, remote) = grant_all(&mut server, &mut client, &arena, Access::Read);
+        let (grant, remote) = grant_all(&server, &client, &arena, Access::Read);
         fault(t);
         let read = client.read(&remote, &pages, &mine, &pages);
         assert_fails(read.and_then(|read| read.wait_timeout(HANG_TIMEOUT)), kind, &[]);
@@ -120,4 +119,25 @@ fn a_card_that_fails_in_a_transfer_fails_it_and_frees_its_pages(t: &Target) {
         grant.revoke_timeout(HANG_TIMEOUT).unwrap();
         t.fabric().card(0).silence(false);
     }
+}
+
+#[scenario(on(model), fewer_cards, because = "only the model's time can be slowed")]
+fn a_close_outwaits_the_linger_time_while_the_peers_transfers_make_progress(t: &Target) {
+    // At one send queue's worth in each step, this takes over twice the linger time.
+    const COUNT: usize = 20_000;
+    let (owner, peer) = endpoints_with(t, &t.config().linger(Duration::from_secs(1)));
+    let (arena, mine) = (region(1, COUNT), Region::new(COUNT).unwrap());
+    let (_grant, remote) = grant_all(&owner, &peer, &arena, Access::Read);
+    t.fabric().set_timing(Timing::Manual);
+    let bytes = Layout::pages(1, &Vec::from_iter((0..COUNT).rev()));
+    let read = peer.read(&remote, &bytes, &mine, &bytes).unwrap();
+    let closing = std::thread::spawn(|| owner.close());
+    while !read.try_wait().unwrap() {
+        std::thread::sleep(Duration::from_millis(20));
+        t.fabric().settle();
+    }
+    t.fabric().set_timing(Timing::Seeded);
+    t.fabric().settle();
+    closing.join().unwrap().unwrap();
+    assert_pattern(&mine.lock(..).unwrap(), 1, COUNT);
 }

@@ -16,10 +16,10 @@ use super::support::*;
 fn a_close_completes_the_transfers_of_both_ends_and_frees_all_grants(t: &Target) {
     const LEN: usize = 3 << 20;
     for memory in Memory::BOTH {
-        let (mut a, mut b) = endpoints(t);
+        let (a, b) = endpoints(t);
         let arena = memory.region(1, LEN);
-        let (of_a, at_b) = grant_all(&mut a, &mut b, &arena, Access::Read);
-        let (of_b, at_a) = grant_all(&mut b, &mut a, &arena, Access::Read);
+        let (of_a, at_b) = grant_all(&a, &b, &arena, Access::Read);
+        let (of_b, at_a) = grant_all(&b, &a, &arena, Access::Read);
         let targets = [(); 2].map(|()| Region::new(LEN).unwrap());
         let all = whole(&arena);
         let transfers = [
@@ -34,7 +34,7 @@ fn a_close_completes_the_transfers_of_both_ends_and_frees_all_grants(t: &Target)
         for region in [&arena, &targets[0], &targets[1]] {
             assert_pattern(&region.lock(..).unwrap(), 1, LEN);
         }
-        assert_eq!(next_notice(&mut b), b"last");
+        assert_eq!(next_notice(&b), b"last");
         assert_eq!(b.recv_notice().unwrap(), None);
         assert_fails(b.read(&at_b, &all, &targets[1], &all), Closed, &["peer has closed"]);
         assert_fails(b.notify(b""), Closed, &[]);
@@ -48,7 +48,7 @@ fn a_close_completes_the_transfers_of_both_ends_and_frees_all_grants(t: &Target)
 fn an_exit_waits_for_a_dropped_endpoints_transfers_and_notices(t: &Target) {
     const LEN: usize = 5 << 20;
     let (conn, peer) = t.peer().connect(|_, conn| {
-        let mut endpoint = Endpoint::new(conn).unwrap();
+        let endpoint = Endpoint::new(conn).unwrap();
         let remote = endpoint.remote("all").unwrap();
         let (mine, all) = (region(1, LEN), remote.layout());
         drop(match remote.access() {
@@ -57,12 +57,12 @@ fn an_exit_waits_for_a_dropped_endpoints_transfers_and_notices(t: &Target) {
         });
         endpoint.notify(b"done").unwrap();
     });
-    let mut owner = Endpoint::new(conn).unwrap();
+    let owner = Endpoint::new(conn).unwrap();
     let arena =
         Memory::Application.region(if widest_access(t) == Access::Read { 1 } else { 2 }, LEN);
     let _grant = owner.grant("all", &arena, 0..LEN, widest_access(t)).unwrap();
     peer.join();
-    assert_eq!(next_notice(&mut owner), b"done");
+    assert_eq!(next_notice(&owner), b"done");
     assert_eq!(owner.recv_notice().unwrap(), None);
     assert_pattern(&arena.lock(..).unwrap(), 1, LEN);
 }
@@ -82,10 +82,10 @@ fn a_close_gives_up_on_a_peer_that_never_answers(t: &Target) {
 #[scenario]
 fn an_abort_or_a_panic_ends_both_ends_and_frees_all_grants(t: &Target) {
     for (memory, panics) in [(Memory::Library, false), (Memory::Application, true)] {
-        let (mut a, mut b) = endpoints(t);
+        let (a, b) = endpoints(t);
         let (arena, mine) = (memory.region(1, PAGE), region(2, PAGE));
-        let (of_a, at_b) = grant_all(&mut a, &mut b, &arena, Access::Read);
-        let (of_b, _) = grant_all(&mut b, &mut a, &arena, Access::Read);
+        let (of_a, at_b) = grant_all(&a, &b, &arena, Access::Read);
+        let (of_b, _) = grant_all(&b, &a, &arena, Access::Read);
         if panics {
             let unwind = move || {
                 let _dropped = a;
@@ -117,9 +117,9 @@ fn endpoint_threads() -> usize {
 fn idle_endpoints_use_no_processor_and_ended_ones_leave_nothing(t: &Target) {
     t.alone(|t| {
         let used_pair = || {
-            let (mut a, mut b) = endpoints(t);
+            let (a, b) = endpoints(t);
             let (arena, mine) = (region(1, PAGE), Region::new(PAGE).unwrap());
-            let (grant, remote) = grant_all(&mut a, &mut b, &arena, Access::Read);
+            let (grant, remote) = grant_all(&a, &b, &arena, Access::Read);
             b.read(&remote, remote.layout(), &mine, &whole(&mine)).unwrap().wait().unwrap();
             (a, b, grant)
         };
@@ -143,14 +143,14 @@ fn idle_endpoints_use_no_processor_and_ended_ones_leave_nothing(t: &Target) {
 #[scenario(on(sockets), because = "a child cannot use RDMA")]
 fn a_forked_child_gets_forked_from_every_handle_and_harms_nothing(t: &Target) {
     t.alone(|t| {
-        let (mut a, mut b) = endpoints(t);
+        let (a, b) = endpoints(t);
         let (arena, mine) = (region(1, PAGE), Region::new(PAGE).unwrap());
-        let (grant, remote) = grant_all(&mut a, &mut b, &arena, Access::Read);
+        let (grant, remote) = grant_all(&a, &b, &arena, Access::Read);
         let all = Layout::from(0..PAGE);
         let transfer = b.read(&remote, &all, &mine, &all).unwrap();
         transfer.wait().unwrap();
-        let (_a, mut b, _grant, mine, _) =
-            in_child((a, b, grant, mine, transfer), |(a, mut b, grant, mine, transfer)| {
+        let (_a, b, _grant, mine, _) =
+            in_child((a, b, grant, mine, transfer), |(a, b, grant, mine, transfer)| {
                 assert_fails(mine.lock(..), Forked, &[]);
                 assert_fails(b.read(&remote, &all, &mine, &all), Forked, &[]);
                 assert_fails(b.grant("x", &mine, 0..1, Access::Read), Forked, &[]);
@@ -161,6 +161,12 @@ fn a_forked_child_gets_forked_from_every_handle_and_harms_nothing(t: &Target) {
                 assert_fails(b.close(), Forked, &[]);
                 a.abort();
             });
+        let guard = in_child(mine.lock(..).unwrap(), |mut guard| {
+            std::panic::set_hook(Box::new(|_| {}));
+            std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| guard.fill(0))).unwrap_err();
+        });
+        assert_pattern(&guard, 1, PAGE);
+        drop(guard);
         mine.lock(..).unwrap().fill(0);
         b.read(&remote, &all, &mine, &all).unwrap().wait().unwrap();
         assert_pattern(&mine.lock(..).unwrap(), 1, PAGE);

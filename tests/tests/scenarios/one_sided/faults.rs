@@ -23,7 +23,7 @@ fn pages_that_lock_has_given_back_are_never_touched_by_an_abandoned_transfer(t: 
 
 /// Repeats the widest transfer that the grant "all" allows, with two in flight, until the connection ends.
 fn transfer_for_ever(_: &Target, conn: Connection) {
-    let mut endpoint = Endpoint::new(conn).unwrap();
+    let endpoint = Endpoint::new(conn).unwrap();
     let remote = endpoint.remote("all").unwrap();
     let all = remote.layout();
     let regions = [(); 2].map(|()| Region::new(all.len()).unwrap());
@@ -59,10 +59,10 @@ fn a_peer_that_is_stopped_in_a_transfer_never_touches_what_its_owner_reuses_afte
         let memory = Memory::BOTH[round % 2];
         let access = [widest_access(t), Access::Read][round / 2 % 2];
         let (conn, peer) = t.peer().connect(transfer_for_ever);
-        let mut owner = Endpoint::new(conn).unwrap();
+        let owner = Endpoint::new(conn).unwrap();
         let arena = zeros(memory, len);
         let _grant = owner.grant("all", &arena, 0..len, access).unwrap();
-        next_notice(&mut owner);
+        next_notice(&owner);
         std::thread::sleep(Duration::from_micros(random.u64(..5000)));
         peer.stop();
         owner.abort();
@@ -85,11 +85,11 @@ fn a_revocation_completes_when_the_peer_is_killed_in_a_transfer(t: &Target) {
     let mut random = fastrand::Rng::with_seed(seed());
     for round in 0..if is_full_run() { 1000 } else { t.scale(20).max(2) } {
         let (conn, peer) = t.peer().connect(transfer_for_ever);
-        let mut owner = Endpoint::new(conn).unwrap();
+        let owner = Endpoint::new(conn).unwrap();
         let arena = zeros(Memory::BOTH[round % 2], 1 << 20);
         let access = [Access::Read, widest_access(t)][round / 2 % 2];
         let grant = owner.grant("all", &arena, whole(&arena), access).unwrap();
-        next_notice(&mut owner);
+        next_notice(&owner);
         std::thread::sleep(Duration::from_micros(random.u64(..5000)));
         peer.stop();
         assert!(!grant.try_revoke().unwrap());
@@ -103,25 +103,25 @@ fn a_revocation_completes_when_the_peer_is_killed_in_a_transfer(t: &Target) {
 #[scenario(on(sockets, device), because = "a peer on the model is no process")]
 fn the_handles_of_a_killed_owner_reach_neither_its_memory_nor_its_successors(t: &Target) {
     fn own(_: &Target, conn: Connection) {
-        let mut endpoint = Endpoint::new(conn).unwrap();
+        let endpoint = Endpoint::new(conn).unwrap();
         let arena = region(1, PAGE);
         let _grant = endpoint.grant("all", &arena, 0..PAGE, Access::Read).unwrap();
         assert_eq!(endpoint.recv_notice().unwrap(), None);
     }
     let start = || {
         let (conn, owner) = t.peer().connect(own);
-        let mut endpoint = Endpoint::new(conn).unwrap();
+        let endpoint = Endpoint::new(conn).unwrap();
         let remote = endpoint.remote_timeout("all", HANG_TIMEOUT).unwrap();
         (endpoint, remote, owner)
     };
     let (mine, all) = (region(2, PAGE), Layout::from(0..PAGE));
-    let (mut old, old_remote, owner) = start();
+    let (old, old_remote, owner) = start();
     owner.kill();
     let read =
         old.read(&old_remote, &all, &mine, &all).and_then(|read| read.wait_timeout(HANG_TIMEOUT));
     assert_fails(read, ErrorKind::PeerLost, &[]);
 
-    let (mut new, new_remote, owner) = start();
+    let (new, new_remote, owner) = start();
     assert_fails(old.read(&old_remote, &all, &mine, &all), ErrorKind::PeerLost, &[]);
     assert_fails(
         new.read(&old_remote, &all, &mine, &all),
@@ -140,9 +140,9 @@ fn a_revocation_under_traffic_lets_started_transfers_complete_and_no_later_one_s
     const LEN: usize = 100 * PAGE;
     let pages = Layout::pages(PAGE, &Vec::from_iter((0..100).rev()));
     for round in 0..t.scale(100).max(2) {
-        let (mut owner, mut peer) = endpoints(t);
+        let (owner, peer) = endpoints(t);
         let arena = Memory::BOTH[round % 2].region(1, LEN);
-        let (grant, remote) = grant_all(&mut owner, &mut peer, &arena, Access::Read);
+        let (grant, remote) = grant_all(&owner, &peer, &arena, Access::Read);
         let targets = [(); 4].map(|()| Region::new(LEN).unwrap());
         let transfers =
             targets.each_ref().map(|mine| peer.try_read(&remote, &pages, mine, &pages).unwrap());

@@ -1,22 +1,24 @@
 //! One-sided access under ordinary limits, and when something runs short.
 
+use std::time::Duration;
+
 use ringway::rma::{Access, Endpoint, Layout, Region};
 use ringway::{Connection, ErrorKind};
 use ringway_tests::limits::SoftLimit;
-use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, assert_pattern, scenario};
+use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, assert_pattern, cpu_time, scenario};
 
 use super::support::*;
 
 #[scenario(on(sockets, device), because = "the model has no users")]
 fn it_works_without_root_and_says_when_a_region_is_over_the_locked_memory_limit(t: &Target) {
     t.peer().memlock(8 << 20).alone(|t| {
-        let (mut owner, mut peer) = endpoints(t);
+        let (owner, peer) = endpoints(t);
         let page = Layout::from(0..PAGE);
         // Each pair needs the locked memory of the one before.
         let pairs =
             [1, 2, 3].map(|seed| (seed, region(seed, 3 << 20), Region::new(3 << 20).unwrap()));
         for (seed, arena, mine) in &pairs {
-            let (grant, remote) = grant_all(&mut owner, &mut peer, arena, Access::Read);
+            let (grant, remote) = grant_all(&owner, &peer, arena, Access::Read);
             peer.read(&remote, &page, mine, &page).unwrap().wait().unwrap();
             assert_pattern(&mine.lock(..PAGE).unwrap(), *seed, PAGE);
             grant.revoke().unwrap();
@@ -28,7 +30,7 @@ fn it_works_without_root_and_says_when_a_region_is_over_the_locked_memory_limit(
                 ErrorKind::LockedMemory,
                 &words,
             );
-            let (_grant, remote) = grant_all(&mut owner, &mut peer, &pairs[0].1, Access::Read);
+            let (_grant, remote) = grant_all(&owner, &peer, &pairs[0].1, Access::Read);
             assert_fails(peer.read(&remote, &page, &large, &page), ErrorKind::LockedMemory, &words);
             assert!(!is_held(&large, 0..PAGE));
         }
@@ -39,15 +41,18 @@ fn it_works_without_root_and_says_when_a_region_is_over_the_locked_memory_limit(
 fn a_region_that_cannot_be_mapped_yet_fails_only_the_calls_that_need_it(t: &Target) {
     const LEN: usize = 64 << 20;
     fn peer(t: &Target, conn: Connection) {
-        let mut endpoint = Endpoint::new(conn).unwrap();
+        let endpoint = Endpoint::new(conn).unwrap();
         let (mine, page) = (Region::new(PAGE).unwrap(), Layout::from(0..PAGE));
         let shortages: [fn() -> SoftLimit; 2] =
             [SoftLimit::no_descriptors, || SoftLimit::address_space(LEN / 2)];
         for (seed, shortage) in (1..).zip(shortages) {
             let limit = shortage();
             t.send_line("short");
-            let name = String::from_utf8(next_notice(&mut endpoint)).unwrap();
+            let name = String::from_utf8(next_notice(&endpoint)).unwrap();
             assert_fails(endpoint.remote(&name), ErrorKind::ResourceLimit, &["ulimit"]);
+            let before = cpu_time();
+            std::thread::sleep(Duration::from_millis(300));
+            assert!(cpu_time() - before < Duration::from_millis(100));
             drop(limit);
             let remote = endpoint.remote(&name).unwrap();
             endpoint.read(&remote, &page, &mine, &page).unwrap().wait().unwrap();
@@ -55,7 +60,7 @@ fn a_region_that_cannot_be_mapped_yet_fails_only_the_calls_that_need_it(t: &Targ
         }
     }
     let (conn, peer) = t.peer().one_heap().connect(peer);
-    let mut owner = Endpoint::new(conn).unwrap();
+    let owner = Endpoint::new(conn).unwrap();
     let _grants = [1, 2].map(|seed| {
         peer.recv_line();
         let name = seed.to_string();
@@ -69,9 +74,9 @@ fn a_region_that_cannot_be_mapped_yet_fails_only_the_calls_that_need_it(t: &Targ
 
 #[scenario(on(sockets), because = "the limit is the same everywhere, and RDMA is slow to reach it")]
 fn grants_are_limited_in_number_and_in_ranges_and_a_revocation_makes_room(t: &Target) {
-    let (mut owner, mut peer) = endpoints(t);
+    let (owner, peer) = endpoints(t);
     let arena = Region::new(PAGE).unwrap();
-    let mut grant = |name: &str, count| {
+    let grant = |name: &str, count| {
         owner.grant(name, &arena, Layout::pages(1, &vec![0; count]), Access::Read)
     };
     let widest = grant("widest", 1 << 20).unwrap();
@@ -85,4 +90,32 @@ fn grants_are_limited_in_number_and_in_ranges_and_a_revocation_makes_room(t: &Ta
     let _last = grant("one more", 1).unwrap();
     peer.remote_timeout("one more", HANG_TIMEOUT).unwrap();
     owner.close().unwrap();
+}
+
+#[scenario(on(shm), because = "only there can a call that has waited for room go on to copy")]
+fn a_copy_that_has_waited_for_room_completes(t: &Target) {
+    const LEN: usize = 4 << 20;
+    let (conn, owner) = t.peer().connect(|_, conn| {
+        let endpoint = Endpoint::new(conn).unwrap();
+        let _grants =
+            [("served", Memory::Application), ("mapped", Memory::Library)].map(|(name, memory)| {
+                endpoint.grant(name, &memory.region(1, LEN), 0..LEN, Access::ReadWrite).unwrap()
+            });
+        assert_eq!(endpoint.recv_notice().unwrap(), None);
+    });
+    let endpoint = Endpoint::new(conn).unwrap();
+    let [served, mapped] = ["served", "mapped"].map(|name| endpoint.remote(name).unwrap());
+    owner.stop();
+    let (mine, byte, empty) = (Region::new(LEN).unwrap(), Layout::from(0..1), Layout::from(0..0));
+    drop(endpoint.write(&served, &byte, &region(1, 1), &byte).unwrap());
+    while endpoint.try_read(&mapped, &empty, &mine, &empty).is_ok() {}
+    std::thread::scope(|scope| {
+        let read = scope.spawn(|| endpoint.read(&mapped, mapped.layout(), &mine, &whole(&mine)));
+        // Time for it to fall asleep.
+        std::thread::sleep(Duration::from_millis(50));
+        owner.resume();
+        assert!(read.join().unwrap().unwrap().try_wait().unwrap());
+    });
+    endpoint.close().unwrap();
+    owner.join();
 }

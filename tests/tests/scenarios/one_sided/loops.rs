@@ -17,7 +17,7 @@ fn is_readable(endpoint: &mut Endpoint, timeout: Duration) -> bool {
 
 #[scenario]
 fn the_descriptor_is_readable_for_notices_grants_transfers_room_and_the_end(t: &Target) {
-    let (mut owner, mut peer) = endpoints(t);
+    let (owner, mut peer) = endpoints(t);
     assert!(is_readable(&mut peer, Duration::ZERO), "it starts readable");
     assert_eq!(peer.try_recv_notice().unwrap(), TryRecv::Empty);
     assert!(!is_readable(&mut peer, Duration::ZERO));
@@ -40,7 +40,7 @@ fn the_descriptor_is_readable_for_notices_grants_transfers_room_and_the_end(t: &
         peer.arm(Interest::NONE).unwrap();
         let sent = (0..).take_while(|_| peer.try_notify(&[0; 500_000]).is_ok()).count();
         assert!(!is_readable(&mut peer, Duration::ZERO));
-        (0..sent).for_each(|_| drop(next_notice(&mut owner)));
+        (0..sent).for_each(|_| drop(next_notice(&owner)));
         assert!(is_readable(&mut peer, HANG_TIMEOUT));
         peer.try_notify(&[0; 500_000]).unwrap();
     }
@@ -60,16 +60,15 @@ fn a_poller_serves_several_endpoints_and_loses_no_wake_up(t: &Target) {
     std::thread::scope(|scope| {
         for _ in 0..3 {
             let (client, server) = t.pair_of(&t.config(), &config);
-            let (mut client, mut server) =
-                (Endpoint::new(client).unwrap(), Endpoint::new(server).unwrap());
-            let (grant, remote) = grant_all(&mut server, &mut client, &arena, Access::Read);
+            let (client, server) = (Endpoint::new(client).unwrap(), Endpoint::new(server).unwrap());
+            let (grant, remote) = grant_all(&server, &client, &arena, Access::Read);
             poller.insert(server, Interest::READABLE);
             scope.spawn(move || {
                 let (mine, _grant) = (Region::new(PAGE).unwrap(), grant);
                 for round in 0..rounds {
                     drop(client.read(&remote, remote.layout(), &mine, &whole(&mine)).unwrap());
                     client.notify(&round.to_le_bytes()).unwrap();
-                    assert_eq!(next_notice(&mut client), round.to_le_bytes());
+                    assert_eq!(next_notice(&client), round.to_le_bytes());
                     assert_pattern(&mine.lock(..).unwrap(), 1, PAGE);
                 }
             });
@@ -92,10 +91,10 @@ fn a_poller_serves_several_endpoints_and_loses_no_wake_up(t: &Target) {
 
 #[scenario]
 fn threads_that_never_spin_wait_for_transfers_and_revocations_and_lose_no_wake_up(t: &Target) {
-    let (mut owner, mut peer) = endpoints_with(t, &t.config().wait(ringway::Wait::Sleep));
+    let (owner, peer) = endpoints_with(t, &t.config().wait(ringway::Wait::Sleep));
     let (arena, mine) = (Memory::Application.region(1, PAGE), Region::new(3 * PAGE).unwrap());
     for _ in 0..t.scale(1000) {
-        let (grant, remote) = grant_all(&mut owner, &mut peer, &arena, Access::Read);
+        let (grant, remote) = grant_all(&owner, &peer, &arena, Access::Read);
         std::thread::scope(|scope| {
             for page in 0..3 {
                 let here = Layout::pages(PAGE, &[page]);
@@ -115,7 +114,7 @@ fn tasks_grant_transfer_notify_and_close_on_one_thread_and_may_be_cancelled(t: &
     let (a, b) = t.pair();
     let (arena, mine, access) = (region(1, LEN), Region::new(LEN).unwrap(), widest_access(t));
     let owner = async move {
-        let mut endpoint = Endpoint::new(Connection::from(a)).unwrap();
+        let endpoint = Endpoint::new(Connection::from(a)).unwrap();
         let grant = endpoint.grant("all", &arena, 0..LEN, access).await.unwrap();
         assert_eq!(endpoint.recv_notice().await.unwrap().unwrap(), b"done");
         grant.revoke().await.unwrap();
@@ -123,7 +122,7 @@ fn tasks_grant_transfer_notify_and_close_on_one_thread_and_may_be_cancelled(t: &
         assert_eq!(endpoint.recv_notice().await.unwrap(), None);
     };
     let peer = async move {
-        let mut endpoint = Endpoint::new(Connection::from(b)).unwrap();
+        let endpoint = Endpoint::new(Connection::from(b)).unwrap();
         let soon = Duration::from_millis(5);
         assert_fails(endpoint.recv_notice_timeout(soon).await, ErrorKind::TimedOut, &[]);
         let remote = endpoint.remote("all").await.unwrap();
@@ -142,5 +141,48 @@ fn tasks_grant_transfer_notify_and_close_on_one_thread_and_may_be_cancelled(t: &
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     for task in [runtime.spawn(owner), runtime.spawn(peer)] {
         runtime.block_on(task).unwrap();
+    }
+}
+
+#[scenario(on(tcp), because = "it needs an owner that serves, and can be stopped")]
+fn room_for_a_transfer_is_reported_while_a_notice_has_none(t: &Target) {
+    let (conn, owner) = t.peer().connect(|t, conn| {
+        let endpoint = Endpoint::new(conn).unwrap();
+        let _grant = endpoint.grant("all", &region(1, 1), 0..1, Access::ReadWrite).unwrap();
+        t.recv_line();
+    });
+    let mut endpoint = Endpoint::new(conn).unwrap();
+    let remote = endpoint.remote("all").unwrap();
+    let (mine, byte) = (region(1, 1), remote.layout());
+    owner.stop();
+    while endpoint.try_notify(&[0; 500_000]).is_ok() {}
+    while endpoint.try_write(&remote, byte, &mine, byte).is_ok() {}
+    assert!(endpoint.arm(Interest::WRITABLE).unwrap().is_empty());
+    owner.resume();
+    assert!(is_readable(&mut endpoint, HANG_TIMEOUT));
+    assert_eq!(endpoint.arm(Interest::WRITABLE).unwrap(), Interest::WRITABLE);
+    assert!(endpoint.arm(Interest::WRITABLE).unwrap().is_empty(), "the notice still has no room");
+    owner.send_line("done");
+    owner.join();
+}
+
+struct PanickingWaker;
+
+impl std::task::Wake for PanickingWaker {
+    fn wake(self: std::sync::Arc<Self>) {
+        std::panic::resume_unwind(Box::new(()));
+    }
+}
+
+#[scenario(on(sockets), because = "the back end plays no part")]
+fn a_waker_that_panics_harms_no_endpoint(t: &Target) {
+    let (a, b) = endpoints(t);
+    let b = ringway::tokio::rma::Endpoint::from(b);
+    let waker = std::sync::Arc::new(PanickingWaker).into();
+    let mut waiting = Box::pin(b.remote("never"));
+    assert!(waiting.as_mut().poll(&mut std::task::Context::from_waker(&waker)).is_pending());
+    for _ in 0..2 {
+        a.grant("all", &region(1, 1), 0..1, Access::Read).unwrap().revoke().unwrap();
+        a.notify(b"still there").unwrap();
     }
 }

@@ -12,7 +12,7 @@ fn a_wrong_transfer_fails_alone_and_writes_nothing(t: &Target) {
     const LEN: usize = 8 * PAGE;
     let pages = |indices: &[usize]| Layout::pages(PAGE, indices);
     for memory in Memory::BOTH {
-        let (mut owner, mut peer) = endpoints(t);
+        let (owner, peer) = endpoints(t);
         let (arena, mine) = (memory.region(1, 2 * LEN), region(2, LEN));
         let _grant = owner.grant("half", &arena, 0..LEN, widest_access(t)).unwrap();
         let remote = peer.remote_timeout("half", HANG_TIMEOUT).unwrap();
@@ -49,10 +49,10 @@ fn a_wrong_transfer_fails_alone_and_writes_nothing(t: &Target) {
 #[scenario]
 fn a_handle_works_only_at_its_rights_on_its_endpoint_and_until_it_is_revoked(t: &Target) {
     for memory in Memory::BOTH {
-        let (mut owner, mut peer) = endpoints(t);
+        let (owner, peer) = endpoints(t);
         let (arena, mine) = (memory.region(1, PAGE), region(2, PAGE));
         let all = whole(&mine);
-        let (grant, remote) = grant_all(&mut owner, &mut peer, &arena, Access::Read);
+        let (grant, remote) = grant_all(&owner, &peer, &arena, Access::Read);
         assert_fails(peer.write(&remote, &all, &mine, &all), PermissionDenied, &["only reading"]);
         assert_fails(owner.read(&remote, &all, &mine, &all), InvalidInput, &["another endpoint"]);
         assert_fails(owner.grant("all", &arena, 0..1, Access::Read), InUse, &["\"all\""]);
@@ -60,7 +60,7 @@ fn a_handle_works_only_at_its_rights_on_its_endpoint_and_until_it_is_revoked(t: 
         grant.revoke().unwrap();
         assert!(peer.try_remote("all").unwrap().is_none());
         // The old handle is not revived by a grant of the same name.
-        let (_grant, again) = grant_all(&mut owner, &mut peer, &arena, Access::Read);
+        let (_grant, again) = grant_all(&owner, &peer, &arena, Access::Read);
         assert_fails(peer.read(&remote, &all, &mine, &all), PermissionDenied, &["revoked"]);
         assert_pattern(&mine.lock(..).unwrap(), 2, PAGE);
         peer.read(&again, &all, &mine, &all).unwrap().wait().unwrap();
@@ -70,9 +70,9 @@ fn a_handle_works_only_at_its_rights_on_its_endpoint_and_until_it_is_revoked(t: 
 
 #[scenario]
 fn a_wrong_grant_fails_alone_and_holds_nothing(t: &Target) {
-    let (mut owner, mut peer) = endpoints(t);
+    let (owner, peer) = endpoints(t);
     let arena = region(1, 2 * PAGE);
-    let mut refused = |name: &str, bytes: Layout, kind: ErrorKind, words: &str| {
+    let refused = |name: &str, bytes: Layout, kind: ErrorKind, words: &str| {
         assert_fails(owner.grant(name, &arena, bytes, Access::Read), kind, &[words]);
     };
     refused("a", Layout::pages(PAGE, &[2]), InvalidInput, "outside the region");
@@ -92,11 +92,11 @@ fn a_wrong_grant_fails_alone_and_holds_nothing(t: &Target) {
 #[scenario(on(rdma), because = "elsewhere the owner can check each write")]
 fn no_memory_is_opened_to_writes_in_send_receive_mode_or_for_an_untrusted_peer(t: &Target) {
     let is_send_receive = widest_access(t) == Access::Read;
-    let (mut owner, mut peer) = endpoints_with(t, &t.config().untrusted(!is_send_receive));
+    let (owner, peer) = endpoints_with(t, &t.config().untrusted(!is_send_receive));
     let (arena, mine) = (region(1, PAGE), Region::new(PAGE).unwrap());
     let reason = if is_send_receive { "SendReceive" } else { "untrusted" };
     assert_fails(owner.grant("all", &arena, 0..1, Access::ReadWrite), PermissionDenied, &[reason]);
-    let (_grant, remote) = grant_all(&mut owner, &mut peer, &arena, Access::Read);
+    let (_grant, remote) = grant_all(&owner, &peer, &arena, Access::Read);
     peer.read(&remote, remote.layout(), &mine, &whole(&mine)).unwrap().wait().unwrap();
     assert_pattern(&mine.lock(..).unwrap(), 1, PAGE);
 }
@@ -104,13 +104,13 @@ fn no_memory_is_opened_to_writes_in_send_receive_mode_or_for_an_untrusted_peer(t
 #[scenario]
 fn a_peer_that_is_no_endpoint_gives_a_clear_error(t: &Target) {
     let (a, mut b) = t.pair();
-    let mut endpoint = Endpoint::new(a).unwrap();
+    let endpoint = Endpoint::new(a).unwrap();
     b.send(b"an ordinary message").unwrap();
     assert_fails(endpoint.remote_timeout("kv", HANG_TIMEOUT), Incompatible, &["Endpoint::new"]);
 
     let (a, mut b) = t.pair();
     b.finish().unwrap();
-    let mut endpoint = Endpoint::new(a).unwrap();
+    let endpoint = Endpoint::new(a).unwrap();
     assert_fails(endpoint.recv_notice_timeout(HANG_TIMEOUT), Closed, &["Endpoint::new"]);
 }
 
@@ -121,6 +121,10 @@ fn a_connection_that_cannot_become_an_endpoint_comes_back(t: &Target) {
     assert_fails(Err::<(), _>(error), InvalidInput, &["max_message_size"]);
     a.send(b"works").unwrap();
     assert_eq!(&b.recv().unwrap().unwrap()[..], b"works");
+
+    let (mut a, _b) = t.pair();
+    a.land_ahead(a.pool().alloc(8).unwrap()).unwrap();
+    assert_fails(Endpoint::new(a), InvalidInput, &["take_landing"]);
 
     let (mut a, _b) = t.pair();
     a.finish().unwrap();

@@ -10,7 +10,7 @@ use super::support::*;
 
 #[scenario]
 fn notices_of_any_length_arrive_once_and_in_order(t: &Target) {
-    let (mut a, mut b) = endpoints(t);
+    let (a, b) = endpoints(t);
     assert_eq!(b.try_recv_notice().unwrap(), TryRecv::Empty);
     assert_fails(b.recv_notice_timeout(Duration::from_millis(5)), ErrorKind::TimedOut, &[]);
     assert_fails(a.notify(&vec![0; (1 << 20) + 1]), ErrorKind::TooLarge, &["1048576"]);
@@ -24,7 +24,7 @@ fn notices_of_any_length_arrive_once_and_in_order(t: &Target) {
             }
         });
         for (seed, len) in notices() {
-            assert_pattern(&next_notice(&mut b), seed, len);
+            assert_pattern(&next_notice(&b), seed, len);
         }
     });
     assert_eq!(b.recv_notice().unwrap(), None);
@@ -38,14 +38,14 @@ fn a_notice_comes_only_after_earlier_transfers_have_taken_effect(t: &Target) {
     let len = pages * PAGE;
     let backwards = Layout::pages(PAGE, &Vec::from_iter((0..pages).rev()));
     for memory in Memory::BOTH {
-        let (mut owner, mut peer) = endpoints(t);
+        let (owner, peer) = endpoints(t);
         let (arena, mine) = (memory.region(0, len), Region::new(len).unwrap());
-        let (_grant, remote) = grant_all(&mut owner, &mut peer, &arena, widest_access(t));
+        let (_grant, remote) = grant_all(&owner, &peer, &arena, widest_access(t));
         for round in 1..=t.scale(30) as u64 {
             arena.write_at(0, &pattern(round, len)).unwrap();
             let read = peer.try_read(&remote, &backwards, &mine, &backwards).unwrap();
             peer.notify(b"read").unwrap();
-            next_notice(&mut owner);
+            next_notice(&owner);
             arena.write_at(0, &[0; PAGE]).unwrap();
             read.wait().unwrap();
             assert_pattern(&mine.lock(..).unwrap(), round, len);
@@ -54,7 +54,7 @@ fn a_notice_comes_only_after_earlier_transfers_have_taken_effect(t: &Target) {
                 fill(&mut mine.lock(..).unwrap(), 100 + round);
                 let write = peer.try_write(&remote, &backwards, &mine, &backwards).unwrap();
                 peer.notify(b"written").unwrap();
-                next_notice(&mut owner);
+                next_notice(&owner);
                 assert_pattern(&contents(&arena), 100 + round, len);
                 write.wait().unwrap();
             }
@@ -65,9 +65,9 @@ fn a_notice_comes_only_after_earlier_transfers_have_taken_effect(t: &Target) {
 #[scenario(fewer_cards, one_device_mode)]
 fn unread_notices_stop_their_sender_and_nothing_else(t: &Target) {
     const LEN: usize = 100_000;
-    let (mut a, mut b) = endpoints(t);
+    let (a, b) = endpoints(t);
     let mut count = 0;
-    for endpoint in [&mut a, &mut b] {
+    for endpoint in [&a, &b] {
         count = (0..).take_while(|&seed| endpoint.try_notify(&pattern(seed, LEN)).is_ok()).count();
         assert_eq!(count, (4 << 20) / (LEN + 64));
         assert_fails(endpoint.try_notify(&[0; LEN]), ErrorKind::Full, &[]);
@@ -76,14 +76,14 @@ fn unread_notices_stop_their_sender_and_nothing_else(t: &Target) {
     }
     for memory in Memory::BOTH {
         let (arena, mine) = (memory.region(1, PAGE), Region::new(PAGE).unwrap());
-        let (grant, remote) = grant_all(&mut a, &mut b, &arena, Access::Read);
+        let (grant, remote) = grant_all(&a, &b, &arena, Access::Read);
         b.read(&remote, remote.layout(), &mine, &whole(&mine)).unwrap().wait().unwrap();
         grant.revoke().unwrap();
         assert_pattern(&mine.lock(..).unwrap(), 1, PAGE);
     }
     for seed in 0..count as u64 {
-        assert_pattern(&next_notice(&mut b), seed, LEN);
+        assert_pattern(&next_notice(&b), seed, LEN);
     }
     a.notify(&pattern(99, LEN)).unwrap();
-    assert_pattern(&next_notice(&mut b), 99, LEN);
+    assert_pattern(&next_notice(&b), 99, LEN);
 }

@@ -47,7 +47,7 @@ fn sizes_and_ranges_that_cannot_be_are_an_error() {
 
 #[scenario(fewer_cards)]
 fn a_grant_refuses_guards_and_allows_the_copying_calls(t: &Target) {
-    let (mut owner, _peer) = endpoints(t);
+    let (owner, _peer) = endpoints(t);
     let arena = Region::new(2 * PAGE).unwrap();
     let readable = owner.grant("read", &arena, 0..PAGE, Access::Read).unwrap();
     assert_fails(arena.lock(0..1), InUse, &["grant"]);
@@ -68,16 +68,16 @@ fn a_grant_refuses_guards_and_allows_the_copying_calls(t: &Target) {
 #[scenario(on(sockets, device), because = "a peer on the model is no process")]
 fn granted_bytes_stay_held_while_the_peer_cannot_acknowledge(t: &Target) {
     let (conn, peer) = t.peer().connect(|_, conn| {
-        let mut endpoint = Endpoint::new(conn).unwrap();
+        let endpoint = Endpoint::new(conn).unwrap();
         endpoint.remote("3").unwrap();
         endpoint.notify(b"ready").unwrap();
         assert_eq!(endpoint.recv_notice().unwrap(), None);
     });
-    let mut owner = Endpoint::new(conn).unwrap();
+    let owner = Endpoint::new(conn).unwrap();
     let arena = Region::new(4).unwrap();
     let [timed_out, tried, dropped, forgotten] = [0, 1, 2, 3]
         .map(|at| owner.grant(&at.to_string(), &arena, at..at + 1, Access::Read).unwrap());
-    next_notice(&mut owner);
+    next_notice(&owner);
     peer.stop();
     drop(dropped);
     std::mem::forget(forgotten);
@@ -96,12 +96,12 @@ fn granted_bytes_stay_held_while_the_peer_cannot_acknowledge(t: &Target) {
 #[scenario(on(sockets), because = "a device serves a stopped owner; `cards` has this for RDMA")]
 fn a_dropped_transfer_holds_its_bytes_until_it_has_completed(t: &Target) {
     let (conn, owner) = t.peer().connect(|_, conn| {
-        let mut endpoint = Endpoint::new(conn).unwrap();
+        let endpoint = Endpoint::new(conn).unwrap();
         let arena = Memory::Application.region(1, 4 * PAGE);
         let _grant = endpoint.grant("all", &arena, whole(&arena), Access::ReadWrite).unwrap();
         assert_eq!(endpoint.recv_notice().unwrap(), None);
     });
-    let mut endpoint = Endpoint::new(conn).unwrap();
+    let endpoint = Endpoint::new(conn).unwrap();
     let remote = endpoint.remote_timeout("all", HANG_TIMEOUT).unwrap();
     owner.stop();
     let mine = Region::new(4 * PAGE).unwrap();
@@ -148,14 +148,14 @@ impl Drop for Owner {
 fn the_owner_of_granted_memory_is_dropped_after_the_revocation_and_may_use_the_endpoint(
     t: &Target,
 ) {
-    let (mut owner, mut peer) = endpoints(t);
+    let (owner, peer) = endpoints(t);
     let other_grant = owner.grant("other", &region(1, 1), 0..1, Access::Read).unwrap();
     let (dropped, was_dropped) = mpsc::channel();
     let mut bytes = vec![7; PAGE];
     let memory = NonNull::from(bytes.as_mut_slice());
     // SAFETY: the vector owns the memory, and is given away with it.
     let arena = unsafe { Region::register(memory, Owner { _bytes: bytes, other_grant, dropped }) };
-    let (grant, remote) = grant_all(&mut owner, &mut peer, &arena, Access::Read);
+    let (grant, remote) = grant_all(&owner, &peer, &arena, Access::Read);
     drop(arena);
     let mine = Region::new(PAGE).unwrap();
     peer.read(&remote, remote.layout(), &mine, &whole(&mine)).unwrap().wait().unwrap();
@@ -186,21 +186,21 @@ fn a_peer_maps_a_region_once_at_its_rights_until_it_is_freed_and_an_untrusted_on
 ) {
     const LEN: usize = 37 * PAGE;
     t.alone(|t| {
-        let (mut owner, mut peer) = endpoints(t);
+        let (owner, peer) = endpoints(t);
         let arena = Region::new(LEN).unwrap();
-        grant_all(&mut owner, &mut peer, &arena, Access::Read).0.revoke().unwrap();
+        grant_all(&owner, &peer, &arena, Access::Read).0.revoke().unwrap();
         let descriptors = open_descriptors();
         for _ in 0..10 {
-            grant_all(&mut owner, &mut peer, &arena, Access::Read).0.revoke().unwrap();
+            grant_all(&owner, &peer, &arena, Access::Read).0.revoke().unwrap();
         }
         assert_eq!(mappings(LEN), ["r--s", "rw-s"]);
         assert_eq!(open_descriptors(), descriptors);
         drop(arena);
         eventually("the peer has unmapped it", || mappings(LEN).is_empty());
 
-        let (mut owner, mut peer) = endpoints_with(t, &t.config().untrusted(true));
+        let (owner, peer) = endpoints_with(t, &t.config().untrusted(true));
         let arena = Region::new(LEN).unwrap();
-        let (_grant, remote) = grant_all(&mut owner, &mut peer, &arena, Access::ReadWrite);
+        let (_grant, remote) = grant_all(&owner, &peer, &arena, Access::ReadWrite);
         let page = Layout::from(0..PAGE);
         peer.write(&remote, &page, &region(1, PAGE), &page).unwrap().wait().unwrap();
         ringway_tests::assert_pattern(&contents(&arena)[..PAGE], 1, PAGE);

@@ -55,8 +55,8 @@ pub(crate) fn region(seed: u64, len: usize) -> Region {
 
 /// Grants all of `region` under the name "all", and waits until the peer has that grant.
 pub(crate) fn grant_all(
-    owner: &mut Endpoint,
-    peer: &mut Endpoint,
+    owner: &Endpoint,
+    peer: &Endpoint,
     region: &Region,
     access: Access,
 ) -> (Grant, Remote) {
@@ -97,6 +97,6 @@ pub(crate) fn wait_until_free(region: &Region) {
 }
 
 #[track_caller]
-pub(crate) fn next_notice(endpoint: &mut Endpoint) -> Vec<u8> {
+pub(crate) fn next_notice(endpoint: &Endpoint) -> Vec<u8> {
     endpoint.recv_notice_timeout(HANG_TIMEOUT).unwrap().expect("the peer has not closed")
 }

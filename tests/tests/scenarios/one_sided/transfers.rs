@@ -41,24 +41,22 @@ fn random_layout(random: &mut fastrand::Rng, size: usize, pages: usize) -> Layou
 #[scenario]
 fn transfers_of_any_shapes_move_exactly_their_bytes_in_both_directions(t: &Target) {
     let mut random = fastrand::Rng::with_seed(seed());
-    let (mut a, mut b) = endpoints(t);
+    let (a, b) = endpoints(t);
     for memory in Memory::BOTH {
         for size in [1, 1000, PAGE] {
             let len = 64 * size;
             let regions = [memory.region(1, len), Memory::BOTH[random.usize(..2)].region(2, len)];
             let mut expected = [pattern(1, len), pattern(2, len)];
-            let (grant_of_a, remote_at_b) =
-                grant_all(&mut a, &mut b, &regions[0], widest_access(t));
-            let (grant_of_b, remote_at_a) =
-                grant_all(&mut b, &mut a, &regions[1], widest_access(t));
+            let (grant_of_a, remote_at_b) = grant_all(&a, &b, &regions[0], widest_access(t));
+            let (grant_of_b, remote_at_a) = grant_all(&b, &a, &regions[1], widest_access(t));
             for _ in 0..t.scale(200) {
                 let pages = random.usize(..=64);
                 let [there, here] = [(); 2].map(|()| random_layout(&mut random, size, pages));
                 let [of_a, of_b] = &mut expected;
                 let (endpoint, remote, region, ours, theirs) = if random.bool() {
-                    (&mut a, &remote_at_a, &regions[0], of_a, of_b)
+                    (&a, &remote_at_a, &regions[0], of_a, of_b)
                 } else {
-                    (&mut b, &remote_at_b, &regions[1], of_b, of_a)
+                    (&b, &remote_at_b, &regions[1], of_b, of_a)
                 };
                 let transfer = if remote.access() == Access::ReadWrite && random.bool() {
                     copy(ours, &here, theirs, &there);
@@ -82,10 +80,10 @@ fn many_transfers_are_in_flight_at_once_both_ways(t: &Target) {
     // More than an endpoint has in flight, except on the slow device.
     let count = if t.is_device() { 300 } else { 3000 };
     for memory in Memory::BOTH {
-        let (mut a, mut b) = endpoints(t);
+        let (a, b) = endpoints(t);
         let arena = memory.region(1, count * SIZE);
-        let (_of_a, at_b) = grant_all(&mut a, &mut b, &arena, Access::Read);
-        let (_of_b, at_a) = grant_all(&mut b, &mut a, &arena, Access::Read);
+        let (_of_a, at_b) = grant_all(&a, &b, &arena, Access::Read);
+        let (_of_b, at_a) = grant_all(&b, &a, &arena, Access::Read);
         let targets = [(); 2].map(|()| Region::new(count * SIZE).unwrap());
         let mut transfers = Vec::new();
         for page in (0..count).map(|page| Layout::pages(SIZE, &[page])) {
@@ -105,11 +103,11 @@ fn many_transfers_are_in_flight_at_once_both_ways(t: &Target) {
 fn large_transfers_cross_each_other_with_no_further_call(t: &Target) {
     let len = if t.is_rdma() { 9 << 20 } else { 40 << 20 };
     for memory in Memory::BOTH {
-        let (mut a, mut b) = endpoints_with(t, &t.config().ring_size(4096));
+        let (a, b) = endpoints_with(t, &t.config().ring_size(4096));
         let arenas = [memory.region(1, len), memory.region(2, len)];
         let targets = [(); 2].map(|()| Region::new(len).unwrap());
-        let (_of_a, at_b) = grant_all(&mut a, &mut b, &arenas[0], Access::Read);
-        let (_of_b, at_a) = grant_all(&mut b, &mut a, &arenas[1], Access::Read);
+        let (_of_a, at_b) = grant_all(&a, &b, &arenas[0], Access::Read);
+        let (_of_b, at_a) = grant_all(&b, &a, &arenas[1], Access::Read);
         let all = Layout::from(0..len);
         drop(a.try_read(&at_a, &all, &targets[1], &all).unwrap());
         drop(b.try_read(&at_b, &all, &targets[0], &all).unwrap());
@@ -125,9 +123,9 @@ fn a_hundred_thousand_small_pages_move_in_one_call(t: &Target) {
     const SIZE: usize = 1024;
     let count = if t.is_device() && !ringway_tests::is_full_run() { 5000 } else { 100_000 };
     let mut random = fastrand::Rng::with_seed(seed());
-    let (mut owner, mut peer) = endpoints(t);
+    let (owner, peer) = endpoints(t);
     let (arena, mine) = (region(1, count * SIZE), Region::new(count * SIZE).unwrap());
-    let (_grant, remote) = grant_all(&mut owner, &mut peer, &arena, widest_access(t));
+    let (_grant, remote) = grant_all(&owner, &peer, &arena, widest_access(t));
     let pages = Layout::pages(SIZE, &random_pages(&mut random, count, count));
     peer.read(&remote, &pages, &mine, &pages).unwrap().wait().unwrap();
     assert_pattern(&mine.lock(..).unwrap(), 1, count * SIZE);
@@ -140,7 +138,7 @@ fn a_hundred_thousand_small_pages_move_in_one_call(t: &Target) {
 
 #[scenario]
 fn a_grant_by_pages_tells_its_pages_and_allows_only_them(t: &Target) {
-    let (mut owner, mut peer) = endpoints(t);
+    let (owner, peer) = endpoints(t);
     let (arena, mine) = (region(1, 16 * PAGE), Region::new(3 * PAGE).unwrap());
     let pages = Layout::pages(PAGE, &[9, 2, 3]);
     let _grant = owner.grant("request", &arena, &pages, Access::Read).unwrap();
@@ -154,7 +152,7 @@ fn a_grant_by_pages_tells_its_pages_and_allows_only_them(t: &Target) {
     copy(&contents(&arena), &pages, &mut expected, &whole(&mine));
     assert!(contents(&mine) == expected);
 
-    let mut read = |there: Range<usize>| {
+    let read = |there: Range<usize>| {
         let here = Layout::from(0..there.len());
         peer.read(&remote, &there.into(), &mine, &here)?.wait()
     };
@@ -193,10 +191,10 @@ fn mapped_file(seed: u64, len: usize) -> Region {
 #[scenario]
 fn a_read_only_mapping_of_a_file_can_be_granted_and_written_from_but_never_written(t: &Target) {
     const LEN: usize = 10 * PAGE;
-    let (mut owner, mut peer) = endpoints(t);
+    let (owner, peer) = endpoints(t);
     let (weights, mine) = (mapped_file(1, LEN), Region::new(LEN).unwrap());
     let all = whole(&mine);
-    let (_grant, remote) = grant_all(&mut owner, &mut peer, &weights, Access::Read);
+    let (_grant, remote) = grant_all(&owner, &peer, &weights, Access::Read);
     peer.read(&remote, &all, &mine, &all).unwrap().wait().unwrap();
     assert_pattern(&mine.lock(..).unwrap(), 1, LEN);
     assert_pattern(&weights.lock_shared(..).unwrap(), 1, LEN);
@@ -207,7 +205,7 @@ fn a_read_only_mapping_of_a_file_can_be_granted_and_written_from_but_never_writt
     assert_fails(peer.read(&remote, &all, &weights, &all), denied, &["read-only"]);
     assert_fails(owner.grant("other", &weights, &all, Access::ReadWrite), denied, &[]);
     if widest_access(t) == Access::ReadWrite {
-        let (_grant, remote) = grant_all(&mut peer, &mut owner, &mine, Access::ReadWrite);
+        let (_grant, remote) = grant_all(&peer, &owner, &mine, Access::ReadWrite);
         owner.write(&remote, &all, &mapped_file(2, LEN), &all).unwrap().wait().unwrap();
         assert_pattern(&contents(&mine), 2, LEN);
     }
@@ -219,12 +217,12 @@ fn a_read_only_mapping_of_a_file_can_be_granted_and_written_from_but_never_writt
 )]
 fn no_thread_of_the_owner_runs_for_a_transfer(t: &Target) {
     let (conn, owner) = t.peer().connect(|t, conn| {
-        let mut endpoint = Endpoint::new(conn).unwrap();
+        let endpoint = Endpoint::new(conn).unwrap();
         let arena = region(1, 8 * PAGE);
         let _grant = endpoint.grant("all", &arena, whole(&arena), widest_access(t)).unwrap();
         assert_eq!(endpoint.recv_notice().unwrap(), None);
     });
-    let mut endpoint = Endpoint::new(conn).unwrap();
+    let endpoint = Endpoint::new(conn).unwrap();
     let remote = endpoint.remote_timeout("all", HANG_TIMEOUT).unwrap();
     owner.stop();
     let (mine, all) = (region(2, 8 * PAGE), remote.layout());
@@ -250,7 +248,7 @@ fn an_end_may_become_an_endpoint_long_after_its_peer_and_after_messages(t: &Targ
     let (mut a, mut b) = t.pair();
     a.send(b"small").unwrap();
     a.send(&pattern(7, 100_000)).unwrap();
-    let mut owner = Endpoint::new(a).unwrap();
+    let owner = Endpoint::new(a).unwrap();
     let (arena, mine) = (region(1, PAGE), Region::new(PAGE).unwrap());
     let _grant = owner.grant("all", &arena, 0..PAGE, Access::Read).unwrap();
     owner.notify(b"early").unwrap();
@@ -260,8 +258,8 @@ fn an_end_may_become_an_endpoint_long_after_its_peer_and_after_messages(t: &Targ
     assert_eq!(&b.recv().unwrap().unwrap()[..], b"small");
     assert_pattern(&b.recv().unwrap().unwrap(), 7, 100_000);
     assert!(b.peek().unwrap().is_some());
-    let mut peer = Endpoint::new(b).unwrap();
-    assert_eq!(next_notice(&mut peer), b"early");
+    let peer = Endpoint::new(b).unwrap();
+    assert_eq!(next_notice(&peer), b"early");
     let remote = peer.try_remote("all").unwrap().expect("it was granted before the notice");
     peer.read(&remote, remote.layout(), &mine, &whole(&mine)).unwrap().wait().unwrap();
     assert_pattern(&mine.lock(..).unwrap(), 1, PAGE);

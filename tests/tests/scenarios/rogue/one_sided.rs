@@ -108,7 +108,7 @@ fn a_record_that_breaks_the_rules_ends_the_endpoint_and_touches_nothing(t: &Targ
     ];
     for (case, bytes) in cases {
         println!("{case}");
-        let (mut raw, mut endpoint) = RawPeer::with_endpoint(t);
+        let (mut raw, endpoint) = RawPeer::with_endpoint(t);
         let arena = Memory::Application.region(1, 3 * PAGE);
         let _grants = [
             endpoint.grant("read", &arena, 0..PAGE, Access::Read).unwrap(),
@@ -121,7 +121,7 @@ fn a_record_that_breaks_the_rules_ends_the_endpoint_and_touches_nothing(t: &Targ
             ErrorKind::Protocol,
             &["the peer sent"],
         );
-        assert_eq!(next_notice(&mut endpoint), b"valid");
+        assert_eq!(next_notice(&endpoint), b"valid");
         wait_until_free(&arena);
         assert_pattern(&contents(&arena), 1, 3 * PAGE);
     }
@@ -129,7 +129,7 @@ fn a_record_that_breaks_the_rules_ends_the_endpoint_and_touches_nothing(t: &Targ
 
 #[scenario(on(sockets), because = "on RDMA no read is served")]
 fn a_peer_that_asks_and_never_reads_is_cut_off(t: &Target) {
-    let (mut raw, mut endpoint) = RawPeer::with_endpoint(t);
+    let (mut raw, endpoint) = RawPeer::with_endpoint(t);
     let arena = Memory::Application.region(1, 1 << 20);
     let _grant = endpoint.grant("all", &arena, 0..1 << 20, Access::Read).unwrap();
     raw.send(&record(READ, 0, &range(0, 1 << 20)).repeat(400));
@@ -142,7 +142,7 @@ fn an_answer_of_the_wrong_length_or_after_the_close_fails_the_transfer_and_write
 ) {
     let too_long = [record(DATA_RECORD, 9, b""), vec![0xee; 9]].concat();
     for answer in [too_long, [record(CLOSE, 0, b""), record(NOTICE, 0, b"")].concat()] {
-        let (mut raw, mut endpoint) = RawPeer::with_endpoint(t);
+        let (mut raw, endpoint) = RawPeer::with_endpoint(t);
         raw.send(&grant(0, 0, "a"));
         let remote = endpoint.remote_timeout("a", HANG_TIMEOUT).unwrap();
         let (mine, eight) = (Region::new(16).unwrap(), Layout::from(0..8));
@@ -163,4 +163,19 @@ fn a_peer_without_the_feature_is_refused_and_its_connection_goes_on(t: &Target) 
     assert_fails(Err::<(), _>(error), ErrorKind::Incompatible, &["one-sided access", "0.1.0"]);
     raw.send(&frame(DATA, b"works"));
     assert_eq!(&conn.recv().unwrap().unwrap()[..], b"works");
+}
+
+#[scenario(
+    on(shm),
+    because = "the check is the same everywhere, and a ring is the smallest buffer"
+)]
+fn credit_for_notices_that_were_never_read_lets_no_more_pile_up(t: &Target) {
+    let (mut raw, endpoint) = RawPeer::with_endpoint(t);
+    let notice = vec![0; 1 << 20];
+    let error = (0..20).find_map(|_| {
+        let error = endpoint.notify_timeout(&notice, HANG_TIMEOUT).err();
+        raw.send(&record(NOTICE_CREDIT, (1 << 20) + 64, b""));
+        error
+    });
+    assert_eq!(error.map(|error| error.kind()), Some(ErrorKind::Protocol));
 }

@@ -182,6 +182,10 @@ impl Rx {
         self.ring.bytes(range)
     }
 
+    pub(crate) fn has_landing_buffers(&self) -> bool {
+        !self.landing.is_empty()
+    }
+
     /// Where the next frame starts in the ring.
     pub(crate) fn ring_offset(&self) -> usize {
         self.reader.offset()

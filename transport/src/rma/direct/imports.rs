@@ -81,14 +81,22 @@ impl Imports {
         Ok(())
     }
 
+    pub(super) fn has_announced(&self) -> bool {
+        self.announced > 0
+    }
+
+    /// The peer's region socket, which it has passed before it announced its first file.
+    pub(super) fn socket(&mut self, port: &ShmPort) -> Result<&UnixSocket> {
+        match &mut self.socket {
+            Some(socket) => Ok(socket),
+            none => Ok(none.insert(port.take_region_socket()?)),
+        }
+    }
+
     /// Maps a file that a grant has named, unless it is mapped. After `ResourceLimit` the call can be repeated.
     pub(in crate::rma) fn map(&mut self, port: &ShmPort, number: u64) -> Result<Arc<PeerRegion>> {
         while self.received <= number {
-            let socket = match &mut self.socket {
-                Some(socket) => socket,
-                none => none.insert(port.take_region_socket()?),
-            };
-            let fd = port.receive(socket)?;
+            let fd = port.receive(self.socket(port)?)?;
             if let Some(file) = self.files.get_mut(&self.received) {
                 file.state = FileState::Open(fd);
             }

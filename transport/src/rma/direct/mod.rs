@@ -9,7 +9,7 @@ use self::exports::Exports;
 use self::imports::Imports;
 use super::region::{Access, Region};
 use crate::backend::{Parking, RdmaPort, ShmPort};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::pool::MrRef;
 use crate::sys::linux::poll::EventFd;
 use crate::sys::region::PeerRegion;
@@ -79,6 +79,17 @@ impl Direct {
             return Err(Error::protocol("a grant outside its memory"));
         }
         Ok(Some(region))
+    }
+
+    /// Whether the peer's region socket waits for a free file descriptor. Until it has one, the connection's
+    /// socket stays readable.
+    pub(super) fn is_short_of_fds(&mut self) -> bool {
+        let Self::Files(files) = self else { return false };
+        files.imports.has_announced()
+            && files
+                .imports
+                .socket(&files.port)
+                .is_err_and(|error| error.kind() == ErrorKind::ResourceLimit)
     }
 
     /// The connection has failed. This end copies and posts no more, and tells the peer to stop too.

@@ -29,10 +29,11 @@ impl Endpoint {
     ///   [`Config::untrusted`](crate::Config::untrusted).
     /// - [`TooLarge`](ErrorKind::TooLarge) for a name of over 255 bytes, or over 1,048,576 pages or ranges.
     /// - [`ResourceLimit`](ErrorKind::ResourceLimit) if all grants together would have more than that, or be more
-    ///   than 65,536. [`LockedMemory`](ErrorKind::LockedMemory) if the region is over `ulimit -l`.
+    ///   than 65,536, or if a few hundred new regions wait for a shared-memory peer that is not running.
+    /// - [`LockedMemory`](ErrorKind::LockedMemory) if the region is over `ulimit -l`.
     /// - [`Closed`](ErrorKind::Closed) if the peer has closed, or whatever has ended the connection.
     pub fn grant(
-        &mut self,
+        &self,
         name: &str,
         region: &Region,
         bytes: impl Into<Layout>,
@@ -77,7 +78,7 @@ impl Endpoint {
     /// [`Closed`](ErrorKind::Closed) if the peer has closed, or whatever has ended the connection. On shared
     /// memory [`ResourceLimit`](ErrorKind::ResourceLimit) if the region cannot be mapped, and a later call may
     /// work.
-    pub fn remote(&mut self, name: &str) -> Result<Remote> {
+    pub fn remote(&self, name: &str) -> Result<Remote> {
         self.remote_within(name, Timeout::Never)?.ok_or(Error::TIMED_OUT)
     }
 
@@ -85,7 +86,7 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for `remote`.
-    pub fn try_remote(&mut self, name: &str) -> Result<Option<Remote>> {
+    pub fn try_remote(&self, name: &str) -> Result<Option<Remote>> {
         self.remote_within(name, Timeout::Zero)
     }
 
@@ -93,11 +94,11 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for `remote`, and [`TimedOut`](ErrorKind::TimedOut).
-    pub fn remote_timeout(&mut self, name: &str, timeout: Duration) -> Result<Remote> {
+    pub fn remote_timeout(&self, name: &str, timeout: Duration) -> Result<Remote> {
         self.remote_within(name, Timeout::After(timeout))?.ok_or(Error::TIMED_OUT)
     }
 
-    fn remote_within(&mut self, name: &str, mut timeout: Timeout) -> Result<Option<Remote>> {
+    fn remote_within(&self, name: &str, mut timeout: Timeout) -> Result<Option<Remote>> {
         check_name(name)?;
         self.shared.wait(&mut timeout, Interest::COMPLETED, |engine| engine.remote(name))
     }

@@ -34,7 +34,7 @@ const STEPS_PER_CLOCK_READ: u32 = 4;
 /// One end of one-sided access: it grants memory to its peer, reads and writes what the peer has granted, and
 /// exchanges notices. See [the module](crate::rma) for an example and the rules.
 ///
-/// It has a thread, which sleeps unless there is work that no call of the application is doing.
+/// Threads may share it. It has a thread of its own, which sleeps unless there is work that no call of the application is doing.
 ///
 /// Dropping it never blocks, and [closes](Self::close) it in the background. A normal exit waits for that, up to
 /// the linger time. A drop during a panic [aborts](Self::abort).
@@ -51,8 +51,8 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// Turns a connection into an endpoint. It never blocks. The peer must do the same, at any time, and each
-    /// end must first have received all messages that the other has sent.
+    /// Turns a connection into an endpoint. It never blocks. The peer must do the same, sooner or later.
+    /// Each end must first receive exactly the messages that the other has sent before, since this sends one more.
     ///
     /// # Errors
     /// [`Incompatible`](ErrorKind::Incompatible) if the peer's release lacks one-sided access,
@@ -69,6 +69,11 @@ impl Endpoint {
         let task_handle = end.common.task_handle.clone();
         let prepare = || {
             check_connection(&end)?;
+            if rx.has_landing_buffers() {
+                return Err(Error::invalid(
+                    "landing buffers wait; take them back with `take_landing`",
+                ));
+            }
             let sleep = Sleep::new()?;
             let thread = thread::start(task_handle.clone(), end.linger)?;
             Ok((sleep, thread, tx.one_sided_port()?))
@@ -123,7 +128,7 @@ impl Endpoint {
             return Ok(None);
         };
         registrar.register(region.registrable(), access).map(Some).or_else(|error| {
-            self.shared.lock()?.engine.check_open()?;
+            self.shared.lock()?.engine.check_connected()?;
             Err(error)
         })
     }

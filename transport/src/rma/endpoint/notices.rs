@@ -15,7 +15,7 @@ impl Endpoint {
     /// # Errors
     /// [`TooLarge`](crate::ErrorKind::TooLarge), [`Closed`](crate::ErrorKind::Closed) if the peer has closed, or whatever has
     /// ended the connection.
-    pub fn notify(&mut self, notice: &[u8]) -> Result<()> {
+    pub fn notify(&self, notice: &[u8]) -> Result<()> {
         self.notify_within(notice, Timeout::Never)
     }
 
@@ -23,7 +23,7 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for `notify`, and [`Full`](crate::ErrorKind::Full).
-    pub fn try_notify(&mut self, notice: &[u8]) -> Result<()> {
+    pub fn try_notify(&self, notice: &[u8]) -> Result<()> {
         self.notify_within(notice, Timeout::Zero)
     }
 
@@ -31,11 +31,11 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for `notify`, and [`TimedOut`](crate::ErrorKind::TimedOut), after which nothing has been sent.
-    pub fn notify_timeout(&mut self, notice: &[u8], timeout: Duration) -> Result<()> {
+    pub fn notify_timeout(&self, notice: &[u8], timeout: Duration) -> Result<()> {
         self.notify_within(notice, Timeout::After(timeout))
     }
 
-    fn notify_within(&mut self, notice: &[u8], mut timeout: Timeout) -> Result<()> {
+    fn notify_within(&self, notice: &[u8], mut timeout: Timeout) -> Result<()> {
         let sent =
             self.shared.wait(&mut timeout, Interest::WRITABLE, |engine| engine.notify(notice));
         sent?.ok_or_else(|| no_room(timeout))
@@ -46,7 +46,7 @@ impl Endpoint {
     /// # Errors
     /// [`PeerLost`](crate::ErrorKind::PeerLost), or whatever else has ended the connection, after the notices that
     /// came before it.
-    pub fn recv_notice(&mut self) -> Result<Option<Vec<u8>>> {
+    pub fn recv_notice(&self) -> Result<Option<Vec<u8>>> {
         self.recv_notice_within(Timeout::Never)?.or_timed_out()
     }
 
@@ -54,7 +54,7 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for `recv_notice`.
-    pub fn try_recv_notice(&mut self) -> Result<TryRecv<Vec<u8>>> {
+    pub fn try_recv_notice(&self) -> Result<TryRecv<Vec<u8>>> {
         self.recv_notice_within(Timeout::Zero)
     }
 
@@ -62,11 +62,11 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for `recv_notice`, and [`TimedOut`](crate::ErrorKind::TimedOut).
-    pub fn recv_notice_timeout(&mut self, timeout: Duration) -> Result<Option<Vec<u8>>> {
+    pub fn recv_notice_timeout(&self, timeout: Duration) -> Result<Option<Vec<u8>>> {
         self.recv_notice_within(Timeout::After(timeout))?.or_timed_out()
     }
 
-    fn recv_notice_within(&mut self, mut timeout: Timeout) -> Result<TryRecv<Vec<u8>>> {
+    fn recv_notice_within(&self, mut timeout: Timeout) -> Result<TryRecv<Vec<u8>>> {
         let found = self.shared.wait(&mut timeout, Interest::READABLE, |engine| {
             Ok(Some(engine.recv_notice()?).filter(|found| *found != TryRecv::Empty))
         });

@@ -29,7 +29,7 @@ impl Endpoint {
     /// - [`LockedMemory`](crate::ErrorKind::LockedMemory) if `region` is over `ulimit -l`.
     /// - [`Closed`](crate::ErrorKind::Closed) if the peer has closed, or whatever has ended the connection.
     pub fn read(
-        &mut self,
+        &self,
         remote: &Remote,
         there: &Layout,
         region: &Region,
@@ -44,7 +44,7 @@ impl Endpoint {
     /// # Errors
     /// As for `read`, and [`Full`](crate::ErrorKind::Full).
     pub fn try_read(
-        &mut self,
+        &self,
         remote: &Remote,
         there: &Layout,
         region: &Region,
@@ -58,7 +58,7 @@ impl Endpoint {
     /// # Errors
     /// As for `read`, and [`TimedOut`](crate::ErrorKind::TimedOut), after which nothing has started.
     pub fn read_timeout(
-        &mut self,
+        &self,
         remote: &Remote,
         there: &Layout,
         region: &Region,
@@ -68,13 +68,14 @@ impl Endpoint {
         self.start(remote, there, region, here, HoldKind::Destination, Timeout::After(timeout))
     }
 
-    /// Like [`read`](Self::read) in the other direction: from `here` to `there`. The peer learns that the bytes
-    /// have arrived from a [notice](Self::notify), which may be sent at once.
+    /// Like [`read`](Self::read) in the other direction: from `here` to `there`. Tell the peer by a
+    /// [notice](Self::notify), which may be sent at once. On RDMA only that, or a revocation, makes sure that the
+    /// peer's processors see the bytes: a completed write has just reached the peer's card.
     ///
     /// # Errors
     /// As for `read`.
     pub fn write(
-        &mut self,
+        &self,
         remote: &Remote,
         there: &Layout,
         region: &Region,
@@ -89,7 +90,7 @@ impl Endpoint {
     /// # Errors
     /// As for `write`, and [`Full`](crate::ErrorKind::Full).
     pub fn try_write(
-        &mut self,
+        &self,
         remote: &Remote,
         there: &Layout,
         region: &Region,
@@ -103,7 +104,7 @@ impl Endpoint {
     /// # Errors
     /// As for `write`, and [`TimedOut`](crate::ErrorKind::TimedOut), after which nothing has started.
     pub fn write_timeout(
-        &mut self,
+        &self,
         remote: &Remote,
         there: &Layout,
         region: &Region,
@@ -115,7 +116,7 @@ impl Endpoint {
 
     /// `kind` is the hold of the local bytes.
     fn start(
-        &mut self,
+        &self,
         remote: &Remote,
         there: &Layout,
         region: &Region,

@@ -8,13 +8,21 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::sys::region::PeerRegion;
 use crate::wire::one_sided::{Path, Record};
 
+/// More than the records of all the grants that there may be. Only a peer that acknowledges what it has not read
+/// gets the outbox so long.
+const MAX_UNREAD_BYTES: usize = 64 << 20;
+
 impl Engine {
     /// Returns the grant's id.
     pub(in crate::rma) fn grant(&mut self, grant: NewGrant) -> Result<u64> {
         self.check_open()?;
         self.grants.check_room(&grant)?;
-        let direct = &mut self.open_link()?.direct;
-        let path = direct.export(&grant.region, grant.access, grant.mr.as_ref())?;
+        let link = self.open_link()?;
+        if link.outbox.len() > MAX_UNREAD_BYTES {
+            let text = "the peer has not read the grants that were made before";
+            return Err(Error::new(ErrorKind::ResourceLimit, text));
+        }
+        let path = link.direct.export(&grant.region, grant.access, grant.mr.as_ref())?;
         let record = self.grants.insert(grant, path);
         let id = record.id;
         self.send(&Record::Grant(record));
@@ -57,7 +65,8 @@ impl Engine {
     /// Starts a transfer, and returns its number.
     pub(in crate::rma) fn start(&mut self, transfer: &NewTransfer<'_>) -> Result<Option<u64>> {
         let path = self.open_link()?.remotes.path_of(transfer.remote)?;
-        if !self.transfers.has_room() {
+        self.is_transfer_refused = !self.transfers.has_room();
+        if self.is_transfer_refused {
             return Ok(None);
         }
         let mapped = self.map(path, transfer.remote.layout().end())?;
@@ -104,19 +113,28 @@ impl Engine {
         Ok(TryRecv::Message(notice))
     }
 
-    /// Which of `Interest::READABLE` and `Interest::WRITABLE` are ready. All are once the connection ends.
+    /// What is ready, except for new completions.
     pub(in crate::rma) fn readiness(&self) -> Interest {
-        let mut ready = Interest::NONE;
-        if self.error.is_some() || self.has_peer_closed {
-            return Interest::READABLE | Interest::WRITABLE | Interest::COMPLETED;
-        }
-        if self.notices.has_incoming() {
-            ready |= Interest::READABLE;
-        }
-        if self.transfers.has_room() && self.notices.has_room() {
-            ready |= Interest::WRITABLE;
-        }
-        ready
+        let is_over = self.error.is_some() || self.has_peer_closed;
+        let all = Interest::READABLE | Interest::WRITABLE | Interest::COMPLETED;
+        let can_start = self.transfers.has_room();
+        let is_writable = match self.notices.refused {
+            Some(cost) => {
+                self.notices.has_room_for(cost) || (self.is_transfer_refused && can_start)
+            }
+            None => can_start,
+        };
+        all.select_if(Interest::READABLE, || is_over || self.notices.has_incoming())
+            | all.select_if(Interest::WRITABLE, || is_over || is_writable)
+            | all.select_if(Interest::COMPLETED, || self.has_ended())
+    }
+
+    /// `Interest::WRITABLE` has been reported. Forgets the refused calls that would now succeed, so that one
+    /// which is never repeated does not keep it ready.
+    pub(in crate::rma) fn forget_met_needs(&mut self) {
+        self.is_transfer_refused &= !self.transfers.has_room();
+        self.notices.refused =
+            self.notices.refused.filter(|&cost| !self.notices.has_room_for(cost));
     }
 
     /// The application has let go of the endpoint.

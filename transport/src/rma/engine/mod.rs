@@ -26,6 +26,8 @@ mod remotes;
 mod served;
 mod transfers;
 
+use std::time::Instant;
+
 use self::grants::Grants;
 pub(super) use self::grants::NewGrant;
 use self::notices::Notices;
@@ -99,6 +101,10 @@ pub(super) struct Engine {
     is_closing: bool,
     has_sent_close: bool,
     has_peer_closed: bool,
+    /// When the peer, which has closed, was last told that our transfers make progress.
+    last_heartbeat: Option<Instant>,
+    /// Whether the last call that would have started a transfer has found no room.
+    is_transfer_refused: bool,
     /// Why the connection has failed.
     error: Option<Error>,
     pub(super) counters: Counters,
@@ -122,6 +128,8 @@ impl Engine {
             is_closing: false,
             has_sent_close: false,
             has_peer_closed: false,
+            last_heartbeat: None,
+            is_transfer_refused: false,
             error: None,
             counters: Counters::default(),
         }
@@ -141,9 +149,13 @@ impl Engine {
     pub(super) fn park(&mut self, parking: &mut Parking<'_>) -> Parked {
         let is_ready = match &mut self.phase {
             Phase::Connected(link) => {
-                let has_input =
-                    link.stream.park(&link.outbox, self.transfers.has_chains(), parking)
-                        || link.inbox.has_whole_header();
+                if link.direct.is_short_of_fds() {
+                    return Parked::Unwatched;
+                }
+                let wants_completions =
+                    matches!(link.direct, Direct::Verbs(_)) && self.transfers.needs_steps();
+                let has_input = link.stream.park(&link.outbox, wants_completions, parking)
+                    || link.inbox.has_whole_header();
                 // The stream has checked its input after arming, and this checks all else.
                 has_input || self.write_output()
             }
@@ -166,7 +178,7 @@ impl Engine {
         !link.stream.wants_to_write(&link.outbox)
             && !link.served.has_output()
             && !link.remotes.has_acknowledgements()
-            && !self.notices.is_credit_due()
+            && !self.notices.has_output()
             && !self.transfers.needs_steps()
     }
 
@@ -222,7 +234,12 @@ impl Engine {
         }
     }
 
-    pub(super) fn check_open(&self) -> Result<()> {
+    /// Like `check_open`, and also fails for a fault that the input has yet to report.
+    pub(super) fn check_connected(&mut self) -> Result<()> {
+        self.open_link()?.stream.end.common.fault().cloned().map_or(Ok(()), Err)
+    }
+
+    fn check_open(&self) -> Result<()> {
         match &self.error {
             _ if self.has_peer_closed => {
                 Err(Error::new(ErrorKind::Closed, "the peer has closed its endpoint"))
@@ -230,6 +247,15 @@ impl Engine {
             Some(error) => Err(error.clone()),
             None if self.is_closing => Err(Error::new(ErrorKind::Closed, "this end has closed")),
             None => Ok(()),
+        }
+    }
+}
+
+impl Drop for Engine {
+    /// The endpoint's thread keeps the engine until it has ended, unless that thread has panicked twice.
+    fn drop(&mut self) {
+        if !self.has_ended() {
+            std::mem::forget(std::mem::take(&mut self.grants));
         }
     }
 }

@@ -18,10 +18,11 @@ const _: () = assert!(CREDIT_THRESHOLD + notice_cost(MAX_NOTICE_LEN) <= NOTICE_W
 pub(super) struct Notices {
     /// Each waits until the transfers before its number have taken effect.
     outgoing: VecDeque<(u64, Vec<u8>)>,
-    /// The cost of the outgoing notices that the peer has not credited.
-    spent: usize,
+    /// The cost of those, and of the notices that have gone into the outbox and have not been credited.
+    waiting: usize,
+    sent: usize,
     /// The cost of the last notice, if it was refused for lack of room.
-    refused: usize,
+    pub(super) refused: Option<usize>,
     incoming: VecDeque<Vec<u8>>,
     /// The cost of the incoming notices that have not been credited, and of those among them that have been
     /// taken.
@@ -41,32 +42,48 @@ impl Notices {
             );
             return Err(Error::new(ErrorKind::TooLarge, text));
         }
-        self.refused = notice_cost(len);
-        if !self.has_room() {
+        let cost = notice_cost(len);
+        self.refused = Some(cost).filter(|&cost| !self.has_room_for(cost));
+        if self.refused.is_some() {
             return Ok(false);
         }
-        self.spent += std::mem::take(&mut self.refused);
+        self.waiting += cost;
         self.outgoing.push_back((barrier, notice.to_vec()));
         Ok(true)
     }
 
-    /// Whether the notice that was last refused would fit now.
-    pub(super) fn has_room(&self) -> bool {
-        self.spent + self.refused <= NOTICE_WINDOW
+    pub(super) fn has_room_for(&self, cost: usize) -> bool {
+        self.waiting + self.sent + cost <= NOTICE_WINDOW
     }
 
-    /// The transfers before `first_without_effect` have taken effect.
-    pub(super) fn write_released(&mut self, first_without_effect: u64, outbox: &mut Outbox) {
+    pub(super) fn has_outgoing(&self) -> bool {
+        !self.outgoing.is_empty()
+    }
+
+    /// Whether `write` may have something to do.
+    pub(super) fn has_output(&self) -> bool {
+        self.has_outgoing() || self.is_credit_due()
+    }
+
+    /// Queues the notices that may go, and credit if that is due. The transfers before `first_without_effect`
+    /// have taken effect.
+    pub(super) fn write(&mut self, first_without_effect: u64, outbox: &mut Outbox) {
         while self.outgoing.front().is_some_and(|(barrier, _)| *barrier <= first_without_effect)
             && let Some((_, notice)) = self.outgoing.pop_front()
         {
+            self.waiting -= notice_cost(notice.len());
+            self.sent += notice_cost(notice.len());
             outbox.push(&Record::Notice(notice));
+        }
+        if self.is_credit_due() {
+            self.received -= self.owed;
+            outbox.push(&Record::NoticeCredit { cost: std::mem::take(&mut self.owed) as u64 });
         }
     }
 
     pub(super) fn handle_credit(&mut self, cost: u64) -> Result<()> {
-        let spent = self.spent.checked_sub(cost as usize);
-        self.spent = spent.ok_or_else(|| Error::protocol("credit for more than it was sent"))?;
+        let sent = self.sent.checked_sub(cost as usize);
+        self.sent = sent.ok_or_else(|| Error::protocol("credit for more than it was sent"))?;
         Ok(())
     }
 
@@ -98,12 +115,5 @@ impl Notices {
 
     pub(super) fn is_credit_due(&self) -> bool {
         self.owed >= CREDIT_THRESHOLD
-    }
-
-    pub(super) fn write_credit(&mut self, outbox: &mut Outbox) {
-        if self.is_credit_due() {
-            self.received -= self.owed;
-            outbox.push(&Record::NoticeCredit { cost: std::mem::take(&mut self.owed) as u64 });
-        }
     }
 }

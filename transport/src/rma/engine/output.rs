@@ -3,9 +3,14 @@
 //! Invariant: what the peer can make us send enters the outbox only while that is short. So a peer that does
 //! not read cannot make it grow.
 
+use std::time::{Duration, Instant};
+
 use super::{Engine, Phase, STEP_BYTES, STEP_CALLS};
 use crate::rma::direct::Direct;
 use crate::wire::one_sided::Record;
+
+/// A quarter of the least time for which a close waits.
+const HEARTBEAT_PERIOD: Duration = Duration::from_millis(25);
 
 impl Engine {
     /// Returns whether it has done anything.
@@ -34,17 +39,25 @@ impl Engine {
         }
 
         if !self.has_sent_close {
-            self.notices.write_released(self.transfers.first_without_effect(), &mut link.outbox);
             if has_room {
+                self.notices.write(self.transfers.first_without_effect(), &mut link.outbox);
                 link.remotes.write_acknowledgements(&mut link.outbox);
-                self.notices.write_credit(&mut link.outbox);
+            }
+            // The peer waits for our `Close`, and sees nothing of transfers that it does not serve.
+            if self.has_peer_closed
+                && has_room
+                && (has_worked || bytes > 0)
+                && self.last_heartbeat.is_none_or(|last| last.elapsed() >= HEARTBEAT_PERIOD)
+            {
+                self.last_heartbeat = Some(Instant::now());
+                link.outbox.push(&Record::NoticeCredit { cost: 0 });
             }
             if let Direct::Files(files) = &mut link.direct {
                 for file in files.exports.take_freed() {
                     link.outbox.push(&Record::Retire { file });
                 }
             }
-            if self.is_closing && self.transfers.is_empty() {
+            if self.is_closing && self.transfers.is_empty() && !self.notices.has_outgoing() {
                 link.outbox.push(&Record::Close);
                 self.has_sent_close = true;
             }

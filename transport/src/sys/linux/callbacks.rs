@@ -123,7 +123,8 @@ impl Callbacks {
     }
 }
 
-fn run(callback: Callback) {
+/// Runs the application's code on this thread, and lets no panic out.
+pub(crate) fn run(callback: impl FnOnce()) {
     // The panic hook has already reported a panic.
     if let Err(payload) = catch_unwind(AssertUnwindSafe(callback)) {
         // The payload is the application's too, and its drop may panic in turn.

@@ -97,10 +97,14 @@ impl Hold {
     }
 
     /// # Panics
-    /// Unless its kind is `HoldKind::Guard`.
+    /// Unless its kind is `HoldKind::Guard`, and in a forked child, where the bytes may be the parent's.
     #[inline]
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         assert!(self.kind == HoldKind::Guard);
+        assert!(
+            self.memory.fork_generation.is_current(),
+            "this guard belongs to the parent process"
+        );
         // SAFETY: the bytes are writable, no other hold has them, and this one is borrowed exclusively.
         unsafe { self.guarded_bytes().as_mut() }
     }

@@ -62,7 +62,7 @@ impl Endpoint {
     /// # Errors
     /// As for the blocking call.
     pub async fn grant(
-        &mut self,
+        &self,
         name: &str,
         region: &Region,
         bytes: impl Into<Layout>,
@@ -76,15 +76,15 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for the blocking [`remote`](rma::Endpoint::remote).
-    pub async fn remote(&mut self, name: &str) -> Result<Remote> {
-        until(&self.0.shared.clone(), || self.try_remote(name)).await
+    pub async fn remote(&self, name: &str) -> Result<Remote> {
+        until(&self.0.shared, || self.try_remote(name)).await
     }
 
     /// Like [`remote`](Self::remote), but never waits.
     ///
     /// # Errors
     /// As for `remote`.
-    pub fn try_remote(&mut self, name: &str) -> Result<Option<Remote>> {
+    pub fn try_remote(&self, name: &str) -> Result<Option<Remote>> {
         self.0.try_remote(name)
     }
 
@@ -92,7 +92,7 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for `remote`, and [`TimedOut`](ErrorKind::TimedOut).
-    pub async fn remote_timeout(&mut self, name: &str, timeout: Duration) -> Result<Remote> {
+    pub async fn remote_timeout(&self, name: &str, timeout: Duration) -> Result<Remote> {
         with_timeout(timeout, self.remote(name)).await
     }
 
@@ -102,15 +102,14 @@ impl Endpoint {
     /// # Errors
     /// As for the blocking call.
     pub async fn read(
-        &mut self,
+        &self,
         remote: &Remote,
         there: &Layout,
         region: &Region,
         here: &Layout,
     ) -> Result<Transfer> {
         let _registration = self.register(region, None).await;
-        let shared = self.0.shared.clone();
-        until(&shared, || unless_full(self.try_read(remote, there, region, here))).await
+        until(&self.0.shared, || unless_full(self.try_read(remote, there, region, here))).await
     }
 
     /// Like [`read`](Self::read), but never waits.
@@ -118,7 +117,7 @@ impl Endpoint {
     /// # Errors
     /// As for the blocking [`try_read`](rma::Endpoint::try_read).
     pub fn try_read(
-        &mut self,
+        &self,
         remote: &Remote,
         there: &Layout,
         region: &Region,
@@ -132,7 +131,7 @@ impl Endpoint {
     /// # Errors
     /// As for the blocking [`read_timeout`](rma::Endpoint::read_timeout).
     pub async fn read_timeout(
-        &mut self,
+        &self,
         remote: &Remote,
         there: &Layout,
         region: &Region,
@@ -148,15 +147,14 @@ impl Endpoint {
     /// # Errors
     /// As for the blocking call.
     pub async fn write(
-        &mut self,
+        &self,
         remote: &Remote,
         there: &Layout,
         region: &Region,
         here: &Layout,
     ) -> Result<Transfer> {
         let _registration = self.register(region, None).await;
-        let shared = self.0.shared.clone();
-        until(&shared, || unless_full(self.try_write(remote, there, region, here))).await
+        until(&self.0.shared, || unless_full(self.try_write(remote, there, region, here))).await
     }
 
     /// Like [`write`](Self::write), but never waits.
@@ -164,7 +162,7 @@ impl Endpoint {
     /// # Errors
     /// As for the blocking [`try_write`](rma::Endpoint::try_write).
     pub fn try_write(
-        &mut self,
+        &self,
         remote: &Remote,
         there: &Layout,
         region: &Region,
@@ -178,7 +176,7 @@ impl Endpoint {
     /// # Errors
     /// As for the blocking [`write_timeout`](rma::Endpoint::write_timeout).
     pub async fn write_timeout(
-        &mut self,
+        &self,
         remote: &Remote,
         there: &Layout,
         region: &Region,
@@ -193,15 +191,15 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for the blocking call.
-    pub async fn notify(&mut self, notice: &[u8]) -> Result<()> {
-        until(&self.0.shared.clone(), || unless_full(self.try_notify(notice))).await
+    pub async fn notify(&self, notice: &[u8]) -> Result<()> {
+        until(&self.0.shared, || unless_full(self.try_notify(notice))).await
     }
 
     /// Like [`notify`](Self::notify), but never waits.
     ///
     /// # Errors
     /// As for `notify`, and [`Full`](ErrorKind::Full).
-    pub fn try_notify(&mut self, notice: &[u8]) -> Result<()> {
+    pub fn try_notify(&self, notice: &[u8]) -> Result<()> {
         self.0.try_notify(notice)
     }
 
@@ -209,7 +207,7 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for `notify`, and [`TimedOut`](ErrorKind::TimedOut).
-    pub async fn notify_timeout(&mut self, notice: &[u8], timeout: Duration) -> Result<()> {
+    pub async fn notify_timeout(&self, notice: &[u8], timeout: Duration) -> Result<()> {
         with_timeout(timeout, self.notify(notice)).await
     }
 
@@ -218,16 +216,15 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for the blocking [`recv_notice`](rma::Endpoint::recv_notice).
-    pub async fn recv_notice(&mut self) -> Result<Option<Vec<u8>>> {
-        let shared = self.0.shared.clone();
-        until(&shared, || Ok(self.try_recv_notice()?.or_timed_out().ok())).await
+    pub async fn recv_notice(&self) -> Result<Option<Vec<u8>>> {
+        until(&self.0.shared, || Ok(self.try_recv_notice()?.or_timed_out().ok())).await
     }
 
     /// Like [`recv_notice`](Self::recv_notice), but never waits.
     ///
     /// # Errors
     /// As for `recv_notice`.
-    pub fn try_recv_notice(&mut self) -> Result<TryRecv<Vec<u8>>> {
+    pub fn try_recv_notice(&self) -> Result<TryRecv<Vec<u8>>> {
         self.0.try_recv_notice()
     }
 
@@ -235,7 +232,7 @@ impl Endpoint {
     ///
     /// # Errors
     /// As for `recv_notice`, and [`TimedOut`](ErrorKind::TimedOut).
-    pub async fn recv_notice_timeout(&mut self, timeout: Duration) -> Result<Option<Vec<u8>>> {
+    pub async fn recv_notice_timeout(&self, timeout: Duration) -> Result<Option<Vec<u8>>> {
         with_timeout(timeout, self.recv_notice()).await
     }
 

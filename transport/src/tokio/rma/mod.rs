@@ -12,7 +12,7 @@
 //! # let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
 //! # runtime.block_on(async {
 //! let (a, b) = Connection::pair("tcp://127.0.0.1:0").await?;
-//! let (mut owner, mut writer) = (Endpoint::new(a)?, Endpoint::new(b)?);
+//! let (owner, writer) = (Endpoint::new(a)?, Endpoint::new(b)?);
 //! let (inbox, source) = (Region::new(4096)?, Region::new(4096)?);
 //! let grant = owner.grant("inbox", &inbox, 0..5, Access::ReadWrite).await?;
 //!
