@@ -1,5 +1,7 @@
 //! What the benchmarks share: the work done on each message, pinning, and statistics.
 
+pub mod pages;
+
 use ringway::Connection;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
@@ -64,6 +66,12 @@ pub fn pin(core: usize) -> Result {
     let mut set = CpuSet::new();
     set.set(core);
     Ok(sched_setaffinity(None, &set)?)
+}
+
+/// `scripts/count-instructions` has callgrind count from each call of this function to the next.
+#[inline(never)]
+pub fn phase_boundary() {
+    std::hint::black_box(());
 }
 
 /// The value below which this share of `samples` lies. It is NaN if there are none.

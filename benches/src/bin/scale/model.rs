@@ -3,12 +3,11 @@
 //! The model's own time means nothing, so this prints counts. `scripts/count-instructions` runs it under
 //! callgrind, which counts Ringway's instructions from each call of `phase_boundary` to the next.
 
-use std::hint::black_box;
 use std::time::Duration;
 
 use ringway::reactor::{Placement, Reactor};
 use ringway::{Config, Connection, Poller, Wait};
-use ringway_benches::Result;
+use ringway_benches::{Result, phase_boundary};
 use ringway_card_model::{Fabric, Profile, Timing};
 
 use crate::harness::{SMALLEST_RING, echo};
@@ -17,11 +16,6 @@ use crate::servers::{Setup, echo_handler};
 const COUNTS: [usize; 2] = [10, 10_000];
 const ROUND_TRIPS: usize = 10_000;
 const CONNECTS: usize = 200;
-
-#[inline(never)]
-fn phase_boundary() {
-    black_box(());
-}
 
 /// Repeats `work`, and prints the verbs that each repeat has called at both ends.
 fn phase(
