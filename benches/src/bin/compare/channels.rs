@@ -10,6 +10,8 @@ use ringway_benches::{Result, check, fill};
 use ringway_cli::floor::Floor;
 
 use crate::external::Program;
+use crate::one_sided::work::Work;
+use crate::one_sided::{self, Transport};
 use crate::paths::Ringway;
 use crate::workload::{BoxedEndpoint, Channel};
 
@@ -23,6 +25,7 @@ pub(crate) enum Kind {
     Unix,
     Tcp,
     External(Program),
+    OneSided(Transport, Work),
 }
 
 impl Kind {
@@ -73,12 +76,15 @@ impl Kind {
                 tcp(listener.accept()?.0, len)?
             }
             Self::External(program) => return Ok(program.find(cores)),
+            Self::OneSided(transport, work) => {
+                return one_sided::listen(transport, *work, &name, announce);
+            }
         }))
     }
 
-    /// Sets up the end in the peer process.
-    pub(crate) fn connect(&self, len: usize, address: &str) -> Result<BoxedEndpoint> {
-        Ok(match self {
+    /// Sets up the end in the peer process, or returns `None` if the transport is absent.
+    pub(crate) fn connect(&self, len: usize, address: &str) -> Result<Option<BoxedEndpoint>> {
+        Ok(Some(match self {
             Self::Ringway(ringway) => {
                 ringway.endpoint(Connection::connect_with(address, &ringway.config())?, len)
             }
@@ -92,8 +98,11 @@ impl Kind {
                 Box::new(Socket::new(UnixStream::connect_addr(&address)?, len))
             }
             Self::Tcp => tcp(TcpStream::connect(address)?, len)?,
+            Self::OneSided(transport, work) => {
+                return one_sided::connect(transport, *work, address);
+            }
             _ => return Err("this transport has no end in the peer process".into()),
-        })
+        }))
     }
 }
 

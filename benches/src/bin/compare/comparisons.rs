@@ -1,10 +1,13 @@
 //! The list of comparisons: which transports run which workload.
 
+pub(crate) mod one_sided;
+
 use ringway::{RdmaMode, Wait};
 use ringway_benches::size_name;
 
 use crate::channels::Kind;
 use crate::external::Program;
+use crate::one_sided::Transport;
 use crate::paths::{Path, Ringway};
 use crate::placement::Placement;
 use crate::workload::{Pause, Workload};
@@ -42,8 +45,12 @@ impl Entry {
         matches!(self.kind, Kind::External(_))
     }
 
+    pub(crate) fn is_python(&self) -> bool {
+        matches!(self.kind, Kind::OneSided(Transport::Python(_), _))
+    }
+
     pub(crate) fn is_ringway(&self) -> bool {
-        matches!(self.kind, Kind::Ringway(_))
+        matches!(self.kind, Kind::Ringway(_) | Kind::OneSided(Transport::Ringway(_), _))
     }
 }
 
@@ -74,17 +81,18 @@ impl Comparison {
             Workload::Burst(Pause::Sleep) => "burst, then sleeping",
             Workload::Burst(Pause::Compute) => "burst, then computing",
             Workload::Paced => "every 200 µs",
+            Workload::Pages | Workload::DelayedPages => "pages",
         };
-        let Link { name, address, wait, mode, placement } = link.clone();
-        let comparison = Self {
-            title: format!("{name}, {path_name} {} {work}", size_name(len)),
-            workload,
-            len,
-            entries: Vec::new(),
-            ringway: Ringway { address, path, wait, mode },
-            placement,
-        };
+        let title = format!("{}, {path_name} {} {work}", link.name, size_name(len));
+        let mut comparison = Self::empty(title, link, len, workload);
+        comparison.ringway.path = path;
         comparison.with_path(path)
+    }
+
+    fn empty(title: String, link: &Link, len: usize, workload: Workload) -> Self {
+        let Link { address, wait, mode, placement, .. } = link.clone();
+        let ringway = Ringway { address, path: Path::Plain, wait, mode };
+        Self { title, workload, len, entries: Vec::new(), ringway, placement }
     }
 
     /// RDMA runs on an emulated machine, so its turns must be longer.
@@ -246,6 +254,7 @@ fn over_shm() -> Vec<Comparison> {
     all.push(shm.stream(Path::Untouched, MIB));
     all.push(shm.round_trip(Path::Untouched, 64 * MIB));
     all.extend(shm.light_traffic());
+    all.extend(one_sided::over_shm());
     all
 }
 
@@ -261,6 +270,7 @@ fn over_tcp() -> Vec<Comparison> {
         all.push(ours.against_zeromq().against_socket());
     }
     all.extend(tcp.light_traffic());
+    all.extend(one_sided::over_tcp());
     all
 }
 
@@ -281,5 +291,6 @@ fn over_rdma(host: &str) -> Vec<Comparison> {
             link.stream(Path::Untouched, MIB).against_perftest("ib_read_bw", host),
         ]);
     }
+    all.extend(one_sided::over_rdma(host));
     all
 }

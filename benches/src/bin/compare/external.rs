@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use ringway_benches::Result;
+use ringway_benches::pages::PAGES_PER_REQUEST;
 
 use crate::workload::{BoxedEndpoint, Endpoint, Readings, Workload};
 
@@ -118,6 +119,11 @@ impl ProgramEndpoint {
 
 impl Endpoint for ProgramEndpoint {
     fn run_client(&mut self, workload: Workload, len: usize, count: u64) -> Result<Readings> {
+        if workload == Workload::Pages {
+            // A stream with one message for each page.
+            let times = self.run_client(Workload::Stream, len, count * PAGES_PER_REQUEST as u64)?;
+            return Ok(times.iter().map(|time| time * PAGES_PER_REQUEST as f64).collect());
+        }
         if self.has_failed {
             return Ok(Readings::new());
         }

@@ -1,5 +1,7 @@
 //! Figures and tables as text.
 
+use ringway_benches::pages::PAGES_PER_REQUEST;
+
 use crate::comparisons::Comparison;
 use crate::workload::Workload;
 
@@ -37,6 +39,10 @@ pub(crate) fn figure(comparison: &Comparison, value: f64) -> String {
             message_rate(1e9 / value)
         }
         Workload::Stream => format!("{} GB/s", digits(comparison.len as f64 / value)),
+        Workload::Pages => {
+            format!("{} GB/s", digits((PAGES_PER_REQUEST * comparison.len) as f64 / value))
+        }
+        Workload::DelayedPages => duration(value),
         Workload::Paced => format!("{}%", digits(100.0 * value)),
     }
 }

@@ -1,8 +1,9 @@
 //! Compares Ringway with other transports. `scripts/compare` builds it with all of them.
 //!
-//! `compare [--rdma IP] [--quick] [--list] [--page FILE] [FILTER...]` prints every detail of the
-//! comparisons whose title contains a FILTER. `--quick` leaves out the external programs, and `--list`
-//! prints only the titles. `--page` also rewrites the tables and plots that these comparisons fill.
+//! `compare [--rdma IP [--delayed-source IP]] [--quick] [--list] [--page FILE] [FILTER...]` prints every
+//! detail of the comparisons whose title contains a FILTER. `--quick` leaves out the external programs, and
+//! `--list` prints only the titles. `--page` also rewrites the tables and plots that these comparisons fill.
+//! `--delayed-source` names a second device, whose link to the first has a long delay.
 
 mod channels;
 mod comparisons;
@@ -11,6 +12,7 @@ mod format;
 #[cfg(with_iceoryx2)]
 mod iceoryx;
 mod measurement;
+mod one_sided;
 mod page;
 mod paths;
 mod peer;
@@ -25,6 +27,7 @@ mod workload;
 #[cfg(with_zeromq)]
 mod zeromq;
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use ringway_benches::Result;
@@ -35,6 +38,7 @@ struct Options {
     is_quick: bool,
     lists_titles: bool,
     rdma: Option<String>,
+    delayed_source: Option<IpAddr>,
     page: Option<PathBuf>,
     filters: Vec<String>,
 }
@@ -50,6 +54,7 @@ impl Options {
                 "--quick" => options.is_quick = true,
                 "--list" => options.lists_titles = true,
                 "--rdma" => options.rdma = Some(value()?),
+                "--delayed-source" => options.delayed_source = Some(value()?.parse()?),
                 "--page" => options.page = Some(value()?.into()),
                 flag if flag.starts_with('-') => {
                     return Err(format!("unknown option {flag}").into());
@@ -68,13 +73,17 @@ impl Options {
 fn main() -> Result {
     let options = Options::parse()?;
     let mut comparisons = comparisons::all(options.rdma.as_deref());
+    if let Some(source) = options.delayed_source {
+        let host = options.rdma.as_deref().ok_or("--delayed-source needs --rdma")?;
+        comparisons.push(comparisons::one_sided::with_delay(host, source));
+    }
     comparisons.retain(|comparison| options.selects(&comparison.title));
     if comparisons.is_empty() {
         return Err("no title matches; --list prints them".into());
     }
     if options.is_quick {
         for comparison in &mut comparisons {
-            comparison.entries.retain(|entry| !entry.is_external());
+            comparison.entries.retain(|entry| !entry.is_external() && !entry.is_python());
         }
     }
     if options.is_peer {

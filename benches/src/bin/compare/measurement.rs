@@ -74,9 +74,9 @@ impl Group<'_> {
         (figures.len() >= MIN_ROUNDS).then(|| quantile(&figures, 0.5))
     }
 
-    /// The first entry's figure over that of the entry at `index`, in each round that has both.
-    pub(crate) fn ratios(&self, index: usize) -> Vec<f64> {
-        let ratios = self.rounds.iter().map(|round| round.figures[0] / round.figures[index]);
+    /// The figure of the entry at `over` divided by that at `under`, in each round that has both.
+    pub(crate) fn ratios(&self, over: usize, under: usize) -> Vec<f64> {
+        let ratios = self.rounds.iter().map(|round| round.figures[over] / round.figures[under]);
         ratios.filter(|ratio| ratio.is_finite()).collect()
     }
 

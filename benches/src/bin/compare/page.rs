@@ -42,16 +42,18 @@ mod tests {
     /// Every comparison, with `ours` for each of Ringway's figures and 100 for each peer's.
     fn measurements(ours: f64) -> Vec<Measurement> {
         let all = comparisons::all(None).into_iter().chain(comparisons::all(Some("192.0.2.1")));
-        all.map(|comparison| {
-            let entries = comparison.entries.iter();
-            let figures: Vec<_> =
-                entries.map(|entry| if entry.is_ringway() { ours } else { 100.0 }).collect();
-            let floor_ns = comparison.has_distance().then_some(250.0);
-            let rounds = (0..5).map(|_| Round { floor_ns, figures: figures.clone() }).collect();
-            let samples = figures.iter().map(|&figure| vec![figure]).collect();
-            Measurement { comparison, rounds, samples }
-        })
-        .collect()
+        let delayed = comparisons::one_sided::with_delay("192.0.2.1", [192, 0, 2, 2].into());
+        all.chain([delayed])
+            .map(|comparison| {
+                let entries = comparison.entries.iter();
+                let figures: Vec<_> =
+                    entries.map(|entry| if entry.is_ringway() { ours } else { 100.0 }).collect();
+                let floor_ns = comparison.has_distance().then_some(250.0);
+                let rounds = (0..5).map(|_| Round { floor_ns, figures: figures.clone() }).collect();
+                let samples = figures.iter().map(|&figure| vec![figure]).collect();
+                Measurement { comparison, rounds, samples }
+            })
+            .collect()
     }
 
     fn table(results: &Results, name: &str) -> Option<String> {

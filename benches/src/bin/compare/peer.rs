@@ -79,7 +79,9 @@ pub(crate) fn serve(all: &[Comparison]) -> Result {
                 let index = index.parse()?;
                 let turn = Turn::of(comparison, index);
                 Placement::Free.apply(cores, cores[1])?;
-                ends.insert(index, turn.kind.connect(turn.len, address)?);
+                if let Some(end) = turn.kind.connect(turn.len, address)? {
+                    ends.insert(index, end);
+                }
             }
             ["run", index, count] => {
                 let index = index.parse()?;

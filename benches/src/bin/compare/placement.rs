@@ -3,7 +3,7 @@
 use ringway_benches::Result;
 use rustix::io::Errno;
 use rustix::process::{Pid, getpid};
-use rustix::thread::{CpuSet, sched_setaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Placement {
@@ -27,18 +27,35 @@ impl Placement {
             Self::Free => (&cores, &cores),
             Self::OneCore => (&cores[..1], &cores[..1]),
         };
-        for task in std::fs::read_dir("/proc/self/task")? {
-            let thread = Pid::from_raw(task?.file_name().to_string_lossy().parse()?);
+        for thread in threads(getpid())? {
             let mut set = CpuSet::new();
-            for &core in if thread == Some(getpid()) { main } else { others } {
+            for &core in if thread == getpid() { main } else { others } {
                 set.set(core);
             }
-            match sched_setaffinity(thread, &set) {
-                // The thread has ended meanwhile.
-                Err(Errno::SRCH) => {}
-                result => result?,
-            }
+            set_affinity(thread, &set)?;
         }
         Ok(())
+    }
+
+    /// Gives every thread of another process the affinity of the calling thread.
+    pub(crate) fn pass_on(process: Pid) -> Result {
+        let set = sched_getaffinity(None)?;
+        threads(process)?.into_iter().try_for_each(|thread| set_affinity(thread, &set))
+    }
+}
+
+fn threads(process: Pid) -> Result<Vec<Pid>> {
+    let mut threads = Vec::new();
+    for task in std::fs::read_dir(format!("/proc/{}/task", process.as_raw_nonzero()))? {
+        threads.extend(Pid::from_raw(task?.file_name().to_string_lossy().parse()?));
+    }
+    Ok(threads)
+}
+
+fn set_affinity(thread: Pid, set: &CpuSet) -> Result {
+    match sched_setaffinity(Some(thread), set) {
+        // The thread has ended meanwhile.
+        Err(Errno::SRCH) => Ok(()),
+        result => Ok(result?),
     }
 }

@@ -4,7 +4,6 @@ use ringway_benches::quantile;
 
 use crate::format::{digits, duration, figure, table};
 use crate::measurement::{Group, Measurement};
-use crate::workload::Workload;
 
 pub(crate) fn details(measurement: &Measurement) -> String {
     let comparison = &measurement.comparison;
@@ -23,9 +22,10 @@ pub(crate) fn details(measurement: &Measurement) -> String {
             rows.push([vec![name.clone()], cells].concat());
         }
     }
-    let ratio = match comparison.workload {
-        Workload::Stream => "First row's rate over this (quartiles)",
-        _ => "First row's time over this (quartiles)",
+    let ratio = if comparison.workload.is_rate() {
+        "First row's rate over this (quartiles)"
+    } else {
+        "First row's time over this (quartiles)"
     };
     let mut header = vec!["Entry", "Rounds", "Distance", "Median", ratio];
     if !measurement.samples[0].is_empty() {
@@ -51,8 +51,8 @@ fn cells(group: &Group, index: usize) -> Option<Vec<String>> {
 }
 
 fn ratio(group: &Group, index: usize) -> String {
-    let mut ratios = group.ratios(index);
-    if group.comparison().workload == Workload::Stream {
+    let mut ratios = group.ratios(0, index);
+    if group.comparison().workload.is_rate() {
         ratios = ratios.into_iter().map(f64::recip).collect();
     }
     let [low, median, high] = [0.25, 0.5, 0.75].map(|share| digits(quantile(&ratios, share)));

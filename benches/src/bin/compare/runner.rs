@@ -16,12 +16,14 @@ use crate::placement::Placement;
 use crate::turn::{PROBE, Turn};
 use crate::workload::{BoxedEndpoint, Endpoint, Readings, Workload};
 
-/// After this time a comparison ends, if it has `FEWEST_ROUNDS`.
-const TIME_LIMIT: Duration = Duration::from_secs(20);
 const FEWEST_ROUNDS: usize = 5;
 
 struct Schedule {
     rounds: usize,
+    /// After this time a comparison ends, if it has `FEWEST_ROUNDS`.
+    time_limit: Duration,
+    /// The one-sided requests in a turn.
+    requests: u64,
     /// The length of one entry's turn in a round.
     turn: Duration,
     /// The fewest messages in a stream's turn, so that its start and end count for little.
@@ -36,6 +38,8 @@ struct Schedule {
 impl Schedule {
     const HOST: Self = Self {
         rounds: 40,
+        time_limit: Duration::from_secs(20),
+        requests: 5,
         turn: Duration::from_millis(15),
         shortest_stream: 64,
         external_period: 5,
@@ -44,15 +48,25 @@ impl Schedule {
     };
     const RDMA: Self = Self {
         rounds: FEWEST_ROUNDS,
+        time_limit: Duration::from_secs(20),
+        requests: 3,
         turn: Duration::from_millis(400),
         shortest_stream: 16,
         external_period: 1,
         external_factor: 1,
         external_limit: 4000,
     };
+    /// Filling the arenas takes several seconds more.
+    const ONE_SIDED_HOST: Self = Self { time_limit: Duration::from_secs(10), ..Self::HOST };
 
     fn of(comparison: &Comparison) -> Self {
-        if comparison.is_rdma() { Self::RDMA } else { Self::HOST }
+        if comparison.is_rdma() {
+            Self::RDMA
+        } else if comparison.workload.is_one_sided() {
+            Self::ONE_SIDED_HOST
+        } else {
+            Self::HOST
+        }
     }
 }
 
@@ -140,6 +154,10 @@ impl Runner {
     /// Warms an entry up, and finds how many messages fill a turn.
     fn calibrate(&mut self, comparison: &Comparison, index: usize) -> Result<u64> {
         let schedule = Schedule::of(comparison);
+        if comparison.workload.is_one_sided() {
+            self.run(comparison, index, schedule.requests)?;
+            return Ok(schedule.requests);
+        }
         let mut count = 8;
         // The first messages are slow, since they allocate and map memory.
         self.run(comparison, index, 2 * count)?;
@@ -216,10 +234,10 @@ impl Runner {
         let counts = self.prepare(&comparison)?;
         let mut rounds = Vec::new();
         let mut samples = vec![Vec::new(); counts.len()];
-        let wanted_rounds = Schedule::of(&comparison).rounds;
+        let Schedule { rounds: wanted_rounds, time_limit, .. } = Schedule::of(&comparison);
         let start = Instant::now();
         for number in 0..10 * wanted_rounds {
-            let is_out_of_time = rounds.len() >= FEWEST_ROUNDS && start.elapsed() >= TIME_LIMIT;
+            let is_out_of_time = rounds.len() >= FEWEST_ROUNDS && start.elapsed() >= time_limit;
             if rounds.len() >= wanted_rounds || is_out_of_time {
                 break;
             }

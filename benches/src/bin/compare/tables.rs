@@ -2,6 +2,9 @@
 
 use ringway_benches::{quantile, size_name};
 
+use crate::comparisons::one_sided::{
+    self, CACHED_SOCKET, DELAYED_TITLE, MEMCPY, MOONCAKE, NIXL, ONE_PAGE, OWN_MEMORY, REGION,
+};
 use crate::comparisons::{
     self, BIG_ROUND_TRIP_SIZES, BIG_STREAM_SIZES, FLOOR, FLOOR_SIZES, ICEORYX2, OWNED_SIZES,
     PERFTEST, SMALL_STREAM_SIZES, SOCKET, TCP_SIZES, UCX, ZEROMQ,
@@ -28,6 +31,8 @@ enum Cell {
     Quantile(&'static str, f64),
     /// The first entry's time over that of the entry with this name.
     TimeRatio(&'static str),
+    /// The rate of the entry with the first name over that of the entry with the second.
+    RateRatio(&'static str, &'static str),
 }
 
 const PLAIN: Column = ("Plain", Cell::Median(Path::Plain.name()));
@@ -53,6 +58,17 @@ fn rows_by_size(label: &str, title: &str, sizes: &[usize]) -> Vec<Row> {
     names.map(|size| (label.replace("{}", &size), title.replace("{}", &size))).collect()
 }
 
+/// A row for each size of a page and each direction.
+fn rows_of_pages(link: &str) -> Vec<Row> {
+    let row = |(page_size, direction)| {
+        (
+            format!("{} {direction}", size_name(page_size)),
+            one_sided::title(link, page_size, direction),
+        )
+    };
+    one_sided::cases().map(row).collect()
+}
+
 /// Each table, after the name of its markers.
 pub(crate) fn all(results: &Results) -> Vec<(&'static str, Option<String>)> {
     vec![
@@ -68,6 +84,10 @@ pub(crate) fn all(results: &Results) -> Vec<(&'static str, Option<String>)> {
         ("bursts", bursts(results)),
         ("idle", idle(results)),
         ("rdma", rdma(results)),
+        ("pages-shm", pages_shm(results)),
+        ("pages-tcp", pages_tcp(results)),
+        ("pages-rdma", pages_rdma(results)),
+        ("pages-delay", pages_delay(results)),
         ("behind", behind(results)),
     ]
 }
@@ -173,7 +193,49 @@ fn rdma(results: &Results) -> Option<String> {
     draw(results, "On emulated Soft-RoCE", &columns, rows)
 }
 
-/// All work on one host at which another library or a socket leads the plain path.
+fn pages_shm(results: &Results) -> Option<String> {
+    let columns = [
+        ("`Region::new`", Cell::Median(REGION)),
+        ("`Region::register`", Cell::Median(OWN_MEMORY)),
+        peer(MEMCPY),
+        peer(NIXL),
+        ("`new` / memcpy", Cell::RateRatio(REGION, MEMCPY)),
+        ("`new` / NIXL", Cell::RateRatio(REGION, NIXL)),
+        ("`register` / NIXL", Cell::RateRatio(OWN_MEMORY, NIXL)),
+    ];
+    draw(results, "Shared memory", &columns, rows_of_pages("shm"))
+}
+
+fn pages_tcp(results: &Results) -> Option<String> {
+    let columns = [
+        ("Ringway", Cell::Median(REGION)),
+        ("Socket", Cell::Median(SOCKET)),
+        ("Socket, one buffer", Cell::Median(CACHED_SOCKET)),
+        peer(NIXL),
+        peer(MOONCAKE),
+        ("Ringway / socket", Cell::RateRatio(REGION, SOCKET)),
+        ("Ringway / NIXL", Cell::RateRatio(REGION, NIXL)),
+        ("Ringway / Mooncake", Cell::RateRatio(REGION, MOONCAKE)),
+    ];
+    draw(results, "TCP on loopback", &columns, rows_of_pages("TCP"))
+}
+
+fn pages_rdma(results: &Results) -> Option<String> {
+    let ratio = ("Ringway / perftest", Cell::RateRatio(REGION, PERFTEST));
+    let columns = [("Ringway", Cell::Median(REGION)), peer(PERFTEST), ratio];
+    draw(results, "On emulated Soft-RoCE", &columns, rows_of_pages("RDMA"))
+}
+
+fn pages_delay(results: &Results) -> Option<String> {
+    let columns = [
+        ("100 pages", Cell::Median(REGION)),
+        ("One page", Cell::Median(ONE_PAGE)),
+        ("Round trips", Cell::TimeRatio(ONE_PAGE)),
+    ];
+    draw(results, "With 10 ms of delay", &columns, rows(&[("4 KiB read", DELAYED_TITLE)]))
+}
+
+/// All work with messages on one host at which another library or a socket leads the plain path.
 fn behind(results: &Results) -> Option<String> {
     let mut rows = Vec::new();
     for group in whole_host_run(results)? {
@@ -232,7 +294,10 @@ impl Cell {
                     entries.filter(|(entry, samples)| entry.name == name && !samples.is_empty());
                 duration(named.map(|(_, samples)| quantile(samples, share)).reduce(f64::min)?)
             }
-            Self::TimeRatio(name) => digits(quantile(&group.ratios(group.named(name)?.0), 0.5)),
+            Self::TimeRatio(name) => digits(quantile(&group.ratios(0, group.named(name)?.0), 0.5)),
+            Self::RateRatio(ours, theirs) => {
+                digits(quantile(&group.ratios(group.named(theirs)?.0, group.named(ours)?.0), 0.5))
+            }
         })
     }
 }

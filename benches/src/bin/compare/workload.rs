@@ -13,6 +13,8 @@ const PAUSE: Duration = Duration::from_millis(5);
 /// The time between the messages of [`Workload::Paced`].
 const INTERVAL: Duration = Duration::from_micros(200);
 
+const NOT_ONE_SIDED: &str = "a channel has no one-sided access";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Workload {
     RoundTrip,
@@ -23,6 +25,10 @@ pub(crate) enum Workload {
     Burst(Pause),
     /// One message in each `INTERVAL`. Its figure is the receiving process's share of a core.
     Paced,
+    /// One-sided requests for `PAGES_PER_REQUEST` pages, one at a time.
+    Pages,
+    /// One-sided requests over a link with a long delay, where the time matters and not the rate.
+    DelayedPages,
 }
 
 /// What the sender does after a burst.
@@ -36,6 +42,15 @@ pub(crate) enum Pause {
 pub(crate) type Readings = Vec<f64>;
 
 impl Workload {
+    pub(crate) fn is_one_sided(self) -> bool {
+        matches!(self, Self::Pages | Self::DelayedPages)
+    }
+
+    /// Whether its figures are shown as rates.
+    pub(crate) fn is_rate(self) -> bool {
+        matches!(self, Self::Stream | Self::Pages)
+    }
+
     /// The bursts or messages in a turn, if the workload sets its own pace.
     pub(crate) fn fixed_count(self) -> Option<u64> {
         match self {
@@ -50,6 +65,8 @@ impl Workload {
         match self {
             // The nanoseconds per message or request.
             Self::RoundTrip | Self::TwoPartRequest | Self::Stream => client,
+            // The nanoseconds of each request.
+            Self::Pages | Self::DelayedPages => client,
             // The nanoseconds from each time of sending to the time of arrival.
             Self::Burst(_) => {
                 server.iter().zip(client).map(|(arrived, sent)| arrived - sent).collect()
@@ -87,7 +104,7 @@ pub(crate) trait Channel {
 
 pub(crate) type BoxedEndpoint = Box<dyn Endpoint>;
 
-/// One end of anything that can run a workload: a [`Channel`], or an external program.
+/// One end of anything that can run a workload: a [`Channel`], an external program, or one-sided access.
 pub(crate) trait Endpoint {
     /// Sends `count` messages, requests or bursts.
     fn run_client(&mut self, workload: Workload, len: usize, count: u64) -> Result<Readings>;
@@ -128,6 +145,7 @@ impl<C: Channel> Endpoint for C {
             }
             Workload::Burst(pause) => return send_bursts(self, len, count, pause),
             Workload::Paced => return send_paced(self, len, count),
+            Workload::Pages | Workload::DelayedPages => return Err(NOT_ONE_SIDED.into()),
         }
         let time = start.elapsed().as_nanos() as f64 / count as f64;
         Ok(vec![time])
@@ -169,6 +187,7 @@ impl<C: Channel> Endpoint for C {
                 readings.push(cpu / start.elapsed().as_nanos() as f64);
                 self.send(len, 0)?;
             }
+            Workload::Pages | Workload::DelayedPages => return Err(NOT_ONE_SIDED.into()),
         }
         Ok(readings)
     }
