@@ -71,7 +71,7 @@ impl Request {
     }
 
     /// Makes the layouts, starts the transfer, and waits until it has completed.
-    pub fn transfer(&self, endpoint: &mut Endpoint, remote: &Remote, local: &Region) -> Result {
+    pub fn transfer(&self, endpoint: &Endpoint, remote: &Remote, local: &Region) -> Result {
         let there = Layout::pages(self.page_size, &self.remote);
         let here = Layout::pages(self.page_size, &self.local);
         let transfer = match self.direction {

@@ -9,7 +9,7 @@ use crate::{HANG_TIMEOUT, seed};
 
 const PAGE: usize = 4096;
 /// More than two chains of work requests.
-const PAGES: usize = 150;
+const PAGES: usize = 200;
 const LEN: usize = PAGES * PAGE;
 const DATA: u8 = 0x11;
 const MARKER: u8 = 0xee;

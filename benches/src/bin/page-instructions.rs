@@ -44,17 +44,17 @@ fn measure(fabric: &Fabric, direction: Direction, page_size: usize) -> Result {
     let config = Config::default().wait(Wait::Sleep).liveness(Duration::from_secs(3600));
     let card = fabric.card(0);
     let (a, b) = Connection::pair_with(format!("rdma://{}:0", card.ipv4()), &config)?;
-    let mut initiator = Endpoint::new(a)?;
-    let mut owner = Endpoint::new(b)?;
+    let initiator = Endpoint::new(a)?;
+    let owner = Endpoint::new(b)?;
     let _grant = owner.grant("arena", &remote, 0..len, Access::ReadWrite)?;
     let granted = initiator.remote("arena")?;
 
     let requests = draw(direction, page_size);
-    requests[0].transfer(&mut initiator, &granted, &local)?;
+    requests[0].transfer(&initiator, &granted, &local)?;
     let doorbells_before = doorbells(fabric);
     phase_boundary();
     for request in &requests[1..] {
-        request.transfer(&mut initiator, &granted, &local)?;
+        request.transfer(&initiator, &granted, &local)?;
     }
     phase_boundary();
     let doorbells = doorbells(fabric) - doorbells_before;

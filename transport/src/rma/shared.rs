@@ -131,6 +131,31 @@ impl Shared {
         result
     }
 
+    /// Makes one call. Then it steps the engine while `goes_on` holds, every step finds work, and `timeout` has
+    /// not expired.
+    pub(super) fn call_and_drive<T>(
+        &self,
+        timeout: &mut Timeout,
+        call: impl FnOnce(&mut Engine) -> Result<T>,
+        goes_on: impl Fn(&Engine, &T) -> bool,
+    ) -> Result<T> {
+        let mut state = self.lock()?;
+        let result = call(&mut state.engine);
+        match &result {
+            Ok(value) if goes_on(&state.engine, value) => {
+                let mut waiter = state.waiter.clone();
+                let mut steps = state.engine.counters.steps;
+                let (_state, _never_fails) = state.drive(&mut waiter, timeout, |state| {
+                    let steps_before = std::mem::replace(&mut steps, state.engine.counters.steps);
+                    let has_ended = steps == steps_before || !goes_on(&state.engine, value);
+                    Ok(has_ended.then_some(()))
+                });
+            }
+            _ => state.park_if_needed(),
+        }
+        result
+    }
+
     /// Repeats `attempt` until it returns a value or an error. If `timeout` expires first, this returns `None`,
     /// and an event loop of the user's own is woken at the next `event`.
     pub(super) fn wait<T>(

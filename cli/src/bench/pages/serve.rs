@@ -19,10 +19,10 @@ const MAX_TOTAL_BYTES: usize = 2 * MAX_SIZE;
 /// Serves one client until it closes. Returns how many written pages it has checked.
 pub(crate) fn serve_client(conn: Connection) -> Result<u64> {
     let malformed = || Failure::new(Status::Lost, "the client sent a malformed notice");
-    let mut endpoint = Endpoint::new(conn).map_err(ringway::Error::from)?;
+    let endpoint = Endpoint::new(conn).map_err(ringway::Error::from)?;
     let notice = endpoint.recv_notice()?.ok_or_else(peer_closed)?;
     let size = parse_number(&notice).ok_or_else(malformed)?;
-    let arena = match GrantedArena::new(&mut endpoint, size) {
+    let arena = match GrantedArena::new(&endpoint, size) {
         Ok(arena) => arena,
         Err(failure) => {
             endpoint.notify(failure.to_string().as_bytes())?;
@@ -53,7 +53,7 @@ struct GrantedArena {
 }
 
 impl GrantedArena {
-    fn new(endpoint: &mut Endpoint, size: usize) -> Result<Self> {
+    fn new(endpoint: &Endpoint, size: usize) -> Result<Self> {
         let reservation = Reservation::new(size)?;
         let region = Region::new(size)?;
         Pattern::Listener.fill(&region)?;

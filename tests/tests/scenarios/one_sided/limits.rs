@@ -114,7 +114,7 @@ fn a_copy_that_has_waited_for_room_completes(t: &Target) {
         // Time for it to fall asleep.
         std::thread::sleep(Duration::from_millis(50));
         owner.resume();
-        assert!(read.join().unwrap().unwrap().try_wait().unwrap());
+        read.join().unwrap().unwrap().wait_timeout(HANG_TIMEOUT).unwrap();
     });
     endpoint.close().unwrap();
     owner.join();

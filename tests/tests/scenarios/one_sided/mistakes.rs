@@ -23,6 +23,7 @@ fn a_wrong_transfer_fails_alone_and_writes_nothing(t: &Target) {
             (pages(&[0, 1]), pages(&[0]), "differ in length: 8192 bytes at the peer and 4096 here"),
             (pages(&[usize::MAX]), pages(&[0]), "no region can have"),
             (pages(&[0]), pages(&[usize::MAX / 2]), "no region can have"),
+            (pages(&[1 << 32]), pages(&[0]), "17592186044416..17592186048512 is outside the grant"),
             (Layout::pages(0, &[0]), Layout::pages(0, &[0]), "page size of 0"),
             (Layout::ranges([0..4, 9..5]), Layout::from(0..4), "ends before it starts"),
             (pages(&[3, 1, 3]), pages(&[3, 1, 3]), "overlap"),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Endpoint, no_room};
 use crate::conn::Interest;
 use crate::error::{Error, Result};
-use crate::rma::engine::{NewTransfer, Remote};
+use crate::rma::engine::{Engine, NewTransfer, Remote};
 use crate::rma::region::{Access, Region};
 use crate::rma::transfer::Transfer;
 use crate::sys::region::{HoldKind, Layout};
@@ -16,8 +16,9 @@ impl Endpoint {
     /// Starts to copy the bytes at `there` in the peer's region to those at `here` in `region`, which are held
     /// until the transfer has completed.
     ///
-    /// It blocks while 1,024 transfers are in flight, and on shared memory for the copy itself. On RDMA the
-    /// first use of a region locks all of it in memory.
+    /// It blocks while 1,024 transfers are in flight. If there is room at once, it also does as much of the work as
+    /// needs no wait, which on shared memory is the whole copy. On RDMA the first use of a region locks all of it
+    /// in memory.
     ///
     /// # Errors
     /// Nothing has been written, and all but the last leave the endpoint working.
@@ -38,8 +39,8 @@ impl Endpoint {
         self.start(remote, there, region, here, HoldKind::Destination, Timeout::Never)
     }
 
-    /// Like [`read`](Self::read), but never blocks. On shared memory it leaves all of a copy but its start to
-    /// the endpoint's thread, or to a wait for the transfer.
+    /// Like [`read`](Self::read), but never blocks. It leaves all but the first megabytes to the endpoint's
+    /// thread, or to a wait for the transfer.
     ///
     /// # Errors
     /// As for `read`, and [`Full`](crate::ErrorKind::Full).
@@ -84,8 +85,8 @@ impl Endpoint {
         self.start(remote, there, region, here, HoldKind::Source, Timeout::Never)
     }
 
-    /// Like [`write`](Self::write), but never blocks. On shared memory it leaves all of a copy but its start to
-    /// the endpoint's thread, or to a wait for the transfer.
+    /// Like [`write`](Self::write), but never blocks. It leaves all but the first megabytes to the endpoint's
+    /// thread, or to a wait for the transfer.
     ///
     /// # Errors
     /// As for `write`, and [`Full`](crate::ErrorKind::Full).
@@ -143,15 +144,17 @@ impl Endpoint {
         let mr = self.register(region, RegionAccess::Local)?;
         let transfer = NewTransfer { remote, there, region, here, kind, mr };
 
-        let may_block = timeout != Timeout::Zero;
+        let start = |engine: &mut Engine| engine.start(&transfer);
         let mut number = None;
-        self.shared.wait(&mut timeout, Interest::WRITABLE, |engine| {
-            if number.is_none() {
-                number = engine.start(&transfer)?;
-            }
-            // A copy is fastest on the thread that will use its result.
-            Ok(number.filter(|&number| !(may_block && engine.is_copying(number))))
-        })?;
+        if timeout != Timeout::Zero {
+            // This thread issues as much as needs no wait, and wakes no other for it.
+            number = self.shared.call_and_drive(&mut timeout, start, |engine, number| {
+                number.is_some_and(|number| engine.is_issuing(number))
+            })?;
+        }
+        if number.is_none() {
+            number = self.shared.wait(&mut timeout, Interest::WRITABLE, start)?;
+        }
         let number = number.ok_or_else(|| no_room(timeout))?;
         Ok(Transfer { shared: self.shared.clone(), number })
     }

@@ -76,9 +76,9 @@ impl Engine {
         Ok(Some(number))
     }
 
-    /// Whether this end has yet to copy some of that transfer itself.
-    pub(in crate::rma) fn is_copying(&self, number: u64) -> bool {
-        self.transfers.is_copying(number)
+    /// Whether some of that transfer has yet to be copied, posted or queued.
+    pub(in crate::rma) fn is_issuing(&self, number: u64) -> bool {
+        self.error.is_none() && self.transfers.is_issuing(number)
     }
 
     /// `Some` or an error once the transfer holds nothing any more.

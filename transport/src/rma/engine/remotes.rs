@@ -2,7 +2,7 @@
 //!
 //! Invariant: a revocation is acknowledged only when no transfer under that grant is left.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -79,7 +79,7 @@ struct Entry {
 pub(super) struct Remotes {
     /// A number that no other endpoint of this process has.
     endpoint: u64,
-    by_id: HashMap<u64, Entry>,
+    by_id: BTreeMap<u64, Entry>,
     /// The grants that have not been revoked.
     by_name: HashMap<Arc<str>, u64>,
     ranges: usize,
@@ -94,7 +94,7 @@ impl Remotes {
         static NEXT_ENDPOINT: AtomicU64 = AtomicU64::new(0);
         Self {
             endpoint: NEXT_ENDPOINT.fetch_add(1, Ordering::Relaxed),
-            by_id: HashMap::new(),
+            by_id: BTreeMap::new(),
             by_name: HashMap::new(),
             ranges: 0,
             next_id: 0,

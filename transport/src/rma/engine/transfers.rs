@@ -140,8 +140,8 @@ impl Transfers {
         self.states.iter().any(|state| matches!(state, State::Failed))
     }
 
-    pub(super) fn is_copying(&self, number: u64) -> bool {
-        matches!(self.state(number), Some(State::Active(Active { route: Route::Mapped(_), .. })))
+    pub(super) fn is_issuing(&self, number: u64) -> bool {
+        number >= self.next_to_issue
     }
 
     /// The transfers before the result have taken effect by the time that a record which is queued now

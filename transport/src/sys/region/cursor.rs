@@ -94,7 +94,7 @@ impl Cursor {
 
     /// The page size and the indices from here on, if this is at the start of a page.
     #[inline]
-    fn whole_pages(&self) -> Option<(usize, &[usize])> {
+    fn whole_pages(&self) -> Option<(usize, &[u32])> {
         match self.layout.parts() {
             Parts::Pages { size, indices } if self.offset == 0 => {
                 Some((*size, &indices[self.index..]))
@@ -127,10 +127,14 @@ pub(in crate::sys) fn for_each_pair(
         && size == remote_size
     {
         let count = bytes / size;
-        let each_run = |local, remote, count| each(local * size, remote * size, count * size);
         let passed;
-        (pairs, passed) =
-            for_each_run(&local_pages[..count], &remote_pages[..count], limits.pairs, each_run);
+        (pairs, passed) = for_each_run(
+            &local_pages[..count],
+            &remote_pages[..count],
+            size,
+            limits.pairs,
+            &mut each,
+        );
         for cursor in [&mut *local, &mut *remote] {
             cursor.index += passed;
             cursor.remaining -= passed * size;
@@ -146,31 +150,45 @@ pub(in crate::sys) fn for_each_pair(
     pairs
 }
 
-/// `for_each_pair` for two lists of as many pages, in units of pages. Returns the calls, and the pages passed.
+/// `for_each_pair` for two lists of as many pages of `size` bytes. Returns the calls, and the pages passed.
 #[inline(always)]
 fn for_each_run(
-    local: &[usize],
-    remote: &[usize],
+    local: &[u32],
+    remote: &[u32],
+    size: usize,
     max_runs: usize,
-    mut each: impl FnMut(usize, usize, usize),
+    each: &mut impl FnMut(usize, usize, usize),
 ) -> (usize, usize) {
-    let remote = &remote[..local.len()];
-    let mut runs = 0;
-    let mut next = 0;
-    while runs < max_runs && next < local.len() {
-        let first = next;
-        let (local_page, remote_page) = (local[first], remote[first]);
-        next += 1;
-        while next < local.len()
-            && local[next] == local_page + (next - first)
-            && remote[next] == remote_page + (next - first)
-        {
-            next += 1;
+    let count = local.len().min(max_runs);
+    // The last page may begin a run, so one alone tells nothing.
+    if count > 1 && !(has_neighbours(&local[..count]) && has_neighbours(&remote[..count])) {
+        for (&local, &remote) in local[..count].iter().zip(&remote[..count]) {
+            each(local as usize * size, remote as usize * size, size);
         }
-        each(local_page, remote_page, next - first);
+        return (count, count);
+    }
+    let mut runs = 0;
+    let mut passed = 0;
+    while runs < max_runs && passed < local.len() {
+        let (local_page, remote_page) = (local[passed] as usize, remote[passed] as usize);
+        let pages = local[passed..].iter().zip(&remote[passed..]).enumerate();
+        let len = pages
+            .take_while(|&(step, (&here, &there))| {
+                here as usize == local_page + step && there as usize == remote_page + step
+            })
+            .count();
+        each(local_page * size, remote_page * size, len * size);
+        passed += len;
         runs += 1;
     }
-    (runs, next)
+    (runs, passed)
+}
+
+/// Whether some page follows the one before it. It has no early exit, and so is vectorised.
+#[inline]
+fn has_neighbours(pages: &[u32]) -> bool {
+    let steps = pages.iter().zip(&pages[1..]).map(|(before, page)| page.wrapping_sub(*before));
+    steps.fold(0, |any, step| any | if step == 1 { u32::MAX } else { 0 }) != 0
 }
 
 /// One step of `for_each_pair` for layouts of any shape. Both cursors have `max_len` bytes or more.

@@ -8,11 +8,14 @@ use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
 
+use super::lookup::{Masked, position};
 use crate::error::{Error, Result};
 
 /// A bitmap finds repeated pages unless it needs more bits than this for each page. Clearing that many
 /// costs less than a page's share of a sort.
 const MAX_BITS_PER_PAGE: usize = 2048;
+
+const NO_PAGE_SIZE: &str = "a page size of 0";
 
 /// Some bytes of a region, in the order in which a transfer moves them.
 ///
@@ -42,7 +45,11 @@ struct Inner {
 
 /// Unless the layout has a defect, no part is empty.
 pub(super) enum Parts {
-    Pages { size: usize, indices: Vec<usize> },
+    /// The indices are below 2^31, which lets the loops over them use vector instructions.
+    Pages {
+        size: usize,
+        indices: Vec<u32>,
+    },
     Ranges(SmallVec<[Range<usize>; 1]>),
 }
 
@@ -56,39 +63,48 @@ impl Layout {
     /// The pages with these indices. Page `i` is the `page_size` bytes at `i * page_size`, and any size
     /// will do.
     pub fn pages(page_size: usize, indices: &[usize]) -> Self {
-        Self::from_pages(page_size, indices.to_vec())
+        if let Some(indices) = narrow(indices) {
+            return Self::from_pages(page_size, indices);
+        }
+        let bytes = |index: usize| index.saturating_mul(page_size);
+        let ranges = indices.iter().map(|&index| bytes(index)..bytes(index.saturating_add(1)));
+        Self::from_ranges(ranges.collect(), (page_size == 0).then_some(NO_PAGE_SIZE))
     }
 
     /// These byte ranges. Empty ones are left out.
     pub fn ranges(ranges: impl IntoIterator<Item = impl Borrow<Range<usize>>>) -> Self {
         let mut parts = SmallVec::<[Range<usize>; 1]>::new();
-        let mut len = 0usize;
-        let mut end = 0;
         let mut defect = None;
         for range in ranges {
             let range = range.borrow();
             if range.start > range.end {
                 defect = Some("a range that ends before it starts");
             } else if !range.is_empty() {
-                len = len.saturating_add(range.len());
-                end = end.max(range.end);
                 parts.push(range.clone());
             }
         }
         if defect.is_none()
             && let Some(size) = common_page_size(&parts)
+            && let Some(indices) =
+                narrow(&Vec::from_iter(parts.iter().map(|range| range.start / size)))
         {
-            return Self::from_pages(size, parts.iter().map(|range| range.start / size).collect());
+            return Self::from_pages(size, indices);
         }
-        Self::new(Parts::Ranges(parts), len, end, defect)
+        Self::from_ranges(parts, defect)
     }
 
-    fn from_pages(size: usize, indices: Vec<usize>) -> Self {
+    fn from_ranges(ranges: SmallVec<[Range<usize>; 1]>, defect: Option<&'static str>) -> Self {
+        let len = ranges.iter().map(Range::len).fold(0, usize::saturating_add);
+        let end = ranges.iter().map(|range| range.end).fold(0, usize::max);
+        Self::new(Parts::Ranges(ranges), len, end, defect)
+    }
+
+    fn from_pages(size: usize, indices: Vec<u32>) -> Self {
         let len = indices.len().saturating_mul(size);
-        let last = indices.iter().copied().max();
-        let end = last.map_or(0, |last| last.saturating_add(1).saturating_mul(size));
-        let defect = (size == 0).then_some("a page size of 0");
-        Self::new(Parts::Pages { size, indices }, len, end, defect)
+        // The x86-64 baseline can compare only signed vectors.
+        let last = indices.iter().map(|&index| index as i32).fold(0, i32::max) as usize;
+        let end = if indices.is_empty() { 0 } else { (last + 1).saturating_mul(size) };
+        Self::new(Parts::Pages { size, indices }, len, end, (size == 0).then_some(NO_PAGE_SIZE))
     }
 
     fn new(parts: Parts, len: usize, end: usize, defect: Option<&'static str>) -> Self {
@@ -126,7 +142,7 @@ impl Layout {
     pub(super) fn part(&self, index: usize) -> Range<usize> {
         match self.parts() {
             Parts::Pages { size, indices } => {
-                let start = indices[index].saturating_mul(*size);
+                let start = (indices[index] as usize).saturating_mul(*size);
                 start..start.saturating_add(*size)
             }
             Parts::Ranges(ranges) => ranges[index].clone(),
@@ -218,18 +234,28 @@ fn common_page_size(ranges: &[Range<usize>]) -> Option<usize> {
     ranges.iter().all(is_page).then_some(size)
 }
 
+/// `None` unless all are below 2^31.
+fn narrow(indices: &[usize]) -> Option<Vec<u32>> {
+    let mut all_bits = 0;
+    let narrowed = Vec::from_iter(indices.iter().map(|&index| {
+        all_bits |= index;
+        index as u32
+    }));
+    i32::try_from(all_bits).is_ok().then_some(narrowed)
+}
+
 /// All `indices` are below `limit`.
-fn has_repeats(indices: &[usize], limit: usize) -> bool {
-    let mut seen = vec![0u64; limit.div_ceil(64)];
-    for &index in indices {
-        let word = &mut seen[index / 64];
-        let before = *word;
-        *word |= 1 << (index % 64);
-        if *word == before {
-            return true;
-        }
-    }
-    false
+fn has_repeats(indices: &[u32], limit: usize) -> bool {
+    let mut seen = vec![0u32; limit.div_ceil(32).next_power_of_two()];
+    let mut seen = Masked::new(&mut seen);
+    let first_repeat = position(indices, |index| {
+        let word = seen.at(index / 32);
+        let bit = 1 << (index % 32);
+        let is_repeat = *word & bit != 0;
+        *word |= bit;
+        is_repeat
+    });
+    first_repeat.is_some()
 }
 
 impl From<Range<usize>> for Layout {

@@ -22,6 +22,7 @@ mod cursor;
 mod file;
 mod holds;
 mod layout;
+mod lookup;
 mod memory;
 mod page_counts;
 mod peer;

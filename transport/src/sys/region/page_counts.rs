@@ -5,7 +5,9 @@
 
 use std::ops::Range;
 
-/// For smaller pages the table would take over 1.5% of the region's size.
+use super::lookup::{Masked, position};
+
+/// For smaller pages the counts would take over 1.5% of the region's size.
 const MIN_PAGE_SIZE: usize = 256;
 /// The count of a page that has an exclusive hold. Any other is the number of shared holds.
 const EXCLUSIVE: u32 = u32::MAX;
@@ -27,7 +29,7 @@ impl PageCounts {
         if size < MIN_PAGE_SIZE || (size != self.page_size && self.holds > 0) {
             return false;
         }
-        let pages = self.region_len.div_ceil(size);
+        let pages = self.region_len.div_ceil(size).next_power_of_two();
         if pages > self.counts.len() {
             // Zeroed memory comes from the system only as it is touched.
             let Ok(counts) = bytemuck::try_zeroed_vec(pages) else { return false };
@@ -38,7 +40,7 @@ impl PageCounts {
     }
 
     /// Counts a hold of `pages`. Or changes nothing, and returns the position of the first that is taken.
-    pub(super) fn add(&mut self, pages: &[usize], is_exclusive: bool) -> Result<(), usize> {
+    pub(super) fn add(&mut self, pages: &[u32], is_exclusive: bool) -> Result<(), usize> {
         let counts = &mut self.counts[..];
         let taken = if is_exclusive {
             update_while(counts, pages, |count| (count == 0).then_some(EXCLUSIVE))
@@ -51,7 +53,7 @@ impl PageCounts {
         Err(position)
     }
 
-    pub(super) fn remove(&mut self, pages: &[usize], is_exclusive: bool) {
+    pub(super) fn remove(&mut self, pages: &[u32], is_exclusive: bool) {
         if is_exclusive {
             update_while(&mut self.counts, pages, |_| Some(0));
         } else {
@@ -75,14 +77,12 @@ impl PageCounts {
 #[inline(always)]
 fn update_while(
     counts: &mut [u32],
-    pages: &[usize],
+    pages: &[u32],
     update: impl Fn(u32) -> Option<u32>,
 ) -> Option<usize> {
-    for (position, &page) in pages.iter().enumerate() {
-        match update(counts[page]) {
-            Some(count) => counts[page] = count,
-            None => return Some(position),
-        }
-    }
-    None
+    let mut counts = Masked::new(counts);
+    position(pages, |page| {
+        let count = counts.at(page);
+        update(*count).map(|updated| *count = updated).is_none()
+    })
 }

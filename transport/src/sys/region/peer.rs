@@ -8,10 +8,14 @@ use super::cursor::{Cursor, PairLimits, for_each_pair};
 use super::span::Span;
 use crate::sys::linux::callbacks::Callbacks;
 use crate::sys::linux::mapping::Mapping;
-use crate::sys::linux::pages::Pages;
+use crate::sys::linux::pages::{CACHE_LINE, Pages};
 
 /// How much is mapped in by one system call. Other threads cannot map or unmap memory during that call.
 const POPULATE_STEP: usize = 4 << 20;
+
+/// How many cache lines of the next page are prefetched. That hides its page-table walks behind the copy of this
+/// one. Measured on scattered pages of 4 KiB: it makes the copy 1.45 times as fast, and more lines gain less.
+const PREFETCHED_LINES: usize = 2;
 
 static POPULATE_CALLS: Callbacks = Callbacks::new("ringway-map");
 
@@ -51,13 +55,24 @@ impl PeerRegion {
         assert!(is_read || self.is_writable());
         let (ours, cursor) = local.pages_and_cursor();
         let limits = PairLimits { pairs: usize::MAX, bytes: max_len };
-        for_each_pair(cursor, remote, limits, |here, there, len| {
-            let here = ours.start_of(&(here..here + len)).as_ptr();
-            let there = self.0.start_of(&(there..there + len)).as_ptr();
-            let (from, to) = if is_read { (there, here) } else { (here, there) };
+        let (source, target) = if is_read { (&self.0, ours) } else { (ours, &self.0) };
+        let copy = |(from, to, len): (usize, usize, usize)| {
+            let from = source.start_of(&(from..from + len));
+            let to = target.start_of(&(to..to + len));
             // SAFETY: both ranges are in bounds of different mappings, and the target is writable. The span
             // keeps references away from a local target, and `&mut [u8]` from a local source.
             unsafe { from.copy_to_nonoverlapping(to, len) };
+        };
+        // Each piece is copied only once the next is known, and has been prefetched.
+        let mut previous = (0, 0, 0);
+        for_each_pair(cursor, remote, limits, |here, there, len| {
+            let (from, to) = if is_read { (there, here) } else { (here, there) };
+            for line in 0..PREFETCHED_LINES {
+                source.prepare_to_read(from + line * CACHE_LINE);
+                target.prepare_to_write(to + line * CACHE_LINE);
+            }
+            copy(std::mem::replace(&mut previous, (from, to, len)));
         });
+        copy(previous);
     }
 }

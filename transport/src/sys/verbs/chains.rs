@@ -18,8 +18,8 @@ use super::memory::LocalKey;
 use super::work_queues::WorkQueues;
 use crate::sys::region::{Cursor, Hold, PairLimits, Span, for_each_pair};
 
-/// The most requests in a chain. A longer one would save little, and keep the device waiting for the doorbell.
-pub(crate) const MAX_CHAIN_LEN: usize = 64;
+/// The most requests in a chain. It is more than half of a default send queue.
+pub(crate) const MAX_CHAIN_LEN: usize = 96;
 /// The most bytes in a chain. Every device takes a request of this length, and a slow link still gives
 /// completions often enough to count as alive.
 const MAX_CHAIN_BYTES: usize = 4 << 20;
@@ -28,6 +28,14 @@ const MAX_CHAIN_BYTES: usize = 4 << 20;
 struct Request {
     wr: ffi::ibv_send_wr,
     sge: ffi::ibv_sge,
+}
+
+/// What all requests of a transfer have in common.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Common {
+    opcode: u32,
+    lkey: u32,
+    rkey: u32,
 }
 
 /// What is left of a transfer. It is a read if `local` is writable, and else a write.
@@ -43,6 +51,9 @@ pub(crate) struct ChainSource<'a> {
 pub(crate) struct Chains {
     /// They are linked once, so a post writes only what differs between requests.
     requests: NonNull<[Request; MAX_CHAIN_LEN]>,
+    /// What the first `common_len` of them have in common.
+    common: Common,
+    common_len: usize,
     /// The hold of each chain that has been posted and not collected, oldest first.
     in_flight: VecDeque<Arc<Hold>>,
     collected: u64,
@@ -79,6 +90,8 @@ impl Chains {
         }
         Self {
             requests,
+            common: Common::default(),
+            common_len: 0,
             in_flight: VecDeque::new(),
             collected: 0,
             completed,
@@ -121,8 +134,8 @@ impl Chains {
         let is_read = source.local.is_writable();
         let opcode = if is_read { ffi::IBV_WR_RDMA_READ } else { ffi::IBV_WR_RDMA_WRITE };
         let max_last_len = if is_read { self.max_last_read_len } else { usize::MAX };
-        let lkey = source.local_key.0;
         let ffi::ibv_send_wr_rdma { remote_addr, rkey } = source.remote_start;
+        let common = Common { opcode, lkey: source.local_key.0, rkey };
         let (pages, local) = source.local.pages_and_cursor();
         let local_addr = pages.address();
         let mut request = self.requests.as_ptr().cast::<Request>();
@@ -136,20 +149,38 @@ impl Chains {
             count += for_each_pair(local, source.remote, limits, |here, there, len| {
                 // The peer chose its address, so the sum may wrap. Its device then refuses the request.
                 let remote_addr = remote_addr.wrapping_add(there as u64);
-                let sge = ffi::ibv_sge { addr: local_addr + here as u64, length: len as u32, lkey };
                 // SAFETY: this runs `max_requests` times at most, so `request` is inside the array.
                 unsafe {
-                    (*request).sge = sge;
-                    (*request).wr.opcode = opcode;
-                    (*request).wr.wr.rdma = ffi::ibv_send_wr_rdma { remote_addr, rkey };
+                    (*request).sge.addr = local_addr + here as u64;
+                    (*request).sge.length = len as u32;
+                    (*request).wr.wr.rdma.remote_addr = remote_addr;
                     request = request.add(1);
                 }
             });
             let is_only_the_last_left = is_split && local.remaining() == max_last_len;
             if !is_only_the_last_left {
+                self.set_common(common, count);
                 return count;
             }
         }
+    }
+
+    /// Writes `common` to those of the first `count` requests that lack it.
+    fn set_common(&mut self, common: Common, count: usize) {
+        if self.common != common {
+            self.common = common;
+            self.common_len = 0;
+        }
+        for index in self.common_len..count.min(MAX_CHAIN_LEN) {
+            // SAFETY: the request is inside the array.
+            unsafe {
+                let request = self.requests.as_ptr().cast::<Request>().add(index);
+                (*request).sge.lkey = common.lkey;
+                (*request).wr.opcode = common.opcode;
+                (*request).wr.wr.rdma.rkey = common.rkey;
+            }
+        }
+        self.common_len = self.common_len.max(count);
     }
 
     /// Releases the oldest chain and returns true, if it has completed.

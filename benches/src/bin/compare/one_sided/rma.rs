@@ -66,7 +66,7 @@ pub(super) fn initiator(setup: &Setup, work: Work, address: &str) -> Result<Box<
     };
     let conn = Connection::connect_with(address, &config)?;
     let is_shm = conn.info().backend == Backend::Shm;
-    let mut endpoint = Endpoint::new(conn)?;
+    let endpoint = Endpoint::new(conn)?;
     let remote = endpoint.remote(GRANT_NAME)?;
     let arena = filled_region(Memory::Library, work, Role::Initiator)?;
     if is_shm {
@@ -77,7 +77,7 @@ pub(super) fn initiator(setup: &Setup, work: Work, address: &str) -> Result<Box<
             local: vec![0],
             remote: vec![0],
         };
-        whole_arena.transfer(&mut endpoint, &remote, &arena)?;
+        whole_arena.transfer(&endpoint, &remote, &arena)?;
     }
     Ok(Box::new(RmaInitiator { endpoint, remote, arena }))
 }
@@ -91,9 +91,7 @@ pub(super) fn owner(setup: &Setup, work: Work) -> Result<(Box<dyn Owner>, String
 
 impl Initiator for RmaInitiator {
     fn transfer(&mut self, requests: &[Request]) -> Result<Readings> {
-        time_each(requests, |request| {
-            request.transfer(&mut self.endpoint, &self.remote, &self.arena)
-        })
+        time_each(requests, |request| request.transfer(&self.endpoint, &self.remote, &self.arena))
     }
 
     fn read_at(&self, offset: usize, page: &mut [u8]) -> Result {
@@ -103,7 +101,7 @@ impl Initiator for RmaInitiator {
 
 impl Owner for RmaOwner {
     fn accept(&mut self) -> Result {
-        let mut endpoint = Endpoint::new(self.listener.accept()?)?;
+        let endpoint = Endpoint::new(self.listener.accept()?)?;
         let whole = 0..self.arena.len();
         let grant = endpoint.grant(GRANT_NAME, &self.arena, whole, Access::ReadWrite)?;
         self.granted = Some((grant, endpoint));
