@@ -52,8 +52,8 @@
 //! - Fields of a completion that are not promised hold junk.
 //! - A CQ dies on overrun, and loses the entries of a destroyed QP.
 //! - Arming a CQ does nothing while its last event is unfetched.
-//! - Bytes land late and out of order until the completion. A write can overtake a read, unless
-//!   it is fenced. Completions often land just before the CQ is armed.
+//! - Bytes land late and out of order until the completion. A write or a send can overtake a read,
+//!   unless it is fenced. Completions often land just before the CQ is armed.
 //! - The accepting side can get data before `ESTABLISHED`.
 //! - Local and remote keys differ. Queues count as locked memory, at the size that the provider
 //!   rounds them up to.

@@ -279,6 +279,9 @@ impl World {
             let end = qp.acked;
             let sq_sig_all = qp.sq_sig_all;
             let SendWqe { wr_id, opcode, flags, remote, .. } = *qp.send(end - 1);
+            if opcode == IBV_WR_RDMA_READ {
+                self.fetch_late(handle, end - 1);
+            }
             if sq_sig_all || flags & IBV_SEND_SIGNALED != 0 {
                 let mut wc = self.minimal_wc(handle, wr_id, IBV_WC_SUCCESS);
                 wc.wc_flags = 0;
@@ -297,6 +300,25 @@ impl World {
                     is_solicited: false,
                 });
             }
+        }
+    }
+
+    /// Fetches the bytes of a read again as it completes, if a later request that needs a receive has been
+    /// delivered, and no fence. That catches code which tells its peer of a read before the read's completion.
+    fn fetch_late(&mut self, handle: Handle, number: u64) {
+        let Some(peer) = self.ready_peer(handle) else { return };
+        let qp = &mut self.qps[handle];
+        let later = number + 1..qp.delivered;
+        if !later.clone().any(|later| qp.send(later).needs_receive())
+            || later.clone().any(|later| qp.send(later).flags & IBV_SEND_FENCE != 0)
+        {
+            return;
+        }
+        let send = qp.send(number).clone();
+        if let Some(requester) = self.requester_spans(handle, number, &send)
+            && let Ok(responder) = self.responder_spans(peer, &send)
+        {
+            transfer(&send, &requester, &responder, 0..send.remote.length as usize);
         }
     }
 

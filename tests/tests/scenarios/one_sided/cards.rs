@@ -4,12 +4,12 @@
 use std::time::Duration;
 
 use ringway::rma::{Access, Endpoint, Layout, Region};
-use ringway::{ErrorKind, Pool};
+use ringway::{ErrorKind, Pool, TryRecv};
 use ringway_card_model::raw_verbs::{
     IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_WRITE,
 };
 use ringway_card_model::{Card, Timing};
-use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, assert_pattern, scenario, seed};
+use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, assert_pattern, pattern, scenario, seed};
 
 use super::support::*;
 
@@ -98,6 +98,28 @@ fn a_transfer_holds_its_pages_until_its_last_completion_or_the_queue_pairs_end(t
     assert!(!is_held(&mine, 0..LEN));
     grant.revoke_timeout(HANG_TIMEOUT).unwrap();
     assert!(t.fabric().card(0).queue_pairs().is_empty());
+}
+
+#[scenario(on(model), because = "only the model lets a message overtake a read")]
+fn a_notice_waits_for_the_completion_of_an_earlier_read(t: &Target) {
+    let (client, server) = endpoints(t);
+    let (arena, mine) = (Region::new(PAGE).unwrap(), Region::new(PAGE).unwrap());
+    let (_grant, remote) = grant_all(&server, &client, &arena, Access::Read);
+    t.fabric().set_timing(Timing::Manual);
+    for round in 1..=40 {
+        arena.write_at(0, &pattern(round, PAGE)).unwrap();
+        let read = client.read(&remote, remote.layout(), &mine, &whole(&mine)).unwrap();
+        client.notify(b"read").unwrap();
+        ringway_tests::eventually("the notice has arrived", || {
+            t.fabric().step();
+            matches!(server.try_recv_notice().unwrap(), TryRecv::Message(_))
+        });
+        arena.write_at(0, &[0; PAGE]).unwrap();
+        t.fabric().settle();
+        read.wait().unwrap();
+        assert_pattern(&mine.lock(..).unwrap(), round, PAGE);
+    }
+    t.fabric().set_timing(Timing::Seeded);
 }
 
 #[scenario(on(model), because = "only the model fails on request")]
