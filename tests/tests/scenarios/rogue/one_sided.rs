@@ -7,13 +7,12 @@ use ringway::rma::{Access, Endpoint, Layout, Region};
 use ringway::{Connection, ErrorKind};
 use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, assert_pattern, scenario};
 
-use super::wire::{DATA, frame, handshake, with_byte};
+use super::wire::{DATA, ONE_SIDED, frame, handshake, with_byte};
 use crate::one_sided::support::{
     Memory, PAGE, contents, next_notice, wait_until_free, widest_access,
 };
 
 const HELLO: &[u8] = b"RWAY one-sided 1";
-const ONE_SIDED_FEATURE: u8 = 4;
 
 const GRANT: u32 = 1;
 const REVOKE: u32 = 2;
@@ -68,7 +67,7 @@ impl RawPeer {
     }
 
     fn with_endpoint(t: &Target) -> (Self, Endpoint) {
-        let (mut raw, tested) = Self::connect(t, ONE_SIDED_FEATURE);
+        let (mut raw, tested) = Self::connect(t, ONE_SIDED);
         raw.send(&if t.is_tcp() { frame(DATA, HELLO) } else { HELLO.to_vec() });
         (raw, Endpoint::new(tested).unwrap())
     }

@@ -7,9 +7,8 @@ use ringway_card_model::raw_verbs::*;
 use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, scenario};
 
 use super::rdma::{ROOMY, in_mode, send_request};
-use super::wire::{ListenerUnderTest, handshake, with_byte};
+use super::wire::{ListenerUnderTest, ONE_SIDED, RECORDS, handshake, with_byte};
 
-const RECORDS: u8 = 1 << 1;
 /// A block with the feature `v`, and the user data `hi`.
 const BLOCK: &[u8] = b"\x0e\x00\x01\x00\x04\x00\x00\x01v9\x02\x00\x02\x00hi";
 
@@ -88,7 +87,7 @@ fn a_listener_that_knows_no_records_gets_a_plain_request(t: &Target) {
         refuse_fragment();
         refuse_fragment();
         let (id, event) = raw_listener.incoming().unwrap();
-        assert_eq!([event.data[5], event.data[7], event.data[23]], [0, 2, 0]);
+        assert_eq!([event.data[5], event.data[7], event.data[23]], [0, 2, ONE_SIDED]);
         assert_eq!(event.data[32..34], *b"hi");
         let end = End::new(id, ROOMY).unwrap();
         end.accept(&in_mode(t, handshake(1))).unwrap();

@@ -12,9 +12,8 @@ use ringway_shm_peer::files::{ring_with, send_files};
 use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, scenario};
 
 use super::handshake::{connect_raw, refusal};
-use super::wire::{ListenerUnderTest, handshake, with_byte};
+use super::wire::{ListenerUnderTest, ONE_SIDED, RECORDS, handshake, with_byte};
 
-const RECORDS: u8 = 1 << 1;
 const CONTINUE: u8 = 5;
 
 fn with_records(handshake: Vec<u8>) -> Vec<u8> {
@@ -106,10 +105,10 @@ fn connect_to(answer: Vec<u8>, config: &Config) -> (ringway::Result<Option<Vec<u
 #[scenario(on(tcp), because = "the peer is a raw TCP socket")]
 fn a_listener_that_knows_no_records_is_sent_none(t: &Target) {
     let (outcome, received) = connect_to(handshake(1), &t.config());
-    assert_eq!((outcome.unwrap(), received.len(), received[23]), (None, 32, 0));
+    assert_eq!((outcome.unwrap(), received.len(), received[23]), (None, 32, ONE_SIDED));
 
     let (outcome, received) = connect_to(handshake(1), &t.config().offer_feature("v", "1"));
-    assert_eq!((outcome.unwrap(), received.len(), received[23]), (None, 32, RECORDS));
+    assert_eq!((outcome.unwrap(), received.len(), received[23]), (None, 32, ONE_SIDED | RECORDS));
 
     let (outcome, _) = connect_to(handshake(1), &t.config().require_feature("streams", ""));
     assert_fails(outcome, ErrorKind::Incompatible, &["the listener lacks", "streams"]);

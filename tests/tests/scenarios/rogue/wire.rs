@@ -4,6 +4,10 @@
 use ringway::{Config, Connecting, Connection, ErrorKind, Listener};
 use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, assert_pattern, pattern};
 
+/// Feature bits, as they stand in byte 23 of a handshake.
+pub(super) const RECORDS: u8 = 1 << 1;
+pub(super) const ONE_SIDED: u8 = 1 << 2;
+
 pub(super) const RING: usize = 4096;
 pub(super) const MAX_MESSAGE: u64 = 1 << 20;
 
