@@ -6,21 +6,14 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 
+use super::exporters::{Exporter, Exporters};
 use super::maintenance::{retry_on_fd_shortage, retry_on_memory_shortage};
 use super::registered::RegisteredIn;
-use super::weak_list::push_pruned;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::descriptors::{Permit, refill_spares};
 use crate::sys::linux::mapping::{Mapping, PageSize, Writers};
 use crate::sys::linux::pages::{ClaimablePages, OwnedPages, Pages};
-use crate::sys::linux::process::ForkGeneration;
 use crate::sys::lock;
-
-/// A connection whose shared-memory peer has mapped a chunk, or a region of one-sided access.
-pub(crate) trait Exporter: Send + Sync {
-    /// The memory with this id has been freed, so the peer can unmap it.
-    fn retire(&self, id: u64);
-}
 
 /// The file that a shared-memory peer maps. It is sealed against the peer's writes.
 struct ChunkFile {
@@ -40,15 +33,13 @@ enum Owner {
 }
 
 pub(crate) struct Chunk {
+    exporters: Exporters,
     /// Declared before `memory`, which it must not outlive.
     pub(super) registered_in: RegisteredIn,
     memory: ClaimablePages,
     owner: Owner,
     /// `None` if the chunk never had a file, or if the file has been closed.
     file: Mutex<Option<ChunkFile>>,
-    /// The connections that have passed the file to their peers.
-    exporters: Mutex<Vec<Weak<dyn Exporter>>>,
-    fork_generation: ForkGeneration,
 }
 
 impl Chunk {
@@ -82,13 +73,13 @@ impl Chunk {
     }
 
     fn new(mapping: Mapping, file: Option<ChunkFile>, owner: Owner) -> Arc<Self> {
+        let registered_in = RegisteredIn::new();
         Arc::new(Self {
-            registered_in: RegisteredIn::new(),
+            exporters: Exporters::new(registered_in.id()),
+            registered_in,
             memory: ClaimablePages::new(mapping),
             owner,
             file: Mutex::new(file),
-            exporters: Mutex::default(),
-            fork_generation: ForkGeneration::current(),
         })
     }
 
@@ -142,7 +133,7 @@ impl Chunk {
         };
         send(file.fd.as_fd())?;
         file.is_passed = true;
-        push_pruned(&mut lock(&self.exporters), exporter);
+        self.exporters.add(exporter);
         Ok(())
     }
 
@@ -162,16 +153,5 @@ impl Chunk {
     /// Whether any device has been asked to register the chunk.
     pub(crate) fn has_domain(&self) -> bool {
         self.registered_in.has_domain()
-    }
-}
-
-impl Drop for Chunk {
-    fn drop(&mut self) {
-        if !self.fork_generation.is_current() {
-            return;
-        }
-        for exporter in lock(&self.exporters).iter().filter_map(Weak::upgrade) {
-            exporter.retire(self.id());
-        }
     }
 }

@@ -12,11 +12,11 @@
 //! | `buf`, `shared`, `payload` | Buffers: writable, read-only, and held by the library |
 //! | `alloc`, `growth` | The steps of an allocation; adding a chunk |
 //! | `arena`, `extents`, `class`, `block` | Which bytes are free |
-//! | `chunk` | One mapping, and its file on shared memory |
+//! | `chunk`, `exporters` | One mapping; the connections that have passed its file to shared-memory peers |
 //! | `users`, `accounting` | The connections that have buffers in flight, and their shares |
 //! | `wait`, `waiters` | Waiting for memory |
 //! | `maintenance`, `idle`, `usage` | The pool thread, and freeing idle memory |
-//! | `domain`, `registration`, `locked_memory` | RDMA protection domains and memory regions |
+//! | `domain`, `registration`, `registered`, `region_registrar`, `locked_memory` | RDMA protection domains and memory regions |
 
 mod accounting;
 pub(crate) mod alloc;
@@ -26,6 +26,7 @@ mod buf;
 mod chunk;
 mod class;
 mod domain;
+mod exporters;
 mod extents;
 mod growth;
 mod idle;
@@ -52,9 +53,10 @@ pub(crate) use accounting::{PendingSend, PoolUserEntry, mark_reactor_thread};
 pub(crate) use alloc::{BlockSource, PEER_HOLD_TIMEOUT};
 pub use buf::Buf;
 pub(crate) use buf::DEFERRED_DROPS;
-pub(crate) use chunk::{Chunk, Exporter};
+pub(crate) use chunk::Chunk;
 pub(crate) use class::{BLOCK_ALIGN, SizeClass};
 pub(crate) use domain::MrRef;
+pub(crate) use exporters::{Exporter, Exporters};
 pub(crate) use idle::DEFAULT_IDLE_TIMEOUT;
 pub(crate) use locked_memory::{LockedMemory, retry_on_locked_memory_shortage};
 pub(crate) use maintenance::{
@@ -68,7 +70,6 @@ use state::IdleState;
 pub use state::Pool;
 pub(crate) use users::{InFlightState, PoolCounter, PoolUser, ScanKind};
 pub(crate) use wait::{MemorySource, MemoryWait};
-pub(crate) use weak_list::push_pruned;
 
 use crate::error::Result;
 use crate::stats::PoolStats;

@@ -4,17 +4,15 @@ use std::fmt;
 use std::ops::{Bound, Range, RangeBounds};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use super::guard::{Guard, SharedGuard};
 use super::owner::Owner;
 use crate::error::{Error, Result};
 use crate::pool::{
-    Exporter, RegistrableRegion, push_pruned, retry_on_fd_shortage, retry_on_memory_shortage,
+    Exporter, Exporters, RegistrableRegion, retry_on_fd_shortage, retry_on_memory_shortage,
 };
 use crate::sys::linux::mapping::Mapping;
-use crate::sys::linux::process::ForkGeneration;
-use crate::sys::lock;
 use crate::sys::region::{Hold, HoldKind, Layout, RegionMemory, Span, map_new_region};
 
 /// What a grant lets the peer do.
@@ -48,12 +46,10 @@ pub enum Access {
 pub struct Region(Arc<Inner>);
 
 struct Inner {
+    exporters: Exporters,
     registrable: RegistrableRegion,
     /// What a shared-memory peer maps. The application's own memory has none.
     file: Option<OwnedFd>,
-    /// The endpoints that have passed the file to their peers.
-    exporters: Mutex<Vec<Weak<dyn Exporter>>>,
-    fork_generation: ForkGeneration,
 }
 
 impl Region {
@@ -113,12 +109,8 @@ impl Region {
     }
 
     fn from_mapping(mapping: Mapping, file: Option<OwnedFd>) -> Self {
-        Self(Arc::new(Inner {
-            registrable: RegistrableRegion::new(RegionMemory::new(mapping)),
-            file,
-            exporters: Mutex::default(),
-            fork_generation: ForkGeneration::current(),
-        }))
+        let registrable = RegistrableRegion::new(RegionMemory::new(mapping));
+        Self(Arc::new(Inner { exporters: Exporters::new(registrable.id()), registrable, file }))
     }
 
     /// The number of bytes.
@@ -206,7 +198,7 @@ impl Region {
 
     /// Has `exporter` told the region's id when the region is freed.
     pub(super) fn add_exporter(&self, exporter: Weak<dyn Exporter>) {
-        push_pruned(&mut lock(&self.0.exporters), exporter);
+        self.0.exporters.add(exporter);
     }
 }
 
@@ -214,16 +206,6 @@ fn range_at(offset: usize, len: usize) -> Result<Range<usize>> {
     match offset.checked_add(len) {
         Some(end) => Ok(offset..end),
         None => Err(Error::invalid(format_args!("the offset {offset} is outside the region"))),
-    }
-}
-
-impl Drop for Inner {
-    fn drop(&mut self) {
-        if self.fork_generation.is_current() {
-            for exporter in lock(&self.exporters).iter().filter_map(Weak::upgrade) {
-                exporter.retire(self.registrable.id());
-            }
-        }
     }
 }
 

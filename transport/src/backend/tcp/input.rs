@@ -63,13 +63,7 @@ impl SocketReader {
             [only] => net::recv(socket, &mut **only, RecvFlags::empty()).map(|(len, _)| len),
             _ => rustix::io::readv(socket, parts),
         };
-        let len = match result {
-            Ok(0) => return Err(ReadEnded(None)),
-            Ok(len) => len,
-            // A shortage of kernel memory is temporary, and loses no input.
-            Err(Errno::AGAIN | Errno::NOMEM | Errno::NOBUFS) => return Ok(0),
-            Err(cause) => return Err(ReadEnded(Some(cause))),
-        };
+        let Some(len) = check_read(result)? else { return Ok(0) };
         let mut remaining = len;
         for part in parts.iter() {
             let filled = remaining.min(part.len());
@@ -99,6 +93,18 @@ impl SocketReader {
     /// Searches `bytes` for the stop frame. They must start at a multiple of 16 in the stream.
     fn scan(&mut self, bytes: &[u8]) {
         self.has_found_stop = self.has_found_stop || bytes.as_chunks().0.contains(&self.stop_frame);
+    }
+}
+
+/// The bytes that a read has brought, or `None` if nothing has arrived.
+#[inline]
+pub(super) fn check_read(result: Result<usize, Errno>) -> Result<Option<usize>, ReadEnded> {
+    match result {
+        Ok(0) => Err(ReadEnded(None)),
+        Ok(len) => Ok(Some(len)),
+        // A shortage of kernel memory is temporary, and loses no input.
+        Err(Errno::AGAIN | Errno::NOMEM | Errno::NOBUFS) => Ok(None),
+        Err(cause) => Err(ReadEnded(Some(cause))),
     }
 }
 

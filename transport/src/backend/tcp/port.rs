@@ -3,9 +3,8 @@
 
 use std::sync::Arc;
 
-use rustix::io::Errno;
-
 use super::driver::Tcp;
+use super::input::{ReadEnded, check_read};
 use crate::error::Result;
 use crate::sys::linux::gather::{self, IoVec, IoVecMut};
 use crate::sys::linux::poll::SharedFd;
@@ -26,12 +25,9 @@ impl TcpPort {
     /// Reads what has arrived, and returns how many bytes that is. The end of the stream is an error.
     pub(crate) fn read(&self, parts: &mut [IoVecMut<'_>]) -> Result<usize> {
         let socket = &self.0.socket;
-        match gather::receive(&socket.fd, parts) {
-            Ok(0) => Err(socket.fail_peer_lost(None)),
-            Ok(len) => Ok(len),
-            // A shortage of kernel memory is temporary, and loses no input.
-            Err(Errno::AGAIN | Errno::NOMEM | Errno::NOBUFS) => Ok(0),
-            Err(cause) => Err(socket.fail_peer_lost(Some(cause))),
+        match check_read(gather::receive(&socket.fd, parts)) {
+            Ok(len) => Ok(len.unwrap_or(0)),
+            Err(ReadEnded(cause)) => Err(socket.fail_peer_lost(cause)),
         }
     }
 

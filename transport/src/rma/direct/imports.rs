@@ -5,7 +5,7 @@
 //!
 //! Invariant: the socket is closed only when this is dropped, which the owner does when no copy is under way.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -25,8 +25,8 @@ pub(in crate::rma) struct Imports {
     received: u64,
     /// The files that have been announced and not retired.
     files: HashMap<u64, File>,
-    /// Retired files that are still in the socket.
-    skipped: HashSet<u64>,
+    /// How many retired files are still in the socket.
+    retired_in_socket: usize,
     mapped_bytes: usize,
     is_untrusted: bool,
 }
@@ -50,7 +50,7 @@ impl Imports {
             announced: 0,
             received: 0,
             files: HashMap::new(),
-            skipped: HashSet::new(),
+            retired_in_socket: 0,
             mapped_bytes: 0,
             is_untrusted,
         }
@@ -59,7 +59,7 @@ impl Imports {
     /// A grant has named the file `number`. A new file is announced in that way.
     pub(in crate::rma) fn handle_grant(&mut self, number: u64, is_writable: bool) -> Result<()> {
         if number == self.announced {
-            if self.files.len() == MAX_FILES || self.skipped.len() >= MAX_FILES {
+            if self.files.len() == MAX_FILES || self.retired_in_socket >= MAX_FILES {
                 return Err(Error::protocol(format_args!("more than {MAX_FILES} regions")));
             }
             self.announced += 1;
@@ -73,7 +73,7 @@ impl Imports {
 
     pub(in crate::rma) fn handle_retire(&mut self, number: u64) -> Result<()> {
         match self.files.remove(&number).map(|file| file.state) {
-            Some(FileState::InSocket) => _ = self.skipped.insert(number),
+            Some(FileState::InSocket) => self.retired_in_socket += 1,
             Some(FileState::Open(_)) => {}
             Some(FileState::Mapped(region)) => self.mapped_bytes -= region.len(),
             None => return Err(Error::protocol("the end of a region that it has not granted")),
@@ -97,10 +97,10 @@ impl Imports {
     pub(in crate::rma) fn map(&mut self, port: &ShmPort, number: u64) -> Result<Arc<PeerRegion>> {
         while self.received <= number {
             let fd = port.receive(self.socket(port)?)?;
-            if let Some(file) = self.files.get_mut(&self.received) {
-                file.state = FileState::Open(fd);
+            match self.files.get_mut(&self.received) {
+                Some(file) => file.state = FileState::Open(fd),
+                None => self.retired_in_socket -= 1,
             }
-            self.skipped.remove(&self.received);
             self.received += 1;
         }
         let file = self.files.get_mut(&number);

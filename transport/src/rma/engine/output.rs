@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use super::{Engine, Phase, STEP_BYTES, STEP_CALLS};
 use crate::rma::direct::Direct;
+use crate::rma::thread::LINGER_CHECK_PERIOD;
 use crate::wire::one_sided::Record;
 
 /// A quarter of the least time for which a close waits.
-const HEARTBEAT_PERIOD: Duration = Duration::from_millis(25);
+const HEARTBEAT_PERIOD: Duration = LINGER_CHECK_PERIOD.checked_div(4).unwrap();
 
 impl Engine {
     /// Returns whether it has done anything.

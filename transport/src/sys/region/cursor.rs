@@ -160,7 +160,8 @@ fn for_each_run(
     each: &mut impl FnMut(usize, usize, usize),
 ) -> (usize, usize) {
     let count = local.len().min(max_runs);
-    // The last page may begin a run, so one alone tells nothing.
+    // Pages merge only if both lists have neighbours. One page alone is left to the loop below, which sees
+    // whether those after it continue it.
     if count > 1 && !(has_neighbours(&local[..count]) && has_neighbours(&remote[..count])) {
         for (&local, &remote) in local[..count].iter().zip(&remote[..count]) {
             each(local as usize * size, remote as usize * size, size);

@@ -14,7 +14,7 @@ use crate::sys::linux::pages::{CACHE_LINE, Pages};
 const POPULATE_STEP: usize = 4 << 20;
 
 /// How many cache lines of the next page are prefetched. That hides its page-table walks behind the copy of this
-/// one. Measured on scattered pages of 4 KiB: it makes the copy 1.45 times as fast, and more lines gain less.
+/// one. With scattered pages of 4 KiB, more lines gain less.
 const PREFETCHED_LINES: usize = 2;
 
 static POPULATE_CALLS: Callbacks = Callbacks::new("ringway-map");

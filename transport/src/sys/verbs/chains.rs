@@ -18,7 +18,7 @@ use super::memory::LocalKey;
 use super::work_queues::WorkQueues;
 use crate::sys::region::{Cursor, Hold, PairLimits, Span, for_each_pair};
 
-/// The most requests in a chain. It is more than half of a default send queue.
+/// The most requests in a chain. With default settings the send queue sets a lower limit: half of its depth.
 pub(crate) const MAX_CHAIN_LEN: usize = 96;
 /// The most bytes in a chain. Every device takes a request of this length, and a slow link still gives
 /// completions often enough to count as alive.
@@ -32,7 +32,7 @@ struct Request {
 
 /// What all requests of a transfer have in common.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Common {
+struct CommonFields {
     opcode: u32,
     lkey: u32,
     rkey: u32,
@@ -52,7 +52,7 @@ pub(crate) struct Chains {
     /// They are linked once, so a post writes only what differs between requests.
     requests: NonNull<[Request; MAX_CHAIN_LEN]>,
     /// What the first `common_len` of them have in common.
-    common: Common,
+    common: CommonFields,
     common_len: usize,
     /// The hold of each chain that has been posted and not collected, oldest first.
     in_flight: VecDeque<Arc<Hold>>,
@@ -90,7 +90,7 @@ impl Chains {
         }
         Self {
             requests,
-            common: Common::default(),
+            common: CommonFields::default(),
             common_len: 0,
             in_flight: VecDeque::new(),
             collected: 0,
@@ -135,7 +135,7 @@ impl Chains {
         let opcode = if is_read { ffi::IBV_WR_RDMA_READ } else { ffi::IBV_WR_RDMA_WRITE };
         let max_last_len = if is_read { self.max_last_read_len } else { usize::MAX };
         let ffi::ibv_send_wr_rdma { remote_addr, rkey } = source.remote_start;
-        let common = Common { opcode, lkey: source.local_key.0, rkey };
+        let common = CommonFields { opcode, lkey: source.local_key.0, rkey };
         let (pages, local) = source.local.pages_and_cursor();
         let local_addr = pages.address();
         let mut request = self.requests.as_ptr().cast::<Request>();
@@ -166,7 +166,7 @@ impl Chains {
     }
 
     /// Writes `common` to those of the first `count` requests that lack it.
-    fn set_common(&mut self, common: Common, count: usize) {
+    fn set_common(&mut self, common: CommonFields, count: usize) {
         if self.common != common {
             self.common = common;
             self.common_len = 0;
