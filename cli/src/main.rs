@@ -13,6 +13,7 @@ mod memlock;
 mod ping;
 mod pipe;
 mod service;
+mod stat;
 mod text;
 
 use std::process::ExitCode;
@@ -39,6 +40,8 @@ enum Command {
     Ping(ping::Args),
     /// Carry standard input to a listener's standard output
     Pipe(pipe::Args),
+    /// List Ringway processes, or one's listeners, connections and pools
+    Stat(stat::Args),
     /// List the RDMA devices, with their ports and addresses
     Devices(devices::Args),
     /// Check this machine's set-up, and say how to fix what is wrong
@@ -60,6 +63,7 @@ fn run(cli: Cli) -> exit::Result {
         Command::Bench(args) => bench::run(&args),
         Command::Ping(args) => ping::run(&args),
         Command::Pipe(args) => pipe::run(&args),
+        Command::Stat(args) => stat::run(&args),
         Command::Devices(args) => devices::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Completions(args) => generate::completions(&args, Cli::command()),

@@ -1,4 +1,4 @@
-//! Addresses as text: `shm://name`, `shm:///path`, `tcp://host:port` and `rdma://host:port`.
+//! Addresses as text: `shm://name`, `shm:///path`, and `host:port` after `tcp://`, `rdma://`, `tls://` or `auto://`.
 #![forbid(unsafe_code)]
 
 use std::fmt;
@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 const MAX_NAME: usize = 96;
 /// A Unix socket's address holds 107 bytes, and a terminating zero.
 const MAX_PATH: usize = 107;
-const UNKNOWN_SCHEME: &str = "it must start with shm://, tcp:// or rdma://";
+const UNKNOWN_SCHEME: &str = "it must start with shm://, tcp://, rdma://, tls:// or auto://";
 
 /// What carries a connection's messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,11 +27,41 @@ pub enum Backend {
 
 impl fmt::Display for Backend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
+        f.pad(Scheme::from(*self).name())
+    }
+}
+
+/// What an address starts with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Scheme {
+    Shm,
+    Tcp,
+    Rdma,
+    Tls,
+    Auto,
+}
+
+impl Scheme {
+    const ALL: [Self; 5] = [Self::Shm, Self::Tcp, Self::Rdma, Self::Tls, Self::Auto];
+
+    fn name(self) -> &'static str {
+        match self {
             Self::Shm => "shm",
             Self::Tcp => "tcp",
             Self::Rdma => "rdma",
-        })
+            Self::Tls => "tls",
+            Self::Auto => "auto",
+        }
+    }
+}
+
+impl From<Backend> for Scheme {
+    fn from(backend: Backend) -> Self {
+        match backend {
+            Backend::Shm => Self::Shm,
+            Backend::Tcp => Self::Tcp,
+            Backend::Rdma => Self::Rdma,
+        }
     }
 }
 
@@ -44,6 +74,8 @@ impl fmt::Display for Backend {
 /// | `shm:///run/app.sock` | Shared memory, through a socket file whose permissions decide who may connect |
 /// | `tcp://host:7471`, `tcp://[::1]:0` | TCP; a listener on port 0 picks a free one |
 /// | `rdma://192.0.2.1:7471`, `rdma://[fe80::1%eth0]:7471` | RDMA, on the device that has or reaches the address |
+/// | `tls://host:7471` | TCP under TLS, with the feature `tls` |
+/// | `auto://host:7471` | The best of shared memory, RDMA and TCP that works; see [`Config::min_backend`](crate::Config::min_backend) |
 ///
 /// The scheme may be in any case, and the host `*` stands for `0.0.0.0`. Spaces around the text and a
 /// slash after the port or name are dropped, but a path keeps the spaces that it ends with. The
@@ -58,17 +90,26 @@ impl fmt::Display for Backend {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address {
     text: Box<str>,
-    backend: Backend,
+    scheme: Scheme,
 }
 
 impl Address {
-    pub(crate) fn from_socket(backend: Backend, socket: SocketAddr) -> Self {
-        Self { text: format!("{backend}://{socket}").into(), backend }
+    pub(crate) fn from_socket(scheme: impl Into<Scheme>, socket: SocketAddr) -> Self {
+        let scheme = scheme.into();
+        Self { text: format!("{}://{socket}", scheme.name()).into(), scheme }
     }
 
-    /// The back end that the address names.
+    /// The back end that the address names. For `tls://` and `auto://` that is TCP, which a client dials.
     pub fn backend(&self) -> Backend {
-        self.backend
+        match self.scheme {
+            Scheme::Shm => Backend::Shm,
+            Scheme::Rdma => Backend::Rdma,
+            Scheme::Tcp | Scheme::Tls | Scheme::Auto => Backend::Tcp,
+        }
+    }
+
+    pub(crate) fn scheme(&self) -> Scheme {
+        self.scheme
     }
 
     /// The host name or IP address, without brackets. `None` for shared memory.
@@ -101,7 +142,7 @@ impl Address {
     pub(crate) fn check_zone(&self) -> Result<()> {
         match self.socket_addr() {
             Some(SocketAddr::V6(socket))
-                if self.backend.properties().has_host_and_port
+                if self.backend().properties().has_host_and_port
                     && socket.ip().is_unicast_link_local()
                     && socket.scope_id() == 0 =>
             {
@@ -115,7 +156,7 @@ impl Address {
     }
 
     fn host_and_port(&self) -> Option<(&str, u16)> {
-        if !self.backend.properties().has_host_and_port {
+        if !self.backend().properties().has_host_and_port {
             return None;
         }
         split_host_and_port(self.after_scheme()).ok()
@@ -159,23 +200,23 @@ fn is_host_name(text: &str) -> bool {
     (1..=253).contains(&text.len()) && text.bytes().all(is_allowed)
 }
 
-/// Returns the back end of an address in canonical form, or says what is wrong with it.
-fn check(text: &str) -> Result<Backend, &'static str> {
-    let (scheme, rest) = text.split_once("://").ok_or(UNKNOWN_SCHEME)?;
+/// Returns the scheme of an address in canonical form, or says what is wrong with it.
+fn check(text: &str) -> Result<Scheme, &'static str> {
+    let (name, rest) = text.split_once("://").ok_or(UNKNOWN_SCHEME)?;
+    let scheme =
+        Scheme::ALL.into_iter().find(|scheme| scheme.name() == name).ok_or(UNKNOWN_SCHEME)?;
     match scheme {
-        "tcp" => split_host_and_port(rest).map(|_| Backend::Tcp),
-        "rdma" => split_host_and_port(rest).map(|_| Backend::Rdma),
-        "shm" if rest.chars().any(char::is_control) => Err("it holds a control character"),
-        "shm" if rest.starts_with('/') && rest.len() > MAX_PATH => {
+        Scheme::Shm if rest.chars().any(char::is_control) => Err("it holds a control character"),
+        Scheme::Shm if rest.starts_with('/') && rest.len() > MAX_PATH => {
             Err("a socket's path may have 107 bytes at most")
         }
-        "shm" if rest.starts_with('/') => Ok(Backend::Shm),
-        "shm" if rest.len() > MAX_NAME => Err("a name may have 96 bytes at most"),
-        "shm" if rest.contains(|c: char| c == '/' || c.is_whitespace()) => {
+        Scheme::Shm if rest.starts_with('/') => Ok(scheme),
+        Scheme::Shm if rest.len() > MAX_NAME => Err("a name may have 96 bytes at most"),
+        Scheme::Shm if rest.contains(|c: char| c == '/' || c.is_whitespace()) => {
             Err("a name holds no slash or space; write a path as shm:///absolute/path")
         }
-        "shm" => Ok(Backend::Shm),
-        _ => Err(UNKNOWN_SCHEME),
+        Scheme::Shm => Ok(scheme),
+        _ => split_host_and_port(rest).map(|_| scheme),
     }
 }
 
@@ -215,12 +256,12 @@ impl FromStr for Address {
     fn from_str(text: &str) -> Result<Self> {
         // The text is first tried unchanged, since `normalize` would trim a path that ends with a
         // space.
-        if let Ok(backend) = check(text) {
-            return Ok(Self { text: text.into(), backend });
+        if let Ok(scheme) = check(text) {
+            return Ok(Self { text: text.into(), scheme });
         }
         let canonical = normalize(text);
         let why = match check(&canonical) {
-            Ok(backend) => return Ok(Self { text: canonical.into(), backend }),
+            Ok(scheme) => return Ok(Self { text: canonical.into(), scheme }),
             Err(why) => why,
         };
         let hint =

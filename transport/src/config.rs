@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::backend::tcp::TlsSettings;
 use crate::completions::CompletionGroup;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::RoceVersion;
@@ -77,6 +78,7 @@ pub struct Config {
     pub(crate) untrusted: bool,
     pub(crate) user_data: UserData,
     pub(crate) features: NamedFeatures,
+    pub(crate) tls: TlsSettings,
     pub(crate) backlog: Option<usize>,
     pub(crate) connect_timeout: Duration,
     pub(crate) liveness: Duration,
@@ -109,6 +111,7 @@ impl Default for Config {
             untrusted: false,
             user_data: UserData::default(),
             features: NamedFeatures::default(),
+            tls: TlsSettings::default(),
             backlog: None,
             connect_timeout: Duration::from_secs(10),
             liveness: Duration::from_secs(10),

@@ -70,6 +70,7 @@ pub mod fabric;
 pub mod fuzzing;
 #[cfg(doctest)]
 mod misuse;
+pub mod monitor;
 mod poll;
 mod pool;
 pub mod reactor;
@@ -79,22 +80,21 @@ mod stats;
 #[allow(unsafe_code)]
 mod sys;
 mod timeout;
+#[cfg(feature = "tls")]
+pub mod tls;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 mod wire;
 
 pub use address::{Address, Backend};
-pub use api::{
-    Batch, Connecting, Connection, Listener, Message, MessageRef, MessageWriter, Preview,
-    ReceiveHalf, Receiver, Request, SendHalf, Sender, Slot,
-};
-pub use api::{ByteReader, ByteStream, ByteWriter, ForkGuard};
-pub use backend::{Info, RdmaInfo};
+pub use api::*;
+pub use backend::{Credentials, Info, PassedOver, RdmaInfo};
 pub use config::{Config, Wait};
 pub use conn::{Interest, Ticket, TryRecv};
 pub use error::{Error, ErrorKind, Result, Returned};
-pub use poll::{Key, Pollable, Poller, Ready, Waker};
+pub use poll::*;
 pub use pool::{Buf, Pool, SharedBuf};
 pub use stats::{PoolStats, Stats};
 pub use wire::descriptor::MAX_HEADER;
 pub use wire::handshake::{MAX_REPLY_DATA, MAX_REQUEST_DATA, RdmaMode};
+pub use wire::health::Health;

@@ -3,8 +3,12 @@
 
 mod card_model;
 mod conformance;
+mod deploy;
 mod faults;
+mod interrupts;
 mod loops;
 mod mixed;
+mod monitor;
 mod one_sided;
 mod rogue;
+mod tls;

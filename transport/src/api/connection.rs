@@ -46,6 +46,7 @@ pub struct Connection {
 
 impl Connection {
     pub(crate) fn new(parts: ConnParts, config: &Config) -> Self {
+        crate::monitor::start_from_environment();
         let (tx, rx) = conn::open(parts, config);
         Self { tx, rx }
     }

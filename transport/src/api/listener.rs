@@ -8,6 +8,7 @@ use super::connection::Connection;
 use crate::address::Address;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
+use crate::monitor;
 use crate::setup::{BoundListener, Incoming};
 use crate::timeout::Timeout;
 use crate::wire::named_features::NamedFeatures;
@@ -63,6 +64,7 @@ impl Listener {
     /// As for `bind`, and for a bad setting.
     pub fn bind_with(address: impl AsRef<str>, config: &Config) -> Result<Self> {
         let bound = BoundListener::bind(&address.as_ref().parse()?, config)?;
+        monitor::start_from_environment();
         Ok(Self { bound, config: config.clone() })
     }
 

@@ -31,8 +31,44 @@ pub struct Info {
     pub max_in_flight: usize,
     /// The RDMA path, on that back end.
     pub rdma: Option<RdmaInfo>,
+    /// Who the peer is, on shared memory.
+    pub peer_credentials: Option<Credentials>,
+    /// The certificate chain that the peer proved over TLS, in DER, with its own certificate first. It is
+    /// empty without TLS, and for a client that showed none.
+    pub peer_certificates: Vec<Vec<u8>>,
+    /// With `auto://`, the better back ends that were not used, best first.
+    pub passed_over: Vec<PassedOver>,
     /// The peer's side of the features that both ends offered.
     pub(crate) peer_features: NamedFeatures,
+}
+
+/// The process at the other end of a shared-memory connection, as the kernel saw it when it connected or
+/// listened. The numbers are those of this process's namespaces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Credentials {
+    /// The effective user.
+    pub uid: u32,
+    /// The effective group.
+    pub gid: u32,
+    /// The process. `None` if it is not in this PID namespace.
+    pub pid: Option<u32>,
+}
+
+/// A back end that `auto://` did not use. It prints as the back end and the reason.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PassedOver {
+    /// The back end.
+    pub backend: Backend,
+    /// Why not, for people to read. It comes partly from the peer, and holds no control characters.
+    pub reason: String,
+}
+
+impl fmt::Display for PassedOver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "not {}: {}", self.backend, self.reason)
+    }
 }
 
 /// The path of an RDMA connection, as the device reports it.
@@ -81,6 +117,9 @@ impl Info {
             max_message_size: params.max_message,
             max_in_flight: params.max_in_flight,
             rdma: None,
+            peer_credentials: None,
+            peer_certificates: Vec::new(),
+            passed_over: Vec::new(),
             peer_features: NamedFeatures::default(),
         }
     }
@@ -98,6 +137,9 @@ impl fmt::Debug for Info {
             .field("max_message_size", &self.max_message_size)
             .field("max_in_flight", &self.max_in_flight)
             .field("rdma", &self.rdma)
+            .field("peer_credentials", &self.peer_credentials)
+            .field("peer_certificates", &self.peer_certificates.len())
+            .field("passed_over", &self.passed_over)
             .field("peer_features", &self.peer_features)
             .finish()
     }

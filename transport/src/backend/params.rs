@@ -40,7 +40,10 @@ impl Config {
             max_in_flight,
             receives: CreditLimits::new(receives as u32).receives() as u16,
             max_message: self.max_message_size,
-            features: features.union(Features::RECORDS).union(Features::ONE_SIDED),
+            features: features
+                .union(Features::RECORDS)
+                .union(Features::ONE_SIDED)
+                .union(Features::ABORT_REASON),
         }
     }
 

@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use tracing::Level;
 
+use super::health::Unanswered;
 use super::incoming::Incoming;
 use crate::background::TaskHandle;
 use crate::config::Config;
@@ -29,6 +30,7 @@ const MAX_QUEUED_ERRORS: usize = 16;
 pub(super) struct AcceptQueue {
     state: Mutex<AcceptQueueState>,
     pub(super) eventfd: Arc<EventFd>,
+    pub(super) unanswered: Arc<Unanswered>,
     /// With this many requests queued, a further one is refused.
     capacity: usize,
     /// With this many requests queued, a `SocketAcceptor` leaves further clients in the kernel's queue.
@@ -64,6 +66,7 @@ impl AcceptQueue {
         Ok(Arc::new(Self {
             state: Mutex::default(),
             eventfd: EventFd::new()?,
+            unanswered: Arc::default(),
             capacity: config.max_queued(),
             high_water_mark,
             acceptor: acceptor.clone(),
@@ -97,6 +100,7 @@ impl AcceptQueue {
     pub(super) fn push(&self, mut incoming: Incoming) {
         let mut state = lock(&self.state);
         if state.requests.len() < self.capacity {
+            incoming.unanswered = Some(self.unanswered.add());
             state.requests.push_back(incoming);
             // Also if the queue was not empty, which gives an edge-triggered loop a new edge.
             self.update_eventfd(&state);

@@ -81,15 +81,16 @@ impl Connector {
 async fn connect(address: Address, config: Config, context: ConnectContext) -> Result<ConnParts> {
     let config = &config;
     let context = &context;
+    let address = &address;
     match address.backend() {
-        Backend::Shm => shm::connect(&address, config, context).await,
+        Backend::Shm => shm::connect(address, config, context).await,
         Backend::Tcp => {
-            let addresses = socket_addresses(&address, config, context).await?;
-            let attempt = |to| tcp::connect(to, config, context);
+            let addresses = socket_addresses(address, config, context).await?;
+            let attempt = |to| tcp::connect(address, to, config, context);
             race(addresses, config.connect_timeout, context, attempt).await
         }
         Backend::Rdma => {
-            let addresses = socket_addresses(&address, config, context).await?;
+            let addresses = socket_addresses(address, config, context).await?;
             let has_several_addresses = addresses.len() > 1;
             let attempt = |to| async move {
                 if has_several_addresses {

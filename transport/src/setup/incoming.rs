@@ -5,6 +5,7 @@
 //! The client sees two kinds of no: the application *rejects* it, with user data as the reason, and
 //! the library *refuses* it, with an error text. A back end sends both in the same way.
 
+use super::health::UnansweredEntry;
 use crate::address::Address;
 use crate::backend::ConnParts;
 use crate::config::{Config, check_user_data};
@@ -35,6 +36,8 @@ pub(crate) struct Incoming {
     /// The features that the client offered in its records.
     pub(super) client_features: NamedFeatures,
     pub(crate) peer: Address,
+    /// Set when the request is queued.
+    pub(super) unanswered: Option<UnansweredEntry>,
     /// `None` once the client has been answered.
     backend: Option<Box<dyn IncomingBackend>>,
     fork_generation: ForkGeneration,
@@ -50,6 +53,7 @@ impl Incoming {
             request,
             client_features: NamedFeatures::default(),
             peer,
+            unanswered: None,
             backend: Some(Box::new(backend)),
             fork_generation: ForkGeneration::current(),
         }

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use super::accept_queue::AcceptQueue;
+use super::health::ListenerEntry;
 use super::incoming::Incoming;
 use super::resolve::resolve_blocking;
 use super::{inherited, rdma, shm, tcp};
@@ -25,6 +26,7 @@ pub(crate) struct BoundListener {
     /// With the port or the name that was picked.
     pub(crate) address: Address,
     pub(crate) fork_generation: ForkGeneration,
+    _entry: Arc<ListenerEntry>,
 }
 
 impl BoundListener {
@@ -36,7 +38,14 @@ impl BoundListener {
         let address = inherited::bind_after_parent(requested, start)
             .map_err(|error| error.with_subject(requested))?;
         tracing::debug!(%address, "listening");
-        Ok(Self { accept_queue, acceptor, address, fork_generation: ForkGeneration::current() })
+        let entry = ListenerEntry::new(address.clone(), accept_queue.unanswered.clone());
+        Ok(Self {
+            accept_queue,
+            acceptor,
+            address,
+            fork_generation: ForkGeneration::current(),
+            _entry: entry,
+        })
     }
 
     /// Waits for the next request. Returns `None` once `timeout` has expired.
@@ -97,7 +106,9 @@ fn start_acceptor(
     address.check_zone()?;
     match address.backend() {
         Backend::Shm => shm::listen(address, config, accept_queue, acceptor),
-        Backend::Tcp => bind_any(address, |at| tcp::listen(at, config, accept_queue, acceptor)),
+        Backend::Tcp => bind_any(address, |at| {
+            tcp::listen(at, tcp::scheme_on_wire(address, config), config, accept_queue, acceptor)
+        }),
         Backend::Rdma => bind_any(address, |at| rdma::listen(at, config, accept_queue, acceptor)),
     }
 }
@@ -116,5 +127,5 @@ fn bind_any(
         Err(error) if error.kind() == ErrorKind::InUse => return Err(error),
         Err(error) => candidates.find_map(|at| bind(at).ok()).ok_or(error)?,
     };
-    Ok(Address::from_socket(address.backend(), bound))
+    Ok(Address::from_socket(address.scheme(), bound))
 }

@@ -25,7 +25,9 @@
 mod accept_queue;
 mod connect_context;
 mod connector;
+mod handshake_socket;
 mod happy_eyeballs;
+mod health;
 mod incoming;
 mod inherited;
 mod listener;
@@ -38,6 +40,7 @@ mod stream_handshake;
 mod tcp;
 
 pub(crate) use connector::Connector;
+pub(crate) use health::listeners;
 pub(crate) use incoming::Incoming;
 pub(crate) use listener::BoundListener;
 pub(crate) use rendezvous::rendezvous;

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::io::fcntl_dupfd_cloexec;
 
 use super::accept_queue::AcceptQueue;
+use super::handshake_socket::HandshakeSocket;
 use super::incoming::Incoming;
 use super::stream_handshake::{HandshakeReader, reject, send};
 use crate::background::{Task, TaskHandle, TaskStatus};
@@ -41,9 +42,23 @@ const MAX_PENDING_CEILING: usize = 1024;
 /// setting's default.
 const MAX_GRACE: Duration = Duration::from_millis(2500);
 
-/// The back end's check of a client's request and of the file descriptors that came with it.
-pub(super) type CheckRequest<S> =
-    Box<dyn Fn(&Arc<S>, Handshake, Vec<PeerFd>) -> Result<Incoming> + Send>;
+/// The back end's part of a [`SocketAcceptor`].
+pub(super) trait SocketBackend: Send + 'static {
+    /// What the listening socket gives.
+    type Accepted: Stream;
+    type Socket: HandshakeSocket;
+
+    /// Prepares a new client's socket for the handshake.
+    fn adopt(&self, accepted: Self::Accepted) -> Result<Self::Socket>;
+
+    /// Checks a client's request, and the file descriptors that came with it.
+    fn check_request(
+        &self,
+        socket: &Arc<Self::Socket>,
+        request: Handshake,
+        fds: Vec<PeerFd>,
+    ) -> Result<Incoming>;
+}
 
 /// A client whose request has not been read in full.
 struct PendingHandshake<S> {
@@ -56,21 +71,21 @@ struct PendingHandshake<S> {
     accepted_at: Instant,
 }
 
-impl<S: Stream> PendingHandshake<S> {
+impl<S: HandshakeSocket> PendingHandshake<S> {
     /// Reads what has arrived, and returns the request once it is complete.
-    fn read(&mut self, check_request: &CheckRequest<S>) -> Result<Option<Incoming>> {
+    fn read(&mut self, backend: &impl SocketBackend<Socket = S>) -> Result<Option<Incoming>> {
         if self.incoming.is_none() {
             let Some(handshake) = self.reader.read_handshake(&*self.socket)? else {
                 return Ok(None);
             };
             let request = handshake.into_request()?;
-            let incoming = check_request(&self.socket, request, self.reader.take_fds())?;
+            let incoming = backend.check_request(&self.socket, request, self.reader.take_fds())?;
             if !incoming.request.params.features.contains(Features::RECORDS) {
                 return Ok(Some(incoming));
             }
             self.incoming = Some(incoming);
             send(
-                &self.socket,
+                &*self.socket,
                 &Handshake::without_params(HandshakeKind::Continue, &[]).encode(),
                 &[],
             )?;
@@ -99,12 +114,12 @@ enum OnShortage {
     Refuse,
 }
 
-pub(super) struct SocketAcceptor<S: Stream> {
-    listener: Arc<Listening<S>>,
-    check_request: CheckRequest<S>,
+pub(super) struct SocketAcceptor<B: SocketBackend> {
+    listener: Arc<Listening<B::Accepted>>,
+    backend: B,
     accept_queue: Arc<AcceptQueue>,
     /// By id, which is the order of arrival.
-    pending: BTreeMap<u64, PendingHandshake<S>>,
+    pending: BTreeMap<u64, PendingHandshake<B::Socket>>,
     /// Watches the sockets in `pending`, with their ids as tokens.
     epoll: Arc<Epoll>,
     last_id: u64,
@@ -124,10 +139,10 @@ pub(super) struct SocketAcceptor<S: Stream> {
     spare_fd: Option<OwnedFd>,
 }
 
-impl<S: Stream> SocketAcceptor<S> {
+impl<B: SocketBackend> SocketAcceptor<B> {
     pub(super) fn start(
-        listener: Listening<S>,
-        check_request: CheckRequest<S>,
+        listener: Listening<B::Accepted>,
+        backend: B,
         config: &Config,
         accept_queue: &Arc<AcceptQueue>,
         task_handle: &TaskHandle,
@@ -146,7 +161,7 @@ impl<S: Stream> SocketAcceptor<S> {
         accept_queue.set_listening_fd(listener.clone());
         task_handle.start(Self {
             listener,
-            check_request,
+            backend,
             accept_queue: accept_queue.clone(),
             pending: BTreeMap::new(),
             epoll,
@@ -174,7 +189,7 @@ impl<S: Stream> SocketAcceptor<S> {
             if !self.accept_queue.has_room() {
                 return NextAccept::WhenScheduled;
             }
-            match self.listener.accept() {
+            match self.accept_socket() {
                 Ok(Some(socket)) => {
                     on_shortage = OnShortage::BackOff;
                     self.start_handshake(socket);
@@ -194,6 +209,10 @@ impl<S: Stream> SocketAcceptor<S> {
             }
         }
         NextAccept::WhenReadable
+    }
+
+    fn accept_socket(&self) -> Result<Option<B::Socket>> {
+        self.listener.accept()?.map(|accepted| self.backend.adopt(accepted)).transpose()
     }
 
     fn back_off(&mut self) {
@@ -217,8 +236,8 @@ impl<S: Stream> SocketAcceptor<S> {
         let answer = self.accept_queue.record_refusal(error);
         self.spare_fd = None;
         // This fails if another thread has taken the freed number. The client then goes on waiting.
-        if let Ok(Some(client)) = self.listener.accept() {
-            reject(client, &answer);
+        if let Ok(Some(client)) = self.accept_socket() {
+            reject(&client, &answer);
         }
         self.reopen_spare_fd();
     }
@@ -230,7 +249,7 @@ impl<S: Stream> SocketAcceptor<S> {
         }
     }
 
-    fn start_handshake(&mut self, socket: S) {
+    fn start_handshake(&mut self, socket: B::Socket) {
         self.last_id += 1;
         let client = PendingHandshake {
             socket: Arc::new(socket),
@@ -251,9 +270,9 @@ impl<S: Stream> SocketAcceptor<S> {
     fn advance_handshake(&mut self, id: u64, on_shortage: OnShortage) {
         let Some(mut client) = self.pending.remove(&id) else { return };
         let mut waits = WaitSet::default();
-        match client.read(&self.check_request) {
+        match client.read(&self.backend) {
             Ok(Some(incoming)) => return self.finish_handshake(id, client, Ok(incoming)),
-            Ok(None) => waits.add(client.socket.clone(), READABLE),
+            Ok(None) => waits.add(client.socket.clone(), client.socket.interest()),
             Err(error)
                 if error.raw_os_error() == Some(libc::EMFILE)
                     && on_shortage == OnShortage::BackOff =>
@@ -273,14 +292,14 @@ impl<S: Stream> SocketAcceptor<S> {
     fn finish_handshake(
         &mut self,
         id: u64,
-        mut client: PendingHandshake<S>,
+        mut client: PendingHandshake<B::Socket>,
         outcome: Result<Incoming>,
     ) {
         // Removing a registration cannot fail.
         let _ = self.epoll.update(id, &mut client.registered, &WaitSet::default());
         match outcome {
             Ok(incoming) => self.accept_queue.push(incoming),
-            Err(error) => reject(&client.socket, &self.accept_queue.record_refusal(error)),
+            Err(error) => reject(&*client.socket, &self.accept_queue.record_refusal(error)),
         }
     }
 
@@ -300,7 +319,7 @@ impl<S: Stream> SocketAcceptor<S> {
     }
 }
 
-impl<S: Stream> Task for SocketAcceptor<S> {
+impl<B: SocketBackend> Task for SocketAcceptor<B> {
     fn run(&mut self, waits: &mut WaitSet) -> TaskStatus {
         self.reopen_spare_fd();
         let mut on_shortage = OnShortage::BackOff;

@@ -2,17 +2,15 @@
 //!
 //! Invariant: nothing here blocks, or reads a byte beyond the handshake.
 
-use std::io::IoSlice;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use rustix::net::{self, Shutdown};
 
 use super::connect_context::{Backoff, ConnectContext};
+use super::handshake_socket::{HandshakeSocket, too_many_fds};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::linux::poll::READABLE;
-use crate::sys::linux::socket::{self, Stream};
+use crate::sys::linux::socket;
 use crate::sys::linux::unix::PeerFd;
 use crate::wire::features::Features;
 use crate::wire::handshake::{Handshake, HandshakeKind};
@@ -32,11 +30,14 @@ impl HandshakeReader {
         Self { bytes: Vec::new(), fds: Vec::new(), max_fds }
     }
 
-    pub(super) fn read_handshake(&mut self, from: &impl Stream) -> Result<Option<Handshake>> {
+    pub(super) fn read_handshake(
+        &mut self,
+        from: &impl HandshakeSocket,
+    ) -> Result<Option<Handshake>> {
         self.read(from, Handshake::expected_len)?.map(|bytes| Handshake::decode(&bytes)).transpose()
     }
 
-    pub(super) fn read_records(&mut self, from: &impl Stream) -> Result<Option<Records>> {
+    pub(super) fn read_records(&mut self, from: &impl HandshakeSocket) -> Result<Option<Records>> {
         self.read(from, Records::expected_len)?.map(|bytes| Records::decode(&bytes)).transpose()
     }
 
@@ -49,10 +50,9 @@ impl HandshakeReader {
     /// `expected_len` tells from the bytes read so far how many there must be at least.
     fn read(
         &mut self,
-        from: &impl Stream,
+        from: &impl HandshakeSocket,
         expected_len: fn(&[u8]) -> Result<usize>,
     ) -> Result<Option<Vec<u8>>> {
-        let too_many = || Error::protocol("too many descriptors");
         loop {
             let have = self.bytes.len();
             let len = expected_len(&self.bytes)?;
@@ -60,20 +60,18 @@ impl HandshakeReader {
                 return Ok(Some(std::mem::take(&mut self.bytes)));
             }
             self.bytes.resize(len, 0);
-            let got = from.receive(&mut self.bytes[have..], &mut self.fds);
-            self.bytes.truncate(have + got.unwrap_or(0));
+            let got = from.read(&mut self.bytes[have..], &mut self.fds);
+            self.bytes.truncate(have + got.clone().ok().flatten().unwrap_or(0));
             if self.fds.len() > self.max_fds {
-                return Err(too_many());
+                return Err(too_many_fds());
             }
-            match got {
-                Ok(0) | Err(Errno::CONNRESET) => {
+            match got? {
+                Some(0) => {
                     let text = "the peer hung up during the handshake; it may not be Ringway";
                     return Err(Error::new(ErrorKind::Refused, text));
                 }
-                Ok(_) => {}
-                Err(Errno::AGAIN) => return Ok(None),
-                Err(Errno::PROTO) => return Err(too_many()),
-                Err(cause) => return Err(Error::os("read the peer's greeting", cause)),
+                Some(_) => {}
+                None => return Ok(None),
             }
         }
     }
@@ -89,20 +87,25 @@ pub(super) struct Acceptance {
 /// The client's side of the handshake: sends `request`, then `features` as records if the listener
 /// asks for them, and waits to be accepted.
 pub(super) async fn exchange(
-    socket: &Arc<impl Stream>,
+    socket: &Arc<impl HandshakeSocket>,
     request: &Handshake,
     features: &NamedFeatures,
     fds: &[BorrowedFd<'_>],
     context: &ConnectContext,
 ) -> Result<Acceptance> {
-    send_to_listener(socket, &request.encode(), fds, context).await?;
+    send_to_listener(&**socket, &request.encode(), fds, context).await?;
     let mut reader = HandshakeReader::new(socket::MAX_FDS);
     let mut answer = wait_for(socket, context, || reader.read_handshake(&**socket)).await?;
     let sends_records = answer.kind == HandshakeKind::Continue
         && request.params.features.contains(Features::RECORDS);
     if sends_records {
-        send_to_listener(socket, &Records::with_features(features.clone()).encode(), &[], context)
-            .await?;
+        send_to_listener(
+            &**socket,
+            &Records::with_features(features.clone()).encode(),
+            &[],
+            context,
+        )
+        .await?;
         answer = wait_for(socket, context, || reader.read_handshake(&**socket)).await?;
     }
     let handshake = answer.into_acceptance(request.params)?;
@@ -119,14 +122,14 @@ pub(super) async fn exchange(
 }
 
 async fn send_to_listener(
-    socket: impl AsFd,
+    socket: &impl HandshakeSocket,
     bytes: &[u8],
     fds: &[BorrowedFd<'_>],
     context: &ConnectContext,
 ) -> Result<()> {
     let mut backoff = Backoff::default();
     loop {
-        match send(&socket, bytes, fds) {
+        match send(socket, bytes, fds) {
             Err(error) if is_too_many_passed_fds(&error) => {
                 context.set_timeout_text(format!(
                     "while this user's passed descriptors lay unread; {error}"
@@ -146,21 +149,21 @@ async fn send_to_listener(
 
 /// Calls `read` whenever the socket is readable, until it returns something.
 async fn wait_for<T>(
-    socket: &Arc<impl Stream>,
+    socket: &Arc<impl HandshakeSocket>,
     context: &ConnectContext,
     mut read: impl FnMut() -> Result<Option<T>>,
 ) -> Result<T> {
     loop {
         match read()? {
             Some(item) => return Ok(item),
-            None => context.wait_for_fd(socket.clone(), READABLE).await,
+            None => context.wait_for_fd(socket.clone(), socket.interest()).await,
         }
     }
 }
 
 /// Sends a handshake message or records. A new socket's buffer always has room for them.
-pub(super) fn send(to: impl AsFd, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> Result<()> {
-    match socket::send_with(to, &[IoSlice::new(bytes)], fds) {
+pub(super) fn send(to: &impl HandshakeSocket, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> Result<()> {
+    match to.write(bytes, fds) {
         Ok(sent) if sent == bytes.len() => Ok(()),
         Ok(_) | Err(Errno::PIPE | Errno::CONNRESET) => Err(peer_hung_up()),
         Err(cause) => Err(Error::os("send the greeting", cause)),
@@ -187,8 +190,8 @@ pub(super) fn peer_hung_up() -> Error {
 }
 
 /// Sends a negative answer, if the client is still there.
-pub(super) fn reject(client: impl AsFd, answer: &Handshake) {
+pub(super) fn reject(client: &impl HandshakeSocket, answer: &Handshake) {
     // If either fails, closing the socket tells the client.
-    let _ = send(&client, &answer.encode(), &[]);
-    let _ = net::shutdown(client, Shutdown::Write);
+    let _ = send(client, &answer.encode(), &[]);
+    client.finish();
 }

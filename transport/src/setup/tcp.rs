@@ -1,7 +1,7 @@
 //! TCP's part in listening, accepting and connecting, and the socket's options.
 
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,11 +11,11 @@ use rustix::net::{self, AddressFamily, sockopt};
 use super::accept_queue::AcceptQueue;
 use super::connect_context::ConnectContext;
 use super::incoming::{Incoming, IncomingBackend};
-use super::socket_acceptor::SocketAcceptor;
+use super::socket_acceptor::{SocketAcceptor, SocketBackend};
 use super::stream_handshake::{encode_acceptance, exchange, peer_hung_up, reject, send};
-use crate::address::{Address, Backend};
+use crate::address::{Address, Backend, Scheme};
 use crate::backend::ConnParts;
-use crate::backend::tcp::{assemble, local_addr};
+use crate::backend::tcp::{TcpStream, TlsSettings, assemble, local_addr};
 use crate::background::TaskHandle;
 use crate::config::Config;
 use crate::error::{Error, ErrorContext, Result};
@@ -33,10 +33,14 @@ fn socket_for(address: SocketAddr) -> Result<OwnedFd> {
 /// Binds, and starts the acceptor task. Returns the bound address.
 pub(super) fn listen(
     at: SocketAddr,
+    scheme: Scheme,
     config: &Config,
     accept_queue: &Arc<AcceptQueue>,
     task_handle: &TaskHandle,
 ) -> Result<SocketAddr> {
+    if scheme == Scheme::Tls {
+        config.tls.check_server()?;
+    }
     let listener = socket_for(at)?;
     sockopt::set_socket_reuseaddr(&listener, true).cannot("set a socket option")?;
     // For the packets that are sent before a client is accepted.
@@ -44,22 +48,56 @@ pub(super) fn listen(
     net::bind(&listener, &at).cannot("bind")?;
     let bound = local_addr(&listener)?;
     let listener = Listening::new(listener, usize::MAX)?;
-    SocketAcceptor::start(listener, Box::new(check_request), config, accept_queue, task_handle)?;
+    // Accepted sockets inherit this. A TLS handshake sends several small packets in a row.
+    sockopt::set_tcp_nodelay(&listener, true).cannot("set a socket option")?;
+    let backend = TcpSockets { scheme, tls: config.tls.clone() };
+    SocketAcceptor::start(listener, backend, config, accept_queue, task_handle)?;
     Ok(bound)
 }
 
-fn check_request(socket: &Arc<OwnedFd>, request: Handshake, _: Vec<PeerFd>) -> Result<Incoming> {
-    // Only RDMA has modes. On TCP the handshake's field always holds `WriteRing`.
-    if request.params.mode != RdmaMode::WriteRing {
-        return Err(Error::protocol("a greeting that is not for TCP"));
+/// `Scheme::Tls` if `address` is used with TLS, else `Scheme::Tcp`.
+pub(super) fn scheme_on_wire(address: &Address, config: &Config) -> Scheme {
+    match address.scheme() {
+        Scheme::Tls => Scheme::Tls,
+        Scheme::Auto if config.tls.is_set() => Scheme::Tls,
+        _ => Scheme::Tcp,
     }
-    let Ok(Some(peer)) = net::getpeername(socket) else { return Err(peer_hung_up()) };
-    let peer = Address::from_socket(Backend::Tcp, peer.try_into().map_err(|_| peer_hung_up())?);
-    Ok(Incoming::new(request, peer.clone(), TcpIncoming { socket: socket.clone(), peer }))
+}
+
+struct TcpSockets {
+    scheme: Scheme,
+    tls: TlsSettings,
+}
+
+impl SocketBackend for TcpSockets {
+    type Accepted = OwnedFd;
+    type Socket = TcpStream;
+
+    fn adopt(&self, accepted: OwnedFd) -> Result<TcpStream> {
+        match self.scheme {
+            Scheme::Tls => TcpStream::tls_server(Arc::new(accepted), &self.tls),
+            _ => Ok(TcpStream::plain(Arc::new(accepted))),
+        }
+    }
+
+    fn check_request(
+        &self,
+        socket: &Arc<TcpStream>,
+        request: Handshake,
+        _: Vec<PeerFd>,
+    ) -> Result<Incoming> {
+        // Only RDMA has modes. On TCP the handshake's field always holds `WriteRing`.
+        if request.params.mode != RdmaMode::WriteRing {
+            return Err(Error::protocol("a greeting that is not for TCP"));
+        }
+        let Ok(Some(peer)) = net::getpeername(socket) else { return Err(peer_hung_up()) };
+        let peer = Address::from_socket(self.scheme, peer.try_into().map_err(|_| peer_hung_up())?);
+        Ok(Incoming::new(request, peer.clone(), TcpIncoming { socket: socket.clone(), peer }))
+    }
 }
 
 struct TcpIncoming {
-    socket: Arc<OwnedFd>,
+    socket: Arc<TcpStream>,
     peer: Address,
 }
 
@@ -76,22 +114,28 @@ impl IncomingBackend for TcpIncoming {
         }
         answer.address = unique();
         set_socket_options(&self.socket, config)?;
-        let parts =
+        let mut parts =
             assemble(&self.socket, self.peer.clone(), answer.params, &answer, request, config)?;
-        send(&self.socket, &encode_acceptance(&answer, features), &[])?;
+        parts.info.peer_certificates = self.socket.peer_certificates();
+        send(&*self.socket, &encode_acceptance(&answer, features), &[])?;
         Ok(parts)
     }
 
     fn reject(&mut self, answer: &Handshake) {
-        reject(&self.socket, answer);
+        reject(&*self.socket, answer);
     }
 }
 
 pub(super) async fn connect(
+    address: &Address,
     to: SocketAddr,
     config: &Config,
     context: &ConnectContext,
 ) -> Result<ConnParts> {
+    let scheme = scheme_on_wire(address, config);
+    if scheme == Scheme::Tls {
+        config.tls.check_client()?;
+    }
     let socket = Arc::new(socket_for(to)?);
     set_socket_options(&socket, config)?;
     if let Some(source) = config.source {
@@ -114,17 +158,24 @@ pub(super) async fn connect(
         return Err(Error::os("connect", Errno::CONNREFUSED));
     }
     context.commit();
+    let socket = Arc::new(match scheme {
+        Scheme::Tls => {
+            TcpStream::tls_client(socket, address.host().expect("not shared memory"), &config.tls)?
+        }
+        _ => TcpStream::plain(socket),
+    });
     let mut request = config.request(Backend::Tcp, RdmaMode::WriteRing);
     request.address = unique();
     let answer = exchange(&socket, &request, &config.features, &[], context).await?;
-    let peer = Address::from_socket(Backend::Tcp, to);
+    let peer = Address::from_socket(scheme, to);
     let mut parts =
         assemble(&socket, peer, answer.handshake.params, &request, &answer.handshake, config)?;
+    parts.info.peer_certificates = socket.peer_certificates();
     parts.info.peer_features = answer.features;
     Ok(parts)
 }
 
-fn set_socket_options(socket: &OwnedFd, config: &Config) -> Result<()> {
+fn set_socket_options(socket: &impl AsFd, config: &Config) -> Result<()> {
     // Keep-alive, in whole seconds: idle for a quarter of the liveness time, then probe for most of the rest.
     let liveness = config.liveness.as_secs();
     let idle = (liveness / 4).max(1);
@@ -141,7 +192,7 @@ fn set_socket_options(socket: &OwnedFd, config: &Config) -> Result<()> {
     set_traffic_class(socket, config)
 }
 
-fn set_traffic_class(socket: &OwnedFd, config: &Config) -> Result<()> {
+fn set_traffic_class(socket: &impl AsFd, config: &Config) -> Result<()> {
     let Some(class) = config.traffic_class else { return Ok(()) };
     let set = || {
         // An IPv6 socket needs this too, for a peer with an IPv4 address.

@@ -13,6 +13,8 @@ impl Features {
     pub(crate) const RECORDS: Self = Self(1 << 1);
     /// The connection can be turned into an endpoint of one-sided access.
     pub(crate) const ONE_SIDED: Self = Self(1 << 2);
+    /// An end that aborts may tell its peer why.
+    pub(crate) const ABORT_REASON: Self = Self(1 << 3);
 
     pub(crate) const fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0

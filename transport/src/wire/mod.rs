@@ -8,6 +8,7 @@ pub(crate) mod descriptor;
 pub(crate) mod features;
 pub(crate) mod fragment;
 pub(crate) mod handshake;
+pub(crate) mod health;
 mod layout;
 pub(crate) mod named_features;
 pub(crate) mod one_sided;

@@ -1,7 +1,7 @@
 //! Building a connection on a socket whose handshake has finished.
 
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::AsFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
@@ -15,6 +15,7 @@ use super::input::Input;
 use super::recv::TcpRecv;
 use super::send::TcpSend;
 use super::socket::TcpSocket;
+use super::stream::TcpStream;
 use super::write_queue::WriteQueue;
 use crate::address::{Address, Backend};
 use crate::backend::{AnySendBackend, CommonState, ConnParts, Info};
@@ -25,21 +26,21 @@ use crate::sys::linux::mapping::Mapping;
 use crate::sys::linux::pages::{OwnedPages, Pages, RecvRing, SendRing};
 use crate::wire::handshake::{Handshake, Params};
 
-pub(crate) fn local_addr(socket: &OwnedFd) -> Result<SocketAddr> {
+pub(crate) fn local_addr(socket: impl AsFd) -> Result<SocketAddr> {
     net::getsockname(socket).and_then(SocketAddr::try_from).cannot("learn the socket's address")
 }
 
 /// Builds one end. `ours` and `theirs` are the two handshakes, whose `address` fields hold the
 /// numbers that mark each end's stop frame.
 pub(crate) fn assemble(
-    socket: &Arc<OwnedFd>,
+    stream: &TcpStream,
     peer: Address,
     params: Params,
     ours: &Handshake,
     theirs: &Handshake,
     config: &Config,
 ) -> Result<ConnParts> {
-    let local = Address::from_socket(Backend::Tcp, local_addr(socket)?);
+    let local = Address::from_socket(peer.scheme(), local_addr(stream)?);
     let new_ring = || {
         let mapping = retry_on_memory_shortage(|| {
             Mapping::private(Pages::ring_mapping_len(params.ring_size))
@@ -53,7 +54,7 @@ pub(crate) fn assemble(
     let tcp = Arc::new(Tcp {
         socket: TcpSocket {
             common: common.clone(),
-            fd: socket.clone(),
+            fd: stream.fd.clone(),
             input: Mutex::new(Input::new(
                 control_frame(Kind::Stop, Some(theirs.address)),
                 buffer_key,

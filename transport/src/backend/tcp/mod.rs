@@ -13,8 +13,12 @@ mod port;
 mod recv;
 mod send;
 mod socket;
+mod stream;
+mod tls;
 mod write_queue;
 
 pub(crate) use assemble::{assemble, local_addr};
 pub(crate) use port::TcpPort;
 pub(crate) use send::TcpSend;
+pub(crate) use stream::TcpStream;
+pub(crate) use tls::TlsSettings;

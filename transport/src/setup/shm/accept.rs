@@ -52,6 +52,6 @@ impl IncomingBackend for ShmIncoming {
     }
 
     fn reject(&mut self, answer: &Handshake) {
-        reject(&self.socket, answer);
+        reject(&*self.socket, answer);
     }
 }

@@ -50,7 +50,7 @@ impl Answer {
     }
 
     fn try_send(&self) -> Result<()> {
-        send(&self.socket, &self.bytes, &self.fds.each_ref().map(AsFd::as_fd))
+        send(&*self.socket, &self.bytes, &self.fds.each_ref().map(AsFd::as_fd))
     }
 }
 
@@ -69,7 +69,7 @@ impl Task for RetrySend {
         if is_too_many_passed_fds(&error) && Instant::now() < self.deadline {
             return TaskStatus::Wait(Some(Instant::now() + RETRY_PERIOD));
         }
-        reject(&self.answer.socket, &Handshake::refusal(&error));
+        reject(&*self.answer.socket, &Handshake::refusal(&error));
         log::defer(tracing::Level::INFO, move || tracing::info!(%error, "cannot accept"));
         TaskStatus::Done
     }

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix};
@@ -18,7 +18,7 @@ use crate::config::Config;
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
 use crate::setup::accept_queue::AcceptQueue;
 use crate::setup::incoming::Incoming;
-use crate::setup::socket_acceptor::SocketAcceptor;
+use crate::setup::socket_acceptor::{SocketAcceptor, SocketBackend};
 use crate::sys::linux::descriptors::{descriptor_limit, refill_spares};
 use crate::sys::linux::log;
 use crate::sys::linux::process::unique;
@@ -48,29 +48,48 @@ pub(in crate::setup) fn listen(
         bound = net::bind(&listener, &at);
     }
     bound.cannot("bind")?;
-    let check_request = {
-        let socket_file = SocketFile::at(&address);
-        let address = address.clone();
-        let accept_queue = Arc::downgrade(accept_queue);
-        move |socket: &Arc<UnixSocket>, request: Handshake, fds: Vec<PeerFd>| {
-            // The closure owns the guard, so the file is removed when the acceptor task is dropped.
-            let _ = &socket_file;
-            check_user(&address, socket)?;
-            let [client_ring] = expect_fds(fds, &request)?;
-            let backend = ShmIncoming {
-                socket: socket.clone(),
-                client_ring,
-                address: address.clone(),
-                accept_queue: accept_queue.clone(),
-            };
-            Ok(Incoming::new(request, address.clone(), backend))
-        }
+    let backend = ShmSockets {
+        address: address.clone(),
+        accept_queue: Arc::downgrade(accept_queue),
+        _socket_file: SocketFile::at(&address),
     };
     // Each client in the kernel's queue has passed its ring. The kernel counts those unread file
     // descriptors against our limit when we pass our own (see `answer.rs`), so they may take only half.
     let listener = Listening::new(listener, descriptor_limit() / 2)?;
-    SocketAcceptor::start(listener, Box::new(check_request), config, accept_queue, task_handle)?;
+    SocketAcceptor::start(listener, backend, config, accept_queue, task_handle)?;
     Ok(address)
+}
+
+struct ShmSockets {
+    address: Address,
+    accept_queue: Weak<AcceptQueue>,
+    _socket_file: Option<SocketFile>,
+}
+
+impl SocketBackend for ShmSockets {
+    type Accepted = UnixSocket;
+    type Socket = UnixSocket;
+
+    fn adopt(&self, accepted: UnixSocket) -> Result<UnixSocket> {
+        Ok(accepted)
+    }
+
+    fn check_request(
+        &self,
+        socket: &Arc<UnixSocket>,
+        request: Handshake,
+        fds: Vec<PeerFd>,
+    ) -> Result<Incoming> {
+        check_user(&self.address, socket)?;
+        let [client_ring] = expect_fds(fds, &request)?;
+        let backend = ShmIncoming {
+            socket: socket.clone(),
+            client_ring,
+            address: self.address.clone(),
+            accept_queue: self.accept_queue.clone(),
+        };
+        Ok(Incoming::new(request, self.address.clone(), backend))
+    }
 }
 
 /// Removes a listener's socket file on drop, unless another file has taken its place.

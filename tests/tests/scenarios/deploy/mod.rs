@@ -1,0 +1,1 @@
+//! One address for every back end, secrets, identities and health checks.

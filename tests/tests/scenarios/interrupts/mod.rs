@@ -1,0 +1,1 @@
+//! Interrupting and aborting from another thread, and the reason for an abort.

@@ -1,0 +1,1 @@
+//! TLS for `tls://` and `auto://` addresses, by rustls.
