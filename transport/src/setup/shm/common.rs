@@ -33,7 +33,7 @@ pub(super) fn socket_address(address: &Address) -> Result<SocketAddrUnix> {
 /// socket file is guarded by its permissions instead.
 pub(super) fn check_user(address: &Address, socket: impl AsFd) -> Result<()> {
     let ours = rustix::process::geteuid().as_raw();
-    let theirs = socket::peer_user(socket)?;
+    let theirs = socket::peer_credentials(socket)?.uid;
     if ours == theirs || is_path(address) {
         return Ok(());
     }

@@ -37,7 +37,7 @@ pub(in crate::setup) async fn connect(
         ));
     }
     let mut socket = connect_socket(address, context).await?;
-    if check_user(address, &socket).is_err() && socket::peer_user(&socket)? == ROOT_UID {
+    if check_user(address, &socket).is_err() && socket::peer_credentials(&socket)?.uid == ROOT_UID {
         wait_for_user_change(&socket, context).await?;
         socket = connect_socket(address, context).await?;
     }

@@ -131,12 +131,12 @@ pub(crate) fn send_with(
     net::sendmsg(socket, parts, &mut control, SEND_FLAGS)
 }
 
-/// The user on the other end of a Unix socket. It uses libc, because rustix's `UCred` cannot hold the
+/// The process on the other end of a Unix socket. It uses libc, because rustix's `UCred` cannot hold the
 /// process id 0 that a peer in another namespace has.
-pub(crate) fn peer_user(socket: impl AsFd) -> Result<u32> {
+pub(crate) fn peer_credentials(socket: impl AsFd) -> Result<libc::ucred> {
     // SAFETY: `ucred` is a C struct of integers.
     let peer = unsafe { getsockopt::<libc::ucred>(socket, libc::SOL_SOCKET, libc::SO_PEERCRED) };
-    Ok(peer.cannot("identify the peer")?.uid)
+    peer.cannot("identify the peer")
 }
 
 /// Bytes that the kernel has taken and the peer has not acknowledged.
