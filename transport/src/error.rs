@@ -80,7 +80,8 @@ pub struct Error {
 struct ErrorDetail {
     text: String,
     os_error: Option<i32>,
-    rejection: Option<Vec<u8>>,
+    /// What the peer gave with a rejection or an abort.
+    reason: Option<Vec<u8>>,
 }
 
 impl Error {
@@ -116,10 +117,7 @@ impl Error {
             _ => (ErrorKind::Other, "".into()),
         };
         let text = format!("cannot {action}: {cause}{remedy}");
-        Self::with_detail(
-            kind,
-            ErrorDetail { text, os_error: cause.raw_os_error(), rejection: None },
-        )
+        Self::with_detail(kind, ErrorDetail { text, os_error: cause.raw_os_error(), reason: None })
     }
 
     pub(crate) fn invalid(text: impl fmt::Display) -> Self {
@@ -137,8 +135,15 @@ impl Error {
             [] => "the listener rejected the connection".into(),
             _ => format!("the listener rejected the connection: {}", reason.escape_ascii()),
         };
-        let rejection = Some(reason.to_vec());
-        Self::with_detail(ErrorKind::Rejected, ErrorDetail { text, os_error: None, rejection })
+        let reason = Some(reason.to_vec());
+        Self::with_detail(ErrorKind::Rejected, ErrorDetail { text, os_error: None, reason })
+    }
+
+    /// The error when the peer has aborted with `reason`.
+    pub(crate) fn peer_aborted(reason: &[u8]) -> Self {
+        let text = format!("the peer aborted the connection: {}", reason.escape_ascii());
+        let reason = Some(reason.to_vec());
+        Self::with_detail(ErrorKind::PeerLost, ErrorDetail { text, os_error: None, reason })
     }
 
     /// The same error, with `subject`, such as the peer's address, in front of its text.
@@ -152,7 +157,7 @@ impl Error {
         self.with_text(kind, format!("{self}; {advice}"))
     }
 
-    /// Replaces the kind and the text, and keeps the `errno` and the rejection.
+    /// Replaces the kind and the text, and keeps the `errno` and the reason.
     fn with_text(&self, kind: ErrorKind, text: String) -> Self {
         Self::with_detail(
             kind,
@@ -168,7 +173,17 @@ impl Error {
 
     /// The listener's reason, byte for byte, if the kind is [`ErrorKind::Rejected`].
     pub fn rejection(&self) -> Option<&[u8]> {
-        self.detail.as_ref()?.rejection.as_deref()
+        self.reason().filter(|_| self.kind != ErrorKind::PeerLost)
+    }
+
+    /// The reason that the peer gave to [`abort_with`](crate::Connection::abort_with), byte for byte, if it has
+    /// arrived. The kind is then [`ErrorKind::PeerLost`].
+    pub fn abort_reason(&self) -> Option<&[u8]> {
+        self.reason().filter(|_| self.kind == ErrorKind::PeerLost)
+    }
+
+    fn reason(&self) -> Option<&[u8]> {
+        self.detail.as_ref()?.reason.as_deref()
     }
 
     /// The `errno` behind the error, if there is one.
@@ -245,7 +260,7 @@ impl From<io::Error> for Error {
                 Io::OutOfMemory => ErrorKind::ResourceLimit,
                 _ => Self::os("", error).kind,
             };
-            Self::with_detail(kind, ErrorDetail { text, os_error, rejection: None })
+            Self::with_detail(kind, ErrorDetail { text, os_error, reason: None })
         })
     }
 }

@@ -105,6 +105,15 @@ impl Connection {
     pub fn abort(self) {
         self.tx.end.abort();
     }
+
+    /// Like [`abort`](Self::abort), and tells the peer why: its error has the first 256 bytes of `reason` as
+    /// [`Error::abort_reason`](crate::Error::abort_reason). The rest is cut off, and an empty reason is none.
+    ///
+    /// An abort never waits, so the reason may be lost. The peer then sees a plain abort, as one of release
+    /// 0.1.0 always does.
+    pub fn abort_with(self, reason: &[u8]) {
+        self.tx.end.abort_with(reason);
+    }
 }
 
 impl fmt::Debug for Connection {

@@ -19,7 +19,12 @@ use crate::pool::Pool;
 use crate::sys::linux::log;
 use crate::sys::linux::process::ForkGeneration;
 use crate::sys::lock;
+use crate::wire::features::Features;
 use crate::wire::handshake::Params;
+
+/// The most bytes of an abort's reason. They fit in the smallest RDMA receive buffer, and in the free part of
+/// a shared-memory lane's words.
+pub(crate) const MAX_ABORT_REASON: usize = 256;
 
 /// What each half has done since the other half last checked. This tells request-reply traffic from
 /// a one-way stream.
@@ -60,6 +65,8 @@ pub(crate) struct CommonState {
     open_generation: AtomicU32,
     /// Why the connection is broken. What has arrived can still be read.
     fault: OnceLock<Error>,
+    /// Why the peer has aborted, if it has said so.
+    peer_abort_reason: OnceLock<Box<[u8]>>,
     /// The peer's receiver has stopped in an orderly way.
     has_peer_stopped: AtomicBool,
     /// Padded, since the halves may write the hints from two cores while they read the other
@@ -93,6 +100,7 @@ impl CommonState {
         Ok(Arc::new(Self {
             open_generation: AtomicU32::new(ForkGeneration::current_count()),
             fault: OnceLock::new(),
+            peer_abort_reason: OnceLock::new(),
             has_peer_stopped: AtomicBool::new(false),
             traffic_hints: CachePadded::default(),
             in_flight: Mutex::default(),
@@ -145,7 +153,9 @@ impl CommonState {
         let mut is_first = false;
         let fault = self.fault.get_or_init(|| {
             is_first = true;
-            error.with_subject(&self.peer)
+            let reason =
+                self.peer_abort_reason.get().filter(|_| error.kind() == ErrorKind::PeerLost);
+            reason.map_or(error, |reason| Error::peer_aborted(reason)).with_subject(&self.peer)
         });
         self.close_for_sending();
         if is_first {
@@ -161,6 +171,26 @@ impl CommonState {
     #[cold]
     pub(crate) fn fail_peer_lost(&self, cause: impl Display) -> Error {
         self.fail(Error::new(ErrorKind::PeerLost, format_args!("the peer is lost: {cause}")))
+    }
+
+    /// Records the reason that the peer's `Driver::send_abort_reason` has sent. This does not fail the
+    /// connection: the back end does that next, with any `PeerLost` error, which then carries the reason.
+    /// Only the first fault is kept, so a back end must look for a reason before it reports a lost peer.
+    ///
+    /// A reason that is empty, is over `MAX_ABORT_REASON` or was not agreed on fails the connection with the
+    /// protocol error that is returned. Of several reasons the first is kept.
+    #[cold]
+    #[allow(dead_code)]
+    pub(super) fn set_peer_abort_reason(&self, reason: &[u8]) -> Result<()> {
+        if !self.params.features.contains(Features::ABORT_REASON) {
+            return Err(self.fail(Error::protocol("an abort reason, which was not agreed on")));
+        }
+        if !(1..=MAX_ABORT_REASON).contains(&reason.len()) {
+            let what = format!("an abort reason that is not 1 to {MAX_ABORT_REASON} bytes long");
+            return Err(self.fail(Error::protocol(what)));
+        }
+        self.peer_abort_reason.get_or_init(|| reason.into());
+        Ok(())
     }
 
     pub(crate) fn has_peer_stopped(&self) -> bool {

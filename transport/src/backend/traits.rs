@@ -84,8 +84,10 @@ pub(crate) trait SendBackend: Sleeper {
     ) -> Result<PayloadAddress>;
     /// Ends the stream. The caller has flushed every frame, and none is deferred.
     fn finish(&mut self, writer: &mut Writer, ring: &mut SendRing);
-    /// The ring bytes that have been written and not yet released.
-    fn backlog(&self, writer: &Writer) -> u64;
+    /// The ring bytes that have been written, and that `Driver::fill_stats` does not count as backlog.
+    fn backlog(&self, writer: &Writer) -> u64 {
+        writer.pending() as u64
+    }
 }
 
 /// The result of [`RecvBackend::refill`].
@@ -183,6 +185,15 @@ pub(crate) trait Driver: Send + Sync {
         None
     }
 
+    /// Tells the peer why this end has aborted, as far as that is possible without blocking. The peer's back end
+    /// passes it to `CommonState::set_peer_abort_reason`.
+    ///
+    /// `reason` has 1 to `MAX_ABORT_REASON` bytes, and `Features::ABORT_REASON` is agreed. The call comes at
+    /// most once, on the aborting thread: after `transmit_deferred`, after the connection has failed with
+    /// `Aborted`, and before `shut_down`. Another thread may still be inside a call of either half, and the
+    /// sender may have finished. `shut_down` may wait a short, bounded time for the reason to leave.
+    fn send_abort_reason(&self, _reason: &[u8]) {}
+
     /// Disconnects, wakes every waiter and frees what can be freed. The background task repeats the
     /// call until it returns `TaskStatus::Done`.
     fn shut_down(&self, waits: &mut WaitSet) -> TaskStatus;
@@ -191,6 +202,7 @@ pub(crate) trait Driver: Send + Sync {
     fn registrar(&self) -> Option<&Registrar> {
         None
     }
-    /// Fills in the back end's share of the sending half's counters.
+    /// Fills in the back end's share of the sending half's counters. Its share of `backlog_bytes` is the ring
+    /// bytes that have been flushed and not yet released.
     fn fill_stats(&self, stats: &mut Stats);
 }

@@ -1,18 +1,33 @@
 //! One end of a connection: what its two halves and its background task share.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
+use crossbeam_utils::CachePadded;
 use ringway_ring::Half;
 
 use super::close::CloseState;
-use crate::backend::{CommonState, Driver, Info, Properties};
+use super::counters::{RecvCounters, SendCounters};
+use super::registry;
+use crate::backend::{CommonState, Driver, Info, MAX_ABORT_REASON, Properties};
+use crate::background::TaskStatus;
 use crate::error::{Error, ErrorKind, Result};
 use crate::pool::{BlockSource, Chunk, InFlightState, PoolUser, ScanKind};
+use crate::stats::Stats;
+use crate::sys::linux::poll::WaitSet;
+use crate::sys::lock;
+use crate::wire::features::Features;
+
+/// The next `End::id`. It publishes nothing else, so its accesses are relaxed.
+static NEXT_ID: AtomicU64 = AtomicU64::new(1);
 
 pub(crate) struct End {
+    /// Counts the process's connections from 1, in the order of their opening.
+    pub(crate) id: u64,
+    #[allow(dead_code)]
+    pub(crate) opened_at: Instant,
     pub(crate) common: Arc<CommonState>,
     pub(crate) info: Info,
     pub(crate) driver: Arc<dyn Driver>,
@@ -21,6 +36,12 @@ pub(crate) struct End {
     /// Whether the last receive left a large message's payload unfetched. Only the thread that receives
     /// acts on this flag, so relaxed accesses are enough.
     is_arriving: AtomicBool,
+    /// Whether the background task has begun to shut the back end down. An abort holds this lock until its
+    /// reason is sent.
+    is_shutting_down: Mutex<bool>,
+    /// Padded, since the halves may count on two cores.
+    pub(super) sent: CachePadded<SendCounters>,
+    pub(super) received: CachePadded<RecvCounters>,
 }
 
 impl End {
@@ -30,8 +51,38 @@ impl End {
         driver: Arc<dyn Driver>,
         linger: Duration,
     ) -> Self {
-        let close_state = CloseState::default();
-        Self { common, info, driver, linger, close_state, is_arriving: AtomicBool::new(false) }
+        Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            opened_at: Instant::now(),
+            common,
+            info,
+            driver,
+            linger,
+            close_state: CloseState::default(),
+            is_arriving: AtomicBool::new(false),
+            is_shutting_down: Mutex::new(false),
+            sent: CachePadded::default(),
+            received: CachePadded::default(),
+        }
+    }
+
+    /// The counters of both halves, for any thread. The backlog leaves out what a batch has not flushed.
+    #[allow(dead_code)]
+    pub(crate) fn stats(&self) -> Stats {
+        self.received.add_to(self.send_stats())
+    }
+
+    /// The sending half's share of `stats`.
+    pub(super) fn send_stats(&self) -> Stats {
+        let mut stats = self.sent.stats();
+        if self.common.fork_generation.is_current() {
+            self.driver.release_completed();
+            self.driver.fill_stats(&mut stats);
+            let in_flight = self.common.in_flight();
+            stats.backlog_bytes += in_flight.bytes() as u64;
+            stats.buffers_in_flight = in_flight.count() as u64;
+        }
+        stats
     }
 
     pub(crate) fn is_arriving(&self) -> bool {
@@ -68,11 +119,31 @@ impl End {
     }
 
     pub(crate) fn abort(&self) {
-        if self.common.fork_generation.is_current() {
-            // The peer gets as much as it would have without coalescing. A failure is recorded in `common`.
-            let _ = self.driver.transmit_deferred();
-            self.common.fail(Error::new(ErrorKind::Aborted, "this end aborted the connection"));
+        self.abort_with(&[]);
+    }
+
+    /// Fails the connection with `Aborted`, and sends the start of `reason` if that is its first failure.
+    pub(crate) fn abort_with(&self, reason: &[u8]) {
+        let common = &self.common;
+        if !common.fork_generation.is_current() {
+            return;
         }
+        // The peer gets as much as it would have without coalescing. A failure is recorded in `common`.
+        let _ = self.driver.transmit_deferred();
+        let is_shutting_down = lock(&self.is_shutting_down);
+        let was_working = common.fault().is_none() && !*is_shutting_down;
+        let fault = common.fail(Error::new(ErrorKind::Aborted, "this end aborted the connection"));
+        let has_aborted = was_working && fault.kind() == ErrorKind::Aborted;
+        let is_agreed = common.params.features.contains(Features::ABORT_REASON);
+        if has_aborted && is_agreed && !reason.is_empty() {
+            self.driver.send_abort_reason(&reason[..reason.len().min(MAX_ABORT_REASON)]);
+        }
+    }
+
+    /// For the background task: `Driver::shut_down`, which must not overtake the reason of an abort.
+    pub(super) fn shut_down(&self, waits: &mut WaitSet) -> TaskStatus {
+        *lock(&self.is_shutting_down) = true;
+        self.driver.shut_down(waits)
     }
 
     /// Releases the in-flight buffers that the peer is done with, if any are in flight.
@@ -104,6 +175,12 @@ impl End {
     #[inline]
     pub(crate) fn properties(&self) -> &'static Properties {
         self.info.backend.properties()
+    }
+}
+
+impl Drop for End {
+    fn drop(&mut self) {
+        registry::remove(self);
     }
 }
 

@@ -9,12 +9,14 @@
 //! | `wait` | How a blocking call spins and sleeps |
 //! | `readiness`, `readiness_fd`, `interest` | How an event loop waits instead |
 //! | `end` | [`End`], which the halves share |
+//! | `counters`, `registry` | The counts behind `Stats`; the list of the process's connections |
 //! | `close`, `task` | Closing, and the background task that completes it |
 //! | `checks` | Checks of the application's arguments |
 
 mod body;
 mod checks;
 mod close;
+mod counters;
 mod draft;
 mod end;
 mod gather;
@@ -23,6 +25,7 @@ mod need;
 mod readiness;
 mod readiness_fd;
 mod recycled;
+mod registry;
 mod rx;
 mod task;
 mod try_recv;
@@ -40,6 +43,8 @@ pub use interest::Interest;
 pub(crate) use need::Need;
 pub(crate) use readiness::{Armable, Source};
 pub(crate) use readiness_fd::ReadinessFd;
+#[allow(unused_imports)]
+pub(crate) use registry::connections;
 pub(crate) use rx::{Received, Rx};
 use task::ConnTask;
 pub use try_recv::TryRecv;
@@ -66,6 +71,7 @@ pub(crate) fn open(parts: ConnParts, config: &Config) -> (Tx, Rx) {
     let waiter = Waiter::new(config.wait, info.backend.properties().polls_per_clock_read)
         .with_spin_time(config.spin_time);
     let end = Arc::new(End::new(common, info, driver, config.linger));
+    registry::add(&end);
     end.common.task_handle.start(ConnTask::new(end.clone()));
     let tx = Tx::new(end.clone(), send_backend, send_ring, waiter.clone());
     let is_ring_untrusted = is_recv_ring_peer_writable && config.untrusted;

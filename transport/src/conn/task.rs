@@ -162,7 +162,7 @@ impl Task for ConnTask {
             // needs no deadline.
             deadline = None;
             if !self.is_shut_down {
-                match end.driver.shut_down(waits) {
+                match end.shut_down(waits) {
                     TaskStatus::Wait(next_run) => deadline = next_run,
                     TaskStatus::Done => self.is_shut_down = true,
                 }

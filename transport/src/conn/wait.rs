@@ -63,8 +63,6 @@ pub(crate) struct Waiter {
     waits_without_yield: u8,
     /// The waits that have outlasted `max_spin` since the budget was last whole.
     long_waits: u8,
-    /// For `Stats::sleeps`.
-    pub(crate) sleeps: u64,
 }
 
 /// The spinning of one wait.
@@ -101,7 +99,6 @@ impl Waiter {
             is_core_contended: false,
             waits_without_yield: 0,
             long_waits: 0,
-            sleeps: 0,
         }
     }
 
@@ -200,6 +197,7 @@ impl Waiter {
 pub(super) trait Blocking: Armable + Sized {
     fn waiter(&mut self) -> &mut Waiter;
     fn sleeper(&mut self) -> &mut dyn Sleeper;
+    fn count_sleep(&self);
 
     /// Repeats `poll`, which has just returned `None`, until it returns a value or an error. Returns
     /// `None` if `timeout` expires first.
@@ -241,7 +239,7 @@ pub(super) trait Blocking: Armable + Sized {
                 Ok(None) if !timeout.has_expired() => {}
                 found => break found,
             }
-            self.waiter().sleeps += 1;
+            self.count_sleep();
             self.sleeper().block(wake_on, timeout.deadline());
             match poll(self) {
                 Ok(None) => {}

@@ -231,6 +231,7 @@ impl Driver for ConnMonitor {
         let send_side = self.driver.lock_send();
         stats.doorbells = send_side.queue.requests();
         stats.send_completions = send_side.queue.send_completions();
+        stats.backlog_bytes = send_side.queue.backlog(self.driver.common.params);
         stats.ring_bytes = self.locked_bytes as u64;
     }
 }

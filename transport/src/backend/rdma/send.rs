@@ -155,10 +155,6 @@ impl SendBackend for RdmaSend {
         self.disarm();
         self.driver.lock_send().send_flags(&self.driver.common, Flags::FINISH);
     }
-
-    fn backlog(&self, writer: &Writer) -> u64 {
-        self.window.backlog(&self.driver.lock_send().queue, writer)
-    }
 }
 
 impl Sleeper for RdmaSend {

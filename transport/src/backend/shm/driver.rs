@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use crossbeam_utils::CachePadded;
 use ringway_ring::{Half, Memory};
 use rustix::event::PollFlags;
 use rustix::net::{Shutdown, shutdown};
@@ -36,6 +37,9 @@ pub(super) struct Shm {
     pub(super) region_socket: Mutex<Option<PeerFd>>,
     /// How often the sending half has woken the peer, for `Stats`. Accesses are relaxed.
     pub(super) doorbells: AtomicU64,
+    /// The ring position after the last flush, for `Stats`. Accesses are relaxed. It is padded, since the
+    /// receiving half reads the other fields.
+    pub(super) flushed_to: CachePadded<AtomicU64>,
 }
 
 impl Shm {
@@ -49,6 +53,7 @@ impl Shm {
             grace: Mutex::default(),
             region_socket: Mutex::default(),
             doorbells: AtomicU64::new(0),
+            flushed_to: CachePadded::default(),
         })
     }
 
@@ -166,6 +171,8 @@ impl Driver for Shm {
 
     fn fill_stats(&self, stats: &mut Stats) {
         stats.doorbells = self.doorbells.load(Ordering::Relaxed);
+        let cursor = self.outgoing.words.load(lane::CURSOR, Ordering::Relaxed);
+        stats.backlog_bytes = self.flushed_to.load(Ordering::Relaxed).saturating_sub(cursor);
         let page = rustix::param::page_size();
         // The ring that this end writes, with its partly used last page, and the page of shared
         // words.

@@ -155,6 +155,7 @@ impl SendBackend for ShmSend {
         } else {
             self.wake_receiver(Urgency::Ordinary);
         }
+        self.shm.flushed_to.store(self.space.position(writer), Ordering::Relaxed);
         let traffic_hints = &self.shm.common.traffic_hints;
         traffic_hints.has_sent.set();
         if traffic_hints.has_waited.take() && published <= WRITE_AHEAD {
@@ -213,11 +214,6 @@ impl SendBackend for ShmSend {
     fn finish(&mut self, writer: &mut Writer, ring: &mut SendRing) {
         writer.terminate(&ring.headers(), Kind::Finish);
         self.publish_urgent(u64::MAX);
-    }
-
-    fn backlog(&self, writer: &Writer) -> u64 {
-        let cursor = self.lane.words.load(lane::CURSOR, Ordering::Relaxed);
-        self.space.position(writer).saturating_sub(cursor)
     }
 }
 

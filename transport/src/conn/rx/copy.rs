@@ -54,7 +54,7 @@ impl Rx {
 
     #[inline]
     fn copy_to(&mut self, received: Received, to: &mut [u8]) -> usize {
-        self.stats.copies += 1;
+        self.end.received.copies.add(1);
         let mut copy = |payload: &[u8]| {
             to[..payload.len()].copy_from_slice(payload);
             payload.len()

@@ -120,17 +120,17 @@ impl Rx {
             self.large_messages.pop_front().expect("at the front");
         let payload = payload.expect("just fetched");
         let is_copied = matches!(payload, Fetched::Owned { is_copied: true, .. });
-        self.stats.copies += u64::from(is_copied);
+        self.end.received.copies.add(u64::from(is_copied));
         let body = Body::new(header, payload);
         // The landing buffer is still unused if the fetch had started before the buffer was given.
         let Some(buf) = self.landing.consume() else { return body };
-        self.stats.copies += 1;
+        self.end.received.copies.add(1);
         body.copy_into(buf)
     }
 
     /// Copies the ring message at the reader's cursor, into its landing buffer if it has one.
     fn copy_frame(&mut self, header: Header) -> Body {
-        self.stats.copies += 1;
+        self.end.received.copies.add(1);
         let range = self.reader.advance(header);
         let copy = |to: &mut [u8]| self.ring.copy_out(range.start, to);
         match self.landing.consume() {

@@ -29,6 +29,7 @@ use ringway_ring::{FRAME_ALIGN, Half, Header, Kind, Look, Reader};
 
 use self::landing::LandingQueue;
 use self::large_message::LargeMessage;
+use super::counters::RecvCounters;
 use super::readiness::ArmState;
 use super::{Body, End, TryRecv, Waiter};
 use crate::backend::{AnyRecvBackend, Refill};
@@ -67,8 +68,7 @@ pub(crate) struct Rx {
     fast_path: ForkGeneration,
     /// `Properties::has_shared_rings`: frames appear in the ring with no call to the back end.
     is_ring_shared: bool,
-    stats: Stats,
-    /// `stats.messages_received` and `stats.bytes_received` as they were when `spin_on_header` last spun.
+    /// The counts of messages and bytes as they were when `spin_on_header` last spun.
     received_at_last_spin: u64,
     bytes_at_last_spin: u64,
     /// The message that the application is borrowing, if it is not in the ring.
@@ -109,7 +109,6 @@ impl Rx {
             ring,
             fast_path: end.common.fork_generation.only_if(!is_ring_untrusted),
             is_ring_shared: end.properties().has_shared_rings,
-            stats: Stats::default(),
             received_at_last_spin: 0,
             bytes_at_last_spin: 0,
             held: None,
@@ -173,8 +172,9 @@ impl Rx {
 
     #[inline(always)]
     fn count_message(&mut self, len: usize) {
-        self.stats.messages_received += 1;
-        self.stats.bytes_received += len as u64;
+        let received = &self.end.received;
+        received.messages.add(1);
+        received.bytes.add(len as u64);
     }
 
     #[inline(always)]
@@ -201,7 +201,7 @@ impl Rx {
     #[inline(always)]
     pub(crate) fn take_body(&mut self, received: Received) -> Body {
         let Received::Ring(range) = received else { return self.take_held_body() };
-        self.stats.copies += 1;
+        self.end.received.copies.add(1);
         let bytes = self.ring.bytes(range);
         Body::filled(bytes.len(), |to| to.copy_from_slice(bytes))
     }
@@ -210,7 +210,7 @@ impl Rx {
     fn take_held_body(&mut self) -> Body {
         let body = self.held.take().expect("just taken");
         let Some(buf) = body.alloc_if_over_hold_limit(&self.end.common.pool) else { return body };
-        self.stats.copies += 1;
+        self.end.received.copies.add(1);
         body.copy_into(buf)
     }
 
@@ -224,9 +224,9 @@ impl Rx {
     ) -> Result<TryRecv<usize>> {
         // About the ring space that all messages so far would take. Empty messages count too.
         let volume =
-            |stats: &Stats| stats.bytes_received + stats.messages_received * FRAME_ALIGN as u64;
-        let count_before = self.stats.messages_received;
-        let volume_limit = volume(&self.stats) + self.ring.len() as u64;
+            |counts: &RecvCounters| counts.bytes.get() + counts.messages.get() * FRAME_ALIGN as u64;
+        let count_before = self.end.received.messages.get();
+        let volume_limit = volume(&self.end.received) + self.ring.len() as u64;
         let mut received = match self.take(timeout)? {
             TryRecv::Message(received) => received,
             TryRecv::Empty => return Ok(TryRecv::Empty),
@@ -240,7 +240,7 @@ impl Rx {
             while let Some(range) = self.take_fast() {
                 each(self.ring.bytes(range));
             }
-            if volume(&self.stats) >= volume_limit {
+            if volume(&self.end.received) >= volume_limit {
                 break;
             }
             match self.try_take() {
@@ -249,7 +249,7 @@ impl Rx {
                 _ => break,
             }
         }
-        Ok(TryRecv::Message((self.stats.messages_received - count_before) as usize))
+        Ok(TryRecv::Message((self.end.received.messages.get() - count_before) as usize))
     }
 
     /// One attempt of `take_slow`. It never waits.
@@ -364,12 +364,8 @@ impl Rx {
     }
 
     /// Adds this half's counters to `stats`.
-    pub(crate) fn add_stats(&self, mut stats: Stats) -> Stats {
-        stats.messages_received = self.stats.messages_received;
-        stats.bytes_received = self.stats.bytes_received;
-        stats.copies += self.stats.copies;
-        stats.sleeps += self.waiter.sleeps;
-        stats
+    pub(crate) fn add_stats(&self, stats: Stats) -> Stats {
+        self.end.received.add_to(stats)
     }
 }
 

@@ -29,10 +29,9 @@ impl Rx {
         if !self.waiter.should_spin() || !self.reader.is_blank(&self.ring) {
             return false;
         }
-        let burst = self.stats.messages_received - self.received_at_last_spin;
-        self.received_at_last_spin = self.stats.messages_received;
-        let burst_bytes = self.stats.bytes_received - self.bytes_at_last_spin;
-        self.bytes_at_last_spin = self.stats.bytes_received;
+        let (messages, bytes) = (self.end.received.messages.get(), self.end.received.bytes.get());
+        let burst = messages - std::mem::replace(&mut self.received_at_last_spin, messages);
+        let burst_bytes = bytes - std::mem::replace(&mut self.bytes_at_last_spin, bytes);
         let expects_short = burst_bytes <= burst * MAX_PREFETCHED_LEN;
         if burst > 1 {
             let has_sent = self.end.common.traffic_hints.has_sent.take();
@@ -141,6 +140,10 @@ impl Blocking for Rx {
 
     fn sleeper(&mut self) -> &mut dyn Sleeper {
         &mut *self.recv_backend
+    }
+
+    fn count_sleep(&self) {
+        self.end.received.sleeps.add(1);
     }
 }
 

@@ -85,11 +85,6 @@ pub(crate) struct Tx {
     /// The same as `end.common`, with one load less on the hot path.
     common: Arc<CommonState>,
     send_backend: AnySendBackend,
-    /// `stats.copies` leaves out the one copy of each plain ring send, so that the hot path need not count
-    /// it. `Tx::stats` adds those copies.
-    stats: Stats,
-    /// The messages that were not plain ring sends: those built in place, and those sent by descriptor.
-    in_place_sends: u64,
     pub(crate) end: Arc<End>,
     /// The buffer of a slot that is too long for the ring.
     pub(crate) staged: Option<StagedBuf>,
@@ -117,8 +112,6 @@ impl Tx {
             ring_limit: end.info.max_ring_message_size,
             common: end.common.clone(),
             send_backend,
-            stats: Stats::default(),
-            in_place_sends: 0,
             end,
             staged: None,
             unmet_need: Need::SMALLEST_FRAME,
@@ -157,7 +150,8 @@ impl Tx {
             return self.send_large_copy(parts, Urgency::Normal, &mut timeout);
         }
         Gather::new(parts).copy_to(self.payload_mut(len));
-        self.commit_frame(len, Urgency::Normal);
+        self.end_frame(data_header(len, Urgency::Normal));
+        self.count_copied_message(len);
         self.transmit(Transmit::Soon)
     }
 
@@ -207,7 +201,7 @@ impl Tx {
         }
         frame[HEADER_LEN..][..bytes.len()].copy_from_slice(bytes);
         self.writer.commit(&self.ring.headers(), header);
-        self.count_message(bytes.len());
+        self.count_copied_message(bytes.len());
     }
 
     /// Whether a reserved message can grow to `len` bytes where it is.
@@ -246,8 +240,8 @@ impl Tx {
             return Err(self.common.send_error());
         }
         let is_mid_batch = self.writer.pending() > 0;
-        self.commit_frame(len, urgency);
-        self.in_place_sends += 1;
+        self.end_frame(data_header(len, urgency));
+        self.count_in_place_message(len);
         if flush == Flush::OnSend {
             return self.transmit(urgency.transmit(Transmit::Soon));
         }
@@ -259,15 +253,17 @@ impl Tx {
     }
 
     #[inline(always)]
-    fn commit_frame(&mut self, len: usize, urgency: Urgency) {
-        self.end_frame(data_header(len, urgency));
-        self.count_message(len);
+    fn count_copied_message(&self, len: usize) {
+        let sent = &self.end.sent;
+        sent.copied_messages.add(1);
+        sent.bytes.add(len as u64);
     }
 
     #[inline(always)]
-    fn count_message(&mut self, len: usize) {
-        self.stats.messages_sent += 1;
-        self.stats.bytes_sent += len as u64;
+    fn count_in_place_message(&self, len: usize) {
+        let sent = &self.end.sent;
+        sent.in_place_messages.add(1);
+        sent.bytes.add(len as u64);
     }
 
     /// Ends the frame whose payload has been written.
@@ -296,7 +292,7 @@ impl Tx {
     /// Counts a copy of a payload, other than the one that `send` or `queue` makes into the ring.
     #[inline]
     pub(crate) fn count_copy(&mut self) {
-        self.stats.copies += 1;
+        self.end.sent.other_copies.add(1);
     }
 
     /// Flushes the queued messages, if there are any.
@@ -372,16 +368,9 @@ impl Tx {
     }
 
     pub(crate) fn stats(&self) -> Stats {
-        let mut stats = self.stats;
-        stats.copies += stats.messages_sent - self.in_place_sends;
-        stats.sleeps = self.waiter.sleeps;
+        let mut stats = self.end.send_stats();
         if self.common.fork_generation.is_current() {
-            self.end.driver.release_completed();
-            self.end.driver.fill_stats(&mut stats);
-            stats.backlog_bytes = self.send_backend.get_ref().backlog(&self.writer);
-            let in_flight = self.common.in_flight();
-            stats.backlog_bytes += in_flight.bytes() as u64;
-            stats.buffers_in_flight = in_flight.count() as u64;
+            stats.backlog_bytes += self.send_backend.get_ref().backlog(&self.writer);
         }
         stats
     }

@@ -20,7 +20,7 @@ impl Tx {
         if self.has_room(need)? {
             return Ok(());
         }
-        self.stats.stalls += 1;
+        self.end.sent.stalls.add(1);
         self.flush_all()?;
         self.send_backend.get().report_stall(&mut self.writer);
         let poll = |tx: &mut Self| Ok(tx.has_room_or_report_stall(need)?.then_some(()));
@@ -147,6 +147,10 @@ impl Blocking for Tx {
 
     fn sleeper(&mut self) -> &mut dyn Sleeper {
         self.send_backend.get()
+    }
+
+    fn count_sleep(&self) {
+        self.end.sent.sleeps.add(1);
     }
 }
 

@@ -236,8 +236,7 @@ impl Tx {
         record.copy_from_slice(&Descriptor { len, location, slot }.encode());
         rest.copy_from_slice(header);
         self.end_frame(Header::new(Kind::Descriptor, frame_len as u32).urgent(urgency.is_urgent()));
-        self.count_message(len);
-        self.in_place_sends += 1;
+        self.count_in_place_message(len);
         self.transmit(urgency.transmit(Transmit::Now)).map(|()| Ticket(number))
     }
 }

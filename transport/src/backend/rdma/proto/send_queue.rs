@@ -377,9 +377,14 @@ impl SendQueue {
         self.completed_to + self.peer_progress
     }
 
-    /// The data sends whose receive credits the peer has not returned.
-    pub(super) fn spent_recv_credits(&self) -> u32 {
-        self.limits.receives() - self.recv_credits
+    /// The bytes of the peer's memory that we have filled or will, and that the peer has not returned.
+    pub(crate) fn backlog(&self, params: Params) -> u64 {
+        let sent = match Sizes::new(params).recv_buffer_len {
+            0 => self.sent_to - self.freed_to(),
+            // Each send takes a whole receive buffer, however short it is.
+            len => u64::from(self.limits.receives() - self.recv_credits) * len as u64,
+        };
+        sent + self.deferred_len() as u64
     }
 
     /// How many descriptors may be in flight. The peer may release each with a control send of its own.

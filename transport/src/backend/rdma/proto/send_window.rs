@@ -182,16 +182,4 @@ impl SendWindow {
         self.open(queue, writer, 0);
         request
     }
-
-    /// The bytes of the peer's memory that we have filled and the peer has not returned.
-    pub(crate) fn backlog(&self, queue: &SendQueue, writer: &Writer) -> u64 {
-        match self.max_send_len {
-            None => self.space.position(writer) - queue.freed_to(),
-            // Each send takes a whole receive buffer, however short it is.
-            Some(len) => {
-                (writer.pending() + queue.deferred_len()) as u64
-                    + u64::from(queue.spent_recv_credits()) * len as u64
-            }
-        }
-    }
 }
