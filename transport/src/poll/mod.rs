@@ -8,6 +8,7 @@ mod pollable;
 mod poller;
 mod wake_state;
 mod waker;
+mod watched_fd;
 mod woken_sources;
 
 pub use key::{Key, Ready};
@@ -15,5 +16,6 @@ pub(crate) use poll_set::PollSet;
 pub use pollable::Pollable;
 pub use poller::Poller;
 pub use waker::Waker;
+pub use watched_fd::WatchedFd;
 #[cfg(feature = "tokio")]
 pub(crate) use {epoll_registry::EpollRegistry, woken_sources::WokenSources};

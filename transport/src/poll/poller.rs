@@ -40,7 +40,8 @@ impl Source for Box<dyn AnyPollable> {
     }
 }
 
-/// Waits on many connections, halves, listeners and connects, of any mix of back ends.
+/// Waits on many connections, halves, listeners and connects, of any mix of back ends. Your own
+/// file descriptors go in as [`WatchedFd`](crate::WatchedFd)s.
 ///
 /// It owns its sources and arms them itself, so no use of them can lose a wake-up. It is
 /// level-triggered: a source is reported once in every wait for as long as it is ready. Take a bounded
