@@ -5,6 +5,7 @@
 //! `rpc/tests/rpc/`. "Adding a scenario" in CONTRIBUTING.md has an example.
 
 pub mod abandon;
+pub mod certificates;
 pub mod footprint;
 pub mod fork;
 mod harness;

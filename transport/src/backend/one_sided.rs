@@ -9,6 +9,6 @@ pub(crate) enum OneSidedPort {
     Shm(ShmPort),
     /// The queue pair, for RDMA reads and writes.
     Rdma(RdmaPort),
-    /// The bare socket.
+    /// The stream of bytes, without frames.
     Tcp(TcpPort),
 }

@@ -55,6 +55,7 @@ pub(crate) fn assemble(
         socket: TcpSocket {
             common: common.clone(),
             fd: stream.fd.clone(),
+            channel: stream.channel(),
             input: Mutex::new(Input::new(
                 control_frame(Kind::Stop, Some(theirs.address)),
                 buffer_key,

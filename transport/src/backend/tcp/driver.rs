@@ -8,13 +8,13 @@ use rustix::io::Errno;
 use rustix::net::{self, Shutdown, sockopt};
 
 use super::burst::SendingThread;
+use super::channel::Channel;
 use super::frames::ControlFrame;
-use super::input::unread_len;
 use super::socket::TcpSocket;
 use super::write_queue::WriteQueue;
 use crate::backend::{Driver, ExitProgress};
 use crate::background::{TaskStatus, next_tick};
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::stats::Stats;
 use crate::sys::linux::poll::{HUNG_UP, READABLE, WRITABLE, WaitSet, is_ready};
 use crate::sys::linux::socket;
@@ -29,6 +29,14 @@ pub(super) struct Tcp {
     pub(super) has_stopped: AtomicBool,
 }
 
+impl Tcp {
+    /// The bytes of the socket's stream that the peer has acknowledged.
+    fn progress(&self, write_queue: &WriteQueue, unacknowledged: u64) -> u64 {
+        let written = self.socket.channel.socket_bytes_written();
+        written.unwrap_or(write_queue.written_bytes).wrapping_sub(unacknowledged)
+    }
+}
+
 impl Driver for Tcp {
     fn release_completed(&self) {
         // A failure is recorded in `common`. If deferred frames do not all fit in the socket, their timer
@@ -39,7 +47,8 @@ impl Driver for Tcp {
     fn run_background(&self, waits: &mut WaitSet) -> Option<Instant> {
         let mut events = HUNG_UP;
         // This comes first, since the peer may be waiting for deferred frames.
-        if lock(&self.write_queue).write_in_background(&self.socket) {
+        let is_queued = lock(&self.write_queue).write_in_background(&self.socket);
+        if is_queued || self.socket.channel.write_own_output() {
             events |= WRITABLE;
         }
         // Pairs with the release store in `TcpRecv::stop`.
@@ -66,8 +75,8 @@ impl Driver for Tcp {
     fn delivery_progress(&self) -> Option<u64> {
         let write_queue = lock(&self.write_queue);
         let unacknowledged = socket::unacknowledged(&self.socket.fd) as u64;
-        let acknowledged = write_queue.written_bytes.wrapping_sub(unacknowledged);
-        (unacknowledged > 0 || !write_queue.is_empty()).then_some(acknowledged)
+        (unacknowledged > 0 || !write_queue.is_empty())
+            .then(|| self.progress(&write_queue, unacknowledged))
     }
 
     fn transmit_deferred(&self) -> Result<()> {
@@ -79,23 +88,27 @@ impl Driver for Tcp {
         let stream_len = write_queue.prepare_for_exit(&self.socket);
         let fd = &self.socket.fd;
         let written = write_queue.written_bytes;
-        let acknowledged = written.saturating_sub(socket::unacknowledged(fd) as u64);
+        // Under TLS the kernel counts more bytes than the plaintext has, which errs on the side of waiting.
+        let unacknowledged = socket::unacknowledged(fd) as u64;
         // Input that is unread at the exit, or comes after it, resets the connection. That drops the bytes
         // that the kernel has.
-        let needs_process = written < stream_len || unread_len(fd) > 0;
+        let needs_process = written < stream_len || fd.unread_len() > 0;
         let delivered = if needs_process {
-            acknowledged
+            written.saturating_sub(unacknowledged)
         } else {
             written.saturating_sub(socket::unsent(fd) as u64)
         };
-        (delivered < stream_len).then_some(ExitProgress { progress: acknowledged, needs_process })
+        let progress = self.progress(&write_queue, unacknowledged);
+        (delivered < stream_len).then_some(ExitProgress { progress, needs_process })
     }
 
     fn shut_down(&self, _: &mut WaitSet) -> TaskStatus {
         // These fail only if the peer is gone already.
-        if self.socket.common.fault().is_some_and(|fault| fault.kind() != ErrorKind::PeerLost) {
+        match self.socket.common.fault().map(Error::kind) {
+            None => self.socket.channel.close(),
+            Some(ErrorKind::PeerLost) => {}
             // A reset reaches the peer even through a full window.
-            let _ = net::connect_unspec(&self.socket.fd);
+            Some(_) => _ = net::connect_unspec(&self.socket.fd),
         }
         // A shutdown keeps the received bytes readable, and wakes this end's own waiters.
         let _ = net::shutdown(&self.socket.fd, Shutdown::Both);

@@ -5,13 +5,12 @@
 
 use std::io::IoSliceMut;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use ringway_ring::FRAME_ALIGN;
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags};
 
+use super::channel::{Channel, is_temporary};
 use super::frames::ControlFrame;
 use crate::sys::linux::pages::RecvRingKey;
 
@@ -56,14 +55,10 @@ impl SocketReader {
     /// Reads what has arrived into `parts`, and returns its length, which may be zero.
     pub(super) fn read(
         &mut self,
-        socket: &OwnedFd,
+        channel: &dyn Channel,
         parts: &mut [IoSliceMut<'_>],
     ) -> Result<usize, ReadEnded> {
-        let result = match parts {
-            [only] => net::recv(socket, &mut **only, RecvFlags::empty()).map(|(len, _)| len),
-            _ => rustix::io::readv(socket, parts),
-        };
-        let Some(len) = check_read(result)? else { return Ok(0) };
+        let Some(len) = check_read(channel.read(parts))? else { return Ok(0) };
         let mut remaining = len;
         for part in parts.iter() {
             let filled = remaining.min(part.len());
@@ -102,8 +97,7 @@ pub(super) fn check_read(result: Result<usize, Errno>) -> Result<Option<usize>, 
     match result {
         Ok(0) => Err(ReadEnded(None)),
         Ok(len) => Ok(Some(len)),
-        // A shortage of kernel memory is temporary, and loses no input.
-        Err(Errno::AGAIN | Errno::NOMEM | Errno::NOBUFS) => Ok(None),
+        Err(cause) if is_temporary(cause) => Ok(None),
         Err(cause) => Err(ReadEnded(Some(cause))),
     }
 }
@@ -127,13 +121,13 @@ impl Input {
 
     /// Reads input after the receiver has stopped, searches it and discards it. Returns the number
     /// of bytes read.
-    pub(super) fn discard(&mut self, socket: &OwnedFd) -> Result<usize, ReadEnded> {
+    pub(super) fn discard(&mut self, channel: &dyn Channel) -> Result<usize, ReadEnded> {
         let reader = &mut self.socket_reader;
         let unparsed = std::mem::take(&mut self.unparsed);
         reader.scan(self.buffer_key.bytes(unparsed));
         let mut sink = [0; DISCARD_BYTES];
         let start = reader.copy_partial_frame(&mut sink);
-        let len = reader.read(socket, &mut [IoSliceMut::new(&mut sink[start..])])?;
+        let len = reader.read(channel, &mut [IoSliceMut::new(&mut sink[start..])])?;
         reader.scan(&sink[..start + len]);
         Ok(len)
     }
@@ -144,11 +138,11 @@ impl Input {
 
     /// Searches all input that may be unparsed, if any has arrived since the last search. No input
     /// is consumed.
-    pub(super) fn search(&mut self, socket: &OwnedFd) {
+    pub(super) fn search(&mut self, channel: &dyn Channel) {
         if !self.has_frames {
             return;
         }
-        let unread_len = unread_len(socket);
+        let unread_len = channel.unread_len();
         let reader = &mut self.socket_reader;
         if reader.has_found_stop || reader.read_len + unread_len as u64 == self.searched_len {
             return;
@@ -160,12 +154,7 @@ impl Input {
         }
         bytes.resize(FRAME_ALIGN + unread_len, 0);
         let start = reader.copy_partial_frame(&mut bytes);
-        // With no input waiting, a peek would consume the socket's error, which the reader must
-        // get.
-        let peeked = match unread_len {
-            0 => 0,
-            _ => net::recv(socket, &mut bytes[start..], RecvFlags::PEEK).map_or(0, |(len, _)| len),
-        };
+        let peeked = channel.peek(&mut bytes[start..start + unread_len]);
         let buffered = self.buffer_key.bytes(self.unparsed.clone());
         let cost = (buffered.len() + peeked) as f64;
         reader.scan(buffered);
@@ -173,10 +162,4 @@ impl Input {
         self.searched_len = reader.read_len + peeked as u64;
         self.next_search = Instant::now() + Duration::from_secs_f64(cost / SEARCH_RATE);
     }
-}
-
-/// The bytes that wait in the socket.
-pub(super) fn unread_len(socket: &OwnedFd) -> usize {
-    // It fails only on a listening socket.
-    rustix::io::ioctl_fionread(socket).unwrap_or(0) as usize
 }

@@ -3,9 +3,12 @@
 //! A sender must learn that its peer has stopped reading, even if the application on the sender's
 //! side never reads as far as the stop frame. The background thread therefore searches the unread
 //! input for that frame; see `input`.
+//!
+//! All bytes go through a `Channel`, which is the only place where TLS differs.
 
 mod assemble;
 mod burst;
+mod channel;
 mod driver;
 mod frames;
 mod input;

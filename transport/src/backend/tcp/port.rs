@@ -1,4 +1,4 @@
-//! The bare socket, for an end that has sent and received its last frame and goes on with one-sided access.
+//! The stream without frames, for an end that has sent and received its last frame and goes on with one-sided access.
 //! The background task still watches the peer's liveness, and still closes the socket.
 
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::driver::Tcp;
 use super::input::{ReadEnded, check_read};
 use crate::error::Result;
-use crate::sys::linux::gather::{self, IoVec, IoVecMut};
+use crate::sys::linux::gather::{IoVec, IoVecMut};
 use crate::sys::linux::poll::SharedFd;
 use crate::sys::lock;
 
@@ -18,6 +18,7 @@ impl TcpPort {
     }
 
     /// Writes as much of `parts` as the socket takes behind the last frame, and returns how many bytes that is.
+    /// The next call must start with the rest.
     pub(crate) fn write(&self, parts: &[IoVec<'_>]) -> Result<usize> {
         lock(&self.0.write_queue).write_unframed(&self.0.socket, parts)
     }
@@ -25,10 +26,15 @@ impl TcpPort {
     /// Reads what has arrived, and returns how many bytes that is. The end of the stream is an error.
     pub(crate) fn read(&self, parts: &mut [IoVecMut<'_>]) -> Result<usize> {
         let socket = &self.0.socket;
-        match check_read(gather::receive(&socket.fd, parts)) {
+        match check_read(socket.channel.read_raw(parts)) {
             Ok(len) => Ok(len.unwrap_or(0)),
             Err(ReadEnded(cause)) => Err(socket.fail_peer_lost(cause)),
         }
+    }
+
+    /// Whether `read` has something to report although the socket may not be readable.
+    pub(crate) fn has_buffered_input(&self) -> bool {
+        self.0.socket.channel.has_buffered_input()
     }
 
     /// Says that the last frame ends at `offset` in the receive buffer, and returns the bytes that have been

@@ -12,7 +12,6 @@ use ringway_ring::{FRAME_ALIGN, Kind, Look, Reader, WakeOn, frame_size};
 
 use super::driver::Tcp;
 use super::frames::padding;
-use super::input::unread_len;
 use super::write_queue::Piece;
 use crate::backend::{Driver, Fetched, Parking, RecvBackend, Refill, Sleeper};
 use crate::error::{Error, Result};
@@ -81,7 +80,7 @@ impl TcpRecv {
             if self.expects_descriptor && self.filled == 0 { DESCRIPTOR_READ_LEN } else { size };
         let end = frame_size_limit.map_or(end, |frame| offset + frame);
         let room = IoSliceMut::new(buffer.bytes_mut(&mut input.buffer_key, self.filled..end));
-        let result = input.socket_reader.read(&self.tcp.socket.fd, &mut [room]);
+        let result = input.socket_reader.read(&*self.tcp.socket.channel, &mut [room]);
         self.filled += result.as_ref().map_or(0, |len| *len);
         input.unparsed = offset..self.filled;
         let read_len = self.tcp.socket.after_read(guard, result);
@@ -101,7 +100,7 @@ impl TcpRecv {
     /// the payload does, returns the connection's fault, since waiting for memory would be of no
     /// use.
     fn allocate(&self, reader: &Reader, len: usize) -> Result<Buf> {
-        let arrived = || self.filled - reader.offset() + unread_len(&self.tcp.socket.fd);
+        let arrived = || self.filled - reader.offset() + self.tcp.socket.channel.unread_len();
         self.tcp.socket.common.pool.alloc_for_recv(len).map_err(|shortage| {
             match self.tcp.socket.common.fault() {
                 Some(fault) if arrived() < len => fault.clone(),
@@ -188,9 +187,10 @@ impl RecvBackend for TcpRecv {
             let mut guard = lock(&self.tcp.socket.input);
             let input = &mut *guard;
             let next_frame = buffer.bytes_mut(&mut input.buffer_key, 0..DESCRIPTOR_READ_LEN);
-            let result = input
-                .socket_reader
-                .read(&self.tcp.socket.fd, &mut [payload, zeros, next_frame].map(IoSliceMut::new));
+            let result = input.socket_reader.read(
+                &*self.tcp.socket.channel,
+                &mut [payload, zeros, next_frame].map(IoSliceMut::new),
+            );
             input.unparsed =
                 0..result.as_ref().map_or(0, |read_len| read_len.saturating_sub(remaining));
             match self.tcp.socket.after_read(guard, result) {

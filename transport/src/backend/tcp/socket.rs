@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::io::Errno;
 
+use super::channel::Channel;
 use super::input::{Input, ReadEnded};
 use crate::backend::CommonState;
 use crate::error::Error;
@@ -15,7 +16,9 @@ const DISCARDS_PER_TURN: usize = 16;
 
 pub(super) struct TcpSocket {
     pub(super) common: Arc<CommonState>,
+    /// For waiting, and for asking the kernel. Only `channel` reads and writes it.
     pub(super) fd: Arc<OwnedFd>,
+    pub(super) channel: Arc<dyn Channel>,
     pub(super) input: Mutex<Input>,
 }
 
@@ -54,7 +57,7 @@ impl TcpSocket {
     }
 
     fn search_for_stop(&self, mut input: MutexGuard<'_, Input>) {
-        input.search(&self.fd);
+        input.search(&*self.channel);
         self.report_stop(input);
     }
 
@@ -63,6 +66,9 @@ impl TcpSocket {
     #[cold]
     pub(super) fn fail_peer_lost(&self, cause: Option<Errno>) -> Error {
         self.search_for_stop(lock(&self.input));
+        if let Some(failure) = self.channel.failure() {
+            self.common.fail(failure);
+        }
         self.common.fail_peer_lost(match cause {
             None | Some(Errno::CONNRESET | Errno::PIPE) => {
                 "its process ended, or it aborted the connection".into()
@@ -75,10 +81,13 @@ impl TcpSocket {
     pub(super) fn discard_input(&self) {
         for _ in 0..DISCARDS_PER_TURN {
             let mut input = lock(&self.input);
-            let result = input.discard(&self.fd);
+            let result = input.discard(&*self.channel);
             if self.after_read(input, result).is_none_or(|len| len == 0) {
-                break;
+                return;
             }
+        }
+        if self.channel.has_buffered_input() {
+            self.common.task_handle.schedule();
         }
     }
 }

@@ -12,13 +12,14 @@ use ringway_ring::FRAME_ALIGN;
 use rustix::io::Errno;
 use smallvec::SmallVec;
 
+use super::channel::is_temporary;
 use super::frames::ControlFrame;
 use super::socket::TcpSocket;
 use crate::backend::CommonState;
 use crate::backend::coalesce::FlushTimer;
 use crate::backend::in_flight::InFlight;
 use crate::error::Result;
-use crate::sys::linux::gather::{self, IoVec};
+use crate::sys::linux::gather::IoVec;
 use crate::sys::linux::pages::Pages;
 use crate::sys::linux::socket::unacknowledged;
 
@@ -62,7 +63,7 @@ impl Piece {
 }
 
 pub(super) struct WriteQueue {
-    /// The send ring, which `Tx` owns. Only the kernel reads it through this.
+    /// The send ring, which `Tx` owns. Only the channel reads it through this.
     ring: Pages,
     pub(super) pieces: VecDeque<Piece>,
     /// `Some` if all of `pieces` are deferred. Otherwise none is.
@@ -253,7 +254,7 @@ impl WriteQueue {
                 pieces.map(|piece| piece.bytes(&self.ring, &in_flight)).collect();
             parts[0].advance(self.front_written);
             let offered: usize = parts.iter().map(|part| part.len()).sum();
-            let sent = gather::send(&socket.fd, &parts);
+            let sent = socket.channel.write(&parts);
             drop(parts);
             let Some(sent) = check_write(socket, sent)? else { break };
             self.advance(sent, &mut in_flight);
@@ -277,7 +278,7 @@ impl WriteQueue {
         if std::mem::take(&mut self.is_idle) {
             socket.common.task_handle.schedule();
         }
-        let sent = check_write(socket, gather::send(&socket.fd, parts))?.unwrap_or(0);
+        let sent = check_write(socket, socket.channel.write(parts))?.unwrap_or(0);
         self.written_bytes += sent as u64;
         Ok(sent)
     }
@@ -320,8 +321,7 @@ impl WriteQueue {
 fn check_write(socket: &TcpSocket, result: Result<usize, Errno>) -> Result<Option<usize>> {
     match result {
         Ok(sent) => Ok(Some(sent)),
-        // A shortage of kernel memory is temporary, and the kernel has taken no byte.
-        Err(Errno::AGAIN | Errno::NOMEM | Errno::NOBUFS) => Ok(None),
+        Err(cause) if is_temporary(cause) => Ok(None),
         Err(cause) => Err(socket.fail_peer_lost(Some(cause))),
     }
 }

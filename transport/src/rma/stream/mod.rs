@@ -1,7 +1,7 @@
 //! The stream of bytes that carries records between two endpoints. No call blocks.
 //!
-//! Each end first sends `HELLO` as an ordinary message. On TCP the stream then goes on on the bare socket, so
-//! that the kernel moves payloads straight between regions. Elsewhere it is cut into ring messages.
+//! Each end first sends `HELLO` as an ordinary message. On TCP the stream then goes on without frames, so that
+//! the kernel or TLS moves payloads straight between regions. Elsewhere it is cut into ring messages.
 //!
 //! Invariant: only the input reports the end of the connection, so all that has arrived is read first.
 

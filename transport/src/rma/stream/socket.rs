@@ -1,4 +1,4 @@
-//! The stream on a bare TCP socket. Reads and writes are vectored, and make no copy of ours.
+//! The stream on TCP, without frames. Reads and writes are vectored, and without TLS make no copy of ours.
 
 use super::inbox::Target;
 use super::outbox::Outbox;
@@ -59,7 +59,7 @@ impl Socket {
     /// Returns whether there is input that the socket will not report.
     pub(super) fn park_input(&self, parking: &mut Parking<'_>) -> bool {
         parking.fds.add(self.port.fd(), READABLE);
-        self.has_read_ahead()
+        self.has_read_ahead() || self.port.has_buffered_input()
     }
 
     pub(super) fn park_output(&self, parking: &mut Parking<'_>) {

@@ -1,5 +1,5 @@
-//! Socket writes whose source may be [`Pages`], and reads whose target may be. The kernel reaches the bytes
-//! by raw pointer, so no slice is formed that could alias one of their owner's.
+//! Socket writes whose source may be [`Pages`], and reads whose target may be. The kernel, or a copy for
+//! TLS, reaches the bytes by raw pointer, so no slice is formed that could alias one of their owner's.
 
 use std::io;
 use std::marker::PhantomData;
@@ -17,7 +17,7 @@ const SEND_FLAGS: libc::c_long = (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) as li
 /// The most parts that the kernel takes in one call.
 pub(crate) const MAX_PARTS: usize = libc::UIO_MAXIOV as usize;
 
-/// Bytes that stay mapped for `'a`. It is an `IoSlice` that only the kernel can read.
+/// Bytes that stay mapped for `'a`. It is an `IoSlice` that gives no reference to them.
 #[repr(transparent)]
 pub(crate) struct IoVec<'a> {
     raw: libc::iovec,
@@ -52,9 +52,23 @@ impl<'a> IoVec<'a> {
         self.raw.iov_len = self.len().checked_sub(count).expect("advanced past the end");
         self.raw.iov_base = self.raw.iov_base.wrapping_byte_add(count);
     }
+
+    /// Appends a copy of the bytes in `range` to `to`.
+    #[cfg(feature = "tls")]
+    pub(crate) fn append_to(&self, range: Range<usize>, to: &mut Vec<u8>) {
+        assert!(range.start <= range.end && range.end <= self.len());
+        to.reserve(range.len());
+        // SAFETY: the source is in bounds and mapped. The target is spare capacity, which no `IoVec` covers,
+        // and the copy initializes it. As for the kernel, a racing write changes only which bytes we get.
+        unsafe {
+            let from = self.raw.iov_base.cast::<u8>().add(range.start);
+            from.copy_to_nonoverlapping(to.as_mut_ptr().add(to.len()), range.len());
+            to.set_len(to.len() + range.len());
+        }
+    }
 }
 
-/// Bytes that the kernel may write during `'a`.
+/// Bytes that may be written during `'a`.
 #[repr(transparent)]
 pub(crate) struct IoVecMut<'a>(IoVec<'a>);
 
@@ -71,6 +85,16 @@ impl<'a> IoVecMut<'a> {
 
     pub(crate) fn len(&self) -> usize {
         self.0.len()
+    }
+
+    /// Copies the start of `from` to the first bytes, leaves those out from now on, and returns their count.
+    #[cfg(feature = "tls")]
+    pub(crate) fn fill_from(&mut self, from: &[u8]) -> usize {
+        let len = self.len().min(from.len());
+        // SAFETY: the bytes are writable, and no reference covers them, so `from` does not overlap them.
+        unsafe { self.0.raw.iov_base.cast::<u8>().copy_from_nonoverlapping(from.as_ptr(), len) };
+        self.0.advance(len);
+        len
     }
 }
 

@@ -1,22 +1,37 @@
-//! TLS under the TCP back end.
+//! TLS under the TCP back end. rustls does all of the protocol, and these files move its bytes.
+//!
+//! | File | Its job |
+//! |---|---|
+//! | `settings.rs` | The application's rustls configurations |
+//! | `handshake.rs` | The session while the two ends connect |
+//! | `session.rs` | The session as a `Channel` |
+//! | `input.rs`, `output.rs` | Its two directions |
+//! | `state.rs` | What those share |
+//! | `errors.rs` | rustls's errors as Ringway's |
+//! | `absent.rs` | What takes their place in a build without the `tls` feature |
 
-/// The application's rustls configurations.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct TlsSettings {}
+#[cfg(not(feature = "tls"))]
+mod absent;
+#[cfg(feature = "tls")]
+mod errors;
+#[cfg(feature = "tls")]
+mod handshake;
+#[cfg(feature = "tls")]
+mod input;
+#[cfg(feature = "tls")]
+mod output;
+#[cfg(feature = "tls")]
+mod session;
+#[cfg(feature = "tls")]
+mod settings;
+#[cfg(feature = "tls")]
+mod state;
 
-impl TlsSettings {
-    /// Whether the application has given a configuration for either role.
-    pub(crate) fn is_set(&self) -> bool {
-        false
-    }
-
-    /// Fails unless a listener can use TLS with these settings.
-    pub(crate) fn check_server(&self) -> crate::error::Result<()> {
-        Err(crate::error::Error::invalid("this build of Ringway has no TLS"))
-    }
-
-    /// Fails unless a client can use TLS with these settings.
-    pub(crate) fn check_client(&self) -> crate::error::Result<()> {
-        self.check_server()
-    }
-}
+#[cfg(not(feature = "tls"))]
+pub(super) use absent::TlsHandshake;
+#[cfg(not(feature = "tls"))]
+pub(crate) use absent::TlsSettings;
+#[cfg(feature = "tls")]
+pub(super) use handshake::TlsHandshake;
+#[cfg(feature = "tls")]
+pub(crate) use settings::TlsSettings;
