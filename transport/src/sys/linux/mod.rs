@@ -1,6 +1,7 @@
 //! Safe types for what Linux gives: memory mappings, file descriptors, sockets and threads.
 
 pub(crate) mod callbacks;
+pub(crate) mod close_on_fork;
 pub(crate) mod closer;
 pub(crate) mod descriptors;
 pub(crate) mod gather;
