@@ -62,6 +62,10 @@ pub enum ErrorKind {
     Forked = 22,
     /// Any other failure of the system.
     Other = 23,
+    /// An [`Interrupter`](crate::Interrupter) ended the call's wait. Nothing was sent or consumed, and the
+    /// connection goes on working. As an [`io::Error`] its kind is `Other`, since `read_exact`, `write_all` and
+    /// their like would repeat a call that gives [`io::ErrorKind::Interrupted`].
+    Interrupted = 24,
 }
 
 /// Any failure of Ringway. Match on [`kind`](Self::kind), and show the text to people.
@@ -71,7 +75,7 @@ pub enum ErrorKind {
 #[derive(Clone)]
 pub struct Error {
     kind: ErrorKind,
-    /// `None` in `FULL`, `IN_USE` and `TIMED_OUT`: a polling loop gets these errors often, so they
+    /// `None` in the constants, such as `FULL`: a polling loop gets these errors often, so they
     /// must not allocate.
     detail: Option<Arc<ErrorDetail>>,
 }
@@ -87,6 +91,7 @@ struct ErrorDetail {
 impl Error {
     pub(crate) const FULL: Self = Self { kind: ErrorKind::Full, detail: None };
     pub(crate) const IN_USE: Self = Self { kind: ErrorKind::InUse, detail: None };
+    pub(crate) const INTERRUPTED: Self = Self { kind: ErrorKind::Interrupted, detail: None };
     pub(crate) const TIMED_OUT: Self = Self { kind: ErrorKind::TimedOut, detail: None };
 
     #[cold]
@@ -206,6 +211,7 @@ impl fmt::Display for Error {
             (None, ErrorKind::InUse) => {
                 "the buffer is still in flight, or another view of it is held"
             }
+            (None, ErrorKind::Interrupted) => "the call was interrupted",
             (None, _) => "the time ran out",
         })
     }
@@ -241,7 +247,7 @@ impl From<Error> for io::Error {
             ErrorKind::PeerLost => Io::ConnectionReset,
             ErrorKind::Aborted => Io::ConnectionAborted,
             ErrorKind::DeviceRemoved => Io::NetworkDown,
-            ErrorKind::Forked | ErrorKind::Other => Io::Other,
+            ErrorKind::Forked | ErrorKind::Other | ErrorKind::Interrupted => Io::Other,
         };
         Self::new(kind, error)
     }

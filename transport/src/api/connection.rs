@@ -3,11 +3,12 @@
 use std::fmt;
 use std::time::Duration;
 
+use super::interrupter::Interrupter;
 use super::receiver::{ReceiveHalf, Receiver};
 use super::sender::{SendHalf, Sender};
 use crate::backend::ConnParts;
 use crate::config::Config;
-use crate::conn::{self, Armable, Flush, Rx, Tx, Urgency};
+use crate::conn::{self, Armable, Flush, Rx, Scope, Tx, Urgency};
 use crate::error::Result;
 use crate::stats::Stats;
 use crate::timeout::Timeout;
@@ -61,6 +62,11 @@ impl Connection {
     receiving_calls!();
     common_calls!(tx);
 
+    /// A handle with which another thread can interrupt a blocked call, or abort the connection.
+    pub fn interrupter(&self) -> Interrupter {
+        Interrupter::of_connection(&self.tx.end, Scope::Connection)
+    }
+
     /// The counters of both halves.
     pub fn stats(&self) -> Stats {
         self.rx.add_stats(self.tx.stats())
@@ -74,7 +80,13 @@ impl Connection {
     }
 
     /// Splits into two owned halves. Each gets a [file descriptor](crate::Pollable) of its own.
-    pub fn into_split(mut self) -> (Sender, Receiver) {
+    pub fn into_split(self) -> (Sender, Receiver) {
+        self.tx.end.split_interrupts();
+        self.into_halves()
+    }
+
+    /// Like `into_split`, for halves that keep one owner.
+    pub(super) fn into_halves(mut self) -> (Sender, Receiver) {
         self.reset_readiness();
         (Sender { tx: self.tx }, Receiver { rx: self.rx })
     }

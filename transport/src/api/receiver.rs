@@ -3,7 +3,10 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::conn::Rx;
+use ringway_ring::Half;
+
+use super::interrupter::Interrupter;
+use crate::conn::{Rx, Scope};
 use crate::stats::Stats;
 use crate::timeout::Timeout;
 
@@ -268,6 +271,11 @@ impl Receiver {
     receiving_calls!();
     common_calls!(rx);
 
+    /// A handle with which another thread can interrupt this half's calls, or abort the connection.
+    pub fn interrupter(&self) -> Interrupter {
+        Interrupter::of_connection(&self.rx.end, Scope::Half(Half::Receive))
+    }
+
     /// This half's counters.
     pub fn stats(&self) -> Stats {
         self.rx.add_stats(Stats::default())
@@ -288,6 +296,11 @@ pub struct ReceiveHalf<'a> {
 impl ReceiveHalf<'_> {
     receiving_calls!();
     common_calls!(rx);
+
+    /// A handle with which another thread can interrupt this half's calls, or abort the connection.
+    pub fn interrupter(&self) -> Interrupter {
+        Interrupter::of_connection(&self.rx.end, Scope::Half(Half::Receive))
+    }
 
     /// This half's counters.
     pub fn stats(&self) -> Stats {

@@ -3,7 +3,10 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::conn::{Flush, Tx, Urgency};
+use ringway_ring::Half;
+
+use super::interrupter::Interrupter;
+use crate::conn::{Flush, Scope, Tx, Urgency};
 use crate::error::Result;
 use crate::stats::Stats;
 use crate::timeout::Timeout;
@@ -306,6 +309,11 @@ impl Sender {
     sending_calls!();
     common_calls!(tx);
 
+    /// A handle with which another thread can interrupt this half's calls, or abort the connection.
+    pub fn interrupter(&self) -> Interrupter {
+        Interrupter::of_connection(&self.tx.end, Scope::Half(Half::Send))
+    }
+
     /// This half's counters.
     pub fn stats(&self) -> Stats {
         self.tx.stats()
@@ -343,6 +351,11 @@ pub struct SendHalf<'a> {
 impl SendHalf<'_> {
     sending_calls!();
     common_calls!(tx);
+
+    /// A handle with which another thread can interrupt this half's calls, or abort the connection.
+    pub fn interrupter(&self) -> Interrupter {
+        Interrupter::of_connection(&self.tx.end, Scope::Half(Half::Send))
+    }
 
     /// This half's counters.
     pub fn stats(&self) -> Stats {

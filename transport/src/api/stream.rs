@@ -8,10 +8,11 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::connection::Connection;
+use super::interrupter::Interrupter;
 use super::receiver::Receiver;
 use super::sender::Sender;
 use crate::backend::Info;
-use crate::conn::{Flush, Gather, Received, Rx, TryRecv, Tx, Urgency};
+use crate::conn::{Flush, Gather, Received, Rx, Scope, TryRecv, Tx, Urgency};
 use crate::error::{Error, Result};
 use crate::timeout::Timeout;
 
@@ -124,6 +125,11 @@ impl ByteReader {
         Self { half, unread: Unread::default(), timeout: None }
     }
 
+    /// A handle with which another thread can interrupt a read, or abort the connection.
+    pub fn interrupter(&self) -> Interrupter {
+        self.half.interrupter()
+    }
+
     /// Makes a read that has waited this long fail with [`io::ErrorKind::TimedOut`], and lose nothing.
     pub fn set_read_timeout(&mut self, timeout: Option<Duration>) {
         self.timeout = timeout;
@@ -175,6 +181,11 @@ impl ByteWriter {
     /// Writes a stream as `half`'s messages.
     pub fn new(half: Sender) -> Self {
         Self { half, timeout: None }
+    }
+
+    /// A handle with which another thread can interrupt a write or the close, or abort the connection.
+    pub fn interrupter(&self) -> Interrupter {
+        self.half.interrupter()
     }
 
     /// Makes a write that has waited this long fail with [`io::ErrorKind::TimedOut`], and send nothing.
@@ -242,13 +253,19 @@ pub struct ByteStream {
 impl ByteStream {
     /// Treats `connection` as a stream from now on.
     pub fn new(connection: Connection) -> Self {
-        let (tx, rx) = connection.into_split();
+        let (tx, rx) = connection.into_halves();
         Self { writer: ByteWriter::new(tx), reader: ByteReader::new(rx) }
     }
 
     /// Splits into two owned halves, in the order of [`Connection::into_split`].
     pub fn into_split(self) -> (ByteWriter, ByteReader) {
+        self.writer.half.tx.end.split_interrupts();
         (self.writer, self.reader)
+    }
+
+    /// A handle with which another thread can interrupt a blocked call, or abort the connection.
+    pub fn interrupter(&self) -> Interrupter {
+        Interrupter::of_connection(&self.writer.half.tx.end, Scope::Connection)
     }
 
     /// See [`ByteReader::set_read_timeout`].

@@ -48,6 +48,11 @@ pub(crate) trait Sleeper {
     fn park(&mut self, wake_on: WakeOn, parking: &mut Parking<'_>);
     /// Withdraws the request of `arm` or `park`.
     fn disarm(&mut self);
+    /// A waker with which another thread ends a `block`, at any time after the `arm` before it. It never blocks.
+    /// With `None`, a half that has an interrupter sleeps through `park` instead, which costs it an eventfd.
+    fn waker(&self) -> Option<Waker> {
+        None
+    }
 }
 
 /// A back end's sending half. No call blocks, and an error means that the connection has failed

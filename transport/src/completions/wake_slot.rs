@@ -4,9 +4,9 @@
 //! under any lock.
 
 use std::ops::Index;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::Waker;
+use std::sync::{Arc, Mutex};
+use std::task::{Wake, Waker};
 
 use ringway_ring::Half;
 
@@ -60,6 +60,19 @@ impl WakeSlot {
 pub(crate) struct WakeSlots([WakeSlot; 2]);
 
 impl WakeSlots {
+    /// A waker that wakes the slot of `half`.
+    pub(crate) fn waker(self: &Arc<Self>, half: Half) -> Waker {
+        struct SlotWaker(Arc<WakeSlots>, Half);
+
+        impl Wake for SlotWaker {
+            fn wake(self: Arc<Self>) {
+                self.0[self.1].wake();
+            }
+        }
+
+        Arc::new(SlotWaker(self.clone(), half)).into()
+    }
+
     #[inline]
     pub(super) fn wake_both(&self) {
         self.0.iter().for_each(WakeSlot::wake);

@@ -20,8 +20,8 @@ use crate::sys::lock;
 #[derive(Default)]
 pub(super) struct CloseState {
     inner: Mutex<Inner>,
-    /// Notified whenever an outcome is published.
-    outcome_published: Condvar,
+    /// Notified whenever an outcome is published, and for an interrupt.
+    changed: Condvar,
 }
 
 #[derive(Default)]
@@ -104,15 +104,30 @@ impl CloseState {
         Poll::Pending
     }
 
-    /// Blocks for the outcome, after `begin`.
-    pub(super) fn wait_for_outcome(&self) -> Result<()> {
+    /// Blocks for the outcome, after `begin`. Returns `None` if `is_interrupted` holds first.
+    pub(super) fn wait_for_outcome(&self, is_interrupted: impl Fn() -> bool) -> Option<Result<()>> {
         let mut inner = lock(&self.inner);
         loop {
             if let CloseCall::Done(outcome) = &inner.call {
-                return outcome.clone();
+                return Some(outcome.clone());
             }
-            inner = self.outcome_published.wait(inner).unwrap_or_else(PoisonError::into_inner);
+            if is_interrupted() {
+                return None;
+            }
+            inner = self.changed.wait(inner).unwrap_or_else(PoisonError::into_inner);
         }
+    }
+
+    /// Has `wait_for_outcome` check `is_interrupted` again.
+    pub(super) fn wake_caller(&self) {
+        if matches!(lock(&self.inner).call, CloseCall::Waiting { .. }) {
+            self.changed.notify_all();
+        }
+    }
+
+    /// Undoes `begin`, so that neither the linger time nor the call's deadline limits delivery.
+    pub(super) fn cancel_call(&self) {
+        lock(&self.inner).call = CloseCall::NotCalled;
     }
 
     pub(super) fn snapshot(&self) -> CloseSnapshot {
@@ -135,7 +150,7 @@ impl CloseState {
         inner.exit_hold = None;
         let waker = inner.waker.take();
         drop(inner);
-        self.outcome_published.notify_all();
+        self.changed.notify_all();
         if let Some(waker) = waker {
             wake(waker);
         }

@@ -84,8 +84,7 @@ impl Draft {
             tx.check_len(new_len)?;
             let pool = &tx.end.common.pool;
             let doubled_len = new_len.max(2 * self.len).min(tx.end.common.params.max_message);
-            let mut larger =
-                pool.try_alloc(doubled_len).or_else(|_| pool.alloc_within(new_len, timeout))?;
+            let mut larger = pool.try_alloc(doubled_len).or_else(|_| tx.alloc(new_len, timeout))?;
             if self.len > 0 {
                 let written = self.buf.as_deref().unwrap_or_else(|| tx.payload(self.len));
                 larger[..self.len].copy_from_slice(&written[..self.len]);

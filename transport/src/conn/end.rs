@@ -10,6 +10,7 @@ use ringway_ring::Half;
 
 use super::close::CloseState;
 use super::counters::{RecvCounters, SendCounters};
+use super::interrupt::{Interrupts, Scope};
 use super::registry;
 use crate::backend::{CommonState, Driver, Info, MAX_ABORT_REASON, Properties};
 use crate::background::TaskStatus;
@@ -33,6 +34,7 @@ pub(crate) struct End {
     pub(crate) driver: Arc<dyn Driver>,
     pub(crate) linger: Duration,
     pub(super) close_state: CloseState,
+    pub(super) interrupts: Interrupts,
     /// Whether the last receive left a large message's payload unfetched. Only the thread that receives
     /// acts on this flag, so relaxed accesses are enough.
     is_arriving: AtomicBool,
@@ -59,6 +61,7 @@ impl End {
             driver,
             linger,
             close_state: CloseState::default(),
+            interrupts: Interrupts::default(),
             is_arriving: AtomicBool::new(false),
             is_shutting_down: Mutex::new(false),
             sent: CachePadded::default(),
@@ -112,10 +115,35 @@ impl End {
         self.close_state.poll_outcome(waker)
     }
 
-    /// Calls `begin_close`, and blocks for the outcome of delivery.
+    /// Calls `begin_close`, and blocks for the outcome of delivery or for an interrupt.
     pub(super) fn close(&self, timeout: Option<Duration>) -> Result<()> {
         self.begin_close(timeout)?;
-        self.close_state.wait_for_outcome()
+        loop {
+            let is_interrupted = || self.interrupts.is_pending(Half::Send);
+            if let Some(outcome) = self.close_state.wait_for_outcome(is_interrupted) {
+                return outcome;
+            }
+            // The receiving half may have taken an interrupt of the whole connection first.
+            self.interrupts.check(Half::Send).inspect_err(|_| self.close_state.cancel_call())?;
+        }
+    }
+
+    /// Call this before the first `interrupt` of `scope`, while no call of that scope is blocked.
+    pub(crate) fn enable_interrupts(&self, scope: Scope) {
+        self.interrupts.enable(scope);
+    }
+
+    pub(crate) fn interrupt(&self, scope: Scope) {
+        self.interrupts.raise(scope);
+        self.close_state.wake_caller();
+    }
+
+    /// Records that the application has given the halves an owner each.
+    pub(crate) fn split_interrupts(&self) {
+        // In a forked child the lock may be held for good.
+        if self.common.fork_generation.is_current() {
+            self.interrupts.split();
+        }
     }
 
     pub(crate) fn abort(&self) {

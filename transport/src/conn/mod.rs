@@ -6,7 +6,7 @@
 //! | `need` | The room that a send waits for |
 //! | `draft`, `gather` | A message of unknown length being written; one in several slices |
 //! | `body`, `recycled` | An owned message that was received; the memory for its copy |
-//! | `wait` | How a blocking call spins and sleeps |
+//! | `wait`, `sleep`, `interrupt` | How a blocking call spins and sleeps, and how another thread ends that |
 //! | `readiness`, `readiness_fd`, `interest` | How an event loop waits instead |
 //! | `end` | [`End`], which the halves share |
 //! | `counters`, `registry` | The counts behind `Stats`; the list of the process's connections |
@@ -21,12 +21,14 @@ mod draft;
 mod end;
 mod gather;
 mod interest;
+mod interrupt;
 mod need;
 mod readiness;
 mod readiness_fd;
 mod recycled;
 mod registry;
 mod rx;
+mod sleep;
 mod task;
 mod try_recv;
 mod tx;
@@ -40,6 +42,7 @@ pub(crate) use draft::{Draft, Unsent};
 pub(crate) use end::End;
 pub(crate) use gather::Gather;
 pub use interest::Interest;
+pub(crate) use interrupt::Scope;
 pub(crate) use need::Need;
 pub(crate) use readiness::{Armable, Source};
 pub(crate) use readiness_fd::ReadinessFd;

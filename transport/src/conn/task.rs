@@ -71,6 +71,7 @@ impl ConnTask {
 
         let is_awaited = matches!(call, CloseCall::Waiting { .. }) || is_exiting();
         if !is_awaited {
+            self.linger_start = None;
             return check_again(now - last_progress_at, MAX_CHECK_INTERVAL);
         }
         let linger_start = *self.linger_start.get_or_insert(now);

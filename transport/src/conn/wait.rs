@@ -4,11 +4,14 @@
 //!
 //! Spinning is worth about as long as a few sleeps would cost, so its bounds follow the machine's speed.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ringway_ring::WakeOn;
 
+use super::End;
 use super::readiness::Armable;
+use super::sleep::SleepMethod;
 use crate::backend::Sleeper;
 use crate::config::Wait;
 use crate::error::Result;
@@ -63,6 +66,8 @@ pub(crate) struct Waiter {
     waits_without_yield: u8,
     /// The waits that have outlasted `max_spin` since the budget was last whole.
     long_waits: u8,
+    /// Only a blocking call of a half uses it.
+    sleep_method: SleepMethod,
 }
 
 /// The spinning of one wait.
@@ -99,6 +104,7 @@ impl Waiter {
             is_core_contended: false,
             waits_without_yield: 0,
             long_waits: 0,
+            sleep_method: SleepMethod::default(),
         }
     }
 
@@ -195,12 +201,13 @@ impl Waiter {
 
 /// A half that can block.
 pub(super) trait Blocking: Armable + Sized {
+    fn end(&self) -> &Arc<End>;
     fn waiter(&mut self) -> &mut Waiter;
     fn sleeper(&mut self) -> &mut dyn Sleeper;
     fn count_sleep(&self);
 
     /// Repeats `poll`, which has just returned `None`, until it returns a value or an error. Returns
-    /// `None` if `timeout` expires first.
+    /// `None` if `timeout` expires first, and `Interrupted` if an interrupt comes first.
     #[inline]
     fn wait<T>(
         &mut self,
@@ -213,6 +220,12 @@ pub(super) trait Blocking: Armable + Sized {
         }
         let mut spin = Spin::default();
         let found = loop {
+            // This holds before the first pause, and after each reading of the clock.
+            if spin.polls == 0
+                && let Err(interrupted) = self.end().interrupts.check(Self::HALF)
+            {
+                break Err(interrupted);
+            }
             if !self.waiter().pause(&mut spin, timeout) {
                 break self.sleep(timeout, wake_on, &mut poll);
             }
@@ -233,19 +246,29 @@ pub(super) trait Blocking: Armable + Sized {
         wake_on: WakeOn,
         poll: &mut dyn FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
+        let end = self.end().clone();
+        let mut method = std::mem::take(&mut self.waiter().sleep_method);
+        if end.interrupts.is_enabled(Self::HALF) {
+            method.make_interruptible(self.sleeper());
+        }
         let found = loop {
-            self.sleeper().arm(wake_on);
+            let fds = method.arm(self.sleeper(), wake_on);
             match poll(self) {
                 Ok(None) if !timeout.has_expired() => {}
                 found => break found,
             }
             self.count_sleep();
-            self.sleeper().block(wake_on, timeout.deadline());
-            match poll(self) {
-                Ok(None) => {}
+            let deadline = timeout.deadline();
+            let slept = method.sleep((&end, Self::HALF), self.sleeper(), wake_on, &fds, deadline);
+            match slept.and_then(|()| poll(self)) {
+                Ok(None) => method.clear_wakeup(),
                 found => break found,
             }
+            if let Err(interrupted) = end.interrupts.check(Self::HALF) {
+                break Err(interrupted);
+            }
         };
+        self.waiter().sleep_method = method;
         self.sleeper().disarm();
         // This call has replaced whatever the user's event loop had armed.
         self.wake_event_loop();

@@ -77,6 +77,18 @@ impl MemoryWait {
 
     /// Blocks the thread until the wait ends. Fails with `TimedOut` if `timeout` expires first.
     pub(crate) fn block(self, timeout: &mut Timeout) -> Result<()> {
+        self.block_with(timeout, |park| {
+            park();
+            Ok(())
+        })
+    }
+
+    /// Like `block`, and each `thread::park` goes through `around_park`, whose error ends the wait.
+    pub(crate) fn block_with(
+        self,
+        timeout: &mut Timeout,
+        around_park: impl Fn(&dyn Fn()) -> Result<()>,
+    ) -> Result<()> {
         while self.0.started_at.elapsed() < SPIN_TIME {
             if timeout.has_expired() {
                 return Err(Error::TIMED_OUT);
@@ -91,7 +103,8 @@ impl MemoryWait {
             if self.register(Waiter::Thread(thread::current())).is_ready() {
                 return Ok(());
             }
-            thread::park_timeout(remaining(timeout.deadline()).unwrap_or(Duration::MAX));
+            let time_left = remaining(timeout.deadline()).unwrap_or(Duration::MAX);
+            around_park(&|| thread::park_timeout(time_left))?;
         }
         Err(Error::TIMED_OUT)
     }

@@ -131,6 +131,11 @@ impl RdmaDriver {
         self.wait.block(&self.wake_slots[half], deadline);
     }
 
+    /// A waker that ends the `block` of `half`.
+    pub(super) fn waker(&self, half: Half) -> Waker {
+        self.wake_slots.waker(half)
+    }
+
     /// Like `arm`, for an event loop.
     pub(super) fn park(&self, half: Half, wake_on: WakeOn, parking: &mut Parking<'_>) {
         let state = &mut *self.lock_recv();

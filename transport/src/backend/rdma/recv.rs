@@ -2,6 +2,7 @@
 //! starts an RDMA read for each descriptor.
 
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Instant;
 
 use ringway_ring::{Flags, Half, Look, Reader, WakeOn};
@@ -216,6 +217,10 @@ impl RecvBackend for RdmaRecv {
 impl Sleeper for RdmaRecv {
     fn arm(&mut self, wake_on: WakeOn) {
         self.driver.arm(Half::Receive, wake_on);
+    }
+
+    fn waker(&self) -> Option<Waker> {
+        Some(self.driver.waker(Half::Receive))
     }
 
     fn disarm(&mut self) {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Instant;
 
 use ringway_ring::{Flags, Half, WakeOn, Writer};
@@ -160,6 +161,10 @@ impl SendBackend for RdmaSend {
 impl Sleeper for RdmaSend {
     fn arm(&mut self, wake_on: WakeOn) {
         self.driver.arm(Half::Send, wake_on);
+    }
+
+    fn waker(&self) -> Option<Waker> {
+        Some(self.driver.waker(Half::Send))
     }
 
     fn disarm(&mut self) {

@@ -1,6 +1,7 @@
 //! One direction's shared words and socket, and how its two ends wake each other.
 
 use std::sync::Arc;
+use std::task::{Wake, Waker};
 use std::time::Instant;
 
 use ringway_ring::{Bell, Half, Memory, Sleep, WakeOn};
@@ -89,11 +90,24 @@ impl Lane {
 
     /// Wakes this end's own half from a blocking call, whatever the peer has written to its bell.
     pub(super) fn wake_local(&self, half: Half) {
-        // Pairs with the fence in `Bell::arm`: either the sleeper sees the fault, or its bell is
+        // Pairs with the fence in `Bell::arm`: either the sleeper sees the fault or the interrupt, or its bell is
         // cleared here and its futex wait returns.
         self.words.fence();
         bell(half).disarm(&self.words);
         self.words.wake(bell(half).offset());
+    }
+
+    /// A waker that calls `wake_local`.
+    pub(super) fn local_waker(&self, half: Half) -> Waker {
+        struct LocalWaker(Lane, Half);
+
+        impl Wake for LocalWaker {
+            fn wake(self: Arc<Self>) {
+                self.0.wake_local(self.1);
+            }
+        }
+
+        Arc::new(LocalWaker(self.clone(), half)).into()
     }
 
     /// Waits on the futex of this end's own half, which has armed its bell with `Sleep::Blocked`.

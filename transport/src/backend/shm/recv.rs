@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::task::Waker;
 use std::time::Instant;
 
 use ringway_ring::{Half, Kind, Look, Memory, Reader, Sleep, WakeOn};
@@ -317,6 +318,10 @@ impl Sleeper for ShmRecv {
         }
         bell(Half::Receive).arm(&self.lane.words, Sleep::Polling, wake_on);
         parking.fds.add(self.lane.socket.clone(), READABLE);
+    }
+
+    fn waker(&self) -> Option<Waker> {
+        Some(self.lane.local_waker(Half::Receive))
     }
 
     fn disarm(&mut self) {

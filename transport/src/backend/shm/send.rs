@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::task::Waker;
 use std::time::Instant;
 
 use ringway_ring::{Half, Kind, Memory, Sleep, Space, WakeOn, Writer};
@@ -232,6 +233,10 @@ impl Sleeper for ShmSend {
         parking.fds.add(self.lane.socket.clone(), READABLE);
         // After a failure on this end, `Shm::shut_down` makes this socket report a hang-up.
         parking.fds.add(self.shm.incoming.socket.clone(), HUNG_UP);
+    }
+
+    fn waker(&self) -> Option<Waker> {
+        Some(self.lane.local_waker(Half::Send))
     }
 
     fn disarm(&mut self) {

@@ -1,12 +1,14 @@
 //! Waiting for a message, in a blocking call or in an event loop.
 
+use std::sync::Arc;
+
 use ringway_ring::{Half, WakeOn};
 
 use super::{NextMessage, Rx};
 use crate::backend::{Parking, Sleeper};
 use crate::conn::readiness::ArmState;
 use crate::conn::wait::Blocking;
-use crate::conn::{Armable, Interest, Source, TryRecv, Waiter};
+use crate::conn::{Armable, End, Interest, Source, TryRecv, Waiter};
 use crate::error::{Error, Result};
 use crate::sys::linux::pages::CACHE_LINE;
 use crate::timeout::Timeout;
@@ -133,6 +135,11 @@ impl Rx {
 }
 
 impl Blocking for Rx {
+    #[inline]
+    fn end(&self) -> &Arc<End> {
+        &self.end
+    }
+
     #[inline]
     fn waiter(&mut self) -> &mut Waiter {
         &mut self.waiter

@@ -4,11 +4,15 @@
 use std::task::{Poll, Waker, ready};
 use std::time::Duration;
 
+use ringway_ring::Half;
+
 use super::Tx;
 use super::shortage::{MemoryCounters, PoolLimit, Remedy, Shortage};
 use crate::conn::Need;
+use crate::conn::interrupt::thread_waker;
 use crate::error::{Error, ErrorKind, Result};
-use crate::pool::LockedMemory;
+use crate::pool::alloc::{AllocAttempt, Allocation};
+use crate::pool::{Buf, LockedMemory, MemoryWait};
 use crate::timeout::Timeout;
 
 impl Tx {
@@ -70,8 +74,9 @@ impl Tx {
                 Remedy::WaitForOthers(_) if *timeout == Timeout::After(Duration::ZERO) => {
                     return Err(Error::TIMED_OUT);
                 }
-                Remedy::WaitForOthers(wait) => match wait.block(timeout) {
+                Remedy::WaitForOthers(wait) => match self.block_on(wait, timeout) {
                     Ok(()) => {}
+                    Err(ended) if ended.kind() == ErrorKind::Interrupted => return Err(ended),
                     Err(timed_out) if error.kind() == ErrorKind::PoolExhausted => {
                         return Err(timed_out);
                     }
@@ -82,6 +87,33 @@ impl Tx {
             }
             self.wait_for_room(need, timeout)?;
         }
+    }
+
+    /// `Pool::alloc_within`, as a wait of this half.
+    pub(crate) fn alloc(&self, len: usize, mut timeout: Timeout) -> Result<Buf> {
+        let pool = &self.common.pool;
+        if timeout == Timeout::Zero {
+            return pool.alloc_within(len, timeout);
+        }
+        // This times out exactly if the pool expects memory to come back.
+        match pool.alloc_within(len, Timeout::After(Duration::ZERO)) {
+            Err(error) if error.kind() == ErrorKind::TimedOut => {}
+            done => return done,
+        }
+        let mut allocation = Allocation::default();
+        loop {
+            match allocation.attempt(pool, len)? {
+                AllocAttempt::Done(buf) => return Ok(buf),
+                AllocAttempt::Wait(wait) => self.block_on(wait, &mut timeout)?,
+            }
+        }
+    }
+
+    /// `MemoryWait::block`, which an interrupt ends too.
+    fn block_on(&self, wait: MemoryWait, timeout: &mut Timeout) -> Result<()> {
+        let interrupts = &self.end.interrupts;
+        interrupts.check(Half::Send)?;
+        wait.block_with(timeout, |park| interrupts.sleep(Half::Send, thread_waker(), park))
     }
 
     /// Whether `error`, from a send that did not wait, is a shortage that a blocking send would wait out.

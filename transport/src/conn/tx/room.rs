@@ -3,13 +3,15 @@
 //! Invariant: before a send waits or is refused, all queued messages are flushed and the stall is reported
 //! to the peer. Otherwise the peer might never receive, and never make room.
 
+use std::sync::Arc;
+
 use ringway_ring::{Half, WakeOn};
 
 use super::Tx;
 use crate::backend::{Parking, Sleeper};
 use crate::conn::readiness::ArmState;
 use crate::conn::wait::Blocking;
-use crate::conn::{Armable, Interest, Need, Source, Waiter};
+use crate::conn::{Armable, End, Interest, Need, Source, Waiter};
 use crate::error::{Error, Result};
 use crate::timeout::Timeout;
 
@@ -140,6 +142,11 @@ impl Tx {
 }
 
 impl Blocking for Tx {
+    #[inline]
+    fn end(&self) -> &Arc<End> {
+        &self.end
+    }
+
     #[inline]
     fn waiter(&mut self) -> &mut Waiter {
         &mut self.waiter
