@@ -8,7 +8,7 @@
 //!
 //! | Files | Their job |
 //! |---|---|
-//! | `state` | The `Pool` type and its fields |
+//! | `state`, `registry` | The `Pool` type and its fields; the list of the process's pools |
 //! | `buf`, `shared`, `payload` | Buffers: writable, read-only, and held by the library |
 //! | `alloc`, `growth` | The steps of an allocation; adding a chunk |
 //! | `arena`, `extents`, `class`, `block` | Which bytes are free |
@@ -36,6 +36,7 @@ mod payload;
 mod region_registrar;
 mod registered;
 mod registration;
+mod registry;
 pub(crate) mod shared;
 mod state;
 mod usage;

@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::arena::Arena;
 use super::domain::Domain;
 use super::maintenance::{MaintenanceHandle, MaintenanceTarget};
+use super::registry::{self, RegistryEntry};
 use super::usage::Usage;
 use super::users::{CollectReturns, InFlightState, Users};
 use crate::sys::linux::mapping::PageSize;
@@ -63,6 +64,7 @@ pub(super) struct PoolState {
     /// How many memory regions have been registered. It is a statistic, so accesses are relaxed.
     pub(super) registration_count: AtomicU64,
     pub(super) weak_self: Weak<Self>,
+    registry_entry: RegistryEntry,
     pub(super) fork_generation: ForkGeneration,
 }
 
@@ -108,7 +110,7 @@ impl Pool {
         idle_timeout: Option<Duration>,
         needs_files: bool,
     ) -> Self {
-        Self(Arc::new_cyclic(|weak_self| PoolState {
+        Self(Arc::new_cyclic(|weak_self: &Weak<PoolState>| PoolState {
             arena: Mutex::default(),
             usage: Usage::default(),
             limit,
@@ -121,8 +123,19 @@ impl Pool {
             domains: Mutex::default(),
             registration_count: AtomicU64::new(0),
             weak_self: weak_self.clone(),
+            registry_entry: RegistryEntry::new(weak_self.clone()),
             fork_generation: ForkGeneration::current(),
         }))
+    }
+
+    /// This process's pools, oldest first. A forked child has none of its parent's.
+    pub(crate) fn all() -> Vec<Self> {
+        registry::all().into_iter().filter_map(|pool| pool.downcast().ok()).map(Self).collect()
+    }
+
+    /// Counts the process's pools from 1, in the order of their making.
+    pub(crate) fn id(&self) -> u64 {
+        self.0.registry_entry.id
     }
 
     /// Prepares the pool for one more connection. It may have been the private pool of another
