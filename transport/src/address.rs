@@ -25,6 +25,16 @@ pub enum Backend {
     Rdma,
 }
 
+impl Backend {
+    /// The order in which `auto://` tries them.
+    pub(crate) const BEST_FIRST: [Self; 3] = [Self::Shm, Self::Rdma, Self::Tcp];
+
+    pub(crate) fn is_worse_than(self, other: Self) -> bool {
+        let rank = |backend| Self::BEST_FIRST.iter().position(|&one| one == backend);
+        rank(self) > rank(other)
+    }
+}
+
 impl fmt::Display for Backend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(Scheme::from(*self).name())

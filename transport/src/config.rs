@@ -6,16 +6,18 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::address::{Address, Backend, Scheme};
 use crate::backend::tcp::TlsSettings;
 use crate::completions::CompletionGroup;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::RoceVersion;
 use crate::pool::{DEFAULT_IDLE_TIMEOUT, DEFAULT_LIMIT, Pool};
 use crate::wire::handshake::{
-    BUFFER_SIZES, MAX_IN_FLIGHT_SIZES, MAX_REQUEST_DATA, RING_SIZES, RdmaMode,
+    BUFFER_SIZES, MAX_IN_FLIGHT_SIZES, MAX_USER_DATA, RING_SIZES, RdmaMode,
 };
 use crate::wire::named_features::{Feature, NamedFeatures};
 use crate::wire::records::check_features;
+use crate::wire::secret::Secret;
 use crate::wire::user_data::UserData;
 
 /// How a blocking call waits.
@@ -78,7 +80,10 @@ pub struct Config {
     pub(crate) untrusted: bool,
     pub(crate) user_data: UserData,
     pub(crate) features: NamedFeatures,
+    pub(crate) secret: Option<Secret>,
     pub(crate) tls: TlsSettings,
+    pub(crate) min_backend: Backend,
+    pub(crate) socket_file_mode: Option<u32>,
     pub(crate) backlog: Option<usize>,
     pub(crate) connect_timeout: Duration,
     pub(crate) liveness: Duration,
@@ -111,7 +116,10 @@ impl Default for Config {
             untrusted: false,
             user_data: UserData::default(),
             features: NamedFeatures::default(),
+            secret: None,
             tls: TlsSettings::default(),
+            min_backend: Backend::Tcp,
+            socket_file_mode: None,
             backlog: None,
             connect_timeout: Duration::from_secs(10),
             liveness: Duration::from_secs(10),
@@ -204,8 +212,11 @@ impl Config {
         Self { untrusted, ..self }
     }
 
-    /// Bytes for the listener to see before it accepts: [`MAX_REQUEST_DATA`] at most. Logs and
+    /// Bytes for the listener to see before it accepts: [`MAX_USER_DATA`] at most. Logs and
     /// `Debug` output show only their length.
+    ///
+    /// More than [`MAX_REQUEST_DATA`](crate::MAX_REQUEST_DATA) takes one more round trip, or on RDMA one for
+    /// every 40 bytes, and fails with [`TooLarge`](ErrorKind::TooLarge) at a listener of release 0.1.0.
     pub fn user_data(self, data: impl AsRef<[u8]>) -> Self {
         Self { user_data: data.as_ref().into(), ..self }
     }
@@ -246,6 +257,52 @@ impl Config {
     pub fn require_feature(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
         self.features.insert(name, Feature { value: value.as_ref().into(), required: true });
         self
+    }
+
+    /// Connects only to peers that have the same secret, of at least 16 bytes. With any other, connecting
+    /// fails with [`PermissionDenied`](ErrorKind::PermissionDenied), and a listener's application never sees
+    /// the client. Logs and `Debug` output do not show it.
+    ///
+    /// Each end proves the secret without sending it, which takes two more round trips and costs nothing
+    /// afterwards. It encrypts nothing, and does not stop someone who relays the handshake; TLS does both. Use
+    /// random bytes, since someone who records a handshake can test guesses against it.
+    ///
+    /// ```
+    /// use ringway::{Config, Connection, ErrorKind, Listener};
+    ///
+    /// let config = Config::default().secret(b"any bytes, at least 16 of them");
+    /// let listener = Listener::bind_with("tcp://127.0.0.1:0", &config)?;
+    /// let error = Connection::connect(listener.local_addr()).unwrap_err();
+    /// assert_eq!(error.kind(), ErrorKind::PermissionDenied);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
+        Self { secret: Some(Secret::new(secret.as_ref())), ..self }
+    }
+
+    /// The slowest back end to use. From the best down they are shared memory, RDMA and TCP, which is the default.
+    /// So `Backend::Rdma` means "never TCP".
+    ///
+    /// With `auto://`, a client that finds nothing good enough fails with [`Unavailable`](ErrorKind::Unavailable)
+    /// and the reasons, and a listener refuses slower clients as [`Incompatible`](ErrorKind::Incompatible). An
+    /// address that names a slower back end is [`InvalidInput`](ErrorKind::InvalidInput).
+    ///
+    /// ```
+    /// use ringway::{Backend, Config, Connection};
+    ///
+    /// let config = Config::default().min_backend(Backend::Rdma);
+    /// let (client, _server) = Connection::pair_with("auto://127.0.0.1:0", &config)?;
+    /// assert_eq!(client.info().backend, Backend::Shm);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn min_backend(self, backend: Backend) -> Self {
+        Self { min_backend: backend, ..self }
+    }
+
+    /// The permissions of the socket file of a listener at `shm:///path`, such as `0o660`. A client needs the
+    /// right to write. By default they follow from the process's umask.
+    pub fn socket_file_mode(self, mode: u32) -> Self {
+        Self { socket_file_mode: Some(mode), ..self }
     }
 
     /// How many requests a listener keeps waiting, and how many unfinished handshakes. A further request
@@ -347,8 +404,38 @@ impl Config {
         if let Some(group) = &self.completion_group {
             group.fork_generation().check()?;
         }
+        if let Some(mode) = self.socket_file_mode.filter(|&mode| mode > 0o777) {
+            return Err(Error::invalid(format_args!(
+                "Config::socket_file_mode is {mode:#o}; it must be 0o777 at most, written in octal as 0o660"
+            )));
+        }
+        if let Some(secret) = &self.secret {
+            secret.check()?;
+        }
         check_features(&self.features)?;
-        check_user_data("a request", &self.user_data, MAX_REQUEST_DATA)
+        check_user_data("a request", &self.user_data, MAX_USER_DATA)
+    }
+
+    /// Fails if `address` names a back end that these settings rule out.
+    pub(crate) fn check_address(&self, address: &Address) -> Result<()> {
+        address.check_zone()?;
+        if address.scheme() != Scheme::Auto && address.backend().is_worse_than(self.min_backend) {
+            return Err(Error::invalid(format_args!(
+                "Config::min_backend is {}, and this address is slower",
+                self.min_backend
+            )));
+        }
+        self.check_encryption(address)
+    }
+
+    /// Fails if TLS is set, and `address` would put messages on the network in the clear.
+    pub(crate) fn check_encryption(&self, address: &Address) -> Result<()> {
+        if self.tls.is_set() && matches!(address.scheme(), Scheme::Tcp | Scheme::Rdma) {
+            return Err(Error::invalid(
+                "TLS is set, and this address is not encrypted; use tls:// or auto://",
+            ));
+        }
+        Ok(())
     }
 
     /// The most requests, or exchanges of records on RDMA, that a listener keeps.

@@ -3,13 +3,15 @@
 //! and is no part of the API.
 #![forbid(unsafe_code)]
 
+use crate::error::Result;
+use crate::wire::block::MAX_BLOCK;
 use crate::wire::descriptor::Descriptor;
 use crate::wire::features::Features;
 use crate::wire::fragment::{ClientExchange, Fragment, ListenerExchange};
 use crate::wire::handshake::{Handshake, MAX_REPLY_DATA, Params, RdmaMode};
 use crate::wire::named_features::{Feature, NamedFeatures, check_requirements};
 use crate::wire::one_sided::Record;
-use crate::wire::records::{MAX_RECORDS, Records};
+use crate::wire::records::Records;
 
 const LOCAL_PARAMS: Params = Params {
     mode: RdmaMode::WriteRing,
@@ -59,28 +61,31 @@ pub fn check_handshake(bytes: &[u8]) {
     Handshake::decode(&Handshake { params: agreed, ..handshake }.encode()).unwrap();
 }
 
-/// `bytes` are refused, or are a record block that survives a round trip, both whole and in fragments.
+/// `bytes` are refused, or are records that survive a round trip, both whole and in fragments.
 pub fn check_record_block(bytes: &[u8]) {
-    let Ok(records) = Records::decode(bytes) else { return };
+    let Some(records) = Records::decode(bytes).ok().filter(|_| bytes.len() <= MAX_BLOCK) else {
+        return;
+    };
     let encoded = records.encode();
-    assert!(encoded.len() <= bytes.len().min(2 + MAX_RECORDS));
+    assert!(encoded.len() <= bytes.len());
     assert_eq!(Records::decode(&encoded).unwrap(), records);
+    assert!(records.passed_over.iter().all(|one| !one.reason.contains(char::is_control)));
     if let Err(error) = check_requirements(&records.features, &local_features()) {
         let text = error.to_string();
         assert!(text.len() <= MAX_REPLY_DATA && !text.contains(char::is_control));
         assert_eq!(Handshake::refusal(&error).into_refusal().to_string(), text);
     }
 
-    let mut client = ClientExchange::new(&records);
+    let mut client = ClientExchange::new(1);
     let mut listener = ListenerExchange::default();
-    let answer = loop {
-        let answer = listener.handle_request(&client.request(), 1, &local_features()).unwrap();
-        if let Some(answer) = client.handle_answer(&answer).unwrap() {
-            break answer;
+    client.send(&encoded);
+    let echoed = loop {
+        let answer = listener.handle_request(&client.next_request(), echo).unwrap();
+        if let Some(echoed) = client.handle_answer(&answer).unwrap() {
+            break echoed;
         }
     };
-    assert_eq!(answer.features, local_features().shared_with(&records.features));
-    assert_eq!(listener.finish().unwrap(), records);
+    assert_eq!(echoed, encoded);
 }
 
 /// Checks that both ends of an exchange meet arbitrary fragments with an error, or with an answer
@@ -92,18 +97,22 @@ pub fn check_fragments(bytes: &[u8]) {
 
     let mut listener = ListenerExchange::default();
     for request in cut_into_fragments(bytes, 40) {
-        let Ok(answer) = listener.handle_request(&request, 0, &local_features()) else { break };
+        let Ok(answer) = listener.handle_request(&request, echo) else { break };
         assert!(answer.encode().len() <= 148);
     }
-    drop(listener.finish());
 
-    let mut client = ClientExchange::new(&Records::with_features(local_features()));
+    let mut client = ClientExchange::new(0);
+    client.send(&[7; 200]);
     for answer in cut_into_fragments(bytes, 132) {
-        assert!(client.request().encode().len() <= 56);
+        assert!(client.next_request().encode().len() <= 56);
         if !matches!(client.handle_answer(&answer), Ok(None)) {
             break;
         }
     }
+}
+
+fn echo(payload: &[u8]) -> Result<Vec<u8>> {
+    Ok(payload.to_vec())
 }
 
 /// `bytes` are refused, or start with a record of one-sided access that encodes to the same bytes.

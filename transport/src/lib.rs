@@ -71,6 +71,7 @@ pub mod fuzzing;
 #[cfg(doctest)]
 mod misuse;
 pub mod monitor;
+mod ping;
 mod poll;
 mod pool;
 pub mod reactor;
@@ -88,13 +89,15 @@ mod wire;
 
 pub use address::{Address, Backend};
 pub use api::*;
-pub use backend::{Credentials, Info, PassedOver, RdmaInfo};
+pub use backend::{Credentials, Info, RdmaInfo};
 pub use config::{Config, Wait};
 pub use conn::{Interest, Ticket, TryRecv};
 pub use error::{Error, ErrorKind, Result, Returned};
+pub use ping::{PingReply, ping, ping_with};
 pub use poll::*;
 pub use pool::{Buf, Pool, SharedBuf};
 pub use stats::{PoolStats, Stats};
 pub use wire::descriptor::MAX_HEADER;
-pub use wire::handshake::{MAX_REPLY_DATA, MAX_REQUEST_DATA, RdmaMode};
+pub use wire::handshake::{MAX_REPLY_DATA, MAX_REQUEST_DATA, MAX_USER_DATA, RdmaMode};
 pub use wire::health::Health;
+pub use wire::offer::PassedOver;

@@ -5,7 +5,7 @@
 use ringway::{Address, Backend, ErrorKind};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    for scheme in ["", "shm://", "tcp://", "rdma://"] {
+    for scheme in ["", "shm://", "tcp://", "rdma://", "tls://", "auto://"] {
         check(&format!("{scheme}{text}"));
     }
 });

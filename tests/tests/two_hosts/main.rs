@@ -5,6 +5,7 @@
 //! names. So a test is written once for both: it calls [`host::Host::join`] in a process of its own,
 //! and asks [`host::Host::side`] where the two differ. `messages.rs` has the shortest examples.
 
+mod auto;
 mod cut_cable;
 mod echo_server;
 mod end;

@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use super::connection::Connection;
 use crate::address::Address;
-use crate::config::Config;
+use crate::backend::Credentials;
+use crate::config::{Config, check_user_data};
 use crate::error::{Error, ErrorKind, Result};
 use crate::monitor;
 use crate::setup::{BoundListener, Incoming};
 use crate::timeout::Timeout;
-use crate::wire::named_features::NamedFeatures;
+use crate::wire::handshake::MAX_USER_DATA;
 
 /// The errors of accepting that are the client's fault: it gave up, sent garbage, came by a path that
 /// the settings rule out, or does not agree on a required feature.
@@ -21,7 +22,8 @@ const CLIENT_FAULTS: [ErrorKind; 4] =
 /// Takes connections at one address. Handshakes run in the background, so a client that stalls delays
 /// nobody, and one that is not Ringway is refused without being shown. Several threads may accept at once.
 ///
-/// Dropping it frees the address at once, and refuses the requests that wait.
+/// Dropping it frees the address at once, and refuses the requests that wait. Only on RDMA is the address kept while a
+/// client still fetches an answer of over [`MAX_REPLY_DATA`](crate::MAX_REPLY_DATA) bytes.
 ///
 /// ```
 /// use ringway::{Config, Connection, ErrorKind, Listener};
@@ -138,8 +140,7 @@ impl Listener {
 
     fn request_within(&self, timeout: &mut Timeout) -> Result<Option<Request>> {
         let Some(incoming) = self.bound.next_incoming(timeout)? else { return Ok(None) };
-        let listener_features = self.config.features.clone();
-        Ok(Some(Request { incoming, listener_features, config: self.config.clone() }))
+        Ok(Some(Request { incoming, config: self.config.clone() }))
     }
 }
 
@@ -164,16 +165,13 @@ impl fmt::Debug for Listener {
 /// A client that waits for its answer. No call blocks, and dropping it refuses the client.
 pub struct Request {
     incoming: Incoming,
-    /// Kept apart from `config`, which the application may replace: an RDMA client has been told the
-    /// listener's features before its request arrives.
-    listener_features: NamedFeatures,
     pub(crate) config: Config,
 }
 
 impl Request {
     /// Exactly the bytes that the client set with [`Config::user_data`].
     pub fn user_data(&self) -> &[u8] {
-        &self.incoming.request.data
+        self.incoming.user_data()
     }
 
     /// The client's address; see [`Info::peer_addr`](crate::Info::peer_addr).
@@ -181,8 +179,25 @@ impl Request {
         &self.incoming.peer
     }
 
+    /// Who the client is, on shared memory; see [`Info::peer_credentials`](crate::Info::peer_credentials).
+    pub fn peer_credentials(&self) -> Option<Credentials> {
+        self.incoming.credentials
+    }
+
+    /// The client's certificates; see [`Info::peer_certificates`](crate::Info::peer_certificates).
+    pub fn peer_certificates(&self) -> &[Vec<u8>] {
+        self.incoming.certificates()
+    }
+
+    /// Fails if `data` is too long for this client. `place` is "a reply" or "a rejection".
+    pub(crate) fn check_answer_data(&self, place: &str, data: &[u8]) -> Result<()> {
+        check_user_data(place, data, MAX_USER_DATA)?;
+        self.incoming.check_answer_data(place, data)
+    }
+
     /// Gives this connection other settings than the listener's, such as a shared pool. The
-    /// [features](Config::offer_feature) stay the listener's.
+    /// [features](Config::offer_feature), the [secret](Config::secret) and TLS stay the listener's. Accepting fails
+    /// with [`InvalidInput`](ErrorKind::InvalidInput) if `config` has another secret, or TLS for a plain client.
     #[must_use]
     pub fn config(self, config: &Config) -> Self {
         Self { config: config.clone(), ..self }
@@ -198,22 +213,25 @@ impl Request {
         self.accept_with(&[])
     }
 
-    /// Accepts the client, with up to [`MAX_REPLY_DATA`](crate::MAX_REPLY_DATA) bytes that it finds in
-    /// [`Info::peer_data`](crate::Info::peer_data).
+    /// Accepts the client, with up to [`MAX_USER_DATA`] bytes that it finds in
+    /// [`Info::peer_data`](crate::Info::peer_data). A client of release 0.1.0 takes
+    /// [`MAX_REPLY_DATA`](crate::MAX_REPLY_DATA).
     ///
     /// # Errors
     /// As for [`accept`](Self::accept), and [`TooLarge`](ErrorKind::TooLarge), which refuses the client.
     pub fn accept_with(self, reply: &[u8]) -> Result<Connection> {
-        let parts = self.incoming.accept(reply, &self.listener_features, &self.config)?;
+        self.check_answer_data("a reply", reply)?;
+        let parts = self.incoming.accept(reply, &self.config)?;
         Ok(Connection::new(parts, &self.config))
     }
 
-    /// Rejects the client, with up to [`MAX_REPLY_DATA`](crate::MAX_REPLY_DATA) bytes that it finds in
-    /// [`Error::rejection`].
+    /// Rejects the client, with bytes that it finds in [`Error::rejection`]. The limit is that of
+    /// [`accept_with`](Self::accept_with).
     ///
     /// # Errors
     /// [`TooLarge`](ErrorKind::TooLarge), which refuses the client without the reason.
     pub fn reject(self, reason: &[u8]) -> Result<()> {
+        self.check_answer_data("a rejection", reason)?;
         self.incoming.reject(reason)
     }
 }

@@ -1,11 +1,15 @@
 //! `Info`: the parameters and the path of a connection, as the application sees them.
 
 use std::fmt;
+use std::os::fd::AsFd;
 
 use crate::address::{Address, Backend};
+use crate::error::Result;
 use crate::fabric::{Gid, RoceVersion};
+use crate::sys::linux::socket::peer_credentials;
 use crate::wire::handshake::{Params, RdmaMode};
 use crate::wire::named_features::NamedFeatures;
+use crate::wire::offer::PassedOver;
 use crate::wire::user_data::Redacted;
 
 /// What the two ends agreed on, and the path that they use.
@@ -34,9 +38,10 @@ pub struct Info {
     /// Who the peer is, on shared memory.
     pub peer_credentials: Option<Credentials>,
     /// The certificate chain that the peer proved over TLS, in DER, with its own certificate first. It is
-    /// empty without TLS, and for a client that showed none.
+    /// empty without TLS, and for a client that showed none. Where `auto://` has gone on from TLS to shared
+    /// memory, it is that of the TLS session.
     pub peer_certificates: Vec<Vec<u8>>,
-    /// With `auto://`, the better back ends that were not used, best first.
+    /// With `auto://`, the better back ends that were not used, best first. A listener has them from its client.
     pub passed_over: Vec<PassedOver>,
     /// The peer's side of the features that both ends offered.
     pub(crate) peer_features: NamedFeatures,
@@ -55,19 +60,11 @@ pub struct Credentials {
     pub pid: Option<u32>,
 }
 
-/// A back end that `auto://` did not use. It prints as the back end and the reason.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct PassedOver {
-    /// The back end.
-    pub backend: Backend,
-    /// Why not, for people to read. It comes partly from the peer, and holds no control characters.
-    pub reason: String,
-}
-
-impl fmt::Display for PassedOver {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "not {}: {}", self.backend, self.reason)
+impl Credentials {
+    /// Those of the process at the other end of a Unix socket.
+    pub(crate) fn of_peer(socket: impl AsFd) -> Result<Self> {
+        let libc::ucred { pid, uid, gid } = peer_credentials(socket)?;
+        Ok(Self { uid, gid, pid: u32::try_from(pid).ok().filter(|&pid| pid != 0) })
     }
 }
 

@@ -23,7 +23,7 @@ pub(crate) use coalesce::{ExitProgress, Transmit};
 pub(crate) use common::{CommonState, MAX_ABORT_REASON};
 pub(crate) use dispatch::{AnyRecvBackend, AnySendBackend};
 pub(crate) use in_flight::weight;
-pub use info::{Credentials, Info, PassedOver, RdmaInfo};
+pub use info::{Credentials, Info, RdmaInfo};
 pub(crate) use one_sided::OneSidedPort;
 pub(crate) use parts::ConnParts;
 pub(crate) use properties::Properties;

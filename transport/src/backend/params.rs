@@ -7,7 +7,7 @@ use crate::config::Config;
 use crate::pool::Pool;
 use crate::sys::linux::descriptors::refill_spares;
 use crate::wire::features::Features;
-use crate::wire::handshake::{Handshake, HandshakeKind, MAX_IN_FLIGHT_SIZES, Params, RdmaMode};
+use crate::wire::handshake::{MAX_IN_FLIGHT_SIZES, Params, RdmaMode};
 
 impl Config {
     /// The parameters that this end offers. The mode is `peer_mode`, unless this end asks for
@@ -45,16 +45,6 @@ impl Config {
                 .union(Features::ONE_SIDED)
                 .union(Features::ABORT_REASON),
         }
-    }
-
-    /// A client's handshake. It offers `Features::RECORDS` only if there are named features to
-    /// send, since records cost a round trip.
-    pub(crate) fn request(&self, backend: Backend, mode: RdmaMode) -> Handshake {
-        let mut params = self.params(backend, mode);
-        if self.features.is_empty() {
-            params.features = params.features.difference(Features::RECORDS);
-        }
-        Handshake::new(HandshakeKind::Request, params, &self.user_data)
     }
 
     /// The pool for a new connection.

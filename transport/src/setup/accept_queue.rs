@@ -5,8 +5,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
-use std::panic::AssertUnwindSafe;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use tracing::Level;
 
@@ -35,10 +34,10 @@ pub(super) struct AcceptQueue {
     capacity: usize,
     /// With this many requests queued, a `SocketAcceptor` leaves further clients in the kernel's queue.
     high_water_mark: usize,
-    /// The task that pushes the requests.
+    /// The task that stops at the high-water mark.
     acceptor: TaskHandle,
-    /// The acceptor's listening socket or rdma_cm channel, for `release_inherited`.
-    listening_fd: OnceLock<AssertUnwindSafe<Weak<dyn AsFd + Send + Sync>>>,
+    /// The acceptors' listening sockets and rdma_cm channels, for `release_inherited`. Only `bind` adds to them.
+    listening_fds: Mutex<Vec<Weak<dyn AsFd + Send + Sync>>>,
 }
 
 #[derive(Default)]
@@ -70,18 +69,18 @@ impl AcceptQueue {
             capacity: config.max_queued(),
             high_water_mark,
             acceptor: acceptor.clone(),
-            listening_fd: OnceLock::new(),
+            listening_fds: Mutex::default(),
         }))
     }
 
-    pub(super) fn set_listening_fd(&self, fd: SharedFd) {
-        self.listening_fd.get_or_init(|| AssertUnwindSafe(Arc::downgrade(&fd)));
+    pub(super) fn add_listening_fd(&self, fd: SharedFd) {
+        lock(&self.listening_fds).push(Arc::downgrade(&fd));
     }
 
     /// For a forked child, where the acceptor task neither runs nor is dropped: closes the child's
-    /// copies of the listening file descriptor and of the queued clients' sockets.
+    /// copies of the listening file descriptors and of the queued clients' sockets.
     pub(super) fn release_inherited(&self) {
-        if let Some(fd) = self.listening_fd.get().and_then(|fd| fd.upgrade()) {
+        for fd in lock(&self.listening_fds).iter().filter_map(Weak::upgrade) {
             socket::release_inherited(fd.as_fd(), &self.eventfd);
         }
         // One of the parent's threads may have held the lock at the fork.

@@ -5,6 +5,7 @@
 //! Invariant: any wait may end early, so a handshake checks its condition again after each.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -27,6 +28,8 @@ struct ConnectContextState {
     timeout_text: String,
     /// The attempt that was polled last has called `commit`.
     has_committed: bool,
+    /// When the handshake last got something that it had waited for.
+    last_progress: Option<Instant>,
 }
 
 impl ConnectContext {
@@ -48,6 +51,34 @@ impl ConnectContext {
     async fn sleep(&self, time: Duration) {
         self.resume_by(Instant::now() + time);
         yield_once().await;
+    }
+
+    /// Says that the handshake has got something that it waited for.
+    pub(super) fn record_progress(&self) {
+        lock(&self.0).last_progress = Some(Instant::now());
+    }
+
+    /// Runs `future`, and returns its output, or `None` once it has made no progress for `time`. An owner that
+    /// steps late thus does not use up the peer's time.
+    pub(super) async fn unless_stalled<T>(
+        &self,
+        time: Duration,
+        future: impl Future<Output = T>,
+    ) -> Option<T> {
+        self.record_progress();
+        let mut future = pin!(future);
+        poll_fn(|cx| {
+            if let Poll::Ready(output) = future.as_mut().poll(cx) {
+                return Poll::Ready(Some(output));
+            }
+            let deadline = lock(&self.0).last_progress.expect("recorded above") + time;
+            if deadline <= Instant::now() {
+                return Poll::Ready(None);
+            }
+            self.resume_by(deadline);
+            Poll::Pending
+        })
+        .await
     }
 
     /// Has the handshake polled again at `deadline` at the latest.

@@ -6,23 +6,26 @@
 //! the library *refuses* it, with an error text. A back end sends both in the same way.
 
 use super::health::UnansweredEntry;
+use super::listener_session::Admitted;
 use crate::address::Address;
-use crate::backend::ConnParts;
+use crate::backend::{ConnParts, Credentials};
 use crate::config::{Config, check_user_data};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::process::ForkGeneration;
-use crate::wire::handshake::{Handshake, HandshakeKind, MAX_REPLY_DATA, RdmaMode};
-use crate::wire::named_features::{NamedFeatures, check_requirements};
+use crate::wire::features::Features;
+use crate::wire::handshake::{
+    Handshake, HandshakeKind, MAX_REPLY_DATA, RdmaMode, is_backend_failure,
+};
+use crate::wire::named_features::check_requirements;
+use crate::wire::user_data::UserData;
 
 /// The back end's part of an [`Incoming`]: the socket or the rdma_cm id on which the client waits.
 pub(super) trait IncomingBackend: Send + Sync {
-    /// Sets up this end. Then sends `answer` with the back end's own fields filled in, and `features`.
-    /// RDMA ignores `features`, which the client has fetched before its request.
+    /// Sets up this end. Then fills in its own fields of `answer`, has `client` sign it, and sends it.
     fn accept(
         &mut self,
-        request: &Handshake,
+        client: &Admitted,
         answer: Handshake,
-        features: NamedFeatures,
         config: &Config,
     ) -> Result<ConnParts>;
 
@@ -32,10 +35,9 @@ pub(super) trait IncomingBackend: Send + Sync {
 
 /// A client that waits for its answer.
 pub(crate) struct Incoming {
-    pub(crate) request: Handshake,
-    /// The features that the client offered in its records.
-    pub(super) client_features: NamedFeatures,
+    client: Admitted,
     pub(crate) peer: Address,
+    pub(crate) credentials: Option<Credentials>,
     /// Set when the request is queued.
     pub(super) unanswered: Option<UnansweredEntry>,
     /// `None` once the client has been answered.
@@ -45,51 +47,73 @@ pub(crate) struct Incoming {
 
 impl Incoming {
     pub(super) fn new(
-        request: Handshake,
+        client: Admitted,
         peer: Address,
         backend: impl IncomingBackend + 'static,
     ) -> Self {
         Self {
-            request,
-            client_features: NamedFeatures::default(),
+            client,
             peer,
+            credentials: None,
             unanswered: None,
             backend: Some(Box::new(backend)),
             fork_generation: ForkGeneration::current(),
         }
     }
 
+    pub(crate) fn user_data(&self) -> &[u8] {
+        &self.client.request.data
+    }
+
+    /// Replaces what the connection will show as `Info::peer_data`.
+    pub(super) fn set_user_data(&mut self, data: UserData) {
+        self.client.request.data = data;
+    }
+
+    pub(crate) fn certificates(&self) -> &[Vec<u8>] {
+        &self.client.origin.certificates
+    }
+
+    /// Fails if the client is too old for `data`. `place` is "a reply" or "a rejection".
+    pub(crate) fn check_answer_data(&self, place: &str, data: &[u8]) -> Result<()> {
+        if self.client.request.params.features.contains(Features::LONG_ANSWER) {
+            return Ok(());
+        }
+        check_user_data(&format!("{place} to a client of release 0.1.0"), data, MAX_REPLY_DATA)
+    }
+
     /// Accepts the client, with `reply` as our user data. On any error the client is refused.
-    pub(crate) fn accept(
-        mut self,
-        reply: &[u8],
-        listener_features: &NamedFeatures,
-        config: &Config,
-    ) -> Result<ConnParts> {
-        check_user_data("a reply", reply, MAX_REPLY_DATA)?;
+    pub(crate) fn accept(mut self, reply: &[u8], config: &Config) -> Result<ConnParts> {
+        self.check_answer_data("a reply", reply)?;
         config.check()?;
+        self.client.check_secret(config)?;
+        config.check_encryption(&self.peer)?;
         self.fork_generation.check()?;
-        match self.negotiate_and_accept(reply, listener_features, config) {
+        match self.negotiate_and_accept(reply, config) {
             Ok(mut parts) => {
-                parts.info.peer_features = self.client_features.shared_with(listener_features);
+                let origin = std::mem::take(&mut self.client.origin);
+                parts.info.peer_features =
+                    self.client.client_features.shared_with(self.client.listener_features());
+                parts.info.peer_credentials = self.credentials;
+                parts.info.peer_certificates = origin.certificates;
+                parts.info.passed_over = origin.passed_over;
                 self.backend = None;
                 Ok(parts)
             }
-            Err(error) => {
+            Err(mut error) => {
                 tracing::info!(peer = %self.peer, %error, "cannot accept");
                 self.send_rejection(&Handshake::refusal(&error));
+                if self.client.policy.is_side() && is_backend_failure(&error) {
+                    error = error
+                        .with_advice(ErrorKind::Unavailable, "the client tries its next back end");
+                }
                 Err(error.with_subject(&self.peer))
             }
         }
     }
 
-    fn negotiate_and_accept(
-        &mut self,
-        reply: &[u8],
-        listener_features: &NamedFeatures,
-        config: &Config,
-    ) -> Result<ConnParts> {
-        let offer = self.request.params;
+    fn negotiate_and_accept(&mut self, reply: &[u8], config: &Config) -> Result<ConnParts> {
+        let offer = self.client.request.params;
         let params = config.params(self.peer.backend(), offer.mode).negotiate(offer);
         if params.mode != offer.mode {
             debug_assert_eq!(offer.mode, RdmaMode::WriteRing);
@@ -97,18 +121,17 @@ impl Incoming {
             let text = "the client was told to ask again in send/receive mode";
             return Err(Error::new(ErrorKind::PeerLost, text));
         }
-        check_requirements(&self.client_features, listener_features)?;
+        check_requirements(&self.client.client_features, self.client.listener_features())?;
         let answer = Handshake::new(HandshakeKind::Accept, params, reply);
-        let features = listener_features.shared_with(&self.client_features);
-        let backend = self.backend.as_mut().expect("answered once");
-        backend.accept(&self.request, answer, features, config)
+        self.backend.as_mut().expect("answered once").accept(&self.client, answer, config)
     }
 
     /// Rejects the client on the application's behalf, with `reason` as user data.
     pub(crate) fn reject(mut self, reason: &[u8]) -> Result<()> {
         self.fork_generation.check()?;
-        check_user_data("a rejection", reason, MAX_REPLY_DATA)?;
-        self.send_rejection(&Handshake::without_params(HandshakeKind::Reject, reason));
+        self.check_answer_data("a rejection", reason)?;
+        let answer = self.client.sign(Handshake::without_params(HandshakeKind::Reject, reason));
+        self.send_rejection(&answer);
         Ok(())
     }
 

@@ -7,11 +7,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use super::accept_queue::AcceptQueue;
+use super::acceptor::Acceptor;
 use super::health::ListenerEntry;
 use super::incoming::Incoming;
+use super::listener_session::Position;
 use super::resolve::resolve_blocking;
-use super::{inherited, rdma, shm, tcp};
-use crate::address::{Address, Backend};
+use super::{auto, inherited, rdma, shm, tcp};
+use crate::address::{Address, Scheme};
 use crate::background::TaskHandle;
 use crate::config::Config;
 use crate::error::{ErrorKind, Result};
@@ -23,6 +25,8 @@ use crate::timeout::Timeout;
 pub(crate) struct BoundListener {
     accept_queue: Arc<AcceptQueue>,
     acceptor: TaskHandle,
+    /// At `auto://`, the acceptors beside the one on TCP.
+    side_acceptors: Vec<TaskHandle>,
     /// With the port or the name that was picked.
     pub(crate) address: Address,
     pub(crate) fork_generation: ForkGeneration,
@@ -34,7 +38,9 @@ impl BoundListener {
         config.check()?;
         let acceptor = TaskHandle::new()?;
         let accept_queue = AcceptQueue::new(config, &acceptor)?;
-        let start = || start_acceptor(requested, config, &accept_queue, &acceptor);
+        let mut side_acceptors = Vec::new();
+        let start =
+            || start_acceptors(requested, config, &accept_queue, &acceptor, &mut side_acceptors);
         let address = inherited::bind_after_parent(requested, start)
             .map_err(|error| error.with_subject(requested))?;
         tracing::debug!(%address, "listening");
@@ -42,6 +48,7 @@ impl BoundListener {
         Ok(Self {
             accept_queue,
             acceptor,
+            side_acceptors,
             address,
             fork_generation: ForkGeneration::current(),
             _entry: entry,
@@ -89,6 +96,7 @@ impl Drop for BoundListener {
     fn drop(&mut self) {
         if self.fork_generation.is_current() {
             self.acceptor.cancel();
+            self.side_acceptors.iter().for_each(TaskHandle::cancel);
         } else {
             self.accept_queue.release_inherited();
             inherited::record_dropped(&self.address);
@@ -96,20 +104,26 @@ impl Drop for BoundListener {
     }
 }
 
-/// Binds, and starts the back end's acceptor as the task `acceptor`. Returns the bound address.
-fn start_acceptor(
+/// Binds, and starts the back end's acceptor as the task `task`. Returns the bound address. The tasks of any
+/// side listeners go into `sides`.
+fn start_acceptors(
     address: &Address,
     config: &Config,
     accept_queue: &Arc<AcceptQueue>,
-    acceptor: &TaskHandle,
+    task: &TaskHandle,
+    sides: &mut Vec<TaskHandle>,
 ) -> Result<Address> {
-    address.check_zone()?;
-    match address.backend() {
-        Backend::Shm => shm::listen(address, config, accept_queue, acceptor),
-        Backend::Tcp => bind_any(address, |at| {
-            tcp::listen(at, tcp::scheme_on_wire(address, config), config, accept_queue, acceptor)
+    config.check_address(address)?;
+    let only = Acceptor::new(address.backend(), Position::Only, config, accept_queue, task);
+    match address.scheme() {
+        Scheme::Shm => shm::listen(address, &only),
+        Scheme::Tcp | Scheme::Tls => bind_any(address, |at| tcp::listen(address, at, &only)),
+        Scheme::Rdma => bind_any(address, |at| rdma::listen(at, &only)),
+        Scheme::Auto => bind_any(address, |at| {
+            let (bound, tasks) = auto::listen(address, at, config, accept_queue, task)?;
+            *sides = tasks;
+            Ok(bound)
         }),
-        Backend::Rdma => bind_any(address, |at| rdma::listen(at, config, accept_queue, acceptor)),
     }
 }
 

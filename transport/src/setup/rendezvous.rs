@@ -65,7 +65,7 @@ struct Rendezvous<'a> {
 impl Rendezvous<'_> {
     /// Accepts the peer's final request, and rejects any other.
     fn handle_request(&mut self, mut incoming: Incoming) -> Result<Option<ConnParts>> {
-        let Some((client_id, fetched_id)) = decode_id(&incoming.request.data) else {
+        let Some((client_id, fetched_id)) = decode_id(incoming.user_data()) else {
             incoming.reject(b"this address waits for one peer")?;
             return Ok(None);
         };
@@ -73,12 +73,8 @@ impl Rendezvous<'_> {
         match self.peer.as_ref().filter(|peer| peer.id == client_id) {
             Some(peer) if knows_our_id && peer.id > self.our_id => {
                 // The connection shows this as `Info::peer_data`.
-                incoming.request.data = peer.user_data.clone();
-                return match incoming.accept(
-                    &self.config.user_data,
-                    &self.config.features,
-                    self.config,
-                ) {
+                incoming.set_user_data(peer.user_data.clone());
+                return match incoming.accept(&self.config.user_data, self.config) {
                     // The peer gave up, or was told to ask in another RDMA mode.
                     Err(error) if error.kind() == ErrorKind::PeerLost => Ok(None),
                     accepted => accepted.map(Some),

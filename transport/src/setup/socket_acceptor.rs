@@ -12,22 +12,19 @@ use std::time::{Duration, Instant};
 use rustix::io::fcntl_dupfd_cloexec;
 
 use super::accept_queue::AcceptQueue;
+use super::acceptor::Acceptor;
 use super::handshake_socket::HandshakeSocket;
 use super::incoming::Incoming;
-use super::stream_handshake::{HandshakeReader, reject, send};
-use crate::background::{Task, TaskHandle, TaskStatus};
-use crate::config::Config;
+use super::listener_session::Policy;
+use super::pending_handshake::{PendingHandshake, SocketBackend};
+use super::stream_handshake::reject;
+use crate::background::{Task, TaskStatus};
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
 use crate::sys::linux::closer;
 use crate::sys::linux::descriptors::descriptor_limit;
 use crate::sys::linux::poll::{Epoll, READABLE, WaitSet, earlier, is_ready};
-use crate::sys::linux::socket::{Listening, Stream};
-use crate::sys::linux::unix::PeerFd;
-use crate::wire::features::Features;
-use crate::wire::handshake::{Handshake, HandshakeKind};
+use crate::sys::linux::socket::Listening;
 
-/// The most file descriptors that a request passes: the client's ring.
-const MAX_REQUEST_FDS: usize = 1;
 /// Sockets accepted in one turn, so that a flood of clients leaves time for other tasks.
 const ACCEPTS_PER_TURN: usize = 64;
 /// How long to back off when we are short of file descriptors or memory. While a shortage lasts, one
@@ -42,59 +39,12 @@ const MAX_PENDING_CEILING: usize = 1024;
 /// setting's default.
 const MAX_GRACE: Duration = Duration::from_millis(2500);
 
-/// The back end's part of a [`SocketAcceptor`].
-pub(super) trait SocketBackend: Send + 'static {
-    /// What the listening socket gives.
-    type Accepted: Stream;
-    type Socket: HandshakeSocket;
-
-    /// Prepares a new client's socket for the handshake.
-    fn adopt(&self, accepted: Self::Accepted) -> Result<Self::Socket>;
-
-    /// Checks a client's request, and the file descriptors that came with it.
-    fn check_request(
-        &self,
-        socket: &Arc<Self::Socket>,
-        request: Handshake,
-        fds: Vec<PeerFd>,
-    ) -> Result<Incoming>;
-}
-
 /// A client whose request has not been read in full.
-struct PendingHandshake<S> {
-    socket: Arc<S>,
-    reader: HandshakeReader,
-    /// The request, while the records that follow it are awaited.
-    incoming: Option<Incoming>,
+struct PendingClient<B: SocketBackend> {
+    handshake: PendingHandshake<B>,
     /// What is registered for this client in the acceptor's epoll instance.
     registered: WaitSet,
     accepted_at: Instant,
-}
-
-impl<S: HandshakeSocket> PendingHandshake<S> {
-    /// Reads what has arrived, and returns the request once it is complete.
-    fn read(&mut self, backend: &impl SocketBackend<Socket = S>) -> Result<Option<Incoming>> {
-        if self.incoming.is_none() {
-            let Some(handshake) = self.reader.read_handshake(&*self.socket)? else {
-                return Ok(None);
-            };
-            let request = handshake.into_request()?;
-            let incoming = backend.check_request(&self.socket, request, self.reader.take_fds())?;
-            if !incoming.request.params.features.contains(Features::RECORDS) {
-                return Ok(Some(incoming));
-            }
-            self.incoming = Some(incoming);
-            send(
-                &*self.socket,
-                &Handshake::without_params(HandshakeKind::Continue, &[]).encode(),
-                &[],
-            )?;
-        }
-        let Some(records) = self.reader.read_records(&*self.socket)? else { return Ok(None) };
-        let mut incoming = self.incoming.take().expect("set above");
-        incoming.client_features = records.features;
-        Ok(Some(incoming))
-    }
 }
 
 /// When to take the next client from the kernel's queue.
@@ -117,9 +67,10 @@ enum OnShortage {
 pub(super) struct SocketAcceptor<B: SocketBackend> {
     listener: Arc<Listening<B::Accepted>>,
     backend: B,
+    policy: Arc<Policy>,
     accept_queue: Arc<AcceptQueue>,
     /// By id, which is the order of arrival.
-    pending: BTreeMap<u64, PendingHandshake<B::Socket>>,
+    pending: BTreeMap<u64, PendingClient<B>>,
     /// Watches the sockets in `pending`, with their ids as tokens.
     epoll: Arc<Epoll>,
     last_id: u64,
@@ -143,10 +94,9 @@ impl<B: SocketBackend> SocketAcceptor<B> {
     pub(super) fn start(
         listener: Listening<B::Accepted>,
         backend: B,
-        config: &Config,
-        accept_queue: &Arc<AcceptQueue>,
-        task_handle: &TaskHandle,
+        acceptor: &Acceptor<'_>,
     ) -> Result<()> {
+        let Acceptor { config, accept_queue, task_handle, policy } = acceptor;
         let max_pending = config.backlog.unwrap_or_else(|| {
             (descriptor_limit() / 8).clamp(MAX_PENDING_FLOOR, MAX_PENDING_CEILING)
         });
@@ -158,11 +108,12 @@ impl<B: SocketBackend> SocketAcceptor<B> {
             fcntl_dupfd_cloexec(&*accept_queue.eventfd, 0).cannot("reserve a descriptor")?;
         let epoll = Arc::new(Epoll::new()?);
         let listener = Arc::new(listener);
-        accept_queue.set_listening_fd(listener.clone());
+        accept_queue.add_listening_fd(listener.clone());
         task_handle.start(Self {
             listener,
             backend,
-            accept_queue: accept_queue.clone(),
+            policy: policy.clone(),
+            accept_queue: Arc::clone(accept_queue),
             pending: BTreeMap::new(),
             epoll,
             last_id: 0,
@@ -186,7 +137,9 @@ impl<B: SocketBackend> SocketAcceptor<B> {
             if let Some(time) = self.backoff_until.or_else(|| self.full_until()) {
                 return NextAccept::At(time);
             }
-            if !self.accept_queue.has_room() {
+            // The main acceptor has already let in the clients of a side listener. Left waiting here, they
+            // would give up on this back end.
+            if !self.policy.is_side() && !self.accept_queue.has_room() {
                 return NextAccept::WhenScheduled;
             }
             match self.accept_socket() {
@@ -251,10 +204,8 @@ impl<B: SocketBackend> SocketAcceptor<B> {
 
     fn start_handshake(&mut self, socket: B::Socket) {
         self.last_id += 1;
-        let client = PendingHandshake {
-            socket: Arc::new(socket),
-            reader: HandshakeReader::new(MAX_REQUEST_FDS),
-            incoming: None,
+        let client = PendingClient {
+            handshake: PendingHandshake::new(socket),
             registered: WaitSet::default(),
             accepted_at: Instant::now(),
         };
@@ -270,9 +221,10 @@ impl<B: SocketBackend> SocketAcceptor<B> {
     fn advance_handshake(&mut self, id: u64, on_shortage: OnShortage) {
         let Some(mut client) = self.pending.remove(&id) else { return };
         let mut waits = WaitSet::default();
-        match client.read(&self.backend) {
+        let socket = client.handshake.socket.clone();
+        match client.handshake.read(&self.backend, &self.policy) {
             Ok(Some(incoming)) => return self.finish_handshake(id, client, Ok(incoming)),
-            Ok(None) => waits.add(client.socket.clone(), client.socket.interest()),
+            Ok(None) => waits.add(socket.clone(), socket.interest()),
             Err(error)
                 if error.raw_os_error() == Some(libc::EMFILE)
                     && on_shortage == OnShortage::BackOff =>
@@ -292,14 +244,17 @@ impl<B: SocketBackend> SocketAcceptor<B> {
     fn finish_handshake(
         &mut self,
         id: u64,
-        mut client: PendingHandshake<B::Socket>,
+        mut client: PendingClient<B>,
         outcome: Result<Incoming>,
     ) {
         // Removing a registration cannot fail.
         let _ = self.epoll.update(id, &mut client.registered, &WaitSet::default());
         match outcome {
             Ok(incoming) => self.accept_queue.push(incoming),
-            Err(error) => reject(&*client.socket, &self.accept_queue.record_refusal(error)),
+            Err(error) if client.handshake.has_left_in_order(&error) => {}
+            Err(error) => {
+                reject(&*client.handshake.socket, &self.accept_queue.record_refusal(error))
+            }
         }
     }
 

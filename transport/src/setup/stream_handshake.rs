@@ -1,4 +1,4 @@
-//! Handshake messages and records on a stream socket, for shared memory and TCP alike.
+//! Handshake messages and their blocks on a stream socket, for shared memory and TCP alike.
 //!
 //! Invariant: nothing here blocks, or reads a byte beyond the handshake.
 
@@ -7,43 +7,59 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
+use super::client_session::{Greeter, StepAnswer};
 use super::connect_context::{Backoff, ConnectContext};
 use super::handshake_socket::{HandshakeSocket, too_many_fds};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::socket;
 use crate::sys::linux::unix::PeerFd;
-use crate::wire::features::Features;
+use crate::wire::block;
 use crate::wire::handshake::{Handshake, HandshakeKind};
-use crate::wire::named_features::{NamedFeatures, check_answer};
-use crate::wire::records::Records;
 
-/// Reads one handshake message or block of records at a time, and collects the file descriptors that
-/// come with them. Each `read_` method returns `None` until its item is complete.
+/// A handshake message, with the block that follows it.
+pub(super) enum Received {
+    /// The payload of a step's block.
+    Step(Vec<u8>),
+    /// Any other message, with all of its user data.
+    Message(Handshake),
+}
+
+/// Reads one message at a time, and collects the file descriptors that come with it.
 pub(super) struct HandshakeReader {
     bytes: Vec<u8>,
+    /// The message whose block is being read.
+    head: Option<Handshake>,
     fds: Vec<PeerFd>,
     max_fds: usize,
 }
 
 impl HandshakeReader {
     pub(super) fn new(max_fds: usize) -> Self {
-        Self { bytes: Vec::new(), fds: Vec::new(), max_fds }
+        Self { bytes: Vec::new(), head: None, fds: Vec::new(), max_fds }
     }
 
-    pub(super) fn read_handshake(
-        &mut self,
-        from: &impl HandshakeSocket,
-    ) -> Result<Option<Handshake>> {
-        self.read(from, Handshake::expected_len)?.map(|bytes| Handshake::decode(&bytes)).transpose()
+    /// Returns `None` until the message is complete.
+    pub(super) fn receive(&mut self, from: &impl HandshakeSocket) -> Result<Option<Received>> {
+        if self.head.is_none() {
+            let Some(bytes) = self.read(from, Handshake::expected_len)? else { return Ok(None) };
+            let head = Handshake::decode(&bytes)?;
+            if head.kind != HandshakeKind::Step && !head.is_long() {
+                return Ok(Some(Received::Message(head)));
+            }
+            self.head = Some(head);
+        }
+        let Some(bytes) = self.read(from, block::expected_len)? else { return Ok(None) };
+        let payload = block::payload(&bytes)?.expect("read in full");
+        let mut head = self.head.take().expect("set above");
+        if head.kind == HandshakeKind::Step {
+            return Ok(Some(Received::Step(payload.to_vec())));
+        }
+        head.set_long_data(payload);
+        Ok(Some(Received::Message(head)))
     }
 
-    pub(super) fn read_records(&mut self, from: &impl HandshakeSocket) -> Result<Option<Records>> {
-        self.read(from, Records::expected_len)?.map(|bytes| Records::decode(&bytes)).transpose()
-    }
-
-    /// Takes the file descriptors received so far. Any that come later are an error.
+    /// Takes the file descriptors received so far.
     pub(super) fn take_fds(&mut self) -> Vec<PeerFd> {
-        self.max_fds = 0;
         std::mem::take(&mut self.fds)
     }
 
@@ -77,48 +93,45 @@ impl HandshakeReader {
     }
 }
 
-/// What a client receives when the listener accepts it.
-pub(super) struct Acceptance {
-    pub(super) handshake: Handshake,
-    pub(super) features: NamedFeatures,
-    pub(super) fds: Vec<PeerFd>,
+/// A client's step: sends a block with `payload`, and waits for the listener's.
+pub(super) async fn step(
+    socket: &Arc<impl HandshakeSocket>,
+    payload: &[u8],
+    context: &ConnectContext,
+) -> Result<StepAnswer> {
+    send_to_listener(&**socket, &encode_step(payload), &[], context).await?;
+    context.set_timeout_text(
+        "while waiting for an answer: the listener's process is stopped, has too many clients waiting to be \
+         accepted, or is not Ringway",
+    );
+    Ok(
+        match wait_for_message(socket, &mut HandshakeReader::new(socket::MAX_FDS), context).await? {
+            Received::Step(payload) => StepAnswer::Block(payload),
+            Received::Message(answer) => StepAnswer::Ended(answer),
+        },
+    )
 }
 
-/// The client's side of the handshake: sends `request`, then `features` as records if the listener
-/// asks for them, and waits to be accepted.
-pub(super) async fn exchange(
+/// Sends a client's request, and waits to be accepted. Returns the acceptance, and the file descriptors that
+/// came with it.
+pub(super) async fn request(
     socket: &Arc<impl HandshakeSocket>,
     request: &Handshake,
-    features: &NamedFeatures,
     fds: &[BorrowedFd<'_>],
+    greeter: &Greeter<'_>,
     context: &ConnectContext,
-) -> Result<Acceptance> {
-    send_to_listener(&**socket, &request.encode(), fds, context).await?;
+) -> Result<(Handshake, Vec<PeerFd>)> {
+    send_to_listener(&**socket, &greeter.sign(request).encode(), fds, context).await?;
+    context.set_timeout_text(
+        "while waiting for an answer: the listener is not calling accept, or is not Ringway",
+    );
     let mut reader = HandshakeReader::new(socket::MAX_FDS);
-    let mut answer = wait_for(socket, context, || reader.read_handshake(&**socket)).await?;
-    let sends_records = answer.kind == HandshakeKind::Continue
-        && request.params.features.contains(Features::RECORDS);
-    if sends_records {
-        send_to_listener(
-            &**socket,
-            &Records::with_features(features.clone()).encode(),
-            &[],
-            context,
-        )
-        .await?;
-        answer = wait_for(socket, context, || reader.read_handshake(&**socket)).await?;
+    match wait_for_message(socket, &mut reader, context).await? {
+        Received::Message(answer) => {
+            Ok((greeter.check_answer(request, answer)?, reader.take_fds()))
+        }
+        Received::Step(_) => Err(Error::protocol("an answer that does not match the request")),
     }
-    let handshake = answer.into_acceptance(request.params)?;
-    if handshake.params.features.contains(Features::RECORDS) != sends_records {
-        return Err(Error::protocol("an answer that does not match the request"));
-    }
-    let fds = reader.take_fds();
-    let mut listener_records = Records::default();
-    if sends_records {
-        listener_records = wait_for(socket, context, || reader.read_records(&**socket)).await?;
-    }
-    check_answer(features, &listener_records.features)?;
-    Ok(Acceptance { handshake, features: listener_records.features, fds })
 }
 
 async fn send_to_listener(
@@ -138,30 +151,28 @@ async fn send_to_listener(
             }
             // Also if the listener has hung up: it may have sent a refusal, which is read next.
             Err(error) if error.kind() != ErrorKind::PeerLost => return Err(error),
-            _ => break,
+            _ => return Ok(()),
         }
     }
-    context.set_timeout_text(
-        "while waiting for an answer: the listener is not calling accept, or is not Ringway",
-    );
-    Ok(())
 }
 
-/// Calls `read` whenever the socket is readable, until it returns something.
-async fn wait_for<T>(
+async fn wait_for_message(
     socket: &Arc<impl HandshakeSocket>,
+    reader: &mut HandshakeReader,
     context: &ConnectContext,
-    mut read: impl FnMut() -> Result<Option<T>>,
-) -> Result<T> {
+) -> Result<Received> {
     loop {
-        match read()? {
-            Some(item) => return Ok(item),
+        match reader.receive(&**socket)? {
+            Some(received) => {
+                context.record_progress();
+                return Ok(received);
+            }
             None => context.wait_for_fd(socket.clone(), socket.interest()).await,
         }
     }
 }
 
-/// Sends a handshake message or records. A new socket's buffer always has room for them.
+/// Sends a handshake message and its block. The socket's buffer has room, if the peer has read the last one.
 pub(super) fn send(to: &impl HandshakeSocket, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> Result<()> {
     match to.write(bytes, fds) {
         Ok(sent) if sent == bytes.len() => Ok(()),
@@ -176,13 +187,14 @@ pub(super) fn is_too_many_passed_fds(error: &Error) -> bool {
     error.raw_os_error() == Some(libc::ETOOMANYREFS)
 }
 
-/// The bytes that accept a client: the handshake message, and our records if the client sent its own.
-pub(super) fn encode_acceptance(answer: &Handshake, features: NamedFeatures) -> Vec<u8> {
-    let mut bytes = answer.encode();
-    if answer.params.features.contains(Features::RECORDS) {
-        bytes.extend(Records::with_features(features).encode());
-    }
-    bytes
+pub(super) fn encode_step(payload: &[u8]) -> Vec<u8> {
+    [Handshake::without_params(HandshakeKind::Step, &[]).encode(), block::encode(payload)].concat()
+}
+
+/// The bytes of a listener's final answer. Long user data follows it in a block.
+pub(super) fn encode_answer(mut answer: Handshake) -> Vec<u8> {
+    let block = answer.take_long_data().map(|data| block::encode(&data));
+    [answer.encode(), block.unwrap_or_default()].concat()
 }
 
 pub(super) fn peer_hung_up() -> Error {
@@ -192,6 +204,6 @@ pub(super) fn peer_hung_up() -> Error {
 /// Sends a negative answer, if the client is still there.
 pub(super) fn reject(client: &impl HandshakeSocket, answer: &Handshake) {
     // If either fails, closing the socket tells the client.
-    let _ = send(client, &answer.encode(), &[]);
+    let _ = send(client, &encode_answer(answer.clone()), &[]);
     client.finish();
 }

@@ -8,15 +8,17 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, sockopt};
 
-use super::accept_queue::AcceptQueue;
+use super::acceptor::Acceptor;
+use super::client_session::{Greeter, Link, StepAnswer};
 use super::connect_context::ConnectContext;
 use super::incoming::{Incoming, IncomingBackend};
-use super::socket_acceptor::{SocketAcceptor, SocketBackend};
-use super::stream_handshake::{encode_acceptance, exchange, peer_hung_up, reject, send};
+use super::listener_session::Admitted;
+use super::pending_handshake::SocketBackend;
+use super::socket_acceptor::SocketAcceptor;
+use super::stream_handshake::{self, encode_answer, peer_hung_up, reject, send};
 use crate::address::{Address, Backend, Scheme};
 use crate::backend::ConnParts;
 use crate::backend::tcp::{TcpStream, TlsSettings, assemble, local_addr};
-use crate::background::TaskHandle;
 use crate::config::Config;
 use crate::error::{Error, ErrorContext, Result};
 use crate::sys::linux::poll::{HUNG_UP, WRITABLE, is_ready};
@@ -24,7 +26,6 @@ use crate::sys::linux::process::unique;
 use crate::sys::linux::socket::{self, Listening};
 use crate::sys::linux::unix::PeerFd;
 use crate::wire::handshake::{Handshake, RdmaMode};
-use crate::wire::named_features::NamedFeatures;
 
 fn socket_for(address: SocketAddr) -> Result<OwnedFd> {
     socket::stream(if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 })
@@ -32,12 +33,12 @@ fn socket_for(address: SocketAddr) -> Result<OwnedFd> {
 
 /// Binds, and starts the acceptor task. Returns the bound address.
 pub(super) fn listen(
+    address: &Address,
     at: SocketAddr,
-    scheme: Scheme,
-    config: &Config,
-    accept_queue: &Arc<AcceptQueue>,
-    task_handle: &TaskHandle,
+    acceptor: &Acceptor<'_>,
 ) -> Result<SocketAddr> {
+    let config = acceptor.config;
+    let scheme = scheme_on_wire(address, config);
     if scheme == Scheme::Tls {
         config.tls.check_server()?;
     }
@@ -51,12 +52,12 @@ pub(super) fn listen(
     // Accepted sockets inherit this. A TLS handshake sends several small packets in a row.
     sockopt::set_tcp_nodelay(&listener, true).cannot("set a socket option")?;
     let backend = TcpSockets { scheme, tls: config.tls.clone() };
-    SocketAcceptor::start(listener, backend, config, accept_queue, task_handle)?;
+    SocketAcceptor::start(listener, backend, acceptor)?;
     Ok(bound)
 }
 
 /// `Scheme::Tls` if `address` is used with TLS, else `Scheme::Tcp`.
-pub(super) fn scheme_on_wire(address: &Address, config: &Config) -> Scheme {
+fn scheme_on_wire(address: &Address, config: &Config) -> Scheme {
     match address.scheme() {
         Scheme::Tls => Scheme::Tls,
         Scheme::Auto if config.tls.is_set() => Scheme::Tls,
@@ -80,19 +81,23 @@ impl SocketBackend for TcpSockets {
         }
     }
 
+    fn identify(&self, socket: &TcpStream) -> Result<Vec<Vec<u8>>> {
+        Ok(socket.peer_certificates())
+    }
+
     fn check_request(
         &self,
         socket: &Arc<TcpStream>,
-        request: Handshake,
+        client: Admitted,
         _: Vec<PeerFd>,
     ) -> Result<Incoming> {
         // Only RDMA has modes. On TCP the handshake's field always holds `WriteRing`.
-        if request.params.mode != RdmaMode::WriteRing {
+        if client.request.params.mode != RdmaMode::WriteRing {
             return Err(Error::protocol("a greeting that is not for TCP"));
         }
         let Ok(Some(peer)) = net::getpeername(socket) else { return Err(peer_hung_up()) };
         let peer = Address::from_socket(self.scheme, peer.try_into().map_err(|_| peer_hung_up())?);
-        Ok(Incoming::new(request, peer.clone(), TcpIncoming { socket: socket.clone(), peer }))
+        Ok(Incoming::new(client, peer.clone(), TcpIncoming { socket: socket.clone(), peer }))
     }
 }
 
@@ -104,9 +109,8 @@ struct TcpIncoming {
 impl IncomingBackend for TcpIncoming {
     fn accept(
         &mut self,
-        request: &Handshake,
+        client: &Admitted,
         mut answer: Handshake,
-        features: NamedFeatures,
         config: &Config,
     ) -> Result<ConnParts> {
         if is_ready(&self.socket, HUNG_UP) {
@@ -114,10 +118,15 @@ impl IncomingBackend for TcpIncoming {
         }
         answer.address = unique();
         set_socket_options(&self.socket, config)?;
-        let mut parts =
-            assemble(&self.socket, self.peer.clone(), answer.params, &answer, request, config)?;
-        parts.info.peer_certificates = self.socket.peer_certificates();
-        send(&*self.socket, &encode_acceptance(&answer, features), &[])?;
+        let parts = assemble(
+            &self.socket,
+            self.peer.clone(),
+            answer.params,
+            &answer,
+            &client.request,
+            config,
+        )?;
+        send(&*self.socket, &encode_answer(client.sign(answer)), &[])?;
         Ok(parts)
     }
 
@@ -126,16 +135,67 @@ impl IncomingBackend for TcpIncoming {
     }
 }
 
-pub(super) async fn connect(
-    address: &Address,
+/// A client's way to a listener at one of its host's addresses.
+pub(super) struct TcpLink<'a> {
+    address: &'a Address,
+    pub(super) to: SocketAddr,
+    config: &'a Config,
+    context: &'a ConnectContext,
+    pub(super) socket: Arc<TcpStream>,
+    /// The listener has closed `socket` after a step.
+    has_ended: bool,
+}
+
+impl<'a> TcpLink<'a> {
+    pub(super) async fn dial(
+        address: &'a Address,
+        to: SocketAddr,
+        config: &'a Config,
+        context: &'a ConnectContext,
+    ) -> Result<Self> {
+        let is_tls = scheme_on_wire(address, config) == Scheme::Tls;
+        if is_tls {
+            config.tls.check_client()?;
+        }
+        let socket = connect_socket(to, config, context).await?;
+        let socket = if is_tls {
+            TcpStream::tls_client(socket, address.host().expect("not shared memory"), &config.tls)?
+        } else {
+            TcpStream::plain(socket)
+        };
+        Ok(Self { address, to, config, context, socket: Arc::new(socket), has_ended: false })
+    }
+}
+
+impl Link for TcpLink<'_> {
+    async fn step(&mut self, payload: &[u8]) -> Result<StepAnswer> {
+        let answer = stream_handshake::step(&self.socket, payload, self.context).await?;
+        self.has_ended = matches!(answer, StepAnswer::Ended(_));
+        Ok(answer)
+    }
+
+    async fn request(&mut self, greeter: &Greeter<'_>) -> Result<ConnParts> {
+        if self.has_ended {
+            *self = Self::dial(self.address, self.to, self.config, self.context).await?;
+        }
+        let mut request = greeter.request(Backend::Tcp, RdmaMode::WriteRing);
+        request.address = unique();
+        let (answer, _) =
+            stream_handshake::request(&self.socket, &request, &[], greeter, self.context).await?;
+        let peer = Address::from_socket(scheme_on_wire(self.address, self.config), self.to);
+        let certificates = self.socket.peer_certificates();
+        let mut parts =
+            assemble(&self.socket, peer, answer.params, &request, &answer, self.config)?;
+        parts.info.peer_certificates = certificates;
+        Ok(parts)
+    }
+}
+
+async fn connect_socket(
     to: SocketAddr,
     config: &Config,
     context: &ConnectContext,
-) -> Result<ConnParts> {
-    let scheme = scheme_on_wire(address, config);
-    if scheme == Scheme::Tls {
-        config.tls.check_client()?;
-    }
+) -> Result<Arc<OwnedFd>> {
     let socket = Arc::new(socket_for(to)?);
     set_socket_options(&socket, config)?;
     if let Some(source) = config.source {
@@ -157,22 +217,7 @@ pub(super) async fn connect(
     if local_addr(&socket)? == to {
         return Err(Error::os("connect", Errno::CONNREFUSED));
     }
-    context.commit();
-    let socket = Arc::new(match scheme {
-        Scheme::Tls => {
-            TcpStream::tls_client(socket, address.host().expect("not shared memory"), &config.tls)?
-        }
-        _ => TcpStream::plain(socket),
-    });
-    let mut request = config.request(Backend::Tcp, RdmaMode::WriteRing);
-    request.address = unique();
-    let answer = exchange(&socket, &request, &config.features, &[], context).await?;
-    let peer = Address::from_socket(scheme, to);
-    let mut parts =
-        assemble(&socket, peer, answer.handshake.params, &request, &answer.handshake, config)?;
-    parts.info.peer_certificates = socket.peer_certificates();
-    parts.info.peer_features = answer.features;
-    Ok(parts)
+    Ok(socket)
 }
 
 fn set_socket_options(socket: &impl AsFd, config: &Config) -> Result<()> {

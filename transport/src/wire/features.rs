@@ -9,12 +9,14 @@ impl Features {
     pub(crate) const NONE: Self = Self(0);
     /// Shared memory only: the sender tells the receiver to unmap chunks.
     pub(crate) const CHUNK_RELEASE: Self = Self(1 << 0);
-    /// Each end sends a block of records before the connection is handed over.
+    /// The ends have exchanged records before this request. In a negative answer: the listener knows records.
     pub(crate) const RECORDS: Self = Self(1 << 1);
     /// The connection can be turned into an endpoint of one-sided access.
     pub(crate) const ONE_SIDED: Self = Self(1 << 2);
     /// An end that aborts may tell its peer why.
     pub(crate) const ABORT_REASON: Self = Self(1 << 3);
+    /// In a request: the client takes a long answer. In an answer: its user data is in a block.
+    pub(crate) const LONG_ANSWER: Self = Self(1 << 4);
 
     pub(crate) const fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0

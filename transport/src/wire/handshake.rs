@@ -13,9 +13,13 @@ use super::layout::split_header;
 use super::user_data::UserData;
 use crate::error::{Error, ErrorKind, Result};
 
-/// The most user data in a connection request, in bytes: what the handshake leaves of RDMA's 56.
+/// The most user data in a connection request, a reply or a rejection, in bytes.
+pub const MAX_USER_DATA: usize = 4 << 10;
+/// The most user data in a connection request that a listener of release 0.1.0 takes, in bytes. It is what the
+/// handshake leaves of RDMA's 56, so more takes further round trips.
 pub const MAX_REQUEST_DATA: usize = 24;
-/// The most user data in a reply or a rejection, in bytes: what the handshake leaves of RDMA's 148.
+/// The most user data in a reply or a rejection that a client of release 0.1.0 takes, in bytes. It is what the
+/// handshake leaves of RDMA's 148, so more takes further round trips there.
 pub const MAX_REPLY_DATA: usize = 116;
 
 /// The valid values of `Params::ring_size`, from one page up.
@@ -28,8 +32,14 @@ pub(crate) const MAX_IN_FLIGHT_SIZES: RangeInclusive<usize> = 4 << 10..=1 << 40;
 
 pub(super) const MAGIC: [u8; 4] = *b"RWAY";
 pub(super) const VERSION: u8 = 1;
-/// In the `key` of a refusal: the two ends cannot work together, so a retry is of no use.
+
+// The values of `key` in a refusal. Any other says nothing.
+/// The two ends cannot work together, so a retry is of no use.
 const INCOMPATIBLE: u32 = 1;
+/// The client has not proved the secret, or is the wrong user.
+const DENIED: u32 = 2;
+/// This back end cannot take the client, and another might.
+const BACKEND_FAILED: u32 = 3;
 
 /// The fixed part of a handshake, as it is on the wire.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -81,9 +91,9 @@ pub(crate) enum HandshakeKind {
     Refuse = 3,
     /// The client should ask again, in send/receive mode.
     WrongMode = 4,
-    /// The client should send its records. Only a client that offered [`Features::RECORDS`] gets
-    /// this answer.
-    Continue = 5,
+    /// On a socket, a block of records follows. The client sends this before its request, and the
+    /// listener answers in kind. Release 0.1.0 refuses it as malformed.
+    Step = 5,
 }
 
 /// The sizes and features that two ends agree on. `ring_size`, `buffer_size` and `max_in_flight`
@@ -135,7 +145,7 @@ pub(crate) struct Handshake {
     pub(crate) params: Params,
     /// RDMA: where the sender's ring is. TCP: the number that marks its stop frames.
     pub(crate) address: u64,
-    /// RDMA: the remote key of the sender's ring. In a refusal: [`INCOMPATIBLE`] or zero.
+    /// RDMA: the remote key of the sender's ring. In a refusal: what kind it is.
     pub(crate) key: u32,
     pub(crate) data: UserData,
 }
@@ -148,12 +158,12 @@ impl Handshake {
         Self { kind, params, address: 0, key: 0, data: data.into() }
     }
 
-    /// Any answer other than `Accept`. Data beyond [`MAX_REPLY_DATA`] is cut off.
+    /// Any message other than a request or an acceptance.
     ///
-    /// [`Features::RECORDS`] is set, so that an RDMA client can tell whether the listener refused
+    /// [`Features::RECORDS`] is set, so that a client can tell whether the listener refused
     /// its records or does not know records at all.
     pub(crate) fn without_params(kind: HandshakeKind, data: &[u8]) -> Self {
-        Self::new(kind, Params::MIN, &data[..data.len().min(MAX_REPLY_DATA)])
+        Self::new(kind, Params::MIN, data)
     }
 
     /// Tells a client why the library could not take its connection. A text that is too long loses
@@ -166,11 +176,43 @@ impl Handshake {
             text.truncate(kept.iter().rposition(|&byte| byte == b' ').unwrap_or(0));
             text += ELLIPSIS;
         }
-        let key = if error.kind() == ErrorKind::Incompatible { INCOMPATIBLE } else { 0 };
+        let key = match error.kind() {
+            ErrorKind::Incompatible => INCOMPATIBLE,
+            // With an `errno` it is the listener that lacks a permission.
+            ErrorKind::PermissionDenied if error.raw_os_error().is_none() => DENIED,
+            _ if is_backend_failure(error) => BACKEND_FAILED,
+            _ => 0,
+        };
         Self { key, ..Self::without_params(HandshakeKind::Refuse, text.as_bytes()) }
     }
 
+    /// For an answer whose user data does not fit: marks it as long, and takes the data out.
+    pub(crate) fn take_long_data(&mut self) -> Option<UserData> {
+        if self.data.len() <= MAX_REPLY_DATA {
+            return None;
+        }
+        self.params.features = self.params.features.union(Features::LONG_ANSWER);
+        Some(std::mem::take(&mut self.data))
+    }
+
+    /// Whether this answer's user data must still be read or fetched, and given to `set_long_data`.
+    pub(crate) fn is_long(&self) -> bool {
+        matches!(self.kind, HandshakeKind::Accept | HandshakeKind::Reject)
+            && self.params.features.contains(Features::LONG_ANSWER)
+    }
+
+    pub(crate) fn set_long_data(&mut self, data: &[u8]) {
+        self.params.features = self.params.features.difference(Features::LONG_ANSWER);
+        self.data = data.into();
+    }
+
+    pub(super) fn encode_without_data(&self) -> Vec<u8> {
+        Self { data: UserData::default(), ..*self }.encode()
+    }
+
+    /// The user data must fit; see `take_long_data`.
     pub(crate) fn encode(&self) -> Vec<u8> {
+        debug_assert!(self.data.len() <= MAX_REPLY_DATA);
         let params = &self.params;
         let [features_low, features_high @ ..] = params.features.to_le_bytes();
         let header = HandshakeHeader {
@@ -221,10 +263,10 @@ impl Handshake {
     }
 
     fn parse(bytes: &[u8]) -> Option<Self> {
-        use HandshakeKind::{Accept, Continue, Refuse, Reject, Request, WrongMode};
+        use HandshakeKind::{Accept, Refuse, Reject, Request, Step, WrongMode};
         let (header, rest) = split_header::<HandshakeHeader>(bytes)?;
         let data = rest.get(..header.data_len.into())?;
-        let kinds = [Request, Accept, Reject, Refuse, WrongMode, Continue];
+        let kinds = [Request, Accept, Reject, Refuse, WrongMode, Step];
         let kind = kinds.into_iter().find(|&kind| kind as u8 == header.kind)?;
         let size = |log2: u8, valid: RangeInclusive<usize>| {
             1usize.checked_shl(log2.into()).filter(|size| valid.contains(size))
@@ -279,11 +321,32 @@ impl Handshake {
     /// The client's error for a [`HandshakeKind::Refuse`].
     pub(crate) fn into_refusal(self) -> Error {
         let text = self.data.escape_ascii();
-        if self.key == INCOMPATIBLE {
-            return Error::new(ErrorKind::Incompatible, text);
+        match self.key {
+            INCOMPATIBLE => Error::new(ErrorKind::Incompatible, text),
+            DENIED => Error::new(ErrorKind::PermissionDenied, text),
+            _ => Error::new(
+                ErrorKind::Refused,
+                format_args!("the listener could not take it: {text}"),
+            ),
         }
-        Error::new(ErrorKind::Refused, format_args!("the listener could not take it: {text}"))
     }
+
+    /// Whether this is a refusal after which another back end might work.
+    pub(crate) fn is_backend_refusal(&self) -> bool {
+        self.kind == HandshakeKind::Refuse && self.key == BACKEND_FAILED
+    }
+
+    /// Whether this is how release 0.1.0 answers a step.
+    pub(crate) fn knows_no_records(&self) -> bool {
+        self.kind == HandshakeKind::Refuse && !self.params.features.contains(Features::RECORDS)
+    }
+}
+
+/// Whether a connection that could not be set up because of `error` might be on another back end.
+pub(crate) fn is_backend_failure(error: &Error) -> bool {
+    use ErrorKind::{DeviceRemoved, LockedMemory, Other, ResourceLimit, Unavailable, Unreachable};
+    let kinds = [DeviceRemoved, LockedMemory, Other, ResourceLimit, Unavailable, Unreachable];
+    kinds.contains(&error.kind()) || error.raw_os_error().is_some()
 }
 
 #[cfg(test)]
@@ -333,6 +396,7 @@ mod tests {
         };
         assert_eq!(encoded(Features::CHUNK_RELEASE), b"\x11\x0c\x18\x01\x30\x00\x00\x00");
         assert_eq!(encoded(Features::RECORDS), b"\x11\x0c\x18\x02\x30\x00\x00\x00");
+        assert_eq!(encoded(Features::LONG_ANSWER), b"\x11\x0c\x18\x10\x30\x00\x00\x00");
         let spread = Features::from_le_bytes([0x80, 0x02, 0x83]);
         assert_eq!(encoded(spread), b"\x11\x0c\x18\x80\x30\x00\x02\x83");
     }
@@ -357,7 +421,7 @@ mod tests {
     fn the_answers_that_records_add_keep_their_bytes() {
         let sizes = b"\x0c\x09\x0c\x02\x08\0\0\0\0\0\0\0";
         let golden = [&b"RWAY\x01\x05\0\0"[..], &[0; 12], sizes].concat();
-        assert_eq!(Handshake::without_params(HandshakeKind::Continue, &[]).encode(), golden);
+        assert_eq!(Handshake::without_params(HandshakeKind::Step, &[]).encode(), golden);
 
         let golden = [&b"RWAY\x01\x03\0\x02"[..], &[0; 8], &[1, 0, 0, 0], sizes, b"no"].concat();
         assert_eq!(Handshake::refusal(&Error::new(ErrorKind::Incompatible, "no")).encode(), golden);

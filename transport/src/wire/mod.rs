@@ -4,6 +4,7 @@
 //! a field cannot change after it has been checked.
 #![forbid(unsafe_code)]
 
+pub(crate) mod block;
 pub(crate) mod descriptor;
 pub(crate) mod features;
 pub(crate) mod fragment;
@@ -11,6 +12,8 @@ pub(crate) mod handshake;
 pub(crate) mod health;
 mod layout;
 pub(crate) mod named_features;
+pub(crate) mod offer;
 pub(crate) mod one_sided;
 pub(crate) mod records;
+pub(crate) mod secret;
 pub(crate) mod user_data;

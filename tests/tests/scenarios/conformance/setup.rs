@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ringway::{
     Backend, Config, Connecting, Connection, ErrorKind, Listener, MAX_REPLY_DATA, MAX_REQUEST_DATA,
-    Request, Result,
+    MAX_USER_DATA, Request, Result,
 };
 use ringway_tests::*;
 
@@ -33,13 +33,18 @@ pub(super) fn assert_serves(t: &Target, listener: &Listener, address: &str) {
 /// User data whose second half is zeros. RDMA pads private data with zeros, and the two must not be
 /// confused.
 fn data(len: usize) -> Vec<u8> {
-    (0..len).map(|index| if index < len / 2 { index as u8 + 1 } else { 0 }).collect()
+    (0..len).map(|index| if index < len / 2 { (index % 255) as u8 + 1 } else { 0 }).collect()
 }
 
 #[scenario]
 fn user_data_arrives_exactly_in_requests_replies_and_rejections(t: &Target) {
     let listener = t.listen();
-    for (asked, answered) in [(0, 0), (1, 1), (MAX_REQUEST_DATA, MAX_REPLY_DATA)] {
+    for (asked, answered) in [
+        (0, 0),
+        (1, 1),
+        (MAX_REQUEST_DATA, MAX_REPLY_DATA),
+        (MAX_REQUEST_DATA + 1, MAX_REPLY_DATA + 1),
+    ] {
         let config = t.config().user_data(data(asked));
         let client = connect_and_answer(&listener, &config, |request| {
             assert_eq!(request.user_data(), data(asked));
@@ -59,11 +64,11 @@ fn user_data_arrives_exactly_in_requests_replies_and_rejections(t: &Target) {
 #[scenario]
 fn user_data_over_its_limit_is_refused(t: &Target) {
     let listener = t.listen();
-    let config = t.config().user_data(data(MAX_REQUEST_DATA + 1));
+    let config = t.config().user_data(data(MAX_USER_DATA + 1));
     let connected = Connection::connect_with(listener.local_addr(), &config);
-    assert_fails(connected, ErrorKind::TooLarge, &["25", "24"]);
-    let long = data(MAX_REPLY_DATA + 1);
-    let words = ["117", "116"];
+    assert_fails(connected, ErrorKind::TooLarge, &["4097", "4096"]);
+    let long = data(MAX_USER_DATA + 1);
+    let words = ["4097", "4096"];
     let answers: [&(dyn Fn(Request) + Sync); 3] = [
         &|request| drop(assert_fails(request.accept_with(&long), ErrorKind::TooLarge, &words)),
         &|request| drop(assert_fails(request.reject(&long), ErrorKind::TooLarge, &words)),

@@ -3,11 +3,13 @@
 
 mod handshake;
 mod lingering;
+mod offers;
 mod one_sided;
 mod padding;
 mod rdma;
 mod rdma_records;
 mod records;
+mod secret;
 mod shm;
 mod shm_memory;
 mod tcp;

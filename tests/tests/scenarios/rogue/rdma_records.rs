@@ -7,26 +7,27 @@ use ringway_card_model::raw_verbs::*;
 use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, scenario};
 
 use super::rdma::{ROOMY, in_mode, send_request};
-use super::wire::{ListenerUnderTest, ONE_SIDED, RECORDS, handshake, with_byte};
+use super::wire::{ListenerUnderTest, OFFERED, RECORDS, handshake, with_byte};
 
 /// A block with the feature `v`, and the user data `hi`.
 const BLOCK: &[u8] = b"\x0e\x00\x01\x00\x04\x00\x00\x01v9\x02\x00\x02\x00hi";
 
-fn rejection(t: &Target, listener: &Listener, request: &[u8]) -> Vec<u8> {
+pub(super) fn rejection(t: &Target, listener: &Listener, request: &[u8]) -> Vec<u8> {
     send_request(t, listener, request).id.expect(RDMA_CM_EVENT_REJECTED).data
 }
 
 /// Sends `block` as the first fragment of the records, and returns the request that presents the
 /// ticket from the answer.
 fn request_after(t: &Target, listener: &Listener, block: &[u8]) -> Vec<u8> {
-    let answer = rejection(t, listener, &[&b"RWAY\x01\x06"[..], &[0; 10], block].concat());
+    let ticket = fastrand::u64(..).to_le_bytes();
+    let answer = rejection(t, listener, &[&b"RWAY\x01\x06\0\0"[..], &ticket, block].concat());
     assert_eq!(answer[..8], *b"RWAY\x01\x06\0\0");
     let request = with_byte(with_byte(in_mode(t, handshake(0)), 23, RECORDS), 7, 8);
     [&request[..], &answer[8..16]].concat()
 }
 
 #[track_caller]
-fn assert_refused(t: &Target, listener: &Listener, request: &[u8], words: &str) {
+pub(super) fn assert_refused(t: &Target, listener: &Listener, request: &[u8], words: &str) {
     let answer = rejection(t, listener, request);
     let text = String::from_utf8_lossy(&answer[32..]);
     assert!(answer[5] == 3 && text.contains(words), "{text}");
@@ -87,7 +88,7 @@ fn a_listener_that_knows_no_records_gets_a_plain_request(t: &Target) {
         refuse_fragment();
         refuse_fragment();
         let (id, event) = raw_listener.incoming().unwrap();
-        assert_eq!([event.data[5], event.data[7], event.data[23]], [0, 2, ONE_SIDED]);
+        assert_eq!([event.data[5], event.data[7], event.data[23]], [0, 2, OFFERED]);
         assert_eq!(event.data[32..34], *b"hi");
         let end = End::new(id, ROOMY).unwrap();
         end.accept(&in_mode(t, handshake(1))).unwrap();

@@ -1,4 +1,4 @@
-//! The records of a handshake, from peers that are newer, older or wrong.
+//! The steps before a request, from peers that are newer, older or wrong.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -7,138 +7,173 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use ringway::{Config, Connection, ErrorKind, Listener};
+use ringway::{Backend, Config, Connection, ErrorKind, Listener};
 use ringway_shm_peer::files::{ring_with, send_files};
 use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, scenario};
 
 use super::handshake::{connect_raw, refusal};
-use super::wire::{ListenerUnderTest, ONE_SIDED, RECORDS, handshake, with_byte};
+use super::wire::{
+    ListenerUnderTest, OFFERED, RECORDS, REFUSE, STEP, handshake, read, read_step, step, with_byte,
+};
 
-const CONTINUE: u8 = 5;
+const FEATURE_V1: &[u8] = b"\x01\x00\x04\x00\x00\x01v1";
 
-fn with_records(handshake: Vec<u8>) -> Vec<u8> {
-    with_byte(handshake, 23, RECORDS)
-}
-
-fn block(records: &[u8]) -> Vec<u8> {
-    [&(records.len() as u16).to_le_bytes()[..], records].concat()
-}
-
-fn read<const N: usize>(mut socket: impl Read) -> [u8; N] {
-    let mut bytes = [0; N];
-    socket.read_exact(&mut bytes).unwrap();
-    bytes
-}
-
-/// A raw client that has been asked for its records.
-fn client_asked_for_records(t: &Target, listener: &Listener, request: &[u8]) -> File {
+/// A raw client that has sent `bytes`.
+fn client_after(listener: &Listener, bytes: &[u8]) -> File {
     let mut socket = connect_raw(listener);
+    socket.write_all(bytes).unwrap();
+    socket
+}
+
+/// Sends a request, which on shared memory passes a ring.
+pub(super) fn send_request(t: &Target, mut socket: &File, request: &[u8]) {
     if t.is_shm() {
         let copy = UnixStream::from(OwnedFd::from(socket.try_clone().unwrap()));
         send_files(&copy, request, &[ring_with(&[])]);
     } else {
         socket.write_all(request).unwrap();
     }
-    assert_eq!(read::<32>(&socket)[5], CONTINUE);
-    socket
 }
 
-#[scenario(on(sockets), because = "the peer is a raw socket")]
+#[scenario(on(shm, tcp), because = "the peer is a raw socket")]
 fn a_newer_clients_unknown_bits_and_records_are_skipped(t: &Target) {
     let listener = t.listen_with(&t.config().offer_feature("v", "ours").offer_feature("w", ""));
-    let request = with_byte(with_byte(handshake(0), 23, 0x80 | RECORDS), 27, 0xff);
-    let mut socket = client_asked_for_records(t, &listener, &request);
     let unknown = [&b"\xff\x7f\x00\x10"[..], &[0xff; 4096]].concat();
-    socket.write_all(&block(&[&unknown[..], b"\x01\x00\x04\x00\x00\x01v9"].concat())).unwrap();
+    let socket = client_after(&listener, &step(&[&unknown, FEATURE_V1].concat()));
+    assert_eq!(read_step(&socket), b"\x01\x00\x07\x00\x00\x01vours");
+    send_request(t, &socket, &with_byte(with_byte(handshake(0), 23, 0x80 | RECORDS), 27, 0xff));
 
     let conn = listener.accept_timeout(HANG_TIMEOUT).unwrap();
-    assert_eq!(conn.info().peer_feature("v").unwrap(), b"9");
+    assert_eq!(conn.info().peer_feature("v").unwrap(), b"1");
     let answer = read::<32>(&socket);
     assert_eq!([answer[5], answer[23], answer[26], answer[27]], [1, RECORDS, 0, 0]);
-    assert_eq!(&read::<13>(&socket), b"\x0b\x00\x01\x00\x07\x00\x00\x01vours");
 }
 
-#[scenario(on(sockets), because = "the peer is a raw socket")]
-fn garbled_or_late_records_never_reach_the_application(t: &Target) {
+#[scenario(on(shm, tcp), because = "the peer is a raw socket")]
+fn garbled_endless_or_late_steps_never_reach_the_application(t: &Target) {
     let mut tested = ListenerUnderTest::new(t, &t.config());
-    for (records, words) in [
-        (block(b"\x01\x00\x09\x00cut"), "malformed record"),
-        (block(b"\x01\x00\x03\x00\x00\x01\x1b"), "malformed record"),
-        (8193u16.to_le_bytes().into(), "the limit is 8192"),
+    for (bytes, words) in [
+        (step(b"\x01\x00\x09\x00cut"), "malformed record"),
+        (step(b"\x01\x00\x03\x00\x00\x01\x1b"), "malformed record"),
+        ([&handshake(STEP)[..], &8193u16.to_le_bytes()].concat(), "the limit is 8192"),
+        (step(&[&b"\x07\x00\x10\x00"[..], &[0; 16]].concat()), "no offer"),
     ] {
-        let mut socket = client_asked_for_records(t, &tested.listener, &with_records(handshake(0)));
-        socket.write_all(&records).unwrap();
-        let reason = refusal(socket);
+        let reason = refusal(client_after(&tested.listener, &bytes));
         assert!(reason.contains(words), "{reason}");
     }
-    let _silent = client_asked_for_records(t, &tested.listener, &with_records(handshake(0)));
+    let endless = client_after(&tested.listener, &step(b"").repeat(9));
+    (0..8).for_each(|_| drop(read_step(&endless)));
+    assert!(refusal(endless).contains("more than 8 steps"));
+    let _silent = client_after(&tested.listener, &handshake(STEP));
     tested.assert_unharmed();
 
     let listener = t.listen_with(&t.config().connect_timeout(Duration::from_secs(2)));
-    assert!(
-        refusal(client_asked_for_records(t, &listener, &with_records(handshake(0))))
-            .contains("in time")
-    );
+    let late = client_after(&listener, &step(FEATURE_V1));
+    read_step(&late);
+    assert!(refusal(late).contains("in time"));
     assert!(listener.try_request().unwrap().is_none());
 }
 
-/// Connects to a raw listener that sends `answer`. Returns the outcome, and all that the client sent.
-fn connect_to(answer: Vec<u8>, config: &Config) -> (ringway::Result<Option<Vec<u8>>>, Vec<u8>) {
+#[scenario(on(shm, tcp), because = "the peer is a raw socket")]
+fn a_client_of_the_first_release_is_sent_no_long_answer(t: &Target) {
+    let listener = t.listen();
+    let socket = connect_raw(&listener);
+    send_request(t, &socket, &handshake(0));
+    let request = listener.request_timeout(HANG_TIMEOUT).unwrap();
+    assert_fails(request.accept_with(&[0; 117]), ErrorKind::TooLarge, &["0.1.0", "116"]);
+    refusal(socket);
+}
+
+/// Connects to a raw listener that sends one of `answers` to each socket that it accepts. Returns the outcome,
+/// and all that the client sent on the last socket.
+pub(super) fn connect_to(
+    scheme: &str,
+    answers: &[&[u8]],
+    config: &Config,
+) -> (ringway::Result<ringway::Info>, Vec<u8>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = format!("tcp://{}", listener.local_addr().unwrap());
-    let raw_listener = std::thread::spawn(move || {
-        let mut socket = listener.accept().unwrap().0;
-        let mut received = read::<32>(&socket).to_vec();
-        socket.write_all(&answer).unwrap();
-        // The read ends with a reset, or when the client closes.
-        let _ = socket.read_to_end(&mut received);
-        received
-    });
-    let outcome = Connection::connect_with(address, config).map(|conn| {
-        let value = conn.info().peer_feature("v").map(Vec::from);
-        conn.abort();
-        value
-    });
-    (outcome, raw_listener.join().unwrap())
+    let address = format!("{scheme}://{}", listener.local_addr().unwrap());
+    std::thread::scope(|scope| {
+        let raw_listener = scope.spawn(|| {
+            let serve = |answer: &&[u8]| {
+                let mut socket = listener.accept().unwrap().0;
+                let mut received = read::<32>(&socket).to_vec();
+                socket.write_all(answer).unwrap();
+                if answer[5] != REFUSE {
+                    // The read ends with a reset, or when the client closes.
+                    let _ = socket.read_to_end(&mut received);
+                }
+                received
+            };
+            answers.iter().map(serve).collect::<Vec<_>>().pop().unwrap()
+        });
+        let outcome = Connection::connect_with(address, config).map(|conn| {
+            let info = conn.info().clone();
+            conn.abort();
+            info
+        });
+        (outcome, raw_listener.join().unwrap())
+    })
 }
 
 #[scenario(on(tcp), because = "the peer is a raw TCP socket")]
-fn a_listener_that_knows_no_records_is_sent_none(t: &Target) {
-    let (outcome, received) = connect_to(handshake(1), &t.config());
-    assert_eq!((outcome.unwrap(), received.len(), received[23]), (None, 32, ONE_SIDED));
+fn a_listener_that_knows_no_records_gets_a_plain_request_or_none(t: &Target) {
+    let (refusal, acceptance) = (&handshake(REFUSE)[..], &handshake(1)[..]);
+    let (outcome, received) = connect_to("tcp", &[acceptance], &t.config());
+    assert_eq!(
+        (outcome.unwrap().backend, received.len(), received[23]),
+        (Backend::Tcp, 32, OFFERED)
+    );
 
-    let (outcome, received) = connect_to(handshake(1), &t.config().offer_feature("v", "1"));
-    assert_eq!((outcome.unwrap(), received.len(), received[23]), (None, 32, ONE_SIDED | RECORDS));
+    let config = t.config().offer_feature("v", "1").user_data("hi");
+    for scheme in ["tcp", "auto"] {
+        let (outcome, received) = connect_to(scheme, &[refusal, acceptance], &config);
+        let info = outcome.unwrap();
+        assert_eq!(
+            (info.peer_feature("v"), received[23], &received[32..]),
+            (None, OFFERED, &b"hi"[..])
+        );
+        assert_eq!(info.passed_over.len(), if scheme == "auto" { 2 } else { 0 });
+    }
 
-    let (outcome, _) = connect_to(handshake(1), &t.config().require_feature("streams", ""));
-    assert_fails(outcome, ErrorKind::Incompatible, &["the listener lacks", "streams"]);
+    for (config, kind, words) in [
+        (
+            t.config().require_feature("streams", ""),
+            ErrorKind::Incompatible,
+            "lacks the feature streams",
+        ),
+        (t.config().user_data([0; 25]), ErrorKind::TooLarge, "0.1.0"),
+        (t.config().secret([0; 16]), ErrorKind::PermissionDenied, "0.1.0"),
+    ] {
+        assert_fails(connect_to("tcp", &[refusal], &config).0, kind, &[words]);
+    }
 }
 
 #[scenario(on(tcp), because = "the peer is a raw TCP socket")]
 fn a_listeners_wrong_records_fail_the_connect(t: &Target) {
     let config = t.config().offer_feature("v", "1");
-    let continue_message = with_records(handshake(CONTINUE));
-    let acceptance = with_records(handshake(1));
-    let valid = block(b"\x01\x00\x04\x00\x00\x01v2");
-    let (outcome, received) =
-        connect_to([&continue_message[..], &acceptance, &valid].concat(), &config);
-    assert_eq!(outcome.unwrap().unwrap(), b"2");
-    assert_eq!(received[32..], block(b"\x01\x00\x04\x00\x00\x01v1"));
+    let acceptance = with_byte(handshake(1), 23, RECORDS);
+    let valid = step(b"\x01\x00\x04\x00\x00\x01v2");
+    let (outcome, received) = connect_to("tcp", &[&[&valid[..], &acceptance].concat()], &config);
+    assert_eq!(outcome.unwrap().peer_feature("v").unwrap(), b"2");
+    assert_eq!(read_step(&received[..]), FEATURE_V1);
 
+    let long_acceptance = with_byte(handshake(1), 23, RECORDS | 1 << 4);
     for (case, answer) in [
-        ("records that were not asked for", [&acceptance[..], &valid].concat()),
-        ("asked twice", [&continue_message[..], &continue_message].concat()),
-        ("no records after asking", [&continue_message[..], &handshake(1)].concat()),
+        ("an acceptance of a step", acceptance.clone()),
+        ("a step in answer to the request", valid.repeat(2)),
+        ("an acceptance without records", [valid.clone(), handshake(1)].concat()),
         (
             "a name that was not offered",
-            [&continue_message[..], &acceptance, &block(b"\x01\x00\x03\x00\x00\x01w")].concat(),
+            [step(b"\x01\x00\x03\x00\x00\x01w"), acceptance.clone()].concat(),
         ),
-        ("too long", [&continue_message[..], &acceptance, &[0xff; 2]].concat()),
+        ("a step that is too long", [handshake(STEP), vec![0xff; 2]].concat()),
+        ("an answer that is too long", [valid.clone(), long_acceptance, vec![0xff; 2]].concat()),
     ] {
         println!("{case}");
-        assert_fails(connect_to(answer, &config).0, ErrorKind::Protocol, &[]);
+        assert_fails(connect_to("tcp", &[&answer], &config).0, ErrorKind::Protocol, &[]);
     }
-    for answer in [continue_message, acceptance] {
-        assert_fails(connect_to(answer, &t.config()).0, ErrorKind::Protocol, &[]);
+    for answer in [valid, acceptance] {
+        assert_fails(connect_to("tcp", &[&answer], &t.config()).0, ErrorKind::Protocol, &[]);
     }
 }

@@ -1,12 +1,20 @@
 //! Ringway's wire formats, written by hand so that they can be written wrongly, and a listener with
 //! a well-behaved connection that must not be affected.
 
+use std::io::Read;
+
 use ringway::{Config, Connecting, Connection, ErrorKind, Listener};
 use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, assert_pattern, pattern};
 
 /// Feature bits, as they stand in byte 23 of a handshake.
 pub(super) const RECORDS: u8 = 1 << 1;
 pub(super) const ONE_SIDED: u8 = 1 << 2;
+/// What a client offers on TCP and RDMA: one-sided access, abort reasons and long answers.
+pub(super) const OFFERED: u8 = ONE_SIDED | 1 << 3 | 1 << 4;
+
+/// The kinds of handshake message, as they stand in byte 5.
+pub(super) const REFUSE: u8 = 3;
+pub(super) const STEP: u8 = 5;
 
 pub(super) const RING: usize = 4096;
 pub(super) const MAX_MESSAGE: u64 = 1 << 20;
@@ -24,6 +32,29 @@ pub(super) fn handshake(status: u8) -> Vec<u8> {
 pub(super) fn with_byte(mut record: Vec<u8>, offset: usize, byte: u8) -> Vec<u8> {
     record[offset] = byte;
     record
+}
+
+pub(super) fn block(payload: &[u8]) -> Vec<u8> {
+    [&(payload.len() as u16).to_le_bytes()[..], payload].concat()
+}
+
+/// A step, as it is on a socket.
+pub(super) fn step(payload: &[u8]) -> Vec<u8> {
+    [with_byte(handshake(STEP), 23, RECORDS), block(payload)].concat()
+}
+
+pub(super) fn read<const N: usize>(mut socket: impl Read) -> [u8; N] {
+    let mut bytes = [0; N];
+    socket.read_exact(&mut bytes).unwrap();
+    bytes
+}
+
+/// Reads a step from a socket, and returns its payload.
+pub(super) fn read_step(mut socket: impl Read) -> Vec<u8> {
+    assert_eq!(read::<32>(&mut socket)[5], STEP);
+    let mut payload = vec![0; u16::from_le_bytes(read(&mut socket)).into()];
+    socket.read_exact(&mut payload).unwrap();
+    payload
 }
 
 /// Handshake messages with one thing wrong: the magic, the version, the status, the mode, or one of

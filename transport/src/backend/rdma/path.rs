@@ -78,8 +78,8 @@ pub(crate) fn refuse_loopback(address: SocketAddr) -> Result<()> {
     Err(Error::new(ErrorKind::InvalidInput, text))
 }
 
-/// A local address on `device`, or on any device, with the IP version and the scope of `like`.
-pub(crate) fn own_address(device: Option<&str>, like: IpAddr) -> Result<Option<IpAddr>> {
+/// The IP addresses of the active ports of `device`, or of all devices.
+pub(crate) fn own_addresses(device: Option<&str>) -> Result<Vec<IpAddr>> {
     let mut devices = fabric::devices()?;
     let names: Vec<_> = devices.iter().map(|device| device.name().to_owned()).collect();
     if let Some(name) = device {
@@ -89,10 +89,6 @@ pub(crate) fn own_address(device: Option<&str>, like: IpAddr) -> Result<Option<I
             return Err(Error::new(ErrorKind::Unavailable, text));
         }
     }
-    let scope = |address: IpAddr| match address {
-        IpAddr::V4(_) => None,
-        IpAddr::V6(address) => Some(address.is_unicast_link_local()),
-    };
     let ports = devices.iter().flat_map(|device| device.ports());
     let active = ports.filter(|port| port.state() == PortState::Active);
     let addresses = active.flat_map(|port| {
@@ -100,14 +96,27 @@ pub(crate) fn own_address(device: Option<&str>, like: IpAddr) -> Result<Option<I
         let roce = port.gids().iter().filter(|gid| gid.network().roce_version().is_some());
         port.addresses().map(|(_, address)| address).chain(roce.map(|gid| gid.address()))
     });
-    // The address that shares the longest prefix with `like` is likeliest to be on the peer's network.
+    Ok(addresses.collect())
+}
+
+/// A local address on `device`, or on any device, with the IP version and the scope of `like`.
+pub(crate) fn own_address(device: Option<&str>, like: IpAddr) -> Result<Option<IpAddr>> {
+    let scope = |address: IpAddr| match address {
+        IpAddr::V4(_) => None,
+        IpAddr::V6(address) => Some(address.is_unicast_link_local()),
+    };
+    let addresses =
+        own_addresses(device)?.into_iter().filter(|&address| scope(address) == scope(like));
+    Ok(addresses.min_by_key(|&address| distance(address, like)))
+}
+
+/// The longer the prefix that two addresses share, the smaller this is, and the likelier they are on one network.
+pub(crate) fn distance(one: IpAddr, other: IpAddr) -> u128 {
     let bits = |address: IpAddr| match address {
-        IpAddr::V4(address) => address.to_bits().into(),
+        IpAddr::V4(address) => address.to_ipv6_mapped().to_bits(),
         IpAddr::V6(address) => address.to_bits(),
     };
-    Ok(addresses
-        .filter(|&address| scope(address) == scope(like))
-        .min_by_key(|&address| bits(address) ^ bits(like)))
+    bits(one) ^ bits(other)
 }
 
 /// The device that rdma_cm has given `id`, if it is supported and `config` allows it.

@@ -2,22 +2,24 @@
 //!
 //! Invariant: a request that waits holds no file descriptor, and does not block its device's removal.
 
-use std::sync::{Arc, Mutex};
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
+use super::tickets::{TicketEntry, Tickets};
 use crate::backend::ConnParts;
 use crate::backend::rdma::endpoint::Endpoint;
 use crate::backend::rdma::{device_removed, path, verb_failed};
 use crate::background::{Task, TaskHandle, TaskStatus, next_tick};
 use crate::config::Config;
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::setup::incoming::IncomingBackend;
+use crate::setup::listener_session::Admitted;
 use crate::setup::stream_handshake::peer_hung_up;
 use crate::sys::linux::poll::WaitSet;
 use crate::sys::lock;
 use crate::sys::verbs::cm::{CmId, CmIdOption, ReadDepths};
-use crate::wire::handshake::Handshake;
-use crate::wire::named_features::NamedFeatures;
+use crate::wire::handshake::{Handshake, HandshakeKind, MAX_REPLY_DATA};
 
 /// A request's rdma_cm id, or `None` once its device has been removed. The id stays on the listener's
 /// event channel until the request is accepted.
@@ -51,19 +53,52 @@ impl Task for DeviceRemovalWatcher {
     }
 }
 
+/// What answering a client may need of its listener's [`Tickets`].
+pub(super) struct ClientTickets {
+    pub(super) tickets: Weak<Mutex<Tickets>>,
+    pub(super) client: IpAddr,
+    /// What the request's ticket stood for, if it had one.
+    pub(super) entry: Option<TicketEntry>,
+}
+
+impl ClientTickets {
+    /// Returns the private data for `answer`. Long user data stays with the listener, for the client to fetch.
+    /// A client that is to ask again keeps its session.
+    pub(super) fn encode(&mut self, mut answer: Handshake) -> Result<Vec<u8>> {
+        let tickets = self.tickets.upgrade();
+        if let Some(data) = answer.take_long_data() {
+            let text = format!(
+                "on RDMA, over {MAX_REPLY_DATA} bytes of user data need the listener, which is gone"
+            );
+            let tickets = tickets.ok_or_else(|| Error::new(ErrorKind::TooLarge, text))?;
+            answer.data = lock(&tickets).store_answer(self.client, &data)?.to_le_bytes()[..].into();
+        } else if answer.kind == HandshakeKind::WrongMode
+            && let Some((tickets, entry)) = tickets.zip(self.entry.take())
+        {
+            lock(&tickets).insert(entry);
+        }
+        Ok(answer.encode())
+    }
+
+    pub(super) fn reject(&mut self, id: &CmId, answer: Handshake) {
+        id.reject(&self.encode(answer).unwrap_or_else(|error| Handshake::refusal(&error).encode()));
+    }
+}
+
 pub(super) struct RdmaIncoming {
     id: SharedId,
     watcher: TaskHandle,
+    tickets: ClientTickets,
     /// `rdma_accept` has succeeded.
     is_accepted: bool,
 }
 
 impl RdmaIncoming {
-    pub(super) fn new(id: CmId, watcher: TaskHandle) -> Self {
+    pub(super) fn new(id: CmId, watcher: TaskHandle, tickets: ClientTickets) -> Self {
         let id = Arc::new(Mutex::new(Some(Arc::new(id))));
         let next_check = Instant::now().checked_add(path::RESCAN);
         watcher.start(DeviceRemovalWatcher { id: id.clone(), next_check });
-        Self { id, watcher, is_accepted: false }
+        Self { id, watcher, tickets, is_accepted: false }
     }
 
     /// Cancels the watcher, and returns the id unless its device has been removed.
@@ -76,9 +111,8 @@ impl RdmaIncoming {
 impl IncomingBackend for RdmaIncoming {
     fn accept(
         &mut self,
-        request: &Handshake,
+        client: &Admitted,
         mut answer: Handshake,
-        _: NamedFeatures,
         config: &Config,
     ) -> Result<ConnParts> {
         let id = self.stop_watching().ok_or_else(device_removed)?;
@@ -102,7 +136,8 @@ impl IncomingBackend for RdmaIncoming {
             incoming: endpoint.reads.incoming.min(client_reads.incoming),
             outgoing: endpoint.reads.outgoing.min(client_reads.outgoing),
         };
-        id.accept(&answer.encode(), reads).map_err(|cause| {
+        let params = answer.params;
+        id.accept(&self.tickets.encode(client.sign(answer))?, reads).map_err(|cause| {
             match verb_failed("accept", cause) {
                 // The kernel reports a client that has given up as EINVAL, which becomes `Other`.
                 error if error.kind() == ErrorKind::Other => peer_hung_up(),
@@ -111,7 +146,7 @@ impl IncomingBackend for RdmaIncoming {
         })?;
         self.is_accepted = true;
         let is_peer_ready = false;
-        endpoint.into_parts(answer.params, request, is_peer_ready, config)
+        endpoint.into_parts(params, &client.request, is_peer_ready, config)
     }
 
     fn reject(&mut self, answer: &Handshake) {
@@ -119,7 +154,7 @@ impl IncomingBackend for RdmaIncoming {
         // `rdma_reject` after `rdma_accept` leaves the kernel retransmitting the acceptance, and
         // destroying the id then blocks for over a minute. Destroying the id tells the client anyway.
         if !self.is_accepted {
-            id.reject(&answer.encode());
+            self.tickets.reject(&id, answer.clone());
         }
     }
 }

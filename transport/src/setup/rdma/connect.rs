@@ -1,5 +1,5 @@
-//! The client's side of an rdma_cm handshake: exchange records if there are any, resolve the address
-//! and the route, send the request, and read the answer.
+//! The client's side of an rdma_cm handshake: resolve the address and the route, send a fragment or the
+//! request, and read the answer.
 
 use std::io;
 use std::net::SocketAddr;
@@ -15,14 +15,13 @@ use crate::backend::rdma::{device_removed, path, verb_failed};
 use crate::config::Config;
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
 use crate::fabric;
+use crate::setup::client_session::{Greeter, Link, StepAnswer};
 use crate::setup::connect_context::ConnectContext;
 use crate::sys::linux::poll::READABLE;
+use crate::sys::linux::process::random;
 use crate::sys::verbs::cm::{CmEvent, CmId, CmIdOption, ReadDepths};
-use crate::wire::features::Features;
 use crate::wire::fragment::{ClientExchange, Fragment};
 use crate::wire::handshake::{Handshake, HandshakeKind, RdmaMode};
-use crate::wire::named_features::{NamedFeatures, check_answer};
-use crate::wire::records::Records;
 
 /// The status of a rejection when nobody listens on the port: `IB_CM_REJ_INVALID_SERVICE_ID`.
 const NO_LISTENER: i32 = 8;
@@ -36,35 +35,129 @@ const LIKELY_CAUSES: &str = "check that the peer's address is on an RDMA device,
     is not filtered, that both use the same RoCE version and MTU, or on InfiniBand that a subnet \
     manager runs; `ringway doctor` tests this side";
 
-pub(in crate::setup) async fn connect(
+/// A client's way to a listener at one of its host's addresses. Each round of a step, and the request, take a
+/// new rdma_cm id.
+pub(in crate::setup) struct RdmaLink<'a> {
+    from: Option<SocketAddr>,
     to: SocketAddr,
-    config: &Config,
-    context: &ConnectContext,
-) -> Result<ConnParts> {
-    let (from, to) = choose_addresses(to, config)?;
-    for mode in [RdmaMode::WriteRing, RdmaMode::SendReceive] {
-        if let Some(parts) = connect_in_mode(from, to, mode, config, context).await? {
-            return Ok(parts);
-        }
-    }
-    Err(Error::protocol("a refusal of both modes"))
+    config: &'a Config,
+    context: &'a ConnectContext,
+    /// Made by the first step.
+    exchange: Option<ClientExchange>,
 }
 
-/// Finds out whether someone listens at `to`, without the listener's application seeing a request.
-///
-/// rdma_cm tells of nothing between a request and the application's answer, so silence could mean a
-/// busy listener as well as a dead path. So this sends a handshake message that is not a request,
-/// which the listener's acceptor task refuses at once.
-pub(in crate::setup) async fn probe(
-    to: SocketAddr,
-    config: &Config,
-    context: &ConnectContext,
-) -> Result<()> {
-    let (from, to) = choose_addresses(to, config)?;
-    let id = resolve_route(from, to, config, context).await?;
-    let _queue = placeholder_queue_pair(&id, config)?;
-    let not_a_request = Handshake::without_params(HandshakeKind::Refuse, &[]).encode();
-    send_request(&id, &not_a_request, ReadDepths::default(), to, context).await.map(drop)
+impl<'a> RdmaLink<'a> {
+    pub(in crate::setup) fn new(
+        to: SocketAddr,
+        config: &'a Config,
+        context: &'a ConnectContext,
+    ) -> Result<Self> {
+        let (from, to) = choose_addresses(to, config)?;
+        Ok(Self { from, to, config, context, exchange: None })
+    }
+
+    /// Finds out whether someone listens there, without the listener's application seeing a request.
+    ///
+    /// rdma_cm tells of nothing between a request and the application's answer, so silence could mean a
+    /// busy listener as well as a dead path. So this sends a handshake message that is not a request,
+    /// which the listener's acceptor task refuses at once.
+    pub(in crate::setup) async fn probe(&self) -> Result<()> {
+        self.round(&Handshake::without_params(HandshakeKind::Refuse, &[]).encode()).await.map(drop)
+    }
+
+    /// Sends `data` in a connection request that is meant to be rejected, and returns the event that answers it.
+    async fn round(&self, data: &[u8]) -> Result<CmEvent> {
+        let id = resolve_route(self.from, self.to, self.config, self.context).await?;
+        let _queue = placeholder_queue_pair(&id, self.config)?;
+        send_request(&id, data, ReadDepths::default(), self.to, self.context).await
+    }
+
+    /// Makes rounds until the listener's block is whole.
+    async fn run_rounds(&self, exchange: &mut ClientExchange) -> Result<StepAnswer> {
+        loop {
+            let event = self.round(&exchange.next_request().encode()).await?;
+            if event.kind != ffi::RDMA_CM_EVENT_REJECTED {
+                return Err(Error::protocol("an answer that does not match the request"));
+            }
+            let Some(fragment) = Fragment::decode(&event.data) else {
+                return Handshake::decode(&event.data).map(StepAnswer::Ended);
+            };
+            if let Some(payload) = exchange.handle_answer(&fragment)? {
+                return Ok(StepAnswer::Block(payload));
+            }
+        }
+    }
+
+    /// Fetches the user data of a long answer, which holds a ticket in its place.
+    async fn fetch_long_data(&self, answer: &mut Handshake) -> Result<()> {
+        let ticket =
+            answer.data[..].try_into().map_err(|_| Error::protocol("a malformed ticket"))?;
+        match self.run_rounds(&mut ClientExchange::fetching(u64::from_le_bytes(ticket))).await? {
+            StepAnswer::Block(data) => answer.set_long_data(&data),
+            StepAnswer::Ended(refusal) => return Err(refusal.into_refusal()),
+        }
+        Ok(())
+    }
+
+    /// Returns `None` if the listener requires the other mode.
+    async fn request_in_mode(
+        &self,
+        mode: RdmaMode,
+        greeter: &Greeter<'_>,
+    ) -> Result<Option<ConnParts>> {
+        let mut request = greeter.request(Backend::Rdma, mode);
+        let id = resolve_route(self.from, self.to, self.config, self.context).await?;
+        let endpoint = Endpoint::new(&id, request.params, self.config)?;
+        endpoint.fill_in(&mut request);
+        let mut sent = greeter.sign(&request);
+        if let Some(exchange) = self.exchange.as_ref().filter(|_| greeter.has_session) {
+            sent.data = [&exchange.ticket().to_le_bytes(), &sent.data[..]].concat()[..].into();
+        }
+        let event =
+            send_request(&id, &sent.encode(), endpoint.reads, self.to, self.context).await?;
+
+        let mut answer = Handshake::decode(&event.data)?;
+        let is_rejection = event.kind == ffi::RDMA_CM_EVENT_REJECTED;
+        match answer.kind {
+            HandshakeKind::WrongMode if is_rejection => return Ok(None),
+            HandshakeKind::Accept if is_rejection => {
+                return Err(Error::protocol("a yes in a rejection"));
+            }
+            _ => {}
+        }
+        if answer.is_long() {
+            self.fetch_long_data(&mut answer).await?;
+        }
+        let answer = greeter.check_answer(&request, answer)?;
+        if answer.params.mode != request.params.mode {
+            return Err(Error::protocol("a yes in another mode"));
+        }
+        path::accept_peer_reads(&id, event.reads)?;
+        let is_peer_ready = true;
+        endpoint.into_parts(answer.params, &answer, is_peer_ready, self.config).map(Some)
+    }
+}
+
+impl Link for RdmaLink<'_> {
+    async fn step(&mut self, payload: &[u8]) -> Result<StepAnswer> {
+        let mut exchange = match self.exchange.take() {
+            Some(exchange) => exchange,
+            None => ClientExchange::new(u64::from_le_bytes(random()?)),
+        };
+        exchange.send(payload);
+        let answer = self.run_rounds(&mut exchange).await;
+        self.exchange = Some(exchange);
+        answer
+    }
+
+    async fn request(&mut self, greeter: &Greeter<'_>) -> Result<ConnParts> {
+        for mode in [RdmaMode::WriteRing, RdmaMode::SendReceive] {
+            if let Some(parts) = self.request_in_mode(mode, greeter).await? {
+                return Ok(parts);
+            }
+        }
+        Err(Error::protocol("a refusal of both modes"))
+    }
 }
 
 /// Returns the source address, if `config` names one or a device, and the destination address.
@@ -90,94 +183,6 @@ fn choose_addresses(
         address
     });
     Ok((from, to))
-}
-
-/// Returns `None` if the listener requires the other mode.
-async fn connect_in_mode(
-    from: Option<SocketAddr>,
-    to: SocketAddr,
-    mode: RdmaMode,
-    config: &Config,
-    context: &ConnectContext,
-) -> Result<Option<ConnParts>> {
-    let mut request = config.request(Backend::Rdma, mode);
-    let mut features = NamedFeatures::default();
-    if request.params.features.contains(Features::RECORDS) {
-        match exchange_records(from, to, config, context).await? {
-            Some((ticket, listener_records)) => {
-                request.data = ticket.to_le_bytes()[..].into();
-                features = listener_records.features;
-            }
-            None => {
-                check_answer(&config.features, &features)?;
-                request.params.features = request.params.features.difference(Features::RECORDS);
-            }
-        }
-    }
-    let id = resolve_route(from, to, config, context).await?;
-    let endpoint = Endpoint::new(&id, request.params, config)?;
-    endpoint.fill_in(&mut request);
-    let event = send_request(&id, &request.encode(), endpoint.reads, to, context).await?;
-
-    let answer = Handshake::decode(&event.data)?;
-    let is_rejection = event.kind == ffi::RDMA_CM_EVENT_REJECTED;
-    match answer.kind {
-        HandshakeKind::WrongMode if is_rejection => return Ok(None),
-        HandshakeKind::Accept if is_rejection => {
-            return Err(Error::protocol("a yes in a rejection"));
-        }
-        _ => {}
-    }
-    let answer = answer.into_acceptance(request.params)?;
-    if answer.params.mode != request.params.mode {
-        return Err(Error::protocol("a yes in another mode"));
-    }
-    if !answer.params.features.contains(request.params.features.intersection(Features::RECORDS)) {
-        return Err(Error::protocol("a yes that ignores the ticket"));
-    }
-    // Checked only after the request, so that the listener too learns of a missing feature.
-    check_answer(&config.features, &features)?;
-    path::accept_peer_reads(&id, event.reads)?;
-    let is_peer_ready = true;
-    let mut parts = endpoint.into_parts(answer.params, &answer, is_peer_ready, config)?;
-    parts.info.peer_features = features;
-    Ok(Some(parts))
-}
-
-/// Exchanges records with the listener, one fragment in each request and one in each rejection. Returns
-/// the ticket for the real request and the listener's records, or `None` if the listener's version does
-/// not support records.
-async fn exchange_records(
-    from: Option<SocketAddr>,
-    to: SocketAddr,
-    config: &Config,
-    context: &ConnectContext,
-) -> Result<Option<(u64, Records)>> {
-    let our_records =
-        Records { features: config.features.clone(), user_data: config.user_data.clone() };
-    let mut exchange = ClientExchange::new(&our_records);
-    loop {
-        let id = resolve_route(from, to, config, context).await?;
-        let _queue = placeholder_queue_pair(&id, config)?;
-        let event =
-            send_request(&id, &exchange.request().encode(), ReadDepths::default(), to, context)
-                .await?;
-        let is_rejection = event.kind == ffi::RDMA_CM_EVENT_REJECTED;
-        let fragment = if is_rejection { Fragment::decode(&event.data) } else { None };
-        let Some(answer) = fragment else {
-            let answer = Handshake::decode(&event.data)?;
-            if answer.kind != HandshakeKind::Refuse || !is_rejection {
-                return Err(Error::protocol("an answer that does not match the request"));
-            }
-            if answer.params.features.contains(Features::RECORDS) {
-                return Err(answer.into_refusal());
-            }
-            return Ok(None);
-        };
-        if let Some(listener_records) = exchange.handle_answer(&answer)? {
-            return Ok(Some((exchange.ticket(), listener_records)));
-        }
-    }
 }
 
 /// Creates an id that has a route to the listener.
@@ -266,7 +271,10 @@ async fn next_event(id: &CmId, context: &ConnectContext) -> Result<CmEvent> {
                 return Err(device_removed());
             }
             Some(event) if event.kind == ffi::RDMA_CM_EVENT_ADDR_CHANGE => {}
-            Some(event) => return Ok(event),
+            Some(event) => {
+                context.record_progress();
+                return Ok(event);
+            }
             None => context.wait_for_fd(id.channel(), READABLE).await,
         }
     }

@@ -2,12 +2,13 @@
 //! queue. A request arrives in one event, so no client can stall in the middle of one.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ringway_verbs_sys as ffi;
 
-use super::accept::RdmaIncoming;
+use super::accept::{ClientTickets, RdmaIncoming};
+use super::lingering::linger;
 use super::tickets::Tickets;
 use crate::address::{Address, Backend};
 use crate::backend::rdma::{device_removed, path, verb_failed};
@@ -15,14 +16,16 @@ use crate::background::{Task, TaskHandle, TaskStatus};
 use crate::config::Config;
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
 use crate::setup::accept_queue::AcceptQueue;
+use crate::setup::acceptor::Acceptor;
 use crate::setup::incoming::Incoming;
+use crate::setup::listener_session::{Admitted, ListenerSession, Policy, Position};
 use crate::sys::linux::log;
 use crate::sys::linux::poll::{READABLE, WaitSet};
+use crate::sys::lock;
 use crate::sys::verbs::cm::{CmEvent, CmId};
 use crate::wire::features::Features;
 use crate::wire::fragment::Fragment;
 use crate::wire::handshake::{Handshake, HandshakeKind};
-use crate::wire::named_features::NamedFeatures;
 
 /// Requests taken in one turn, so that a flood of them leaves time for other tasks.
 const REQUESTS_PER_TURN: usize = 64;
@@ -31,12 +34,8 @@ const REQUESTS_PER_TURN: usize = 64;
 const RETRY_PERIOD: Duration = Duration::from_secs(1);
 
 /// Binds, and starts the acceptor task. Returns the bound address.
-pub(in crate::setup) fn listen(
-    at: SocketAddr,
-    config: &Config,
-    accept_queue: &Arc<AcceptQueue>,
-    task_handle: &TaskHandle,
-) -> Result<SocketAddr> {
+pub(in crate::setup) fn listen(at: SocketAddr, acceptor: &Acceptor<'_>) -> Result<SocketAddr> {
+    let config = acceptor.config;
     path::refuse_loopback(at)?;
     let id = path::new_id(at.ip())?;
     id.bind(at).map_err(|cause| match cause.raw_os_error() {
@@ -53,31 +52,35 @@ pub(in crate::setup) fn listen(
     id.listen().cannot("listen")?;
     let mut bound = at;
     bound.set_port(id.addresses()[0].map_or(at.port(), |local| local.port()));
-    accept_queue.set_listening_fd(id.channel());
-    task_handle.start(CmAcceptor {
-        id,
-        tickets: Tickets::new(config),
-        accept_queue: accept_queue.clone(),
+    acceptor.accept_queue.add_listening_fd(id.channel());
+    acceptor.task_handle.start(CmAcceptor {
+        id: Arc::new(id),
+        tickets: Arc::new(Mutex::new(Tickets::new(acceptor))),
+        policy: acceptor.policy.clone(),
+        accept_queue: acceptor.accept_queue.clone(),
         config: config.clone(),
         expected_class: config.traffic_class,
+        has_failed: false,
     });
     Ok(bound)
 }
 
 struct CmAcceptor {
     /// The listening id.
-    id: CmId,
-    tickets: Tickets,
+    id: Arc<CmId>,
+    tickets: Arc<Mutex<Tickets>>,
+    policy: Arc<Policy>,
     accept_queue: Arc<AcceptQueue>,
     config: Config,
     /// `Config::traffic_class`, until a client with another class has been warned about.
     expected_class: Option<u8>,
+    has_failed: bool,
 }
 
 /// A request that has passed `check_request`, and may be shown to the application.
 struct CheckedRequest {
-    request: Handshake,
-    features: NamedFeatures,
+    client: Admitted,
+    tickets: ClientTickets,
     peer: Address,
     /// For `RdmaIncoming::new`. It is made here, where a failure can still refuse the client.
     watcher: TaskHandle,
@@ -91,8 +94,8 @@ impl CmAcceptor {
     /// Answers a fragment of the client's records, or else queues or refuses its request.
     fn handle_request(&mut self, id: CmId, event: &CmEvent) {
         if let Some(fragment) = Fragment::decode(&event.data) {
-            let answer =
-                client_address(&id).and_then(|client| self.tickets.answer(client.ip(), &fragment));
+            let answer = client_address(&id)
+                .and_then(|client| lock(&self.tickets).answer(client.ip(), &fragment));
             // A fragment makes no connection, so its answer goes in a rejection's private data.
             return match answer {
                 Ok(answer) => id.reject(&answer.encode()),
@@ -100,13 +103,17 @@ impl CmAcceptor {
             };
         }
         match self.check_request(&id, event) {
-            Ok(checked) if self.requires_other_mode(&checked.request) => {
-                id.reject(&Handshake::without_params(HandshakeKind::WrongMode, &[]).encode());
+            Ok(mut checked) if self.requires_other_mode(&checked.client.request) => {
+                checked
+                    .tickets
+                    .reject(&id, Handshake::without_params(HandshakeKind::WrongMode, &[]));
             }
-            Ok(CheckedRequest { request, features, peer, watcher }) => {
-                let mut incoming = Incoming::new(request, peer, RdmaIncoming::new(id, watcher));
-                incoming.client_features = features;
-                self.accept_queue.push(incoming);
+            Ok(CheckedRequest { client, tickets, peer, watcher }) => {
+                self.accept_queue.push(Incoming::new(
+                    client,
+                    peer,
+                    RdmaIncoming::new(id, watcher, tickets),
+                ));
             }
             Err(error) => id.reject(&self.accept_queue.record_refusal(error).encode()),
         }
@@ -114,19 +121,33 @@ impl CmAcceptor {
 
     fn check_request(&mut self, id: &CmId, event: &CmEvent) -> Result<CheckedRequest> {
         let mut request = Handshake::decode(&event.data)?.into_request()?;
-        let client = client_address(id)?;
-        let mut features = NamedFeatures::default();
+        let address = client_address(id)?;
+        let mut entry = None;
         if request.params.features.contains(Features::RECORDS) {
-            let records = self.tickets.redeem(client.ip(), &request.data)?;
-            request.data = records.user_data;
-            features = records.features;
+            entry = Some(lock(&self.tickets).redeem(address.ip(), &mut request)?);
         }
+        let client = match entry.as_ref().and_then(|entry| entry.session.as_ref()) {
+            Some(session) => session.admit(request)?,
+            None => ListenerSession::new(&self.policy, Vec::new()).admit(request)?,
+        };
         path::check_device(id, &self.config)?;
         path::check_mtu(id)?;
         path::accept_peer_reads(id, event.reads)?;
-        let peer = Address::from_socket(Backend::Rdma, client);
+        let peer = Address::from_socket(Backend::Rdma, address);
         self.warn_of_other_class(id, &peer);
-        Ok(CheckedRequest { request, features, peer, watcher: TaskHandle::new()? })
+        let tickets =
+            ClientTickets { tickets: Arc::downgrade(&self.tickets), client: address.ip(), entry };
+        Ok(CheckedRequest { client, tickets, peer, watcher: TaskHandle::new()? })
+    }
+
+    /// Ends this acceptor. A listener at `auto://` goes on without it.
+    fn fail(&mut self, error: Error) -> TaskStatus {
+        self.has_failed = true;
+        match &self.policy.position {
+            Position::Side(offers) => offers.withdraw(Backend::Rdma, error),
+            _ => self.accept_queue.close(error),
+        }
+        TaskStatus::Done
     }
 
     /// The kernel takes the traffic class of both directions from the client's request. So a listener that
@@ -165,9 +186,9 @@ impl Task for CmAcceptor {
                 }
                 Err(cause) => verb_failed("read a connection event", cause),
             };
-            if error.kind() == ErrorKind::DeviceRemoved {
-                self.accept_queue.close(error);
-                return TaskStatus::Done;
+            let is_final = self.policy.is_side() && error.kind() == ErrorKind::PermissionDenied;
+            if is_final || error.kind() == ErrorKind::DeviceRemoved {
+                return self.fail(error);
             }
             self.accept_queue.push_error(error.clone());
             log::defer(
@@ -177,11 +198,18 @@ impl Task for CmAcceptor {
             return TaskStatus::Wait(Some(Instant::now() + RETRY_PERIOD));
         }
         waits.add(self.id.channel(), READABLE);
-        TaskStatus::Wait(self.tickets.expire())
+        TaskStatus::Wait(lock(&self.tickets).expire())
     }
 
     fn handle_panic(&mut self, error: Error) -> TaskStatus {
-        self.accept_queue.close(error);
-        TaskStatus::Done
+        self.fail(error)
+    }
+}
+
+impl Drop for CmAcceptor {
+    fn drop(&mut self) {
+        if !self.has_failed {
+            linger(&self.id, &self.tickets);
+        }
     }
 }

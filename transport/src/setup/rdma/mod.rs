@@ -2,9 +2,10 @@
 
 mod accept;
 mod connect;
+mod lingering;
 mod listen;
 mod route;
 mod tickets;
 
-pub(super) use connect::{connect, probe};
+pub(super) use connect::RdmaLink;
 pub(super) use listen::listen;

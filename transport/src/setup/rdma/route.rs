@@ -42,6 +42,7 @@ pub(super) async fn start_resolving(
     loop {
         let check_again_at = ROUTE_CALLS.supervise();
         if let Some(started) = lock(&result).take() {
+            context.record_progress();
             return Ok(started);
         }
         if let Some(time) = check_again_at {

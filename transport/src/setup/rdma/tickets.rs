@@ -1,74 +1,118 @@
-//! The listener's side of exchanging records over rdma_cm. A client sends its records in fragments
-//! before its real request, and that request presents a random ticket which stands for them.
+//! The listener's side of exchanging blocks over rdma_cm. A client makes its steps in fragments before its
+//! real request, and that request presents the random ticket which stands for them. A long answer is
+//! fetched in the same way afterwards.
 //!
 //! Invariant: exchanges are bounded in number and in time, and hold nothing on a device.
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::rand::{GetRandomFlags, getrandom};
-
-use crate::config::Config;
-use crate::error::{Error, ErrorContext, ErrorKind, Result};
+use crate::background::TaskHandle;
+use crate::error::{Error, ErrorKind, Result};
+use crate::setup::acceptor::Acceptor;
+use crate::setup::listener_session::{ListenerSession, Policy};
+use crate::sys::linux::process::random;
 use crate::wire::fragment::{Fragment, ListenerExchange};
-use crate::wire::named_features::NamedFeatures;
-use crate::wire::records::Records;
+use crate::wire::handshake::Handshake;
 
-struct TicketEntry {
+pub(super) struct TicketEntry {
     ticket: u64,
     client: IpAddr,
     deadline: Option<Instant>,
     exchange: ListenerExchange,
+    /// `None` if the exchange only holds a long answer.
+    pub(super) session: Option<ListenerSession>,
 }
 
 pub(super) struct Tickets {
     /// Oldest first.
     entries: VecDeque<TicketEntry>,
-    /// The listener's.
-    features: NamedFeatures,
+    policy: Arc<Policy>,
     /// Beyond this many entries, a new one evicts the oldest.
     capacity: usize,
     timeout: Duration,
+    /// The task that calls `expire`.
+    acceptor: TaskHandle,
 }
 
 impl Tickets {
-    pub(super) fn new(config: &Config) -> Self {
+    pub(super) fn new(acceptor: &Acceptor<'_>) -> Self {
         Self {
             entries: VecDeque::new(),
-            features: config.features.clone(),
-            capacity: config.max_queued(),
-            timeout: config.connect_timeout,
+            policy: acceptor.policy.clone(),
+            capacity: acceptor.config.max_queued(),
+            timeout: acceptor.config.connect_timeout,
+            acceptor: acceptor.task_handle.clone(),
         }
     }
 
-    /// Answers one fragment. The first fragment of an exchange gets a new ticket.
+    /// Answers one fragment. Round 0 with a new ticket starts a session.
     pub(super) fn answer(&mut self, client: IpAddr, request: &Fragment) -> Result<Fragment> {
-        if request.round > 0 {
-            let index = self.find(client, request.ticket)?;
-            let entry = &mut self.entries[index];
-            let answer = entry.exchange.handle_request(request, entry.ticket, &self.features);
-            if answer.is_err() {
-                self.entries.remove(index);
-            }
-            return answer;
+        if request.round == 0 && self.find(client, request.ticket).is_err() {
+            self.insert(TicketEntry {
+                ticket: request.ticket,
+                client,
+                deadline: None,
+                exchange: ListenerExchange::default(),
+                session: Some(ListenerSession::new(&self.policy, Vec::new())),
+            });
         }
-        let ticket = random_ticket()?;
-        let mut exchange = ListenerExchange::default();
-        let answer = exchange.handle_request(request, ticket, &self.features)?;
+        let index = self.find(client, request.ticket)?;
+        let TicketEntry { exchange, session, .. } = &mut self.entries[index];
+        let answer = exchange.handle_request(request, |block| match session {
+            Some(session) => session.answer(block),
+            None => Err(Error::protocol("a step after its request")),
+        });
+        if answer.is_err() {
+            self.entries.remove(index);
+        }
+        answer
+    }
+
+    /// Takes the ticket off the front of a request's user data, and returns the entry that it stands for. Each
+    /// ticket works once, unless its entry is inserted again.
+    pub(super) fn redeem(
+        &mut self,
+        client: IpAddr,
+        request: &mut Handshake,
+    ) -> Result<TicketEntry> {
+        let (&ticket, rest) = request
+            .data
+            .split_first_chunk()
+            .ok_or_else(|| Error::protocol("a malformed ticket"))?;
+        request.data = rest.into();
+        let index = self.find(client, u64::from_le_bytes(ticket))?;
+        let entry = self.entries.remove(index).expect("just found");
+        if entry.exchange.is_in_step() || entry.session.is_none() {
+            return Err(Error::protocol("a request before all of its records"));
+        }
+        Ok(entry)
+    }
+
+    /// Keeps `entry` for `Config::connect_timeout` from now.
+    pub(super) fn insert(&mut self, mut entry: TicketEntry) {
         if self.entries.len() == self.capacity {
             self.entries.pop_front();
         }
-        let deadline = Instant::now().checked_add(self.timeout);
-        self.entries.push_back(TicketEntry { ticket, client, deadline, exchange });
-        Ok(answer)
+        entry.deadline = Instant::now().checked_add(self.timeout);
+        self.entries.push_back(entry);
+        self.acceptor.schedule();
     }
 
-    /// Returns the records that a request's ticket stands for. Each ticket works once.
-    pub(super) fn redeem(&mut self, client: IpAddr, ticket: &[u8]) -> Result<Records> {
-        let ticket = ticket.try_into().map_err(|_| Error::protocol("a malformed ticket"))?;
-        let index = self.find(client, u64::from_le_bytes(ticket))?;
-        self.entries.remove(index).expect("just found").exchange.finish()
+    /// Keeps the user data of a long answer for `client` to fetch, and returns the ticket for it.
+    pub(super) fn store_answer(&mut self, client: IpAddr, data: &[u8]) -> Result<u64> {
+        let ticket = u64::from_le_bytes(random()?);
+        let exchange = ListenerExchange::with_answer(data);
+        self.insert(TicketEntry { ticket, client, deadline: None, exchange, session: None });
+        Ok(ticket)
+    }
+
+    /// Removes all but the long answers that have not been fetched, and returns whether there are any.
+    pub(super) fn keep_only_answers(&mut self) -> bool {
+        self.entries.retain(|entry| entry.session.is_none() && entry.exchange.is_in_step());
+        !self.entries.is_empty()
     }
 
     /// Removes the exchanges that have timed out, and returns the next deadline.
@@ -80,18 +124,11 @@ impl Tickets {
         self.entries.front()?.deadline
     }
 
-    fn find(&self, client: IpAddr, ticket: u64) -> Result<usize> {
+    pub(super) fn find(&self, client: IpAddr, ticket: u64) -> Result<usize> {
         let is_theirs = |entry: &TicketEntry| entry.ticket == ticket && entry.client == client;
         self.entries.iter().rposition(is_theirs).ok_or_else(|| {
             let text = "the handshake took too long, or too many were unfinished (Config::backlog)";
             Error::new(ErrorKind::TimedOut, text)
         })
     }
-}
-
-/// A ticket must be unguessable, or another client could present it and take over the user data.
-fn random_ticket() -> Result<u64> {
-    let mut bytes = [0; 8];
-    getrandom(&mut bytes, GetRandomFlags::NONBLOCK).cannot("draw a ticket")?;
-    Ok(u64::from_le_bytes(bytes))
 }

@@ -11,11 +11,11 @@ use crate::config::Config;
 use crate::error::Result;
 use crate::setup::accept_queue::AcceptQueue;
 use crate::setup::incoming::IncomingBackend;
-use crate::setup::stream_handshake::{encode_acceptance, reject};
+use crate::setup::listener_session::Admitted;
+use crate::setup::stream_handshake::{encode_answer, reject};
 use crate::sys::linux::mapping::{Mapping, Writers};
 use crate::sys::linux::unix::{PeerFd, UnixSocket};
 use crate::wire::handshake::Handshake;
-use crate::wire::named_features::NamedFeatures;
 
 pub(super) struct ShmIncoming {
     pub(super) socket: Arc<UnixSocket>,
@@ -28,11 +28,11 @@ pub(super) struct ShmIncoming {
 impl IncomingBackend for ShmIncoming {
     fn accept(
         &mut self,
-        request: &Handshake,
+        client: &Admitted,
         answer: Handshake,
-        features: NamedFeatures,
         config: &Config,
     ) -> Result<ConnParts> {
+        let request = &client.request;
         let their_ring = map_ring(&self.client_ring, request.params)?;
         let (our_ring, ring_file) = make_ring(answer.params, config)?;
         let (words, words_file) = Mapping::shared(2 * WORDS_LEN, Writers::Both)?;
@@ -44,7 +44,7 @@ impl IncomingBackend for ShmIncoming {
             assemble(info, answer.params, config, (outgoing, our_ring), (incoming, their_ring))?;
         let answer = Answer {
             socket: self.socket.clone(),
-            bytes: encode_acceptance(&answer, features),
+            bytes: encode_answer(client.sign(answer)),
             fds: [ring_file, words_file, their_socket],
         };
         answer.deliver(&self.accept_queue, config.connect_timeout)?;

@@ -1,7 +1,8 @@
 //! Binding a shared-memory listener's Unix socket, and checking the requests that arrive on it.
 
+use std::fs::Permissions;
 use std::io;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
@@ -13,26 +14,23 @@ use super::common::{
     check_user, check_write_seal, expect_fds, is_path, new_socket, socket_address,
 };
 use crate::address::Address;
-use crate::background::TaskHandle;
-use crate::config::Config;
+use crate::backend::Credentials;
 use crate::error::{Error, ErrorContext, ErrorKind, Result};
 use crate::setup::accept_queue::AcceptQueue;
+use crate::setup::acceptor::Acceptor;
 use crate::setup::incoming::Incoming;
-use crate::setup::socket_acceptor::{SocketAcceptor, SocketBackend};
+use crate::setup::listener_session::Admitted;
+use crate::setup::pending_handshake::SocketBackend;
+use crate::setup::socket_acceptor::SocketAcceptor;
 use crate::sys::linux::descriptors::{descriptor_limit, refill_spares};
 use crate::sys::linux::log;
 use crate::sys::linux::process::unique;
 use crate::sys::linux::socket::{self, Listening};
 use crate::sys::linux::unix::{PeerFd, UnixSocket};
-use crate::wire::handshake::Handshake;
 
 /// Binds, and starts the acceptor task. Returns the address, with a generated name if it had none.
-pub(in crate::setup) fn listen(
-    address: &Address,
-    config: &Config,
-    accept_queue: &Arc<AcceptQueue>,
-    task_handle: &TaskHandle,
-) -> Result<Address> {
+pub(in crate::setup) fn listen(address: &Address, acceptor: &Acceptor<'_>) -> Result<Address> {
+    let config = acceptor.config;
     check_write_seal(config)?;
     // Now, before clients can use up every file descriptor.
     refill_spares();
@@ -50,13 +48,18 @@ pub(in crate::setup) fn listen(
     bound.cannot("bind")?;
     let backend = ShmSockets {
         address: address.clone(),
-        accept_queue: Arc::downgrade(accept_queue),
+        accept_queue: Arc::downgrade(acceptor.accept_queue),
         _socket_file: SocketFile::at(&address),
     };
+    // Before `listen`, so that no client gets in under the permissions that the umask gave.
+    if let Some(mode) = config.socket_file_mode.filter(|_| is_path(&address)) {
+        std::fs::set_permissions(address.after_scheme(), Permissions::from_mode(mode))
+            .cannot("set the socket file's mode")?;
+    }
     // Each client in the kernel's queue has passed its ring. The kernel counts those unread file
     // descriptors against our limit when we pass our own (see `answer.rs`), so they may take only half.
     let listener = Listening::new(listener, descriptor_limit() / 2)?;
-    SocketAcceptor::start(listener, backend, config, accept_queue, task_handle)?;
+    SocketAcceptor::start(listener, backend, acceptor)?;
     Ok(address)
 }
 
@@ -74,21 +77,27 @@ impl SocketBackend for ShmSockets {
         Ok(accepted)
     }
 
+    fn identify(&self, socket: &UnixSocket) -> Result<Vec<Vec<u8>>> {
+        check_user(&self.address, socket).map(|()| Vec::new())
+    }
+
     fn check_request(
         &self,
         socket: &Arc<UnixSocket>,
-        request: Handshake,
+        client: Admitted,
         fds: Vec<PeerFd>,
     ) -> Result<Incoming> {
-        check_user(&self.address, socket)?;
-        let [client_ring] = expect_fds(fds, &request)?;
+        let [client_ring] = expect_fds(fds, &client.request)?;
+        let credentials = Credentials::of_peer(socket)?;
         let backend = ShmIncoming {
             socket: socket.clone(),
             client_ring,
             address: self.address.clone(),
             accept_queue: self.accept_queue.clone(),
         };
-        Ok(Incoming::new(request, self.address.clone(), backend))
+        let mut incoming = Incoming::new(client, self.address.clone(), backend);
+        incoming.credentials = Some(credentials);
+        Ok(incoming)
     }
 }
 

@@ -10,5 +10,5 @@ mod common;
 mod connect;
 mod listen;
 
-pub(super) use connect::connect;
+pub(super) use connect::ShmLink;
 pub(super) use listen::listen;

@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::sync::{Mutex, Once};
 use std::thread::JoinHandle;
 
+use rustix::rand::{GetRandomFlags, getrandom};
+
 use crate::error::{Error, ErrorKind, Result};
 
 /// How many forks lie between this process and the first that used the library. It changes only
@@ -190,6 +192,16 @@ fn change_signal_mask(how: libc::c_int, set: &libc::sigset_t) -> libc::sigset_t 
         libc::pthread_sigmask(how, set, &raw mut old);
         old
     }
+}
+
+/// Bytes that nobody can guess.
+pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
+    // The kernel always fills a request of this size.
+    const { assert!(N <= 256) };
+    let mut bytes = [0; N];
+    getrandom(&mut bytes, GetRandomFlags::NONBLOCK)
+        .map_err(|cause| Error::os("draw a random number", cause))?;
+    Ok(bytes)
 }
 
 /// A number that others are unlikely to pick. It is no secret.

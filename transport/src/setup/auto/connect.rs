@@ -1,0 +1,206 @@
+//! A client's choice of a back end.
+//!
+//! Invariant: a back end is given up only for a reason of its own, which is kept. Whatever the listener's
+//! application answers is final.
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use crate::address::{Address, Backend};
+use crate::backend::ConnParts;
+use crate::backend::rdma::path;
+use crate::config::Config;
+use crate::error::{Error, ErrorKind, Result};
+use crate::setup::client_session::{ClientSession, Link};
+use crate::setup::connect_context::ConnectContext;
+use crate::setup::happy_eyeballs::race;
+use crate::setup::offers::{check_rdma_allowed, shm_address};
+use crate::setup::rdma::RdmaLink;
+use crate::setup::shm::ShmLink;
+use crate::setup::tcp::TcpLink;
+use crate::sys::linux::process::PerProcess;
+use crate::sys::linux::speed::scaled;
+use crate::sys::lock;
+use crate::wire::handshake::is_backend_failure;
+use crate::wire::offer::{Offer, PassedOver, Place};
+
+/// How long a side listener may be silent before it has answered the token. Its background thread does that, so
+/// most of this time is for opening a device or resolving a neighbour.
+const SIDE_TIMEOUT: Duration = Duration::from_secs(1);
+/// The most addresses whose choice is remembered as logged.
+const MAX_LOGGED: usize = 1024;
+
+/// The inner error says why a back end is passed over. The outer one ends the connect.
+type Attempt = Result<Result<ConnParts, PassedOver>>;
+
+pub(in crate::setup) async fn connect(
+    address: &Address,
+    addresses: Vec<SocketAddr>,
+    config: &Config,
+    context: &ConnectContext,
+) -> Result<ConnParts> {
+    let (mut main, shm_offer) = race(addresses, config.connect_timeout, context, |to| async move {
+        let link = TcpLink::dial(address, to, config, context).await?;
+        context.commit();
+        let mut main = ClientSession::open(link, config).await?;
+        let offer = main.ask_for_offer(Backend::Shm, &[]).await?;
+        Ok((main, offer))
+    })
+    .await?;
+    let certificates = main.link.socket.peer_certificates();
+    let sides = Sides { dialled: main.link.to, config, context };
+    let mut passed_over = Vec::new();
+    let mut attempt = sides.try_offer(Backend::Shm, shm_offer).await?;
+    if let Err(reason) = attempt {
+        passed_over.push(reason);
+        let rdma_offer = match check_rdma_allowed(config) {
+            Ok(()) => main.ask_for_offer(Backend::Rdma, &passed_over).await?,
+            Err(error) => Err(PassedOver::new(Backend::Rdma, error)),
+        };
+        attempt = sides.try_offer(Backend::Rdma, rdma_offer).await?;
+    }
+    let mut parts = match attempt {
+        Ok(parts) => parts,
+        Err(reason) => {
+            passed_over.push(reason);
+            connect_on_tcp(main, &passed_over, config).await?
+        }
+    };
+    log_once(address, parts.info.backend, &passed_over);
+    parts.info.peer_certificates = certificates;
+    parts.info.passed_over = passed_over;
+    Ok(parts)
+}
+
+async fn connect_on_tcp(
+    main: ClientSession<'_, TcpLink<'_>>,
+    passed_over: &[PassedOver],
+    config: &Config,
+) -> Result<ConnParts> {
+    if config.min_backend != Backend::Tcp {
+        let text = format!("Config::min_backend is {}; {}", config.min_backend, join(passed_over));
+        return Err(Error::new(ErrorKind::Unavailable, text));
+    }
+    main.connect(passed_over).await.map_err(|error| match error.kind() {
+        // The listener may have a floor of its own.
+        ErrorKind::Incompatible => error.with_advice(ErrorKind::Incompatible, join(passed_over)),
+        _ => error,
+    })
+}
+
+/// Connects to side listeners.
+struct Sides<'a> {
+    /// Where the main acceptor is.
+    dialled: SocketAddr,
+    config: &'a Config,
+    context: &'a ConnectContext,
+}
+
+impl Sides<'_> {
+    async fn try_offer(&self, backend: Backend, offer: Result<Offer, PassedOver>) -> Attempt {
+        let offer = match offer {
+            Ok(offer) => offer,
+            Err(reason) => return Ok(Err(reason)),
+        };
+        match (backend, &offer.place) {
+            (Backend::Shm, &Place::Shm(name)) => {
+                let address = shm_address(name);
+                self.connect(backend, self.reach_shm(&address, &offer)).await
+            }
+            (Backend::Rdma, Place::Rdma(addresses)) => {
+                self.connect(backend, self.reach_rdma(addresses.clone(), &offer)).await
+            }
+            _ => Err(Error::protocol("an offer for another back end")),
+        }
+    }
+
+    /// Two silent back ends leave half of `Config::connect_timeout` for TCP.
+    fn timeout(&self) -> Duration {
+        scaled(SIDE_TIMEOUT).min(self.config.connect_timeout / 4)
+    }
+
+    async fn connect<'a, L: Link>(
+        &self,
+        backend: Backend,
+        reach: impl Future<Output = Result<ClientSession<'a, L>>>,
+    ) -> Attempt {
+        let session = match self.context.unless_stalled(self.timeout(), reach).await {
+            Some(Ok(session)) => session,
+            Some(Err(error)) => return Ok(Err(PassedOver::new(backend, error))),
+            None => {
+                let reason =
+                    format!("{:?} ran out {}", self.timeout(), self.context.timeout_text());
+                return Ok(Err(PassedOver::new(backend, reason)));
+            }
+        };
+        match session.connect(&[]).await {
+            Err(error) if is_backend_failure(&error) => Ok(Err(PassedOver::new(backend, error))),
+            outcome => outcome.map(Ok),
+        }
+    }
+
+    async fn reach_shm<'a>(
+        &'a self,
+        address: &'a Address,
+        offer: &Offer,
+    ) -> Result<ClientSession<'a, ShmLink<'a>>> {
+        let link = ShmLink::dial(address, self.config, self.context).await.map_err(|error| {
+            let text = match error.kind() {
+                ErrorKind::Refused => {
+                    "the listener is on another host, or in another network namespace"
+                }
+                ErrorKind::PermissionDenied if error.raw_os_error().is_none() => {
+                    "the listener runs as another user"
+                }
+                _ => return error,
+            };
+            Error::new(error.kind(), text)
+        })?;
+        self.present(link, offer).await
+    }
+
+    async fn reach_rdma(
+        &self,
+        mut addresses: Vec<SocketAddr>,
+        offer: &Offer,
+    ) -> Result<ClientSession<'_, RdmaLink<'_>>> {
+        addresses.sort_by_key(|to| path::distance(to.ip(), self.dialled.ip()));
+        // The token works once, so at most one of these attempts succeeds.
+        race(addresses, self.timeout(), self.context, |to| async move {
+            self.present(RdmaLink::new(to, self.config, self.context)?, offer).await
+        })
+        .await
+    }
+
+    async fn present<L: Link>(&self, link: L, offer: &Offer) -> Result<ClientSession<'_, L>> {
+        let mut session = ClientSession::open(link, self.config).await?;
+        session.present(offer).await?;
+        Ok(session)
+    }
+}
+
+fn join(passed_over: &[PassedOver]) -> String {
+    passed_over.iter().map(PassedOver::to_string).collect::<Vec<_>>().join("; ")
+}
+
+/// Logs why better back ends were passed over, the first time that `address` gives `backend`.
+fn log_once(address: &Address, backend: Backend, passed_over: &[PassedOver]) {
+    static LOGGED: PerProcess<HashSet<(Address, Backend)>> = PerProcess::new();
+    if passed_over.is_empty() {
+        return;
+    }
+    let mut logged = lock(LOGGED.get());
+    if logged.len() == MAX_LOGGED {
+        logged.clear();
+    }
+    if !logged.insert((address.clone(), backend)) {
+        return;
+    }
+    drop(logged);
+    let reasons = join(passed_over);
+    match backend {
+        Backend::Tcp => tracing::warn!(%address, %reasons, "connected over TCP"),
+        _ => tracing::info!(%address, %reasons, "connected over RDMA"),
+    }
+}
