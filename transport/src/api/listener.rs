@@ -2,15 +2,17 @@
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Weak;
 use std::time::Duration;
 
 use super::connection::Connection;
+use super::interrupter::{Interrupter, Interruptible};
 use crate::address::Address;
 use crate::backend::Credentials;
 use crate::config::{Config, check_user_data};
 use crate::error::{Error, ErrorKind, Result};
 use crate::monitor;
-use crate::setup::{BoundListener, Incoming};
+use crate::setup::{AcceptQueue, BoundListener, Incoming, Interruption};
 use crate::timeout::Timeout;
 use crate::wire::handshake::MAX_USER_DATA;
 
@@ -127,6 +129,15 @@ impl Listener {
         self.request_within(&mut Timeout::After(timeout))?.ok_or(Error::TIMED_OUT)
     }
 
+    /// A handle by which another thread ends a blocked `accept` or `request`, for example to shut down.
+    ///
+    /// [`interrupt`](Interrupter::interrupt) makes one call fail with [`Interrupted`](ErrorKind::Interrupted): one
+    /// that is waiting, or else the next that has to wait. [`abort`](Interrupter::abort) makes all such calls fail
+    /// with [`Aborted`](ErrorKind::Aborted), from now on. Clients are refused only when the listener is dropped.
+    pub fn interrupter(&self) -> Interrupter {
+        Interrupter::new(self.bound.fork_generation, ListenerTarget(self.bound.accept_queue()))
+    }
+
     fn accept_within(&self, mut timeout: Timeout) -> Result<Option<Connection>> {
         while let Some(request) = self.request_within(&mut timeout)? {
             match request.accept() {
@@ -141,6 +152,22 @@ impl Listener {
     fn request_within(&self, timeout: &mut Timeout) -> Result<Option<Request>> {
         let Some(incoming) = self.bound.next_incoming(timeout)? else { return Ok(None) };
         Ok(Some(Request { incoming, config: self.config.clone() }))
+    }
+}
+
+struct ListenerTarget(Weak<AcceptQueue>);
+
+impl Interruptible for ListenerTarget {
+    fn interrupt(&self) {
+        if let Some(accept_queue) = self.0.upgrade() {
+            accept_queue.interrupt(Interruption::One);
+        }
+    }
+
+    fn abort_with(&self, _reason: &[u8]) {
+        if let Some(accept_queue) = self.0.upgrade() {
+            accept_queue.interrupt(Interruption::All);
+        }
     }
 }
 

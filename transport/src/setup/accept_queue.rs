@@ -1,11 +1,13 @@
 //! The queue between a listener's acceptor task, which pushes complete requests, and the application,
 //! which pops them.
 //!
-//! Invariant: `eventfd` is readable exactly while `pop` would return a request or an error.
+//! Invariant: `eventfd` is readable exactly while `pop` would return a request or an error, or a sleeping call has
+//! been interrupted.
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
 
 use tracing::Level;
 
@@ -15,7 +17,7 @@ use crate::background::TaskHandle;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::log;
-use crate::sys::linux::poll::{EventFd, SharedFd};
+use crate::sys::linux::poll::{EventFd, READABLE, SharedFd, WaitSet};
 use crate::sys::linux::socket;
 use crate::sys::lock;
 use crate::wire::handshake::{Handshake, HandshakeKind};
@@ -26,7 +28,7 @@ const DEFAULT_HIGH_WATER_MARK: usize = 64;
 /// The most errors that wait for the application. Further ones are only logged.
 const MAX_QUEUED_ERRORS: usize = 16;
 
-pub(super) struct AcceptQueue {
+pub(crate) struct AcceptQueue {
     state: Mutex<AcceptQueueState>,
     pub(super) eventfd: Arc<EventFd>,
     pub(super) unanswered: Arc<Unanswered>,
@@ -49,6 +51,17 @@ struct AcceptQueueState {
     suspensions: usize,
     /// Why no request will ever come again.
     fatal_error: Option<Error>,
+    /// How many threads are in `wait`.
+    sleepers: usize,
+    interruption: Option<Interruption>,
+}
+
+/// Which calls of [`AcceptQueue::wait`] fail.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Interruption {
+    /// The one that is waiting, or else the next.
+    One,
+    All,
 }
 
 impl AcceptQueueState {
@@ -185,13 +198,43 @@ impl AcceptQueue {
             }
         };
         if !state.is_ready() {
-            self.eventfd.clear();
+            self.update_eventfd(&state);
         }
         popped
     }
 
+    /// Sleeps until `pop` may have something, or until `deadline`. Fails if it is interrupted.
+    pub(super) fn wait(&self, deadline: Option<Instant>) -> Result<()> {
+        let mut state = lock(&self.state);
+        if state.interruption.is_none() {
+            state.sleepers += 1;
+            drop(state);
+            let mut waits = WaitSet::default();
+            waits.add(self.eventfd.clone(), READABLE);
+            waits.wait(deadline);
+            state = lock(&self.state);
+            state.sleepers -= 1;
+        }
+        let error = match state.interruption {
+            None => return Ok(()),
+            Some(Interruption::All) => Error::new(ErrorKind::Aborted, "the listener was aborted"),
+            Some(Interruption::One) => {
+                state.interruption = None;
+                Error::INTERRUPTED
+            }
+        };
+        self.update_eventfd(&state);
+        Err(error)
+    }
+
+    pub(crate) fn interrupt(&self, interruption: Interruption) {
+        let mut state = lock(&self.state);
+        state.interruption = state.interruption.max(Some(interruption));
+        self.update_eventfd(&state);
+    }
+
     fn update_eventfd(&self, state: &AcceptQueueState) {
-        if state.is_ready() {
+        if state.is_ready() || (state.interruption.is_some() && state.sleepers > 0) {
             self.eventfd.raise();
         } else {
             self.eventfd.clear();

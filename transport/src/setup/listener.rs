@@ -4,7 +4,7 @@
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::accept_queue::AcceptQueue;
 use super::acceptor::Acceptor;
@@ -64,10 +64,12 @@ impl BoundListener {
             if incoming.is_some() || timeout.has_expired() {
                 return Ok(incoming);
             }
-            let mut waits = WaitSet::default();
-            self.add_waits(&mut waits);
-            waits.wait(timeout.deadline());
+            self.accept_queue.wait(timeout.deadline())?;
         }
+    }
+
+    pub(crate) fn accept_queue(&self) -> Weak<AcceptQueue> {
+        Arc::downgrade(&self.accept_queue)
     }
 
     /// Whether `next_incoming` would return a request or an error at once.

@@ -46,6 +46,7 @@ mod socket_acceptor;
 mod stream_handshake;
 mod tcp;
 
+pub(crate) use accept_queue::{AcceptQueue, Interruption};
 pub(crate) use connector::{Connector, ping};
 pub(crate) use health::listeners;
 pub(crate) use incoming::Incoming;

@@ -106,7 +106,7 @@ impl Transcript {
 /// The error when `sender` has not shown that it has our secret.
 pub(crate) fn not_proved(sender: Role) -> Error {
     denied(match sender {
-        Role::Client => "the client's secret is not the listener's",
+        Role::Client => "the client and the listener have different secrets",
         Role::Listener => "the listener has not proved that it has the secret",
     })
 }

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use ringway::reactor::{Event, Placement, Reactor};
+use ringway::reactor::{Event, Reactor};
 use ringway::{
     Address, Backend, Config, Connecting, Connection, ErrorKind, Interest, Listener, Poller,
 };

@@ -2,6 +2,7 @@
 
 mod auto;
 mod identity;
+mod interrupted_accept;
 mod long_data;
 mod namespaces;
 mod ping;

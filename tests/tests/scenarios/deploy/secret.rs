@@ -31,7 +31,7 @@ fn any_other_peer_is_denied_and_never_shown(t: &Target) {
         (&t.config(), &with_secret, "the client has none"),
         (&t.config().offer_feature("v", ""), &with_secret, "the client has none"),
         (&with_secret, &t.config(), "the listener has none"),
-        (&with_other, &with_secret, "is not the listener's"),
+        (&with_other, &with_secret, "different secrets"),
     ] {
         let listener = t.listen_with(server);
         let connected = Connection::connect_with(listener.local_addr(), client);
