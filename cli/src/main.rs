@@ -2,6 +2,7 @@
 //!
 //! Results go to standard output, and everything else to standard error.
 
+mod access;
 mod bench;
 mod devices;
 mod doctor;
@@ -36,7 +37,7 @@ struct Cli {
 enum Command {
     /// Measure round-trip time, message rate and bandwidth
     Bench(Box<bench::Args>),
-    /// Check that a `bench --listen` peer answers, and how soon
+    /// Check that a listener answers and keeps up, or time round trips to `bench --listen`
     Ping(ping::Args),
     /// Carry standard input to a listener's standard output
     Pipe(pipe::Args),

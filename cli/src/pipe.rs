@@ -10,8 +10,9 @@ use std::os::fd::AsFd;
 use std::sync::mpsc;
 
 use bytemuck::{Pod, Zeroable};
-use ringway::{Address, Config, Connection, Listener, Sender};
+use ringway::{Address, Config, Connection, ErrorKind, Listener, Sender};
 
+use crate::access::{AccessArgs, Role, is_auto};
 use crate::bench::options::ModeArg;
 use crate::exit::{Failure, Result, Status};
 use crate::service::{connect, next_request, print_note, reject};
@@ -61,12 +62,18 @@ pub(crate) struct Args {
 
     #[command(flatten)]
     mode: ModeArg,
+
+    #[command(flatten)]
+    access: AccessArgs,
 }
 
 pub(crate) fn run(args: &Args) -> Result {
     let address = args.listen.as_ref().or(args.address.as_ref()).expect("one is required");
     let config = args.mode.apply(Config::default().max_in_flight(MAX_IN_FLIGHT), address)?;
-    if args.listen.is_some() { receive(address, &config) } else { send(address, config) }
+    match args.listen {
+        Some(_) => receive(address, &args.access.apply(config, address, Role::Listener)?),
+        None => send(address, args.access.apply(config, address, Role::Client)?),
+    }
 }
 
 fn send(address: &Address, config: Config) -> Result {
@@ -122,7 +129,7 @@ enum SendFailure {
 
 impl From<ringway::Error> for SendFailure {
     fn from(error: ringway::Error) -> Self {
-        use ringway::ErrorKind::{Closed, PeerLost};
+        use ErrorKind::{Closed, PeerLost};
         if matches!(error.kind(), Closed | PeerLost) {
             Self::PeerGone
         } else {
@@ -197,7 +204,11 @@ fn accept_one(address: &Address, config: &Config) -> Result<Connection> {
             continue;
         }
         match request.accept_with(SERVICE_NAME) {
-            Err(error) if error.kind() == ringway::ErrorKind::PeerLost => print_note(error),
+            Err(error) if error.kind() == ErrorKind::PeerLost => print_note(error),
+            // The sender tries its next back end.
+            Err(error) if error.kind() == ErrorKind::Unavailable && is_auto(address) => {
+                print_note(error)
+            }
             conn => return Ok(conn?),
         }
     }

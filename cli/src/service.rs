@@ -3,13 +3,15 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::Once;
 
 use ringway::{Address, Config, Connection, ErrorKind, Listener, Request};
 
 use crate::exit::{Failure, Result, Status};
 use crate::text::escape;
 
-/// Connects to a listener that answers with `name`. `command` is what starts such a listener.
+/// Connects to a listener that answers with `name`. `command` is what starts such a listener. The first connection
+/// prints why `auto://` has passed over any back end.
 pub(crate) fn connect(
     address: &Address,
     config: &Config,
@@ -18,6 +20,8 @@ pub(crate) fn connect(
 ) -> Result<Connection> {
     let conn = Connection::connect_with(address, config)?;
     if conn.info().peer_data == name {
+        static NOTED: Once = Once::new();
+        NOTED.call_once(|| conn.info().passed_over.iter().for_each(print_note));
         return Ok(conn);
     }
     conn.abort();

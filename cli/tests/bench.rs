@@ -222,8 +222,8 @@ fn one_flipped_bit_in_either_direction_ends_with_status_5() {
         ("bench -s 64 -d 10ms --rate 1000", Direction::ToClient),
         ("bench -s 64 -d 10ms --only stream --path plain", Direction::ToServer),
         ("bench -s 64 -d 10ms --only round-trip --path plain", Direction::ToClient),
-        ("ping -i 1ms", Direction::ToServer),
-        ("ping -i 1ms", Direction::ToClient),
+        ("ping --echo -i 1ms", Direction::ToServer),
+        ("ping --echo -i 1ms", Direction::ToClient),
     ] {
         let relay = start_relay(server.clone(), Some(damaged));
         fail(&format!("{line} {relay}"), 5, "data mismatch");
@@ -264,8 +264,8 @@ fn the_wrong_kind_of_listener_gives_status_4_and_its_text_is_escaped() {
     assert_eq!(output.status.code(), Some(4));
     assert!(text(&output.stderr).contains("away") && !output.stderr.contains(&0x1b), "{output:?}");
     fail(&format!("bench {address}"), 4, "is not `ringway bench --listen`");
-    fail(&format!("ping {address} --timeout 1s"), 4, "no reply");
-    fail(&format!("ping {address}"), 4, "rejected");
+    fail(&format!("ping {address} --echo --timeout 1s"), 4, "no reply");
+    fail(&format!("ping {address} -s 8"), 4, "rejected");
     server.join().unwrap();
     fail(&format!("bench {address}"), 4, address.as_str());
 }

@@ -94,7 +94,7 @@ fn a_sender_warns_at_once_if_it_reads_a_terminal_and_its_output_is_redirected() 
 #[test]
 fn a_listener_rejects_other_clients_and_goes_on_waiting() {
     let (listener, address) = Running::listen("pipe", "shm://", Stdio::null());
-    fail(&format!("ping {address}"), 4, "ringway pipe --listen");
+    fail(&format!("ping {address} --echo"), 4, "ringway pipe --listen");
     assert_eq!(send(&address, "Cargo.toml").0, Some(0));
     assert_eq!(listener.end().0, Some(0));
 }

@@ -28,6 +28,7 @@ use self::process::ChildPeer;
 use self::progress::Progress;
 use self::protocol::{Hello, PeerTask, RoundSpec, offer_plain};
 use self::report::{BenchReport, Tables};
+use crate::access::Role;
 use crate::exit::{Failure, Result, Status};
 use crate::text::{bytes, print_json};
 
@@ -47,6 +48,7 @@ pub(crate) fn run(args: &Args) -> Result {
     }
     let hello = Hello::new(args.connections, args.wait, args.ring_size);
     let config = args.mode.apply(offer_plain(hello.config()), &address)?;
+    let config = args.access.apply(config, &address, Role::Client)?;
     // Opening the plot now finds a bad path before the run. Appending keeps an old plot if the run fails.
     let open = |path: &_| File::options().append(true).create(true).open(path).map(drop);
     with_plot_path(args, open)?;
@@ -56,7 +58,7 @@ pub(crate) fn run(args: &Args) -> Result {
     // Dropping this, on return, kills the peer.
     let _peer;
     if is_local {
-        (_peer, address) = ChildPeer::start(&address, args.cores.get(1).copied(), floor.as_ref())?;
+        (_peer, address) = ChildPeer::start(&address, args, floor.as_ref())?;
     }
     let conns = (0..args.connections).map(|_| hello.connect(&address, config.clone()));
     let conns = conns.collect::<Result<_>>()?;

@@ -7,6 +7,7 @@ use clap::{ValueEnum, value_parser};
 use ringway::{Address, Backend, Config, RdmaMode};
 
 use super::payload::SendPath;
+use crate::access::{AccessArgs, is_auto};
 use crate::exit::{Failure, Result, Status};
 
 /// The library's longest message by default.
@@ -93,6 +94,9 @@ pub(crate) struct Args {
     /// The parent's bare slot ring
     #[arg(long, hide = true, requires = "parent")]
     pub(crate) floor: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub(crate) access: AccessArgs,
 }
 
 impl Args {
@@ -162,10 +166,12 @@ pub(crate) struct ModeArg {
 impl ModeArg {
     pub(crate) fn apply(&self, config: Config, address: &Address) -> Result<Config> {
         match self.mode {
-            Some(_) if address.backend() != Backend::Rdma => Err(Failure::new(
-                Status::Usage,
-                format_args!("--mode needs an rdma:// address, not {address}"),
-            )),
+            Some(_) if address.backend() != Backend::Rdma && !is_auto(address) => {
+                Err(Failure::new(
+                    Status::Usage,
+                    format_args!("--mode needs an rdma:// address, not {address}"),
+                ))
+            }
             Some(Mode::SendReceive) => Ok(config.rdma_mode(RdmaMode::SendReceive)),
             _ => Ok(config),
         }

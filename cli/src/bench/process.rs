@@ -10,6 +10,7 @@ use ringway_cli::floor::Floor;
 use rustix::process::{Pid, Signal, getppid, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+use super::options::Args;
 use crate::exit::{Failure, Result, Status};
 use crate::text::ranges;
 
@@ -20,13 +21,14 @@ impl ChildPeer {
     /// the main thread, since the kernel kills the peer when the thread that started it ends.
     pub(crate) fn start(
         address: &Address,
-        core: Option<usize>,
+        args: &Args,
         floor: Option<&Floor>,
     ) -> Result<(Self, Address)> {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(["bench", "--listen", address.as_str(), "--parent"]);
         command.arg(std::process::id().to_string()).stdin(Stdio::null()).stdout(Stdio::piped());
-        if let Some(core) = core {
+        command.args(args.access.to_arguments());
+        if let Some(core) = args.cores.get(1) {
             command.arg(format!("--cores={core}"));
         }
         if let Some(floor) = floor {

@@ -8,7 +8,7 @@ use std::ops::AddAssign;
 
 use bytemuck::{Pod, Zeroable};
 use clap::ValueEnum;
-use ringway::{Address, Config, Connection, Info};
+use ringway::{Address, Config, Connection, Info, PingReply};
 
 use super::options::{MAX_CONNECTIONS, MAX_RING, MAX_SIZE, Wait};
 use super::payload::{MessageWriter, SendPath, is_intact};
@@ -27,6 +27,11 @@ pub(crate) fn offer_plain(config: Config) -> Config {
 
 pub(crate) fn peer_knows_plain(info: &Info) -> bool {
     info.peer_feature(PLAIN_FEATURE).is_some()
+}
+
+/// For a ping that has offered the feature, which only `bench --listen` has.
+pub(crate) fn is_bench_listener(reply: &PingReply) -> bool {
+    reply.peer_feature(PLAIN_FEATURE).is_some()
 }
 
 /// The settings of a run. The client chooses them, so one listener serves every kind of run.

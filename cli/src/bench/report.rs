@@ -266,6 +266,10 @@ pub(crate) fn link_json(info: &Info) -> Value {
         "local": info.local_addr.as_str(),
         "peer": info.peer_addr.as_str(),
         "ring_size": info.ring_size,
+        "passed_over": Vec::from_iter(info.passed_over.iter().map(|passed_over| json!({
+            "backend": passed_over.backend.to_string(),
+            "reason": passed_over.reason,
+        }))),
         "rdma": info.rdma.as_ref().map(|rdma| json!({
             "device": rdma.device,
             "port": rdma.port,

@@ -19,6 +19,7 @@ use super::protocol::{
     reply_to,
 };
 use super::{compare, pages, process};
+use crate::access::Role;
 use crate::exit::{Failure, Result, Status};
 use crate::service::{next_request, print_note, reject};
 
@@ -39,7 +40,8 @@ pub(crate) fn run(address: &Address, args: &Args) -> Result {
         process::die_with_parent(parent)?;
     }
     process::check_cores(&args.cores, 1)?;
-    let config = pages::offer_as_listener(offer_plain(Config::default()), address.backend());
+    let config = pages::offer_as_listener(offer_plain(Config::default()));
+    let config = args.access.apply(config, address, Role::Listener)?;
     let listener = Listener::bind_with(address, &config)?;
     // A child peer prints only its address, for its parent to read. The parent reports all the rest.
     let is_child = args.parent.is_some();

@@ -13,6 +13,7 @@ use std::io;
 use ringway::{Address, Backend};
 
 use self::report::DoctorReport;
+use crate::access::is_auto;
 use crate::exit::{Failure, Result, Status};
 use crate::text;
 
@@ -50,6 +51,14 @@ fn check_address(address: &Address) -> DoctorReport {
         Backend::Rdma => rdma::check(&mut report, Some(address)),
         Backend::Tcp => sockets::check_tcp(&mut report, address),
         _ => sockets::check_shm(&mut report, Some(address)),
+    }
+    if is_auto(address) {
+        // Without these the address still works, over TCP.
+        let mut better = DoctorReport::default();
+        sockets::check_shm(&mut better, None);
+        rdma::check(&mut better, None);
+        better.downgrade_failures();
+        report.append(better);
     }
     limits::check_file_descriptors(&mut report);
     let summary = match (report.has_failed(), address.backend()) {

@@ -22,7 +22,10 @@ pub(super) struct ArenaSize {
 impl ArenaSize {
     pub(super) fn choose(args: &Args, info: &Info) -> Result<Self> {
         let page_size = args.sizes.iter().copied().max().unwrap_or(1);
-        let lockable = lockable_bytes(info.backend).min(peer_lockable_bytes(info));
+        let lockable = match info.backend {
+            Backend::Rdma => lockable_bytes().min(peer_lockable_bytes(info)),
+            _ => MAX_SIZE,
+        };
         let size = match args.arena_size {
             Some(bytes) => Self { bytes, is_reduced: false },
             None => Self::default_for(page_size, lockable),
@@ -46,13 +49,10 @@ impl ArenaSize {
     }
 }
 
-/// The largest default arena for this process. On RDMA that is half of what it may lock, which leaves
-/// the rest to its connections.
-pub(super) fn lockable_bytes(backend: Backend) -> usize {
-    match memlock::limit() {
-        Some(limit) if backend == Backend::Rdma => (limit / 2).min(MAX_SIZE as u64) as usize,
-        _ => MAX_SIZE,
-    }
+/// The largest default arena for this process on RDMA: half of what it may lock, which leaves the rest to its
+/// connections.
+pub(super) fn lockable_bytes() -> usize {
+    memlock::limit().map_or(MAX_SIZE, |limit| (limit / 2).min(MAX_SIZE as u64) as usize)
 }
 
 #[cfg(test)]

@@ -20,6 +20,7 @@ pub(crate) use self::serve::serve_client;
 use super::options::Args;
 use super::process::{self, ChildPeer};
 use super::protocol::Hello;
+use crate::access::Role;
 use crate::exit::{Failure, Result, Status};
 use crate::text::print_json;
 
@@ -30,10 +31,11 @@ const REQUEST_PAGES: usize = 1000;
 pub(crate) fn run(args: &Args, mut address: Address) -> Result {
     let hello = Hello::new(1, args.wait, None);
     let config = args.mode.apply(protocol::offer_as_client(hello.config()), &address)?;
+    let config = args.access.apply(config, &address, Role::Client)?;
     // Dropping this, on return, kills the peer.
     let _peer;
     if args.address.is_none() {
-        (_peer, address) = ChildPeer::start(&address, args.cores.get(1).copied(), None)?;
+        (_peer, address) = ChildPeer::start(&address, args, None)?;
     }
     let conn = hello.connect(&address, config)?;
     if !peer_knows_pages(conn.info()) {

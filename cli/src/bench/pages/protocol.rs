@@ -6,7 +6,7 @@
 //! 2. The client reads, which the listener does not see.
 //! 3. After each write the client sends its [`PageRequest`], and the listener the number of wrong pages.
 
-use ringway::{Backend, Config, Info};
+use ringway::{Config, Info};
 
 use super::REQUEST_PAGES;
 use super::arena_size::lockable_bytes;
@@ -20,8 +20,8 @@ pub(super) fn offer_as_client(config: Config) -> Config {
     config.offer_feature(PAGES_FEATURE, "")
 }
 
-pub(crate) fn offer_as_listener(config: Config, backend: Backend) -> Config {
-    config.offer_feature(PAGES_FEATURE, encode_number(lockable_bytes(backend)))
+pub(crate) fn offer_as_listener(config: Config) -> Config {
+    config.offer_feature(PAGES_FEATURE, encode_number(lockable_bytes()))
 }
 
 /// Whether both ends have offered the feature.
