@@ -285,6 +285,12 @@ impl Receiver {
     pub fn abort(self) {
         self.rx.end.abort();
     }
+
+    /// Like [`abort`](Self::abort), and tells the peer why; see
+    /// [`Connection::abort_with`](crate::Connection::abort_with).
+    pub fn abort_with(self, reason: &[u8]) {
+        self.rx.end.abort_with(reason);
+    }
 }
 
 /// The receiving half of a [`Connection`](crate::Connection), borrowed by

@@ -340,6 +340,12 @@ impl Sender {
     pub fn abort(self) {
         self.tx.end.abort();
     }
+
+    /// Like [`abort`](Self::abort), and tells the peer why; see
+    /// [`Connection::abort_with`](crate::Connection::abort_with).
+    pub fn abort_with(self, reason: &[u8]) {
+        self.tx.end.abort_with(reason);
+    }
 }
 
 /// The sending half of a [`Connection`](crate::Connection), borrowed by

@@ -300,6 +300,12 @@ impl ByteStream {
         self.writer.half.abort();
     }
 
+    /// Like [`abort`](Self::abort), and tells the peer why; see
+    /// [`Connection::abort_with`].
+    pub fn abort_with(self, reason: &[u8]) {
+        self.writer.half.abort_with(reason);
+    }
+
     /// What the two ends agreed on, and the path that they use.
     pub fn info(&self) -> &Info {
         self.writer.half.info()

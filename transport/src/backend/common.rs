@@ -26,6 +26,11 @@ use crate::wire::handshake::Params;
 /// a shared-memory lane's words.
 pub(crate) const MAX_ABORT_REASON: usize = 256;
 
+/// The part of an application's `reason` that is sent.
+pub(crate) fn cut_abort_reason(reason: &[u8]) -> &[u8] {
+    &reason[..reason.len().min(MAX_ABORT_REASON)]
+}
+
 /// What each half has done since the other half last checked. This tells request-reply traffic from
 /// a one-way stream.
 #[derive(Default)]
@@ -180,7 +185,6 @@ impl CommonState {
     /// A reason that is empty, is over `MAX_ABORT_REASON` or was not agreed on fails the connection with the
     /// protocol error that is returned. Of several reasons the first is kept.
     #[cold]
-    #[allow(dead_code)]
     pub(super) fn set_peer_abort_reason(&self, reason: &[u8]) -> Result<()> {
         if !self.params.features.contains(Features::ABORT_REASON) {
             return Err(self.fail(Error::protocol("an abort reason, which was not agreed on")));

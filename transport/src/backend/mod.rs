@@ -20,7 +20,7 @@ pub(crate) mod tcp;
 mod traits;
 
 pub(crate) use coalesce::{ExitProgress, Transmit};
-pub(crate) use common::{CommonState, MAX_ABORT_REASON};
+pub(crate) use common::{CommonState, MAX_ABORT_REASON, cut_abort_reason};
 pub(crate) use dispatch::{AnyRecvBackend, AnySendBackend};
 pub(crate) use in_flight::weight;
 pub use info::{Credentials, Info, RdmaInfo};

@@ -12,8 +12,8 @@ use super::close::CloseState;
 use super::counters::{RecvCounters, SendCounters};
 use super::interrupt::{Interrupts, Scope};
 use super::registry;
-use crate::backend::{CommonState, Driver, Info, MAX_ABORT_REASON, Properties};
-use crate::background::TaskStatus;
+use crate::backend::{CommonState, Driver, Info, Properties, cut_abort_reason};
+use crate::background::{ExitHold, TaskStatus};
 use crate::error::{Error, ErrorKind, Result};
 use crate::pool::{BlockSource, Chunk, InFlightState, PoolUser, ScanKind};
 use crate::stats::Stats;
@@ -38,12 +38,19 @@ pub(crate) struct End {
     /// Whether the last receive left a large message's payload unfetched. Only the thread that receives
     /// acts on this flag, so relaxed accesses are enough.
     is_arriving: AtomicBool,
-    /// Whether the background task has begun to shut the back end down. An abort holds this lock until its
-    /// reason is sent.
-    is_shutting_down: Mutex<bool>,
+    /// An abort holds this lock until it has given its reason to the back end.
+    shutdown: Mutex<Shutdown>,
     /// Padded, since the halves may count on two cores.
     pub(super) sent: CachePadded<SendCounters>,
     pub(super) received: CachePadded<RecvCounters>,
+}
+
+/// How far the background task has come in shutting the back end down.
+#[derive(Default)]
+struct Shutdown {
+    has_begun: bool,
+    /// Set from an abort with a reason until the end of the shutdown, since a program often exits next.
+    exit_hold: Option<ExitHold>,
 }
 
 impl End {
@@ -63,14 +70,13 @@ impl End {
             close_state: CloseState::default(),
             interrupts: Interrupts::default(),
             is_arriving: AtomicBool::new(false),
-            is_shutting_down: Mutex::new(false),
+            shutdown: Mutex::default(),
             sent: CachePadded::default(),
             received: CachePadded::default(),
         }
     }
 
     /// The counters of both halves, for any thread. The backlog leaves out what a batch has not flushed.
-    #[allow(dead_code)]
     pub(crate) fn stats(&self) -> Stats {
         self.received.add_to(self.send_stats())
     }
@@ -158,20 +164,26 @@ impl End {
         }
         // The peer gets as much as it would have without coalescing. A failure is recorded in `common`.
         let _ = self.driver.transmit_deferred();
-        let is_shutting_down = lock(&self.is_shutting_down);
-        let was_working = common.fault().is_none() && !*is_shutting_down;
+        let mut shutdown = lock(&self.shutdown);
+        let was_working = common.fault().is_none() && !shutdown.has_begun;
         let fault = common.fail(Error::new(ErrorKind::Aborted, "this end aborted the connection"));
         let has_aborted = was_working && fault.kind() == ErrorKind::Aborted;
         let is_agreed = common.params.features.contains(Features::ABORT_REASON);
         if has_aborted && is_agreed && !reason.is_empty() {
-            self.driver.send_abort_reason(&reason[..reason.len().min(MAX_ABORT_REASON)]);
+            shutdown.exit_hold = Some(ExitHold::new(&common.task_handle));
+            self.driver.send_abort_reason(cut_abort_reason(reason));
         }
     }
 
     /// For the background task: `Driver::shut_down`, which must not overtake the reason of an abort.
     pub(super) fn shut_down(&self, waits: &mut WaitSet) -> TaskStatus {
-        *lock(&self.is_shutting_down) = true;
+        lock(&self.shutdown).has_begun = true;
         self.driver.shut_down(waits)
+    }
+
+    /// For the background task, once it makes no more calls to the back end.
+    pub(super) fn finish_shutdown(&self) {
+        lock(&self.shutdown).exit_hold = None;
     }
 
     /// Releases the in-flight buffers that the peer is done with, if any are in flight.

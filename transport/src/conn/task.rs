@@ -170,6 +170,10 @@ impl Task for ConnTask {
             }
         }
 
+        if self.is_shut_down {
+            end.finish_shutdown();
+        }
+
         // Publish last, so that the device's resources are free by the time `close` returns.
         if let Some(outcome) = new_outcome {
             let is_published = end.close_state.publish(closed, outcome);

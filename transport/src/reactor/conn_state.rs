@@ -3,12 +3,13 @@
 //!
 //! Invariant: a callback that changes what the connection waits for sets `is_dirty`.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::handle::Handle;
-use super::mailbox::closed_locally;
+use super::mailbox::{AbortReason, closed_locally};
 use super::send_backlog::{SHORTAGE_RETRY_PERIOD, SHORTAGE_TIMEOUT, SendBacklog};
-use crate::conn::{Interest, Ticket};
+use crate::conn::{End, Interest, Ticket};
 use crate::error::{Error, ErrorKind, Result};
 use crate::pool::SharedBuf;
 use crate::sys::linux::poll::earlier;
@@ -27,6 +28,8 @@ pub(super) struct SharedSend {
 
 pub(super) struct ConnState {
     pub(super) handle: Handle,
+    /// `None` until the connection is established. It outlasts the connection, for `Context::stats`.
+    pub(super) end: Option<Arc<End>>,
     pub(super) backlog: SendBacklog,
     pub(super) in_flight: Vec<SharedSend>,
     /// From `Context::set_timer`.
@@ -35,6 +38,8 @@ pub(super) struct ConnState {
     pub(super) shutdown_deadline: Option<Instant>,
     /// `None` until the connection has been closed or has failed.
     pub(super) ending: Option<Ending>,
+    /// What the peer is told if the connection has failed.
+    pub(super) abort_reason: AbortReason,
     close_requested_at: Option<Instant>,
     /// From `Context::pause_reading`.
     pub(super) is_paused: bool,
@@ -58,11 +63,13 @@ impl ConnState {
     pub(super) fn new(handle: Handle) -> Self {
         Self {
             handle,
+            end: None,
             backlog: SendBacklog::default(),
             in_flight: Vec::new(),
             timer: None,
             shutdown_deadline: None,
             ending: None,
+            abort_reason: AbortReason::default(),
             close_requested_at: None,
             is_paused: false,
             receive_shortage_since: None,
@@ -119,7 +126,10 @@ impl ConnState {
         self.is_dirty = true;
     }
 
-    pub(super) fn abort(&mut self) {
+    pub(super) fn abort(&mut self, reason: AbortReason) {
+        if !self.has_failed() {
+            self.abort_reason = reason;
+        }
         self.fail(Error::new(ErrorKind::Aborted, "this end aborted the connection"));
     }
 

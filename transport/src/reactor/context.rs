@@ -6,12 +6,13 @@ use std::time::Instant;
 use super::conn_state::{ConnState, Ending, SharedSend};
 use super::control::Control;
 use super::handle::Handle;
-use super::mailbox::closed_locally;
+use super::mailbox::{AbortReason, closed_locally};
 use crate::api::Slot;
 use crate::backend::Info;
 use crate::conn::{Flush, Ticket, Tx, Urgency};
 use crate::error::{Error, ErrorKind, Result, Returned};
 use crate::pool::{Buf, Pool, SharedBuf};
+use crate::stats::Stats;
 use crate::timeout::Timeout;
 
 /// The connection that an [`Event`](super::Event) is about. No call blocks.
@@ -147,7 +148,13 @@ impl<S> Context<'_, S> {
 
     /// Ends the connection at once; see [`Connection::abort`](crate::Connection::abort).
     pub fn abort(&mut self) {
-        self.conn_state.abort();
+        self.abort_with(&[]);
+    }
+
+    /// Like [`abort`](Self::abort), and tells the peer why; see
+    /// [`Connection::abort_with`](crate::Connection::abort_with).
+    pub fn abort_with(&mut self, reason: &[u8]) {
+        self.conn_state.abort(AbortReason::new(reason));
     }
 
     /// The connection's handle. Clone it for other threads, or for other connections' callbacks.
@@ -158,6 +165,12 @@ impl<S> Context<'_, S> {
     /// What the two ends agreed on. It is there from `Established` on.
     pub fn info(&self) -> Option<&Info> {
         self.conn_state.handle.info()
+    }
+
+    /// The counters of both halves, from `Established` up to and including `Closed`. The backlog leaves out
+    /// what waits for this turn's doorbell, or in the reactor's queue.
+    pub fn stats(&self) -> Option<Stats> {
+        self.conn_state.end.as_ref().map(|end| end.stats())
     }
 
     /// The connection's pool, from `Established` on. Allocate with [`Pool::try_alloc`] here.

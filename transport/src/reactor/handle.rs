@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::mailbox::{Mailbox, QueuedMessage, closed_locally};
+use super::mailbox::{AbortReason, Mailbox, QueuedMessage, closed_locally};
 use crate::backend::Info;
 use crate::conn::check_zero_copy_send;
 use crate::error::{Result, Returned};
@@ -97,8 +97,15 @@ impl Handle {
 
     /// Ends the connection at once; see [`Connection::abort`](crate::Connection::abort).
     pub fn abort(&self) {
+        self.abort_with(&[]);
+    }
+
+    /// Like [`abort`](Self::abort), and tells the peer why; see
+    /// [`Connection::abort_with`](crate::Connection::abort_with).
+    pub fn abort_with(&self, reason: &[u8]) {
+        let reason = AbortReason::new(reason);
         self.mailbox().close(closed_locally);
-        self.mailbox().record_call(|calls| calls.abort = true);
+        self.mailbox().record_call(|calls| _ = calls.abort.get_or_insert(reason));
     }
 
     /// Whether sends are refused for good.

@@ -113,15 +113,15 @@ impl<S> ConnEntry<S> {
         if !matches!(self.stage, ConnStage::Open(_) | ConnStage::Closing(_)) {
             // Only an abort takes effect before `Established`.
             let calls = self.conn_state.handle.mailbox().peek_calls();
-            if calls.abort {
-                self.conn_state.abort();
+            if let Some(reason) = calls.abort {
+                self.conn_state.abort(reason);
             }
             return;
         }
         let calls = self.conn_state.handle.mailbox().take_calls();
         self.conn_state.backlog.must_check_mailbox = true;
-        if calls.abort {
-            self.conn_state.abort();
+        if let Some(reason) = calls.abort {
+            self.conn_state.abort(reason);
         }
         if calls.notify && self.conn_state.ending.is_none() {
             self.emit(dispatcher, Event::Notified);
@@ -184,7 +184,7 @@ impl<S> ConnEntry<S> {
             }
             ConnStage::Closing(connection) => {
                 if self.conn_state.has_failed() {
-                    connection.tx.end.abort();
+                    connection.tx.end.abort_with(&self.conn_state.abort_reason.0);
                 }
                 let Poll::Ready(result) = connection.tx.end.poll_close(&waker()) else {
                     return TurnOutcome::Wait { interest: Interest::NONE, deadline: None };
@@ -252,6 +252,7 @@ impl<S> ConnEntry<S> {
                 Ok(mut connection) => {
                     connection.reset_readiness();
                     self.conn_state.handle.mailbox().set_established(&connection.tx);
+                    self.conn_state.end = Some(connection.tx.end.clone());
                     self.stage = Open(Box::new(connection));
                     self.emit(dispatcher, Event::Established);
                     self.read_mailbox(dispatcher);
@@ -323,7 +324,7 @@ impl<S> ConnEntry<S> {
                 .fail(Error::new(ErrorKind::Undelivered, text).with_subject(&tx.end.common.peer));
         }
         if conn_state.has_failed() {
-            tx.end.abort();
+            tx.end.abort_with(&conn_state.abort_reason.0);
         }
         // Before the backlog is sent: a peer that is blocked in a send of its own would never make room.
         rx.stop();

@@ -9,7 +9,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::Wake;
 use std::time::Duration;
 
-use crate::backend::Info;
+use crate::backend::{Info, cut_abort_reason};
 use crate::conn::{Tx, check_len};
 use crate::error::{Error, ErrorKind, Result};
 use crate::poll::{Key, Waker};
@@ -31,11 +31,22 @@ pub(super) enum QueuedMessage {
 }
 
 /// Which of `Handle::notify`, `close` and `abort` have been called since the core last checked.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub(super) struct HandleCalls {
     pub(super) notify: bool,
     pub(super) close: bool,
-    pub(super) abort: bool,
+    /// The reason of the first abort.
+    pub(super) abort: Option<AbortReason>,
+}
+
+/// As much of an abort's reason as can be sent. An empty one is none.
+#[derive(Clone, Default)]
+pub(super) struct AbortReason(pub(super) Box<[u8]>);
+
+impl AbortReason {
+    pub(super) fn new(reason: &[u8]) -> Self {
+        Self(cut_abort_reason(reason).into())
+    }
 }
 
 /// The connections of one core whose mailboxes the core has to read.
@@ -144,7 +155,7 @@ impl Mailbox {
     pub(super) fn peek_calls(&self) -> HandleCalls {
         let mut state = lock(&self.state);
         state.is_scheduled = false;
-        state.calls
+        state.calls.clone()
     }
 
     /// The core calls this when it has taken the connection from its run queue.

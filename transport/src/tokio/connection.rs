@@ -78,6 +78,12 @@ impl Connection {
     pub fn abort(self) {
         self.outbound.tx.end.abort();
     }
+
+    /// Like [`abort`](Self::abort), and tells the peer why; see
+    /// [`Connection::abort_with`](crate::Connection::abort_with).
+    pub fn abort_with(self, reason: &[u8]) {
+        self.outbound.tx.end.abort_with(reason);
+    }
 }
 
 /// The conversion needs no runtime. Each half belongs to the runtime in which it first waits.

@@ -298,6 +298,12 @@ impl Receiver {
     pub fn abort(self) {
         self.inbound.rx.end.abort();
     }
+
+    /// Like [`abort`](Self::abort), and tells the peer why; see
+    /// [`Connection::abort_with`](crate::Connection::abort_with).
+    pub fn abort_with(self, reason: &[u8]) {
+        self.inbound.rx.end.abort_with(reason);
+    }
 }
 
 impl From<crate::Receiver> for Receiver {

@@ -339,6 +339,12 @@ impl Sender {
     pub fn abort(self) {
         self.outbound.tx.end.abort();
     }
+
+    /// Like [`abort`](Self::abort), and tells the peer why; see
+    /// [`Connection::abort_with`](crate::Connection::abort_with).
+    pub fn abort_with(self, reason: &[u8]) {
+        self.outbound.tx.end.abort_with(reason);
+    }
 }
 
 impl From<crate::Sender> for Sender {

@@ -50,6 +50,12 @@ impl ByteStream {
         self.connection.abort();
     }
 
+    /// Like [`abort`](Self::abort), and tells the peer why; see
+    /// [`Connection::abort_with`](crate::Connection::abort_with).
+    pub fn abort_with(self, reason: &[u8]) {
+        self.connection.abort_with(reason);
+    }
+
     /// What the two ends agreed on, and the path that they use.
     pub fn info(&self) -> &Info {
         self.connection.info()

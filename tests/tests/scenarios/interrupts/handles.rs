@@ -11,7 +11,8 @@ use ringway_tests::fork::in_child;
 use ringway_tests::{Target, assert_fails, eventually, scenario};
 
 use super::support::{
-    SHORT_WAIT, SMALL, WAITS, assert_interrupted, assert_working, fill, while_blocked,
+    SHORT_WAIT, SMALL, WAITS, assert_interrupted, assert_working, fill, receive_until_error,
+    while_blocked,
 };
 
 #[track_caller]
@@ -112,8 +113,7 @@ fn an_abort_from_another_thread_ends_the_calls_of_both_halves(t: &Target) {
             let sent = while_blocked(t, || tx.send(&[0; SMALL]), || interrupter.abort());
             assert_fails(sent, ErrorKind::Aborted, &[]);
         });
-        let end = std::iter::repeat_with(|| b.recv()).find(|next| !matches!(next, Ok(Some(_))));
-        assert_fails(end.unwrap(), ErrorKind::PeerLost, &[]);
+        assert_eq!(receive_until_error(&mut b).kind(), ErrorKind::PeerLost);
     }
 }
 

@@ -73,3 +73,22 @@ pub(super) fn assert_working(a: &mut Connection, b: &mut Connection) {
     b.send(b"back").unwrap();
     assert_eq!(&a.recv().unwrap().unwrap()[..], b"back");
 }
+
+/// Receives until the stream ends, which must be with an error.
+pub(super) fn receive_until_error(conn: &mut Connection) -> Error {
+    loop {
+        match conn.recv_timeout(HANG_TIMEOUT) {
+            Ok(message) => assert!(message.is_some(), "the stream has ended in order"),
+            Err(error) => return error,
+        }
+    }
+}
+
+#[track_caller]
+pub(super) fn assert_reason(error: &Error, reason: &[u8]) {
+    assert_eq!(
+        (error.kind(), error.abort_reason()),
+        (ErrorKind::PeerLost, Some(reason)),
+        "{error}"
+    );
+}

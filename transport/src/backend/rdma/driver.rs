@@ -52,6 +52,8 @@ pub(super) struct RecvState {
     membership: Option<Membership>,
     pub(super) side: RecvSide,
     batch: PollBatch,
+    /// This end has aborted, and the teardown waits for the reason to reach the peer.
+    pub(super) is_aborting: bool,
 }
 
 impl RecvState {
@@ -88,6 +90,7 @@ impl RdmaDriver {
             membership: path.membership,
             side: recv_side,
             batch: Default::default(),
+            is_aborting: false,
         };
         Arc::new(Self {
             common,
@@ -177,6 +180,14 @@ impl RdmaDriver {
         }
     }
 
+    /// Ends the waits of both halves after an abort, ahead of a teardown that has to wait.
+    pub(super) fn announce_abort(&self) {
+        let state = &mut *self.lock_recv();
+        state.is_aborting = true;
+        let (sleepers, mut cq) = self.split(state, Reason::Other);
+        sleepers.announce(&mut cq, Wakeups::ALL, None);
+    }
+
     /// Destroys the verbs objects, and only then frees what the device might have touched. The receive
     /// memory stays mapped, so the frames that have arrived can still be read.
     pub(super) fn tear_down(&self) {
@@ -197,7 +208,7 @@ impl RdmaDriver {
         state: &'a mut RecvState,
         reason: Reason,
     ) -> (&'a mut Sleepers, LockedCq<'a>) {
-        let RecvState { sleepers, resources, membership, side, batch } = state;
+        let RecvState { sleepers, resources, membership, side, batch, .. } = state;
         let resources = resources.as_deref();
         (sleepers, LockedCq { driver: self, resources, membership, side, batch, reason })
     }

@@ -128,6 +128,7 @@ impl Endpoint {
             handler: CompletionHandler::new(params, allocated, self.limits.agree_on_reads(&id)),
             buffers: self.payload_buffers,
             remote_error: None,
+            has_last_request_completed: false,
         };
         let recv_ring = RecvRing::new(&resources.queues.memory().recv_memory);
         let send_ring = self.send_ring.into_part(0..Sizes::new(params).send_ring_len);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::proto::Sizes;
+use crate::backend::MAX_ABORT_REASON;
 use crate::config::Config;
 use crate::error::Result;
 use crate::pool::{DomainRef, Pool, retry_on_locked_memory_shortage, retry_on_memory_shortage};
@@ -10,7 +11,7 @@ use crate::sys::linux::mapping::Mapping;
 use crate::sys::linux::pages::{OwnedPages, Pages, PeerPages};
 use crate::sys::verbs::device::DeviceContext;
 use crate::sys::verbs::memory::{Access, MemoryRegion, ProtectionDomain, WriteOrder};
-use crate::sys::verbs::work_queues::{BounceBuffer, QueueMemory};
+use crate::sys::verbs::work_queues::{AbortBuffers, BounceBuffer, QueueMemory};
 
 /// Joins the protection domain of `pool` on `device`, as [`DomainRef::join`] does.
 ///
@@ -25,7 +26,7 @@ pub(super) fn join_domain(
     DomainRef::join(pool, device, order)
 }
 
-/// Maps and registers the receive memory, and the send ring with the bounce buffer behind it. Returns
+/// Maps and registers the receive memory, and the send ring with the bounce buffer and the abort buffers behind it. Returns
 /// those, and the right to write the send ring.
 pub(super) fn register_memory(
     domain: &Arc<ProtectionDomain>,
@@ -42,15 +43,17 @@ pub(super) fn register_memory(
         register(recv_pages.pages())?
     };
 
-    let send_len = sizes.send_ring_len + sizes.bounce_buffer_len;
+    let send_len = send_memory_len(sizes);
     let send_pages = OwnedPages::new(map(send_len)?);
     let send_mr = register(send_pages.pages())?;
-    let (send_ring, bounce_buffer) =
+    let (send_ring, rest) =
         send_pages.into_part(Pages::ring_range(send_len)).split_at(sizes.send_ring_len);
+    let (bounce_buffer, abort_buffers) = rest.split_at(sizes.bounce_buffer_len);
 
     let memory = QueueMemory {
         send_ring: send_ring.pages().clone(),
         bounce_buffer: BounceBuffer::new(bounce_buffer),
+        abort_buffers: AbortBuffers::new(abort_buffers),
         send_mr,
         recv_memory: recv_pages.part(Pages::ring_range(sizes.recv_memory_len())),
         recv_buffer_len: sizes.recv_buffer_len,
@@ -59,8 +62,13 @@ pub(super) fn register_memory(
     Ok((memory, send_ring))
 }
 
+/// The abort buffers fit in the page that a ring's mapping leaves partly unused, so they lock no more memory.
+fn send_memory_len(sizes: Sizes) -> usize {
+    sizes.send_ring_len + sizes.bounce_buffer_len + 2 * MAX_ABORT_REASON
+}
+
 /// How many bytes `register_memory` locks.
 pub(super) fn locked_bytes(sizes: Sizes) -> usize {
     let locked = |len| Pages::ring_mapping_len(len).next_multiple_of(rustix::param::page_size());
-    locked(sizes.send_ring_len + sizes.bounce_buffer_len) + locked(sizes.recv_memory_len())
+    locked(send_memory_len(sizes)) + locked(sizes.recv_memory_len())
 }

@@ -12,6 +12,7 @@
 //! | `driver` | Polls and arms the completion queue, and wakes the halves |
 //! | `send`, `recv` | The `SendBackend` and the `RecvBackend` |
 //! | `port` | Posts the RDMA reads and writes of one-sided access |
+//! | `abort` | Gets an abort's reason to the peer before the teardown |
 //! | `cm_events` | Reads the rdma_cm channel that all connections share |
 //! | `monitor` | The background thread's part: acting on those events, probes and teardown |
 //! | `endpoint`, `path`, `queue_pair`, `resources` | Choose the device, and make the verbs objects |
@@ -20,6 +21,7 @@
 //! `RdmaDriver::poll` has `LockedCq::reap` poll the completion queue. `RecvSide::handle_completions` then
 //! handles the failed completions, and passes the others to the protocol's `CompletionHandler`.
 
+mod abort;
 mod cm_events;
 mod driver;
 pub(crate) mod endpoint;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use ringway_verbs_sys as ffi;
 
+use super::abort::OutgoingReason;
 use super::cm_events::{CmEvents, CmSubscription};
 use super::driver::RdmaDriver;
 use super::errors::{device_removed, peer_lost};
@@ -18,7 +19,7 @@ use crate::sys::linux::poll::WaitSet;
 use crate::sys::lock;
 use crate::sys::verbs::removal::release_removed_devices;
 
-/// How soon to try again to post a control send that found no slot.
+/// How soon to try again to post a control send that found no slot, or to check on an abort's reason.
 const RETRY_PERIOD: Duration = Duration::from_millis(1);
 
 /// The least time that a peer gets to disconnect after its device has refused a request. A dying process
@@ -43,6 +44,8 @@ struct MonitorState {
     next_probe: Option<Instant>,
     /// When `RecvSide::remote_error` was first seen.
     remote_error_at: Option<Instant>,
+    /// `Some` while the teardown must wait for it.
+    abort_reason: Option<OutgoingReason>,
 }
 
 /// Whether the client has finished rdma_cm's handshake.
@@ -86,6 +89,7 @@ impl ConnMonitor {
             establishment,
             next_probe: next_tick(driver.common.liveness / 4),
             remote_error_at: None,
+            abort_reason: None,
         };
         Self { driver, state: Mutex::new(state), locked_bytes }
     }
@@ -147,6 +151,21 @@ impl ConnMonitor {
         }
         Some(deadline)
     }
+
+    /// Whether the reason of our abort is still on its way to a peer that is still there.
+    fn is_sending_abort_reason(&self, state: &mut MonitorState) -> bool {
+        let (Some(mut reason), Some(subscription)) =
+            (state.abort_reason.take(), &state.subscription)
+        else {
+            return false;
+        };
+        let is_connected = self.handle_cm_events(subscription.take_events(), state).is_none();
+        self.poll_completions();
+        if is_connected && reason.advance(&self.driver) {
+            state.abort_reason = Some(reason);
+        }
+        state.abort_reason.is_some()
+    }
 }
 
 impl Driver for ConnMonitor {
@@ -207,8 +226,16 @@ impl Driver for ConnMonitor {
         send_side.queue.has_unacknowledged_deferred().then_some(progress)
     }
 
+    fn send_abort_reason(&self, reason: &[u8]) {
+        lock(&self.state).abort_reason = OutgoingReason::start(&self.driver, reason);
+    }
+
     fn shut_down(&self, _: &mut WaitSet) -> TaskStatus {
         let mut state = lock(&self.state);
+        if self.is_sending_abort_reason(&mut state) {
+            self.driver.announce_abort();
+            return TaskStatus::Wait(Some(Instant::now() + RETRY_PERIOD));
+        }
         if let Some(subscription) = &state.subscription {
             subscription.id.disconnect();
             self.driver.tear_down();

@@ -121,6 +121,9 @@ impl RecvBackend for RdmaRecv {
         if state.side.handler.has_peer_finished() {
             return Ok(Refill::Finished);
         }
+        if state.is_aborting {
+            return Err(self.driver.common.send_error());
+        }
         check_connected(&self.driver, state)?;
         Ok(Refill::Empty)
     }

@@ -24,6 +24,8 @@ pub(super) struct RecvSide {
     /// The peer's device has refused a request, which has failed the queue pair. The peer has either broken
     /// the protocol or is dying, and `ConnMonitor` waits to see which.
     pub(super) remote_error: Option<Error>,
+    /// The send of our abort's reason has completed, or any request has failed.
+    pub(super) has_last_request_completed: bool,
 }
 
 impl RecvSide {
@@ -47,6 +49,9 @@ impl RecvSide {
                 Some(WorkKind::Chain) => {
                     queues.handle_chain_completion(completion);
                     self.handler.handle_completion(Completion::Send);
+                }
+                Some(_) if completion.is_of_abort_reason() => {
+                    self.has_last_request_completed = true
                 }
                 Some(_) => _ = self.handler.handle_completion(Completion::Send),
                 None => {}
@@ -77,6 +82,7 @@ impl RecvSide {
 
     #[cold]
     fn handle_failure(&mut self, completion: &WorkCompletion, common: &CommonState) {
+        self.has_last_request_completed = true;
         if self.remote_error.is_some() {
             // The device flushes all requests after the one that was refused, which tells nothing new.
             return;
@@ -103,6 +109,9 @@ impl RecvSide {
         }
         let send_side = &mut *lock(send_side);
         let events = self.handler.update_send_queue(&mut send_side.queue);
+        if events.error.is_some() {
+            self.report_abort_reason(queues, common);
+        }
         apply_events(events, common);
         if self.buffers.len() > 0 {
             self.update_reads(send_side, common);
@@ -114,6 +123,14 @@ impl RecvSide {
             }
         }
         send_side.schedule_retry(common);
+    }
+
+    #[cold]
+    fn report_abort_reason(&mut self, queues: &WorkQueues, common: &CommonState) {
+        if let Some((index, len)) = self.handler.abort_reason.take() {
+            // A reason that is not valid fails the connection.
+            let _ = common.set_peer_abort_reason(&queues.copy_received(index, len));
+        }
     }
 
     #[inline(never)]

@@ -9,12 +9,13 @@ use ringway_ring::{Half, Memory};
 use rustix::event::PollFlags;
 use rustix::net::{Shutdown, shutdown};
 
+use super::abort_reason;
 use super::exports::Exports;
 use super::lane::{self, Lane};
 use super::release::take_released;
 use crate::backend::{CommonState, Driver};
 use crate::background::TaskStatus;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::stats::Stats;
 use crate::sys::linux::descriptors::{OPTIONAL, Permit};
 use crate::sys::linux::poll::{HUNG_UP, WaitSet, is_ready};
@@ -108,9 +109,20 @@ impl Shm {
         }
     }
 
+    fn check_abort_reason(&self) -> Result<()> {
+        if !self.common.params.features.contains(Features::ABORT_REASON) {
+            return Ok(());
+        }
+        let reason = abort_reason::read(&self.incoming.words)?;
+        reason.map_or(Ok(()), |reason| self.common.set_peer_abort_reason(&reason))
+    }
+
     #[cold]
     pub(super) fn fail_peer_lost(&self) {
         self.check_peer_stopped();
+        if let Err(error) = self.check_abort_reason() {
+            self.common.fail(error);
+        }
         self.common.fail_peer_lost("its process ended, or it aborted the connection");
     }
 }
@@ -152,6 +164,10 @@ impl Driver for Shm {
         // its socket. This call only checks whether the peer is lost.
         self.run_background(&mut WaitSet::default());
         None
+    }
+
+    fn send_abort_reason(&self, reason: &[u8]) {
+        abort_reason::write(&self.outgoing.words, reason);
     }
 
     fn shut_down(&self, waits: &mut WaitSet) -> TaskStatus {

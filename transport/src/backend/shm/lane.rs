@@ -32,6 +32,10 @@ pub(super) const KEEPING: usize = 400;
 pub(super) const URGENT_POSITION: usize = 512;
 /// With `Features::CHUNK_RELEASE`: one bit for each chunk index, set while the sender has freed that chunk.
 const RETIRED: usize = 640;
+/// With `Features::ABORT_REASON`: the length of the reason with which the sender's end has aborted, or 0.
+pub(super) const ABORT_REASON_LEN: usize = 760;
+/// The bytes of that reason.
+pub(super) const ABORT_REASON: usize = 768;
 /// How many of the sender's chunks a receiver keeps mapped. A further chunk replaces the least
 /// recently used one.
 pub(super) const MAX_CHUNKS: usize = 256;

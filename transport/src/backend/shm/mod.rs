@@ -9,6 +9,7 @@
 //! a full hang-up exactly when the reader has closed the socket. By then the reader holds none of
 //! the writer's buffers, unless the reader has set `lane::KEEPING`.
 
+mod abort_reason;
 mod assemble;
 mod driver;
 mod exports;

@@ -14,6 +14,9 @@ use ringway_verbs_sys as ffi;
 const INDEX_BITS: u32 = 16;
 const TAG_SHIFT: u32 = INDEX_BITS + 2;
 
+/// The index of the send that carries an abort's reason. Other sends have 0.
+pub(super) const ABORT_REASON_INDEX: u16 = 1;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum WorkKind {
     Recv = 0,
@@ -115,6 +118,12 @@ impl WorkCompletion {
         let api = ffi::api().expect("loaded before any queue is made");
         // SAFETY: it returns a static string for any value.
         unsafe { CStr::from_ptr((api.ibv_wc_status_str)(self.0.status)) }.to_string_lossy().into()
+    }
+
+    /// Whether a completion of the kind `Send` is that of `WorkQueues::post_abort_reason`.
+    #[inline]
+    pub(crate) fn is_of_abort_reason(&self) -> bool {
+        self.0.wr_id as u16 == ABORT_REASON_INDEX
     }
 
     /// The index that a receive was posted with.

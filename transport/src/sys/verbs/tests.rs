@@ -14,7 +14,7 @@ use super::cq::CompletionQueue;
 use super::memory::{Access, MemoryRegion, ProtectionDomain};
 use super::qp::{QpOptions, QueuePair};
 use super::read_buffers::{ReadBuffers, attach_memory};
-use super::work_queues::{BounceBuffer, QueueMemory, SendWr, WorkQueues, WrOpcode};
+use super::work_queues::{AbortBuffers, BounceBuffer, QueueMemory, SendWr, WorkQueues, WrOpcode};
 use crate::error::ErrorKind;
 use crate::sys::linux::mapping::Mapping;
 use crate::sys::linux::pages::{OwnedPages, PeerPages};
@@ -102,6 +102,7 @@ impl Loopback {
             send_mr: self.register(send.pages()),
             send_ring: send.pages().clone(),
             bounce_buffer: BounceBuffer::new(send),
+            abort_buffers: AbortBuffers::new(pages()),
             recv_mr: self.register(recv.pages()),
             recv_memory: recv,
             recv_buffer_len: LEN / 4,

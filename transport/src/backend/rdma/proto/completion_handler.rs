@@ -14,10 +14,10 @@ use ringway_ring::{Credit, Flags, Immediate, Wakeups};
 
 use super::reads::{BounceCopy, ReadLimits, Reads};
 use super::recv_queue::RecvQueue;
-use super::send_queue::SendQueue;
+use super::send_queue::{ABORT_REASON_IMMEDIATE, SendQueue};
 use super::sizes::Sizes;
 use super::work::{Completion, WorkRequest};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::wire::handshake::{Params, RdmaMode};
 
 pub(crate) struct CompletionHandler {
@@ -34,6 +34,9 @@ pub(crate) struct CompletionHandler {
     update: SendQueueUpdate,
     /// Which halves the completions concern that have been handled since the last `take_wakeups`.
     wakeups: Wakeups,
+    /// The index of the receive that holds the reason of the peer's abort, and the reason's length. The driver
+    /// takes it when `update_send_queue` returns an error.
+    pub(crate) abort_reason: Option<(u16, usize)>,
 }
 
 /// The state of our receiving half.
@@ -53,7 +56,7 @@ enum PeerState {
     Silent,
     Sending,
     Finished,
-    /// It has broken the protocol, so nothing more from it is accepted.
+    /// It has broken the protocol or aborted, so nothing more from it is accepted.
     Invalid {
         had_finished: bool,
     },
@@ -95,6 +98,7 @@ impl CompletionHandler {
             urgent_until: 0,
             update: SendQueueUpdate::default(),
             wakeups: Wakeups::default(),
+            abort_reason: None,
         }
     }
 
@@ -132,7 +136,9 @@ impl CompletionHandler {
         immediate: u32,
         is_write: bool,
     ) -> Result<()> {
-        let immediate = Immediate::from_bits(immediate).ok_or_else(Self::malformed_immediate)?;
+        let Some(immediate) = Immediate::from_bits(immediate) else {
+            return Err(self.handle_final_recv(index, len, immediate, is_write));
+        };
         let is_plain = immediate.flags() == Flags::NONE && len > 0;
         if !(is_plain && self.is_streaming && is_write == self.frames_are_writes) {
             return self.handle_unusual_recv(index, len, immediate, is_write);
@@ -140,6 +146,24 @@ impl CompletionHandler {
         self.collect_credit(immediate);
         self.wakeups.receive = true;
         self.recv_queue.handle_frames(index, len)
+    }
+
+    /// A receive whose immediate has bits beyond the credits and the flags. Returns the error that it ends
+    /// the connection with.
+    #[cold]
+    fn handle_final_recv(
+        &mut self,
+        index: u16,
+        len: usize,
+        immediate: u32,
+        is_write: bool,
+    ) -> Error {
+        let is_invalid = matches!(self.peer, PeerState::Invalid { .. });
+        if immediate != ABORT_REASON_IMMEDIATE || is_write || is_invalid {
+            return Self::malformed_immediate();
+        }
+        self.abort_reason = Some((index, len));
+        Error::new(ErrorKind::PeerLost, "the peer aborted the connection")
     }
 
     /// A receive that has a flag or no bytes, or that arrives while `is_streaming` is false.
@@ -211,7 +235,7 @@ impl CompletionHandler {
         Error::protocol("a malformed notice")
     }
 
-    /// The peer has broken the protocol.
+    /// The peer has broken the protocol, or has sent the reason of its abort.
     #[cold]
     pub(crate) fn handle_protocol_error(&mut self, error: Error) {
         self.peer = PeerState::Invalid { had_finished: self.has_peer_finished() };

@@ -40,7 +40,7 @@ mod work;
 pub(super) use completion_handler::{CompletionHandler, ConnEvents};
 pub(super) use reads::{BounceCopy, ReadLimits};
 pub(super) use recv_window::RecvWindow;
-pub(super) use send_queue::SendQueue;
+pub(super) use send_queue::{ABORT_REASON_IMMEDIATE, SendQueue};
 pub(super) use send_window::SendWindow;
 pub(super) use sizes::Sizes;
 pub(super) use work::{

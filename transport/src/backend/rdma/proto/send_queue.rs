@@ -4,6 +4,7 @@
 //! receives, and a send-queue slot. Invariant: once `can_send_data` has been true, the next data send
 //! has a receive and a slot, whatever other requests are made in between. So have the deferred frames.
 
+mod abort;
 mod chains;
 mod deferred;
 
@@ -12,6 +13,7 @@ use std::ops::Range;
 
 use ringway_ring::{Credit, CreditLimits, Flags, Immediate, PendingCredits};
 
+pub(crate) use self::abort::ABORT_REASON_IMMEDIATE;
 pub(super) use self::deferred::DeferredFrames;
 use super::sizes::{RESERVED_SLOTS, SIGNAL_PERIOD, Sizes};
 use super::work::{SendOpcode, SendRequest};
@@ -64,6 +66,8 @@ pub(crate) struct SendQueue {
     pub(super) pending_credits: PendingCredits,
     /// Flags that wait for a control send.
     pending_flags: Flags,
+    /// The flags of all control sends so far.
+    sent_flags: Flags,
     /// `requests` after the last control send that had a flag.
     last_flags_request: u64,
     /// The driver has been told to poll until the control send that is due finds a slot.
@@ -114,6 +118,7 @@ impl SendQueue {
             last_deferred_request: 0,
             pending_credits: PendingCredits::new(params.ring_size, limits),
             pending_flags: Flags::NONE,
+            sent_flags: Flags::NONE,
             last_flags_request: 0,
             is_retry_requested: false,
             held_back: if is_peer_ready { None } else { Some(VecDeque::new()) },
@@ -255,6 +260,7 @@ impl SendQueue {
         };
         if has_flags {
             self.last_flags_request = self.requests;
+            self.sent_flags = self.sent_flags | flags;
         }
         self.hold_back_or_return(request)
     }

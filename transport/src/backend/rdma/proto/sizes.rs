@@ -27,7 +27,7 @@ pub(crate) struct Sizes {
     pub(crate) send_ring_len: usize,
     /// The ring that the peer writes into. It is 0 in send/receive mode.
     pub(crate) recv_ring_len: usize,
-    /// The buffer of each receive. It is 0 in write-ring mode, where a receive takes only an immediate.
+    /// The buffer of each receive. It is 0 in write-ring mode, where a receive takes no frames.
     pub(crate) recv_buffer_len: usize,
     pub(crate) bounce_buffer_len: usize,
 }

@@ -109,6 +109,12 @@ impl Device {
         assert!(self.receives.len() <= depth, "the receive queue has overrun");
     }
 
+    /// Whether one more send would find a receive at `peer`, even if that posts no more.
+    pub(super) fn has_spare_receive(&self, peer: &Self) -> bool {
+        let takes_receive = |request: &&WorkRequest| matches!(request, WorkRequest::Send(send) if send.opcode != SendOpcode::Write);
+        self.unsent.iter().filter(takes_receive).count() < peer.receives.len()
+    }
+
     pub(super) fn can_transmit(&self) -> bool {
         !self.unsent.is_empty()
     }

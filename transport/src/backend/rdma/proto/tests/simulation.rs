@@ -67,6 +67,10 @@ pub(super) fn run(plan: &Plan, mut rng: Rng) {
         let (end, peer) = if side == 0 { (client, server) } else { (server, client) };
         end.now += HEARTBEAT_PERIOD / 8 * rng.u32(..4);
         take(step, end, peer);
+        // The end could abort after any step.
+        if end.send_queue.has_receive_for_abort_reason() {
+            assert!(end.device.has_spare_receive(&peer.device), "no receive for an abort's reason");
+        }
     }
     panic!("livelock");
 }
