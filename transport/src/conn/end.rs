@@ -27,7 +27,6 @@ static NEXT_ID: AtomicU64 = AtomicU64::new(1);
 pub(crate) struct End {
     /// Counts the process's connections from 1, in the order of their opening.
     pub(crate) id: u64,
-    #[allow(dead_code)]
     pub(crate) opened_at: Instant,
     pub(crate) common: Arc<CommonState>,
     pub(crate) info: Info,

@@ -46,7 +46,6 @@ pub(crate) use interrupt::Scope;
 pub(crate) use need::Need;
 pub(crate) use readiness::{Armable, Source};
 pub(crate) use readiness_fd::ReadinessFd;
-#[allow(unused_imports)]
 pub(crate) use registry::connections;
 pub(crate) use rx::{Received, Rx};
 use task::ConnTask;

@@ -25,7 +25,6 @@ pub(super) fn remove(end: &End) {
 ///
 /// Holding an `End` does not keep its connection open, but does keep its file descriptors and memory, so
 /// drop the list soon.
-#[allow(dead_code)]
 pub(crate) fn connections() -> Vec<Arc<End>> {
     let mut ends: Vec<_> = lock(ENDS.get()).values().filter_map(Weak::upgrade).collect();
     ends.sort_unstable_by_key(|end| end.id);
