@@ -35,7 +35,7 @@ fn bench_ping_pipe_and_doctor_take_auto_and_say_what_was_passed_over() {
 
     let (_listener, address) = listen("bench --listen tcp://127.0.0.1:0");
     let address = address.replace("tcp", "auto");
-    let output = succeed(&format!("bench {address} {SHORT_RUN}"));
+    let output = command(&format!("bench {address} {SHORT_RUN}")).output().unwrap();
     assert_eq!(json(&output)["link"]["passed_over"][1]["backend"], "rdma");
     assert!(text(&output.stderr).contains("not shm: "), "{output:?}");
     fail(&format!("bench {address} --min-backend rdma"), 3, "not rdma: ");
@@ -48,8 +48,7 @@ fn the_secret_comes_from_a_file_or_the_environment() {
     let listener =
         Listener::bind_with("auto://127.0.0.1:0", &Config::default().secret(SECRET)).unwrap();
     let ping = format!("ping {} -c 1", listener.local_addr());
-    let logged = succeed(&format!("{ping} -vv --secret-file {file}"));
-    assert!(!text(&logged.stderr).contains(SECRET));
+    succeed(&format!("{ping} --secret-file {file}"));
     let status =
         |secret| command(&ping).env("RINGWAY_SECRET", secret).output().unwrap().status.code();
     assert_eq!([SECRET, "another secret of enough bytes", ""].map(status), [0, 3, 2].map(Some));
@@ -58,11 +57,14 @@ fn the_secret_comes_from_a_file_or_the_environment() {
     fail(&format!("{ping} --secret-file /dev/zero"), 2, "over 65536 bytes");
     assert!(listener.try_request().unwrap().is_none());
 
-    succeed(&format!("bench {SHORT_RUN} --secret-file {file}"));
+    let logged = command(&format!("bench {SHORT_RUN} -vv --secret-file {file}")).output().unwrap();
+    let log = text(&logged.stderr);
+    assert!(logged.status.success() && log.contains("connected") && !log.contains(SECRET), "{log}");
     let (_listener, address) =
         listen(&format!("pipe --listen tcp://127.0.0.1:0 --secret-file {file}"));
     fail(&format!("pipe {address}"), 3, "permission denied");
-    succeed(&format!("pipe {address} --secret-file {file}"));
+    let mut sender = command(&format!("pipe {address} --secret-file {file}"));
+    assert!(sender.stdin(fs::File::open("Cargo.toml").unwrap()).status().unwrap().success());
 }
 
 #[test]

@@ -24,7 +24,7 @@
 //! ```
 //!
 //! Messages arrive whole, once and in order, or the connection ends with an [`Error`]. A slow reader
-//! slows its own sender, and nothing is dropped. No back end is ever substituted for another.
+//! slows its own sender, and nothing is dropped. Only `auto://` chooses a back end, and it says why.
 //!
 //! # Trust
 //!
@@ -38,13 +38,15 @@
 //! | For | See |
 //! |---|---|
 //! | Connecting | [`Address`], [`Listener`], [`Connection`], [`Config`], [`Connecting`] |
+//! | Who may connect, and who has | [`Config::secret`], [`Credentials`], the module `tls` |
+//! | Ending a blocked call | [`Interrupter`] |
 //! | Many small messages | [`Batch`], [`Connection::drain`] |
 //! | Building in place | [`Slot`], [`MessageWriter`] |
 //! | Large messages, and one for many peers | [`Pool`], [`Buf`], [`SharedBuf`], [`Connection::land_in`] |
 //! | Reading and writing pages of a peer's memory | [`rma`] |
 //! | Many connections | [`Poller`], [`reactor`], or [`Pollable`] for a loop of your own |
 //! | `Read` and `Write` | [`ByteStream`] |
-//! | What was chosen, and what happened | [`Info`], [`Stats`], [`fabric`] |
+//! | What was chosen, and what happened | [`Info`], [`Stats`], [`monitor`], [`ping()`], [`fabric`] |
 //!
 //! Sending, receiving, accepting and allocating each have a `try_` form that never waits, and a
 //! `_timeout` form.
@@ -52,6 +54,7 @@
 //! # Features
 //!
 //! - `tokio`: the module `ringway::tokio`, with async counterparts of the blocking types.
+//! - `tls`: the module `ringway::tls`, for `tls://` addresses.
 //! - `bytes`: `Bytes::from(message)`, with no copy.
 
 #![deny(unsafe_code)]

@@ -10,7 +10,7 @@ use crate::bench::options::{ModeArg, size, time};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
-    /// Any listener. Its application sees nothing, unless it is `ringway bench --listen`, which echoes messages
+    /// Any listener. Its application sees nothing, unless it is `ringway bench --listen` or of release 0.1.0
     pub(super) address: Address,
 
     /// How many round trips to make; 0 goes on until Ctrl-C

@@ -18,7 +18,7 @@ impl Connection {
     /// [`Refused`](crate::ErrorKind::Refused) if nobody listens,
     /// [`Rejected`](crate::ErrorKind::Rejected), [`TimedOut`](crate::ErrorKind::TimedOut),
     /// [`Unavailable`](crate::ErrorKind::Unavailable) if this machine lacks what the address needs,
-    /// and others. No back end ever stands in for another.
+    /// and others. Only with `auto://` does one back end stand in for another.
     pub fn connect(address: impl AsRef<str>) -> Result<Self> {
         Self::connect_with(address, &Config::default())
     }

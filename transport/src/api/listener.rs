@@ -25,7 +25,7 @@ const CLIENT_FAULTS: [ErrorKind; 4] =
 /// nobody, and one that is not Ringway is refused without being shown. Several threads may accept at once.
 ///
 /// Dropping it frees the address at once, and refuses the requests that wait. Only on RDMA is the address kept while a
-/// client still fetches an answer of over [`MAX_REPLY_DATA`](crate::MAX_REPLY_DATA) bytes.
+/// client still fetches a [long answer](Request::accept_with).
 ///
 /// ```
 /// use ringway::{Config, Connection, ErrorKind, Listener};
@@ -234,7 +234,8 @@ impl Request {
     ///
     /// # Errors
     /// [`PeerLost`](ErrorKind::PeerLost) if the client has given up,
-    /// [`Incompatible`](ErrorKind::Incompatible) if one end requires a feature that the other lacks, or
+    /// [`Incompatible`](ErrorKind::Incompatible) if one end requires a feature that the other lacks,
+    /// [`Unavailable`](ErrorKind::Unavailable) if a client at `auto://` is to come back on a slower back end, or
     /// as for [`Listener::accept`].
     pub fn accept(self) -> Result<Connection> {
         self.accept_with(&[])
@@ -242,7 +243,8 @@ impl Request {
 
     /// Accepts the client, with up to [`MAX_USER_DATA`] bytes that it finds in
     /// [`Info::peer_data`](crate::Info::peer_data). A client of release 0.1.0 takes
-    /// [`MAX_REPLY_DATA`](crate::MAX_REPLY_DATA).
+    /// [`MAX_REPLY_DATA`](crate::MAX_REPLY_DATA). More than that, or than 100 bytes with a secret, is a long answer. On
+    /// RDMA the client fetches it in further round trips, and the listener must not have been dropped before this call.
     ///
     /// # Errors
     /// As for [`accept`](Self::accept), and [`TooLarge`](ErrorKind::TooLarge), which refuses the client.

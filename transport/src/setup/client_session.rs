@@ -4,6 +4,7 @@
 //! Invariant: a client with a secret sends nothing but a nonce and its proof until the listener has proved the
 //! secret too, and believes no acceptance or rejection without a tag.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use crate::address::Backend;
@@ -12,7 +13,9 @@ use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::process::random;
 use crate::wire::features::Features;
-use crate::wire::handshake::{Handshake, HandshakeKind, MAX_REQUEST_DATA, RdmaMode};
+use crate::wire::handshake::{
+    Handshake, HandshakeKind, MAX_REQUEST_DATA, RdmaMode, is_backend_failure,
+};
 use crate::wire::health::Health;
 use crate::wire::named_features::{NamedFeatures, check_answer};
 use crate::wire::offer::{Offer, PassedOver};
@@ -44,11 +47,15 @@ pub(super) struct Greeter<'a> {
     listener_features: NamedFeatures,
     /// The listener is a side listener, so another back end can be tried.
     has_fallback: bool,
+    /// The listener's application may have seen the request, and its library has not given up this back end. Only
+    /// the task that polls the handshake uses it, so it needs no ordering.
+    is_request_out: AtomicBool,
 }
 
 impl Greeter<'_> {
     /// The back end fills in its own fields, and then calls `sign`.
     pub(super) fn request(&self, backend: Backend, mode: RdmaMode) -> Handshake {
+        self.is_request_out.store(false, Relaxed);
         let mut params = self.config.params(backend, mode);
         params.features = params.features.union(Features::LONG_ANSWER);
         if self.has_session {
@@ -60,6 +67,7 @@ impl Greeter<'_> {
 
     /// Returns `request` as it is to be sent.
     pub(super) fn sign(&self, request: &Handshake) -> Handshake {
+        self.is_request_out.store(true, Relaxed);
         let mut signed = request.clone();
         if let Some(mut transcript) = self.transcript.clone() {
             transcript.sign_handshake(Role::Client, &mut signed);
@@ -74,6 +82,7 @@ impl Greeter<'_> {
         mut answer: Handshake,
     ) -> Result<Handshake> {
         if self.has_fallback && answer.is_backend_refusal() {
+            self.is_request_out.store(false, Relaxed);
             return Err(Error::new(ErrorKind::Unavailable, answer.into_refusal()));
         }
         if let Some(mut transcript) = self.transcript.clone()
@@ -115,6 +124,7 @@ impl<'a, L: Link> ClientSession<'a, L> {
             transcript: None,
             listener_features: NamedFeatures::default(),
             has_fallback: false,
+            is_request_out: AtomicBool::new(false),
         };
         let mut session = Self { link, greeter, knows_no_records: false };
         if let Some(secret) = &config.secret {
@@ -176,6 +186,14 @@ impl<'a, L: Link> ClientSession<'a, L> {
         }
     }
 
+    /// Makes sure that the listener has answered a step.
+    pub(super) async fn probe(&mut self) -> Result<()> {
+        if !self.greeter.has_session {
+            self.ask(Records::default()).await?;
+        }
+        Ok(())
+    }
+
     /// Asks where the listener is on `backend`. The inner error says why it makes no offer.
     pub(super) async fn ask_for_offer(
         &mut self,
@@ -222,7 +240,7 @@ impl<'a, L: Link> ClientSession<'a, L> {
     }
 
     /// Sends what does not fit in the request, and then the request. `passed_over` is for the listener's `Info`.
-    pub(super) async fn connect(mut self, passed_over: &[PassedOver]) -> Result<ConnParts> {
+    pub(super) async fn connect(&mut self, passed_over: &[PassedOver]) -> Result<ConnParts> {
         let config = self.greeter.config;
         let mut details = Records {
             features: config.features.clone(),
@@ -244,8 +262,13 @@ impl<'a, L: Link> ClientSession<'a, L> {
         }
         self.greeter.listener_features = features;
         let mut parts = self.link.request(&self.greeter).await?;
-        parts.info.peer_features = self.greeter.listener_features;
+        parts.info.peer_features = self.greeter.listener_features.clone();
         Ok(parts)
+    }
+
+    /// Whether, after `connect` has failed with `error`, the client should try its next back end.
+    pub(super) fn may_fall_back(&self, error: &Error) -> bool {
+        is_backend_failure(error) && !self.greeter.is_request_out.load(Relaxed)
     }
 }
 

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 
+use crate::error::{Error, ErrorKind};
 use crate::sys::linux::poll::{SharedFd, WaitSet, earlier};
 use crate::sys::lock;
 
@@ -79,6 +80,11 @@ impl ConnectContext {
             Poll::Pending
         })
         .await
+    }
+
+    /// The error when `unless_stalled` has given up after `time`.
+    pub(super) fn stalled(&self, time: Duration) -> Error {
+        Error::new(ErrorKind::Unreachable, format_args!("{time:?} ran out {}", self.timeout_text()))
     }
 
     /// Has the handshake polled again at `deadline` at the latest.

@@ -103,7 +103,7 @@ impl Incoming {
             Err(mut error) => {
                 tracing::info!(peer = %self.peer, %error, "cannot accept");
                 self.send_rejection(&Handshake::refusal(&error));
-                if self.client.policy.is_side() && is_backend_failure(&error) {
+                if self.client.policy.has_next_backend() && is_backend_failure(&error) {
                     error = error
                         .with_advice(ErrorKind::Unavailable, "the client tries its next back end");
                 }

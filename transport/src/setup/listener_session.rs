@@ -63,6 +63,11 @@ impl Policy {
     pub(super) fn is_side(&self) -> bool {
         matches!(self.position, Position::Side(_))
     }
+
+    /// Whether a client for which this back end fails may come back on a slower one.
+    pub(super) fn has_next_backend(&self) -> bool {
+        self.is_side() && self.min_backend.is_worse_than(self.backend)
+    }
 }
 
 /// A request that may be shown to the application, and what the steps before it have established.

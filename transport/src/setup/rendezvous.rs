@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use super::connector::Connector;
 use super::incoming::Incoming;
 use super::listener::BoundListener;
-use crate::address::Address;
+use crate::address::{Address, Scheme};
 use crate::backend::ConnParts;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
@@ -77,6 +77,13 @@ impl Rendezvous<'_> {
                 return match incoming.accept(&self.config.user_data, self.config) {
                     // The peer gave up, or was told to ask in another RDMA mode.
                     Err(error) if error.kind() == ErrorKind::PeerLost => Ok(None),
+                    // The peer tries its next back end.
+                    Err(error)
+                        if error.kind() == ErrorKind::Unavailable
+                            && self.remote.scheme() == Scheme::Auto =>
+                    {
+                        Ok(None)
+                    }
                     accepted => accepted.map(Some),
                 };
             }

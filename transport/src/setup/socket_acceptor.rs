@@ -102,6 +102,8 @@ impl<B: SocketBackend> SocketAcceptor<B> {
         });
         let grace = match config.backlog {
             Some(_) => Duration::ZERO,
+            // A client with an offer would give up while strangers had their grace.
+            None if policy.is_side() => Duration::ZERO,
             None => (config.connect_timeout / 4).min(MAX_GRACE),
         };
         let spare_fd =

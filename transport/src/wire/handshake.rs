@@ -346,7 +346,8 @@ impl Handshake {
 pub(crate) fn is_backend_failure(error: &Error) -> bool {
     use ErrorKind::{DeviceRemoved, LockedMemory, Other, ResourceLimit, Unavailable, Unreachable};
     let kinds = [DeviceRemoved, LockedMemory, Other, ResourceLimit, Unavailable, Unreachable];
-    kinds.contains(&error.kind()) || error.raw_os_error().is_some()
+    kinds.contains(&error.kind())
+        || (error.kind() != ErrorKind::PeerLost && error.raw_os_error().is_some())
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ use ringway::{
     Address, Backend, Config, Connecting, Connection, ErrorKind, Interest, Listener, Poller,
 };
 use ringway_tests::certificates::Certificates;
+use ringway_tests::limits::SoftLimit;
 use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, eventually, open_descriptors, scenario};
 
 use super::support::{AUTO, Log, SECRET, assert_carries_messages, connect_and_answer, pair_at};
@@ -113,6 +114,26 @@ fn the_applications_no_is_final_and_a_secret_is_needed_on_every_path(t: &Target)
             &[],
         );
     }
+    assert!(listener.try_request().unwrap().is_none());
+}
+
+#[scenario(on(tcp), because = "it names its own address")]
+fn a_client_that_fails_after_it_was_accepted_does_not_come_again(t: &Target) {
+    let listener = Listener::bind(AUTO).unwrap();
+    let peer = t.peer().arg(listener.local_addr()).spawn(|t| {
+        thread::scope(|scope| {
+            let client = scope.spawn(|| Connection::connect(&t.arg));
+            t.recv_line();
+            let _limit = SoftLimit::no_descriptors();
+            t.send_line("the answer's descriptors no longer fit");
+            assert_fails(client.join().unwrap(), ErrorKind::ResourceLimit, &[]);
+        });
+    });
+    let request = listener.request_timeout(HANG_TIMEOUT).unwrap();
+    peer.send_line("the request is here");
+    peer.recv_line();
+    let _conn = request.accept().unwrap();
+    peer.join();
     assert!(listener.try_request().unwrap().is_none());
 }
 

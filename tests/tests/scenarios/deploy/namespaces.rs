@@ -127,7 +127,7 @@ fn rdma_is_taken_while_it_works_and_its_failure_is_named(t: &Target) {
 
         drop(strict_listener);
         cards[0].remove();
-        falls_back("removed");
+        falls_back("no RDMA device has");
     });
 }
 

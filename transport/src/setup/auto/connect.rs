@@ -22,7 +22,6 @@ use crate::setup::tcp::TcpLink;
 use crate::sys::linux::process::PerProcess;
 use crate::sys::linux::speed::scaled;
 use crate::sys::lock;
-use crate::wire::handshake::is_backend_failure;
 use crate::wire::offer::{Offer, PassedOver, Place};
 
 /// How long a side listener may be silent before it has answered the token. Its background thread does that, so
@@ -74,7 +73,7 @@ pub(in crate::setup) async fn connect(
 }
 
 async fn connect_on_tcp(
-    main: ClientSession<'_, TcpLink<'_>>,
+    mut main: ClientSession<'_, TcpLink<'_>>,
     passed_over: &[PassedOver],
     config: &Config,
 ) -> Result<ConnParts> {
@@ -106,10 +105,10 @@ impl Sides<'_> {
         match (backend, &offer.place) {
             (Backend::Shm, &Place::Shm(name)) => {
                 let address = shm_address(name);
-                self.connect(backend, self.reach_shm(&address, &offer)).await
+                connect_on_side(backend, self.reach_shm(&address, &offer).await).await
             }
             (Backend::Rdma, Place::Rdma(addresses)) => {
-                self.connect(backend, self.reach_rdma(addresses.clone(), &offer)).await
+                connect_on_side(backend, self.reach_rdma(addresses.clone(), &offer).await).await
             }
             _ => Err(Error::protocol("an offer for another back end")),
         }
@@ -120,44 +119,22 @@ impl Sides<'_> {
         scaled(SIDE_TIMEOUT).min(self.config.connect_timeout / 4)
     }
 
-    async fn connect<'a, L: Link>(
-        &self,
-        backend: Backend,
-        reach: impl Future<Output = Result<ClientSession<'a, L>>>,
-    ) -> Attempt {
-        let session = match self.context.unless_stalled(self.timeout(), reach).await {
-            Some(Ok(session)) => session,
-            Some(Err(error)) => return Ok(Err(PassedOver::new(backend, error))),
-            None => {
-                let reason =
-                    format!("{:?} ran out {}", self.timeout(), self.context.timeout_text());
-                return Ok(Err(PassedOver::new(backend, reason)));
-            }
-        };
-        match session.connect(&[]).await {
-            Err(error) if is_backend_failure(&error) => Ok(Err(PassedOver::new(backend, error))),
-            outcome => outcome.map(Ok),
-        }
-    }
-
     async fn reach_shm<'a>(
         &'a self,
         address: &'a Address,
         offer: &Offer,
     ) -> Result<ClientSession<'a, ShmLink<'a>>> {
-        let link = ShmLink::dial(address, self.config, self.context).await.map_err(|error| {
-            let text = match error.kind() {
-                ErrorKind::Refused => {
-                    "the listener is on another host, or in another network namespace"
-                }
-                ErrorKind::PermissionDenied if error.raw_os_error().is_none() => {
-                    "the listener runs as another user"
-                }
-                _ => return error,
-            };
-            Error::new(error.kind(), text)
-        })?;
-        self.present(link, offer).await
+        let reach = async {
+            let link =
+                ShmLink::dial(address, self.config, self.context).await.map_err(explain_shm)?;
+            let mut session = ClientSession::open(link, self.config).await?;
+            session.present(offer).await?;
+            Ok(session)
+        };
+        self.context
+            .unless_stalled(self.timeout(), reach)
+            .await
+            .unwrap_or_else(|| Err(self.context.stalled(self.timeout())))
     }
 
     async fn reach_rdma(
@@ -166,18 +143,46 @@ impl Sides<'_> {
         offer: &Offer,
     ) -> Result<ClientSession<'_, RdmaLink<'_>>> {
         addresses.sort_by_key(|to| path::distance(to.ip(), self.dialled.ip()));
-        // The token works once, so at most one of these attempts succeeds.
         race(addresses, self.timeout(), self.context, |to| async move {
-            self.present(RdmaLink::new(to, self.config, self.context)?, offer).await
+            let mut link = RdmaLink::new(to, self.config, self.context)?;
+            link.round_timeout = Some(self.timeout());
+            let mut session = ClientSession::open(link, self.config).await?;
+            // The token works once, so it goes only to an address that has answered.
+            session.probe().await?;
+            self.context.commit();
+            session.present(offer).await?;
+            session.link.round_timeout = None;
+            Ok(session)
         })
         .await
     }
+}
 
-    async fn present<L: Link>(&self, link: L, offer: &Offer) -> Result<ClientSession<'_, L>> {
-        let mut session = ClientSession::open(link, self.config).await?;
-        session.present(offer).await?;
-        Ok(session)
+/// Makes the request at a side listener, if that has been reached.
+async fn connect_on_side(
+    backend: Backend,
+    reached: Result<ClientSession<'_, impl Link>>,
+) -> Attempt {
+    let mut session = match reached {
+        Ok(session) => session,
+        Err(error) => return Ok(Err(PassedOver::new(backend, error))),
+    };
+    match session.connect(&[]).await {
+        Err(error) if session.may_fall_back(&error) => Ok(Err(PassedOver::new(backend, error))),
+        outcome => outcome.map(Ok),
     }
+}
+
+/// Says what it means that the socket of an offer cannot be used.
+fn explain_shm(error: Error) -> Error {
+    let text = match error.kind() {
+        ErrorKind::Refused => "the listener is on another host, or in another network namespace",
+        ErrorKind::PermissionDenied if error.raw_os_error().is_none() => {
+            "the listener runs as another user"
+        }
+        _ => return error,
+    };
+    Error::new(error.kind(), text)
 }
 
 fn join(passed_over: &[PassedOver]) -> String {

@@ -3,7 +3,7 @@
 //! The listener has its main acceptor on TCP, and a *side listener* on each other back end that works. A client
 //! dials TCP and asks for an offer for each better back end in turn. An offer says where the side listener is,
 //! and has two tokens. The client presents one there and must get the other back. If nothing better works, it
-//! makes its request on the TCP socket. So the application sees one request, on the back end that is used.
+//! makes its request on the TCP socket. The application sees a second request only if accepting the first has failed.
 
 mod connect;
 mod listen;

@@ -19,7 +19,7 @@ use crate::setup::stream_handshake::peer_hung_up;
 use crate::sys::linux::poll::WaitSet;
 use crate::sys::lock;
 use crate::sys::verbs::cm::{CmId, CmIdOption, ReadDepths};
-use crate::wire::handshake::{Handshake, HandshakeKind, MAX_REPLY_DATA};
+use crate::wire::handshake::{Handshake, HandshakeKind};
 
 /// A request's rdma_cm id, or `None` once its device has been removed. The id stays on the listener's
 /// event channel until the request is accepted.
@@ -67,9 +67,7 @@ impl ClientTickets {
     pub(super) fn encode(&mut self, mut answer: Handshake) -> Result<Vec<u8>> {
         let tickets = self.tickets.upgrade();
         if let Some(data) = answer.take_long_data() {
-            let text = format!(
-                "on RDMA, over {MAX_REPLY_DATA} bytes of user data need the listener, which is gone"
-            );
+            let text = format!("on RDMA, a long answer needs the listener, which is gone");
             let tickets = tickets.ok_or_else(|| Error::new(ErrorKind::TooLarge, text))?;
             answer.data = lock(&tickets).store_answer(self.client, &data)?.to_le_bytes()[..].into();
         } else if answer.kind == HandshakeKind::WrongMode

@@ -4,6 +4,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ringway_verbs_sys as ffi;
 
@@ -44,6 +45,8 @@ pub(in crate::setup) struct RdmaLink<'a> {
     context: &'a ConnectContext,
     /// Made by the first step.
     exchange: Option<ClientExchange>,
+    /// If this is set, a round fails after this much silence. Otherwise the kernel repeats it, seconds apart.
+    pub(in crate::setup) round_timeout: Option<Duration>,
 }
 
 impl<'a> RdmaLink<'a> {
@@ -53,7 +56,7 @@ impl<'a> RdmaLink<'a> {
         context: &'a ConnectContext,
     ) -> Result<Self> {
         let (from, to) = choose_addresses(to, config)?;
-        Ok(Self { from, to, config, context, exchange: None })
+        Ok(Self { from, to, config, context, exchange: None, round_timeout: None })
     }
 
     /// Finds out whether someone listens there, without the listener's application seeing a request.
@@ -67,6 +70,17 @@ impl<'a> RdmaLink<'a> {
 
     /// Sends `data` in a connection request that is meant to be rejected, and returns the event that answers it.
     async fn round(&self, data: &[u8]) -> Result<CmEvent> {
+        let Some(timeout) = self.round_timeout else { return self.try_round(data).await };
+        // The second try is for a lost packet. A round that arrives twice gets the same answer.
+        for time in [timeout / 4, timeout * 3 / 4] {
+            if let Some(outcome) = self.context.unless_stalled(time, self.try_round(data)).await {
+                return outcome;
+            }
+        }
+        Err(self.context.stalled(timeout))
+    }
+
+    async fn try_round(&self, data: &[u8]) -> Result<CmEvent> {
         let id = resolve_route(self.from, self.to, self.config, self.context).await?;
         let _queue = placeholder_queue_pair(&id, self.config)?;
         send_request(&id, data, ReadDepths::default(), self.to, self.context).await

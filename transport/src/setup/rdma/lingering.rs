@@ -2,18 +2,23 @@
 //! that accepts one client and drops the listener would otherwise lose that client.
 
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use ringway_verbs_sys as ffi;
 
 use super::tickets::Tickets;
 use crate::background::{ExitHold, Task, TaskHandle, TaskStatus};
-use crate::sys::linux::poll::{READABLE, WaitSet};
+use crate::sys::linux::poll::{READABLE, WaitSet, earlier};
 use crate::sys::lock;
 use crate::sys::verbs::cm::CmId;
 use crate::wire::fragment::Fragment;
 use crate::wire::handshake::{Handshake, HandshakeKind};
 
+/// The default of `Config::connect_timeout`. It bounds how long the process's exit is held back.
+const MAX_LINGER: Duration = Duration::from_secs(10);
+
 struct LingeringAcceptor {
+    until: Instant,
     id: Arc<CmId>,
     tickets: Arc<Mutex<Tickets>>,
     _exit_hold: ExitHold,
@@ -26,6 +31,7 @@ pub(super) fn linger(id: &Arc<CmId>, tickets: &Arc<Mutex<Tickets>>) {
     {
         let _exit_hold = ExitHold::new(&task_handle);
         task_handle.start(LingeringAcceptor {
+            until: Instant::now() + MAX_LINGER,
             id: id.clone(),
             tickets: tickets.clone(),
             _exit_hold,
@@ -63,10 +69,10 @@ impl Task for LingeringAcceptor {
         }
         let mut tickets = lock(&self.tickets);
         let deadline = tickets.expire();
-        if !tickets.keep_only_answers() {
+        if !tickets.keep_only_answers() || self.until <= Instant::now() {
             return TaskStatus::Done;
         }
         waits.add(self.id.channel(), READABLE);
-        TaskStatus::Wait(deadline)
+        TaskStatus::Wait(earlier(deadline, Some(self.until)))
     }
 }

@@ -94,8 +94,7 @@ impl CmAcceptor {
     /// Answers a fragment of the client's records, or else queues or refuses its request.
     fn handle_request(&mut self, id: CmId, event: &CmEvent) {
         if let Some(fragment) = Fragment::decode(&event.data) {
-            let answer = client_address(&id)
-                .and_then(|client| lock(&self.tickets).answer(client.ip(), &fragment));
+            let answer = self.answer_fragment(&id, &fragment);
             // A fragment makes no connection, so its answer goes in a rejection's private data.
             return match answer {
                 Ok(answer) => id.reject(&answer.encode()),
@@ -119,6 +118,19 @@ impl CmAcceptor {
         }
     }
 
+    fn answer_fragment(&self, id: &CmId, fragment: &Fragment) -> Result<Fragment> {
+        // A client at `auto://` can still try another address, as long as it has not used its token.
+        if self.policy.is_side() && fragment.round == 0 {
+            self.check_path(id)?;
+        }
+        lock(&self.tickets).answer(client_address(id)?.ip(), fragment)
+    }
+
+    fn check_path(&self, id: &CmId) -> Result<()> {
+        path::check_device(id, &self.config)?;
+        path::check_mtu(id)
+    }
+
     fn check_request(&mut self, id: &CmId, event: &CmEvent) -> Result<CheckedRequest> {
         let mut request = Handshake::decode(&event.data)?.into_request()?;
         let address = client_address(id)?;
@@ -130,8 +142,7 @@ impl CmAcceptor {
             Some(session) => session.admit(request)?,
             None => ListenerSession::new(&self.policy, Vec::new()).admit(request)?,
         };
-        path::check_device(id, &self.config)?;
-        path::check_mtu(id)?;
+        self.check_path(id)?;
         path::accept_peer_reads(id, event.reads)?;
         let peer = Address::from_socket(Backend::Rdma, address);
         self.warn_of_other_class(id, &peer);

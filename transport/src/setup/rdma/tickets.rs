@@ -94,7 +94,9 @@ impl Tickets {
     /// Keeps `entry` for `Config::connect_timeout` from now.
     pub(super) fn insert(&mut self, mut entry: TicketEntry) {
         if self.entries.len() == self.capacity {
-            self.entries.pop_front();
+            // The application has answered the clients of the other entries already.
+            let oldest_session = self.entries.iter().position(|entry| entry.session.is_some());
+            self.entries.remove(oldest_session.unwrap_or(0));
         }
         entry.deadline = Instant::now().checked_add(self.timeout);
         self.entries.push_back(entry);
