@@ -1,9 +1,11 @@
-//! Sets `cfg(has_rma)` if the tree that this crate has been copied into has `ringway::rma`.
+//! Sets a `cfg` for each capability that the tree has which this crate has been copied into.
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    println!("cargo::rustc-check-cfg=cfg(has_rma)");
-    if std::path::Path::new("../../transport/src/rma").exists() {
-        println!("cargo::rustc-cfg=has_rma");
+    for (name, folder) in [("has_rma", "rma"), ("has_steps", "setup/auto")] {
+        println!("cargo::rustc-check-cfg=cfg({name})");
+        if std::path::Path::new("../../transport/src").join(folder).exists() {
+            println!("cargo::rustc-cfg={name}");
+        }
     }
 }

@@ -5,7 +5,7 @@
 //! two have different roles in a scenario, so the caller runs each build as the parent.
 //!
 //! This uses only the API of the oldest release, and expects only what that release does.
-//! The exception is the code under `cfg(has_rma)`.
+//! The exception is the code under the `cfg`s of `build.rs`.
 
 mod endings;
 mod messages;
@@ -14,6 +14,7 @@ mod payload;
 mod rpc;
 mod setup;
 mod side;
+mod steps;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -32,6 +33,7 @@ const SCENARIOS: &[Scenario] = &[
     ("handshake", setup::handshake),
     ("reject", setup::reject),
     ("rendezvous", setup::rendezvous),
+    ("newer settings", steps::newer_settings),
     ("small messages", messages::small),
     ("round trips", messages::round_trips),
     ("urgent messages", messages::urgent),
