@@ -73,10 +73,10 @@ fn a_process_is_shown_with_its_peer_and_its_memory_adds_up() {
     }
     let pipe = Pipe::start();
     let tables = text(&succeed(&format!("stat {} -i 1ms", pipe.pid())).stdout);
-    let peer = "1   shm://demo";
-    assert!(tables.contains("1 connection,") && tables.contains(peer), "{tables}");
+    let peer = format!("shm://demo (pid {})", pipe.sender.child.id());
+    assert!(tables.contains("1 connection,") && tables.contains(&peer), "{tables}");
     let tables = text(&succeed(&format!("stat {} -i 1ms --top 0", pipe.pid())).stdout);
-    assert!(tables.contains("and 1 more") && !tables.contains(peer), "{tables}");
+    assert!(tables.contains("and 1 more") && !tables.contains(&peer), "{tables}");
 
     let process = json(&succeed(&format!("stat {} -i 1ms --json", pipe.pid())));
     let conn = &process["connections"][0];

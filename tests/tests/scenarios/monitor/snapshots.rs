@@ -1,11 +1,11 @@
 //! What a process's snapshot of itself holds.
 
 use ringway::monitor::{self, ConnectionSnapshot};
-use ringway::{Connecting, Interest, Pollable, Pool, Wait};
+use ringway::{Connecting, Connection, Interest, Pollable, Pool, Wait};
 use ringway_tests::fork::in_child;
 use ringway_tests::{Target, assert_pattern, eventually, pattern, scenario};
 
-use super::support::raw_answer;
+use super::support::{query, raw_answer};
 
 fn connection_that(is_wanted: impl Fn(&ConnectionSnapshot) -> bool) -> ConnectionSnapshot {
     monitor::snapshot().connections.into_iter().find(is_wanted).expect("it is listed")
@@ -125,9 +125,11 @@ fn snapshots_without_pause_lose_no_message_or_wake_up_and_counters_only_grow(t: 
 }
 
 #[scenario(on(sockets), because = "no back end adds to what a snapshot holds")]
-fn an_answer_holds_no_user_data_feature_message_or_abort_reason(t: &Target) {
+fn an_answer_holds_no_user_data_feature_secret_message_or_abort_reason(t: &Target) {
     t.alone(|t| {
         let config = t.config().user_data(b"private data").offer_feature("private", b"private");
+        let config = config.secret(b"a private secret of sufficient length");
+        let _still_open = t.pair_with(&config);
         let (mut client, server) = t.pair_with(&config);
         client.send(b"private message").unwrap();
         server.abort_with(b"private reason");
@@ -136,6 +138,23 @@ fn an_answer_holds_no_user_data_feature_message_or_abort_reason(t: &Target) {
         let answer = raw_answer(std::process::id()).escape_ascii().to_string();
         assert!(answer.contains(client.info().peer_addr.as_str()), "{answer}");
         assert!(!answer.contains("private"), "{answer}");
+    });
+}
+
+#[scenario(on(tcp), because = "auto:// falls back to TCP")]
+fn an_answer_says_why_auto_used_no_better_back_end(t: &Target) {
+    t.alone(|t| {
+        let listener = t.listen();
+        let address = listener.local_addr().as_str().replace("tcp://", "auto://");
+        let connecting = std::thread::spawn(|| Connection::connect(address).unwrap());
+        let _server = listener.accept().unwrap();
+        let client = connecting.join().unwrap();
+        let reasons: Vec<_> = client.info().passed_over.iter().map(ToString::to_string).collect();
+        assert!(!reasons.is_empty());
+
+        monitor::start().unwrap();
+        let connections = query(std::process::id()).unwrap().connections;
+        assert!(connections.iter().any(|conn| conn.passed_over == reasons), "{connections:#?}");
     });
 }
 
