@@ -13,7 +13,8 @@ pub(crate) trait Interruptible: Send + Sync {
     fn abort_with(&self, reason: &[u8]);
 }
 
-/// Lets any thread end a call that is blocked on a connection, or abort the connection.
+/// Lets any thread end a call that is blocked on a connection, or abort the connection. A listener has one too;
+/// see [`Listener::interrupter`](crate::Listener::interrupter).
 ///
 /// It does not keep the connection open. Once that has closed, and in a forked child, its calls do nothing. They
 /// never wait for the peer, but they take locks, so a signal handler must not make them.
