@@ -3,7 +3,7 @@
 //! `tls://` is the TCP back end inside a TLS session. Every call works as on `tcp://`, one-sided access
 //! included. The rustls configurations are your own, so you choose the cryptography provider, the versions and
 //! whom to trust. Ringway enables no provider: add one to your own dependency on rustls, such as its feature
-//! `ring`.
+//! `aws_lc_rs` or `ring`.
 //!
 //! | Setting | For |
 //! |---|---|

@@ -15,7 +15,8 @@ use crate::sys::lock;
 /// The most plaintext in one TLS record.
 pub(super) const RECORD_LEN: usize = 16 << 10;
 
-/// The plaintext whose records share a system call. It is also the most that waits in rustls.
+/// The plaintext whose records share a system call. The last batch of a write is up to twice as long, since a
+/// short rest is not worth a call of its own. No more than that waits in rustls.
 const BATCH_LEN: usize = 4 * RECORD_LEN;
 
 /// The most plaintext that one call writes. A reader that keeps up never lets the socket fill, and a long
@@ -44,7 +45,9 @@ impl Output {
         while written < offered.min(MAX_WRITE_LEN) {
             let mut state = lock(state);
             if self.encrypted_len == 0 {
-                self.encrypt_batch(&mut state, &mut source)?;
+                let rest = offered - written;
+                let len = if rest < 2 * BATCH_LEN { rest } else { BATCH_LEN };
+                self.encrypt(&mut state, &mut source, len)?;
             }
             match state.flush() {
                 Ok(()) => written += std::mem::take(&mut self.encrypted_len),
@@ -56,8 +59,13 @@ impl Output {
         Ok(written.min(offered))
     }
 
-    fn encrypt_batch(&mut self, state: &mut State, source: &mut Source<'_>) -> Result<(), Errno> {
-        while self.encrypted_len < BATCH_LEN && !source.parts.is_empty() {
+    fn encrypt(
+        &mut self,
+        state: &mut State,
+        source: &mut Source<'_>,
+        len: usize,
+    ) -> Result<(), Errno> {
+        while self.encrypted_len < len {
             self.record.clear();
             source.advance(RECORD_LEN, |part, offset, len| {
                 part.append_to(offset..offset + len, &mut self.record);
