@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use ringway_ring::Kind;
 use rustix::net;
@@ -65,6 +65,7 @@ pub(crate) fn assemble(
         sending_thread: SendingThread::default(),
         our_stop_frame: control_frame(Kind::Stop, Some(ours.address)),
         has_stopped: AtomicBool::new(false),
+        reason_deadline: OnceLock::new(),
     });
     Ok(ConnParts {
         common,

@@ -9,6 +9,11 @@ use rustix::net::{self, RecvFlags};
 
 use crate::error::Error;
 use crate::sys::linux::gather::{self, IoVec, IoVecMut};
+use crate::sys::linux::mapping::Mapping;
+use crate::sys::linux::pages::OwnedPages;
+
+/// The longest peek that prefers the heap. It is glibc's first threshold for mapping an allocation.
+const MAX_HEAP_PEEK_LEN: usize = 128 << 10;
 
 /// Reads and writes with the results of a non-blocking socket's. All lengths count plaintext.
 ///
@@ -21,8 +26,9 @@ pub(super) trait Channel: Send + Sync + RefUnwindSafe {
     fn read_raw(&self, parts: &mut [IoVecMut<'_>]) -> Result<usize, Errno>;
     /// How many bytes have arrived and have not been read.
     fn unread_len(&self) -> usize;
-    /// Copies the first of the bytes that `unread_len` has just counted, and leaves them unread.
-    fn peek(&self, to: &mut [u8]) -> usize;
+    /// Shows `look` the `len` bytes that `unread_len` has just counted, and leaves them unread. If memory is
+    /// short it shows fewer.
+    fn peek(&self, len: usize, look: &mut dyn FnMut(&[u8]));
     /// Whether a read has something to report although the socket may not be readable.
     fn has_buffered_input(&self) -> bool {
         false
@@ -65,17 +71,30 @@ impl Channel for OwnedFd {
         rustix::io::ioctl_fionread(self).unwrap_or(0) as usize
     }
 
-    fn peek(&self, to: &mut [u8]) -> usize {
+    fn peek(&self, len: usize, look: &mut dyn FnMut(&[u8])) {
         // With no input waiting, a peek would consume the socket's error, which the reader must get.
-        if to.is_empty() {
-            return 0;
+        if len == 0 {
+            return;
         }
-        net::recv(self, to, RecvFlags::PEEK).map_or(0, |(len, _)| len)
+        // A mapping goes back to the system at once, whereas the allocator would keep megabytes. But the
+        // heap may still have room when nothing more can be mapped.
+        if len > MAX_HEAP_PEEK_LEN
+            && let Ok(mapping) = Mapping::private(len)
+        {
+            look(peek_into(self, OwnedPages::new(mapping).bytes_mut(0..len)));
+        } else if let Ok(mut bytes) = bytemuck::try_zeroed_vec(len) {
+            look(peek_into(self, &mut bytes));
+        }
     }
 
     fn write(&self, parts: &[IoVec<'_>]) -> Result<usize, Errno> {
         gather::send(self, parts)
     }
+}
+
+fn peek_into<'a>(socket: &OwnedFd, bytes: &'a mut [u8]) -> &'a [u8] {
+    let len = net::recv(socket, &mut *bytes, RecvFlags::PEEK).map_or(0, |(len, _)| len);
+    &bytes[..len]
 }
 
 /// Whether a read or a write that failed with `cause` has moved no byte, and is to be repeated. A shortage of

@@ -1,7 +1,7 @@
 //! The state that both halves of one end share, and its `Driver`.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock};
 use std::time::Instant;
 
 use rustix::io::Errno;
@@ -27,6 +27,8 @@ pub(super) struct Tcp {
     pub(super) our_stop_frame: ControlFrame,
     /// This end's receiver has stopped, so the background thread discards input.
     pub(super) has_stopped: AtomicBool,
+    /// How long the reset may wait, once an abort's reason has been queued.
+    pub(super) reason_deadline: OnceLock<Instant>,
 }
 
 impl Tcp {
@@ -102,7 +104,14 @@ impl Driver for Tcp {
         (delivered < stream_len).then_some(ExitProgress { progress, needs_process })
     }
 
+    fn send_abort_reason(&self, reason: &[u8]) {
+        self.queue_abort_reason(reason);
+    }
+
     fn shut_down(&self, _: &mut WaitSet) -> TaskStatus {
+        if let Some(next_check) = self.wait_for_abort_reason() {
+            return TaskStatus::Wait(Some(next_check));
+        }
         // These fail only if the peer is gone already.
         match self.socket.common.fault().map(Error::kind) {
             None => self.socket.channel.close(),
@@ -117,7 +126,10 @@ impl Driver for Tcp {
     }
 
     fn fill_stats(&self, stats: &mut Stats) {
-        stats.doorbells = lock(&self.write_queue).write_calls;
+        let write_queue = lock(&self.write_queue);
+        stats.doorbells = write_queue.write_calls;
+        stats.backlog_bytes =
+            (write_queue.queued_frame_bytes() + socket::unacknowledged(&self.socket.fd)) as u64;
         stats.ring_bytes =
             2 * (self.socket.common.params.ring_size + rustix::param::page_size()) as u64;
     }

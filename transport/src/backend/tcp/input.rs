@@ -1,7 +1,4 @@
-//! Reading the socket, and finding the peer's stop frame in what the application has not parsed.
-//!
-//! The stop frame holds a number from the handshake and starts at a multiple of 16 bytes, as every
-//! frame does. It can therefore be recognised without parsing what comes before it.
+//! Reading the socket, and searching what the application has not parsed for the peer's stop and abort frames.
 
 use std::io::IoSliceMut;
 use std::ops::Range;
@@ -12,6 +9,7 @@ use rustix::io::Errno;
 
 use super::channel::{Channel, is_temporary};
 use super::frames::ControlFrame;
+use super::scan::Scanner;
 use crate::sys::linux::pages::RecvRingKey;
 
 /// The bytes per second that are searched on one connection. A search copies all unread input, and
@@ -43,8 +41,7 @@ pub(super) struct Input {
 
 /// Reads the socket, and notices a stop frame at the end of what it reads.
 pub(super) struct SocketReader {
-    stop_frame: ControlFrame,
-    pub(super) has_found_stop: bool,
+    pub(super) scanner: Scanner,
     /// How many bytes of the stream have been read.
     read_len: u64,
     /// The last 16 of those bytes.
@@ -67,7 +64,7 @@ impl SocketReader {
         }
         self.read_len += len as u64;
         // The stop frame is usually the last frame, and this comparison costs almost nothing.
-        self.has_found_stop |= self.tail == self.stop_frame;
+        self.scanner.check_for_stop(&self.tail);
         Ok(len)
     }
 
@@ -85,9 +82,15 @@ impl SocketReader {
         len
     }
 
-    /// Searches `bytes` for the stop frame. They must start at a multiple of 16 in the stream.
-    fn scan(&mut self, bytes: &[u8]) {
-        self.has_found_stop = self.has_found_stop || bytes.as_chunks().0.contains(&self.stop_frame);
+    /// Scans the bytes that follow those that have been read.
+    fn scan_unread(&mut self, unread: &[u8]) {
+        let mut first = ControlFrame::default();
+        let start = self.copy_partial_frame(&mut first);
+        let (head, rest) = unread.split_at(unread.len().min(FRAME_ALIGN - start));
+        first[start..][..head.len()].copy_from_slice(head);
+        let position = self.read_len - start as u64;
+        self.scanner.scan(position, &first[..start + head.len()]);
+        self.scanner.scan(position + FRAME_ALIGN as u64, rest);
     }
 }
 
@@ -106,8 +109,7 @@ impl Input {
     pub(super) fn new(stop_frame: ControlFrame, buffer_key: RecvRingKey) -> Self {
         Self {
             socket_reader: SocketReader {
-                stop_frame,
-                has_found_stop: false,
+                scanner: Scanner::new(stop_frame),
                 read_len: 0,
                 tail: ControlFrame::default(),
             },
@@ -122,18 +124,27 @@ impl Input {
     /// Reads input after the receiver has stopped, searches it and discards it. Returns the number
     /// of bytes read.
     pub(super) fn discard(&mut self, channel: &dyn Channel) -> Result<usize, ReadEnded> {
+        self.scan_buffer();
+        self.unparsed = 0..0;
         let reader = &mut self.socket_reader;
-        let unparsed = std::mem::take(&mut self.unparsed);
-        reader.scan(self.buffer_key.bytes(unparsed));
         let mut sink = [0; DISCARD_BYTES];
         let start = reader.copy_partial_frame(&mut sink);
+        let position = reader.read_len - start as u64;
         let len = reader.read(channel, &mut [IoSliceMut::new(&mut sink[start..])])?;
-        reader.scan(&sink[..start + len]);
+        reader.scanner.scan(position, &sink[..start + len]);
         Ok(len)
     }
 
+    /// Scans the frames in the receiving half's buffer, which are the last bytes that were read.
+    fn scan_buffer(&mut self) {
+        let reader = &mut self.socket_reader;
+        let position = reader.read_len - self.unparsed.len() as u64;
+        reader.scanner.scan(position, self.buffer_key.bytes(self.unparsed.clone()));
+    }
+
+    /// Whether a search for the stop frame is of use, and is within `SEARCH_RATE`.
     pub(super) fn may_search(&self) -> bool {
-        self.next_search <= Instant::now()
+        !self.socket_reader.scanner.has_found_stop && self.next_search <= Instant::now()
     }
 
     /// Searches all input that may be unparsed, if any has arrived since the last search. No input
@@ -143,23 +154,18 @@ impl Input {
             return;
         }
         let unread_len = channel.unread_len();
+        if self.socket_reader.read_len + unread_len as u64 == self.searched_len {
+            return;
+        }
+        self.scan_buffer();
         let reader = &mut self.socket_reader;
-        if reader.has_found_stop || reader.read_len + unread_len as u64 == self.searched_len {
-            return;
-        }
-        let mut bytes = Vec::new();
-        if bytes.try_reserve_exact(FRAME_ALIGN + unread_len).is_err() {
-            // The next search tries again.
-            return;
-        }
-        bytes.resize(FRAME_ALIGN + unread_len, 0);
-        let start = reader.copy_partial_frame(&mut bytes);
-        let peeked = channel.peek(&mut bytes[start..start + unread_len]);
-        let buffered = self.buffer_key.bytes(self.unparsed.clone());
-        let cost = (buffered.len() + peeked) as f64;
-        reader.scan(buffered);
-        reader.scan(&bytes[..start + peeked]);
-        self.searched_len = reader.read_len + peeked as u64;
+        // If memory is too short for the peek, the next search tries again.
+        self.searched_len = reader.read_len;
+        channel.peek(unread_len, &mut |unread| {
+            reader.scan_unread(unread);
+            self.searched_len += unread.len() as u64;
+        });
+        let cost = (self.unparsed.len() + unread_len) as f64;
         self.next_search = Instant::now() + Duration::from_secs_f64(cost / SEARCH_RATE);
     }
 }

@@ -2,10 +2,11 @@
 //!
 //! A sender must learn that its peer has stopped reading, even if the application on the sender's
 //! side never reads as far as the stop frame. The background thread therefore searches the unread
-//! input for that frame; see `input`.
+//! input for that frame; see `input` and `scan`.
 //!
 //! All bytes go through a `Channel`, which is the only place where TLS differs.
 
+mod abort;
 mod assemble;
 mod burst;
 mod channel;
@@ -14,6 +15,7 @@ mod frames;
 mod input;
 mod port;
 mod recv;
+mod scan;
 mod send;
 mod socket;
 mod stream;

@@ -11,7 +11,7 @@ use std::time::Instant;
 use ringway_ring::{FRAME_ALIGN, Kind, Look, Reader, WakeOn, frame_size};
 
 use super::driver::Tcp;
-use super::frames::padding;
+use super::frames::{NUMBER_LEN, padding};
 use super::write_queue::Piece;
 use crate::backend::{Driver, Fetched, Parking, RecvBackend, Refill, Sleeper};
 use crate::error::{Error, Result};
@@ -153,10 +153,14 @@ impl RecvBackend for TcpRecv {
                 })
             }
             Look::Frame(Kind::Finish, _) => Ok(Refill::Finished),
-            Look::Frame(Kind::Stop, header) if header.payload_len() == 8 => {
+            Look::Frame(Kind::Stop, header) if header.payload_len() == NUMBER_LEN => {
                 reader.advance(header);
                 self.tcp.socket.common.set_peer_stopped();
                 Ok(Refill::Again)
+            }
+            Look::Frame(Kind::Stop, header) if header.payload_len() > NUMBER_LEN => {
+                let payload = buffer.bytes(reader.advance(header));
+                Err(self.tcp.socket.fail_peer_aborted(&payload[NUMBER_LEN..]))
             }
             _ => Err(Error::protocol("a malformed frame")),
         }

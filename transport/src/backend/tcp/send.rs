@@ -17,7 +17,6 @@ use crate::error::Result;
 use crate::pool::{MrRef, Payload};
 use crate::sys::linux::pages::SendRing;
 use crate::sys::linux::poll::{EventFd, HUNG_UP, READABLE, WRITABLE, WaitSet};
-use crate::sys::linux::socket;
 use crate::sys::lock;
 use crate::wire::descriptor::PayloadAddress;
 
@@ -42,6 +41,7 @@ impl TcpSend {
     }
 
     pub(crate) fn port(&self) -> TcpPort {
+        lock(&self.tcp.write_queue).has_frames = false;
         TcpPort(self.tcp.clone())
     }
 
@@ -127,16 +127,6 @@ impl SendBackend for TcpSend {
         let frames = [control_frame(Kind::Finish, None)].into_iter().chain(stop);
         // A failure is recorded in `common`.
         let _ = write_queue.send(&self.tcp.socket, frames.map(Piece::ControlFrame));
-    }
-
-    fn backlog(&self, writer: &Writer) -> u64 {
-        let write_queue = lock(&self.tcp.write_queue);
-        let queued = write_queue.pieces.iter().map(|piece| match piece {
-            Piece::Frames(range, _) => range.len(),
-            _ => 0,
-        });
-        (writer.pending() + queued.sum::<usize>() + socket::unacknowledged(&self.tcp.socket.fd))
-            as u64
     }
 }
 

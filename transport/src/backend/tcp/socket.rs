@@ -23,7 +23,7 @@ pub(super) struct TcpSocket {
 }
 
 impl TcpSocket {
-    /// Reports a stop frame that a read has found, unlocks `input`, and fails the connection if the
+    /// Reports a stop or abort frame that a read has found, unlocks `input`, and fails the connection if the
     /// stream has ended. Returns the number of bytes read, or `None` at the end of the stream.
     #[inline]
     pub(super) fn after_read(
@@ -43,8 +43,21 @@ impl TcpSocket {
 
     #[inline]
     fn report_stop(&self, input: MutexGuard<'_, Input>) {
-        if input.socket_reader.has_found_stop {
+        let scanner = &input.socket_reader.scanner;
+        if scanner.has_found_stop {
             self.common.set_peer_stopped();
+        }
+        if let Some(reason) = scanner.abort_reason() {
+            self.fail_peer_aborted(reason);
+        }
+    }
+
+    /// Fails the connection with the reason in the peer's abort frame, and returns its fault.
+    #[cold]
+    pub(super) fn fail_peer_aborted(&self, reason: &[u8]) -> Error {
+        match self.common.set_peer_abort_reason(reason) {
+            Ok(()) => self.common.fail_peer_lost("it aborted the connection"),
+            Err(error) => error,
         }
     }
 
@@ -62,7 +75,7 @@ impl TcpSocket {
     }
 
     /// Fails the connection, and returns the error for a send. The input is searched first, since a
-    /// peer that sent a stop frame has closed in an orderly way.
+    /// peer that sent a stop frame has closed in an orderly way, and one that aborted may have said why.
     #[cold]
     pub(super) fn fail_peer_lost(&self, cause: Option<Errno>) -> Error {
         self.search_for_stop(lock(&self.input));

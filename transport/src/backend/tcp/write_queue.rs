@@ -65,7 +65,7 @@ impl Piece {
 pub(super) struct WriteQueue {
     /// The send ring, which `Tx` owns. Only the channel reads it through this.
     ring: Pages,
-    pub(super) pieces: VecDeque<Piece>,
+    pieces: VecDeque<Piece>,
     /// `Some` if all of `pieces` are deferred. Otherwise none is.
     deferred: Option<Deferred>,
     flush_timer: FlushTimer,
@@ -91,6 +91,8 @@ pub(super) struct WriteQueue {
     written_at_idle_check: u64,
     pub(super) written_bytes: u64,
     pub(super) write_calls: u64,
+    /// False once the end has turned to one-sided access, whose peer would take a frame for a record.
+    pub(super) has_frames: bool,
 }
 
 impl WriteQueue {
@@ -110,11 +112,21 @@ impl WriteQueue {
             written_at_idle_check: 0,
             written_bytes: 0,
             write_calls: 0,
+            has_frames: true,
         }
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.pieces.is_empty()
+    }
+
+    /// The bytes of the ring that are queued.
+    pub(super) fn queued_frame_bytes(&self) -> usize {
+        let lens = self.pieces.iter().map(|piece| match piece {
+            Piece::Frames(range, _) => range.len(),
+            _ => 0,
+        });
+        lens.sum()
     }
 
     /// Queues pieces, and writes unless the socket is known to be full.

@@ -7,7 +7,7 @@
 //! a sleeping receiver its wake-up, and the socket's receive buffer bounds the plaintext that is kept.
 
 use std::collections::VecDeque;
-use std::io::{BufRead, Read};
+use std::io::BufRead;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
@@ -106,32 +106,28 @@ impl Input {
             return self.ahead.len();
         }
         let max_growth = self.decryptor.ciphertext.len() + MAX_LEN_IN_RUSTLS + new_len;
-        let mut peeked = Vec::new();
-        if peeked.try_reserve_exact(in_socket).and(self.ahead.try_reserve(max_growth)).is_err() {
+        if self.ahead.try_reserve_exact(max_growth).is_err() {
             return self.ahead.len() + max_growth;
         }
-        peeked.resize(in_socket, 0);
-        let peeked_len = self.fd.peek(&mut peeked);
         let mut keep = |plaintext: &[u8]| {
             self.ahead.extend(plaintext);
             plaintext.len()
         };
         self.decryptor.decrypt(state, &mut keep);
-        for ciphertext in peeked.get(self.peeked_len..peeked_len).unwrap_or(&[]).chunks(READ_LEN) {
-            self.decryptor.discard_ciphertext();
-            self.decryptor.ciphertext.extend_from_slice(ciphertext);
-            self.decryptor.decrypt(state, &mut keep);
-            self.peeked_len += ciphertext.len();
-        }
-        self.ahead.len()
+        self.fd.peek(in_socket, &mut |peeked| {
+            for ciphertext in peeked.get(self.peeked_len..).unwrap_or(&[]).chunks(READ_LEN) {
+                self.decryptor.discard_ciphertext();
+                self.decryptor.ciphertext.extend_from_slice(ciphertext);
+                self.decryptor.decrypt(state, &mut keep);
+                self.peeked_len += ciphertext.len();
+            }
+        });
+        if self.peeked_len < in_socket { self.ahead.len() + max_growth } else { self.ahead.len() }
     }
 
-    /// Copies the first of the bytes that `look_ahead` has found.
-    pub(super) fn peek(&self, to: &mut [u8]) -> usize {
-        let (front, back) = self.ahead.as_slices();
-        let copy = |mut from: &[u8], to: &mut [u8]| from.read(to).expect("slices cannot fail");
-        let front_len = copy(front, to);
-        front_len + copy(back, &mut to[front_len..])
+    /// The plaintext that `look_ahead` has found.
+    pub(super) fn ahead(&mut self) -> &[u8] {
+        self.ahead.make_contiguous()
     }
 
     /// As `Channel::has_buffered_input`.

@@ -59,8 +59,8 @@ impl Channel for Session {
         lock(&self.input).look_ahead(&self.state)
     }
 
-    fn peek(&self, to: &mut [u8]) -> usize {
-        lock(&self.input).peek(to)
+    fn peek(&self, _: usize, look: &mut dyn FnMut(&[u8])) {
+        look(lock(&self.input).ahead());
     }
 
     fn has_buffered_input(&self) -> bool {
