@@ -72,6 +72,12 @@ impl FlushTimer {
         common.task_handle.schedule_at(deadline);
     }
 
+    /// When the background task is due. It changes whenever the timer is set.
+    #[inline]
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
     /// The background task calls this whenever it runs, and transmits what is deferred.
     pub(super) fn reset(&mut self) {
         self.deadline = None;

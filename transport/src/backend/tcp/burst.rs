@@ -36,7 +36,7 @@ impl Burst {
         self.sends > IMMEDIATE_SENDS
     }
 
-    /// The time until `now` went into a write, and was no pause.
+    /// The time until `now` went into a write or another system call, and was no pause.
     #[inline]
     pub(super) fn record_write(&mut self, now: Instant) {
         self.last_active = now;

@@ -57,7 +57,12 @@ impl TcpSend {
         let now = Instant::now();
         let is_in_burst = self.burst.count_send(now, sending_thread.record_send());
         let mut write_queue = lock(write_queue);
+        let deadline = write_queue.flush_timer.deadline();
         if is_in_burst && write_queue.try_defer(socket, frames.clone(), position, now) {
+            // On a virtual machine, setting the timer can take longer than the pause that ends a burst.
+            if write_queue.flush_timer.deadline() != deadline {
+                self.burst.record_write(Instant::now());
+            }
             return Ok(());
         }
         let sent = write_queue.send(socket, [Piece::Frames(frames, position)]);

@@ -68,7 +68,7 @@ pub(super) struct WriteQueue {
     pieces: VecDeque<Piece>,
     /// `Some` if all of `pieces` are deferred. Otherwise none is.
     deferred: Option<Deferred>,
-    flush_timer: FlushTimer,
+    pub(super) flush_timer: FlushTimer,
     /// The length of the stream when the process began to exit.
     len_at_exit: Option<u64>,
     /// How many bytes of the first piece the kernel has taken.
