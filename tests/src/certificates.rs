@@ -77,6 +77,7 @@ impl Certificates {
         Self::new(authority.pem(), server, issue(params("test client", &["client.test"])))
     }
 
+    #[allow(deprecated, reason = "rustls prefers a provider with a post-quantum key exchange")]
     fn new(authority_pem: String, server: Identity, client: Identity) -> Self {
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         Self { authority_pem, server, client, provider, versions: rustls::DEFAULT_VERSIONS }

@@ -63,7 +63,7 @@ fn handlers_that_are_ready_at_once_get_no_tasks(t: &Target) {
     });
 }
 
-#[scenario(on(tcp), because = "only there is a flush always a write")]
+#[scenario(on(tcp, tls), because = "only there is a flush always a write")]
 fn callers_that_are_woken_together_share_their_writes(t: &Target) {
     const TASKS: u64 = 128;
     const ROUNDS: u64 = 20;
@@ -85,7 +85,7 @@ fn callers_that_are_woken_together_share_their_writes(t: &Target) {
     });
 }
 
-#[scenario(on(tcp), because = "only there is a flush always a write")]
+#[scenario(on(tcp, tls), because = "only there is a flush always a write")]
 fn a_burst_of_calls_shares_writes_and_is_sent_while_the_runtime_stands_still(t: &Target) {
     const CALLS: usize = 200;
     let service = Service::start(t, Flavor::Reactor);
@@ -96,7 +96,7 @@ fn a_burst_of_calls_shares_writes_and_is_sent_while_the_runtime_stands_still(t: 
     assert!(writes(&client) < CALLS as u64, "each call had a write of its own");
 }
 
-#[scenario(on(tcp), because = "only there is a flush always a write")]
+#[scenario(on(tcp, tls), because = "only there is a flush always a write")]
 fn a_woken_caller_that_never_runs_holds_up_no_call_and_delays_only_one(t: &Target) {
     runtime().block_on(async {
         let client = client_of(t, || ()).await;
@@ -115,7 +115,7 @@ fn a_woken_caller_that_never_runs_holds_up_no_call_and_delays_only_one(t: &Targe
     });
 }
 
-#[scenario(on(tcp), because = "only there is a reply invisible until it is flushed")]
+#[scenario(on(tcp, tls), because = "only there is a reply invisible until it is flushed")]
 fn the_replies_of_a_turn_share_a_write(t: &Target) {
     const CALLS: usize = 32;
     let runtime = runtime();

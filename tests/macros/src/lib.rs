@@ -15,6 +15,7 @@ use crate::targets::Target;
 /// | Group | Its targets |
 /// |---|---|
 /// | `sockets` | `shm`, `tcp` |
+/// | `tls` | `tls`: TCP under TLS, with a certificate at each end. It is not in `sockets`, whose peers may be raw sockets |
 /// | `device` | `device_write`, `device_send`: a real device in each RDMA mode, ignored unless asked for |
 /// | `model` | `roce_write`, `roce_send`, `ib_write`, `ib_send`, `e810_write`, `e810_send`: each profile of the card model in each mode |
 /// | `rdma` | `device` and `model` |

@@ -30,6 +30,7 @@ static TARGETS: &[Target] = &[
     Target::new("shm", "Shm", &["sockets"]),
     Target::new("tcp", "Tcp", &["sockets"]),
     Target::new("tcp6", "Tcp6", &["sockets"]),
+    Target::new("tls", "Tls", &[]),
     Target::new("device_write", "Device(WriteRing)", &["rdma", "device", "write_ring"]),
     Target::new("device_send", "Device(SendReceive)", &["rdma", "device"]),
     Target::new("roce_write", "Model(ROCE, WriteRing, Own)", &["rdma", "model", "write_ring"]),
@@ -104,12 +105,12 @@ mod tests {
     fn a_scenario_runs_everywhere_unless_it_is_narrowed() {
         assert_eq!(
             select(""),
-            "shm tcp device_write device_send roce_write roce_send ib_write ib_send e810_write \
-             e810_send"
+            "shm tcp tls device_write device_send roce_write roce_send ib_write ib_send \
+             e810_write e810_send"
         );
         assert_eq!(
             select("fewer_cards, one_device_mode, also_ipv6"),
-            "shm tcp tcp6 device_write roce_write ib_send e810_send"
+            "shm tcp tcp6 tls device_write roce_write ib_send e810_send"
         );
         assert_eq!(select(r#"on(tcp, device), because = "x""#), "tcp device_write device_send");
     }

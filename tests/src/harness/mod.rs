@@ -29,7 +29,7 @@ pub mod macro_support {
 
     pub use super::run::run;
     pub use super::target::Queues::{Own, Shared};
-    pub use super::target::TargetKind::{Device, Model, Shm, Tcp, Tcp6};
+    pub use super::target::TargetKind::{Device, Model, Shm, Tcp, Tcp6, Tls};
 
     pub const ROCE: fn() -> Profile = Profile::connectx_roce;
     pub const INFINIBAND: fn() -> Profile = Profile::connectx_infiniband;

@@ -16,7 +16,7 @@ use super::control::ControlChannel;
 use super::peer::Peer;
 use super::peer_main::{self, PeerBody, PeerSpec, Restrictions};
 use super::settings::HANG_TIMEOUT;
-use super::target::Target;
+use super::target::{CERTIFICATES_VARIABLE, Target};
 use crate::limits::ONE_HEAP;
 
 impl Target {
@@ -136,6 +136,9 @@ impl PeerBuilder<'_> {
         };
         if self.has_one_heap {
             command.envs(ONE_HEAP);
+        }
+        if self.target.is_tls() {
+            command.env(CERTIFICATES_VARIABLE, self.target.certificates().encode());
         }
         let spec = PeerSpec { body, restrictions: self.restrictions, arg: self.arg };
         command.env(peer_main::SPEC_VARIABLE, spec.encode());

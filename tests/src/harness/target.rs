@@ -1,14 +1,26 @@
 //! Where a scenario runs: a back end, its address and its settings.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use ringway::{Config, Connecting, Connection, Listener, Poller, RdmaMode};
 use ringway_card_model::{Fabric, Profile};
 
 use super::control::ControlChannel;
 use super::settings::{HANG_TIMEOUT, seed};
+use crate::certificates::Certificates;
+
+/// The environment variable in which a peer's process gets its parent's certificates.
+pub(super) const CERTIFICATES_VARIABLE: &str = "RINGWAY_TEST_CERTIFICATES";
+
+fn shared_certificates() -> &'static Certificates {
+    static CERTIFICATES: OnceLock<Certificates> = OnceLock::new();
+    CERTIFICATES.get_or_init(|| match std::env::var(CERTIFICATES_VARIABLE) {
+        Ok(encoded) => Certificates::decode(&encoded),
+        Err(_) => Certificates::generate(),
+    })
+}
 
 /// What carries the messages.
 #[derive(Clone, Copy, Debug)]
@@ -19,6 +31,8 @@ pub enum TargetKind {
     Tcp,
     /// TCP on IPv6 loopback.
     Tcp6,
+    /// TLS on IPv4 loopback, with a certificate at each end.
+    Tls,
     /// The RDMA device whose address is in `RINGWAY_TEST_RDMA`.
     Device(RdmaMode),
     /// Two model cards. Listeners are on card 0, and clients on card 1.
@@ -60,6 +74,7 @@ impl Target {
             TargetKind::Shm => ("shm", None),
             TargetKind::Tcp => ("tcp", Some(Ipv4Addr::LOCALHOST.into())),
             TargetKind::Tcp6 => ("tcp", Some(Ipv6Addr::LOCALHOST.into())),
+            TargetKind::Tls => ("tls", Some(Ipv4Addr::LOCALHOST.into())),
             TargetKind::Device(_) => {
                 let ip = std::env::var("RINGWAY_TEST_RDMA").ok().and_then(|ip| ip.parse().ok());
                 ("rdma", Some(ip.expect("RINGWAY_TEST_RDMA holds no IP address: run scripts/test")))
@@ -76,6 +91,9 @@ impl Target {
         if matches!(kind, TargetKind::Model(.., Queues::Shared)) {
             base_config = base_config.share_completion_queue(&Poller::new().unwrap());
         }
+        if matches!(kind, TargetKind::Tls) {
+            base_config = shared_certificates().apply(base_config);
+        }
         Self {
             kind,
             address,
@@ -89,7 +107,7 @@ impl Target {
         }
     }
 
-    /// The default settings, with this target's RDMA mode. Its [`Queues`] apply too.
+    /// The default settings, with this target's RDMA mode or certificates. Its [`Queues`] apply too.
     pub fn config(&self) -> Config {
         self.base_config.clone().rdma_mode(self.mode().unwrap_or_default())
     }
@@ -107,9 +125,24 @@ impl Target {
         matches!(self.kind, TargetKind::Shm)
     }
 
-    /// Whether this is TCP.
+    /// Whether this is TCP, with or without TLS.
     pub fn is_tcp(&self) -> bool {
-        matches!(self.kind, TargetKind::Tcp | TargetKind::Tcp6)
+        matches!(self.kind, TargetKind::Tcp | TargetKind::Tcp6 | TargetKind::Tls)
+    }
+
+    /// Whether this is TLS.
+    pub fn is_tls(&self) -> bool {
+        matches!(self.kind, TargetKind::Tls)
+    }
+
+    /// The scheme of this target's addresses, such as `tcp`.
+    pub fn scheme(&self) -> &str {
+        self.address.split_once(':').expect("an address has a scheme").0
+    }
+
+    /// The certificates in the settings of the TLS target, which its peers have too.
+    pub fn certificates(&self) -> &'static Certificates {
+        shared_certificates()
     }
 
     /// Whether this is RDMA, on a device or the model.

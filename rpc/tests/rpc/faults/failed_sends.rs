@@ -20,7 +20,7 @@ use crate::service::*;
 const LARGE: usize = 100_000;
 const DESCRIPTORS: u64 = 256;
 
-#[scenario(on(sockets), because = "it relies on when a socket reports an abort")]
+#[scenario(on(sockets, tls), because = "it relies on when a socket reports an abort")]
 fn a_call_fails_if_its_connection_ends_while_it_is_written(t: &Target) {
     let listener = t.listen();
     for flavor in FLAVORS {

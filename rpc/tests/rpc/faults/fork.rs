@@ -23,7 +23,7 @@ async fn promptly<T>(future: impl Future<Output = T>) -> T {
     tokio::time::timeout(HANG_TIMEOUT, future).await.expect("it hangs")
 }
 
-#[scenario(on(sockets, device), because = "the model does not survive a fork")]
+#[scenario(on(sockets, tls, device), because = "the model does not survive a fork")]
 fn a_child_sends_none_of_its_parents_calls(t: &Target) {
     t.alone(|t| {
         let service = Service::start(t, Flavor::Reactor);
@@ -61,7 +61,7 @@ fn a_child_sends_none_of_its_parents_calls(t: &Target) {
     });
 }
 
-#[scenario(on(sockets, device), because = "the model does not survive a fork")]
+#[scenario(on(sockets, tls, device), because = "the model does not survive a fork")]
 fn a_child_cannot_use_its_parents_async_client(t: &Target) {
     t.alone(|t| {
         let service = Service::start(t, Flavor::Reactor);
@@ -121,7 +121,7 @@ fn a_child_cannot_use_its_parents_async_client(t: &Target) {
     });
 }
 
-#[scenario(on(sockets, device), because = "the model does not survive a fork")]
+#[scenario(on(sockets, tls, device), because = "the model does not survive a fork")]
 fn a_child_cannot_stop_its_parents_server_or_answer_for_it(t: &Target) {
     t.alone(|t| {
         let (deferred, responders) = mpsc::channel();
@@ -152,7 +152,7 @@ fn a_child_cannot_stop_its_parents_server_or_answer_for_it(t: &Target) {
     });
 }
 
-#[scenario(on(sockets, device), because = "the model does not survive a fork")]
+#[scenario(on(sockets, tls, device), because = "the model does not survive a fork")]
 fn a_child_cannot_serve_with_its_parents_async_server(t: &Target) {
     use ringway_rpc::tokio::{Client, Router, Server};
     t.alone(|t| {

@@ -20,7 +20,7 @@ fn spawn_server(t: &Target, address: &str) -> (Peer, String) {
     (peer, address)
 }
 
-#[scenario(on(sockets, device), because = "the model has no second process")]
+#[scenario(on(sockets, tls, device), because = "the model has no second process")]
 fn pending_calls_fail_once_when_the_server_is_killed_and_new_ones_work(t: &Target) {
     let (server, address) = spawn_server(t, &t.address);
     let options = options(t).window(80).reconnect(Backoff::default().attempts(60));

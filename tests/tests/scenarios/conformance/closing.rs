@@ -273,7 +273,7 @@ fn an_owned_message_is_not_overwritten_after_its_connection_fails(t: &Target) {
     eventually("the buffer is back", || pool.stats().used_bytes == 0);
 }
 
-#[scenario(on(sockets, device), because = "the model has no second process")]
+#[scenario(on(sockets, tls, device), because = "the model has no second process")]
 fn a_normal_exit_waits_for_delivery(t: &Target) {
     let (mut conn, peer) = t.peer().connect(|t, mut conn| {
         conn.send(&pattern(0, stuck_len(t))).unwrap();
@@ -287,7 +287,7 @@ fn a_normal_exit_waits_for_delivery(t: &Target) {
     peer.join();
 }
 
-#[scenario(on(sockets, device), because = "the model has no second process")]
+#[scenario(on(sockets, tls, device), because = "the model has no second process")]
 fn an_exit_waits_no_longer_than_the_linger_time(t: &Target) {
     let listener = t.listen();
     let peer = t.peer().arg(listener.local_addr()).spawn(|t| {
@@ -304,7 +304,7 @@ fn an_exit_waits_no_longer_than_the_linger_time(t: &Target) {
     }
 }
 
-#[scenario(on(sockets, device), because = "the model has no second process")]
+#[scenario(on(sockets, tls, device), because = "the model has no second process")]
 fn an_exit_that_never_finished_its_sender_is_a_loss(t: &Target) {
     let (mut conn, peer) = t.peer().connect(|t, mut conn| {
         send_all(&mut conn, 0..3, |_| 50);

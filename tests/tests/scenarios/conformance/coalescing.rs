@@ -56,7 +56,7 @@ fn doorbells_per_message(t: &Target, config: &Config) -> f64 {
     a.stats().doorbells as f64 / count as f64
 }
 
-#[scenario(on(tcp, rdma), because = "shared memory has no doorbell")]
+#[scenario(on(tcp, tls, rdma), because = "shared memory has no doorbell")]
 fn a_burst_shares_doorbells_unless_that_is_turned_off(t: &Target) {
     let shared = doorbells_per_message(t, &t.config());
     assert!(shared < 1.0, "{shared} doorbells for a message");
@@ -122,7 +122,7 @@ fn bursts_keep_their_order_among_other_sends_and_pauses(t: &Target) {
     });
 }
 
-#[scenario(on(sockets, device), because = "the model has no second process")]
+#[scenario(on(sockets, tls, device), because = "the model has no second process")]
 fn an_exit_with_no_drop_delivers_the_end_of_a_burst(t: &Target) {
     expect_burst_from(t, |t, mut conn| {
         send_burst(&mut conn, t.arg.parse().unwrap());
@@ -130,7 +130,7 @@ fn an_exit_with_no_drop_delivers_the_end_of_a_burst(t: &Target) {
     });
 }
 
-#[scenario(on(tcp), because = "only a socket holds more than the ring")]
+#[scenario(on(tcp, tls), because = "only a socket holds more than the ring")]
 fn an_exit_with_no_drop_waits_for_a_reader_that_the_burst_has_outrun(t: &Target) {
     let (mut conn, peer) = t.peer().connect(|t, mut conn| {
         t.recv_line();
@@ -148,7 +148,10 @@ fn an_exit_with_no_drop_waits_for_a_reader_that_the_burst_has_outrun(t: &Target)
     peer.join();
 }
 
-#[scenario(on(tcp), because = "only the kernel's sockets deliver after their process has ended")]
+#[scenario(
+    on(tcp, tls),
+    because = "only the kernel's sockets deliver after their process has ended"
+)]
 fn an_exit_with_no_drop_leaves_to_the_kernel_what_it_has_taken(t: &Target) {
     // This is more than the reader's socket takes, and less than the sender's.
     const COUNT: u64 = 5000;
@@ -167,7 +170,10 @@ fn an_exit_with_no_drop_leaves_to_the_kernel_what_it_has_taken(t: &Target) {
     }
 }
 
-#[scenario(on(tcp, device), because = "only a process can exit, and shared memory defers nothing")]
+#[scenario(
+    on(tcp, tls, device),
+    because = "only a process can exit, and shared memory defers nothing"
+)]
 fn an_exit_waits_neither_for_a_stuck_reader_nor_for_a_thread_that_goes_on_sending(t: &Target) {
     for is_reading in [false, true] {
         let listener = t.listen();
@@ -215,7 +221,7 @@ fn an_exit_from_a_signal_handler_ends_the_process(t: &Target) {
     });
 }
 
-#[scenario(on(tcp), because = "a device may drop what is posted when its process ends")]
+#[scenario(on(tcp, tls), because = "a device may drop what is posted when its process ends")]
 fn nothing_is_left_deferred_by_a_flush_a_receive_or_an_abort(t: &Target) {
     expect_burst_from(t, |t, mut conn| {
         send_burst(&mut conn, t.arg.parse().unwrap());
@@ -243,7 +249,7 @@ fn nothing_is_left_deferred_by_a_flush_a_receive_or_an_abort(t: &Target) {
     });
 }
 
-#[scenario(on(tcp), because = "only TCP counts the sends of a burst")]
+#[scenario(on(tcp, tls), because = "only TCP counts the sends of a burst")]
 fn a_reply_in_a_few_parts_is_written_at_once_even_after_a_burst(t: &Target) {
     let (mut conn, peer) = t.peer().connect(|_, mut conn| {
         send_burst(&mut conn, 100);

@@ -94,7 +94,7 @@ fn tasks_send_parts_and_receive_into_a_buffer(t: &Target) {
     });
 }
 
-#[scenario(fewer_cards)]
+#[scenario(on(sockets, rdma), fewer_cards, because = "rustls allocates for each record")]
 fn a_steady_stream_of_owned_messages_allocates_nothing(t: &Target) {
     if t.is_model() {
         t.fabric().set_timing(Timing::Immediate);

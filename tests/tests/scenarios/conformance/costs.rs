@@ -50,9 +50,12 @@ fn a_steady_stream_allocates_grows_and_registers_nothing(t: &Target) {
         for _ in 0..rounds {
             exchange_by_fast_paths(&mut a, &mut b);
         }
-        assert_eq!(thread_allocations() - here, 0);
-        // The background thread allocates a little every few seconds.
-        assert!(allocations() - anywhere < rounds as u64, "{}", allocations() - anywhere);
+        // rustls allocates for each record.
+        if !t.is_tls() {
+            assert_eq!(thread_allocations() - here, 0);
+            // The background thread allocates a little every few seconds.
+            assert!(allocations() - anywhere < rounds as u64, "{}", allocations() - anywhere);
+        }
         assert_eq!(pools(&a, &b), before);
         assert_eq!(before[1].1 > 0, t.is_rdma(), "the first use registers");
     });
@@ -76,7 +79,7 @@ fn busy_shared_memory_makes_no_system_call(t: &Target) {
     });
 }
 
-#[scenario(on(tcp, rdma), because = "shared memory has no doorbell")]
+#[scenario(on(tcp, tls, rdma), because = "shared memory has no doorbell")]
 fn a_batch_of_32_is_one_doorbell(t: &Target) {
     // With this liveness time, no probe adds a post.
     let (mut a, mut b) = t.pair_with(&t.config().liveness(Duration::from_secs(3600)));
@@ -125,7 +128,7 @@ fn a_single_send_costs_little_more_than_one_post(t: &Target) {
 }
 
 #[scenario(
-    on(sockets, device, roce_write, roce_send),
+    on(sockets, tls, device, roce_write, roce_send),
     because = "it waits for seconds, so one card will do"
 )]
 fn idle_and_blocked_connections_use_under_a_hundredth_of_a_core(t: &Target) {

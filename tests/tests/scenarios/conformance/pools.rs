@@ -307,7 +307,7 @@ fn one_buffer_fans_out_to_fifty_peers_although_one_is_stopped(t: &Target) {
 
 /// The message is 1 GiB. On a device that takes a full run, and `RDMA_VM_MEM=4G` in the guest;
 /// otherwise it is 9 MiB there, which is still more than the receiver may lock.
-#[scenario(on(sockets, device), because = "the model has no second process")]
+#[scenario(on(sockets, tls, device), because = "the model has no second process")]
 fn the_largest_message_reaches_a_receiver_that_is_not_root(t: &Target) {
     fn send(t: &Target) {
         let len = if t.is_device() && !is_full_run() { 9 * MIB } else { 1024 * MIB };

@@ -104,11 +104,12 @@ fn a_socket_file_serves_and_is_removed(t: &Target) {
     assert!(!path.exists());
 }
 
-#[scenario(on(tcp), because = "`paths` has the same for RDMA")]
+#[scenario(on(tcp, tls), because = "`paths` has the same for RDMA")]
 fn a_host_name_and_a_source_address_are_used(t: &Target) {
-    let listener = Listener::bind("tcp://localhost:0").unwrap();
+    let listener =
+        Listener::bind_with(format!("{}://localhost:0", t.scheme()), &t.config()).unwrap();
     let port = listener.local_addr().port().unwrap();
-    assert_serves(t, &listener, &format!("tcp://localhost:{port}"));
+    assert_serves(t, &listener, &format!("{}://localhost:{port}", t.scheme()));
     let config = t.config().source([127, 0, 0, 2].into()).traffic_class(0x68);
     let (_client, server) = t.pair_of(&config, &t.config());
     assert_eq!(server.info().peer_addr.host(), Some("127.0.0.2"));

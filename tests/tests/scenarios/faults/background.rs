@@ -123,7 +123,7 @@ fn a_subscriber_that_blocks_or_panics_holds_up_no_connection(t: &Target) {
     });
 }
 
-#[scenario(on(tcp, rdma), fewer_cards, because = "shared memory copies the buffer at once")]
+#[scenario(on(tcp, tls, rdma), fewer_cards, because = "shared memory copies the buffer at once")]
 fn an_owner_that_panics_lets_the_close_and_the_exit_finish(t: &Target) {
     struct Owner(Vec<u8>);
     impl Drop for Owner {
@@ -180,7 +180,7 @@ fn thread_ids() -> Vec<String> {
     tasks.map(|task| task.unwrap().file_name().into_string().unwrap()).collect()
 }
 
-#[scenario(on(sockets, device), because = "the model starts a thread of its own")]
+#[scenario(on(sockets, tls, device), because = "the model starts a thread of its own")]
 fn no_thread_of_the_library_is_ever_open_to_signals(t: &Target) {
     // A thread that blocked its signals only after it had started would be open to them for just a
     // moment, so this takes many tries.

@@ -11,7 +11,7 @@ fn len_of(number: u64) -> usize {
 
 /// The kernel frees a dying process's keys before its queue pair, so the reads that are under way fail
 /// as if the peer had named memory that it does not have.
-#[scenario(on(sockets, device), because = "the model has no second process")]
+#[scenario(on(sockets, tls, device), because = "the model has no second process")]
 fn a_peer_that_dies_while_its_payloads_are_read_is_lost(t: &Target) {
     let mut rng = fastrand::Rng::with_seed(seed());
     let rounds = if is_full_run() { 100 } else { 4 };

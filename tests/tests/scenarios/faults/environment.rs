@@ -21,7 +21,7 @@ fn exchange((a, b): &mut (Connection, Connection), len: usize) {
     assert_pattern(&a.recv_timeout(HANG_TIMEOUT).unwrap().unwrap(), 1, len);
 }
 
-#[scenario(on(sockets, device), because = "the model has no second process")]
+#[scenario(on(sockets, tls, device), because = "the model has no second process")]
 fn running_out_of_fds_names_the_limit_and_spares_open_connections(t: &Target) {
     t.alone(|t| {
         let mut open = t.pair();
@@ -44,7 +44,7 @@ fn running_out_of_fds_names_the_limit_and_spares_open_connections(t: &Target) {
     });
 }
 
-#[scenario(on(sockets, device), because = "it tests loading the real libraries")]
+#[scenario(on(sockets, tls, device), because = "it tests loading the real libraries")]
 fn a_first_exchange_works_in_every_new_process(t: &Target) {
     let rounds = if is_full_run() { 200 } else { t.scale(20) };
     for _ in 0..rounds {

@@ -52,7 +52,7 @@ fn exchange(a: &mut Connection, b: &mut Connection, seed: u64) {
     }
 }
 
-#[scenario(on(sockets, device), because = "the model does not survive a fork")]
+#[scenario(on(sockets, tls, device), because = "the model does not survive a fork")]
 fn a_forked_child_cannot_harm_its_parent(t: &Target) {
     t.alone(|t| {
         for action in ["drop", "send", "receive", "close", "abort", "exit", "crash", "start afresh"]
@@ -148,7 +148,7 @@ fn a_forked_child_cannot_harm_its_parent(t: &Target) {
     });
 }
 
-#[scenario(on(sockets, device), because = "the model does not survive a fork")]
+#[scenario(on(sockets, tls, device), because = "the model does not survive a fork")]
 fn a_forked_child_does_not_keep_what_its_parent_closes(t: &Target) {
     t.alone(|t| {
         let listener = t.listen();

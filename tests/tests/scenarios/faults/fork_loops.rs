@@ -28,7 +28,7 @@ fn descriptor(source: &mut impl Pollable) -> OwnedFd {
     source.descriptor().unwrap().try_clone_to_owned().unwrap()
 }
 
-#[scenario(on(sockets, device), because = "the model does not survive a fork")]
+#[scenario(on(sockets, tls, device), because = "the model does not survive a fork")]
 fn a_child_cannot_change_what_its_parents_poller_watches(t: &Target) {
     t.alone(|t| {
         let (mut client, server) = t.pair();
@@ -75,7 +75,7 @@ fn a_child_cannot_change_what_its_parents_poller_watches(t: &Target) {
     });
 }
 
-#[scenario(on(sockets, device), because = "the model does not survive a fork")]
+#[scenario(on(sockets, tls, device), because = "the model does not survive a fork")]
 fn a_child_cannot_arm_its_parents_readiness_fds(t: &Target) {
     fn try_arming(source: &mut impl Pollable) {
         assert_forked(source.arm(Interest::READABLE | Interest::WRITABLE));
@@ -116,7 +116,7 @@ fn a_child_cannot_arm_its_parents_readiness_fds(t: &Target) {
     });
 }
 
-#[scenario(on(sockets, device), because = "the model does not survive a fork")]
+#[scenario(on(sockets, tls, device), because = "the model does not survive a fork")]
 fn a_child_cannot_finish_or_answer_its_parents_connect(t: &Target) {
     t.alone(|t| {
         let listener = t.listen();
@@ -174,7 +174,7 @@ fn assert_echoes(conn: &mut Connection) {
     assert_eq!(&conn.recv_timeout(HANG_TIMEOUT).unwrap().unwrap()[..], b"hello");
 }
 
-#[scenario(on(sockets, device), because = "the model does not survive a fork")]
+#[scenario(on(sockets, tls, device), because = "the model does not survive a fork")]
 fn a_child_cannot_use_or_stop_its_parents_reactor(t: &Target) {
     t.alone(|t| {
         let (established, handles) = mpsc::channel();
@@ -254,7 +254,7 @@ fn a_child_of_a_callback_does_not_go_on_serving(t: &Target) {
     });
 }
 
-#[scenario(on(sockets, device), because = "the model does not survive a fork")]
+#[scenario(on(sockets, tls, device), because = "the model does not survive a fork")]
 fn a_child_cannot_use_its_parents_byte_stream(t: &Target) {
     t.alone(|t| {
         let (a, b) = t.pair();

@@ -7,7 +7,7 @@ use ringway_tests::{Target, assert_fails, assert_pattern, fill, pattern, scenari
 
 use super::fork::ForkedChild;
 
-#[scenario(on(sockets), because = "a child does not inherit registered memory")]
+#[scenario(on(sockets, tls), because = "a child does not inherit registered memory")]
 fn what_a_forked_child_writes_stays_in_the_child(t: &Target) {
     t.alone(|t| {
         let (mut a, mut b) = t.pair();

@@ -28,7 +28,7 @@ async fn pair(t: &Target) -> (Connection, Connection) {
     Connection::pair_with(&t.address, &t.config().wait(ringway::Wait::Sleep)).await.unwrap()
 }
 
-#[scenario(on(sockets, device), because = "the model does not survive a fork")]
+#[scenario(on(sockets, tls, device), because = "the model does not survive a fork")]
 fn a_child_cannot_use_or_unwatch_its_parents_async_connection(t: &Target) {
     t.alone(|t| {
         let home = runtime();
@@ -82,7 +82,7 @@ fn a_child_cannot_use_or_unwatch_its_parents_async_connection(t: &Target) {
     });
 }
 
-#[scenario(on(sockets, device), because = "the model does not survive a fork")]
+#[scenario(on(sockets, tls, device), because = "the model does not survive a fork")]
 fn a_child_cannot_use_or_unwatch_its_parents_async_listener(t: &Target) {
     t.alone(|t| {
         let home = runtime();
@@ -112,7 +112,7 @@ fn a_child_cannot_use_or_unwatch_its_parents_async_listener(t: &Target) {
     });
 }
 
-#[scenario(on(sockets, device), because = "the model does not survive a fork")]
+#[scenario(on(sockets, tls, device), because = "the model does not survive a fork")]
 fn a_child_cannot_use_its_parents_async_byte_stream(t: &Target) {
     t.alone(|t| {
         let home = runtime();

@@ -25,7 +25,10 @@ fn become_dedicated_user() {
     }
 }
 
-#[scenario(on(sockets), because = "an RDMA connection needs more fds")]
+#[scenario(
+    on(sockets),
+    because = "an RDMA connection needs more fds, and TLS clients that pause overflow `Config::backlog`"
+)]
 fn a_server_with_1024_fds_accepts_400_clients_at_once(t: &Target) {
     let server = t.peer().nofile(1024).spawn(|t| {
         become_dedicated_user();
@@ -57,7 +60,7 @@ fn a_server_with_1024_fds_accepts_400_clients_at_once(t: &Target) {
     server.join();
 }
 
-#[scenario(on(sockets), because = "it tests the socket acceptor")]
+#[scenario(on(sockets, tls), because = "it tests the socket acceptor")]
 fn a_lack_of_fds_refuses_one_client_at_a_time(t: &Target) {
     t.alone(accept_with_no_fd_free);
 }
@@ -93,7 +96,7 @@ fn accept_with_no_fd_free(t: &Target) {
     server.kill();
 }
 
-#[scenario(on(sockets), because = "the peers are raw sockets")]
+#[scenario(on(sockets, tls), because = "the peers are raw sockets")]
 fn hundreds_of_silent_clients_keep_nobody_out(t: &Target) {
     t.alone(connect_behind_silent_clients);
 }
@@ -108,7 +111,7 @@ fn connect_behind_silent_clients(t: &Target) {
     // More clients than the server has file descriptors, and twenty times its backlog.
     let _silent = Vec::from_iter((0..640).map(|_| -> Box<dyn Write> {
         match address.split_once("://").unwrap() {
-            ("tcp", place) => Box::new(TcpStream::connect(place).unwrap()),
+            ("tcp" | "tls", place) => Box::new(TcpStream::connect(place).unwrap()),
             (_, name) => {
                 let name = SocketAddr::from_abstract_name(format!("ringway/{name}")).unwrap();
                 Box::new(UnixStream::connect_addr(&name).unwrap())
@@ -121,7 +124,7 @@ fn connect_behind_silent_clients(t: &Target) {
 
 /// Binds at `t.arg`, becomes a daemon, binds again, and serves one client.
 fn daemon(t: &Target) {
-    let inherited = Listener::bind(&t.arg).unwrap();
+    let inherited = Listener::bind_with(&t.arg, &t.config()).unwrap();
     let address = inherited.local_addr();
     // Freeing this memory delays the parent's exit, so its file descriptors stay open for a while
     // after `_exit`.
@@ -135,7 +138,7 @@ fn daemon(t: &Target) {
     let served = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
         assert_fails(inherited.try_accept(), ErrorKind::Forked, &[]);
         drop(inherited);
-        let listener = Listener::bind(&address).unwrap();
+        let listener = Listener::bind_with(&address, &t.config()).unwrap();
         t.send_line(address);
         let mut conn = listener.accept_timeout(HANG_TIMEOUT).unwrap();
         conn.send(b"from the daemon").unwrap();
@@ -149,13 +152,13 @@ fn daemon(t: &Target) {
 
 fn assert_daemon_serves(t: &Target, address: &str) {
     let peer = t.peer().arg(address).spawn(daemon);
-    let mut conn = Connection::connect(peer.recv_line()).unwrap();
+    let mut conn = Connection::connect_with(peer.recv_line(), &t.config()).unwrap();
     assert_eq!(&conn.recv_timeout(HANG_TIMEOUT).unwrap().unwrap()[..], b"from the daemon");
     assert_eq!(peer.recv_line(), "done");
     peer.join();
 }
 
-#[scenario(on(sockets), because = "a forked child cannot use RDMA")]
+#[scenario(on(sockets, tls), because = "a forked child cannot use RDMA")]
 fn a_daemon_can_bind_its_parents_address_again(t: &Target) {
     assert_daemon_serves(t, &t.address);
 }
@@ -167,7 +170,7 @@ fn a_daemon_can_bind_its_parents_socket_file_again(t: &Target) {
     assert!(!path.exists());
 }
 
-#[scenario(on(sockets, device), because = "the model does not survive a fork")]
+#[scenario(on(sockets, tls, device), because = "the model does not survive a fork")]
 fn a_child_that_drops_its_inherited_listener_holds_no_address(t: &Target) {
     let peer = t.peer().spawn(|t| {
         let inherited = t.listen();
@@ -184,7 +187,7 @@ fn a_child_that_drops_its_inherited_listener_holds_no_address(t: &Target) {
         unsafe { libc::_exit(0) }
     });
     let address = peer.recv_line();
-    eventually("the address is free", || Listener::bind(&address).is_ok());
+    eventually("the address is free", || Listener::bind_with(&address, &t.config()).is_ok());
     peer.send_line("done");
     peer.join();
 }

@@ -36,7 +36,7 @@ fn tasks_wait_for_each_other_with_no_fd_free(t: &Target) {
     });
 }
 
-#[scenario(on(tcp, rdma), fewer_cards, because = "shared memory allocates no receive buffer")]
+#[scenario(on(tcp, tls, rdma), fewer_cards, because = "shared memory allocates no receive buffer")]
 fn a_byte_stream_goes_on_after_a_lack_of_memory(t: &Target) {
     t.peer().one_heap().alone(|t| {
         let mut bytes = vec![0; HUGE];

@@ -40,7 +40,7 @@ fn serve_all(listener: &Listener, mut clients: Vec<Connecting>) {
     }
 }
 
-#[scenario(on(sockets, roce_write), because = "it is slow, so one card will do")]
+#[scenario(on(sockets, tls, roce_write), because = "it is slow, so one card will do")]
 fn clients_beyond_the_accept_queue_wait_and_are_served(t: &Target) {
     t.alone(|t| {
         let limit = process::getrlimit(Resource::Nofile);
@@ -60,7 +60,10 @@ fn clients_beyond_the_accept_queue_wait_and_are_served(t: &Target) {
     });
 }
 
-#[scenario(on(sockets, device), because = "the model has no second process")]
+#[scenario(
+    on(sockets, device),
+    because = "the model has no second process, and `Config::backlog` is what bounds TLS handshakes"
+)]
 fn requests_that_wait_hold_few_fds(t: &Target) {
     t.alone(|t| {
         let listener = t.listen_with(&small(t));

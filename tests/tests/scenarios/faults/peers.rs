@@ -42,7 +42,7 @@ fn fork_victims(t: &Target) {
     }
 }
 
-#[scenario(on(sockets, device), because = "the model has no second process")]
+#[scenario(on(sockets, tls, device), because = "the model has no second process")]
 fn a_peer_killed_at_any_point_leaves_a_prefix_and_an_error(t: &Target) {
     t.alone(|t| {
         // A full run kills 1,000 peers on each back end, so 500 in each RDMA mode.
@@ -123,7 +123,7 @@ fn a_peer_killed_at_any_point_leaves_a_prefix_and_an_error(t: &Target) {
 const LIVENESS: Duration = Duration::from_secs(2);
 
 /// Three connections: an idle one, one that we fill, and one that the peer has filled.
-#[scenario(on(sockets, device), because = "the model has no second process")]
+#[scenario(on(sockets, tls, device), because = "the model has no second process")]
 fn a_peer_stopped_for_longer_than_the_liveness_time_is_not_lost(t: &Target) {
     // More than the kernel's socket buffers hold.
     fn total(t: &Target) -> u64 {

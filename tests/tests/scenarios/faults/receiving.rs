@@ -30,7 +30,7 @@ fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
 }
 
-#[scenario(on(tcp, rdma), fewer_cards, because = "shared memory allocates no receive buffer")]
+#[scenario(on(tcp, tls, rdma), fewer_cards, because = "shared memory allocates no receive buffer")]
 fn a_receive_that_lacks_memory_can_be_repeated(t: &Target) {
     t.peer().one_heap().alone(|t| {
         let (mut a, b) = pair_with_huge_message(t);
@@ -57,7 +57,7 @@ fn a_receive_that_lacks_memory_can_be_repeated(t: &Target) {
     });
 }
 
-#[scenario(on(tcp, rdma), fewer_cards, because = "shared memory allocates no receive buffer")]
+#[scenario(on(tcp, tls, rdma), fewer_cards, because = "shared memory allocates no receive buffer")]
 fn a_stream_of_messages_goes_on_after_a_lack_of_memory(t: &Target) {
     t.peer().one_heap().alone(|t| {
         let (_a, b) = pair_with_huge_message(t);
@@ -72,7 +72,7 @@ fn a_stream_of_messages_goes_on_after_a_lack_of_memory(t: &Target) {
     });
 }
 
-#[scenario(on(tcp, rdma), fewer_cards, because = "shared memory allocates no receive buffer")]
+#[scenario(on(tcp, tls, rdma), fewer_cards, because = "shared memory allocates no receive buffer")]
 fn a_lack_of_memory_does_not_hide_that_the_sender_is_lost(t: &Target) {
     t.peer().one_heap().alone(|t| {
         let (a, mut b) = pair_with_huge_message(t);

@@ -73,7 +73,7 @@ fn skip(rx: &mut Connection, count: usize) {
     }
 }
 
-#[scenario(on(sockets, device), because = "it interrupts real system calls")]
+#[scenario(on(sockets, tls, device), because = "it interrupts real system calls")]
 fn signals_neither_fail_nor_shorten_a_blocking_call(t: &Target) {
     t.alone(|t| {
         let config = t.config().ring_size(16 << 10).max_in_flight(LARGE);
@@ -149,7 +149,7 @@ fn signals_neither_fail_nor_shorten_a_blocking_call(t: &Target) {
     });
 }
 
-#[scenario(on(sockets, device), because = "the model has no second process")]
+#[scenario(on(sockets, tls, device), because = "the model has no second process")]
 fn writing_to_a_dead_peer_raises_no_sigpipe(t: &Target) {
     t.alone(|t| {
         // SAFETY: this restores the default, which ends the process. Rust's start-up had changed it.

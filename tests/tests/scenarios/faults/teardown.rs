@@ -83,7 +83,7 @@ fn refused_connects_fail_by_kind_and_leak_nothing(t: &Target) {
                 let socket = net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
                 net::bind(&socket, &std::net::SocketAddr::new(t.ip(), 0)).unwrap();
                 let bound = std::net::SocketAddr::try_from(net::getsockname(&socket).unwrap());
-                (format!("tcp://{}", bound.unwrap()), socket)
+                (format!("{}://{}", t.scheme(), bound.unwrap()), socket)
             });
             drop(listener);
             let vacant = reserved.as_ref().map_or(address.as_str(), |(address, _)| address);

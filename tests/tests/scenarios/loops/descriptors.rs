@@ -51,7 +51,8 @@ fn a_connection_takes_two_descriptors_at_most_and_on_a_shared_queue_none(t: &Tar
 }
 
 fn own_queue(t: &Target) -> ringway::Config {
-    ringway::Config::default().rdma_mode(t.mode().unwrap_or_default()).ring_size(4096)
+    let config = if t.is_rdma() { ringway::Config::default() } else { t.config() };
+    config.rdma_mode(t.mode().unwrap_or_default()).ring_size(4096)
 }
 
 #[scenario(fewer_cards, one_device_mode)]
@@ -82,7 +83,7 @@ fn background_sleeps() -> u64 {
     line.unwrap().trim().parse().unwrap()
 }
 
-#[scenario(on(tcp), because = "only TCP leaves an idle connection to the kernel")]
+#[scenario(on(tcp, tls), because = "only TCP leaves an idle connection to the kernel")]
 fn an_idle_connection_wakes_no_thread_and_its_next_send_finds_that_the_peer_has_stopped(
     t: &Target,
 ) {

@@ -37,8 +37,10 @@ fn take(poller: &mut Poller, key: Key) -> Option<Vec<u8>> {
 fn a_poller_connects_accepts_and_receives_on_mixed_back_ends(t: &Target) {
     let mut poller = Poller::new().unwrap();
     for address in [&t.address, "shm://", "tcp://127.0.0.1:0"] {
-        let listener = Listener::bind_with(address, &t.config()).unwrap();
-        let connecting = Connecting::start_with(listener.local_addr(), &t.config()).unwrap();
+        let needs_no_tls = t.is_tls() && address != t.address;
+        let config = if needs_no_tls { ringway::Config::default() } else { t.config() };
+        let listener = Listener::bind_with(address, &config).unwrap();
+        let connecting = Connecting::start_with(listener.local_addr(), &config).unwrap();
         poller.insert(listener, Interest::READABLE);
         poller.insert(connecting, Interest::READABLE);
     }

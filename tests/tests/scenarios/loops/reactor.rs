@@ -229,7 +229,7 @@ fn a_completed_send_gives_the_buffer_back(t: &Target) {
     assert_pattern(&recv_vec(&mut client), 8, 50_000);
 }
 
-#[scenario(on(sockets), because = "RDMA may deliver a batch in pieces")]
+#[scenario(on(sockets), because = "RDMA may deliver a batch in pieces, and rustls allocates")]
 fn replies_of_one_turn_share_a_doorbell_and_allocate_nothing(t: &Target) {
     t.alone(|t| {
         let service = Service::start_with(t, one_core().wait(Wait::Sleep), &t.config(), echo);

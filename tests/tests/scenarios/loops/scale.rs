@@ -19,7 +19,7 @@ fn assert_idle() {
     assert!(used < time / 4, "it used {used:?} of {time:?}");
 }
 
-#[scenario(on(sockets, device), one_device_mode, because = "it measures real memory")]
+#[scenario(on(sockets, tls, device), one_device_mode, because = "it measures real memory")]
 fn many_connections_exchange_messages_within_64_kib_per_end(t: &Target) {
     t.alone(|t| {
         let count = if t.is_rdma() { 256 } else { 1000 };
@@ -63,7 +63,7 @@ fn many_connections_exchange_messages_within_64_kib_per_end(t: &Target) {
     });
 }
 
-#[scenario(on(sockets), because = "an RDMA connection on a reactor takes no file descriptor")]
+#[scenario(on(sockets, tls), because = "an RDMA connection on a reactor takes no file descriptor")]
 fn running_out_of_fds_fails_one_connection_and_accepting_resumes(t: &Target) {
     let server = t.peer().nofile(64).spawn(|t| {
         let service = Service::start_with(t, one_core(), &small_ring(t), echo);

@@ -11,7 +11,7 @@ use super::worker;
 
 /// Runs rounds with the seeds from `RINGWAY_TEST_SEED` upwards, so the seed of a round that has failed
 /// makes it the first.
-#[scenario(on(sockets, device), because = "the model has no second process")]
+#[scenario(on(sockets, tls, device), because = "the model has no second process")]
 fn mixed_traffic_keeps_the_contract_through_shortages_stops_and_kills(t: &Target) {
     let rounds = match (is_full_run(), t.is_rdma()) {
         (true, _) => t.scale(5000) as u64,

@@ -44,7 +44,7 @@ fn a_close_completes_the_transfers_of_both_ends_and_frees_all_grants(t: &Target)
     }
 }
 
-#[scenario(on(sockets, device), because = "a peer on the model is no process")]
+#[scenario(on(sockets, tls, device), because = "a peer on the model is no process")]
 fn an_exit_waits_for_a_dropped_endpoints_transfers_and_notices(t: &Target) {
     const LEN: usize = 5 << 20;
     let (conn, peer) = t.peer().connect(|_, conn| {
@@ -140,7 +140,7 @@ fn idle_endpoints_use_no_processor_and_ended_ones_leave_nothing(t: &Target) {
     });
 }
 
-#[scenario(on(sockets), because = "a child cannot use RDMA")]
+#[scenario(on(sockets, tls), because = "a child cannot use RDMA")]
 fn a_forked_child_gets_forked_from_every_handle_and_harms_nothing(t: &Target) {
     t.alone(|t| {
         let (a, b) = endpoints(t);

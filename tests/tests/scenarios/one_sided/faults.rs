@@ -49,7 +49,7 @@ fn zeros(memory: Memory, len: usize) -> Region {
     region
 }
 
-#[scenario(on(sockets, device), because = "a peer on the model is no process")]
+#[scenario(on(sockets, tls, device), because = "a peer on the model is no process")]
 fn a_peer_that_is_stopped_in_a_transfer_never_touches_what_its_owner_reuses_after_an_abort(
     t: &Target,
 ) {
@@ -80,7 +80,7 @@ fn a_peer_that_is_stopped_in_a_transfer_never_touches_what_its_owner_reuses_afte
     }
 }
 
-#[scenario(on(sockets, device), because = "a peer on the model is no process")]
+#[scenario(on(sockets, tls, device), because = "a peer on the model is no process")]
 fn a_revocation_completes_when_the_peer_is_killed_in_a_transfer(t: &Target) {
     let mut random = fastrand::Rng::with_seed(seed());
     for round in 0..if is_full_run() { 1000 } else { t.scale(20).max(2) } {
@@ -100,7 +100,7 @@ fn a_revocation_completes_when_the_peer_is_killed_in_a_transfer(t: &Target) {
     }
 }
 
-#[scenario(on(sockets, device), because = "a peer on the model is no process")]
+#[scenario(on(sockets, tls, device), because = "a peer on the model is no process")]
 fn the_handles_of_a_killed_owner_reach_neither_its_memory_nor_its_successors(t: &Target) {
     fn own(_: &Target, conn: Connection) {
         let endpoint = Endpoint::new(conn).unwrap();

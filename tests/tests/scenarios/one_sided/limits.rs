@@ -9,7 +9,7 @@ use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, assert_pattern, cpu_time
 
 use super::support::*;
 
-#[scenario(on(sockets, device), because = "the model has no users")]
+#[scenario(on(sockets, tls, device), because = "the model has no users")]
 fn it_works_without_root_and_says_when_a_region_is_over_the_locked_memory_limit(t: &Target) {
     t.peer().memlock(8 << 20).alone(|t| {
         let (owner, peer) = endpoints(t);

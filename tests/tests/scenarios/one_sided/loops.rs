@@ -144,7 +144,7 @@ fn tasks_grant_transfer_notify_and_close_on_one_thread_and_may_be_cancelled(t: &
     }
 }
 
-#[scenario(on(tcp), because = "it needs an owner that serves, and can be stopped")]
+#[scenario(on(tcp, tls), because = "it needs an owner that serves, and can be stopped")]
 fn room_for_a_transfer_is_reported_while_a_notice_has_none(t: &Target) {
     let (conn, owner) = t.peer().connect(|t, conn| {
         let endpoint = Endpoint::new(conn).unwrap();

@@ -65,7 +65,7 @@ fn a_grant_refuses_guards_and_allows_the_copying_calls(t: &Target) {
     wait_until_free(&arena);
 }
 
-#[scenario(on(sockets, device), because = "a peer on the model is no process")]
+#[scenario(on(sockets, tls, device), because = "a peer on the model is no process")]
 fn granted_bytes_stay_held_while_the_peer_cannot_acknowledge(t: &Target) {
     let (conn, peer) = t.peer().connect(|_, conn| {
         let endpoint = Endpoint::new(conn).unwrap();
@@ -93,7 +93,10 @@ fn granted_bytes_stay_held_while_the_peer_cannot_acknowledge(t: &Target) {
     peer.join();
 }
 
-#[scenario(on(sockets), because = "a device serves a stopped owner; `cards` has this for RDMA")]
+#[scenario(
+    on(sockets, tls),
+    because = "a device serves a stopped owner; `cards` has this for RDMA"
+)]
 fn a_dropped_transfer_holds_its_bytes_until_it_has_completed(t: &Target) {
     let (conn, owner) = t.peer().connect(|_, conn| {
         let endpoint = Endpoint::new(conn).unwrap();
