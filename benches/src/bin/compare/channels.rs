@@ -13,6 +13,7 @@ use crate::external::Program;
 use crate::one_sided::work::Work;
 use crate::one_sided::{self, Transport};
 use crate::paths::Ringway;
+use crate::tls::{self, Buffering};
 use crate::workload::{BoxedEndpoint, Channel};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -24,6 +25,7 @@ pub(crate) enum Kind {
     ZeroMq(&'static str),
     Unix,
     Tcp,
+    Rustls(Buffering),
     External(Program),
     OneSided(Transport, Work),
 }
@@ -39,6 +41,13 @@ impl Kind {
     ) -> Result<Option<BoxedEndpoint>> {
         let name = format!("ringway-compare-{}-{len}", std::process::id());
         Ok(Some(match self {
+            Self::Ringway(ringway) if ringway.is_tls() => {
+                let (server, certificate) = tls::server()?;
+                let listener =
+                    Listener::bind_with(&ringway.address, &ringway.config().tls_server(server))?;
+                announce(&format!("{}{certificate}", listener.local_addr()))?;
+                ringway.endpoint(listener.accept()?, len)
+            }
             Self::Ringway(ringway) => {
                 let listener = Listener::bind_with(&ringway.address, &ringway.config())?;
                 announce(listener.local_addr().as_str())?;
@@ -75,6 +84,7 @@ impl Kind {
                 announce(&listener.local_addr()?.to_string())?;
                 tcp(listener.accept()?.0, len)?
             }
+            Self::Rustls(buffering) => tls::listen(*buffering, len, announce)?,
             Self::External(program) => return Ok(program.find(cores)),
             Self::OneSided(transport, work) => {
                 return one_sided::listen(transport, *work, &name, announce);
@@ -85,6 +95,13 @@ impl Kind {
     /// Sets up the end in the peer process, or returns `None` if the transport is absent.
     pub(crate) fn connect(&self, len: usize, address: &str) -> Result<Option<BoxedEndpoint>> {
         Ok(Some(match self {
+            Self::Ringway(ringway) if ringway.is_tls() => {
+                let (client, address) = tls::client(address)?;
+                ringway.endpoint(
+                    Connection::connect_with(address, &ringway.config().tls_client(client))?,
+                    len,
+                )
+            }
             Self::Ringway(ringway) => {
                 ringway.endpoint(Connection::connect_with(address, &ringway.config())?, len)
             }
@@ -98,6 +115,7 @@ impl Kind {
                 Box::new(Socket::new(UnixStream::connect_addr(&address)?, len))
             }
             Self::Tcp => tcp(TcpStream::connect(address)?, len)?,
+            Self::Rustls(buffering) => tls::connect(*buffering, len, address)?,
             Self::OneSided(transport, work) => {
                 return one_sided::connect(transport, *work, address);
             }

@@ -10,10 +10,13 @@ use crate::external::Program;
 use crate::one_sided::Transport;
 use crate::paths::{Path, Ringway};
 use crate::placement::Placement;
+use crate::tls::Buffering;
 use crate::workload::{Pause, Workload};
 
 pub(crate) const FLOOR: &str = "floor";
 pub(crate) const ICEORYX2: &str = "iceoryx2";
+pub(crate) const RUSTLS: &str = "rustls";
+pub(crate) const BUFFERED_RUSTLS: &str = "rustls, `BufWriter`";
 pub(crate) const SOCKET: &str = "socket";
 pub(crate) const UCX: &str = "UCX";
 pub(crate) const ZEROMQ: &str = "ZeroMQ";
@@ -29,6 +32,7 @@ pub(crate) const BIG_STREAM_SIZES: [usize; 3] = [256 * KIB, MIB, 4 * MIB];
 pub(crate) const BIG_ROUND_TRIP_SIZES: [usize; 2] = [MIB, 4 * MIB];
 pub(crate) const TCP_SIZES: [usize; 8] =
     [64, 256, KIB, 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB];
+pub(crate) const TLS_SIZES: [usize; 6] = [64, 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB];
 
 /// One transport in a comparison.
 pub(crate) struct Entry {
@@ -109,6 +113,10 @@ impl Comparison {
         self.ringway.path == Path::Untouched
     }
 
+    pub(crate) fn is_tls(&self) -> bool {
+        self.ringway.is_tls()
+    }
+
     fn is_tcp(&self) -> bool {
         self.ringway.address.starts_with("tcp://")
     }
@@ -134,6 +142,15 @@ impl Comparison {
     fn against_socket(self) -> Self {
         let kind = if self.is_tcp() { Kind::Tcp } else { Kind::Unix };
         self.against(SOCKET, kind)
+    }
+
+    /// Bare rustls, with a write for each message.
+    fn against_rustls(self) -> Self {
+        self.against_variant(RUSTLS, "unbuffered", Kind::Rustls(Buffering::None)).against_variant(
+            RUSTLS,
+            "buffered reads",
+            Kind::Rustls(Buffering::Reads),
+        )
     }
 
     /// ZeroMQ in each placement, since the best one for its I/O threads depends on the work.
@@ -215,7 +232,7 @@ impl Link {
 pub(crate) fn all(rdma_host: Option<&str>) -> Vec<Comparison> {
     match rdma_host {
         Some(host) => over_rdma(host),
-        None => over_shm().into_iter().chain(over_tcp()).collect(),
+        None => over_shm().into_iter().chain(over_tcp()).chain(over_tls()).collect(),
     }
 }
 
@@ -271,6 +288,18 @@ fn over_tcp() -> Vec<Comparison> {
     }
     all.extend(tcp.light_traffic());
     all.extend(one_sided::over_tcp());
+    all
+}
+
+fn over_tls() -> Vec<Comparison> {
+    let tls = Link::new("TLS", "tls://127.0.0.1:0");
+    let mut all = vec![tls.round_trip(Path::Plain, 64).against_rustls()];
+    for len in TLS_SIZES {
+        let ours = tls.stream(Path::Plain, len).with_path(Path::Batched);
+        all.push(
+            ours.against_rustls().against(BUFFERED_RUSTLS, Kind::Rustls(Buffering::ReadsAndWrites)),
+        );
+    }
     all
 }
 

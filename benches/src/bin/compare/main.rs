@@ -22,6 +22,7 @@ mod report;
 mod results;
 mod runner;
 mod tables;
+mod tls;
 mod turn;
 mod workload;
 #[cfg(with_zeromq)]

@@ -43,6 +43,10 @@ impl Path {
 }
 
 impl Ringway {
+    pub(crate) fn is_tls(&self) -> bool {
+        self.address.starts_with("tls://")
+    }
+
     pub(crate) fn config(&self) -> Config {
         Config::default().wait(self.wait).rdma_mode(self.mode)
     }

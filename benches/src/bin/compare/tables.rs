@@ -6,8 +6,8 @@ use crate::comparisons::one_sided::{
     self, CACHED_SOCKET, DELAYED_TITLE, MEMCPY, MOONCAKE, NIXL, ONE_PAGE, OWN_MEMORY, REGION,
 };
 use crate::comparisons::{
-    self, BIG_ROUND_TRIP_SIZES, BIG_STREAM_SIZES, FLOOR, FLOOR_SIZES, ICEORYX2, OWNED_SIZES,
-    PERFTEST, SMALL_STREAM_SIZES, SOCKET, TCP_SIZES, UCX, ZEROMQ,
+    self, BIG_ROUND_TRIP_SIZES, BIG_STREAM_SIZES, BUFFERED_RUSTLS, FLOOR, FLOOR_SIZES, ICEORYX2,
+    OWNED_SIZES, PERFTEST, RUSTLS, SMALL_STREAM_SIZES, SOCKET, TCP_SIZES, TLS_SIZES, UCX, ZEROMQ,
 };
 use crate::format::{digits, duration, figure, table};
 use crate::measurement::Group;
@@ -81,6 +81,7 @@ pub(crate) fn all(results: &Results) -> Vec<(&'static str, Option<String>)> {
         ("untouched", untouched(results)),
         ("tcp-requests", tcp_requests(results)),
         ("tcp-streams", tcp_streams(results)),
+        ("tls", tls(results)),
         ("bursts", bursts(results)),
         ("idle", idle(results)),
         ("rdma", rdma(results)),
@@ -158,6 +159,20 @@ fn tcp_requests(results: &Results) -> Option<String> {
 fn tcp_streams(results: &Results) -> Option<String> {
     let rows = rows_by_size("{}", "TCP, plain {} stream", &TCP_SIZES);
     draw(results, "Stream", &[PLAIN, BATCHED, peer(ZEROMQ), ("Socket", Cell::Median(SOCKET))], rows)
+}
+
+fn tls(results: &Results) -> Option<String> {
+    let rows = [
+        rows(&[("64 B round trip", "TLS, plain 64 B round trip")]),
+        rows_by_size("{} stream", "TLS, plain {} stream", &TLS_SIZES),
+    ];
+    let ratio = ("Speed of plain over rustls", Cell::RateRatio(Path::Plain.name(), RUSTLS));
+    draw(
+        results,
+        "Work",
+        &[PLAIN, peer(RUSTLS), ratio, BATCHED, peer(BUFFERED_RUSTLS)],
+        rows.concat(),
+    )
 }
 
 fn bursts(results: &Results) -> Option<String> {
@@ -243,7 +258,8 @@ fn behind(results: &Results) -> Option<String> {
         let plain = group.named(Path::Plain.name());
         let leader = group.best(|entry| !entry.is_ringway() && entry.name != FLOOR);
         let Some(((_, plain), (leader, theirs))) = plain.zip(leader) else { continue };
-        if plain < theirs * LEAD {
+        // The table for TLS has its own ratios.
+        if plain < theirs * LEAD || comparison.is_tls() {
             continue;
         }
         let other = group.best(|entry| entry.is_ringway() && entry.name != Path::Plain.name());
