@@ -141,10 +141,12 @@ fn a_reason_waits_until_a_new_client_can_receive(t: &Target) {
 }
 
 #[scenario(on(model), because = "only the model cuts a link")]
-fn a_reason_on_a_dead_link_holds_up_no_call_and_is_given_up(t: &Target) {
-    let queue_pairs = || t.fabric().card(0).queue_pairs().len();
+fn a_reason_on_a_dead_link_is_given_up(t: &Target) {
+    let queue_pairs =
+        || (0..2).map(|card| t.fabric().card(card).queue_pairs().len()).sum::<usize>();
     let (mut a, _b) = t.pair_with(&t.config().liveness(Duration::from_secs(3600)));
     let interrupter = a.interrupter();
+    assert_eq!(queue_pairs(), 2);
     t.fabric().card(0).silence(true);
     let received = while_blocked(t, || a.recv(), || interrupter.abort_with(REASON));
     assert_fails(received, ErrorKind::Aborted, &[]);

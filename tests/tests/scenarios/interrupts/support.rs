@@ -1,6 +1,7 @@
 //! Helpers that these scenarios share.
 
 use std::fmt::Debug;
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
@@ -22,10 +23,13 @@ pub(super) fn while_blocked<T>(
     action: impl FnOnce() + Send,
 ) -> T {
     thread::scope(|scope| {
-        scope.spawn(|| {
+        let (_calling, call_ended) = mpsc::channel::<()>();
+        scope.spawn(move || {
             t.enter();
             thread::sleep(SHORT_WAIT);
             action();
+            // The end of a scoped thread unparks the scope's own, which would hide a lost wake-up.
+            let _ = call_ended.recv();
         });
         call()
     })
