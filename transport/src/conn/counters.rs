@@ -62,6 +62,11 @@ pub(super) struct RecvCounters {
 }
 
 impl RecvCounters {
+    #[inline(always)]
+    pub(super) fn tally(&self) -> Tally<'_> {
+        Tally { counters: self, messages: self.messages.get(), bytes: self.bytes.get() }
+    }
+
     pub(super) fn add_to(&self, stats: Stats) -> Stats {
         Stats {
             messages_received: self.messages.get(),
@@ -70,5 +75,22 @@ impl RecvCounters {
             sleeps: stats.sleeps + self.sleeps.get(),
             ..stats
         }
+    }
+}
+
+/// Counts a run of received messages. It keeps the totals in registers, so that a tight loop only stores them.
+pub(super) struct Tally<'a> {
+    counters: &'a RecvCounters,
+    messages: u64,
+    bytes: u64,
+}
+
+impl Tally<'_> {
+    #[inline(always)]
+    pub(super) fn count(&mut self, len: usize) {
+        self.messages += 1;
+        self.bytes += len as u64;
+        self.counters.messages.0.store(self.messages, Ordering::Relaxed);
+        self.counters.bytes.0.store(self.bytes, Ordering::Relaxed);
     }
 }

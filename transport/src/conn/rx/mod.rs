@@ -237,7 +237,11 @@ impl Rx {
                 Received::Ring(range) => each(self.ring.bytes(range)),
                 Received::Held => each(self.held.take().expect("just taken").payload()),
             }
-            while let Some(range) = self.take_fast() {
+            let mut tally = self.end.received.tally();
+            while self.fast_path.is_current()
+                && let Some(range) = self.reader.take_data(&self.ring)
+            {
+                tally.count(range.end - range.start);
                 each(self.ring.bytes(range));
             }
             if volume(&self.end.received) >= volume_limit {
