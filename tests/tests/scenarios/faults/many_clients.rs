@@ -40,7 +40,10 @@ fn serve_all(listener: &Listener, mut clients: Vec<Connecting>) {
     }
 }
 
-#[scenario(on(sockets, tls, roce_write), because = "it is slow, so one card will do")]
+#[scenario(
+    on(sockets, roce_write),
+    because = "one card will do, and so many TLS handshakes overflow `Config::backlog`"
+)]
 fn clients_beyond_the_accept_queue_wait_and_are_served(t: &Target) {
     t.alone(|t| {
         let limit = process::getrlimit(Resource::Nofile);
