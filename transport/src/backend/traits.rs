@@ -89,10 +89,6 @@ pub(crate) trait SendBackend: Sleeper {
     ) -> Result<PayloadAddress>;
     /// Ends the stream. The caller has flushed every frame, and none is deferred.
     fn finish(&mut self, writer: &mut Writer, ring: &mut SendRing);
-    /// The ring bytes that have been written, and that `Driver::fill_stats` does not count as backlog.
-    fn backlog(&self, writer: &Writer) -> u64 {
-        writer.pending() as u64
-    }
 }
 
 /// The result of [`RecvBackend::refill`].

@@ -370,7 +370,7 @@ impl Tx {
     pub(crate) fn stats(&self) -> Stats {
         let mut stats = self.end.send_stats();
         if self.common.fork_generation.is_current() {
-            stats.backlog_bytes += self.send_backend.get_ref().backlog(&self.writer);
+            stats.backlog_bytes += self.writer.pending() as u64;
         }
         stats
     }
