@@ -11,6 +11,7 @@ macro_rules! pages {
 pages! {
     Readme: "../README.md",
     Completions: "../docs/completions.md",
+    Deploying: "../docs/deploying.md",
     EventLoops: "../docs/event-loops.md",
     Guide: "../docs/guide.md",
     OneSided: "../docs/one-sided.md",

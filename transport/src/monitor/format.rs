@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, pod_read_unaligned};
+use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
 
 use super::text::{MAX_TEXT, printable};
 use super::types::{ConnectionSnapshot, ListenerSnapshot, PoolSnapshot, Snapshot};
@@ -14,6 +14,7 @@ use crate::backend::Credentials;
 use crate::error::{Error, ErrorKind, Result};
 use crate::stats::{PoolStats, Stats};
 use crate::wire::health::Health;
+use crate::wire::layout::split_header;
 
 /// Asks for a snapshot.
 pub(super) const REQUEST: [u8; 1] = [1];
@@ -87,7 +88,7 @@ pub(super) fn encode_refusal() -> Vec<u8> {
 
 /// The length of the answer that begins with `start`, or of an empty answer if `start` is too short to tell.
 pub(super) fn expected_len(start: &[u8]) -> Result<usize> {
-    let Some((header, _)) = split::<AnswerHeader>(start) else {
+    let Some((header, _)) = split_header::<AnswerHeader>(start) else {
         return Ok(size_of::<AnswerHeader>());
     };
     if header.magic != MAGIC {
@@ -109,7 +110,7 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Answer> {
 fn parse(mut rest: &[u8]) -> Option<Answer> {
     let mut snapshot = Snapshot::default();
     while !rest.is_empty() {
-        let (header, after_header) = split::<RecordHeader>(rest)?;
+        let (header, after_header) = split_header::<RecordHeader>(rest)?;
         let numbers_len = usize::from(header.number_count) * size_of::<u64>();
         let (numbers, after_numbers) = after_header.split_at_checked(numbers_len)?;
         let (texts, next) = after_numbers.split_at_checked(header.texts_len as usize)?;
@@ -249,11 +250,6 @@ fn nanos(time: Duration) -> u64 {
     time.as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
-fn split<T: Pod>(bytes: &[u8]) -> Option<(T, &[u8])> {
-    let (first, rest) = bytes.split_at_checked(size_of::<T>())?;
-    Some((pod_read_unaligned(first), rest))
-}
-
 /// An answer that is being written.
 struct Writer(Vec<u8>);
 
@@ -300,7 +296,7 @@ struct Fields<'a> {
 
 impl Fields<'_> {
     fn number(&mut self) -> u64 {
-        let (number, rest) = split(self.numbers).unwrap_or_default();
+        let (number, rest) = split_header(self.numbers).unwrap_or_default();
         self.numbers = rest;
         number
     }

@@ -10,7 +10,7 @@ const _: () = assert!(cfg!(target_endian = "little"));
 
 /// Copies a `T` from the start of `bytes`, and returns it with the bytes that follow. `None` if `bytes`
 /// is too short. No alignment is needed.
-pub(super) fn split_header<T: Pod>(bytes: &[u8]) -> Option<(T, &[u8])> {
+pub(crate) fn split_header<T: Pod>(bytes: &[u8]) -> Option<(T, &[u8])> {
     let (header, rest) = bytes.split_at_checked(size_of::<T>())?;
     Some((bytemuck::pod_read_unaligned(header), rest))
 }

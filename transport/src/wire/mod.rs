@@ -10,7 +10,7 @@ pub(crate) mod features;
 pub(crate) mod fragment;
 pub(crate) mod handshake;
 pub(crate) mod health;
-mod layout;
+pub(crate) mod layout;
 pub(crate) mod named_features;
 pub(crate) mod offer;
 pub(crate) mod one_sided;

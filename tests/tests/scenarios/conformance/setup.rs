@@ -93,7 +93,7 @@ fn the_ends_agree_on_the_smaller_sizes(t: &Target) {
                 (info.ring_size, info.max_in_flight),
                 (ring, if ring == MIB { 16 * MIB } else { 64 * KIB })
             );
-            assert!(t.address.starts_with(&info.backend.to_string()));
+            assert_eq!(info.backend.to_string(), if t.is_tls() { "tcp" } else { t.scheme() });
             assert_eq!(info.rdma.as_ref().map(|rdma| rdma.mode), t.mode());
         }
         assert_eq!(a.info().peer_addr, b.info().local_addr);
@@ -181,7 +181,11 @@ fn a_dropped_listener_frees_its_address_and_leaves_its_connections(t: &Target) {
     t.alone(|t| {
         let listener = t.listen();
         let address = listener.local_addr();
-        assert_fails(Listener::bind(&address), ErrorKind::InUse, &[address.as_str()]);
+        assert_fails(
+            Listener::bind_with(&address, &t.config()),
+            ErrorKind::InUse,
+            &[address.as_str()],
+        );
         let mut server = None;
         let accept = |request: Request| server = Some(request.accept().unwrap());
         let mut client = connect_and_answer(&listener, &t.config(), accept).unwrap();
