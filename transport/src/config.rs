@@ -306,7 +306,7 @@ impl Config {
     }
 
     /// How many requests a listener keeps waiting, and how many unfinished handshakes. A further request
-    /// is refused, and a further handshake displaces the oldest.
+    /// is refused, and a further handshake displaces the one that has been silent longest.
     ///
     /// Without this setting, clients wait within their [`connect_timeout`](Self::connect_timeout),
     /// as on a socket. On shared memory and TCP the listener queues 64 requests and leaves the rest

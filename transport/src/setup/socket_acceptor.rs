@@ -45,6 +45,8 @@ struct PendingClient<B: SocketBackend> {
     /// What is registered for this client in the acceptor's epoll instance.
     registered: WaitSet,
     accepted_at: Instant,
+    /// When its socket last had an event.
+    heard_at: Instant,
 }
 
 /// When to take the next client from the kernel's queue.
@@ -74,10 +76,10 @@ pub(super) struct SocketAcceptor<B: SocketBackend> {
     /// Watches the sockets in `pending`, with their ids as tokens.
     epoll: Arc<Epoll>,
     last_id: u64,
-    /// Beyond this many unfinished handshakes, a new one evicts the oldest.
+    /// Beyond this many unfinished handshakes, a new one evicts the one that has been silent longest.
     max_pending: usize,
     handshake_timeout: Duration,
-    /// A handshake that is younger than this is not evicted; see `full_until`.
+    /// A handshake that has been silent for less than this is not evicted; see `full_until`.
     grace: Duration,
     /// Handshakes evicted since the kernel's queue was last empty.
     evictions: usize,
@@ -174,7 +176,7 @@ impl<B: SocketBackend> SocketAcceptor<B> {
         self.backoff_until.get_or_insert_with(|| Instant::now() + SHORTAGE_BACKOFF);
     }
 
-    /// If `pending` is full and its oldest handshake is still in its grace period, when that ends.
+    /// If `pending` is full and all of its handshakes are in their grace periods, when the first of those ends.
     fn full_until(&self) -> Option<Instant> {
         // After this many evictions, the kernel's queue is probably full of clients that will stall
         // too. The honest clients behind them must not wait out the grace period of each.
@@ -182,7 +184,7 @@ impl<B: SocketBackend> SocketAcceptor<B> {
         if self.pending.len() < self.max_pending || ignores_grace {
             return None;
         }
-        let grace_end = self.oldest_accepted_at()? + self.grace;
+        let grace_end = self.pending[&self.longest_silent()?].heard_at + self.grace;
         (grace_end > Instant::now()).then_some(grace_end)
     }
 
@@ -210,18 +212,21 @@ impl<B: SocketBackend> SocketAcceptor<B> {
             handshake: PendingHandshake::new(socket),
             registered: WaitSet::default(),
             accepted_at: Instant::now(),
+            heard_at: Instant::now(),
         };
         self.pending.insert(self.last_id, client);
         self.advance_handshake(self.last_id, OnShortage::BackOff);
         if self.pending.len() > self.max_pending {
             self.evictions += 1;
-            self.refuse_oldest("too many handshakes were unfinished (Config::backlog)");
+            let id = self.longest_silent().expect("there are too many");
+            self.refuse(id, "too many handshakes were unfinished (Config::backlog)");
         }
     }
 
     /// Reads from one client, and either finishes its handshake or goes on watching its socket.
     fn advance_handshake(&mut self, id: u64, on_shortage: OnShortage) {
         let Some(mut client) = self.pending.remove(&id) else { return };
+        client.heard_at = Instant::now();
         let mut waits = WaitSet::default();
         let socket = client.handshake.socket.clone();
         match client.handshake.read(&self.backend, &self.policy) {
@@ -260,19 +265,21 @@ impl<B: SocketBackend> SocketAcceptor<B> {
         }
     }
 
-    fn refuse_oldest(&mut self, why: &str) {
-        if let Some((id, client)) = self.pending.pop_first() {
+    fn refuse(&mut self, id: u64, why: &str) {
+        if let Some(client) = self.pending.remove(&id) {
             self.finish_handshake(id, client, Err(Error::new(ErrorKind::TimedOut, why)));
         }
     }
 
-    fn oldest_accepted_at(&self) -> Option<Instant> {
-        self.pending.values().next().map(|oldest| oldest.accepted_at)
+    /// The id of the client that has been silent longest. One that takes many round trips, as with TLS, thus
+    /// keeps its place.
+    fn longest_silent(&self) -> Option<u64> {
+        self.pending.iter().min_by_key(|(_, client)| client.heard_at).map(|(&id, _)| id)
     }
 
     /// When the oldest unfinished handshake times out.
     fn next_timeout(&self) -> Option<Instant> {
-        self.oldest_accepted_at()?.checked_add(self.handshake_timeout)
+        self.pending.values().next()?.accepted_at.checked_add(self.handshake_timeout)
     }
 }
 
@@ -295,7 +302,8 @@ impl<B: SocketBackend> Task for SocketAcceptor<B> {
             self.advance_handshake(id, OnShortage::BackOff);
         }
         while self.next_timeout().is_some_and(|timeout| timeout <= Instant::now()) {
-            self.refuse_oldest("the handshake was not finished in time");
+            let oldest = *self.pending.keys().next().expect("it has a timeout");
+            self.refuse(oldest, "the handshake was not finished in time");
         }
         let mut next_accept = None;
         match self.accept_sockets(on_shortage) {

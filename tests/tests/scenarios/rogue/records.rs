@@ -75,6 +75,20 @@ fn garbled_endless_or_late_steps_never_reach_the_application(t: &Target) {
 }
 
 #[scenario(on(shm, tcp), because = "the peer is a raw socket")]
+fn a_full_listener_keeps_the_client_that_goes_on_with_its_steps(t: &Target) {
+    let listener = t.listen_with(&t.config().backlog(2));
+    let make_step = |mut socket: &File| {
+        socket.write_all(&step(b"")).unwrap();
+        read_step(socket);
+    };
+    let [oldest, silent] = [(); 2].map(|()| connect_raw(&listener));
+    [&oldest, &silent, &oldest].into_iter().for_each(make_step);
+    let _newest = connect_raw(&listener);
+    assert!(refusal(silent).contains("Config::backlog"));
+    make_step(&oldest);
+}
+
+#[scenario(on(shm, tcp), because = "the peer is a raw socket")]
 fn a_client_of_the_first_release_is_sent_no_long_answer(t: &Target) {
     let listener = t.listen();
     let socket = connect_raw(&listener);

@@ -67,7 +67,7 @@ impl ClientTickets {
     pub(super) fn encode(&mut self, mut answer: Handshake) -> Result<Vec<u8>> {
         let tickets = self.tickets.upgrade();
         if let Some(data) = answer.take_long_data() {
-            let text = format!("on RDMA, a long answer needs the listener, which is gone");
+            let text = "on RDMA, a long answer needs the listener, which is gone";
             let tickets = tickets.ok_or_else(|| Error::new(ErrorKind::TooLarge, text))?;
             answer.data = lock(&tickets).store_answer(self.client, &data)?.to_le_bytes()[..].into();
         } else if answer.kind == HandshakeKind::WrongMode
