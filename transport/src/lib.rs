@@ -91,13 +91,17 @@ pub mod tokio;
 mod wire;
 
 pub use address::{Address, Backend};
-pub use api::*;
+pub use api::{
+    Batch, Connecting, Connection, Interrupter, Listener, Message, MessageRef, MessageWriter,
+    Preview, ReceiveHalf, Receiver, Request, SendHalf, Sender, Slot,
+};
+pub use api::{ByteReader, ByteStream, ByteWriter, ForkGuard};
 pub use backend::{Credentials, Info, RdmaInfo};
 pub use config::{Config, Wait};
 pub use conn::{Interest, Ticket, TryRecv};
 pub use error::{Error, ErrorKind, Result, Returned};
 pub use ping::{PingReply, ping, ping_with};
-pub use poll::*;
+pub use poll::{Key, Pollable, Poller, Ready, Waker, WatchedFd};
 pub use pool::{Buf, Pool, SharedBuf};
 pub use stats::{PoolStats, Stats};
 pub use wire::descriptor::MAX_HEADER;

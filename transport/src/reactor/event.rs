@@ -2,11 +2,11 @@
 
 use crate::address::Address;
 use crate::api::{MessageRef, Request};
-use crate::config::{Config, check_user_data};
+use crate::backend::Credentials;
+use crate::config::Config;
 use crate::conn::Ticket;
 use crate::error::Result;
 use crate::pool::SharedBuf;
-use crate::wire::handshake::MAX_REPLY_DATA;
 use crate::wire::user_data::UserData;
 
 /// What has happened to one connection. A handler may ignore any of these.
@@ -77,13 +77,23 @@ impl Admission {
         self.request.peer_addr()
     }
 
+    /// Who the client is, on shared memory; see [`Info::peer_credentials`](crate::Info::peer_credentials).
+    pub fn peer_credentials(&self) -> Option<Credentials> {
+        self.request.peer_credentials()
+    }
+
+    /// The client's certificates; see [`Info::peer_certificates`](crate::Info::peer_certificates).
+    pub fn peer_certificates(&self) -> &[Vec<u8>] {
+        self.request.peer_certificates()
+    }
+
     /// Accepts with bytes that the client finds in [`Info::peer_data`](crate::Info::peer_data).
     ///
     /// # Errors
-    /// [`TooLarge`](crate::ErrorKind::TooLarge) over [`MAX_REPLY_DATA`], which rejects the client.
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) over the limit of [`Request::accept_with`], which rejects the client.
     pub fn accept_with(&mut self, reply: &[u8]) -> Result<()> {
         self.answer = Err(UserData::default());
-        check_user_data("a reply", reply, MAX_REPLY_DATA)?;
+        self.request.check_answer_data("a reply", reply)?;
         self.answer = Ok(reply.into());
         Ok(())
     }
@@ -91,17 +101,17 @@ impl Admission {
     /// Rejects with bytes that the client finds in [`Error::rejection`](crate::Error::rejection).
     ///
     /// # Errors
-    /// [`TooLarge`](crate::ErrorKind::TooLarge) over [`MAX_REPLY_DATA`], which rejects the client
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) over the limit of [`Request::accept_with`], which rejects the client
     /// without the reason.
     pub fn reject(&mut self, reason: &[u8]) -> Result<()> {
         self.answer = Err(UserData::default());
-        check_user_data("a rejection", reason, MAX_REPLY_DATA)?;
+        self.request.check_answer_data("a rejection", reason)?;
         self.answer = Err(reason.into());
         Ok(())
     }
 
-    /// Gives this connection other settings than the listener's. The
-    /// [features](Config::offer_feature) stay the listener's.
+    /// Gives this connection other settings than the listener's. See [`Request::config`] for those that stay
+    /// the listener's.
     pub fn set_config(&mut self, config: &Config) {
         self.request.config = config.clone();
     }

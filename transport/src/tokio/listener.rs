@@ -10,6 +10,7 @@ use super::connection::Connection;
 use super::registered::Registered;
 use super::runtime::{run_blocking, with_timeout};
 use crate::address::Address;
+use crate::backend::Credentials;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -174,6 +175,16 @@ impl Request {
     /// The client's address; see [`Info::peer_addr`](crate::Info::peer_addr).
     pub fn peer_addr(&self) -> &Address {
         self.0.peer_addr()
+    }
+
+    /// Who the client is, on shared memory; see [`Info::peer_credentials`](crate::Info::peer_credentials).
+    pub fn peer_credentials(&self) -> Option<Credentials> {
+        self.0.peer_credentials()
+    }
+
+    /// The client's certificates; see [`Info::peer_certificates`](crate::Info::peer_certificates).
+    pub fn peer_certificates(&self) -> &[Vec<u8>] {
+        self.0.peer_certificates()
     }
 
     /// Gives this connection other settings than the listener's.

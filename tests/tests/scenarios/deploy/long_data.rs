@@ -2,6 +2,7 @@
 
 use std::thread;
 
+use ringway::reactor::{Event, Placement, Reactor};
 use ringway::{Connection, ErrorKind, MAX_USER_DATA};
 use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, pattern, scenario};
 
@@ -31,6 +32,21 @@ fn the_longest_user_data_crosses_beside_a_secret_and_features(t: &Target) {
             Some(&answered[..len])
         );
     }
+}
+
+#[scenario(fewer_cards, one_device_mode)]
+fn a_reactor_sees_who_asks_and_gives_a_long_reply(t: &Target) {
+    let reactor = Reactor::start(|_, (): &mut (), event| {
+        if let Event::Request(admission) = event {
+            let who =
+                [admission.peer_credentials().is_some(), !admission.peer_certificates().is_empty()];
+            admission.accept_with(&who.map(u8::from).repeat(100)).unwrap();
+        }
+    });
+    let reactor = reactor.unwrap();
+    let address = reactor.listen_with(&t.address, &t.config(), Placement::Spread, || ()).unwrap();
+    let client = Connection::connect_with(address, &t.config()).unwrap();
+    assert_eq!(client.info().peer_data, [t.is_shm(), t.is_tls()].map(u8::from).repeat(100));
 }
 
 #[scenario(one_device_mode)]

@@ -9,7 +9,7 @@ use super::support::{SHORT_WAIT, SMALL, assert_reason, fill, receive_until_error
 
 const REASON: &[u8] = b"out of disk";
 
-#[scenario(on(shm, rdma), because = "TCP has scenarios of its own")]
+#[scenario]
 fn a_reason_follows_the_messages_and_is_escaped_in_the_text(t: &Target) {
     let reason = b"bad \x1b[31m\n\xff";
     let (mut a, mut b) = t.pair();
@@ -25,7 +25,7 @@ fn a_reason_follows_the_messages_and_is_escaped_in_the_text(t: &Target) {
     assert_reason(&b.close().unwrap_err(), reason);
 }
 
-#[scenario(on(shm, rdma), because = "TCP has scenarios of its own")]
+#[scenario]
 fn a_long_reason_is_cut_and_an_empty_one_is_none(t: &Target) {
     // The smallest rings and receive buffers, which must still take the longest reason.
     let config = t.config().ring_size(4096).receive_buffer_size(512);
@@ -38,7 +38,7 @@ fn a_long_reason_is_cut_and_an_empty_one_is_none(t: &Target) {
     }
 }
 
-#[scenario(on(shm, rdma), because = "TCP has scenarios of its own")]
+#[scenario(on(shm, rdma), because = "on TCP a full socket holds the reason back")]
 fn a_reason_passes_a_full_ring_to_a_peer_that_makes_no_call(t: &Target) {
     // Empty messages use up the credits, and longer ones the ring or the buffers in flight.
     for len in [0, SMALL, 100_000] {
@@ -52,7 +52,7 @@ fn a_reason_passes_a_full_ring_to_a_peer_that_makes_no_call(t: &Target) {
     }
 }
 
-#[scenario(on(shm, rdma), because = "TCP has scenarios of its own")]
+#[scenario]
 fn a_reason_reaches_a_peer_that_only_sends(t: &Target) {
     let (a, mut b) = t.pair_with(&t.config().ring_size(4096));
     fill(&mut b, SMALL);
@@ -70,7 +70,7 @@ fn a_reason_reaches_a_peer_that_only_sends(t: &Target) {
     assert_reason(&while_blocked(t, stream, receive_and_abort), REASON);
 }
 
-#[scenario(on(shm, rdma), because = "TCP has scenarios of its own")]
+#[scenario]
 fn a_reason_reaches_the_direction_that_is_still_open(t: &Target) {
     let (mut a, mut b) = t.pair();
     a.finish().unwrap();
@@ -88,7 +88,7 @@ fn a_reason_reaches_the_direction_that_is_still_open(t: &Target) {
     assert_reason(&b.recv().unwrap_err(), REASON);
 }
 
-#[scenario(on(shm, rdma), fewer_cards, one_device_mode, because = "TCP has scenarios of its own")]
+#[scenario(fewer_cards, one_device_mode)]
 fn every_handle_aborts_with_a_reason(t: &Target) {
     use ringway::tokio;
     fn into_async(conn: Connection) -> tokio::Connection {
@@ -120,7 +120,7 @@ fn every_handle_aborts_with_a_reason(t: &Target) {
     }
 }
 
-#[scenario(on(shm, device), because = "TCP has scenarios of its own, and the model no processes")]
+#[scenario(on(sockets, tls, device), because = "the model has no second process")]
 fn a_reason_arrives_although_the_process_exits_at_once(t: &Target) {
     let (mut conn, peer) = t.peer().connect(|_, conn| {
         conn.interrupter().abort_with(REASON);
@@ -144,7 +144,10 @@ fn a_reason_waits_until_a_new_client_can_receive(t: &Target) {
 fn a_reason_on_a_dead_link_is_given_up(t: &Target) {
     let queue_pairs =
         || (0..2).map(|card| t.fabric().card(card).queue_pairs().len()).sum::<usize>();
-    let (mut a, _b) = t.pair_with(&t.config().liveness(Duration::from_secs(3600)));
+    let (mut a, mut b) = t.pair_with(&t.config().liveness(Duration::from_secs(3600)));
+    // Once this has crossed, nothing of the handshake is left to time out.
+    a.send(b"established").unwrap();
+    b.recv().unwrap();
     let interrupter = a.interrupter();
     assert_eq!(queue_pairs(), 2);
     t.fabric().card(0).silence(true);
