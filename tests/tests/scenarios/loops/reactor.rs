@@ -81,7 +81,7 @@ fn a_handler_answers_rejects_or_places_a_request(t: &Target) {
                     conn.control().cores().get(usize::from(core)).map_or(1 << 20, |c| *c),
                 );
             }
-            [_, _] => drop(assert_fails(request.accept_with(&[0; 117]), ErrorKind::TooLarge, &[])),
+            [_, _] => drop(assert_fails(request.accept_with(&[0; 4097]), ErrorKind::TooLarge, &[])),
             _ => request.reject(b"say which core").unwrap(),
         },
         Event::Established => conn.send(&[conn.core(), sched_getcpu()].map(|c| c as u8)).unwrap(),
