@@ -68,6 +68,7 @@ fn the_secret_comes_from_a_file_or_the_environment() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "tls"), ignore = "needs the feature tls")]
 fn tls_takes_pem_files_and_a_listener_with_an_authority_needs_client_certificates() {
     let folder = Folder::new();
     let certificates = Certificates::generate();

@@ -3,7 +3,9 @@
 //! Invariant: a secret is never an argument, where other users could read it.
 
 mod secret;
-mod tls;
+mod tls_args;
+#[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
+mod tls_config;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -11,15 +13,9 @@ use std::path::PathBuf;
 use clap::{ValueEnum, ValueHint};
 use ringway::{Address, Backend, Config};
 
-use self::tls::TlsArgs;
+pub(crate) use self::tls_args::Role;
+use self::tls_args::TlsArgs;
 use crate::exit::Result;
-
-/// Which end of a connection the command is.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Role {
-    Client,
-    Listener,
-}
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Floor {
@@ -59,7 +55,11 @@ impl AccessArgs {
             Some(Floor::Rdma) => Backend::Rdma,
             Some(Floor::Tcp) | None => Backend::Tcp,
         });
-        self.tls.apply(config, address, role)
+        if self.tls.is_wanted(address) {
+            tls_config::apply(&self.tls, config, role)
+        } else {
+            Ok(config)
+        }
     }
 
     /// These options, for the command line of a child process.

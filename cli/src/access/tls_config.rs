@@ -1,69 +1,33 @@
 //! rustls configurations from PEM files.
 
 use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use clap::ValueHint;
-use ringway::{Address, Config};
+use ringway::Config;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
-use super::Role;
+use super::tls_args::{Role, TlsArgs};
 use crate::exit::{Failure, Result, Status};
 
 type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 
-#[derive(Debug, clap::Args)]
-pub(super) struct TlsArgs {
-    /// Use TLS, with this end's certificate chain in PEM. A listener needs one
-    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, requires = "tls_key")]
-    tls_cert: Option<PathBuf>,
-
-    /// The private key of --tls-cert, in PEM
-    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, requires = "tls_cert")]
-    tls_key: Option<PathBuf>,
-
-    /// Use TLS, and require of the peer a certificate from an authority in this PEM file. A client needs one
-    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
-    tls_ca: Option<PathBuf>,
-
-    /// The name to expect in the listener's certificate [default: the address's host]
-    #[arg(long, value_name = "NAME", requires = "tls_ca")]
-    tls_name: Option<String>,
-}
-
-impl TlsArgs {
-    pub(super) fn apply(&self, config: Config, address: &Address, role: Role) -> Result<Config> {
-        if self.tls_cert.is_none()
-            && self.tls_ca.is_none()
-            && !address.as_str().starts_with("tls://")
-        {
-            return Ok(config);
-        }
-        let identity =
-            self.tls_cert.as_deref().zip(self.tls_key.as_deref()).map(read_identity).transpose()?;
-        let roots = self.tls_ca.as_deref().map(read_roots).transpose()?;
-        let config = match role {
-            Role::Listener => config.tls_server(server_config(identity, roots)?),
-            Role::Client => config.tls_client(client_config(identity, roots)?),
-        };
-        Ok(match &self.tls_name {
-            Some(name) => config.tls_server_name(name),
-            None => config,
-        })
-    }
-
-    pub(super) fn files(&self) -> [(&'static str, Option<PathBuf>); 3] {
-        [
-            ("--tls-cert", self.tls_cert.clone()),
-            ("--tls-key", self.tls_key.clone()),
-            ("--tls-ca", self.tls_ca.clone()),
-        ]
-    }
+pub(super) fn apply(args: &TlsArgs, config: Config, role: Role) -> Result<Config> {
+    let identity =
+        args.tls_cert.as_deref().zip(args.tls_key.as_deref()).map(read_identity).transpose()?;
+    let roots = args.tls_ca.as_deref().map(read_roots).transpose()?;
+    let config = match role {
+        Role::Listener => config.tls_server(server_config(identity, roots)?),
+        Role::Client => config.tls_client(client_config(identity, roots)?),
+    };
+    Ok(match &args.tls_name {
+        Some(name) => config.tls_server_name(name),
+        None => config,
+    })
 }
 
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but is far quicker to build")]
