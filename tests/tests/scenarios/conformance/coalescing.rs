@@ -249,6 +249,16 @@ fn nothing_is_left_deferred_by_a_flush_a_receive_or_an_abort(t: &Target) {
     });
 }
 
+#[scenario(on(tcp, tls), because = "only TCP's reset drops what the kernel has yet to transmit")]
+fn an_abort_drops_nothing_that_a_new_connection_had_room_for(t: &Target) {
+    for _ in 0..20 {
+        let (mut a, mut b) = t.pair_with(&t.config().coalesce_sends(false));
+        send_burst(&mut a, 30);
+        a.abort();
+        assert_eq!(read_prefix(&mut b, |_| LEN), (30, ErrorKind::PeerLost));
+    }
+}
+
 #[scenario(on(tcp, tls), because = "only TCP counts the sends of a burst")]
 fn a_reply_in_a_few_parts_is_written_at_once_even_after_a_burst(t: &Target) {
     let (mut conn, peer) = t.peer().connect(|_, mut conn| {

@@ -1,4 +1,7 @@
-//! Sending an abort's reason. Its frame goes behind all that is queued, so it never splits another.
+//! Holding back an abort's reset, which drops all that the kernel has not transmitted. Congestion control may
+//! delay even a few small messages on an idle connection.
+//!
+//! The frame with an abort's reason goes behind all that is queued, so it never splits another.
 
 use std::time::{Duration, Instant};
 
@@ -7,10 +10,11 @@ use rustix::net::{self, Shutdown};
 use super::driver::Tcp;
 use super::frames::{abort_frame, stop_number};
 use super::write_queue::Piece;
+use crate::error::ErrorKind;
 use crate::sys::linux::socket;
 use crate::sys::lock;
 
-/// The longest that the reset waits for the reason to leave. A peer that is reading empties a full socket in
+/// The longest that the reset waits for the last bytes to leave. A peer that is reading empties a full socket in
 /// a small part of that.
 const MAX_WAIT: Duration = Duration::from_millis(100);
 /// No file descriptor reports that bytes have left, so that is checked this often.
@@ -25,20 +29,25 @@ impl Tcp {
         let frame = abort_frame(stop_number(&self.our_stop_frame), reason);
         // The connection has failed already.
         let _ = write_queue.send(&self.socket, frame.into_iter().map(Piece::ControlFrame));
-        self.reason_deadline.get_or_init(|| Instant::now() + MAX_WAIT);
+        self.reset_deadline.get_or_init(|| Instant::now() + MAX_WAIT);
     }
 
-    /// Goes on writing a reason that a reset would drop. Returns when to call again, or `None` if the reset may
-    /// follow.
-    pub(super) fn wait_for_abort_reason(&self) -> Option<Instant> {
+    /// After an abort, goes on writing its reason, and lets the kernel transmit. Returns when to call again, or
+    /// `None` if the reset may follow.
+    pub(super) fn delay_reset(&self) -> Option<Instant> {
+        self.socket.common.fault().filter(|fault| fault.kind() == ErrorKind::Aborted)?;
         let now = Instant::now();
-        self.reason_deadline.get().filter(|&&deadline| now < deadline)?;
         let mut write_queue = lock(&self.write_queue);
+        // With a full socket and no reason to send, waiting would only keep the peer from learning of the abort.
+        let wait = if write_queue.is_empty() { MAX_WAIT } else { Duration::ZERO };
+        if *self.reset_deadline.get_or_init(|| now + wait) <= now {
+            return None;
+        }
         write_queue.write(&self.socket).ok()?;
         if write_queue.is_empty() && socket::unsent(&self.socket.fd) == 0 {
             return None;
         }
-        // This wakes this end's own waiters, which need not wait for the reason.
+        // This wakes this end's own waiters, which need not wait for the reset.
         net::shutdown(&self.socket.fd, Shutdown::Read).ok()?;
         Some(now + CHECK_INTERVAL)
     }

@@ -65,7 +65,7 @@ pub(crate) fn assemble(
         sending_thread: SendingThread::default(),
         our_stop_frame: control_frame(Kind::Stop, Some(ours.address)),
         has_stopped: AtomicBool::new(false),
-        reason_deadline: OnceLock::new(),
+        reset_deadline: OnceLock::new(),
     });
     Ok(ConnParts {
         common,

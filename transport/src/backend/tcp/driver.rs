@@ -27,8 +27,8 @@ pub(super) struct Tcp {
     pub(super) our_stop_frame: ControlFrame,
     /// This end's receiver has stopped, so the background thread discards input.
     pub(super) has_stopped: AtomicBool,
-    /// How long the reset may wait, once an abort's reason has been queued.
-    pub(super) reason_deadline: OnceLock<Instant>,
+    /// How long the reset may wait after an abort.
+    pub(super) reset_deadline: OnceLock<Instant>,
 }
 
 impl Tcp {
@@ -109,7 +109,7 @@ impl Driver for Tcp {
     }
 
     fn shut_down(&self, _: &mut WaitSet) -> TaskStatus {
-        if let Some(next_check) = self.wait_for_abort_reason() {
+        if let Some(next_check) = self.delay_reset() {
             return TaskStatus::Wait(Some(next_check));
         }
         // These fail only if the peer is gone already.
