@@ -28,7 +28,6 @@ pub(super) struct TlsArgs {
 
     /// The name to expect in the listener's certificate [default: the address's host]
     #[arg(long, value_name = "NAME", requires = "tls_ca")]
-    #[cfg_attr(not(feature = "tls"), expect(dead_code))]
     pub(super) tls_name: Option<String>,
 }
 
