@@ -1,30 +1,8 @@
 //! Asking a listener how it is, without its application seeing a request.
 
-use std::time::Duration;
-
 use crate::config::Config;
 use crate::error::Result;
-use crate::setup;
-use crate::wire::health::Health;
-use crate::wire::named_features::NamedFeatures;
-
-/// A listener's answer to [`ping`].
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct PingReply {
-    /// Whether its application keeps up with its clients.
-    pub health: Health,
-    /// How long the listener's background thread took to answer. This is no measure of a message's latency.
-    pub round_trip: Duration,
-    features: NamedFeatures,
-}
-
-impl PingReply {
-    /// The value that the listener gave for a feature, if both ends offered it. See [`Config::offer_feature`].
-    pub fn peer_feature(&self, name: &str) -> Option<&[u8]> {
-        self.features.value(name)
-    }
-}
+use crate::setup::{self, PingReply};
 
 /// Checks that a listener is at `address`, and asks how long its clients have waited. The library answers, so the
 /// listener's application sees nothing. At `auto://` the ping goes over TCP. It blocks for 10 s at most.
@@ -51,10 +29,5 @@ pub fn ping(address: impl AsRef<str>) -> Result<PingReply> {
 pub fn ping_with(address: impl AsRef<str>, config: &Config) -> Result<PingReply> {
     let address = address.as_ref().parse()?;
     config.check()?;
-    let answer = setup::ping(address, config.clone())?;
-    Ok(PingReply {
-        health: answer.health,
-        round_trip: answer.round_trip,
-        features: answer.features,
-    })
+    setup::ping(address, config.clone())
 }

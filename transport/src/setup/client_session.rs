@@ -101,11 +101,22 @@ impl Greeter<'_> {
     }
 }
 
-/// What a listener has answered to a ping.
-pub(crate) struct PingAnswer {
-    pub(crate) health: Health,
-    pub(crate) round_trip: Duration,
-    pub(crate) features: NamedFeatures,
+/// A listener's answer to [`ping`](crate::ping()).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PingReply {
+    /// Whether its application keeps up with its clients.
+    pub health: Health,
+    /// How long the listener's background thread took to answer. This is no measure of a message's latency.
+    pub round_trip: Duration,
+    features: NamedFeatures,
+}
+
+impl PingReply {
+    /// The value that the listener gave for a feature, if both ends offered it. See [`Config::offer_feature`].
+    pub fn peer_feature(&self, name: &str) -> Option<&[u8]> {
+        self.features.value(name)
+    }
 }
 
 pub(super) struct ClientSession<'a, L> {
@@ -225,7 +236,7 @@ impl<'a, L: Link> ClientSession<'a, L> {
         Ok(())
     }
 
-    pub(super) async fn ping(&mut self) -> Result<PingAnswer> {
+    pub(super) async fn ping(&mut self) -> Result<PingReply> {
         let features = &self.greeter.config.features;
         let start = Instant::now();
         let asked = Records { is_ping: true, features: features.clone(), ..Records::default() };
@@ -236,7 +247,7 @@ impl<'a, L: Link> ClientSession<'a, L> {
             return Err(Error::new(ErrorKind::Incompatible, text));
         };
         check_answer(features, &answer.features)?;
-        Ok(PingAnswer { health, round_trip, features: answer.features })
+        Ok(PingReply { health, round_trip, features: answer.features })
     }
 
     /// Sends what does not fit in the request, and then the request. `passed_over` is for the listener's `Info`.

@@ -11,7 +11,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::auto;
-use super::client_session::{ClientSession, Link, PingAnswer};
+use super::client_session::{ClientSession, Link, PingReply};
 use super::connect_context::ConnectContext;
 use super::happy_eyeballs::race;
 use super::rdma::RdmaLink;
@@ -94,7 +94,7 @@ impl<T> Connector<T> {
 }
 
 /// Blocks until the listener at `address` has answered a ping. `config` must have been checked.
-pub(crate) fn ping(address: Address, config: Config) -> Result<PingAnswer> {
+pub(crate) fn ping(address: Address, config: Config) -> Result<PingReply> {
     let mut connector = Connector::start(address, config, |address, config, context| async move {
         config.check_address(&address)?;
         reach::<Ping>(&address, &config, &context).await
@@ -139,9 +139,9 @@ impl Purpose for Connect {
 struct Ping;
 
 impl Purpose for Ping {
-    type Output = PingAnswer;
+    type Output = PingReply;
 
-    async fn run(link: impl Link, config: &Config) -> Result<PingAnswer> {
+    async fn run(link: impl Link, config: &Config) -> Result<PingReply> {
         ClientSession::open(link, config).await?.ping().await
     }
 }

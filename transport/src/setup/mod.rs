@@ -47,6 +47,7 @@ mod stream_handshake;
 mod tcp;
 
 pub(crate) use accept_queue::{AcceptQueue, Interruption};
+pub use client_session::PingReply;
 pub(crate) use connector::{Connector, ping};
 pub(crate) use health::listeners;
 pub(crate) use incoming::Incoming;

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, Shutdown};
+use rustix::net::{self, Shutdown};
 
 use super::channel::Channel;
 use super::tls::{TlsHandshake, TlsSettings};
 use crate::error::{Error, Result};
 use crate::sys::linux::poll::{READABLE, WRITABLE};
-use crate::sys::linux::socket;
+use crate::sys::linux::socket::{self, Stream};
 
 pub(crate) struct TcpStream {
     pub(super) fd: Arc<OwnedFd>,
@@ -38,7 +38,7 @@ impl TcpStream {
     pub(crate) fn receive(&self, bytes: &mut [u8]) -> Result<Option<usize>> {
         let result = match &self.tls {
             Some(tls) => tls.receive(bytes)?,
-            None => net::recv(&self.fd, bytes, RecvFlags::DONTWAIT).map(|(len, _)| len),
+            None => self.fd.receive(bytes, &mut Vec::new()),
         };
         match result {
             Ok(len) => Ok(Some(len)),
