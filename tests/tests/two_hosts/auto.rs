@@ -15,28 +15,28 @@ fn shell(script: &str) {
 
 /// Drops the RoCE packets that reach this host. The guest has no packet filter, but a routing rule ahead of the
 /// local table does the same.
-struct RoceFilter;
-
-impl RoceFilter {
-    fn new() -> Self {
-        shell(
-            "for link in eth0 eth1; do ip rule add pref 1 iif $link ipproto 17 dport 4791 blackhole; done
-             ip rule add pref 2 table local; ip rule del pref 0",
-        );
-        Self
-    }
+fn filter_roce() {
+    shell(
+        "for link in eth0 eth1; do ip rule add pref 1 iif $link ipproto 17 dport 4791 blackhole; done
+         ip rule add pref 2 table local; ip rule del pref 0",
+    );
 }
 
-impl Drop for RoceFilter {
+/// Removes the filter for later tests, also if this one fails.
+struct UnfilterOnDrop;
+
+impl Drop for UnfilterOnDrop {
     fn drop(&mut self) {
         shell(
-            "ip rule add pref 0 table local; ip rule del pref 1; ip rule del pref 1; ip rule del pref 2",
+            "ip rule | grep -q blackhole || exit 0
+             ip rule add pref 0 table local; ip rule del pref 1; ip rule del pref 1; ip rule del pref 2",
         );
     }
 }
 
 #[scenario(on(device), one_device_mode, because = "it needs two hosts")]
 fn a_client_gets_rdma_and_where_that_is_filtered_tcp_with_the_reason(t: &Target) {
+    let _unfilter = UnfilterOnDrop;
     t.alone(|_| {
         let host = Host::join();
         shell("echo twin >/proc/sys/kernel/hostname");
@@ -65,7 +65,7 @@ fn a_client_gets_rdma_and_where_that_is_filtered_tcp_with_the_reason(t: &Target)
         // The address that the client dialled is preferred.
         assert_eq!(info.rdma.unwrap().device, "rxe1");
 
-        let _filter = RoceFilter::new();
+        filter_roce();
         host.meet("filtered");
         let config = config.connect_timeout(Duration::from_secs(8));
         let info = assert_gets(Backend::Tcp, &config);

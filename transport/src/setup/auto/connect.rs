@@ -4,7 +4,10 @@
 //! application answers is final.
 
 use std::collections::HashSet;
+use std::future::{poll_fn, ready};
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::Poll;
 use std::time::Duration;
 
 use crate::address::{Address, Backend};
@@ -143,18 +146,43 @@ impl Sides<'_> {
         offer: &Offer,
     ) -> Result<ClientSession<'_, RdmaLink<'_>>> {
         addresses.sort_by_key(|to| path::distance(to.ip(), self.dialled.ip()));
+        let nearest = addresses[0];
+        // Only this future uses it, so `Relaxed` is enough.
+        let has_nearest_failed = &AtomicBool::new(false);
         race(addresses, self.timeout(), self.context, |to| async move {
-            let mut link = RdmaLink::new(to, self.config, self.context)?;
-            link.round_timeout = Some(self.timeout());
-            let mut session = ClientSession::open(link, self.config).await?;
-            // The token works once, so it goes only to an address that has answered.
-            session.probe().await?;
-            self.context.commit();
-            session.present(offer).await?;
-            session.link.round_timeout = None;
-            Ok(session)
+            if to == nearest {
+                let reached = self.reach_rdma_at(to, offer, ready(())).await;
+                has_nearest_failed.store(true, Relaxed);
+                return reached;
+            }
+            // The other addresses are probed meanwhile, but a slow answer must not move the connection to
+            // another network. `race` polls this again when an attempt ends.
+            let nearest_failure = poll_fn(|_| match has_nearest_failed.load(Relaxed) {
+                true => Poll::Ready(()),
+                false => Poll::Pending,
+            });
+            self.reach_rdma_at(to, offer, nearest_failure).await
         })
         .await
+    }
+
+    /// Presents the token at `to`, once that has answered a probe and `permission` is ready.
+    async fn reach_rdma_at(
+        &self,
+        to: SocketAddr,
+        offer: &Offer,
+        permission: impl Future<Output = ()>,
+    ) -> Result<ClientSession<'_, RdmaLink<'_>>> {
+        let mut link = RdmaLink::new(to, self.config, self.context)?;
+        link.round_timeout = Some(self.timeout());
+        let mut session = ClientSession::open(link, self.config).await?;
+        // The token works once, so it goes only to an address that has answered.
+        session.probe().await?;
+        permission.await;
+        self.context.commit();
+        session.present(offer).await?;
+        session.link.round_timeout = None;
+        Ok(session)
     }
 }
 
