@@ -45,6 +45,21 @@ unpack_kernel() {
     depmod -b "$cache/kernel" "$(ls "$cache/kernel/lib/modules")"
 }
 
+# Debian 12's own QEMU, 7.2, now and then corrupts the flags register of a guest that has network cards, and so
+# crashes its kernel. That of the backports is unpacked instead, and uses the libraries of the installed one.
+unpack_qemu() {
+    local work=$cache/qemu.part
+    local apt=(apt-get -qq -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=-
+               -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work")
+    rm -rf "$work" && mkdir -p "$work/lists/partial"
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian" \
+        "bookworm-backports main" >"$work/sources.list"
+    (cd "$work" && "${apt[@]}" update && "${apt[@]}" -t bookworm-backports download qemu-system-{x86,data} seabios) 2>"$work/log" ||
+        give_up "cannot download QEMU from Debian's backports:"$'\n'"$(cat "$work/log")"
+    for package in "$work"/*.deb; do dpkg-deb -x "$package" "$work/root"; done
+    mv "$work/root" "$cache/qemu" && rm -rf "$work"
+}
+
 # Unpacks the modules after $1, and those that they need, into the folder $1. The file "order" there
 # lists them in the order of loading.
 unpack_modules() {
@@ -95,6 +110,7 @@ prepare() {
     {
         flock 9
         install_packages
+        if [ ! -d "$cache/qemu" ] && grep -qx VERSION_CODENAME=bookworm /etc/os-release; then unpack_qemu; fi
         [ -f "$cache/initramfs.cpio" ] || { rm -rf "$cache/kernel" "$cache/initramfs"; unpack_kernel; build_initramfs; }
     } 9>"$cache/lock" >&2
 }
@@ -129,8 +145,9 @@ GUEST
 # Replaces this shell with the guest of the job in the folder $1. It has $2 processors unless
 # RDMA_VM_CPUS is set. Further arguments go to QEMU.
 exec_guest() {
-    local job=$1
-    exec timeout --foreground "${RDMA_VM_TIMEOUT:-600}" qemu-system-x86_64 \
+    local job=$1 qemu=(qemu-system-x86_64) unpacked=$cache/qemu/usr
+    [ ! -d "$unpacked" ] || qemu=("$unpacked/bin/qemu-system-x86_64" -L "$unpacked/share/qemu" -L "$unpacked/share/seabios")
+    exec timeout --foreground "${RDMA_VM_TIMEOUT:-600}" "${qemu[@]}" \
         -accel tcg,thread=multi -cpu max -smp "${RDMA_VM_CPUS:-$2}" -m "${RDMA_VM_MEM:-2G}" \
         -nodefaults -nic none -display none -no-reboot \
         -kernel "$cache"/kernel/boot/vmlinuz-* -initrd "$cache/initramfs.cpio" \

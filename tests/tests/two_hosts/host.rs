@@ -91,9 +91,13 @@ impl Host {
 
     /// Powers host B off, with no notice to its processes or to its peer. It returns on host A only.
     pub(crate) fn power_off_b(&self) {
-        self.meet("power off");
+        self.meet("both hosts are ready");
         self.is_alone.set(true);
-        if self.side == Side::B {
+        if self.side == Side::A {
+            (&self.control).write_all(b"power off\n").unwrap();
+        } else {
+            // This shows that host A has the last line of this host, which would otherwise be lost with it.
+            assert_eq!(self.lines.recv().unwrap(), "power off");
             fs::write("/proc/sysrq-trigger", "o").unwrap();
             thread::sleep(HANG_TIMEOUT);
             panic!("the host still has power");
