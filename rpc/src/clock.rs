@@ -45,3 +45,8 @@ impl Clock {
         }
     }
 }
+
+/// The earlier of two times, where `None` is never.
+pub(crate) fn earliest(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
+    a.into_iter().chain(b).min()
+}

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::wire::{Header, Kind, Malformed};
+use crate::wire::{HEADER_LEN, Header, Kind, Malformed};
 
 /// A `Result` with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -33,23 +33,53 @@ pub enum ErrorKind {
     Protocol = 9,
     /// A setting or an argument is not valid.
     InvalidInput = 10,
+    /// There are more calls than the server can take now. The call did not run, so it can be made again
+    /// after a pause, or elsewhere.
+    Overloaded = 11,
+    /// The service cannot do this for now, as when something that it needs is down.
+    Unavailable = 12,
+    /// The caller has not proved who it is.
+    Unauthenticated = 13,
+    /// The caller may not do this.
+    PermissionDenied = 14,
+    /// What the call names does not exist.
+    NotFound = 15,
+    /// The server refuses the argument, whatever its own state.
+    InvalidArgument = 16,
+    /// The other end of a stream has given it up, or takes no more items.
+    Cancelled = 17,
+    /// The server has no streams or metadata, being of release 0.1.0. The call did not run.
+    Incompatible = 18,
+    /// A stream's `try_send` would have had to wait. The item was not sent.
+    Full = 19,
 }
 
 /// The kinds that a server can report. A kind's status on the wire is its index here plus 1.
-const STATUSES: [ErrorKind; 6] = [
+const STATUSES: [ErrorKind; 13] = [
     ErrorKind::Application,
     ErrorKind::UnknownMethod,
     ErrorKind::DeadlineExceeded,
     ErrorKind::Codec,
     ErrorKind::TooLarge,
     ErrorKind::Internal,
+    ErrorKind::Overloaded,
+    ErrorKind::Unavailable,
+    ErrorKind::Unauthenticated,
+    ErrorKind::PermissionDenied,
+    ErrorKind::NotFound,
+    ErrorKind::InvalidArgument,
+    ErrorKind::Cancelled,
 ];
+
+/// What middleware and codecs fail with.
+pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The failure of a call. Match on [`kind`](Self::kind), and show the text to people. It is cheap to
 /// clone.
 #[derive(Clone)]
 pub struct Error(Arc<ErrorInner>);
 
+#[derive(Clone)]
 struct ErrorInner {
     kind: ErrorKind,
     code: u32,
@@ -58,6 +88,17 @@ struct ErrorInner {
     /// The error ended a call that this process made as a client. If a handler returns such an error,
     /// its kind does not describe the call being served; see [`Error::to_header`].
     is_from_outgoing_call: bool,
+    /// The call ended before the connection had taken it.
+    is_unsent: bool,
+}
+
+macro_rules! status_constructors {
+    ($($(#[$doc:meta])* $name:ident => $kind:ident,)*) => {$(
+        $(#[$doc])*
+        pub fn $name(message: impl fmt::Display) -> Self {
+            Self::new(ErrorKind::$kind, message)
+        }
+    )*};
 }
 
 impl Error {
@@ -72,6 +113,21 @@ impl Error {
         Self::new(ErrorKind::UnknownMethod, format_args!("the server has no method {method}"))
     }
 
+    status_constructors! {
+        /// A handler's [`Overloaded`](ErrorKind::Overloaded). Return it only if the call has had no effect.
+        overloaded => Overloaded,
+        /// A handler's [`Unavailable`](ErrorKind::Unavailable).
+        unavailable => Unavailable,
+        /// A handler's [`Unauthenticated`](ErrorKind::Unauthenticated).
+        unauthenticated => Unauthenticated,
+        /// A handler's [`PermissionDenied`](ErrorKind::PermissionDenied).
+        permission_denied => PermissionDenied,
+        /// A handler's [`NotFound`](ErrorKind::NotFound).
+        not_found => NotFound,
+        /// A handler's [`InvalidArgument`](ErrorKind::InvalidArgument).
+        invalid_argument => InvalidArgument,
+    }
+
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         Self(Arc::new(ErrorInner::new(kind, message)))
@@ -84,6 +140,36 @@ impl Error {
 
     pub(crate) fn deadline() -> Self {
         Self::new(ErrorKind::DeadlineExceeded, "the call's time ran out")
+    }
+
+    /// This error, as that of a call which the connection never took.
+    #[cold]
+    pub(crate) fn unsent(&self) -> Self {
+        Self(Arc::new(ErrorInner { is_unsent: true, ..(*self.0).clone() }))
+    }
+
+    /// This error with another kind and text, and the same [`transport`](Self::transport).
+    #[cold]
+    pub(crate) fn reworded(&self, kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self(Arc::new(ErrorInner { kind, message: message.to_string(), ..(*self.0).clone() }))
+    }
+
+    /// The error of a failed attempt to connect. If the server's hook refused, it is the hook's error.
+    #[cold]
+    pub(crate) fn from_connect(error: ringway::Error) -> Self {
+        let reason = error.rejection().unwrap_or_default();
+        let Ok(header @ Header { kind: Kind::Failure, .. }) = Header::parse(reason) else {
+            return error.into();
+        };
+        let refusal = Self::from_wire(header, &reason[HEADER_LEN..]);
+        Self(Arc::new(ErrorInner { transport: Some(error), ..Arc::unwrap_or_clone(refusal.0) }))
+    }
+
+    /// Whether the handler may have run. If not, the call can safely be made again, whatever it does.
+    pub fn may_have_run(&self) -> bool {
+        use ErrorKind::{Incompatible, Overloaded, ShuttingDown, UnknownMethod};
+        !self.0.is_unsent
+            && !matches!(self.kind(), Overloaded | UnknownMethod | ShuttingDown | Incompatible)
     }
 
     /// What went wrong.
@@ -113,9 +199,10 @@ impl Error {
     pub(crate) fn to_header(&self, id: u64) -> Header {
         let keeps_kind = !self.0.is_from_outgoing_call || self.kind() == ErrorKind::Application;
         let kind = if keeps_kind { self.kind() } else { ErrorKind::Internal };
-        // A kind with no status of its own gets the last status, which is `Internal`.
-        let index = STATUSES.iter().position(|&status| status == kind);
-        let code = index.map_or(STATUSES.len(), |index| index + 1) as u16;
+        let index_of = |kind| STATUSES.iter().position(|&status| status == kind);
+        let index =
+            index_of(kind).or(index_of(ErrorKind::Internal)).expect("`Internal` is a status");
+        let code = index as u16 + 1;
         Header { kind: Kind::Failure, code, detail: self.0.code, id }
     }
 
@@ -138,6 +225,7 @@ impl ErrorInner {
             message: message.to_string(),
             transport: None,
             is_from_outgoing_call: false,
+            is_unsent: false,
         }
     }
 }
@@ -158,6 +246,25 @@ impl From<ringway::Error> for Error {
 impl<T> From<ringway::Returned<T>> for Error {
     fn from(returned: ringway::Returned<T>) -> Self {
         ringway::Error::from(returned).into()
+    }
+}
+
+/// Unboxes an `Error` that middleware has boxed. With the `tokio` feature, the errors of tower's timeout and
+/// load-shed layers become `DeadlineExceeded` and `Overloaded`. Any other is an application's, with code 0.
+impl From<BoxError> for Error {
+    #[cold]
+    fn from(error: BoxError) -> Self {
+        let error = match error.downcast() {
+            Ok(ours) => return *ours,
+            Err(other) => other,
+        };
+        #[cfg(feature = "tokio")]
+        if error.is::<tower::timeout::error::Elapsed>() {
+            return Self::new(ErrorKind::DeadlineExceeded, error);
+        } else if error.is::<tower::load_shed::error::Overloaded>() {
+            return Self::overloaded(error);
+        }
+        Self::application(0, error)
     }
 }
 
@@ -192,12 +299,14 @@ mod tests {
     #[test]
     fn statuses_have_the_documented_numbers() {
         use ErrorKind::*;
-        let kinds = [Application, UnknownMethod, DeadlineExceeded, Codec, TooLarge, Internal];
-        for (kind, status) in kinds.into_iter().zip(1..) {
+        let released = [Application, UnknownMethod, DeadlineExceeded, Codec, TooLarge, Internal];
+        let refusals = [Overloaded, Unavailable, Unauthenticated, PermissionDenied, NotFound];
+        let kinds = released.into_iter().chain(refusals).chain([InvalidArgument, Cancelled]);
+        for (kind, status) in kinds.zip(1..) {
             let header = Error::new(kind, "").to_header(0);
             assert_eq!((header.code, Error::from_wire(header, b"").kind()), (status, kind));
         }
-        for code in [0, 7, u16::MAX] {
+        for code in [0, 14, u16::MAX] {
             let header = Header { code, ..Header::new(Kind::Failure, 0) };
             assert_eq!(Error::from_wire(header, b"\xff").kind(), Internal);
         }

@@ -6,21 +6,31 @@ use std::ops::Deref;
 
 use ringway::{Message, MessageRef};
 
+use crate::error::Error;
+use crate::metadata::{self, MAX_METADATA, Metadata, NO_METADATA};
 use crate::wire::{HEADER_LEN, Header, Kind, Malformed};
 
 /// An owned body and attachment, to keep for any time and on any thread. It dereferences to the
 /// body, which is aligned to 16 bytes.
 pub struct Payload {
     message: Message,
-    /// The attachment, if it came before the body, in a message of its own.
-    early_attachment: Option<Box<Message>>,
+    early: Option<Box<EarlyParts>>,
+}
+
+/// What came before the body of call `call_id`, in messages of its own.
+struct EarlyParts {
+    call_id: u64,
+    attachment: Option<Message>,
+    metadata: Metadata,
+    /// Metadata over the limit came, and was not kept.
+    is_metadata_too_large: bool,
 }
 
 /// A received body and attachment, borrowed from the connection. It dereferences to the body, which
 /// is aligned to 16 bytes.
 pub struct PayloadRef<'a> {
     message: MessageCow<'a>,
-    early_attachment: Option<Box<Message>>,
+    early: Option<Box<EarlyParts>>,
 }
 
 enum MessageCow<'a> {
@@ -54,18 +64,15 @@ impl Deref for MessageCow<'_> {
 impl Payload {
     /// The attachment alone, with no copy.
     pub fn into_attachment(self) -> Option<Message> {
-        if let Some(attachment) = self.early_attachment {
-            return Some(*attachment);
+        if let Some(attachment) = self.early.and_then(|early| early.attachment) {
+            return Some(attachment);
         }
         let is_attachment = !self.message.header().is_empty();
         is_attachment.then_some(self.message)
     }
 
     pub(crate) fn into_ref<'a>(self) -> PayloadRef<'a> {
-        PayloadRef {
-            message: MessageCow::Owned(Box::new(self.message)),
-            early_attachment: self.early_attachment,
-        }
+        PayloadRef { message: MessageCow::Owned(Box::new(self.message)), early: self.early }
     }
 }
 
@@ -78,7 +85,19 @@ impl PayloadRef<'_> {
             MessageCow::Borrowed(message) => message.into_owned(),
             MessageCow::Owned(message) => *message,
         };
-        Payload { message, early_attachment: self.early_attachment }
+        Payload { message, early: self.early }
+    }
+
+    /// The bytes of its body, attachment and metadata.
+    pub(crate) fn total_len(&self) -> usize {
+        self.len() + self.attachment().map_or(0, <[u8]>::len) + self.metadata().as_bytes().len()
+    }
+
+    pub(crate) fn check_metadata(&self) -> Result<(), Error> {
+        match &self.early {
+            Some(early) if early.is_metadata_too_large => Err(metadata::too_large()),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -94,11 +113,16 @@ macro_rules! impl_payload {
         impl $payload {
             /// The pool buffer that was sent beside the body.
             pub fn attachment(&self) -> Option<&[u8]> {
-                if let Some(attachment) = &self.early_attachment {
+                if let Some(EarlyParts { attachment: Some(attachment), .. }) = self.early.as_deref() {
                     return Some(attachment);
                 }
                 let is_attachment = !self.message.header().is_empty();
                 is_attachment.then_some(&*self.message)
+            }
+
+            /// The metadata that was sent beside the body.
+            pub fn metadata(&self) -> &Metadata {
+                self.early.as_ref().map_or(&NO_METADATA, |early| &early.metadata)
             }
         }
 
@@ -129,22 +153,23 @@ macro_rules! impl_payload {
 
 impl_payload!("Payload": Payload, "PayloadRef": PayloadRef<'_>);
 
-/// An attachment that came in a message of its own, before the body of call `call_id`.
-struct EarlyAttachment {
-    call_id: u64,
-    message: Box<Message>,
-}
-
-/// Turns one connection's messages into payloads, joining each [`EarlyAttachment`] to its body.
+/// Turns one connection's messages into payloads, joining [`EarlyParts`] to their body.
 #[derive(Default)]
 pub(crate) struct Reassembler {
-    early: Option<EarlyAttachment>,
+    early: Option<Box<EarlyParts>>,
 }
 
 impl Reassembler {
-    /// Whether an attachment has come, and its body not yet.
+    /// Whether an attachment or metadata has come, and its body not yet.
+    #[inline]
     pub(crate) fn awaits_body(&self) -> bool {
         self.early.is_some()
+    }
+
+    /// Whether the next payload may fail [`PayloadRef::check_metadata`].
+    #[inline]
+    pub(crate) fn has_oversized_metadata(&self) -> bool {
+        self.early.as_ref().is_some_and(|early| early.is_metadata_too_large)
     }
 
     #[inline(always)]
@@ -152,42 +177,70 @@ impl Reassembler {
         Header::parse(header_and_body(message.header(), message))
     }
 
-    /// The payload of `message`, whose parsed `header` has any kind but [`Kind::Attachment`].
+    /// The payload of `message`, whose parsed `header` is not that of an early part or of a stream's traffic.
     #[inline(always)]
     pub(crate) fn assemble<'a>(
         &mut self,
         header: Header,
         message: MessageRef<'a>,
     ) -> PayloadRef<'a> {
-        let early_attachment =
-            if self.early.is_some() { self.take_attachment(header.kind, header.id) } else { None };
-        PayloadRef { message: MessageCow::Borrowed(message), early_attachment }
+        let early =
+            if self.early.is_some() { self.take_parts(header.kind, header.id) } else { None };
+        PayloadRef { message: MessageCow::Borrowed(message), early }
     }
 
-    /// Stores a message of [`Kind::Attachment`] until its body comes.
+    /// Stores a message of [`Kind::Attachment`] or [`Kind::Metadata`] until its body comes.
     #[cold]
-    pub(crate) fn store_attachment(
+    pub(crate) fn store(
         &mut self,
-        call_id: u64,
+        header: Header,
         message: MessageRef<'_>,
     ) -> Result<(), Malformed> {
-        if message.header().is_empty() {
-            return Err(Malformed("an attachment's header without an attachment"));
+        self.early.take_if(|early| early.call_id != header.id);
+        let early = self.early.get_or_insert_with(|| {
+            Box::new(EarlyParts {
+                call_id: header.id,
+                attachment: None,
+                metadata: Metadata::default(),
+                is_metadata_too_large: false,
+            })
+        });
+        if header.kind == Kind::Attachment {
+            early.attachment = Some(attachment_only(message)?);
+            return Ok(());
         }
-        self.early = Some(EarlyAttachment { call_id, message: Box::new(message.into_owned()) });
+        match body_only(&message)? {
+            bytes if bytes.len() > MAX_METADATA => early.is_metadata_too_large = true,
+            bytes => early.metadata = Metadata::parse(bytes)?,
+        }
         Ok(())
     }
 
-    /// Takes the stored attachment if it belongs to `call_id`. Only cancellations may come between an
-    /// attachment and its body. After any other message the body will not come, and the attachment
-    /// is dropped.
+    /// Takes the stored parts if they belong to `call_id`. Only cancellations and the traffic of streams may
+    /// come between them and their body. After any other message the body will not come, and they are dropped.
     #[cold]
-    fn take_attachment(&mut self, kind: Kind, call_id: u64) -> Option<Box<Message>> {
+    fn take_parts(&mut self, kind: Kind, call_id: u64) -> Option<Box<EarlyParts>> {
         let is_same_call = self.early.as_ref()?.call_id == call_id;
         if kind == Kind::Cancel && !is_same_call {
             return None;
         }
-        let early = self.early.take()?;
-        is_same_call.then_some(early.message)
+        self.early.take().filter(|_| is_same_call)
     }
+}
+
+/// The attachment of a message whose kind has nothing else.
+pub(crate) fn attachment_only(message: MessageRef<'_>) -> Result<Message, Malformed> {
+    if message.header().is_empty() {
+        return Err(Malformed("an attachment's header without an attachment"));
+    }
+    Ok(message.into_owned())
+}
+
+/// The body of a message whose header has been parsed, and whose kind has no attachment.
+#[inline]
+pub(crate) fn body_only<'a>(message: &'a MessageRef<'_>) -> Result<&'a [u8], Malformed> {
+    if !message.header().is_empty() {
+        return Err(Malformed("an attachment where there can be none"));
+    }
+    Ok(&message[HEADER_LEN..])
 }

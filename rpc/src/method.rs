@@ -1,19 +1,20 @@
 //! Typed methods, whose bodies serde encodes and decodes in postcard's format.
 
-use std::cell::Cell;
 use std::fmt;
 use std::marker::PhantomData;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::codec::USUAL_BODY_LEN;
+use crate::codec::postcard::{decode, encode};
 use crate::error::{Error, ErrorKind, Result};
-use crate::nesting::{DepthLimited, MAX_DEPTH};
 use crate::outgoing::{Request, Response};
 
 /// A method's number, with the types of its argument `A` and its result `R`, for client and server to
 /// share. Bodies are in [postcard](https://docs.rs/postcard)'s format, which names no fields: both
-/// ends must have the same types, and a method whose types change needs a new number. A value that is
+/// ends must have the same types, and a method whose types change needs a new number. Nothing checks
+/// that, as it does for a [declared service](crate::service). A value that is
 /// nested over 256 levels deep is not decoded; each field, element, variant and `Some` is one level.
 ///
 /// ```
@@ -82,9 +83,9 @@ impl<A, R> Method<A, R> {
     }
 
     fn encode(self, what: &str, value: &impl Serialize) -> Result<Vec<u8>> {
-        // Most bodies fit in one cache line of 64 bytes, so the vector seldom grows.
-        postcard::to_extend(value, Vec::with_capacity(64))
-            .map_err(|cause| self.error("encode", what, cause))
+        let mut body = Vec::with_capacity(USUAL_BODY_LEN);
+        encode(value, &mut body).map_err(|cause| self.error("encode", what, cause))?;
+        Ok(body)
     }
 
     #[cold]
@@ -94,18 +95,6 @@ impl<A, R> Method<A, R> {
             ErrorKind::Codec,
             format_args!("cannot {verb} the {what} of method {number}: {cause}"),
         )
-    }
-}
-
-fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, String> {
-    let mut codec = postcard::Deserializer::from_bytes(body);
-    let is_too_deep = Cell::new(false);
-    let value = T::deserialize(DepthLimited::new(&mut codec, &is_too_deep));
-    match value.and_then(|value| Ok((value, codec.finalize()?))) {
-        Ok((value, [])) => Ok(value),
-        Ok((_, rest)) => Err(format!("{} bytes are left over", rest.len())),
-        Err(_) if is_too_deep.get() => Err(format!("it is nested over {MAX_DEPTH} levels deep")),
-        Err(cause) => Err(cause.to_string()),
     }
 }
 

@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use ringway::SharedBuf;
 
+use crate::metadata::Metadata;
+
 /// Bytes that can write themselves into a message. Anything that is `AsRef<[u8]>` does, with one copy,
 /// and [`InPlace`] with none. A pool buffer is copied too; [attach](Request::attach) it instead.
 pub trait Body {
@@ -82,21 +84,23 @@ impl fmt::Debug for Deadline {
     }
 }
 
-/// What a client asks for: a method's number and a body, and perhaps a deadline and an attachment.
-#[derive(Clone, Debug)]
+/// What a client asks for: a method's number and a body, and perhaps a deadline, an attachment and metadata.
+#[derive(Clone)]
 #[must_use]
 pub struct Request<B = Vec<u8>> {
     pub(crate) method: u16,
     pub(crate) body: B,
     pub(crate) attachment: Option<SharedBuf>,
     pub(crate) deadline: Deadline,
+    pub(crate) metadata: Metadata,
 }
 
 impl<B: Body> Request<B> {
     /// A request of raw bytes. [`Method::request`](crate::Method::request) makes a typed one.
     #[inline]
     pub fn new(method: u16, body: B) -> Self {
-        Self { method, body, attachment: None, deadline: Deadline::ClientDefault }
+        let deadline = Deadline::ClientDefault;
+        Self { method, body, attachment: None, deadline, metadata: Metadata::default() }
     }
 
     /// Sends a pool buffer beside the body. One from the client's own `pool()` goes with no copy, and
@@ -128,19 +132,20 @@ impl<B: Body> Request<B> {
     }
 }
 
-/// What a server answers: a body, and perhaps an attachment. A bare body converts to one.
-#[derive(Clone, Debug)]
+/// What a server answers: a body, and perhaps an attachment and metadata. A bare body converts to one.
+#[derive(Clone)]
 #[must_use]
 pub struct Response<B = Vec<u8>> {
     pub(crate) body: B,
     pub(crate) attachment: Option<SharedBuf>,
+    pub(crate) metadata: Metadata,
 }
 
 impl<B: Body> Response<B> {
     /// A response of raw bytes. [`Method::response`](crate::Method::response) makes a typed one.
     #[inline]
     pub fn new(body: B) -> Self {
-        Self { body, attachment: None }
+        Self { body, attachment: None, metadata: Metadata::default() }
     }
 
     /// Sends a pool buffer beside the body. One from the connection's pool goes with no copy, and one
@@ -158,7 +163,7 @@ impl<B: Body> From<B> for Response<B> {
 }
 
 macro_rules! impl_accessors {
-    ($($message:ident),*) => {$(
+    ($($message:ident { $($field:ident),* }),*) => {$(
         impl<B: Body> $message<B> {
             /// The body.
             pub fn body(&self) -> &B {
@@ -169,8 +174,37 @@ macro_rules! impl_accessors {
             pub fn attachment(&self) -> Option<&SharedBuf> {
                 self.attachment.as_ref()
             }
+
+            /// Sends `value` as the [metadata](Metadata) `name`, in place of any that it had. A server of
+            /// release 0.1.0 cannot be called with metadata, and a client of that release is sent none.
+            pub fn with_metadata(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
+                self.metadata.insert(name, value.as_ref());
+                self
+            }
+
+            /// The metadata that goes beside the body.
+            pub fn metadata(&self) -> &Metadata {
+                &self.metadata
+            }
+
+            /// Whether it is only a body, which can be built in the connection.
+            #[inline]
+            pub(crate) fn is_plain(&self) -> bool {
+                self.attachment.is_none() && self.metadata.is_empty()
+            }
+        }
+
+        impl<B: fmt::Debug> fmt::Debug for $message<B> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                let mut fields = f.debug_struct(stringify!($message));
+                $(fields.field(stringify!($field), &self.$field);)*
+                if !self.metadata.is_empty() {
+                    fields.field("metadata", &self.metadata);
+                }
+                fields.finish()
+            }
         }
     )*};
 }
 
-impl_accessors!(Request, Response);
+impl_accessors!(Request { method, body, attachment, deadline }, Response { body, attachment });

@@ -4,25 +4,45 @@
 use ringway::{Info, MAX_HEADER, SharedBuf, Slot};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::outgoing::Body;
+use crate::feature;
+use crate::metadata::{self, MAX_METADATA, Metadata};
+use crate::outgoing::{Body, Response};
 use crate::sink::{MessageSink, SendError};
-use crate::wire::{HEADER_LEN, Header, Kind};
+use crate::wire::{HEADER_LEN, Header, Kind, Malformed};
 
 /// How often [`copy_to_pool`] tries to allocate before the call fails. Each attempt follows a successful
 /// `try_reserve`, and fails only if another thread takes the memory in between, which is rare.
 const COPY_ATTEMPTS: usize = 4;
 
-/// The message sizes that a connection's ends have agreed on.
+/// What a connection's ends have agreed on.
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
     pub(crate) max_message: usize,
     /// The longest message that needs no pool memory.
     pub(crate) max_ring_message: usize,
+    /// The peer's window for each stream, or `None` if it has no streams and no metadata.
+    pub(crate) peer_stream_window: Option<usize>,
 }
 
 impl Limits {
+    /// For a client that has not connected yet. Its calls are checked again when they are sent.
+    pub(crate) const UNKNOWN: Self =
+        Self { max_message: u32::MAX as usize, max_ring_message: 0, peer_stream_window: None };
+
     pub(crate) fn of(info: &Info) -> Self {
-        Self { max_message: info.max_message_size, max_ring_message: info.max_ring_message_size }
+        Self {
+            max_message: info.max_message_size,
+            max_ring_message: info.max_ring_message_size,
+            peer_stream_window: feature::peer_stream_window(info),
+        }
+    }
+
+    /// Checks that the peer may send a message of `kind`.
+    pub(crate) fn check_kind(self, kind: Kind) -> Result<(), Malformed> {
+        if kind.needs_feature() && self.peer_stream_window.is_none() {
+            return Err(Malformed("a kind of message that the two ends have not agreed on"));
+        }
+        Ok(())
     }
 }
 
@@ -51,15 +71,24 @@ pub(crate) fn send_in_place(
 pub(crate) fn to_vec(prefix_len: usize, body: impl Body, limit: usize) -> Result<Vec<u8>> {
     let len = body.size();
     if message_len(&body) > limit {
-        let text = format!(
-            "a body of {len} bytes and its header of {HEADER_LEN} are over this connection's maximum \
-             of {limit}, the smaller of the two ends' Config::max_message_size"
-        );
-        return Err(Error::new(ErrorKind::TooLarge, text));
+        return Err(too_large(
+            format_args!("a body of {len} bytes and its header of {HEADER_LEN} are"),
+            limit,
+        ));
     }
     let mut bytes = vec![0; prefix_len + len];
     body.write_to(&mut bytes[prefix_len..]);
     Ok(bytes)
+}
+
+/// `subject` ends with its verb.
+#[cold]
+pub(crate) fn too_large(subject: impl std::fmt::Display, limit: usize) -> Error {
+    let text = format!(
+        "{subject} over this connection's maximum of {limit}, the smaller of the two ends' \
+         Config::max_message_size"
+    );
+    Error::new(ErrorKind::TooLarge, text)
 }
 
 /// A message on the heap, which could not be built in the connection and is sent later.
@@ -68,6 +97,8 @@ pub(crate) struct QueuedMessage {
     /// Space for the encoded header, followed by the body.
     bytes: Vec<u8>,
     attachment: Option<SharedBuf>,
+    /// Empty once it has been sent.
+    metadata: Metadata,
     /// The length that [`copy_to_pool`] last passed to `try_reserve`, or 0.
     copy_reserve_len: usize,
     /// Part of the message has been handed to the connection, so it cannot be sent on another.
@@ -75,30 +106,37 @@ pub(crate) struct QueuedMessage {
 }
 
 impl QueuedMessage {
-    pub(crate) fn new(
-        header: Header,
-        body: impl Body,
-        attachment: Option<SharedBuf>,
-        limit: usize,
-    ) -> Result<Self> {
+    /// `content` is what a request or a response has to send.
+    pub(crate) fn new(header: Header, content: Response<impl Body>, limit: usize) -> Result<Self> {
+        let Response { body, attachment, metadata } = content;
+        if metadata.as_bytes().len() > MAX_METADATA {
+            return Err(metadata::too_large());
+        }
         Ok(Self {
-            header,
-            bytes: to_vec(HEADER_LEN, body, limit)?,
-            attachment,
-            copy_reserve_len: 0,
-            is_partly_sent: false,
+            metadata,
+            ..Self::from_bytes(header, to_vec(HEADER_LEN, body, limit)?, attachment)
         })
+    }
+
+    /// `bytes` start with space for the header.
+    pub(crate) fn from_bytes(
+        header: Header,
+        bytes: Vec<u8>,
+        attachment: Option<SharedBuf>,
+    ) -> Self {
+        let metadata = Metadata::default();
+        Self { header, bytes, attachment, metadata, copy_reserve_len: 0, is_partly_sent: false }
     }
 
     /// A message with no body and no attachment.
     pub(crate) fn header_only(header: Header) -> Self {
-        Self {
-            header,
-            bytes: vec![0; HEADER_LEN],
-            attachment: None,
-            copy_reserve_len: 0,
-            is_partly_sent: false,
-        }
+        Self::from_bytes(header, vec![0; HEADER_LEN], None)
+    }
+
+    /// The header and the body.
+    pub(crate) fn into_bytes(mut self) -> Vec<u8> {
+        self.bytes[..HEADER_LEN].copy_from_slice(&self.header.encode());
+        self.bytes
     }
 
     /// The failure message that reports `error` for call `id`, of at most `limit` bytes.
@@ -123,18 +161,24 @@ impl QueuedMessage {
 
     /// How many bytes of room the connection needs before [`send`](Self::send) can make progress.
     pub(crate) fn room_needed(&self) -> usize {
+        if !self.metadata.is_empty() {
+            return HEADER_LEN + self.metadata.as_bytes().len();
+        }
         let Some(attachment) = &self.attachment else { return self.bytes.len() };
         attachment.len().max(self.copy_reserve_len)
     }
 
     /// Sends the message, or as much of it as the connection takes. After [`SendError::Full`] or
-    /// [`SendError::NoMemory`], call it again before sending any other body, since the attachment may
-    /// have gone ahead.
+    /// [`SendError::NoMemory`], call it again before sending any other body, since the metadata or
+    /// the attachment may have gone ahead.
     pub(crate) fn send(
         &mut self,
         sink: &mut impl MessageSink,
         limits: Limits,
     ) -> Result<(), SendError> {
+        if !self.metadata.is_empty() {
+            self.send_metadata(sink, limits)?;
+        }
         self.bytes[..HEADER_LEN].copy_from_slice(&self.header.encode());
         if let Some(attachment) = &self.attachment
             && attachment.pool() != sink.pool()
@@ -143,6 +187,24 @@ impl QueuedMessage {
             self.attachment = Some(copy);
         }
         self.send_parts(sink).map_err(|error| sink.classify_error(error))
+    }
+
+    #[cold]
+    fn send_metadata(
+        &mut self,
+        sink: &mut impl MessageSink,
+        limits: Limits,
+    ) -> Result<(), SendError> {
+        if limits.peer_stream_window.is_some() {
+            let header = Header::new(Kind::Metadata, self.header.id).encode();
+            let message = [&header, self.metadata.as_bytes()].concat();
+            sink.try_send(&message).map_err(|error| sink.classify_error(error))?;
+            self.is_partly_sent = true;
+        } else if self.header.kind != Kind::Reply {
+            return Err(SendError::Rejected(feature::missing("calls with metadata")));
+        }
+        self.metadata = Metadata::default();
+        Ok(())
     }
 
     /// Sends one message, or two if the body is too long to go beside the attachment.

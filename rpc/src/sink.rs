@@ -29,6 +29,15 @@ pub(crate) enum SendError {
     Disconnected(Error),
 }
 
+/// What keeps the next message from being sent.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Stall {
+    /// The connection has no room for this many bytes.
+    Room(usize),
+    /// See [`SendError::NoMemory`].
+    Memory,
+}
+
 impl From<ringway::Error> for SendError {
     #[cold]
     fn from(error: ringway::Error) -> Self {

@@ -38,6 +38,25 @@ pub(crate) enum Kind {
     /// The attachment of a later message with the same id, whose body is too long to be sent as the
     /// header of a `send_shared`.
     Attachment = 7,
+    /// The metadata of a later call or reply with the same id.
+    Metadata = 8,
+    /// A call that has a stream in each direction.
+    Open = 9,
+    /// Items of a stream, each after its length.
+    Items = 10,
+    /// The attachment of the stream's next item.
+    ItemAttachment = 11,
+    /// Lets the peer send `detail` more bytes of items.
+    Credit = 12,
+    /// The client sends no more items. A `code` of 1 says that it did not finish.
+    End = 13,
+}
+
+impl Kind {
+    /// Whether it may be sent only if both ends have [`FEATURE`](crate::feature::FEATURE).
+    pub(crate) fn needs_feature(self) -> bool {
+        self as u8 >= Self::Metadata as u8
+    }
 }
 
 /// A valid header.
@@ -46,7 +65,7 @@ pub(crate) struct Header {
     pub(crate) kind: Kind,
     /// A call's method, or a failure's status.
     pub(crate) code: u16,
-    /// A call's time limit in microseconds, with 0 for none, or a failure's application code.
+    /// A call's time limit in microseconds, with 0 for none; a failure's application code; or credit.
     pub(crate) detail: u32,
     pub(crate) id: u64,
 }
@@ -96,6 +115,12 @@ impl Header {
             5 => Kind::Failure,
             6 if !has_fields && !has_body && id == 0 => Kind::Closing,
             7 if !has_fields && !has_body => Kind::Attachment,
+            8 if !has_fields && has_body => Kind::Metadata,
+            9 => Kind::Open,
+            10 if !has_fields && has_body => Kind::Items,
+            11 if !has_fields && !has_body => Kind::ItemAttachment,
+            12 if code == 0 && detail != 0 && !has_body => Kind::Credit,
+            13 if code <= 1 && detail == 0 && !has_body => Kind::End,
             _ => return Err(Malformed("a header of an unknown kind, or with stray fields")),
         };
         Ok(Self { kind, code, detail, id })
@@ -113,6 +138,18 @@ impl Header {
     }
 }
 
+/// The length before each item of a stream, and before each name and value of metadata.
+pub(crate) const FIELD_PREFIX_LEN: usize = 4;
+
+/// Takes a length, and that many bytes, from the start of `bytes`.
+#[inline]
+pub(crate) fn take_field<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let (len, rest) = bytes.split_first_chunk::<FIELD_PREFIX_LEN>()?;
+    let (field, rest) = rest.split_at_checked(u32::from_le_bytes(*len) as usize)?;
+    *bytes = rest;
+    Some(field)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -127,6 +164,10 @@ mod tests {
             (Header::new(Kind::Reply, id), "0104000000000000"),
             (Header { kind: Kind::Failure, code: 1, detail: 404, id }, "0105010094010000"),
             (Header::new(Kind::Attachment, id), "0107000000000000"),
+            (Header { kind: Kind::Open, code: 7, detail: 1, id }, "0109070001000000"),
+            (Header::new(Kind::ItemAttachment, id), "010b000000000000"),
+            (Header { kind: Kind::Credit, code: 0, detail: 0x1_0000, id }, "010c000000000100"),
+            (Header { kind: Kind::End, code: 1, detail: 0, id }, "010d010000000000"),
         ];
         for (header, start) in golden {
             let hex: String = header.encode().iter().map(|byte| format!("{byte:02x}")).collect();
@@ -142,14 +183,14 @@ mod tests {
     #[test]
     fn garbage_is_refused_or_means_exactly_its_bytes() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut accepted = [0; 8];
+        let mut accepted = [0; 14];
         for _ in 0..500_000 {
             // Mostly zeros and small numbers, or hardly anything would pass the first byte.
             let zeros = random.u8(..);
             let mut byte = |_| if random.u8(..) < zeros { 0 } else { random.u8(..) };
             let mut bytes: Vec<u8> = (0..20).map(&mut byte).collect();
             bytes[0] = random.u8(..3);
-            bytes[1] = random.u8(..10);
+            bytes[1] = random.u8(..16);
             bytes.truncate(random.usize(13..20));
             if let Ok(header) = Header::parse(&bytes) {
                 assert_eq!(header.encode(), bytes[..HEADER_LEN]);

@@ -2,9 +2,13 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    for (name, folder) in [("has_rma", "rma"), ("has_steps", "setup/auto")] {
+    for (name, folder) in [
+        ("has_rma", "transport/src/rma"),
+        ("has_steps", "transport/src/setup/auto"),
+        ("has_streams", "rpc/src/stream"),
+    ] {
         println!("cargo::rustc-check-cfg=cfg({name})");
-        if std::path::Path::new("../../transport/src").join(folder).exists() {
+        if std::path::Path::new("../..").join(folder).exists() {
             println!("cargo::rustc-cfg={name}");
         }
     }

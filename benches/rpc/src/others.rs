@@ -2,14 +2,16 @@
 
 use std::net::SocketAddr;
 
-use futures_util::StreamExt;
-use ringway_benches::Result;
+use futures_util::stream::{BoxStream, Stream, StreamExt};
+use ringway_benches::{Result, check};
 use tarpc::server::{BaseChannel, Channel};
 use tarpc::tokio_serde::formats::Bincode;
 use tokio::net::{TcpListener, TcpStream};
+use tonic::Streaming;
 use tonic::transport::server::TcpIncoming;
 
 use crate::echo::{Body, Caller};
+use crate::streams::{Direction, ITEM_LEN, count_in, item};
 
 include!(concat!(env!("OUT_DIR"), "/bench.Grpc.rs"));
 
@@ -18,6 +20,8 @@ pub struct Bytes {
     #[prost(bytes = "vec", tag = "1")]
     bytes: Vec<u8>,
 }
+
+pub(crate) type TonicClient = grpc_client::GrpcClient<tonic::transport::Channel>;
 
 #[tarpc::service]
 pub trait Tarpc {
@@ -32,6 +36,51 @@ impl grpc_server::Grpc for Echo {
     async fn echo(&self, request: tonic::Request<Bytes>) -> tonic::Result<tonic::Response<Bytes>> {
         Ok(tonic::Response::new(request.into_inner()))
     }
+
+    type DownloadStream = BoxStream<'static, tonic::Result<Bytes>>;
+
+    async fn download(
+        &self,
+        request: tonic::Request<Bytes>,
+    ) -> tonic::Result<tonic::Response<Self::DownloadStream>> {
+        Ok(tonic::Response::new(items(count_in(&request.into_inner().bytes)).map(Ok).boxed()))
+    }
+
+    async fn upload(
+        &self,
+        request: tonic::Request<Streaming<Bytes>>,
+    ) -> tonic::Result<tonic::Response<Bytes>> {
+        let count = check_items(request.into_inner()).await?;
+        Ok(tonic::Response::new(Bytes { bytes: count.to_le_bytes().into() }))
+    }
+}
+
+fn items(count: u64) -> impl Stream<Item = Bytes> {
+    futures_util::stream::iter((0..count).map(|serial| Bytes { bytes: item(serial).into() }))
+}
+
+async fn check_items(mut items: Streaming<Bytes>) -> tonic::Result<u64> {
+    let mut count = 0;
+    while let Some(item) = items.message().await? {
+        check(&item.bytes, ITEM_LEN, count);
+        count += 1;
+    }
+    Ok(count)
+}
+
+/// Moves `count` items, and returns how many have arrived.
+pub(crate) async fn stream_by_tonic(
+    client: &mut TonicClient,
+    direction: Direction,
+    count: u64,
+) -> Result<u64> {
+    Ok(match direction {
+        Direction::FromServer => {
+            let request = Bytes { bytes: count.to_le_bytes().into() };
+            check_items(client.download(request).await?.into_inner()).await?
+        }
+        Direction::FromClient => count_in(&client.upload(items(count)).await?.into_inner().bytes),
+    })
 }
 
 impl Tarpc for Echo {
@@ -62,7 +111,7 @@ pub async fn serve_tarpc() -> Result<SocketAddr> {
     Ok(address)
 }
 
-pub(crate) async fn connect_tonic(address: &str) -> Result<impl Caller> {
+pub(crate) async fn connect_tonic(address: &str) -> Result<TonicClient> {
     Ok(grpc_client::GrpcClient::connect(format!("http://{address}")).await?)
 }
 
@@ -73,7 +122,7 @@ pub(crate) async fn connect_tarpc(address: &str) -> Result<impl Caller> {
     Ok(TarpcClient::new(Default::default(), transport).spawn())
 }
 
-impl Caller for grpc_client::GrpcClient<tonic::transport::Channel> {
+impl Caller for TonicClient {
     async fn round_trip(&mut self, body: Body) -> Result<bool> {
         Ok(self.echo(Bytes { bytes: body.to_vec() }).await?.into_inner().bytes == body)
     }

@@ -1,17 +1,21 @@
 //! The blocking, pipelining client. It has no thread: calls make progress only inside its methods.
 
 use std::fmt;
+use std::time::Instant;
 
 use ringway::{Batch, Connection, Info, Pool, Stats};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::dialer::Dialer;
 use super::driver::{BlockingDriver, Mode};
 use super::options::ClientOptions;
 use super::session::ClientSession;
+use super::stream::ClientStream;
 use super::table::{CallId, CallState};
 use crate::clock::Clock;
-use crate::error::Result;
+use crate::codec::{Decoder, Encoder};
+use crate::error::{Error, Result};
 use crate::incoming::{Payload, PayloadRef};
 use crate::method::Method;
 use crate::outgoing::{Body, Request};
@@ -38,16 +42,16 @@ use crate::wire::Kind;
 /// # Ok::<(), ringway_rpc::Error>(())
 /// ```
 pub struct Client {
-    driver: BlockingDriver,
-    session: ClientSession,
+    pub(super) driver: BlockingDriver,
+    pub(super) session: ClientSession,
 }
 
 impl Client {
     /// Connects with the default settings. It blocks as [`Connection::connect`] does.
     ///
     /// # Errors
-    /// [`Transport`](crate::ErrorKind::Transport), or [`InvalidInput`](crate::ErrorKind::InvalidInput)
-    /// for a malformed address.
+    /// [`Transport`](crate::ErrorKind::Transport), [`InvalidInput`](crate::ErrorKind::InvalidInput)
+    /// for a malformed address, or the status with which the server [refuses](crate::ServerOptions::on_connect).
     pub fn connect(address: impl AsRef<str>) -> Result<Self> {
         Self::connect_with(address, &ClientOptions::default())
     }
@@ -57,11 +61,52 @@ impl Client {
     /// # Errors
     /// As for `connect`, and for a bad setting.
     pub fn connect_with(address: impl AsRef<str>, options: &ClientOptions) -> Result<Self> {
-        options.check()?;
-        let conn = Connection::connect_with(&address, &options.config)?;
-        let session = ClientSession::new(options, Limits::of(conn.info()), Clock::System);
-        let driver = BlockingDriver::new(conn, options.config.clone(), address.as_ref().into());
-        Ok(Self { driver, session })
+        Self::connect_any([address], options)
+    }
+
+    /// Connects to the first of `addresses` that works, and tries each once. A reconnect starts over at the first.
+    ///
+    /// # Errors
+    /// As for [`connect_with`](Self::connect_with). The text says why each address failed.
+    pub fn connect_any(
+        addresses: impl IntoIterator<Item: AsRef<str>>,
+        options: &ClientOptions,
+    ) -> Result<Self> {
+        let mut dialer = Dialer::new(addresses, options, Instant::now())?;
+        loop {
+            match Connection::connect_with(dialer.address(), &dialer.config) {
+                Ok(conn) => return Ok(Self::new(Some(conn), dialer, options)),
+                Err(error) => dialer.try_next_address(Error::from_connect(error))?,
+            }
+        }
+    }
+
+    /// Makes a client that connects when a call needs it, to the first of `addresses` that works. So it can be made
+    /// before its server is up. It always [reconnects](ClientOptions::reconnect), by default with the default back-off.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a malformed address or a bad setting.
+    pub fn connect_lazy(
+        addresses: impl IntoIterator<Item: AsRef<str>>,
+        options: &ClientOptions,
+    ) -> Result<Self> {
+        Ok(Self::new(None, Dialer::lazy(addresses, options, Instant::now())?, options))
+    }
+
+    /// Makes calls on a connection that was made elsewhere. It has streams and metadata only if that was done with
+    /// the [`connection_config`](ClientOptions::connection_config) of the same `options`.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a bad setting, or for one to reconnect.
+    pub fn from_connection(connection: Connection, options: &ClientOptions) -> Result<Self> {
+        let dialer = Dialer::for_connection(&connection.info().peer_addr, options)?;
+        Ok(Self::new(Some(connection), dialer, options))
+    }
+
+    fn new(conn: Option<Connection>, dialer: Dialer, options: &ClientOptions) -> Self {
+        let limits = conn.as_ref().map(|conn| Limits::of(conn.info()));
+        let session = ClientSession::new(options, dialer, limits, Clock::System);
+        Self { driver: BlockingDriver::new(conn), session }
     }
 
     /// Makes a call, and blocks for its reply. [`PayloadRef::into_owned`] says what is copied.
@@ -129,6 +174,21 @@ impl Client {
     fn start_call(&mut self, kind: Kind, request: Request<impl Body>) -> CallId {
         let mut sink = self.driver.conn.as_mut().map(Connection::batch);
         self.session.start(sink.as_mut(), kind, request)
+    }
+
+    /// Starts a call that has a stream in each direction, and never blocks. Its handle reports any failure.
+    pub fn open(&mut self, request: Request<impl Body>) -> ClientStream {
+        self.open_with(request, Encoder::RAW, Decoder::RAW)
+    }
+
+    pub(crate) fn open_with<I: ?Sized, O>(
+        &mut self,
+        request: Request<impl Body>,
+        encoder: Encoder<I>,
+        decoder: Decoder<O>,
+    ) -> ClientStream<I, O> {
+        let mut sink = self.driver.conn.as_mut().map(Connection::batch);
+        ClientStream::new(self.session.open(sink.as_mut(), request), encoder, decoder)
     }
 
     /// Starts many calls with one doorbell, which rings when the batch is dropped.
@@ -200,7 +260,7 @@ impl Client {
             }
             // Only the first outcome is waited for.
             let mode = if count == 0 { mode } else { Mode::NonBlocking };
-            if self.session.table.open == 0 || (!may_have_messages && mode == Mode::NonBlocking) {
+            if self.open_calls() == 0 || (!may_have_messages && mode == Mode::NonBlocking) {
                 self.send_backlog();
                 return count;
             }
@@ -228,18 +288,18 @@ impl Client {
     /// Sends the queued calls and cancellations that can go now. Methods end with this, since the
     /// client has no thread, and the backlog would otherwise wait for the application's next call.
     #[inline]
-    fn send_backlog(&mut self) {
-        if self.session.has_backlog()
+    pub(super) fn send_backlog(&mut self) {
+        if self.session.has_output()
             && let Some(conn) = &mut self.driver.conn
         {
             self.session.send_backlog(&mut conn.batch());
         }
     }
 
-    /// How many calls have been started, and neither collected nor cancelled.
+    /// How many calls have been started, and neither collected nor cancelled. Those with streams do not count.
     #[inline]
     pub fn open_calls(&self) -> usize {
-        self.session.table.open
+        self.session.table.open - self.session.table.channels
     }
 
     /// The pool to take attachments from. A reconnect brings a new one, unless
@@ -276,9 +336,15 @@ impl Client {
     }
 }
 
+impl AsMut<Client> for Client {
+    fn as_mut(&mut self) -> &mut Client {
+        self
+    }
+}
+
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Client").field(&self.driver.address).finish()
+        f.debug_tuple("Client").field(&self.session.dialer.address()).finish()
     }
 }
 

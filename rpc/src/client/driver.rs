@@ -5,18 +5,18 @@
 
 use std::time::{Duration, Instant};
 
-use ringway::{
-    Config, Connecting, Connection, ForkGuard, Interest, MessageRef, Pollable, Pool, TryRecv,
-};
+use ringway::{Connecting, Connection, ForkGuard, Interest, MessageRef, Pollable, Pool, TryRecv};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use super::session::{ClientSession, ConnEnd, Stall};
+use super::dialer::Dialer;
+use super::session::{ClientSession, ConnEnd};
 use super::table::CallId;
 use super::timed_sink::TimedSink;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::incoming::PayloadRef;
 use crate::send::Limits;
 use crate::shortage::{RETRY_INTERVAL, can_retry_receive};
+use crate::sink::Stall;
 
 /// Deadlines are checked whenever no message is ready, and at least once in this many messages, which
 /// take a few microseconds together.
@@ -35,8 +35,6 @@ pub(super) struct BlockingDriver {
     pub(super) conn: Option<Connection>,
     /// The pool of the most recent connection.
     pub(super) pool: Pool,
-    pub(super) address: String,
-    config: Config,
     /// A reconnect in progress.
     connecting: Option<Connecting>,
     /// Messages received, modulo `MESSAGES_PER_DEADLINE_CHECK`.
@@ -45,12 +43,10 @@ pub(super) struct BlockingDriver {
 }
 
 impl BlockingDriver {
-    pub(super) fn new(conn: Connection, config: Config, address: String) -> Self {
+    pub(super) fn new(conn: Option<Connection>) -> Self {
         Self {
-            pool: conn.pool().clone(),
-            conn: Some(conn),
-            address,
-            config,
+            pool: conn.as_ref().map_or_else(Pool::new, |conn| conn.pool().clone()),
+            conn,
             connecting: None,
             received: 0,
             fork_guard: ForkGuard::new(),
@@ -72,11 +68,14 @@ impl BlockingDriver {
             return false;
         };
         let mut stall = None;
-        if session.has_backlog() {
-            let pending_before = session.table.sent + session.table.queued;
+        if session.has_output() {
+            let before =
+                (session.table.pending(), session.pump.has_output(), session.table.streaming);
             stall = try_send_backlog(conn, session);
-            if session.table.sent + session.table.queued != pending_before {
-                // A call has just ended, and it may be the one that the caller waits for.
+            if (session.table.pending(), session.pump.has_output(), session.table.streaming)
+                != before
+            {
+                // A call has just ended or been opened, or items have gone, and the caller may wait for that.
                 mode = Mode::NonBlocking;
             }
         }
@@ -92,7 +91,7 @@ impl BlockingDriver {
                     Ok(()) => {
                         self.received = (self.received + 1) % MESSAGES_PER_DEADLINE_CHECK;
                         if self.received == 0 && deadline.is_some() {
-                            session.table.expire(Instant::now());
+                            session.expire(Instant::now());
                         }
                         return true;
                     }
@@ -115,7 +114,7 @@ impl BlockingDriver {
                     wait_out_stall(conn, session, stall, deadline);
                 }
                 if deadline.is_some() {
-                    session.table.expire(Instant::now());
+                    session.expire(Instant::now());
                 }
             }
         }
@@ -136,7 +135,7 @@ impl BlockingDriver {
         if mode == Mode::Blocking {
             std::thread::sleep(retry_delay(deadline));
         }
-        session.table.expire(Instant::now());
+        session.expire(Instant::now());
     }
 
     /// Aborts a connection that has failed. Any other is dropped, which closes it in order.
@@ -159,7 +158,7 @@ impl BlockingDriver {
         let Some(next_attempt) = session.next_reconnect() else { return };
         let deadline = session.table.next_deadline();
         if self.connecting.is_some() || next_attempt <= Instant::now() {
-            match self.advance_connect(mode, deadline) {
+            match self.advance_connect(&session.dialer, mode, deadline) {
                 Ok(None) => {}
                 Ok(Some(conn)) => {
                     session.handle_reconnected(Limits::of(conn.info()));
@@ -172,20 +171,21 @@ impl BlockingDriver {
             let wake_at = deadline.map_or(next_attempt, |deadline| deadline.min(next_attempt));
             std::thread::sleep(time_until(wake_at));
         }
-        session.table.expire(Instant::now());
+        session.expire(Instant::now());
     }
 
     /// Starts or continues an attempt to connect. Returns the connection once it is established.
     fn advance_connect(
         &mut self,
+        dialer: &Dialer,
         mode: Mode,
         deadline: Option<Instant>,
     ) -> Result<Option<Connection>> {
         let mut connecting = match self.connecting.take() {
             Some(connecting) => connecting,
-            None => Connecting::start_with(&self.address, &self.config)?,
+            None => Connecting::start_with(dialer.address(), &dialer.config)?,
         };
-        let conn = connecting.try_wait()?;
+        let conn = connecting.try_wait().map_err(Error::from_connect)?;
         if conn.is_none() {
             if mode == Mode::Blocking {
                 wait_until_ready(&mut connecting, deadline)?;

@@ -1,11 +1,11 @@
-//! A client's settings, and the schedule of its attempts to reconnect.
+//! A client's settings.
 
-use std::hash::{BuildHasher, RandomState};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ringway::Config;
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::feature::{self, DEFAULT_STREAM_WINDOW};
 
 /// Settings for a client, blocking or async.
 #[derive(Clone, Debug)]
@@ -15,12 +15,19 @@ pub struct ClientOptions {
     pub(crate) window: usize,
     pub(crate) timeout: Option<Duration>,
     pub(crate) backoff: Option<Backoff>,
+    pub(crate) stream_window: usize,
 }
 
 impl Default for ClientOptions {
     fn default() -> Self {
-        // Enough small calls to keep a core busy, in a small part of the default ring.
-        Self { config: Config::default(), window: 256, timeout: None, backoff: None }
+        Self {
+            config: Config::default(),
+            // Enough small calls to keep a core busy, in a small part of the default ring.
+            window: 256,
+            timeout: None,
+            backoff: None,
+            stream_window: DEFAULT_STREAM_WINDOW,
+        }
     }
 }
 
@@ -31,12 +38,12 @@ impl ClientOptions {
     }
 
     /// The most calls that are sent and not yet answered: at least 1, and 256 by default. Further
-    /// calls wait in the client, in order.
+    /// calls wait in the client, in order. Open streams do not count.
     pub fn window(self, calls: usize) -> Self {
         Self { window: calls, ..self }
     }
 
-    /// The time limit of each call whose request has none. By default calls have no limit.
+    /// The time limit of each call whose request has none, streams included. By default calls have no limit.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
@@ -48,7 +55,20 @@ impl ClientOptions {
         Self { backoff: Some(backoff), ..self }
     }
 
+    /// How many bytes of items and attachments the server may send on one stream before they are received:
+    /// 256 KiB by default. Its last item may go over that. Raise it for a long round trip or large items.
+    pub fn stream_window(self, bytes: usize) -> Self {
+        Self { stream_window: bytes, ..self }
+    }
+
+    /// The settings to make a connection with for [`Client::from_connection`](crate::Client::from_connection):
+    /// those of [`config`](Self::config), and the feature by which the two ends agree on streams and metadata.
+    pub fn connection_config(&self) -> Config {
+        feature::offer(&self.config, self.stream_window)
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
+        feature::check_stream_window(self.stream_window)?;
         let invalid = |text| Err(Error::new(ErrorKind::InvalidInput, text));
         if self.window == 0 {
             return invalid("ClientOptions::window must be at least 1");
@@ -76,9 +96,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(24 * 3600);
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Backoff {
-    first: Duration,
-    longest: Duration,
-    attempts: u32,
+    pub(super) first: Duration,
+    pub(super) longest: Duration,
+    pub(super) attempts: u32,
 }
 
 impl Default for Backoff {
@@ -97,54 +117,5 @@ impl Backoff {
     /// starts over.
     pub fn attempts(self, attempts: u32) -> Self {
         Self { attempts, ..self }
-    }
-}
-
-/// Where a client is in its back-off.
-pub(crate) struct ReconnectSchedule {
-    backoff: Backoff,
-    failures: u32,
-    /// The earliest time for the next attempt.
-    pub(crate) next_attempt: Instant,
-}
-
-impl ReconnectSchedule {
-    pub(crate) fn new(backoff: Backoff, now: Instant) -> Self {
-        Self { backoff, failures: 0, next_attempt: now }
-    }
-
-    pub(crate) fn reset(&mut self) {
-        self.failures = 0;
-    }
-
-    /// Records a failed attempt, and schedules the next. Returns false if that was the last attempt
-    /// allowed; the count then starts over.
-    pub(crate) fn record_failure(&mut self, now: Instant) -> bool {
-        let Backoff { first, longest, attempts } = self.backoff;
-        let pause = first.saturating_mul(2u32.saturating_pow(self.failures)).min(longest);
-        // Each `RandomState` has new keys, so this is a random number from 0 to 1.
-        let jitter = RandomState::new().hash_one(()) as f64 / u64::MAX as f64;
-        self.next_attempt = now + pause.mul_f64(1.0 - jitter / 2.0);
-        self.failures = (self.failures + 1) % attempts;
-        self.failures != 0
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn pauses_double_up_to_the_longest_and_start_over_after_giving_up() {
-        let now = Instant::now();
-        let ms = Duration::from_millis;
-        let mut schedule =
-            ReconnectSchedule::new(Backoff::default().pauses(ms(10), ms(50)).attempts(5), now);
-        for (most, may_retry) in
-            [(10, true), (20, true), (40, true), (50, true), (50, false), (10, true)]
-        {
-            assert_eq!(schedule.record_failure(now), may_retry);
-            assert!((ms(most / 2)..=ms(most)).contains(&(schedule.next_attempt - now)));
-        }
     }
 }

@@ -5,29 +5,50 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use ringway::ForkGuard;
+use tracing::Span;
 
+use super::async_handler::BoxedResponse;
 use super::caller::{Caller, FinishedCall};
+use super::load::{Account, Charge};
+use super::local_tasks::LocalTasks;
 use super::reply::send_reply;
 use super::session::{Cancel, HandlerOutcome};
 use crate::error::{Error, Result};
 use crate::outgoing::{Body, Response};
 use crate::sink::MessageSink;
+use crate::trace;
 
 /// Passes a finished call to the reactor thread that serves its connection, and notifies that thread.
 pub(super) type FinishedSender = Arc<dyn Fn(FinishedCall) + Send + Sync>;
 
 /// Set by the session when a deferred call is cancelled, and read by its [`Responder`]. The flag
 /// publishes no other data, so both use `Relaxed`.
-#[derive(Clone, Default)]
-pub(super) struct CancelFlag(Arc<AtomicBool>);
+#[derive(Clone)]
+pub(super) struct CancelFlag {
+    is_set: Arc<AtomicBool>,
+    /// Of the call's task, if it has one.
+    waker: Option<Waker>,
+}
 
 impl Cancel for CancelFlag {
     fn cancel(self) {
-        self.0.store(true, Relaxed);
+        self.is_set.store(true, Relaxed);
+        if let Some(waker) = self.waker {
+            waker.wake();
+        }
     }
+}
+
+/// What one connection has for the calls that go on after their handlers return.
+pub(super) struct Deferred {
+    /// Each [`Responder`] gets a clone.
+    pub(super) finished_tx: FinishedSender,
+    pub(super) account: Arc<Account>,
+    pub(super) tasks: LocalTasks,
 }
 
 /// The handle that answers one call. If the handler returns without using it, the caller gets the handler's
@@ -36,7 +57,7 @@ pub struct Answer<'a> {
     pub(super) caller: &'a Caller,
     pub(super) deadline: Option<Instant>,
     pub(super) sink: &'a mut dyn MessageSink,
-    pub(super) finished_tx: &'a FinishedSender,
+    pub(super) deferred: &'a mut Deferred,
     /// Set by the method that consumes this.
     pub(super) outcome: &'a mut Option<HandlerOutcome<CancelFlag>>,
 }
@@ -58,15 +79,25 @@ impl Answer<'_> {
     /// Leaves the call to be answered later, from any thread.
     #[must_use = "dropping a responder fails its call"]
     pub fn defer(self) -> Responder {
-        let cancel_flag = CancelFlag::default();
-        *self.outcome = Some(HandlerOutcome::Pending(cancel_flag.clone()));
-        Responder {
-            caller: *self.caller,
-            deadline: self.deadline,
-            cancel_flag,
-            finished_tx: Some(self.finished_tx.clone()),
-            fork_guard: ForkGuard::new(),
+        let Deferred { finished_tx, account, .. } = self.deferred;
+        let responder = Responder::new(self.caller, self.deadline, finished_tx, account);
+        *self.outcome = Some(responder.outcome(None));
+        responder
+    }
+
+    /// Answers with what `future` gives. If that has to wait, it goes on as a task on this thread.
+    pub(super) fn send_async(self, mut future: BoxedResponse) -> Result<()> {
+        if let Poll::Ready(response) = future.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+        {
+            return self.send(response?);
         }
+        let Deferred { finished_tx, account, tasks } = self.deferred;
+        tasks.spawn(future, |waker| {
+            let responder = Responder::new(self.caller, self.deadline, finished_tx, account);
+            *self.outcome = Some(responder.outcome(Some(waker)));
+            responder
+        });
+        Ok(())
     }
 
     /// Ends the caller's connection at once, which fails every call that it has pending.
@@ -100,19 +131,41 @@ impl fmt::Debug for Answer<'_> {
 /// ```
 pub struct Responder {
     caller: Caller,
-    deadline: Option<Instant>,
-    cancel_flag: CancelFlag,
+    pub(super) deadline: Option<Instant>,
+    /// The flag of its [`CancelFlag`].
+    is_cancelled: Arc<AtomicBool>,
     /// `None` once the call is answered.
-    finished_tx: Option<FinishedSender>,
+    unanswered: Option<(FinishedSender, Charge)>,
+    pub(super) span: Span,
     fork_guard: ForkGuard,
 }
 
 impl Responder {
+    fn new(
+        caller: &Caller,
+        deadline: Option<Instant>,
+        finished_tx: &FinishedSender,
+        account: &Arc<Account>,
+    ) -> Self {
+        Self {
+            caller: *caller,
+            deadline,
+            is_cancelled: Arc::default(),
+            unanswered: Some((finished_tx.clone(), account.charge(caller))),
+            span: trace::current_span(),
+            fork_guard: ForkGuard::new(),
+        }
+    }
+
+    fn outcome(&self, waker: Option<Waker>) -> HandlerOutcome<CancelFlag> {
+        HandlerOutcome::Pending(CancelFlag { is_set: self.is_cancelled.clone(), waker })
+    }
+
     /// Whether the answer is no longer wanted: the client has cancelled or is gone, or the deadline has
     /// passed. For a one-way call only the deadline counts. In a forked child it is always true.
     pub fn is_cancelled(&self) -> bool {
         self.fork_guard.check().is_err()
-            || self.cancel_flag.0.load(Relaxed)
+            || self.is_cancelled.load(Relaxed)
             || self.deadline.is_some_and(|at| at <= Instant::now())
     }
 
@@ -124,7 +177,7 @@ impl Responder {
     /// [`Transport`](crate::ErrorKind::Transport) in a forked child, which cannot answer for its parent.
     pub fn send<B: Body>(mut self, response: impl Into<Response<B>>) -> Result<()> {
         self.fork_guard.check()?;
-        let (finished, result) = self.caller.reply(response.into());
+        let (finished, result) = self.span.in_scope(|| self.caller.reply(response.into()));
         self.finish_with(|_| finished);
         result
     }
@@ -134,12 +187,19 @@ impl Responder {
         self.finish_with(|caller| caller.fail(&error));
     }
 
+    pub(super) fn fail_panicked(mut self) {
+        self.finish_with(Caller::fail_panicked);
+    }
+
     fn finish_with(&mut self, finish: impl FnOnce(Caller) -> FinishedCall) {
-        if let Some(finished_tx) = self.finished_tx.take()
-            && self.fork_guard.check().is_ok()
-        {
-            finished_tx(finish(self.caller));
+        let Some((finished_tx, charge)) = self.unanswered.take() else { return };
+        if self.fork_guard.check().is_err() {
+            // Releasing it may take a lock that another thread of the parent held.
+            return std::mem::forget(charge);
         }
+        // First, so that the room is there for the client's next call.
+        drop(charge);
+        finished_tx(self.span.in_scope(|| finish(self.caller)));
     }
 }
 
@@ -147,7 +207,7 @@ impl Drop for Responder {
     fn drop(&mut self) {
         // A worker that drops a call because it is cancelled or late has done nothing wrong, so the
         // caller gets `DeadlineExceeded` and not `Internal`.
-        if self.finished_tx.is_some() && self.is_cancelled() {
+        if self.unanswered.is_some() && self.is_cancelled() {
             self.finish_with(|caller| caller.fail(&Error::deadline()));
         } else {
             self.finish_with(Caller::fail_unanswered);

@@ -1,18 +1,31 @@
 //! A call, as its handler sees it.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
 use ringway::{Info, Pool};
 
+use super::admission::ConnState;
+use super::load::Account;
 use crate::incoming::{Payload, PayloadRef};
+use crate::metadata::Metadata;
+use crate::stream::Channel;
 
 /// The connection that calls come from.
-#[derive(Debug)]
 pub(crate) struct Origin {
     pub(crate) id: u64,
     pub(crate) info: Info,
     pub(crate) pool: Pool,
+    pub(crate) state: Option<ConnState>,
+    pub(crate) account: Arc<Account>,
+}
+
+impl fmt::Debug for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { id, info, pool, .. } = self;
+        f.debug_struct("Origin").field("id", id).field("info", info).field("pool", pool).finish()
+    }
 }
 
 /// A call whose body and attachment are borrowed from the connection.
@@ -22,6 +35,8 @@ pub struct CallRef<'a> {
     pub(crate) deadline: Option<Instant>,
     pub(crate) payload: PayloadRef<'a>,
     pub(crate) origin: &'a Arc<Origin>,
+    /// Its streams, if it has any.
+    pub(crate) channel: Option<&'a Arc<Channel>>,
 }
 
 /// An owned call, for a task or a worker thread.
@@ -30,14 +45,16 @@ pub struct Call {
     method: u16,
     deadline: Option<Instant>,
     payload: Payload,
-    origin: Arc<Origin>,
+    pub(crate) origin: Arc<Origin>,
+    pub(crate) channel: Option<Arc<Channel>>,
 }
 
 impl CallRef<'_> {
     /// Makes the call owned. [`PayloadRef::into_owned`] says what is copied.
     pub fn into_owned(self) -> Call {
-        let Self { method, deadline, payload, origin } = self;
-        Call { method, deadline, payload: payload.into_owned(), origin: origin.clone() }
+        let Self { method, deadline, payload, origin, channel } = self;
+        let payload = payload.into_owned();
+        Call { method, deadline, payload, origin: origin.clone(), channel: channel.cloned() }
     }
 }
 
@@ -45,6 +62,13 @@ impl Call {
     /// The body and the attachment.
     pub fn into_payload(self) -> Payload {
         self.payload
+    }
+
+    /// Passes the call to `handle`, as if it had just been read.
+    pub(super) fn lend<T>(self, handle: impl FnOnce(CallRef<'_>) -> T) -> T {
+        let Self { method, deadline, payload, origin, channel } = self;
+        let payload = payload.into_ref();
+        handle(CallRef { method, deadline, payload, origin: &origin, channel: channel.as_ref() })
     }
 }
 
@@ -68,6 +92,17 @@ macro_rules! impl_accessors {
                 self.payload.attachment()
             }
 
+            /// The metadata that was sent beside the body.
+            pub fn metadata(&self) -> &Metadata {
+                self.payload.metadata()
+            }
+
+            /// What [`on_connect`](crate::ServerOptions::on_connect) has returned for the caller's connection,
+            /// if that is a `T`.
+            pub fn state<T: 'static>(&self) -> Option<&T> {
+                self.origin.state.as_ref()?.downcast_ref()
+            }
+
             /// When the caller stops waiting. The caller sends the time that it has left, and the server
             /// counts that from when it reads the call, so the two ends need no common clock. The result
             /// is on the system's clock, even if tokio's is paused.
@@ -87,7 +122,7 @@ macro_rules! impl_accessors {
                 self.origin.info.max_message_size
             }
 
-            /// The caller's connection, with its address and its user data.
+            /// The caller's connection, with its address, user data, credentials and certificates.
             pub fn info(&self) -> &Info {
                 &self.origin.info
             }

@@ -3,13 +3,17 @@
 use crate::error::{Error, ErrorKind, Result};
 use crate::outgoing::{Body, Response};
 use crate::send::QueuedMessage;
+use crate::trace;
 use crate::wire::{Header, Kind};
 
 /// Where the answer to one call goes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Caller {
     pub(crate) id: u64,
-    pub(crate) is_one_way: bool,
+    /// `Call`, `OneWay` or `Open`.
+    pub(crate) kind: Kind,
+    /// The bytes that the call came with.
+    pub(super) len: usize,
     /// The connection's largest message.
     pub(super) max_message: usize,
 }
@@ -22,14 +26,24 @@ pub(crate) struct FinishedCall {
 }
 
 impl Caller {
+    #[inline]
+    pub(crate) fn is_one_way(&self) -> bool {
+        self.kind == Kind::OneWay
+    }
+
+    #[inline]
+    pub(crate) fn is_stream(&self) -> bool {
+        self.kind == Kind::Open
+    }
+
     /// Finishes the call with `response`. A body that is too large fails the call instead, and that
     /// error is also returned, for the handler.
     pub(crate) fn reply(self, response: Response<impl Body>) -> (FinishedCall, Result<()>) {
-        if self.is_one_way {
+        if self.is_one_way() {
             return (FinishedCall { caller: self, message: None }, Ok(()));
         }
         let header = Header::new(Kind::Reply, self.id);
-        match QueuedMessage::new(header, response.body, response.attachment, self.max_message) {
+        match QueuedMessage::new(header, response, self.max_message) {
             Ok(message) => (FinishedCall { caller: self, message: Some(message) }, Ok(())),
             Err(error) => (self.fail(&error), Err(error)),
         }
@@ -47,7 +61,8 @@ impl Caller {
 
     #[cold]
     pub(crate) fn fail(self, error: &Error) -> FinishedCall {
-        if self.is_one_way {
+        trace::record_error(&trace::current_span(), error);
+        if self.is_one_way() {
             tracing::warn!(%error, "a one-way call failed");
             return FinishedCall { caller: self, message: None };
         }
@@ -63,7 +78,7 @@ impl Caller {
 
     /// Finishes a call whose handler gave no answer. For a one-way call that is no failure.
     pub(crate) fn fail_unanswered(self) -> FinishedCall {
-        if self.is_one_way {
+        if self.is_one_way() {
             return FinishedCall { caller: self, message: None };
         }
         self.fail(&Error::new(ErrorKind::Internal, "the handler gave no answer"))

@@ -1,21 +1,23 @@
-//! The run-to-completion server. Each connection has a [`ServerSession`], which the reactor's events
-//! drive on that connection's thread.
+//! The run-to-completion server: listening, and shutting down.
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use ringway::Address;
-use ringway::reactor::{Context, Event, Placement, Reactor};
+use ringway::reactor::{Placement, Reactor};
+use ringway::{Address, Config, ForkGuard};
 
-use super::answer::{CancelFlag, FinishedSender};
-use super::caller::FinishedCall;
 use super::options::ServerOptions;
+use super::reactor_conn::{ConnSlot, Core};
 use super::router::Router;
-use super::session::{NextStep, RecvStatus, ServerSession, WaitFor};
-use crate::clock::Clock;
+use super::scheduler::Scheduler;
+use super::state::ServerState;
+use super::stats::ServerStats;
 use crate::error::Result;
+
+/// How often a shutdown checks whether the one-way calls of clients that have left are finished.
+const SHUTDOWN_CHECK_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Serves a [`Router`] on a [`Reactor`]: a call is read, handled and answered on one pinned thread,
 /// with no copy and no allocation. See [`Client`](crate::Client) for an example.
@@ -25,28 +27,19 @@ pub struct Server {
     /// `None` once it has stopped.
     reactor: Option<Reactor<ConnSlot>>,
     address: Address,
-    shared: Arc<ServerShared>,
+    state: Arc<ServerState>,
+    shutdown: Arc<Shutdown>,
+    fork_guard: ForkGuard,
 }
 
-/// What a [`Server`] shares with its reactor threads.
-struct ServerShared {
-    options: ServerOptions,
+/// What a [`Server`] and its reactor threads tell each other of a shutdown.
+#[derive(Default)]
+pub(super) struct Shutdown {
     /// Set when the shutdown starts. It holds `None` if the grace time overflows an `Instant`.
-    grace_end: OnceLock<Option<Instant>>,
+    pub(super) grace_end: OnceLock<Option<Instant>>,
     /// A reactor thread has aborted a connection at the end of the grace time. `Server::stop` reads
     /// this only after joining those threads, so `Relaxed` is enough.
-    has_grace_expired: AtomicBool,
-}
-
-/// The reactor's state for one connection: `None` until the connection is established.
-type ConnSlot = Option<ReactorConn>;
-
-struct ReactorConn {
-    session: ServerSession<CancelFlag>,
-    /// Each [`Responder`](super::Responder) gets a clone.
-    finished_tx: FinishedSender,
-    /// Bounded by `ServerOptions::max_pending`.
-    finished_rx: mpsc::Receiver<FinishedCall>,
+    pub(super) has_grace_expired: AtomicBool,
 }
 
 impl Server {
@@ -68,128 +61,83 @@ impl Server {
         router: Router,
         options: &ServerOptions,
     ) -> Result<Self> {
-        options.check()?;
-        let shared = Arc::new(ServerShared {
-            options: options.clone(),
-            grace_end: OnceLock::new(),
-            has_grace_expired: AtomicBool::new(false),
-        });
-        let thread_shared = shared.clone();
-        let reactor = options.reactor.clone().start(move |ctx, slot: &mut ConnSlot, event| {
-            let Event::Message(message) = event else {
-                return handle_other_event(ctx, slot, event, &thread_shared);
+        let state = ServerState::new(options)?;
+        let shutdown = Arc::new(Shutdown::default());
+        let reactor = options.reactor.clone().start_per_core(|_| {
+            let core = Core {
+                router: router.clone(),
+                server: state.clone(),
+                scheduler: Scheduler::new(1),
+                shutdown: shutdown.clone(),
             };
-            let Some(conn) = slot else { return };
-            let can_read_on = conn.session.handle_message(message, |call, caller, outcome| {
-                router.dispatch(call, caller, ctx, &conn.finished_tx, outcome);
-            });
-            if !can_read_on {
-                let status = RecvStatus { is_drained: false, is_arriving: ctx.is_arriving() };
-                conn.advance(ctx, &thread_shared, status);
-            }
+            core.into_handler()
         })?;
-        let address = reactor.listen_with(address, &options.config, Placement::Spread, || None)?;
-        Ok(Self { reactor: Some(reactor), address, shared })
+        let address =
+            listen(&reactor, address.as_ref(), &options.listener_config(&options.config))?;
+        Ok(Self { reactor: Some(reactor), address, state, shutdown, fork_guard: ForkGuard::new() })
     }
 
-    /// Where it listens, with the port or the name that was picked.
+    /// Serves at one more address, with the same threads and limits, and returns it with the port or the name
+    /// that was picked. It blocks only to resolve a host name.
+    ///
+    /// # Errors
+    /// As for [`bind`](Self::bind).
+    pub fn listen(&self, address: impl AsRef<str>) -> Result<Address> {
+        self.listen_with(address, &self.state.options.config)
+    }
+
+    /// Like [`listen`](Self::listen), with other settings for that address's connections, such as TLS.
+    ///
+    /// # Errors
+    /// As for `listen`, and for a bad setting.
+    pub fn listen_with(&self, address: impl AsRef<str>, config: &Config) -> Result<Address> {
+        let reactor = self.reactor.as_ref().expect("only a shutdown takes it");
+        listen(reactor, address.as_ref(), &self.state.options.listener_config(config))
+    }
+
+    /// Where it was bound, with the port or the name that was picked.
     pub fn local_addr(&self) -> Address {
         self.address.clone()
     }
 
-    /// Stops listening, tells the clients, and blocks until the calls in flight are answered, deferred
-    /// ones included, but not deferred one-way calls of a client that has left. Later calls fail with
-    /// [`ShuttingDown`](crate::ErrorKind::ShuttingDown).
+    /// A handle to its counters.
+    pub fn stats(&self) -> ServerStats {
+        ServerStats(self.state.clone())
+    }
+
+    /// Stops listening, tells the clients, and blocks until the calls in flight are finished, deferred
+    /// ones and streams included. Later calls fail with [`ShuttingDown`](crate::ErrorKind::ShuttingDown).
     ///
     /// # Errors
-    /// [`DeadlineExceeded`](crate::ErrorKind::DeadlineExceeded) if connections had to be aborted after
+    /// [`DeadlineExceeded`](crate::ErrorKind::DeadlineExceeded) if calls were left after
     /// the [grace](ServerOptions::grace) time, or [`Transport`](crate::ErrorKind::Transport) if replies
     /// could not be delivered. In a forked child it stops nothing, and fails with `Transport` too.
     pub fn shutdown(mut self) -> Result<()> {
-        self.stop(self.shared.options.grace)
+        self.stop(self.state.options.grace)
     }
 
     fn stop(&mut self, grace: Duration) -> Result<()> {
         let Some(reactor) = self.reactor.take() else { return Ok(()) };
         // Set first, so that the sessions' grace time ends before the reactor's. The reactor would close
         // the connections in order, which tells a client that its unanswered calls never ran.
-        self.shared.grace_end.get_or_init(|| Instant::now().checked_add(grace));
+        let grace_end = *self.shutdown.grace_end.get_or_init(|| Instant::now().checked_add(grace));
         let closed = reactor.shutdown(grace);
-        if self.shared.has_grace_expired.load(Relaxed) {
-            return Err(self.shared.options.grace_expired_error());
+        self.fork_guard.check()?;
+        if self.shutdown.has_grace_expired.load(Relaxed) {
+            return Err(self.state.options.grace_expired_error());
+        }
+        while self.state.load.has_one_way_calls() {
+            if grace_end.is_some_and(|end| end <= Instant::now()) {
+                return Err(self.state.options.grace_expired_error());
+            }
+            std::thread::sleep(SHUTDOWN_CHECK_INTERVAL);
         }
         Ok(closed?)
     }
 }
 
-/// Handles every event but `Event::Message`.
-#[inline(never)]
-fn handle_other_event(
-    ctx: &mut Context<'_, ConnSlot>,
-    slot: &mut ConnSlot,
-    event: Event<'_>,
-    shared: &ServerShared,
-) {
-    match event {
-        Event::Established => *slot = ReactorConn::new(ctx, shared),
-        Event::Finished | Event::Closed(Ok(())) => *slot = None,
-        Event::Closed(Err(error)) => tracing::debug!(%error, "a connection failed"),
-        Event::Stopping | Event::Notified | Event::Writable | Event::Timer => {
-            let Some(conn) = slot else { return };
-            if matches!(event, Event::Stopping) {
-                conn.session.start_shutdown(shared.grace_end.get().copied().flatten());
-            }
-            // The reactor delivers the messages that have arrived before it fires a timer.
-            let is_drained = matches!(event, Event::Timer);
-            conn.advance(ctx, shared, RecvStatus { is_drained, is_arriving: ctx.is_arriving() });
-        }
-        _ => {}
-    }
-}
-
-impl ReactorConn {
-    fn new(ctx: &Context<'_, ConnSlot>, shared: &ServerShared) -> Option<Self> {
-        let session =
-            ServerSession::new(ctx.info()?, ctx.pool()?, shared.options.max_pending, Clock::System);
-        let handle = ctx.handle().clone();
-        let (sender, finished_rx) = mpsc::channel();
-        let finished_tx = Arc::new(move |call| {
-            // If the connection has ended, nobody wants the answer.
-            if sender.send(call).is_ok() {
-                handle.notify();
-            }
-        });
-        Some(Self { session, finished_tx, finished_rx })
-    }
-
-    /// Gives the session the deferred calls that have finished, advances it, and does what it asks.
-    #[inline(never)]
-    fn advance(
-        &mut self,
-        ctx: &mut Context<'_, ConnSlot>,
-        shared: &ServerShared,
-        status: RecvStatus,
-    ) {
-        for call in self.finished_rx.try_iter() {
-            self.session.handle_finished(call);
-        }
-        match self.session.advance(ctx, status) {
-            NextStep::Wait { event, until } => {
-                if event == WaitFor::Message {
-                    ctx.resume_reading();
-                } else {
-                    ctx.pause_reading();
-                }
-                ctx.set_timer(until);
-            }
-            NextStep::Close => ctx.close(),
-            NextStep::Abort => ctx.abort(),
-            NextStep::GraceExpired => {
-                shared.has_grace_expired.store(true, Relaxed);
-                ctx.abort();
-            }
-        }
-    }
+fn listen(reactor: &Reactor<ConnSlot>, address: &str, config: &Config) -> Result<Address> {
+    Ok(reactor.listen_with(address, config, Placement::Spread, ConnSlot::default)?)
 }
 
 impl Drop for Server {

@@ -17,8 +17,8 @@ pub(crate) fn send_reply<C>(
     sink: &mut (impl MessageSink + ?Sized),
     outcome: &mut Option<HandlerOutcome<C>>,
 ) -> Result<()> {
-    if response.attachment.is_none()
-        && !caller.is_one_way
+    if response.is_plain()
+        && caller.kind == Kind::Call
         && let Ok(slot) = sink.try_reserve(message_len(&response.body))
     {
         let header = Header::new(Kind::Reply, caller.id);

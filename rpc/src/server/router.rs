@@ -6,14 +6,17 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::answer::{Answer, CancelFlag, FinishedSender};
-use super::call::CallRef;
+use super::answer::{Answer, CancelFlag, Deferred};
+use super::async_handler::{AsyncHandler, raw_stream};
+use super::call::{Call, CallRef};
 use super::caller::Caller;
-use super::routes::Routes;
+use super::routes::{Routes, Shape};
 use super::session::HandlerOutcome;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::method::Method;
+use crate::service::Service;
 use crate::sink::MessageSink;
+use crate::stream::{StreamReceiver, StreamSender};
 
 type Handler = dyn Fn(CallRef<'_>, Answer<'_>) -> Result<()> + Send + Sync;
 
@@ -42,11 +45,11 @@ impl Router {
         method: u16,
         handler: impl Fn(CallRef<'_>, Answer<'_>) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        self.0.add(method, Arc::new(handler));
+        self.0.add(method, Shape::Unary, Arc::new(handler));
         self
     }
 
-    /// Adds a typed method. One that needs an attachment, its deadline or a worker is added with
+    /// Adds a typed method. One that attaches or defers its reply is added with
     /// [`raw`](Self::raw), and uses [`Method::argument`] and [`Method::response`].
     ///
     /// # Panics
@@ -62,7 +65,71 @@ impl Router {
         })
     }
 
-    /// Handles every other method, in place of failing with
+    /// Like [`typed`](Self::typed), and the handler also gets `state`, and the call, which tells who is calling.
+    ///
+    /// # Panics
+    /// If the number is taken.
+    #[track_caller]
+    pub fn typed_with<S, A, R>(
+        self,
+        method: Method<A, R>,
+        state: S,
+        handler: impl Fn(&S, &CallRef<'_>, A) -> Result<R> + Send + Sync + 'static,
+    ) -> Self
+    where
+        S: Send + Sync + 'static,
+        A: DeserializeOwned + 'static,
+        R: Serialize + 'static,
+    {
+        self.raw(method.number(), move |call, answer| {
+            answer.send(method.response(&handler(&state, &call, method.argument(call.body())?)?)?)
+        })
+    }
+
+    /// Adds a method with a stream of raw bytes in each direction, for [`Client::open`](crate::Client::open).
+    ///
+    /// The handler's future runs on the thread of its connection, with no runtime. It may await the streams, and
+    /// whatever else needs no runtime, such as a channel. It is dropped when the client cancels or leaves, or at
+    /// the deadline. The call ends when it fails, or when it has returned and the sender is gone, so it may
+    /// leave the streams to a thread or a list of subscribers.
+    ///
+    /// # Panics
+    /// If the number is taken.
+    #[track_caller]
+    pub fn stream<F: Future<Output = Result<()>> + Send + 'static>(
+        self,
+        method: u16,
+        handler: impl Fn(Call, StreamReceiver, StreamSender) -> F + Send + Sync + 'static,
+    ) -> Self {
+        self.add_async(method, Shape::Stream, raw_stream(handler))
+    }
+
+    /// Adds the methods of a [declared service](crate::service). They run as a [`stream`](Self::stream)'s handler does.
+    ///
+    /// # Panics
+    /// If one of their numbers is taken.
+    #[track_caller]
+    pub fn service(mut self, service: Service) -> Self {
+        for (method, shape, handler) in service.methods {
+            self = self.add_async(method, shape, handler);
+        }
+        self
+    }
+
+    #[track_caller]
+    fn add_async(mut self, method: u16, shape: Shape, handler: Arc<AsyncHandler>) -> Self {
+        let handler = move |call: CallRef<'_>, answer: Answer<'_>| {
+            if answer.caller.is_one_way() {
+                // Its future could not outlive the connection.
+                return Err(Error::invalid_argument("a declared method takes no one-way calls"));
+            }
+            answer.send_async(handler(call.into_owned()))
+        };
+        self.0.add(method, shape, Arc::new(handler));
+        self
+    }
+
+    /// Handles every other method without streams, in place of failing with
     /// [`UnknownMethod`](crate::ErrorKind::UnknownMethod).
     pub fn fallback(
         mut self,
@@ -80,13 +147,13 @@ impl Router {
         call: CallRef<'_>,
         caller: &Caller,
         sink: &mut impl MessageSink,
-        finished_tx: &FinishedSender,
+        deferred: &mut Deferred,
         outcome: &mut Option<HandlerOutcome<CancelFlag>>,
     ) {
         let CallRef { method, deadline, .. } = call;
         let returned = catch_unwind(AssertUnwindSafe(|| {
-            let handler = self.0.find(method)?;
-            handler(call, Answer { caller, deadline, sink, finished_tx, outcome })
+            let handler = self.0.find(method, caller.is_stream())?;
+            handler(call, Answer { caller, deadline, sink, deferred, outcome })
         }));
         if outcome.is_none() {
             *outcome = Some(HandlerOutcome::Finished(match returned {

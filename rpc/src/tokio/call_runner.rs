@@ -11,30 +11,34 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 
-use super::call_task::{CallService, FinishGuard, respond};
+use super::call_task::{CallService, FinishGuard, Reporter, respond};
 use super::first_poll::{FirstPoll, FutureBox, poll_once};
 use super::quick_methods::QuickMethods;
 use super::wait::{yield_now, yield_to_runtime};
 use super::watchdog::Watchdog;
 use super::watched_call::{PolledCall, WatchedCall};
-use crate::server::caller::{Caller, FinishedCall};
+use crate::server::caller::Caller;
 use crate::server::reply::send_reply;
+use crate::server::scheduler::{Scheduler, Turn};
 use crate::server::session::HandlerOutcome;
+use crate::server::slow_methods::Sampler;
 use crate::server::{Call, CallRef};
 use crate::sink::MessageSink;
+use crate::trace;
 
 pub(super) type Outcome = HandlerOutcome<AbortHandle>;
 
 pub(super) struct CallRunner<S: CallService> {
     service: S,
     pub(super) tasks: JoinSet<()>,
-    pub(super) finished_tx: mpsc::UnboundedSender<FinishedCall>,
+    pub(super) reporter: Reporter,
     /// `None` on a runtime with one thread.
     pub(super) parallel: Option<Parallel>,
     spare_box: Option<FutureBox<S::Future>>,
+    sampler: Sampler,
+    scheduler: Arc<Scheduler>,
 }
 
 /// What keeps handlers parallel on a runtime with several threads.
@@ -48,16 +52,27 @@ impl<S: CallService> CallRunner<S> {
     /// `watchdog` is `None` on a runtime with one thread.
     pub(super) fn new(
         service: S,
-        finished_tx: mpsc::UnboundedSender<FinishedCall>,
+        reporter: Reporter,
+        scheduler: Arc<Scheduler>,
         watchdog: Option<Watchdog>,
     ) -> Self {
         let parallel = watchdog
             .map(|watchdog| Parallel { quick_methods: Arc::new(QuickMethods::new()), watchdog });
-        Self { service, tasks: JoinSet::new(), finished_tx, parallel, spare_box: None }
+        let sampler = Sampler::default();
+        Self {
+            service,
+            tasks: JoinSet::new(),
+            reporter,
+            parallel,
+            spare_box: None,
+            sampler,
+            scheduler,
+        }
     }
 
     /// Starts a call, and sets `outcome`. A reply that is ready at once may go to `sink`. A call that is
     /// left in `watched` has not started: its real outcome must be recorded before the next message.
+    /// Without `watched`, none is left.
     #[inline]
     pub(super) fn start(
         &mut self,
@@ -65,7 +80,7 @@ impl<S: CallService> CallRunner<S> {
         caller: &Caller,
         sink: &mut impl MessageSink,
         outcome: &mut Option<Outcome>,
-        watched: &mut Option<WatchedCall<S>>,
+        watched: Option<&mut Option<WatchedCall<S>>>,
     ) {
         let service = self.service.clone();
         let Some(Parallel { quick_methods, watchdog }) = &self.parallel else {
@@ -75,14 +90,23 @@ impl<S: CallService> CallRunner<S> {
             }
             return;
         };
-        if quick_methods.contains(call.method()) && watchdog.start() {
+        let server = &self.reporter.account.server;
+        let is_slow = server.slow_methods.contains(call.method());
+        if let Some(watched) = watched
+            && quick_methods.contains(call.method())
+            && !trace::is_enabled()
+            && watchdog.start()
+        {
             *watched = Some(WatchedCall { caller: *caller, service, call: call.into_owned() });
             *outcome = Some(Outcome::Sent);
             return;
         }
-        let guard = FinishGuard::new(*caller, call.deadline(), &self.finished_tx);
-        *outcome = Some(if quick_methods.should_time(call.method()) {
-            self.spawn(run_timed(service, call.into_owned(), guard, quick_methods.clone()))
+        let guard = FinishGuard::new(*caller, call.deadline(), &self.reporter);
+        *outcome = Some(if is_slow || quick_methods.should_time(call.method()) {
+            // With `max_running`, `guard` holds a turn for the whole call.
+            let turn = (is_slow && server.options.max_running.is_none())
+                .then(|| self.scheduler.extra_turn());
+            self.spawn(run_timed(service, call.into_owned(), guard, quick_methods.clone(), turn))
         } else {
             self.spawn(guard.finish(respond(service, call.into_owned())))
         });
@@ -98,12 +122,15 @@ impl<S: CallService> CallRunner<S> {
         outcome: &mut Option<Outcome>,
     ) {
         let deadline = call.deadline();
-        match poll_once(service, call.into_owned(), &mut self.spare_box) {
+        let slow_methods = &self.reporter.account.server.slow_methods;
+        let method = call.method();
+        let poll = || poll_once(service, call.into_owned(), &mut self.spare_box);
+        match slow_methods.run(&mut self.sampler, method, poll) {
             // The caller is told of any error, and the handler has ended.
             FirstPoll::Ready(Ok(response)) => drop(send_reply(caller, response, sink, outcome)),
             FirstPoll::Ready(Err(error)) => *outcome = Some(Outcome::Finished(caller.fail(&error))),
             FirstPoll::Waiting(call) => {
-                let guard = FinishGuard::new(*caller, deadline, &self.finished_tx);
+                let guard = FinishGuard::new(*caller, deadline, &self.reporter);
                 *outcome = Some(self.spawn(call.finish(guard)));
             }
         }
@@ -140,19 +167,34 @@ impl<S: CallService> CallRunner<S> {
 }
 
 /// The task of a call whose method is not known to be quick. It records the handler's first poll.
+///
+/// A slow call holds a `turn` until it starts. So the runtime's queue stays short, and the other slow calls wait
+/// where the clients take turns.
 async fn run_timed<S: CallService>(
     service: S,
     call: Call,
     guard: FinishGuard,
     quick_methods: Arc<QuickMethods>,
+    turn: Option<Turn>,
 ) {
+    if let Some(turn) = turn {
+        // The runtime polls for I/O first, so that the connections are read between two slow calls.
+        tokio::task::yield_now().await;
+        drop(turn);
+        // That has woken a connection, which would stay on this thread, behind the handler, unless another
+        // task is woken after it.
+        tokio::spawn(async {});
+    }
     let method = call.method();
+    let account = call.origin.account.clone();
     let mut response = pin!(respond(service, call));
     let mut start = Some(Instant::now());
     let timed = poll_fn(|cx| {
         let polled = response.as_mut().poll(cx);
         if let Some(start) = start.take() {
-            quick_methods.record(method, polled.is_ready().then(|| start.elapsed()));
+            let time = start.elapsed();
+            quick_methods.record(method, polled.is_ready().then_some(time));
+            account.server.slow_methods.record(method, time);
         }
         polled
     });

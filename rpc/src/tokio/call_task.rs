@@ -2,19 +2,22 @@
 //! Invariant: every such call reports to the session exactly once, however it ends.
 
 use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Wake, Waker};
 use std::time::Instant;
 
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 use tower_service::Service;
+use tracing::{Instrument, Span};
 
-use crate::error::{Error, Result};
+use crate::error::{BoxError, Error, Result};
 use crate::outgoing::{Body, Response};
 use crate::server::Call;
 use crate::server::caller::{Caller, FinishedCall};
+use crate::server::load::{Account, Charge};
 use crate::server::session::Cancel;
-
-pub(super) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+use crate::trace;
 
 /// The bounds that [`Server::serve`](super::Server::serve) puts on a service, under one name.
 pub(super) trait CallService:
@@ -41,22 +44,58 @@ impl Cancel for AbortHandle {
     }
 }
 
+/// What reaches a connection's driver from other tasks. Any event wakes it, whichever task it is in by then.
+pub(super) enum ConnEvent {
+    Finished(FinishedCall),
+    /// The session's waker was woken.
+    Wake,
+}
+
+/// Tells one connection of the ends of its calls.
+#[derive(Clone)]
+pub(super) struct Reporter {
+    pub(super) events: mpsc::UnboundedSender<ConnEvent>,
+    pub(super) account: Arc<Account>,
+}
+
+impl Reporter {
+    pub(super) fn report(&self, finished: FinishedCall) {
+        // If the connection has ended, nobody wants the answer.
+        let _ = self.events.send(ConnEvent::Finished(finished));
+    }
+}
+
+/// A waker that sends [`ConnEvent::Wake`].
+pub(super) fn waker_for(events: mpsc::UnboundedSender<ConnEvent>) -> Waker {
+    struct SendWake(mpsc::UnboundedSender<ConnEvent>);
+
+    impl Wake for SendWake {
+        fn wake(self: Arc<Self>) {
+            // This fails only if the connection has ended.
+            let _ = self.0.send(ConnEvent::Wake);
+        }
+    }
+
+    Arc::new(SendWake(events)).into()
+}
+
 /// Reports the end of a call when it is dropped. A call that ends with no `answer` has panicked or was
 /// aborted. Both are reported as a panic, since the session discards a cancelled call's answer.
 pub(super) struct FinishGuard {
     caller: Caller,
     deadline: Option<Instant>,
     answer: Option<FinishedCall>,
-    finished_tx: mpsc::UnboundedSender<FinishedCall>,
+    events: mpsc::UnboundedSender<ConnEvent>,
+    /// `None` once the call has ended.
+    charge: Option<Charge>,
+    span: Span,
 }
 
 impl FinishGuard {
-    pub(super) fn new(
-        caller: Caller,
-        deadline: Option<Instant>,
-        finished_tx: &mpsc::UnboundedSender<FinishedCall>,
-    ) -> Self {
-        Self { caller, deadline, answer: None, finished_tx: finished_tx.clone() }
+    pub(super) fn new(caller: Caller, deadline: Option<Instant>, reporter: &Reporter) -> Self {
+        let charge = Some(reporter.account.charge(&caller));
+        let events = reporter.events.clone();
+        Self { caller, deadline, answer: None, events, charge, span: trace::current_span() }
     }
 
     /// Waits for `response` until the call's deadline, and reports the answer.
@@ -64,6 +103,7 @@ impl FinishGuard {
         mut self,
         response: impl Future<Output = Result<Response<B>>>,
     ) {
+        let response = response.instrument(self.span.clone());
         let outcome = match self.deadline {
             Some(at) => {
                 tokio::time::timeout(at.saturating_duration_since(Instant::now()), response)
@@ -72,15 +112,21 @@ impl FinishGuard {
             }
             None => response.await,
         };
-        self.answer = Some(self.caller.answer(outcome));
+        self.answer = Some(self.span.in_scope(|| self.caller.answer(outcome)));
     }
 }
 
 impl Drop for FinishGuard {
     fn drop(&mut self) {
-        let answer = self.answer.take().unwrap_or_else(|| self.caller.fail_panicked());
+        let answer = self.answer.take().unwrap_or_else(|| {
+            // Only a panic is worth recording in the span.
+            let _span = std::thread::panicking().then(|| self.span.enter());
+            self.caller.fail_panicked()
+        });
+        // First, so that the room is there for the client's next call.
+        self.charge = None;
         // If the connection has ended, nobody wants the answer.
-        let _ = self.finished_tx.send(answer);
+        let _ = self.events.send(ConnEvent::Finished(answer));
     }
 }
 
@@ -96,7 +142,6 @@ pub(super) fn respond<S: CallService>(
     }
 }
 
-/// Unboxes an [`Error`] that middleware has boxed. Any other error becomes an application's, with code 0.
 pub(super) fn to_rpc_error(error: impl Into<BoxError>) -> Error {
-    error.into().downcast().map_or_else(|other| Error::application(0, other), |ours| *ours)
+    Error::from(error.into())
 }

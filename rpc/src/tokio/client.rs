@@ -5,18 +5,23 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use ringway::tokio::Connection;
 use ringway::{Info, Pool, Stats};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::call_timer::CallTimer;
 use super::driver::{self, SharedState};
+use super::wait::now;
+use crate::client::dialer::Dialer;
 use crate::client::table::{CallResult, CallState};
 use crate::client::{CallId, ClientOptions};
+use crate::codec::{Decoder, Encoder};
 use crate::error::{Error, Result};
 use crate::incoming::Payload;
 use crate::method::Method;
 use crate::outgoing::{Body, Request};
+use crate::stream::{Channel, StreamReceiver, StreamSender};
 use crate::wire::Kind;
 
 /// Makes calls on one connection from any number of tasks. Clones share the connection, which closes
@@ -59,9 +64,55 @@ impl Client {
     /// # Errors
     /// As for `connect`, and for a bad setting.
     pub async fn connect_with(address: impl AsRef<str>, options: &ClientOptions) -> Result<Self> {
-        let address = address.as_ref().to_owned();
-        let shared = driver::spawn(&address, options).await?;
-        Ok(Self(Arc::new(ClientInner { shared, address })))
+        Self::connect_any([address], options).await
+    }
+
+    /// Connects to the first of `addresses` that works, and tries each once. A reconnect starts over at the first.
+    ///
+    /// # Errors
+    /// As for [`connect_with`](Self::connect_with). The text says why each address failed.
+    pub async fn connect_any(
+        addresses: impl IntoIterator<Item: AsRef<str>>,
+        options: &ClientOptions,
+    ) -> Result<Self> {
+        let mut dialer = Dialer::new(addresses, options, now())?;
+        loop {
+            match Connection::connect_with(dialer.address(), &dialer.config).await {
+                Ok(conn) => return Ok(Self::new(Some(conn), dialer, options)),
+                Err(error) => dialer.try_next_address(Error::from_connect(error))?,
+            }
+        }
+    }
+
+    /// Like the blocking [`connect_lazy`](crate::Client::connect_lazy).
+    ///
+    /// # Errors
+    /// As for that.
+    ///
+    /// # Panics
+    /// Outside a runtime.
+    pub fn connect_lazy(
+        addresses: impl IntoIterator<Item: AsRef<str>>,
+        options: &ClientOptions,
+    ) -> Result<Self> {
+        Ok(Self::new(None, Dialer::lazy(addresses, options, now())?, options))
+    }
+
+    /// Like the blocking [`from_connection`](crate::Client::from_connection).
+    ///
+    /// # Errors
+    /// As for that.
+    ///
+    /// # Panics
+    /// Outside a runtime.
+    pub fn from_connection(connection: Connection, options: &ClientOptions) -> Result<Self> {
+        let dialer = Dialer::for_connection(&connection.info().peer_addr, options)?;
+        Ok(Self::new(Some(connection), dialer, options))
+    }
+
+    fn new(conn: Option<Connection>, dialer: Dialer, options: &ClientOptions) -> Self {
+        let address = dialer.address().to_owned();
+        Self(Arc::new(ClientInner { shared: driver::spawn(conn, dialer, options), address }))
     }
 
     /// Starts a call at once, before its future is polled. Dropping the future cancels the call: at no
@@ -94,6 +145,47 @@ impl Client {
     pub async fn notify(&self, request: Request<impl Body>) -> Result<()> {
         let mut call = self.start_call(Kind::OneWay, request);
         std::future::poll_fn(|cx| call.poll(cx)).await.map(drop)
+    }
+
+    /// Starts a call that has a stream in each direction, at once. The receiver reports any failure, and dropping
+    /// it cancels the call. The handles keep the connection open, as a clone of the client does.
+    ///
+    /// ```
+    /// use ringway_rpc::Request;
+    /// use ringway_rpc::tokio::{Client, Router, Server};
+    ///
+    /// # tokio::runtime::Runtime::new().unwrap().block_on(async {
+    /// let router = Router::new().stream(1, async |call, _input, mut output| {
+    ///     for word in call.body().split(|&byte| byte == b' ') {
+    ///         output.send(word).await?;
+    ///     }
+    ///     Ok(())
+    /// });
+    /// let server = Server::bind("shm://").await?;
+    /// let client = Client::connect_lazy([server.local_addr()], &Default::default())?;
+    /// tokio::spawn(server.serve(router));
+    ///
+    /// let (_, mut words) = client.open(Request::new(1, "one two"));
+    /// assert_eq!(words.recv().await?.unwrap(), b"one");
+    /// assert_eq!(words.recv().await?.unwrap(), b"two");
+    /// assert_eq!(words.recv().await?, None);
+    /// # Ok::<(), ringway_rpc::Error>(()) }).unwrap();
+    /// ```
+    #[must_use = "dropping the receiver cancels the call"]
+    pub fn open(&self, request: Request<impl Body>) -> (StreamSender, StreamReceiver) {
+        self.open_with(request, Encoder::RAW, Decoder::RAW)
+    }
+
+    pub(crate) fn open_with<I: ?Sized, O>(
+        &self,
+        request: Request<impl Body>,
+        encoder: Encoder<I>,
+        decoder: Decoder<O>,
+    ) -> (StreamSender<I>, StreamReceiver<O>) {
+        let channel =
+            self.0.shared.lock().map_or_else(Channel::failed, |mut state| state.open(request));
+        let sender = StreamSender::new(channel.clone(), encoder, Some(self.0.clone()));
+        (sender, StreamReceiver::new(channel, decoder, Some(self.0.clone())))
     }
 
     fn start_call(&self, kind: Kind, request: Request<impl Body>) -> OpenCall {

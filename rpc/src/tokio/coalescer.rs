@@ -9,7 +9,8 @@
 //!
 //! Invariant: while a call is unflushed the driver task is scheduled, so no call depends on another caller.
 
-use super::time_slice::TimeSlice;
+use super::wait::now;
+use crate::time_slice::TimeSlice;
 
 /// How many turns the driver waits for another call. On a thread of its own it takes about one a
 /// microsecond, and a caller on another thread may need a few to get the client's lock.
@@ -70,7 +71,7 @@ impl Coalescer {
             return false;
         }
         self.idle_turns = 0;
-        self.unflushed.add_step()
+        self.unflushed.add_step(now)
     }
 
     /// Whether the driver, which asks once in each turn while calls are unflushed, may leave them so.

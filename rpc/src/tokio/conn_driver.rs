@@ -4,6 +4,7 @@
 //! next turn if another task has taken the connection over.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use ringway::tokio::{Connection, ReceiveHalf};
@@ -13,19 +14,21 @@ use tokio::task::coop::has_budget_remaining;
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::call_runner::{CallRunner, Outcome};
-use super::call_task::CallService;
+use super::call_task::{CallService, ConnEvent, Reporter, waker_for};
 use super::shutdown::{Shutdown, ShutdownReceiver, wait_for_shutdown};
 use super::task_sink::TaskSink;
-use super::time_slice::TimeSlice;
-use super::wait::{WakeTimer, earliest, now, yield_now};
+use super::wait::{WakeTimer, now, yield_now};
 use super::watchdog::Watchdog;
 use super::watched_call::{PolledCall, WatchedCall};
-use crate::clock::Clock;
+use crate::clock::{Clock, earliest};
 use crate::error::Error;
-use crate::server::caller::{Caller, FinishedCall};
-use crate::server::session::{NextStep, RecvStatus, ServerSession, WaitFor};
+use crate::server::admission::Admitted;
+use crate::server::caller::Caller;
+use crate::server::scheduler::Scheduler;
+use crate::server::session::{NextStep, RecvStatus, ServerSession};
 use crate::shortage::{RETRY_INTERVAL, can_retry_receive};
-use crate::sink::flush_later;
+use crate::sink::{Stall, flush_later};
+use crate::time_slice::TimeSlice;
 
 /// The most messages that a turn reads. Their replies share a flush. It is a quarter of a default window,
 /// so that a busy client has replies to work on while the server handles its other calls.
@@ -37,8 +40,8 @@ pub(super) struct ConnDriver<S: CallService> {
     pub(super) conn: Option<Connection>,
     timer: WakeTimer,
     session: ServerSession<AbortHandle>,
-    /// Bounded by `ServerOptions::max_pending`.
-    finished_rx: mpsc::UnboundedReceiver<FinishedCall>,
+    /// Bounded by the calls that are pending.
+    events: mpsc::UnboundedReceiver<ConnEvent>,
     pub(super) runner: CallRunner<S>,
     shutdown_signal: Pin<Box<dyn Future<Output = Shutdown> + Send>>,
     /// What `shutdown_signal` gave.
@@ -46,6 +49,8 @@ pub(super) struct ConnDriver<S: CallService> {
     /// Each message of the current turn is a step.
     slice: TimeSlice,
     has_time: bool,
+    /// The session had its turn when the last turn began, so the runtime has polled for I/O since.
+    has_let_others_read: bool,
 }
 
 impl<S: CallService> ConnDriver<S> {
@@ -53,25 +58,37 @@ impl<S: CallService> ConnDriver<S> {
     pub(super) fn new(
         conn: Connection,
         service: S,
-        max_pending: usize,
+        admitted: Admitted,
+        scheduler: Arc<Scheduler>,
         shutdown_rx: ShutdownReceiver,
         watchdog: Option<Watchdog>,
     ) -> Self {
-        let (finished_tx, finished_rx) = mpsc::unbounded_channel();
+        let (events_tx, events) = mpsc::unbounded_channel();
+        let waker = waker_for(events_tx.clone());
+        let session = ServerSession::new(
+            admitted,
+            conn.info(),
+            conn.pool(),
+            &scheduler,
+            &waker,
+            Clock::current(),
+        );
+        let reporter = Reporter { events: events_tx, account: session.account().clone() };
         Self {
-            session: ServerSession::new(conn.info(), conn.pool(), max_pending, Clock::current()),
+            session,
             conn: Some(conn),
             timer: WakeTimer::default(),
-            finished_rx,
-            runner: CallRunner::new(service, finished_tx, watchdog),
+            events,
+            runner: CallRunner::new(service, reporter, scheduler, watchdog),
             shutdown_signal: Box::pin(wait_for_shutdown(shutdown_rx)),
             shutdown: None,
             slice: TimeSlice::default(),
             has_time: true,
+            has_let_others_read: false,
         }
     }
 
-    /// Tells the session of a shutdown, and of the calls that have finished.
+    /// Tells the session of a shutdown, and of the calls that have finished. Starts the calls whose turn has come.
     pub(super) fn begin_turn(&mut self, cx: &mut Context<'_>) {
         if self.shutdown.is_none()
             && let Poll::Ready(announced) = self.shutdown_signal.as_mut().poll(cx)
@@ -79,11 +96,33 @@ impl<S: CallService> ConnDriver<S> {
             self.shutdown = Some(announced);
             self.session.start_shutdown(announced.grace_end);
         }
-        while let Poll::Ready(Some(call)) = self.finished_rx.poll_recv(cx) {
-            self.session.handle_finished(call);
+        while let Poll::Ready(Some(event)) = self.events.poll_recv(cx) {
+            if let ConnEvent::Finished(call) = event {
+                self.session.handle_finished(call);
+            }
         }
         self.slice = TimeSlice::default();
         self.has_time = true;
+        // With one thread the calls run right here, so first the other connections must be read.
+        let has_turn = self.session.has_turn();
+        let may_run = has_turn && (self.has_let_others_read || self.runner.parallel.is_some());
+        self.has_let_others_read = has_turn && !may_run;
+        if may_run {
+            let Self { conn, session, runner, .. } = self;
+            let mut batch = conn.as_mut().expect("taken after the last turn").batch();
+            session.run_waiting_calls(|call, caller, outcome| {
+                runner.start(call, caller, &mut batch, outcome, None);
+            });
+        }
+    }
+
+    /// Starts the one-way calls that still wait when the connection ends.
+    pub(super) fn run_last_calls(&mut self) {
+        let Self { conn, session, runner, .. } = self;
+        let mut batch = conn.as_mut().expect("taken after the last turn").batch();
+        session.run_last_calls(|call, caller, outcome| {
+            runner.start(call, caller, &mut batch, outcome, None);
+        });
     }
 
     /// Sends the answers that are ready, and reads the turn's messages. It is ready, with any step but
@@ -106,14 +145,15 @@ impl<S: CallService> ConnDriver<S> {
             let _ = batch.flush();
         }
         let mut recv_error = None;
-        while let NextStep::Wait { event: WaitFor::Message, .. } = step {
+        while let NextStep::Wait { reads: true, .. } = step {
             let mut is_pending = false;
-            let can_read_on = match poll_message(cx, &mut rx, slice.steps(), *has_time) {
+            let may_wait = slice.steps() == 0 && !session.has_turn();
+            let can_read_on = match poll_message(cx, &mut rx, may_wait, slice.steps(), *has_time) {
                 Poll::Ready(Ok(TryRecv::Message(message))) => {
                     let can_read_on = session.handle_message(message, |call, caller, outcome| {
-                        runner.start(call, caller, &mut batch, outcome, watched);
+                        runner.start(call, caller, &mut batch, outcome, Some(&mut *watched));
                     });
-                    *has_time = slice.add_step();
+                    *has_time = slice.add_step(now);
                     can_read_on
                 }
                 Poll::Ready(Ok(TryRecv::Empty)) => return runner.yield_turn(cx),
@@ -176,7 +216,7 @@ impl<S: CallService> ConnDriver<S> {
         mut step: NextStep,
         recv_error: Option<Error>,
     ) -> Poll<NextStep> {
-        let Self { conn, session, .. } = self;
+        let Self { conn, session, runner, .. } = self;
         let conn = conn.as_mut().expect("taken after the last turn");
         let mut retry_at = None;
         if let Some(error) = recv_error {
@@ -189,17 +229,20 @@ impl<S: CallService> ConnDriver<S> {
             step = session
                 .advance(&mut conn.batch(), RecvStatus { is_drained: false, is_arriving: true });
         }
-        if let NextStep::Wait { event: WaitFor::Memory, .. } = step {
+        if let NextStep::Wait { stall: Some(Stall::Memory), reads: was_reading, .. } = step {
             let status = RecvStatus { is_drained: false, is_arriving: conn.is_arriving() };
             step = session.advance(&mut TaskSink { tx: conn, cx }, status);
-            if let NextStep::Wait { event: WaitFor::Message, .. } = step {
+            if !was_reading && matches!(step, NextStep::Wait { reads: true, .. }) {
                 return yield_now(cx);
             }
         }
 
-        let NextStep::Wait { event, until } = step else { return Poll::Ready(step) };
+        let NextStep::Wait { stall, until, .. } = step else { return Poll::Ready(step) };
+        if session.has_turn() {
+            return runner.yield_turn(cx);
+        }
         // An error counts as ready, and the next send reports it.
-        if let WaitFor::Room(len) = event
+        if let Some(Stall::Room(len)) = stall
             && conn.poll_writable(cx, len).is_ready()
         {
             return yield_now(cx);
@@ -211,16 +254,17 @@ impl<S: CallService> ConnDriver<S> {
 
 /// The next message of a turn that has read `received` so far. `Empty` ends the turn.
 ///
-/// Only the first is polled for, since polling may spin, and the tasks that this turn has spawned
-/// should not wait meanwhile.
+/// It is polled for only if the task `may_wait`, since polling may spin, and neither the tasks that this turn
+/// has spawned nor the calls whose turn has come should wait meanwhile.
 fn poll_message<'a>(
     cx: &mut Context<'_>,
     rx: &'a mut ReceiveHalf<'_>,
+    may_wait: bool,
     received: usize,
     has_time: bool,
 ) -> Poll<ringway::Result<TryRecv<MessageRef<'a>>>> {
     match received {
-        0 => {
+        _ if may_wait => {
             rx.poll_recv_ref(cx).map_ok(|message| message.map_or(TryRecv::Closed, TryRecv::Message))
         }
         // With no tokio budget left, the next handler would have to wait for no reason of its own.

@@ -5,7 +5,6 @@ use std::pin::pin;
 use std::task::Poll;
 use std::time::Duration;
 
-use ringway::tokio::Connection;
 use tokio::task::JoinSet;
 
 use super::call_task::CallService;
@@ -13,9 +12,7 @@ use super::conn_driver::ConnDriver;
 use super::shutdown::{ShutdownReceiver, wait_for_shutdown};
 use super::takeover::supervise;
 use super::wait::{WakeTimer, now};
-use super::watchdog::Watchdog;
 use crate::error::Result;
-use crate::server::ServerOptions;
 use crate::server::session::NextStep;
 
 /// The least time that a close waits for the last replies to be acknowledged, even if the grace time is
@@ -23,16 +20,12 @@ use crate::server::session::NextStep;
 const MIN_CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The task of one connection. It fails only if a shutdown could not finish or deliver its calls.
-/// `watchdog` is `None` on a runtime with one thread.
 pub(super) async fn serve_connection(
-    conn: Connection,
-    service: impl CallService,
-    options: ServerOptions,
+    mut driver: Box<ConnDriver<impl CallService>>,
     shutdown_rx: ShutdownReceiver,
-    watchdog: Option<Watchdog>,
 ) -> Result<()> {
-    let driver = ConnDriver::new(conn, service, options.max_pending, shutdown_rx.clone(), watchdog);
-    let mut driver = Box::new(driver);
+    let server = driver.runner.reporter.account.server.clone();
+    let options = &server.options;
     let mut former_drivers = JoinSet::new();
     let (mut driver, last_step) = match driver.runner.parallel.clone() {
         Some(parallel) => supervise(driver, parallel, &mut former_drivers).await,
@@ -47,6 +40,7 @@ pub(super) async fn serve_connection(
         }
     };
 
+    driver.run_last_calls();
     let conn_to_close = if last_step == NextStep::Close { driver.conn.take() } else { None };
     let shutdown = driver.shutdown;
     let call_tasks = driver.into_tasks();

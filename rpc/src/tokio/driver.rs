@@ -4,26 +4,29 @@
 //!
 //! Invariant: when the task ends, for any reason, every call has ended and no more can start.
 
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use ringway::tokio::{Connection, Receiver, Sender};
-use ringway::{Config, ForkGuard, MessageRef, Pool, Stats, TryRecv};
+use ringway::{ForkGuard, MessageRef, Pool, Stats, TryRecv};
 
 use super::coalescer::Coalescer;
 use super::task_sink::TaskSink;
-use super::wait::{WakeTimer, earliest, now, yield_now};
-use crate::client::session::{ClientSession, ConnEnd, Stall};
+use super::wait::{WakeTimer, now, yield_now};
+use crate::client::dialer::Dialer;
+use crate::client::session::{ClientSession, ConnEnd};
 use crate::client::table::CallState;
 use crate::client::{CallId, ClientOptions};
-use crate::clock::Clock;
+use crate::clock::{Clock, earliest};
 use crate::error::{Error, ErrorKind, Result};
 use crate::outgoing::{Body, Request};
 use crate::send::Limits;
 use crate::shortage::{RETRY_INTERVAL, can_retry_receive};
-use crate::sink::{flush_later, flush_sender};
+use crate::sink::{Stall, flush_later, flush_sender};
+use crate::stream::Channel;
 use crate::wire::Kind;
 
 /// The most messages that the driver reads before it lets other tasks run: a default window.
@@ -87,11 +90,18 @@ impl ClientState {
         id
     }
 
+    pub(super) fn open(&mut self, request: Request<impl Body>) -> Arc<Channel> {
+        let channel = self.session.open(self.tx.as_mut().map(Sender::batch).as_mut(), request);
+        self.coalescer.record_flush();
+        self.wake_driver_if_needed();
+        channel
+    }
+
     /// Wakes the driver if a caller has left it something to do.
     pub(super) fn wake_driver_if_needed(&mut self) {
         let is_earlier = |deadline| self.driver_deadline.is_none_or(|known| deadline < known);
         let has_work = self.session.table.next_deadline().is_some_and(is_earlier)
-            || self.session.has_backlog()
+            || self.session.has_output()
             || self.coalescer.has_unflushed_calls()
             || self.coalescer.is_in_burst()
             || self.session.is_drained()
@@ -125,14 +135,18 @@ impl ClientState {
 
 type ConnectFuture = Pin<Box<dyn Future<Output = ringway::Result<Connection>> + Send>>;
 
-/// Connects, and spawns the driver task.
-pub(super) async fn spawn(address: &str, options: &ClientOptions) -> Result<SharedState> {
-    options.check()?;
-    let (tx, rx) = Connection::connect_with(address, &options.config).await?.into_split();
+/// Spawns the driver task.
+pub(super) fn spawn(
+    conn: Option<Connection>,
+    dialer: Dialer,
+    options: &ClientOptions,
+) -> SharedState {
+    let (tx, rx) = conn.map(Connection::into_split).unzip();
+    let limits = tx.as_ref().map(|tx| Limits::of(tx.info()));
     let state = Arc::new(Mutex::new(ClientState {
-        session: ClientSession::new(options, Limits::of(tx.info()), Clock::current()),
-        pool: tx.pool().clone(),
-        tx: Some(tx),
+        session: ClientSession::new(options, dialer, limits, Clock::current()),
+        pool: tx.as_ref().map_or_else(Pool::new, |tx| tx.pool().clone()),
+        tx,
         recv_stats: Stats::default(),
         ready_wakers: Vec::new(),
         coalescer: Coalescer::default(),
@@ -141,22 +155,21 @@ pub(super) async fn spawn(address: &str, options: &ClientOptions) -> Result<Shar
         is_stopped: false,
     }));
     let shared = SharedState { state, fork_guard: ForkGuard::new() };
-    tokio::spawn(AsyncDriver {
-        shared: shared.clone(),
-        address: address.to_owned(),
-        config: options.config.clone(),
-        rx: Some(rx),
-        connecting: None,
-        timer: WakeTimer::default(),
+    let driver =
+        AsyncDriver { shared: shared.clone(), rx, connecting: None, timer: WakeTimer::default() };
+    tokio::spawn(async {
+        let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+        if let Ok(state) = driver.shared.lock() {
+            state.session.pump.set_waker(&waker);
+        }
+        driver.await;
     });
-    Ok(shared)
+    shared
 }
 
 /// The task that does the I/O of a [`ClientSession`]. Each poll is one bounded turn.
 struct AsyncDriver {
     shared: SharedState,
-    address: String,
-    config: Config,
     /// `None` while the client is disconnected. It is outside the lock, since polling it may spin.
     rx: Option<Receiver>,
     /// A reconnect in progress.
@@ -209,7 +222,7 @@ impl Future for AsyncDriver {
         let has_timer_fired =
             self.timer.poll(cx, earliest(state.driver_deadline, retry_at)).is_ready();
         if has_timer_fired {
-            state.session.table.expire(now());
+            state.session.expire(now());
         }
         if state.session.has_room() {
             state.wake_ready_waiters();
@@ -249,8 +262,8 @@ impl AsyncDriver {
                 if now() < next_attempt {
                     return NextTurn::OnWakeOr(next_attempt);
                 }
-                let address = self.address.clone();
-                let config = self.config.clone();
+                let address = state.session.dialer.address().to_owned();
+                let config = state.session.dialer.config.clone();
                 let connect = async move { Connection::connect_with(address, &config).await };
                 self.connecting.insert(Box::pin(connect))
             }
@@ -264,7 +277,9 @@ impl AsyncDriver {
                 state.tx = Some(tx);
                 self.rx = Some(rx);
             }
-            Poll::Ready(Err(error)) => state.session.handle_connect_failure(error.into()),
+            Poll::Ready(Err(error)) => {
+                state.session.handle_connect_failure(Error::from_connect(error))
+            }
         }
         self.connecting = None;
         NextTurn::Now
@@ -320,8 +335,7 @@ fn receive_and_send(
         outcome => outcome?,
     };
     // A batch flushes when it is dropped, so make none without need.
-    let mut stall =
-        if session.has_backlog() { session.send_backlog(&mut tx.batch()) } else { None };
+    let mut stall = if session.has_output() { session.send_backlog(&mut tx.batch()) } else { None };
     if stall == Some(Stall::Memory) {
         stall = session.send_backlog(&mut TaskSink { tx, cx });
     }

@@ -19,6 +19,7 @@
 //! # Ok::<(), ringway_rpc::Error>(()) }).unwrap();
 //! ```
 
+mod acceptor;
 mod call_runner;
 mod call_task;
 mod call_timer;
@@ -34,7 +35,6 @@ mod server;
 mod shutdown;
 mod takeover;
 mod task_sink;
-mod time_slice;
 mod wait;
 mod watchdog;
 mod watched_call;

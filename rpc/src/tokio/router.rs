@@ -12,10 +12,10 @@ use crate::error::{Error, Result};
 use crate::method::Method;
 use crate::outgoing::{Body, Response};
 use crate::server::Call;
-use crate::server::routes::Routes;
-
-type BoxedResponse = Pin<Box<dyn Future<Output = Result<Response>> + Send>>;
-type AsyncHandler = dyn Fn(Call) -> BoxedResponse + Send + Sync;
+use crate::server::async_handler::{AsyncHandler, BoxedResponse, raw_stream};
+use crate::server::routes::{Routes, Shape};
+use crate::service::Service;
+use crate::stream::{StreamReceiver, StreamSender};
 
 /// A [`Service`](tower_service::Service) that hands each call to its method's handler. It is cheap to
 /// clone, and always ready. Bodies pass through the heap, so large values are better as attachments.
@@ -39,11 +39,11 @@ impl Router {
         method: u16,
         handler: impl Fn(Call) -> F + Send + Sync + 'static,
     ) -> Self {
-        Arc::make_mut(&mut self.0).add(method, boxed(handler));
+        Arc::make_mut(&mut self.0).add(method, Shape::Unary, boxed(handler));
         self
     }
 
-    /// Handles every other method, in place of failing with
+    /// Handles every other method without streams, in place of failing with
     /// [`UnknownMethod`](crate::ErrorKind::UnknownMethod).
     pub fn fallback<B: Body, F: Future<Output = Result<Response<B>>> + Send + 'static>(
         mut self,
@@ -72,7 +72,62 @@ impl Router {
             let response = method.argument(call.body()).map(&handler);
             Box::pin(async move { method.response(&response?.await?) })
         };
-        Arc::make_mut(&mut self.0).add(method.number(), Arc::new(boxed));
+        Arc::make_mut(&mut self.0).add(method.number(), Shape::Unary, Arc::new(boxed));
+        self
+    }
+
+    /// Like [`typed`](Self::typed), and the handler also gets a clone of `state`, and the call, which tells who is
+    /// calling. An `async` closure that captures state itself is not accepted, since its future would borrow from it.
+    ///
+    /// # Panics
+    /// If the number is taken.
+    #[track_caller]
+    pub fn typed_with<S, A, R, F>(
+        mut self,
+        method: Method<A, R>,
+        state: S,
+        handler: impl Fn(S, Call, A) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        S: Clone + Send + Sync + 'static,
+        A: DeserializeOwned + 'static,
+        R: Serialize + 'static,
+        F: Future<Output = Result<R>> + Send + 'static,
+    {
+        let boxed = move |call: Call| -> BoxedResponse {
+            let argument = method.argument(call.body());
+            let response = argument.map(|argument| handler(state.clone(), call, argument));
+            Box::pin(async move { method.response(&response?.await?) })
+        };
+        Arc::make_mut(&mut self.0).add(method.number(), Shape::Unary, Arc::new(boxed));
+        self
+    }
+
+    /// Adds a method with a stream of raw bytes in each direction, for [`Client::open`](super::Client::open). The
+    /// call ends when the handler fails, or when it has returned and the sender is gone, so it may leave the
+    /// streams to another task or a list of subscribers. Middleware sees all of that as one call.
+    ///
+    /// # Panics
+    /// If the number is taken.
+    #[track_caller]
+    pub fn stream<F: Future<Output = Result<()>> + Send + 'static>(
+        mut self,
+        method: u16,
+        handler: impl Fn(Call, StreamReceiver, StreamSender) -> F + Send + Sync + 'static,
+    ) -> Self {
+        Arc::make_mut(&mut self.0).add(method, Shape::Stream, raw_stream(handler));
+        self
+    }
+
+    /// Adds the methods of a [declared service](crate::service).
+    ///
+    /// # Panics
+    /// If one of their numbers is taken.
+    #[track_caller]
+    pub fn service(mut self, service: Service) -> Self {
+        for (method, shape, handler) in service.methods {
+            Arc::make_mut(&mut self.0).add(method, shape, handler);
+        }
         self
     }
 }
@@ -85,8 +140,8 @@ fn boxed<B: Body, F: Future<Output = Result<Response<B>>> + Send + 'static>(
         let limit = call.max_message_size();
         let response = handler(call);
         Box::pin(async move {
-            let Response { body, attachment } = response.await?;
-            Ok(Response { body: crate::send::to_vec(0, body, limit)?, attachment })
+            let Response { body, attachment, metadata } = response.await?;
+            Ok(Response { body: crate::send::to_vec(0, body, limit)?, attachment, metadata })
         })
     })
 }
@@ -101,7 +156,7 @@ impl tower_service::Service<Call> for Router {
     }
 
     fn call(&mut self, call: Call) -> RouterFuture {
-        RouterFuture(match self.0.find(call.method()) {
+        RouterFuture(match self.0.find(call.method(), call.channel.is_some()) {
             Ok(handler) => handler(call),
             Err(error) => Box::pin(std::future::ready(Err(error))),
         })

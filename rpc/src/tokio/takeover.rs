@@ -80,7 +80,7 @@ async fn drive<S: CallService>(
     deposit: Deposit<Deposited<S>>,
     quick_methods: Arc<QuickMethods>,
 ) -> Option<Ended<S>> {
-    let mut poller = CallPoller::new(quick_methods, driver.runner.finished_tx.clone());
+    let mut poller = CallPoller::new(quick_methods, driver.runner.reporter.clone());
     let mut held = Some(driver);
     match poll_fn(|cx| turn_with_calls(cx, &mut held, &deposit, &mut poller)).await {
         Ok(last_step) => held.map(|driver| (driver, last_step)),

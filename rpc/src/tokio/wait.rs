@@ -11,11 +11,6 @@ pub(super) fn now() -> Instant {
     tokio::time::Instant::now().into_std()
 }
 
-/// The earlier of two times, where `None` is never.
-pub(super) fn earliest(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
-    a.into_iter().chain(b).min()
-}
-
 /// A timer on the current runtime's clock. Once set, it is only ever moved to an earlier time, so it
 /// may fire before the time that it was last polled with.
 #[derive(Default)]

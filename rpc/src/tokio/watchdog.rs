@@ -6,11 +6,13 @@
 //!
 //! Invariant: a deposited value goes either back to its task or to the deposit's receiver.
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use tokio::sync::oneshot;
+
+use crate::lock;
 
 /// A value is taken when two checks in a row find it, so after one to two of these. It is the
 /// resolution of tokio's timers, and the checks take about 1% of a core.
@@ -79,10 +81,6 @@ struct DepositState<T> {
     is_watched: bool,
     /// `None` once it has been used.
     overdue_tx: Option<oneshot::Sender<T>>,
-}
-
-fn lock<T>(state: &Mutex<T>) -> MutexGuard<'_, T> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<T: Send + 'static> Deposit<T> {

@@ -8,9 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
-use tokio::sync::mpsc;
-
-use super::call_task::{CallService, FinishGuard};
+use super::call_task::{CallService, FinishGuard, Reporter};
 use super::first_poll::{FirstPoll, FutureBox, WaitingCall, poll_once};
 use super::quick_methods::QuickMethods;
 use crate::error::Result;
@@ -36,16 +34,13 @@ pub(super) enum PolledCall<S: CallService> {
 /// What one task needs to poll watched calls. It stays with the task if that loses the connection.
 pub(super) struct CallPoller<S: CallService> {
     quick_methods: Arc<QuickMethods>,
-    finished_tx: mpsc::UnboundedSender<FinishedCall>,
+    reporter: Reporter,
     spare_box: Option<FutureBox<S::Future>>,
 }
 
 impl<S: CallService> CallPoller<S> {
-    pub(super) fn new(
-        quick_methods: Arc<QuickMethods>,
-        finished_tx: mpsc::UnboundedSender<FinishedCall>,
-    ) -> Self {
-        Self { quick_methods, finished_tx, spare_box: None }
+    pub(super) fn new(quick_methods: Arc<QuickMethods>, reporter: Reporter) -> Self {
+        Self { quick_methods, reporter, spare_box: None }
     }
 
     /// Polls the handler once, and records the time from `last_time` on, which it then moves to now.
@@ -62,7 +57,7 @@ impl<S: CallService> CallPoller<S> {
         let run = || match poll_once(service, call, &mut self.spare_box) {
             FirstPoll::Ready(response) => take_response(caller, response),
             FirstPoll::Waiting(call) => {
-                let guard = FinishGuard::new(caller, deadline, &self.finished_tx);
+                let guard = FinishGuard::new(caller, deadline, &self.reporter);
                 PolledCall::Waiting(call, guard.into())
             }
         };
@@ -81,8 +76,7 @@ impl<S: CallService> CallPoller<S> {
             PolledCall::Finished(finished) => *finished,
             PolledCall::Waiting(call, guard) => return call.finish(*guard).await,
         };
-        // If the connection has ended, nobody wants the answer.
-        let _ = self.finished_tx.send(finished);
+        self.reporter.report(finished);
     }
 }
 
@@ -92,12 +86,13 @@ fn take_response<S: CallService>(
     caller: Caller,
     mut response: Result<Response<impl Body + 'static>>,
 ) -> PolledCall<S> {
-    if let Ok(Response { body, attachment }) = &mut response
+    if let Ok(Response { body, attachment, metadata }) = &mut response
         && let Some(body) = (body as &mut dyn Any).downcast_mut::<Vec<u8>>()
     {
         return PolledCall::Replied(Response {
             body: std::mem::take(body),
             attachment: attachment.take(),
+            metadata: std::mem::take(metadata),
         });
     }
     PolledCall::Finished(caller.answer(response).into())

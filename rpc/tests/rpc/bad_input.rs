@@ -5,6 +5,7 @@ use ringway_rpc::{Client, ErrorKind, InPlace, Request};
 use ringway_tests::{HANG_TIMEOUT, Target, assert_pattern, pattern, scenario};
 
 use crate::calls::{buffer, numbered};
+use crate::raw::message;
 use crate::service::*;
 
 #[scenario(fewer_cards)]
@@ -79,11 +80,6 @@ fn sizes_at_the_maximum_pass_and_those_over_it_fail_alone(t: &Target) {
             assert_rpc_fails(client.call(Request::new(REFUSE, b"")), ErrorKind::Application);
         assert_eq!(refusal.message(), if most == 8 { "non è p" } else { "non è permesso" });
     }
-}
-
-/// A message as docs/rpc.md lays it out.
-fn message(version: u8, kind: u8, code: u16, id: u64, body: &[u8]) -> Vec<u8> {
-    [&[version, kind][..], &code.to_le_bytes(), &[0; 4], &id.to_le_bytes(), body].concat()
 }
 
 #[scenario(fewer_cards)]

@@ -68,6 +68,32 @@ fn shutdown_gives_up_after_the_grace_time(t: &Target) {
     }
 }
 
+#[scenario(fewer_cards, one_device_mode)]
+fn shutdown_waits_for_the_one_way_calls_of_a_client_that_has_left(t: &Target) {
+    for flavor in FLAVORS {
+        for (grace, finishes) in [(HANG_TIMEOUT, true), (Duration::from_millis(20), false)] {
+            let service = Service::at(t, &t.address, flavor, server_options(t).grace(grace));
+            let mut client = service.client(t);
+            client.notify(numbered(HOLD, 1)).unwrap();
+            let held = service.state.take_held(1).remove(0);
+            client.close().unwrap();
+            eventually("the connection has ended", || service.stats.connections() == 0);
+            let address = service.address.clone();
+            let stopping = thread::spawn(|| service.shutdown());
+            if finishes {
+                eventually("it is shutting down", || {
+                    Client::connect_with(&address, &options(t)).is_err()
+                });
+                assert!(!stopping.is_finished() && !held.is_cancelled());
+                held.release();
+                stopping.join().unwrap().unwrap();
+            } else {
+                assert_rpc_fails(stopping.join().unwrap(), ErrorKind::DeadlineExceeded);
+            }
+        }
+    }
+}
+
 #[scenario(fewer_cards)]
 fn a_client_that_leaves_cancels_its_calls(t: &Target) {
     for flavor in FLAVORS {
@@ -98,7 +124,8 @@ fn reconnecting_gives_up_after_its_attempts_or_at_the_deadline(t: &Target) {
     let error = assert_rpc_fails(brief.call(numbered(ECHO, 1)), ErrorKind::Transport);
     assert_eq!(error.transport().unwrap().kind(), ringway::ErrorKind::Refused);
     let timed = numbered(ECHO, 1).timeout(Duration::from_millis(100));
-    assert_rpc_fails(unlimited_retries.call(timed), ErrorKind::DeadlineExceeded);
+    let error = assert_rpc_fails(unlimited_retries.call(timed), ErrorKind::DeadlineExceeded);
+    assert!(error.message().contains("with no connection: "), "{error}");
 }
 
 #[scenario(fewer_cards)]

@@ -10,7 +10,7 @@ use ringway::{Address, Config, Pool};
 use ringway_rpc::tokio as asynchronous;
 use ringway_rpc::{
     Client, ClientOptions, Error, ErrorKind, InPlace, Method, Responder, Response, Result, Router,
-    Server, ServerOptions,
+    Server, ServerOptions, ServerStats,
 };
 use ringway_tests::{Target, eventually, fill};
 use tokio::runtime::{Builder, Runtime};
@@ -40,9 +40,12 @@ pub(crate) const HANG_UP: u16 = 9;
 pub(crate) enum Flavor {
     Reactor,
     Tokio,
+    /// A tokio runtime with two worker threads.
+    TokioThreads,
 }
 
 pub(crate) const FLAVORS: [Flavor; 2] = [Flavor::Reactor, Flavor::Tokio];
+pub(crate) const ALL_FLAVORS: [Flavor; 3] = [Flavor::Reactor, Flavor::Tokio, Flavor::TokioThreads];
 
 /// How a held call gets its reply.
 enum ReplyPath {
@@ -188,10 +191,13 @@ pub(crate) fn hold_clock() -> mpsc::Sender<()> {
     hold
 }
 
+pub(crate) type Routers = (Router, asynchronous::Router);
+
 /// A running server, which shuts down when it is dropped.
 pub(crate) struct Service {
     pub(crate) address: Address,
     pub(crate) state: Arc<ServiceState>,
+    pub(crate) stats: ServerStats,
     stop: Option<Box<dyn FnOnce() -> Result<()> + Send>>,
 }
 
@@ -211,18 +217,25 @@ impl Service {
     }
 
     /// Serves other methods than the usual ones.
-    pub(crate) fn of(t: &Target, flavor: Flavor, routers: (Router, asynchronous::Router)) -> Self {
+    pub(crate) fn of(t: &Target, flavor: Flavor, routers: Routers) -> Self {
         Self::of_with(t, flavor, &t.config(), routers)
     }
 
-    pub(crate) fn of_with(
-        t: &Target,
-        flavor: Flavor,
-        config: &Config,
-        routers: (Router, asynchronous::Router),
-    ) -> Self {
+    pub(crate) fn of_with(t: &Target, flavor: Flavor, config: &Config, routers: Routers) -> Self {
         let options = ServerOptions::default().config(config);
         Self::serve(t, &t.address, flavor, options, Arc::default(), routers)
+    }
+
+    /// Serves the usual methods, and those that `add` adds.
+    pub(crate) fn extended(
+        t: &Target,
+        flavor: Flavor,
+        options: ServerOptions,
+        add: impl FnOnce(Routers) -> Routers,
+    ) -> Self {
+        let state = Arc::default();
+        let routers = add((router(&state), async_router(&state)));
+        Self::serve(t, &t.address, flavor, options, state, routers)
     }
 
     fn serve(
@@ -231,18 +244,26 @@ impl Service {
         flavor: Flavor,
         options: ServerOptions,
         state: Arc<ServiceState>,
-        routers: (Router, asynchronous::Router),
+        routers: Routers,
     ) -> Self {
         if flavor == Flavor::Reactor {
             let server = Server::bind_with(address, routers.0, &options).unwrap();
             let address = server.local_addr();
-            return Self { address, state, stop: Some(Box::new(|| server.shutdown())) };
+            let stats = server.stats();
+            return Self { address, state, stats, stop: Some(Box::new(|| server.shutdown())) };
         }
-        let runtime = runtime();
+        let mut runtime = runtime();
+        if flavor == Flavor::TokioThreads {
+            let t = t.clone();
+            let mut builder = Builder::new_multi_thread();
+            builder.worker_threads(2).on_thread_start(move || t.enter());
+            runtime = builder.enable_all().build().unwrap();
+        }
         let router = routers.1;
         let t = t.clone();
         let server = runtime.block_on(asynchronous::Server::bind_with(address, &options)).unwrap();
         let address = server.local_addr();
+        let stats = server.stats();
         let (stop, stopped) = oneshot::channel::<()>();
         let thread = thread::spawn(move || {
             t.enter();
@@ -252,7 +273,7 @@ impl Service {
             drop(stop);
             thread.join().unwrap()
         };
-        Self { address, state, stop: Some(Box::new(stop)) }
+        Self { address, state, stats, stop: Some(Box::new(stop)) }
     }
 
     pub(crate) fn client(&self, t: &Target) -> Client {
@@ -276,6 +297,10 @@ impl Drop for Service {
 
 pub(crate) fn options(t: &Target) -> ClientOptions {
     ClientOptions::default().config(&t.config())
+}
+
+pub(crate) fn server_options(t: &Target) -> ServerOptions {
+    ServerOptions::default().config(&t.config())
 }
 
 #[track_caller]

@@ -12,6 +12,7 @@ mod messages;
 mod one_sided;
 mod payload;
 mod rpc;
+mod rpc_streams;
 mod setup;
 mod side;
 mod steps;
@@ -48,6 +49,7 @@ const SCENARIOS: &[Scenario] = &[
     ("one-sided access refused", one_sided::refused),
     ("RPC", rpc::blocking),
     ("RPC on tokio", rpc::on_tokio),
+    ("newer RPC", rpc_streams::newer_calls),
     // Last, since it ends the child.
     ("kill", endings::kill),
 ];

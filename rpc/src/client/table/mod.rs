@@ -1,14 +1,23 @@
 //! The calls that a client has open, with no I/O and no clock. Invariants: a call ends exactly once,
 //! and no id is ever used twice, so a late reply finds no call.
 
+#[cfg(test)]
+mod tests;
+
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::{BinaryHeap, HashMap, VecDeque};
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
+
+use tracing::Span;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::incoming::Payload;
 use crate::send::QueuedMessage;
+use crate::stream::Channel;
+use crate::trace;
+use crate::wire::Kind;
 
 /// Names one call of one client. The client never gives the same id to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -44,6 +53,8 @@ pub(crate) enum CallState {
     Queued,
     /// The call waits for its reply. It is *pending*, and takes a place in the window.
     Sent,
+    /// The call has been sent, and has streams. It is *pending*, and takes no place in the window.
+    Streaming,
     /// The call's result is stored, and has not been taken yet.
     Ended,
 }
@@ -61,12 +72,16 @@ struct ColdEntry {
     queued: Option<QueuedCall>,
     result: Option<CallResult>,
     waker: Option<Waker>,
+    /// Of a call with streams. It gets the call's result, so such a call is never `Ended`.
+    channel: Option<Arc<Channel>>,
 }
 
 /// A call in the state [`CallState::Queued`].
 pub(crate) struct QueuedCall {
     pub(crate) message: QueuedMessage,
     pub(crate) deadline: Option<Instant>,
+    /// When it was queued, if it may be refused for having waited too long.
+    pub(crate) queued_at: Option<Instant>,
 }
 
 /// The two queues and the deadline heap keep stale ids, of calls that have changed state, which makes
@@ -92,6 +107,12 @@ pub(crate) struct CallTable {
     pub(crate) queued: usize,
     /// The number of calls in any state but `Free`.
     pub(crate) open: usize,
+    /// The number of calls in the state `Streaming`.
+    pub(crate) streaming: usize,
+    /// The number of open calls that have streams.
+    pub(crate) channels: usize,
+    /// The spans of pending calls. It is empty unless tracing is on.
+    spans: HashMap<CallId, Span>,
     /// The number of wakers that have been woken since the async driver last reset this.
     pub(crate) wakes: usize,
     /// Calls that were given up after the server had seen them, and whose `Cancel` is yet to be sent.
@@ -108,7 +129,7 @@ fn state_of(entries: &[HotEntry], id: CallId) -> CallState {
 
 #[inline]
 fn is_pending(entries: &[HotEntry], id: CallId) -> bool {
-    matches!(state_of(entries, id), CallState::Queued | CallState::Sent)
+    matches!(state_of(entries, id), CallState::Queued | CallState::Sent | CallState::Streaming)
 }
 
 /// Appends `id` to `queue`. If the queue has grown long, ids in another state are swept out first.
@@ -173,14 +194,10 @@ impl CallTable {
         self.add(CallState::Sent, deadline)
     }
 
-    pub(crate) fn add_queued(
-        &mut self,
-        message: QueuedMessage,
-        deadline: Option<Instant>,
-    ) -> CallId {
+    pub(crate) fn add_queued(&mut self, call: QueuedCall) -> CallId {
         self.queued += 1;
-        let id = self.add(CallState::Queued, deadline);
-        self.cold[id.index()].queued = Some(QueuedCall { message, deadline });
+        let id = self.add(CallState::Queued, call.deadline);
+        self.cold[id.index()].queued = Some(call);
         sweep_and_push(&mut self.send_queue, &self.entries, id);
         id
     }
@@ -191,15 +208,51 @@ impl CallTable {
         id
     }
 
+    /// Gives the next call a span, which lasts until that call ends.
+    #[cold]
+    pub(crate) fn set_next_span(&mut self, span: Span) {
+        let id = self.next_id();
+        self.spans.insert(id, span);
+    }
+
+    /// Gives the next call streams.
+    pub(crate) fn set_next_channel(&mut self, channel: Arc<Channel>) {
+        let id = self.next_id();
+        self.cold[id.index()].channel = Some(channel);
+        self.channels += 1;
+    }
+
+    /// The streams of an open call.
+    #[inline]
+    pub(crate) fn channel(&self, id: CallId) -> Option<&Arc<Channel>> {
+        self.cold.get(id.index())?.channel.as_ref().filter(|channel| channel.id == id.0)
+    }
+
+    fn take_channel(&mut self, id: CallId) -> Option<Arc<Channel>> {
+        self.cold[id.index()].channel.take().inspect(|_| self.channels -= 1)
+    }
+
+    #[cold]
+    fn end_span(&mut self, id: CallId, error: Option<&Error>) {
+        if let (Some(span), Some(error)) = (self.spans.remove(&id), error) {
+            trace::record_error(&span, error);
+        }
+    }
+
     #[inline]
     pub(crate) fn state(&self, id: CallId) -> CallState {
         state_of(&self.entries, id)
     }
 
-    /// Whether the call is queued or sent.
+    /// Whether the call is queued, sent or streaming.
     #[inline]
     pub(crate) fn is_pending(&self, id: CallId) -> bool {
         is_pending(&self.entries, id)
+    }
+
+    /// The number of pending calls.
+    pub(crate) fn pending(&self) -> usize {
+        self.queued + self.sent + self.streaming
     }
 
     /// The call that has been queued longest.
@@ -209,8 +262,13 @@ impl CallTable {
     }
 
     pub(crate) fn mark_sent(&mut self, id: CallId) {
-        self.set_state(id, CallState::Sent);
-        self.sent += 1;
+        if self.channel(id).is_some() {
+            self.set_state(id, CallState::Streaming);
+            self.streaming += 1;
+        } else {
+            self.set_state(id, CallState::Sent);
+            self.sent += 1;
+        }
     }
 
     /// Changes a call's state, and takes the call out of the count of its old state.
@@ -219,6 +277,7 @@ impl CallTable {
         let old_state = std::mem::replace(&mut self.entries[id.index()].state, state);
         match old_state {
             CallState::Sent => self.sent -= 1,
+            CallState::Streaming => self.streaming -= 1,
             CallState::Queued => self.dequeue(id),
             CallState::Free | CallState::Ended => {}
         }
@@ -231,7 +290,22 @@ impl CallTable {
     }
 
     /// Ends a pending call, and stores its result until [`take`](Self::take).
-    pub(crate) fn end(&mut self, id: CallId, result: CallResult) {
+    pub(crate) fn end(&mut self, id: CallId, mut result: CallResult) {
+        // The server starts a call only when it has the whole of it. A one-way call stays queued if its flush
+        // fails, so that one may have arrived.
+        let queued = self.cold[id.index()].queued.as_ref();
+        if queued.is_some_and(|call| call.message.header.kind != Kind::OneWay) {
+            result = result.map_err(|error| error.unsent());
+        }
+        if !self.spans.is_empty() {
+            self.end_span(id, result.as_ref().err());
+        }
+        if let Some(channel) = self.take_channel(id) {
+            channel.end(
+                result.map(|reply| reply.map(|reply| reply.metadata().clone()).unwrap_or_default()),
+            );
+            return self.remove(id);
+        }
         self.set_state(id, CallState::Ended);
         let cold = &mut self.cold[id.index()];
         cold.result = Some(result);
@@ -247,6 +321,9 @@ impl CallTable {
     pub(crate) fn remove(&mut self, id: CallId) {
         self.set_state(id, CallState::Free);
         self.open -= 1;
+        if !self.spans.is_empty() {
+            self.end_span(id, None);
+        }
         // An entry that has run out of generations is never used again.
         if let Some(next_id) = id.next_generation() {
             self.free.push(next_id);
@@ -282,6 +359,12 @@ impl CallTable {
         }
         self.queue_cancel_if_sent(id);
         self.remove(id);
+        if let Some(channel) = self.take_channel(id) {
+            channel.end(Err(Error::from_outgoing_call(
+                ErrorKind::Cancelled,
+                "the call was cancelled",
+            )));
+        }
         self.cold[id.index()] = ColdEntry::default();
         true
     }
@@ -295,7 +378,7 @@ impl CallTable {
     fn queue_cancel_if_sent(&mut self, id: CallId) {
         let queued = self.cold[id.index()].queued.as_ref();
         let is_partly_sent = queued.is_some_and(|call| call.message.is_partly_sent);
-        if self.state(id) == CallState::Sent || is_partly_sent {
+        if matches!(self.state(id), CallState::Sent | CallState::Streaming) || is_partly_sent {
             self.unsent_cancels.push_back(id);
         }
     }
@@ -312,101 +395,24 @@ impl CallTable {
         None
     }
 
-    /// Fails the pending calls whose deadlines have passed.
-    pub(crate) fn expire(&mut self, now: Instant) {
+    /// Fails the pending calls whose deadlines have passed. `no_connection` is why the client has none, if so.
+    pub(crate) fn expire(&mut self, now: Instant, no_connection: Option<&Error>) {
         while self.next_deadline().is_some_and(|deadline| deadline <= now) {
             let Reverse((_, id)) = self.deadlines.pop().expect("just seen");
-            self.abandon(id, Error::deadline());
+            let error = no_connection.map_or_else(Error::deadline, |cause| {
+                let text = format!("{} with no connection: {cause}", Error::deadline());
+                cause.reworded(ErrorKind::DeadlineExceeded, text)
+            });
+            self.abandon(id, error);
         }
     }
 
-    /// Fails every call in `state`, which is `Queued` or `Sent`.
+    /// Fails every call in `state`, which is a pending one.
     pub(crate) fn fail_all(&mut self, state: CallState, error: &Error) {
         for index in 0..self.entries.len() {
             if self.entries[index].state == state {
                 self.end(self.entries[index].id, Err(error.clone()));
             }
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::{HashMap, HashSet};
-    use std::time::Duration;
-
-    use super::*;
-    use crate::wire::{Header, Kind};
-
-    #[test]
-    fn every_call_ends_once_and_no_id_comes_back_whatever_happens() {
-        let mut random = fastrand::Rng::with_seed(2);
-        let mut now = Instant::now();
-        let mut table = CallTable::default();
-        let mut open = HashMap::new();
-        let mut used = HashSet::new();
-        let mut recent = Vec::new();
-        for _ in 0..200_000 {
-            let recent_id = random.choice(&recent[recent.len().saturating_sub(20)..]).copied();
-            match (random.u8(..16), recent_id) {
-                (0..4, _) | (_, None) => {
-                    let deadline = now + Duration::from_millis(random.u64(..50));
-                    let message =
-                        QueuedMessage::header_only(Header::new(Kind::Call, table.next_id().0));
-                    let id = table.add_queued(message, Some(deadline));
-                    assert!(used.insert(id));
-                    open.insert(id, deadline);
-                    recent.push(id);
-                }
-                (4..6, _) => {
-                    if let Some(id) = table.first_queued().map(|call| call.message.header.id) {
-                        let oldest = recent[recent.len().saturating_sub(200)..].iter();
-                        let oldest =
-                            oldest.copied().find(|&id| table.state(id) == CallState::Queued);
-                        assert_eq!(oldest, Some(CallId(id)));
-                        table.mark_sent(CallId(id));
-                    }
-                }
-                (6..8, Some(id)) if table.state(id) == CallState::Sent => table.end(id, Ok(None)),
-                (8..10, Some(id)) => {
-                    let state = table.state(id);
-                    let cancels_before = table.unsent_cancels.len();
-                    assert_eq!(table.cancel(id), open.remove(&id).is_some());
-                    assert_eq!(
-                        table.unsent_cancels.len() - cancels_before,
-                        usize::from(state == CallState::Sent)
-                    );
-                }
-                (10, _) => {
-                    now += Duration::from_millis(5);
-                    table.expire(now);
-                    assert!(
-                        open.iter()
-                            .all(|(&id, &at)| at > now || table.state(id) == CallState::Ended)
-                    );
-                }
-                _ => {
-                    if let Some(id) = table.first_ended() {
-                        let deadline = open.remove(&id).expect("a call ended twice");
-                        assert!(table.take(id).is_ok() || deadline <= now);
-                    }
-                }
-            }
-            assert_eq!(table.open, open.len());
-            let longest =
-                table.send_queue.len().max(table.ended_queue.len()).max(table.deadlines.len());
-            assert!(longest <= 2 * table.entries.len() + SWEEP_SLACK + 1);
-        }
-        assert!(table.entries.len() < 200, "entries are used again");
-    }
-
-    #[test]
-    fn an_entry_is_retired_before_its_generation_wraps() {
-        let mut table = CallTable::default();
-        table.next_id();
-        table.free = vec![CallId::new(0, u32::MAX)];
-        let last = table.add_sent(None);
-        table.remove(last);
-        assert_eq!(table.next_id(), CallId::new(1, 0));
     }
 }

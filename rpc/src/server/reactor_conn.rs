@@ -1,0 +1,219 @@
+//! One connection of the run-to-completion server. The reactor's events drive its [`ServerSession`], on that
+//! connection's thread.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::task::{Wake, Waker};
+
+use ringway::reactor::{Admission, Context, Event, Handle};
+
+use super::admission::{Admitted, Peer};
+use super::answer::{CancelFlag, Deferred};
+use super::call::CallRef;
+use super::caller::{Caller, FinishedCall};
+use super::local_tasks::LocalTasks;
+use super::reactor::Shutdown;
+use super::router::Router;
+use super::scheduler::Scheduler;
+use super::session::{HandlerOutcome, NextStep, RecvStatus, ServerSession};
+use super::slow_methods::Sampler;
+use super::state::ServerState;
+use crate::clock::{Clock, earliest};
+
+/// What the connections of one reactor thread share.
+pub(super) struct Core {
+    pub(super) router: Router,
+    pub(super) server: Arc<ServerState>,
+    pub(super) scheduler: Arc<Scheduler>,
+    pub(super) shutdown: Arc<Shutdown>,
+}
+
+/// The reactor's state for one connection.
+#[derive(Default)]
+pub(super) struct ConnSlot {
+    /// From the client's request until the connection is established.
+    admitted: Option<Admitted>,
+    conn: Option<ReactorConn>,
+}
+
+struct ReactorConn {
+    session: ServerSession<CancelFlag>,
+    runner: Runner,
+    /// Bounded by the calls that are pending.
+    finished_rx: mpsc::Receiver<FinishedCall>,
+}
+
+/// What a connection needs to run a handler.
+struct Runner {
+    deferred: Deferred,
+    sampler: Sampler,
+}
+
+/// Has a connection's handler called with `Event::Notified`.
+struct Notify(Handle);
+
+impl Wake for Notify {
+    fn wake(self: Arc<Self>) {
+        self.0.notify();
+    }
+}
+
+impl Core {
+    pub(super) fn into_handler(
+        self,
+    ) -> impl FnMut(&mut Context<'_, ConnSlot>, &mut ConnSlot, Event<'_>) + Send + 'static {
+        move |ctx, slot, event| {
+            let Event::Message(message) = event else {
+                return self.handle_other_event(ctx, slot, event);
+            };
+            let Some(conn) = &mut slot.conn else { return };
+            let can_read_on = conn.session.handle_message(
+                message,
+                #[inline(always)]
+                |call, caller, outcome| conn.runner.run(&self, ctx, call, caller, outcome),
+            );
+            if !can_read_on {
+                let status = RecvStatus { is_drained: false, is_arriving: ctx.is_arriving() };
+                conn.advance(ctx, &self.shutdown, status);
+            }
+        }
+    }
+
+    /// Handles every event but `Event::Message`.
+    #[inline(never)]
+    fn handle_other_event(
+        &self,
+        ctx: &mut Context<'_, ConnSlot>,
+        slot: &mut ConnSlot,
+        event: Event<'_>,
+    ) {
+        match event {
+            Event::Request(admission) => slot.admitted = self.admit(admission),
+            Event::Established => {
+                slot.conn =
+                    slot.admitted.take().and_then(|admitted| ReactorConn::new(ctx, self, admitted));
+            }
+            Event::Finished | Event::Closed(_) => {
+                if let Event::Closed(Err(error)) = event {
+                    tracing::debug!(%error, "a connection failed");
+                }
+                let Some(mut conn) = slot.conn.take() else { return };
+                conn.session.run_last_calls(|call, caller, outcome| {
+                    conn.runner.run(self, ctx, call, caller, outcome);
+                });
+            }
+            Event::Stopping | Event::Notified | Event::Writable | Event::Timer => {
+                let Some(conn) = &mut slot.conn else { return };
+                match event {
+                    Event::Stopping => {
+                        conn.session
+                            .start_shutdown(self.shutdown.grace_end.get().copied().flatten());
+                    }
+                    // Only here, since the core reads all its connections between two of these events.
+                    Event::Notified => conn.session.run_waiting_calls(|call, caller, outcome| {
+                        conn.runner.run(self, ctx, call, caller, outcome);
+                    }),
+                    _ => {}
+                }
+                conn.runner.deferred.tasks.poll();
+                // The reactor delivers the messages that have arrived before it fires a timer.
+                let is_drained = matches!(event, Event::Timer);
+                conn.advance(
+                    ctx,
+                    &self.shutdown,
+                    RecvStatus { is_drained, is_arriving: ctx.is_arriving() },
+                );
+            }
+            _ => {}
+        }
+    }
+
+    fn admit(&self, admission: &mut Admission) -> Option<Admitted> {
+        let peer = Peer::new(
+            admission.peer_addr(),
+            admission.user_data(),
+            admission.peer_credentials(),
+            admission.peer_certificates(),
+        );
+        // The reason always fits, and the client is rejected in any case.
+        Admitted::new(&self.server, peer).inspect_err(|reason| drop(admission.reject(reason))).ok()
+    }
+}
+
+impl Runner {
+    #[inline(always)]
+    fn run(
+        &mut self,
+        core: &Core,
+        ctx: &mut Context<'_, ConnSlot>,
+        call: CallRef<'_>,
+        caller: &Caller,
+        outcome: &mut Option<HandlerOutcome<CancelFlag>>,
+    ) {
+        core.server.slow_methods.run(
+            &mut self.sampler,
+            call.method,
+            #[inline(always)]
+            || core.router.dispatch(call, caller, ctx, &mut self.deferred, outcome),
+        );
+    }
+}
+
+impl ReactorConn {
+    fn new(ctx: &Context<'_, ConnSlot>, core: &Core, admitted: Admitted) -> Option<Self> {
+        let handle = ctx.handle().clone();
+        let waker = Waker::from(Arc::new(Notify(handle.clone())));
+        let session = ServerSession::new(
+            admitted,
+            ctx.info()?,
+            ctx.pool()?,
+            &core.scheduler,
+            &waker,
+            Clock::System,
+        );
+        let (sender, finished_rx) = mpsc::channel();
+        let finished_tx = Arc::new(move |call| {
+            // If the connection has ended, nobody wants the answer.
+            if sender.send(call).is_ok() {
+                handle.notify();
+            }
+        });
+        let account = session.account().clone();
+        let deferred = Deferred { finished_tx, account, tasks: LocalTasks::new(waker) };
+        Some(Self {
+            session,
+            runner: Runner { deferred, sampler: Sampler::default() },
+            finished_rx,
+        })
+    }
+
+    /// Gives the session the deferred calls that have finished, advances it, and does what it asks.
+    #[inline(never)]
+    fn advance(
+        &mut self,
+        ctx: &mut Context<'_, ConnSlot>,
+        shutdown: &Shutdown,
+        status: RecvStatus,
+    ) {
+        for call in self.finished_rx.try_iter() {
+            self.session.handle_finished(call);
+        }
+        match self.session.advance(ctx, status) {
+            // After a stall the reactor sends `Event::Writable` unasked.
+            NextStep::Wait { reads, until, .. } => {
+                if reads {
+                    ctx.resume_reading();
+                } else {
+                    ctx.pause_reading();
+                }
+                ctx.set_timer(earliest(until, self.runner.deferred.tasks.next_deadline()));
+            }
+            NextStep::Close => ctx.close(),
+            NextStep::Abort => ctx.abort(),
+            NextStep::GraceExpired => {
+                shutdown.has_grace_expired.store(true, Relaxed);
+                ctx.abort();
+            }
+        }
+    }
+}

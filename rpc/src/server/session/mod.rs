@@ -1,0 +1,289 @@
+//! The server's side of the protocol for one connection, shared by the reactor's server and the async
+//! one. It never waits: [`ServerSession::advance`] tells its driver what to wait for.
+//!
+//! Invariant: no call is read or started while a reply waits for room, and none is read while too many are
+//! pending, so memory is bounded. That cannot deadlock, since a client reads replies even when it cannot send.
+
+mod advance;
+mod dispatch;
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use ringway::{Info, Pool};
+
+use super::admission::Admitted;
+use super::call::{CallRef, Origin};
+use super::caller::{Caller, FinishedCall};
+use super::load::Account;
+use super::scheduler::Scheduler;
+use super::state::ServerState;
+use super::stats::CallCount;
+use super::wait_queue::WaitQueue;
+use crate::clock::Clock;
+use crate::error::{Error, ErrorKind};
+use crate::incoming::Reassembler;
+use crate::send::{Limits, QueuedMessage};
+use crate::sink::Stall;
+use crate::stream::{Channel, Pump};
+use crate::wire::{Header, Kind};
+
+/// Tells a pending call's handler that nobody waits for its answer.
+pub(crate) trait Cancel {
+    fn cancel(self);
+}
+
+/// The state of a call when its handler returns.
+pub(crate) enum HandlerOutcome<C> {
+    /// The reply is in the connection.
+    Sent,
+    /// The answer is ready, and yet to be sent.
+    Finished(FinishedCall),
+    /// The call goes on elsewhere, and `C` cancels it. Even if it is cancelled, its end is reported
+    /// to [`ServerSession::handle_finished`].
+    Pending(C),
+    /// The handler asks for the connection to be aborted.
+    Abort,
+}
+
+/// Runs a call's handler, and sets the outcome.
+pub(crate) trait Dispatch<C>:
+    FnMut(CallRef<'_>, &Caller, &mut Option<HandlerOutcome<C>>)
+{
+}
+
+impl<C, F: FnMut(CallRef<'_>, &Caller, &mut Option<HandlerOutcome<C>>)> Dispatch<C> for F {}
+
+/// What the driver does next.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum NextStep {
+    /// Waits for any of these, for a pending call to finish, or for the session's waker. Then it calls
+    /// [`ServerSession::advance`] again.
+    Wait {
+        /// For a message. Otherwise the driver must not read.
+        reads: bool,
+        /// For the end of this.
+        stall: Option<Stall>,
+        until: Option<Instant>,
+    },
+    /// Closes the connection in order.
+    Close,
+    Abort,
+    /// Aborts the connection, and reports that calls were in flight at the end of the grace time.
+    GraceExpired,
+}
+
+/// What the driver knows of incoming messages. A shutdown needs it to tell when the connection is idle.
+#[derive(Clone, Copy)]
+pub(crate) struct RecvStatus {
+    /// If the session was waiting for a message, the driver has just checked and found none.
+    pub(crate) is_drained: bool,
+    /// A message has begun to arrive, and cannot be received yet.
+    pub(crate) is_arriving: bool,
+}
+
+pub(crate) struct ServerSession<C: Cancel> {
+    reassembler: Reassembler,
+    waiting: WaitQueue,
+    /// The next waiting call cannot start, since the server is at one of its limits.
+    is_over_limit: bool,
+    /// `is_over_limit` has held since `waiting` was last empty. Nothing is read meanwhile, since the end of the
+    /// connection would start its one-way calls regardless.
+    has_been_over_limit: bool,
+    /// What [`Account::set_stalled`] was last told.
+    is_stalled: bool,
+    /// Answers that are yet to be sent.
+    outbox: VecDeque<QueuedMessage>,
+    /// The pending calls whose answers the client waits for, by id.
+    awaited: HashMap<u64, C>,
+    /// The number of pending one-way calls.
+    pending_one_way: usize,
+    /// The number of pending calls without streams: awaited, one-way, and cancelled but not yet finished.
+    pending: usize,
+    /// The calls with streams, by id, from their arrival until their answers are in the outbox.
+    streams: HashMap<u64, Arc<Channel>>,
+    /// The one of `streams` that last had a message, which saves hashing the id of the next.
+    recent_stream: Option<Arc<Channel>>,
+    pump: Pump,
+    origin: Arc<Origin>,
+    call_count: Arc<CallCount>,
+    limits: Limits,
+    /// False once a send has shown that the client takes no more messages.
+    can_reply: bool,
+    must_abort: bool,
+    /// `Some` once the server is shutting down.
+    shutdown: Option<ShutdownTimes>,
+    /// The clock of the driver's timers. The deadline that a handler sees is on the system's clock.
+    clock: Clock,
+    /// Last, so that its hook runs after the calls are cancelled.
+    admitted: Admitted,
+}
+
+struct ShutdownTimes {
+    /// `None` if the grace time overflows an `Instant`.
+    grace_end: Option<Instant>,
+    /// While the connection is idle: when it will have been idle for `QUIET_PERIOD`.
+    quiet_end: Option<Instant>,
+}
+
+impl<C: Cancel> ServerSession<C> {
+    /// `waker` is woken when the session has been granted a turn by `scheduler`, or a stream has something to send.
+    pub(crate) fn new(
+        admitted: Admitted,
+        info: &Info,
+        pool: &Pool,
+        scheduler: &Arc<Scheduler>,
+        waker: &Waker,
+        clock: Clock,
+    ) -> Self {
+        let server = &admitted.server;
+        let origin = Arc::new(Origin {
+            id: admitted.peer.connection_id(),
+            info: info.clone(),
+            pool: pool.clone(),
+            state: admitted.peer.state.clone(),
+            account: Account::new(server.clone()),
+        });
+        Self {
+            reassembler: Reassembler::default(),
+            waiting: WaitQueue::new(server.clone(), scheduler, waker.clone()),
+            is_over_limit: false,
+            has_been_over_limit: false,
+            is_stalled: false,
+            outbox: VecDeque::new(),
+            awaited: HashMap::new(),
+            pending_one_way: 0,
+            pending: 0,
+            streams: HashMap::new(),
+            recent_stream: None,
+            pump: Pump::new(server.options.stream_window, waker.clone()),
+            call_count: server.counters.add_connection(origin.id),
+            origin,
+            limits: Limits::of(info),
+            can_reply: true,
+            must_abort: false,
+            shutdown: None,
+            clock,
+            admitted,
+        }
+    }
+
+    #[inline]
+    fn server(&self) -> &ServerState {
+        &self.admitted.server
+    }
+
+    #[inline]
+    pub(crate) fn account(&self) -> &Arc<Account> {
+        &self.origin.account
+    }
+
+    /// Whether the connection's calls leave room to read another.
+    fn has_room_to_read(&self) -> bool {
+        self.pending + self.waiting.len() < self.server().options.max_pending
+            && !self.has_been_over_limit
+            && !self.waiting.is_full()
+    }
+
+    /// Records how a handler returned. A driver that runs a handler after `handle_message` gives that
+    /// the outcome `Sent`, and calls this before anything else.
+    #[inline(never)]
+    pub(crate) fn record_outcome(&mut self, caller: Caller, outcome: HandlerOutcome<C>) {
+        match outcome {
+            HandlerOutcome::Sent => {}
+            HandlerOutcome::Finished(finished) => self.queue_answer(finished),
+            HandlerOutcome::Pending(call) => {
+                self.pending += usize::from(!caller.is_stream());
+                if caller.is_one_way() {
+                    self.pending_one_way += 1;
+                } else if self.can_reply {
+                    self.awaited.insert(caller.id, call);
+                } else {
+                    call.cancel();
+                }
+            }
+            HandlerOutcome::Abort => self.must_abort = true,
+        }
+    }
+
+    /// Handles the end of a pending call. Unless the call was cancelled, the next
+    /// [`advance`](Self::advance) sends its answer.
+    pub(crate) fn handle_finished(&mut self, finished: FinishedCall) {
+        let caller = finished.caller;
+        self.pending -= usize::from(!caller.is_stream());
+        if caller.is_one_way() {
+            self.pending_one_way -= 1;
+        } else if self.awaited.remove(&caller.id).is_some() {
+            self.queue_answer(finished);
+        }
+    }
+
+    fn queue_answer(&mut self, FinishedCall { caller, message }: FinishedCall) {
+        let Some(mut message) = message else { return };
+        let Some(channel) = self.streams.get(&caller.id).filter(|_| caller.is_stream()) else {
+            return self.outbox.push_back(message);
+        };
+        if message.header.kind == Kind::Reply && !channel.has_sender_ended() {
+            let error =
+                Error::invalid_argument("the service answered without taking the call's streams");
+            message = QueuedMessage::failure(caller.id, &error, self.limits.max_message);
+        }
+        channel.finish(message);
+    }
+
+    /// Ends the call `id` with no answer. If it has streams, their handles get `error`.
+    fn cancel(&mut self, id: u64, error: impl FnOnce() -> Error) {
+        self.waiting.remove(id);
+        if let Some(channel) = self.remove_stream(id) {
+            channel.end(Err(error()));
+        }
+        if let Some(call) = self.awaited.remove(&id) {
+            call.cancel();
+        }
+    }
+
+    fn remove_stream(&mut self, id: u64) -> Option<Arc<Channel>> {
+        let channel = self.streams.remove(&id)?;
+        self.recent_stream = None;
+        self.account().remove_stream();
+        Some(channel)
+    }
+
+    /// Asks the client to send no more calls. Calls that still arrive are served.
+    pub(crate) fn start_shutdown(&mut self, grace_end: Option<Instant>) {
+        self.shutdown = Some(ShutdownTimes { grace_end, quiet_end: None });
+        self.outbox.push_back(QueuedMessage::header_only(Header::new(Kind::Closing, 0)));
+    }
+
+    /// Drops the outbox, and cancels the calls that the client was waiting for. One-way calls still
+    /// run, also those that are not read yet, since nobody was waiting for them.
+    fn stop_replying(&mut self) {
+        self.can_reply = false;
+        self.outbox.clear();
+        self.waiting.keep_only_one_way();
+        for id in Vec::from_iter(self.streams.keys().copied()) {
+            self.cancel(id, || {
+                Error::new(ErrorKind::Transport, "the caller's connection has ended")
+            });
+        }
+        for (_, call) in self.awaited.drain() {
+            call.cancel();
+        }
+    }
+
+    fn set_stalled(&mut self, is_stalled: bool) {
+        if std::mem::replace(&mut self.is_stalled, is_stalled) != is_stalled {
+            self.account().set_stalled(is_stalled);
+        }
+    }
+}
+
+impl<C: Cancel> Drop for ServerSession<C> {
+    fn drop(&mut self) {
+        self.stop_replying();
+        self.set_stalled(false);
+        self.server().counters.remove_connection(self.origin.id);
+    }
+}

@@ -1,0 +1,361 @@
+//! The state that a call's two streams share between the application's handles and the session.
+//!
+//! Invariant: whoever gives the pump something to send also schedules the channel, under the same lock.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::task::{Context, Poll, Waker};
+
+use ringway::{ForkGuard, Message, MessageRef, SharedBuf};
+
+use super::Chunk;
+use super::inbound::Inbound;
+use super::outbound::Outbound;
+use super::pump::{Output, ReadyList};
+use crate::error::{Error, ErrorKind, Result};
+use crate::incoming::{attachment_only, body_only};
+use crate::metadata::Metadata;
+use crate::send::{Limits, QueuedMessage};
+use crate::wire::{Header, Kind, Malformed};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    Client,
+    Server,
+}
+
+pub(crate) struct Channel {
+    pub(crate) id: u64,
+    pub(super) role: Role,
+    state: Mutex<State>,
+    pub(super) ready: Weak<ReadyList>,
+    fork_guard: ForkGuard,
+}
+
+struct State {
+    outbound: Outbound,
+    inbound: Inbound<Message>,
+    /// The call has been sent or received.
+    is_started: bool,
+    /// The pump has this channel, or will find it in the [`ReadyList`].
+    is_scheduled: bool,
+    /// How our sender has ended.
+    sender_end: Option<Result<()>>,
+    is_receiver_gone: bool,
+    /// What the receiver gets after the last item.
+    input_end: Option<Result<()>>,
+    /// Set once the call has ended. It is what the sender gets.
+    call_end: Option<Error>,
+    /// What follows the queued items: a client's `End`, or a server's answer.
+    last_message: Option<QueuedMessage>,
+    reply_metadata: Metadata,
+    sender_waker: Option<Waker>,
+    receiver_waker: Option<Waker>,
+    /// Of a server's call that waits for `sender_end`.
+    call_waker: Option<Waker>,
+}
+
+fn wake(waker: &mut Option<Waker>) {
+    if let Some(waker) = waker.take() {
+        waker.wake();
+    }
+}
+
+fn call_has_ended() -> Error {
+    Error::new(ErrorKind::Cancelled, "the call has ended, and takes no more items")
+}
+
+impl Channel {
+    pub(super) fn new(id: u64, role: Role, window: usize, ready: Weak<ReadyList>) -> Arc<Self> {
+        let state = Mutex::new(State {
+            outbound: Outbound::new(Limits::UNKNOWN),
+            inbound: Inbound::new(window),
+            is_started: false,
+            is_scheduled: false,
+            sender_end: None,
+            is_receiver_gone: false,
+            input_end: None,
+            call_end: None,
+            last_message: None,
+            reply_metadata: Metadata::default(),
+            sender_waker: None,
+            receiver_waker: None,
+            call_waker: None,
+        });
+        Arc::new(Self { id, role, state, ready, fork_guard: ForkGuard::new() })
+    }
+
+    /// A client's channel whose call could not be made.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn failed(error: Error) -> Arc<Self> {
+        let channel = Self::new(0, Role::Client, 1, Weak::new());
+        channel.end(Err(error));
+        channel
+    }
+
+    /// Fails only in a forked child, which may have inherited the lock while it was held. None of the
+    /// application's code runs under the lock, apart from its wakers.
+    #[inline]
+    fn lock(&self) -> Result<MutexGuard<'_, State>> {
+        self.fork_guard.check()?;
+        Ok(self.state.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    #[inline]
+    fn schedule(self: &Arc<Self>, state: &mut State) {
+        if !std::mem::replace(&mut state.is_scheduled, true)
+            && let Some(ready) = self.ready.upgrade()
+        {
+            ready.push(self.clone());
+        }
+    }
+}
+
+/// The calls of the session.
+impl Channel {
+    /// Lets items flow, since the call has been sent or received.
+    pub(crate) fn start(self: &Arc<Self>, limits: Limits) {
+        let Ok(mut state) = self.lock() else { return };
+        state.outbound = Outbound::new(limits);
+        state.is_started = true;
+        wake(&mut state.sender_waker);
+        if state.last_message.is_some() {
+            self.schedule(&mut state);
+        }
+    }
+
+    /// Handles a message of the kind `Items`, `ItemAttachment`, `Credit` or `End`.
+    #[inline]
+    pub(crate) fn handle_message(
+        self: &Arc<Self>,
+        header: Header,
+        message: MessageRef<'_>,
+    ) -> Result<(), Malformed> {
+        let Ok(mut state) = self.lock() else { return Ok(()) };
+        let state = &mut *state;
+        match header.kind {
+            Kind::Credit => {
+                wake(&mut state.sender_waker);
+                return state.outbound.handle_credit(header.detail);
+            }
+            _ if state.call_end.is_some() => return Ok(()),
+            _ if state.input_end.is_some() => {
+                return Err(Malformed("more after the end of its stream"));
+            }
+            Kind::ItemAttachment => {
+                return state.inbound.handle_attachment(attachment_only(message)?);
+            }
+            Kind::Items => state.inbound.handle_items(body_only(&message)?)?,
+            _ if state.inbound.awaits_item() => {
+                return Err(Malformed("an attachment with no item"));
+            }
+            _ if header.code == 0 => state.input_end = Some(Ok(())),
+            _ => {
+                let text = "the caller dropped its StreamSender without calling `finish`";
+                state.input_end = Some(Err(Error::new(ErrorKind::Cancelled, text)));
+            }
+        }
+        wake(&mut state.receiver_waker);
+        if state.is_receiver_gone {
+            self.discard_input(state);
+        }
+        Ok(())
+    }
+
+    /// Returns the credit for items that nobody will take, so that their sender does not wait for ever.
+    fn discard_input(self: &Arc<Self>, state: &mut State) {
+        state.inbound.discard();
+        if state.inbound.is_credit_due() {
+            self.schedule(state);
+        }
+    }
+
+    /// Ends the call, and sends nothing more. A client's receiver still gets the items that have come, and
+    /// then `outcome`, which has the reply's metadata.
+    pub(crate) fn end(&self, outcome: Result<Metadata>) {
+        let Ok(mut state) = self.lock() else { return };
+        state.outbound.discard();
+        state.last_message = None;
+        let outcome = outcome.map(|metadata| state.reply_metadata = metadata);
+        self.close_handles(&mut state, outcome);
+    }
+
+    /// Ends a server's call, whose `answer` goes after the items that are queued.
+    pub(crate) fn finish(self: &Arc<Self>, answer: QueuedMessage) {
+        let Ok(mut state) = self.lock() else { return };
+        state.last_message = Some(answer);
+        self.close_handles(&mut state, Err(call_has_ended()));
+        self.schedule(&mut state);
+    }
+
+    fn close_handles(&self, state: &mut State, outcome: Result<()>) {
+        if state.call_end.is_some() {
+            return;
+        }
+        state.call_end = Some(outcome.clone().err().unwrap_or_else(call_has_ended));
+        if self.role == Role::Server {
+            state.inbound.discard();
+        }
+        state.input_end = Some(outcome);
+        wake(&mut state.sender_waker);
+        wake(&mut state.receiver_waker);
+        wake(&mut state.call_waker);
+    }
+
+    /// Whether a client has dropped its receiver, which cancels the call.
+    pub(crate) fn is_cancelled(&self) -> bool {
+        self.lock().is_ok_and(|state| state.is_receiver_gone)
+    }
+
+    /// Whether a server's handler has been given the streams, and is done with its sender.
+    pub(crate) fn has_sender_ended(&self) -> bool {
+        self.lock().is_ok_and(|state| state.sender_end.is_some())
+    }
+
+    /// What the pump does next for this channel. After `None` it is no longer scheduled.
+    pub(super) fn take_output(&self) -> Option<Output> {
+        let mut state = self.lock().ok()?;
+        let is_open = state.call_end.is_none();
+        if is_open && self.role == Role::Client && state.is_receiver_gone {
+            return Some(Output::Cancel);
+        }
+        if state.is_started {
+            if is_open && let Some(credit) = state.inbound.take_credit() {
+                let header = Header { detail: credit, ..Header::new(Kind::Credit, self.id) };
+                return Some(Output::Message(QueuedMessage::header_only(header)));
+            }
+            if let Some(message) = state.outbound.take_message(self.id) {
+                return Some(Output::Message(message));
+            }
+            match state.last_message.take() {
+                Some(end) if self.role == Role::Client => return Some(Output::Message(end)),
+                Some(answer) => return Some(Output::Answer(answer)),
+                None => {}
+            }
+        }
+        state.is_scheduled = false;
+        None
+    }
+}
+
+/// The calls of the application's handles.
+impl Channel {
+    /// Queues `item`, which starts with its length, and takes `attachment`, once there is credit.
+    #[inline]
+    pub(super) fn poll_send(
+        self: &Arc<Self>,
+        cx: &Context<'_>,
+        item: &[u8],
+        attachment: &mut Option<SharedBuf>,
+    ) -> Poll<Result<()>> {
+        let mut state = self.lock()?;
+        if !state.can_send()? {
+            state.sender_waker = Some(cx.waker().clone());
+            return Poll::Pending;
+        }
+        state.outbound.spend(item, attachment.as_ref())?;
+        state.outbound.push(item, attachment.take());
+        self.schedule(&mut state);
+        Poll::Ready(Ok(()))
+    }
+
+    /// Takes the credit for `item`, if there is any, for a caller that sends the item itself or else
+    /// [queues](Self::queue) it.
+    #[inline]
+    pub(crate) fn try_spend(&self, item: &[u8], attachment: Option<&SharedBuf>) -> Result<bool> {
+        let mut state = self.lock()?;
+        if !state.can_send()? {
+            return Ok(false);
+        }
+        state.outbound.spend(item, attachment).map(|()| true)
+    }
+
+    /// Queues an item after [`try_spend`](Self::try_spend).
+    pub(crate) fn queue(self: &Arc<Self>, item: &[u8], attachment: Option<SharedBuf>) {
+        let Ok(mut state) = self.lock() else { return };
+        state.outbound.push(item, attachment);
+        self.schedule(&mut state);
+    }
+
+    pub(crate) fn has_credit(&self) -> bool {
+        self.lock().is_ok_and(|state| state.outbound.has_credit())
+    }
+
+    /// Fails if the call has ended.
+    pub(crate) fn check_open(&self) -> Result<()> {
+        self.lock()?.call_end.clone().map_or(Ok(()), Err)
+    }
+
+    /// Records how the sender has ended. Only the first time counts.
+    pub(crate) fn end_sender(self: &Arc<Self>, end: Result<()>) {
+        let Ok(mut state) = self.lock() else { return };
+        if state.sender_end.is_some() {
+            return;
+        }
+        if self.role == Role::Client && state.call_end.is_none() {
+            let header = Header { code: end.is_err().into(), ..Header::new(Kind::End, self.id) };
+            state.last_message = Some(QueuedMessage::header_only(header));
+            self.schedule(&mut state);
+        }
+        state.sender_end = Some(end);
+        wake(&mut state.call_waker);
+    }
+
+    /// Waits until a server's sender or its call has ended.
+    pub(crate) fn poll_sender_end(&self, cx: &Context<'_>) -> Poll<Result<()>> {
+        let mut state = self.lock()?;
+        let Some(end) = state.sender_end.clone().or(state.call_end.clone().map(Err)) else {
+            state.call_waker = Some(cx.waker().clone());
+            return Poll::Pending;
+        };
+        Poll::Ready(end)
+    }
+
+    /// The next items, or `None` at the orderly end.
+    pub(super) fn poll_chunk(
+        self: &Arc<Self>,
+        cx: &Context<'_>,
+    ) -> Poll<Result<Option<Chunk<Message>>>> {
+        let mut state = self.lock()?;
+        if let Some(chunk) = state.inbound.take_chunk() {
+            if state.inbound.is_credit_due() && state.input_end.is_none() {
+                self.schedule(&mut state);
+            }
+            return Poll::Ready(Ok(Some(chunk)));
+        }
+        let Some(end) = &state.input_end else {
+            state.receiver_waker = Some(cx.waker().clone());
+            return Poll::Pending;
+        };
+        Poll::Ready(end.clone().map(|()| None))
+    }
+
+    pub(super) fn reply_metadata(&self) -> Metadata {
+        self.lock().map(|state| state.reply_metadata.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn drop_receiver(self: &Arc<Self>) {
+        let Ok(mut state) = self.lock() else { return };
+        state.is_receiver_gone = true;
+        self.discard_input(&mut state);
+        if self.role == Role::Client && state.call_end.is_none() {
+            self.schedule(&mut state);
+        }
+    }
+}
+
+impl State {
+    #[inline]
+    fn can_send(&self) -> Result<bool> {
+        match (&self.call_end, &self.sender_end) {
+            (None, None) => Ok(self.outbound.has_credit()),
+            (Some(error), _) => Err(error.clone()),
+            (None, Some(_)) => Err(Error::new(ErrorKind::InvalidInput, "the stream was finished")),
+        }
+    }
+}
+
+impl std::fmt::Debug for Channel {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.id.fmt(f)
+    }
+}

@@ -1,0 +1,47 @@
+//! Bounds the time of a run of steps that are usually far shorter than a reading of the clock is worth.
+
+use std::time::{Duration, Instant};
+
+/// The most steps between two readings of the clock, in case they become slower.
+const STEPS_PER_READING: usize = 64;
+
+/// How long calls may hold up one another, or other tasks, for the sake of sharing a write or a task.
+/// It is about ten TCP writes, and a tenth of the resolution of tokio's timers.
+pub(crate) const TIME_SLICE: Duration = Duration::from_micros(100);
+
+/// Counts steps, and reads the clock only when their number has doubled. So a run of equal steps
+/// takes at most about twice `TIME_SLICE`, or two steps.
+#[derive(Default)]
+pub(crate) struct TimeSlice {
+    steps: usize,
+    /// When the first step ended.
+    start: Option<Instant>,
+}
+
+impl TimeSlice {
+    #[cfg(feature = "tokio")]
+    pub(crate) fn steps(&self) -> usize {
+        self.steps
+    }
+
+    /// Counts a step that has just ended. Returns whether there is time for another.
+    #[inline]
+    pub(crate) fn add_step(&mut self, now: impl FnOnce() -> Instant) -> bool {
+        self.steps += 1;
+        if !self.steps.is_power_of_two() && !self.steps.is_multiple_of(STEPS_PER_READING) {
+            return true;
+        }
+        let now = now();
+        now - *self.start.get_or_insert(now) < TIME_SLICE
+    }
+
+    /// Counts a step on the system's clock. Returns whether that ended the slice, and then starts the next.
+    #[inline]
+    pub(crate) fn is_over_after_step(&mut self) -> bool {
+        let is_over = !self.add_step(Instant::now);
+        if is_over {
+            *self = Self::default();
+        }
+        is_over
+    }
+}
