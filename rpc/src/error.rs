@@ -142,6 +142,11 @@ impl Error {
         Self::new(ErrorKind::DeadlineExceeded, "the call's time ran out")
     }
 
+    #[cold]
+    pub(crate) fn full() -> Self {
+        Self::new(ErrorKind::Full, "the stream has no credit until the peer takes more items")
+    }
+
     /// This error, as that of a call which the connection never took.
     #[cold]
     pub(crate) fn unsent(&self) -> Self {

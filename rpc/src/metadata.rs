@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::wire::{Malformed, take_field};
+use crate::wire::{Malformed, push_field, take_field};
 
 /// The most bytes of one message's metadata. It holds a signed token and a trace context many times over.
 pub(crate) const MAX_METADATA: usize = 16 << 10;
@@ -40,10 +40,8 @@ impl Metadata {
         let mut bytes = Vec::with_capacity(self.as_bytes().len() + 8 + name.len() + value.len());
         for (name, value) in self.iter().filter(|(other, _)| *other != name).chain([(name, value)])
         {
-            for field in [name.as_bytes(), value] {
-                bytes.extend_from_slice(&(field.len() as u32).to_le_bytes());
-                bytes.extend_from_slice(field);
-            }
+            push_field(&mut bytes, name.as_bytes());
+            push_field(&mut bytes, value);
         }
         self.0 = Some(bytes.into());
     }

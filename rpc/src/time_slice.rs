@@ -1,9 +1,10 @@
 //! Bounds the time of a run of steps that are usually far shorter than a reading of the clock is worth.
 
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 /// The most steps between two readings of the clock, in case they become slower.
-const STEPS_PER_READING: usize = 64;
+const STEPS_PER_READING: usize = 128;
 
 /// How long calls may hold up one another, or other tasks, for the sake of sharing a write or a task.
 /// It is about ten TCP writes, and a tenth of the resolution of tokio's timers.
@@ -14,6 +15,7 @@ pub(crate) const TIME_SLICE: Duration = Duration::from_micros(100);
 #[derive(Default)]
 pub(crate) struct TimeSlice {
     steps: usize,
+    next_reading: usize,
     /// When the first step ended.
     start: Option<Instant>,
 }
@@ -25,18 +27,24 @@ impl TimeSlice {
     }
 
     /// Counts a step that has just ended. Returns whether there is time for another.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add_step(&mut self, now: impl FnOnce() -> Instant) -> bool {
         self.steps += 1;
-        if !self.steps.is_power_of_two() && !self.steps.is_multiple_of(STEPS_PER_READING) {
+        if self.steps < self.next_reading {
             return true;
         }
+        self.next_reading = self.steps + self.steps.min(STEPS_PER_READING);
+        self.has_time(now)
+    }
+
+    #[inline(never)]
+    fn has_time(&mut self, now: impl FnOnce() -> Instant) -> bool {
         let now = now();
         now - *self.start.get_or_insert(now) < TIME_SLICE
     }
 
     /// Counts a step on the system's clock. Returns whether that ended the slice, and then starts the next.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_over_after_step(&mut self) -> bool {
         let is_over = !self.add_step(Instant::now);
         if is_over {
@@ -44,4 +52,10 @@ impl TimeSlice {
         }
         is_over
     }
+}
+
+/// Returns `Pending`, and has the task polled again after the other tasks have run.
+pub(crate) fn yield_now<T>(cx: &Context<'_>) -> Poll<T> {
+    cx.waker().wake_by_ref();
+    Poll::Pending
 }

@@ -141,6 +141,13 @@ impl Header {
 /// The length before each item of a stream, and before each name and value of metadata.
 pub(crate) const FIELD_PREFIX_LEN: usize = 4;
 
+/// Appends the length of `field`, and `field`. One whose length does not fit is over every limit, and never sent.
+#[inline(always)]
+pub(crate) fn push_field(bytes: &mut Vec<u8>, field: &[u8]) {
+    bytes.extend_from_slice(&(field.len() as u32).to_le_bytes());
+    bytes.extend_from_slice(field);
+}
+
 /// Takes a length, and that many bytes, from the start of `bytes`.
 #[inline]
 pub(crate) fn take_field<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {

@@ -35,9 +35,24 @@ pub fn count_in(bytes: &[u8]) -> u64 {
     u64::from_le_bytes(*bytes.first_chunk().expect("it starts with a count"))
 }
 
-async fn send_items(output: &mut StreamSender, count: u64) -> ringway_rpc::Result<()> {
-    for serial in 0..count {
-        output.send(&item(serial)).await?;
+/// How a sender hands its items over. It is the ninth byte of a call.
+#[derive(Clone, Copy)]
+enum Sending {
+    OneByOne = 0,
+    All = 1,
+}
+
+fn request(direction: Direction, sending: Sending, count: u64) -> Request {
+    Request::new(direction as u16, [&count.to_le_bytes()[..], &[sending as u8]].concat())
+}
+
+async fn send_items(output: &mut StreamSender, order: &[u8]) -> ringway_rpc::Result<()> {
+    let items = (0..count_in(order)).map(item);
+    if order[8] == Sending::All as u8 {
+        return output.send_all(items).await;
+    }
+    for item in items {
+        output.send(&item).await?;
     }
     Ok(())
 }
@@ -57,7 +72,7 @@ async fn handle(
     mut output: StreamSender,
 ) -> ringway_rpc::Result<()> {
     if call.method() == Direction::FromServer as u16 {
-        return send_items(&mut output, count_in(call.body())).await;
+        return send_items(&mut output, call.body()).await;
     }
     output.send(&check_items(&mut input).await?.to_le_bytes()).await
 }
@@ -104,10 +119,19 @@ fn raw(conn: &mut Connection, direction: Direction, count: u64) -> Result<u64> {
     move_raw(conn, matches!(direction, Direction::FromClient), count).map(|()| count)
 }
 
-fn blocking(client: &mut Client, direction: Direction, count: u64) -> Result<u64> {
-    let mut stream = client.open(Request::new(direction as u16, count.to_le_bytes()));
+fn blocking(
+    client: &mut Client,
+    direction: Direction,
+    sending: Sending,
+    count: u64,
+) -> Result<u64> {
+    let mut stream = client.open(request(direction, sending, count));
     if let Direction::FromClient = direction {
-        (0..count).try_for_each(|serial| stream.send(client, &item(serial)))?;
+        let mut items = (0..count).map(item);
+        match sending {
+            Sending::OneByOne => items.try_for_each(|item| stream.send(client, &item))?,
+            Sending::All => stream.send_all(client, items)?,
+        }
         return Ok(count_in(&stream.reply(client)?));
     }
     let mut received = 0;
@@ -121,13 +145,15 @@ fn blocking(client: &mut Client, direction: Direction, count: u64) -> Result<u64
 async fn on_tokio(
     client: &ringway_rpc::tokio::Client,
     direction: Direction,
+    sending: Sending,
     count: u64,
 ) -> Result<u64> {
-    let (mut output, mut input) = client.open(Request::new(direction as u16, count.to_le_bytes()));
+    let request = request(direction, sending, count);
+    let (mut output, mut input) = client.open(request.clone());
     if let Direction::FromServer = direction {
         return Ok(check_items(&mut input).await?);
     }
-    send_items(&mut output, count).await?;
+    send_items(&mut output, request.body()).await?;
     output.finish();
     Ok(count_in(&input.reply().await?))
 }
@@ -152,20 +178,26 @@ pub fn compare(rounds: usize, cores: [usize; 2]) -> Result {
     let runtime = &runtime()?;
     let mut conn = Connection::connect(raw_address)?;
     let mut tonic = runtime.block_on(others::connect_tonic(&tonic))?;
-    let with_blocking = |address| -> Result<Run<'_>> {
+    let with_blocking = |address, sending| -> Result<Run<'_>> {
         let mut client = Client::connect(address)?;
-        Ok(Box::new(move |direction, count| blocking(&mut client, direction, count)))
+        Ok(Box::new(move |direction, count| blocking(&mut client, direction, sending, count)))
     };
-    let with_tokio = |address| -> Result<Run<'_>> {
+    let with_tokio = |address, sending| -> Result<Run<'_>> {
         let client = runtime.block_on(ringway_rpc::tokio::Client::connect(address))?;
-        Ok(Box::new(move |direction, count| runtime.block_on(on_tokio(&client, direction, count))))
+        Ok(Box::new(move |direction, count| {
+            runtime.block_on(on_tokio(&client, direction, sending, count))
+        }))
     };
-    let mut contenders: [(&str, Run<'_>); 6] = [
+    let mut contenders: [(&str, Run<'_>); 10] = [
         ("raw connection, shm", Box::new(|direction, count| raw(&mut conn, direction, count))),
-        ("blocking and reactor, shm", with_blocking(shm)?),
-        ("blocking and reactor, tcp", with_blocking(tcp)?),
-        ("tokio, shm", with_tokio(tokio_shm)?),
-        ("tokio, tcp", with_tokio(tokio_tcp)?),
+        ("blocking, shm, send", with_blocking(&shm, Sending::OneByOne)?),
+        ("blocking, shm, send_all", with_blocking(&shm, Sending::All)?),
+        ("blocking, tcp, send", with_blocking(&tcp, Sending::OneByOne)?),
+        ("blocking, tcp, send_all", with_blocking(&tcp, Sending::All)?),
+        ("tokio, shm, send", with_tokio(&tokio_shm, Sending::OneByOne)?),
+        ("tokio, shm, send_all", with_tokio(&tokio_shm, Sending::All)?),
+        ("tokio, tcp, send", with_tokio(&tokio_tcp, Sending::OneByOne)?),
+        ("tokio, tcp, send_all", with_tokio(&tokio_tcp, Sending::All)?),
         (
             "tonic, tcp",
             Box::new(|direction, count| {
@@ -174,7 +206,7 @@ pub fn compare(rounds: usize, cores: [usize; 2]) -> Result {
         ),
     ];
     for direction in [Direction::FromServer, Direction::FromClient] {
-        let mut counts = [1000; 6];
+        let mut counts = [1000; 10];
         let mut results = Vec::new();
         // The first two rounds only calibrate `counts`.
         for _ in 0..rounds + 2 {
@@ -196,7 +228,7 @@ pub fn compare(rounds: usize, cores: [usize; 2]) -> Result {
         );
         for (index, (name, _)) in contenders.iter().enumerate() {
             let [over_raw, over_tonic] =
-                [0, 5].map(|other| median(&|rates| rates[index] / rates[other]));
+                [0, 9].map(|other| median(&|rates| rates[index] / rates[other]));
             println!(
                 "{name:<28}{:>12.2}{over_raw:>10.2}{over_tonic:>12.1}",
                 median(&|rates| rates[index]) / 1e6

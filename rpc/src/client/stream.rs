@@ -1,19 +1,21 @@
 //! The blocking client's handle for a call with streams.
 
+use std::borrow::Borrow;
 use std::fmt;
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Context, Poll};
 
 use ringway::{Message, SharedBuf, TryRecv};
 
 use super::blocking::Client;
 use super::driver::Mode;
+use super::table::{CallId, CallState};
 use crate::codec::{Decoder, Encoder};
 use crate::error::{Error, ErrorKind, Result};
 use crate::metadata::Metadata;
-use crate::stream::{Channel, StreamReceiver, StreamSender, full};
+use crate::stream::{Channel, Gatherer, StreamReceiver, StreamSender, poll_now};
 use crate::time_slice::TimeSlice;
-use crate::wire::HEADER_LEN;
+use crate::wire::{FIELD_PREFIX_LEN, HEADER_LEN, Header, Kind};
 
 /// The two streams of one call of a blocking [`Client`], which sends items `I` and receives items `O`.
 ///
@@ -49,6 +51,8 @@ pub struct ClientStream<I: ?Sized = [u8], O = Vec<u8>> {
     sender: StreamSender<I>,
     /// After each slice of sends, the client reads what has come, and so learns if the call has ended.
     slice: TimeSlice,
+    /// Taken from the channel, so that most sends need no lock.
+    credit: usize,
 }
 
 impl<I: ?Sized, O> ClientStream<I, O> {
@@ -57,6 +61,7 @@ impl<I: ?Sized, O> ClientStream<I, O> {
             receiver: StreamReceiver::new(channel.clone(), decoder, None),
             sender: StreamSender::new(channel, encoder, None),
             slice: TimeSlice::default(),
+            credit: 0,
         }
     }
 
@@ -67,6 +72,26 @@ impl<I: ?Sized, O> ClientStream<I, O> {
     #[inline]
     pub fn send(&mut self, client: &mut impl AsMut<Client>, item: &I) -> Result<()> {
         self.send_in(Mode::Blocking, client.as_mut(), item)
+    }
+
+    /// Sends each of `items`; see [`StreamSender::send_all`].
+    ///
+    /// # Errors
+    /// As for [`send`](Self::send).
+    pub fn send_all(
+        &mut self,
+        client: &mut impl AsMut<Client>,
+        items: impl IntoIterator<Item: Borrow<I>>,
+    ) -> Result<()> {
+        let client = client.as_mut();
+        self.check_client(client)?;
+        let mut gatherer = Gatherer::new(items.into_iter());
+        while self.queue(Mode::Blocking, client, |cx, sender| gatherer.poll_step(cx, sender))? {
+            if self.slice.is_over_after_step() {
+                client.read_arrived();
+            }
+        }
+        Ok(())
     }
 
     /// Like [`send`](Self::send), but never blocks. If the connection is full, the item goes during a later method.
@@ -90,6 +115,7 @@ impl<I: ?Sized, O> ClientStream<I, O> {
     pub fn finish(&mut self, client: &mut impl AsMut<Client>) -> Result<()> {
         let client = client.as_mut();
         self.check_client(client)?;
+        self.put_back_credit();
         self.sender.channel.end_sender(Ok(()));
         client.send_backlog();
         Ok(())
@@ -165,35 +191,80 @@ impl<I: ?Sized, O> ClientStream<I, O> {
     #[inline]
     fn send_in(&mut self, mode: Mode, client: &mut Client, item: &I) -> Result<()> {
         self.check_client(client)?;
-        let attachment = self.sender.encode(item)?;
         if self.slice.is_over_after_step() {
             client.read_arrived();
         }
-        let (channel, message) = (&self.sender.channel, self.sender.message());
-        while !channel.try_spend(&message[HEADER_LEN..], attachment.as_ref())? {
-            let has_progress = client.step(mode);
-            if mode == Mode::NonBlocking && !has_progress && !channel.has_credit() {
-                return channel.check_open().and(Err(full()));
-            }
-        }
-        // Nothing of this stream waits, so the item may pass its queue.
-        if attachment.is_none()
-            && !client.session.has_output()
-            && client.driver.conn.as_mut().is_some_and(|conn| conn.try_send(message).is_ok())
-        {
+        if self.sender.next_attachment.is_none() && self.try_write(client, item)? {
             return Ok(());
         }
-        channel.queue(&message[HEADER_LEN..], attachment);
+        let mut attachment = self.sender.next_attachment.take();
+        self.queue(mode, client, |cx, sender| sender.poll_send(cx, item, &mut attachment))
+    }
+
+    /// Writes `item` straight to the connection, if that is possible now.
+    #[inline(always)]
+    fn try_write(&mut self, client: &mut Client, item: &I) -> Result<bool> {
+        let StreamSender { channel, encoder, scratch, .. } = &mut self.sender;
+        let is_streaming = client.session.table.state(CallId(channel.id)) == CallState::Streaming;
+        let Some(conn) =
+            client.driver.conn.as_mut().filter(|_| is_streaming && !client.session.has_output())
+        else {
+            return Ok(false);
+        };
+        let item = encoder.encode(item, scratch)?;
+        let cost = FIELD_PREFIX_LEN + item.len();
+        if cost > self.credit {
+            self.credit += channel.take_credit()?;
+        }
+        if cost <= self.credit
+            && let Ok(mut slot) = conn.try_reserve(HEADER_LEN + cost)
+        {
+            let (header, field) = slot.split_at_mut(HEADER_LEN);
+            header.copy_from_slice(&Header::new(Kind::Items, channel.id).encode());
+            let (prefix, bytes) = field.split_at_mut(FIELD_PREFIX_LEN);
+            prefix.copy_from_slice(&(item.len() as u32).to_le_bytes());
+            bytes.copy_from_slice(item);
+            if slot.send().is_ok() {
+                self.credit -= cost;
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Has `push` queue items once there is credit. If `mode` blocks, it then waits until the connection has them.
+    #[inline(never)]
+    fn queue<T>(
+        &mut self,
+        mode: Mode,
+        client: &mut Client,
+        mut push: impl FnMut(&Context<'_>, &mut StreamSender<I>) -> Poll<Result<T>>,
+    ) -> Result<T> {
+        self.put_back_credit();
+        let mut may_get_credit = true;
+        let pushed = loop {
+            match poll_now(|cx| push(cx, &mut self.sender)) {
+                Poll::Ready(pushed) => break pushed?,
+                Poll::Pending if may_get_credit => {
+                    may_get_credit = client.step(mode) || mode == Mode::Blocking
+                }
+                Poll::Pending => return Err(Error::full()),
+            }
+        };
         client.send_backlog();
         while mode == Mode::Blocking && client.session.pump.has_output() {
-            channel.check_open()?;
+            self.sender.channel.check_open()?;
             client.step(mode);
         }
-        Ok(())
+        Ok(pushed)
+    }
+
+    fn put_back_credit(&mut self) {
+        self.sender.channel.put_back_credit(std::mem::take(&mut self.credit));
     }
 
     /// Moves on to the next item. It is pending only if `mode` does not block, and false at the orderly end.
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, mode: Mode, client: &mut Client) -> Result<Poll<bool>> {
         self.check_client(client)?;
         let mut may_have_more = true;

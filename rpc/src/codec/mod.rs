@@ -66,19 +66,17 @@ impl MethodName {
 }
 
 /// Encodes the values of one method, with the type of its codec erased.
-pub(crate) struct Encoder<T: ?Sized> {
-    method: MethodName,
-    encode: fn(MethodName, &T, &mut Vec<u8>) -> Result<()>,
+pub(crate) enum Encoder<T: ?Sized> {
+    /// The value is its own bytes.
+    Raw(fn(&T) -> &[u8]),
+    Checked {
+        method: MethodName,
+        encode: fn(MethodName, &T, &mut Vec<u8>) -> Result<()>,
+    },
 }
 
 impl Encoder<[u8]> {
-    pub(crate) const RAW: Self = Self {
-        method: MethodName::RAW,
-        encode: |_, bytes, to| {
-            to.extend_from_slice(bytes);
-            Ok(())
-        },
-    };
+    pub(crate) const RAW: Self = Self::Raw(|bytes| bytes);
 }
 
 impl<T> Encoder<T> {
@@ -88,20 +86,31 @@ impl<T> Encoder<T> {
             to.extend_from_slice(&check_of(method.hash, C::fingerprint(value)));
             Ok(())
         };
-        Self { method, encode }
+        Self::Checked { method, encode }
     }
 
     pub(crate) fn encode_to_vec(&self, value: &T) -> Result<Vec<u8>> {
         let mut bytes = Vec::with_capacity(USUAL_BODY_LEN);
-        self.encode(value, &mut bytes)?;
+        match self {
+            Self::Raw(as_bytes) => bytes.extend_from_slice(as_bytes(value)),
+            Self::Checked { method, encode } => encode(*method, value, &mut bytes)?,
+        }
         Ok(bytes)
     }
 }
 
 impl<T: ?Sized> Encoder<T> {
-    #[inline]
-    pub(crate) fn encode(&self, value: &T, to: &mut Vec<u8>) -> Result<()> {
-        (self.encode)(self.method, value, to)
+    /// The bytes of `value`. Unless it is raw, they are written to `scratch`.
+    #[inline(always)]
+    pub(crate) fn encode<'a>(&self, value: &'a T, scratch: &'a mut Vec<u8>) -> Result<&'a [u8]> {
+        match self {
+            Self::Raw(as_bytes) => Ok(as_bytes(value)),
+            Self::Checked { method, encode } => {
+                scratch.clear();
+                encode(*method, value, scratch)?;
+                Ok(scratch)
+            }
+        }
     }
 }
 

@@ -61,9 +61,7 @@ pub async fn send_result<R>(
     if let Some(attachment) = context.reply.attachment.take() {
         sender.attach(attachment);
     }
-    let attachment = sender.encode(&result)?;
-    drop(result);
-    sender.send_encoded(attachment).await
+    sender.send_all([result]).await
 }
 
 impl<C: 'static> Declared<C> {

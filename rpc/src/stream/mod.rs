@@ -4,6 +4,7 @@
 //! arrives, and credit bounds how much that can be, so a stream that nobody reads holds up nothing else.
 
 mod channel;
+mod gather;
 mod inbound;
 mod outbound;
 mod pump;
@@ -12,12 +13,13 @@ mod sender;
 mod wait;
 
 pub(crate) use channel::{Channel, Role};
+pub(crate) use gather::Gatherer;
 #[cfg(fuzzing)]
 pub(crate) use inbound::Inbound;
 pub(crate) use pump::{Pump, PumpEvent};
 pub use receiver::StreamReceiver;
 pub use sender::StreamSender;
-pub(crate) use sender::full;
+pub(crate) use wait::poll_now;
 
 /// What an attachment costs in credit besides its bytes: about the memory that it takes to keep one.
 const ATTACHMENT_COST: usize = 256;

@@ -9,19 +9,29 @@ use ringway::SharedBuf;
 use super::{CHUNK_LEN, Chunk, cost};
 use crate::error::Result;
 use crate::send::{Limits, QueuedMessage, too_large};
-use crate::wire::{FIELD_PREFIX_LEN, HEADER_LEN, Header, Kind, Malformed};
+use crate::wire::{FIELD_PREFIX_LEN, HEADER_LEN, Header, Kind, Malformed, push_field};
 
-pub(super) struct Outbound {
+pub(crate) struct Outbound {
     /// Each starts with space for a header.
     chunks: VecDeque<Chunk<SharedBuf>>,
     /// The last item may take it below zero. It is zero until the call has been sent.
     credit: i64,
-    limits: Limits,
+    /// The cost of what has left the queue, and has not come back as credit. The peer can return no more.
+    in_flight: i64,
+    max_message: usize,
+    /// The longest chunk of several items, with its header.
+    chunk_len: usize,
 }
 
 impl Outbound {
     pub(super) fn new(limits: Limits) -> Self {
-        Self { chunks: VecDeque::new(), credit: window_of(limits), limits }
+        Self {
+            chunks: VecDeque::new(),
+            credit: limits.peer_stream_window.unwrap_or(0) as i64,
+            in_flight: 0,
+            max_message: limits.max_message.min(u32::MAX as usize),
+            chunk_len: CHUNK_LEN.min(limits.max_ring_message).min(limits.max_message),
+        }
     }
 
     #[inline]
@@ -29,61 +39,89 @@ impl Outbound {
         self.credit > 0
     }
 
+    pub(super) fn chunk_len(&self) -> usize {
+        self.chunk_len
+    }
+
     pub(super) fn handle_credit(&mut self, credit: u32) -> Result<(), Malformed> {
-        self.credit += i64::from(credit);
-        if self.credit > window_of(self.limits) {
+        if i64::from(credit) > self.in_flight {
             return Err(Malformed("credit for items that it was never sent"));
         }
+        self.in_flight -= i64::from(credit);
+        self.credit += i64::from(credit);
         Ok(())
     }
 
-    /// Takes the credit for `item`, which starts with its length.
-    #[inline]
-    pub(super) fn spend(&mut self, item: &[u8], attachment: Option<&SharedBuf>) -> Result<()> {
-        let max = self.limits.max_message.min(u32::MAX as usize);
-        if HEADER_LEN + item.len() > max {
-            let len = item.len() - FIELD_PREFIX_LEN;
-            let header_len = HEADER_LEN + FIELD_PREFIX_LEN;
+    /// Takes all the credit, for a sender that writes its items to the connection itself.
+    pub(super) fn take_credit(&mut self) -> usize {
+        let taken = self.credit.max(0);
+        self.credit -= taken;
+        self.in_flight += taken;
+        taken as usize
+    }
+
+    /// Puts back what is left of [`take_credit`](Self::take_credit).
+    pub(super) fn put_back_credit(&mut self, credit: usize) {
+        self.credit += credit as i64;
+        self.in_flight -= credit as i64;
+    }
+
+    /// Queues `item`, unless it is too large.
+    #[inline(always)]
+    pub(super) fn push(&mut self, item: &[u8], attachment: &mut Option<SharedBuf>) -> Result<()> {
+        let len = FIELD_PREFIX_LEN + item.len();
+        if attachment.is_none()
+            && let Some(last) = self.chunks.back_mut()
+            && last.bytes.len() + len <= self.chunk_len
+        {
+            push_field(&mut last.bytes, item);
+            self.credit -= cost(len, None);
+            return Ok(());
+        }
+        self.push_to_new_chunk(item, attachment.take())
+    }
+
+    #[inline(never)]
+    fn push_to_new_chunk(&mut self, item: &[u8], attachment: Option<SharedBuf>) -> Result<()> {
+        const OVERHEAD: usize = HEADER_LEN + FIELD_PREFIX_LEN;
+        let (len, max) = (item.len(), self.max_message);
+        if OVERHEAD + len > max {
             return Err(too_large(
-                format_args!("an item of {len} bytes and its header of {header_len} are"),
+                format_args!("an item of {len} bytes and its header of {OVERHEAD} are"),
                 max,
             ));
         }
-        let attachment = attachment.map(|attachment| &attachment[..]);
-        if let Some(len) = attachment.map(<[u8]>::len).filter(|&len| len > max) {
+        if let Some(len) = attachment.as_ref().map(|buf| buf.len()).filter(|&len| len > max) {
             return Err(too_large(format_args!("an attachment of {len} bytes is"), max));
         }
-        self.credit -= cost(item.len(), attachment);
+        // If the chunk before is full, this one is likely to fill too.
+        let is_filling = attachment.is_none() && !self.chunks.is_empty();
+        let mut bytes =
+            new_chunk(if is_filling { self.chunk_len.max(OVERHEAD + len) } else { OVERHEAD + len });
+        push_field(&mut bytes, item);
+        self.push_chunk(Chunk { bytes, attachment });
         Ok(())
     }
 
-    /// Queues an item whose credit has been [spent](Self::spend).
-    #[inline]
-    pub(super) fn push(&mut self, item: &[u8], attachment: Option<SharedBuf>) {
-        let chunk_len = CHUNK_LEN.min(self.limits.max_ring_message).min(self.limits.max_message);
-        let mut capacity = HEADER_LEN + item.len();
-        if attachment.is_none()
-            && let Some(last) = self.chunks.back_mut()
-        {
-            if last.bytes.len() + item.len() <= chunk_len {
-                return last.bytes.extend_from_slice(item);
-            }
-            // The chunk before is full, so this one is likely to fill too.
-            capacity = capacity.max(chunk_len);
-        }
-        let mut bytes = Vec::with_capacity(capacity);
-        bytes.resize(HEADER_LEN, 0);
-        bytes.extend_from_slice(item);
-        self.chunks.push_back(Chunk { bytes, attachment });
+    /// Queues items that fit in one message.
+    pub(super) fn push_chunk(&mut self, chunk: Chunk<SharedBuf>) {
+        self.credit -= cost(chunk.bytes.len() - HEADER_LEN, chunk.attachment.as_deref());
+        self.chunks.push_back(chunk);
     }
 
     /// The next message for the stream `id`. Each is sent whole or not at all.
     pub(super) fn take_message(&mut self, id: u64) -> Option<QueuedMessage> {
         if let Some(attachment) = self.chunks.front_mut()?.attachment.take() {
+            self.in_flight += cost(0, Some(&attachment));
             let header = Header::new(Kind::ItemAttachment, id);
-            return Some(QueuedMessage::from_bytes(header, vec![0; HEADER_LEN], Some(attachment)));
+            return Some(QueuedMessage::from_bytes(
+                header,
+                new_chunk(HEADER_LEN),
+                Some(attachment),
+            ));
         }
         let chunk = self.chunks.pop_front()?;
+        self.in_flight += cost(chunk.bytes.len() - HEADER_LEN, None);
         Some(QueuedMessage::from_bytes(Header::new(Kind::Items, id), chunk.bytes, None))
     }
 
@@ -92,6 +130,9 @@ impl Outbound {
     }
 }
 
-fn window_of(limits: Limits) -> i64 {
-    limits.peer_stream_window.unwrap_or(0) as i64
+/// The bytes of an outgoing chunk with no items.
+pub(super) fn new_chunk(capacity: usize) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(capacity);
+    bytes.resize(HEADER_LEN, 0);
+    bytes
 }

@@ -14,7 +14,7 @@ use super::wait::{block_on, poll_now};
 use crate::codec::Decoder;
 use crate::error::{Error, ErrorKind, Result};
 use crate::metadata::Metadata;
-use crate::time_slice::TimeSlice;
+use crate::time_slice::{TimeSlice, yield_now};
 use crate::wire::{FIELD_PREFIX_LEN, take_field};
 
 /// Receives the items of one direction of a call, in order: raw bytes, or the values of a
@@ -64,6 +64,7 @@ impl<T> StreamReceiver<T> {
     /// # Errors
     /// [`Codec`](ErrorKind::Codec) for an item that cannot be decoded, after which the next can be received.
     /// Otherwise the call has failed, and the error comes again.
+    #[inline]
     pub async fn recv(&mut self) -> Result<Option<T>> {
         let has_item = poll_fn(|cx| self.poll_advance_in_turn(cx)).await?;
         self.decode_if(has_item)
@@ -73,6 +74,7 @@ impl<T> StreamReceiver<T> {
     ///
     /// # Errors
     /// If the call has failed.
+    #[inline]
     pub async fn recv_ref(&mut self) -> Result<Option<&[u8]>> {
         let has_item = poll_fn(|cx| self.poll_advance_in_turn(cx)).await?;
         Ok(has_item.then(|| self.item()))
@@ -140,22 +142,19 @@ impl<T> StreamReceiver<T> {
         has_item.then(|| self.decoder.decode(self.item())).transpose()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn try_advance(&mut self) -> Poll<Result<bool>> {
         poll_now(|cx| self.poll_advance(cx))
     }
 
     /// Moves on to the next item. Returns false at the orderly end.
-    #[inline]
+    #[inline(always)]
     fn poll_advance(&mut self, cx: &Context<'_>) -> Poll<Result<bool>> {
-        self.attachment = None;
-        while self.item.end == self.chunk.len() {
-            let Some(chunk) = ready!(self.channel.poll_chunk(cx))? else {
-                return Poll::Ready(Ok(false));
-            };
-            self.chunk = chunk.bytes;
-            self.attachment = chunk.attachment;
-            self.item = 0..0;
+        if self.attachment.is_some() {
+            self.attachment = None;
+        }
+        if self.item.end == self.chunk.len() && !ready!(self.poll_next_chunk(cx))? {
+            return Poll::Ready(Ok(false));
         }
         let len = take_field(&mut &self.chunk[self.item.end..]).expect("checked on arrival").len();
         let start = self.item.end + FIELD_PREFIX_LEN;
@@ -163,18 +162,27 @@ impl<T> StreamReceiver<T> {
         Poll::Ready(Ok(true))
     }
 
+    #[inline(never)]
+    fn poll_next_chunk(&mut self, cx: &Context<'_>) -> Poll<Result<bool>> {
+        loop {
+            let Poll::Ready(chunk) = self.channel.poll_chunk(cx)? else {
+                self.slice = TimeSlice::default();
+                return Poll::Pending;
+            };
+            let Some(chunk) = chunk else { return Poll::Ready(Ok(false)) };
+            if !chunk.bytes.is_empty() {
+                self.chunk = chunk.bytes;
+                self.attachment = chunk.attachment;
+                self.item = 0..0;
+                return Poll::Ready(Ok(true));
+            }
+        }
+    }
+
     /// Like `poll_advance`, but lets other tasks run after each time slice.
-    #[inline]
+    #[inline(always)]
     fn poll_advance_in_turn(&mut self, cx: &Context<'_>) -> Poll<Result<bool>> {
-        if self.slice.is_over_after_step() {
-            cx.waker().wake_by_ref();
-            return Poll::Pending;
-        }
-        let advanced = self.poll_advance(cx);
-        if advanced.is_pending() {
-            self.slice = TimeSlice::default();
-        }
-        advanced
+        if self.slice.is_over_after_step() { yield_now(cx) } else { self.poll_advance(cx) }
     }
 }
 

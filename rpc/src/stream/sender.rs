@@ -1,19 +1,20 @@
 //! The sending handle of a stream.
 
 use std::any::Any;
+use std::borrow::Borrow;
 use std::fmt;
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use ringway::SharedBuf;
 
 use super::channel::{Channel, Role};
-use super::wait::{block_on, poll_now, yield_now};
+use super::gather::Gatherer;
+use super::wait::{block_on, poll_now};
 use crate::codec::Encoder;
 use crate::error::{Error, ErrorKind, Result};
-use crate::time_slice::TimeSlice;
-use crate::wire::{FIELD_PREFIX_LEN, HEADER_LEN, Header, Kind};
+use crate::time_slice::{TimeSlice, yield_now};
 
 /// Sends the items of one direction of a call, in order: raw bytes, or the values of a
 /// [declared service](crate::service). It needs no runtime, and can move to any task or thread.
@@ -25,18 +26,13 @@ use crate::wire::{FIELD_PREFIX_LEN, HEADER_LEN, Header, Kind};
 /// the last item, so an upload that broke off never looks whole. A handler may just drop it.
 pub struct StreamSender<T: ?Sized = [u8]> {
     pub(crate) channel: Arc<Channel>,
-    encoder: Encoder<T>,
-    /// The message for the most recent item alone: a header, the item's length, and the item.
-    message: Vec<u8>,
-    next_attachment: Option<SharedBuf>,
+    pub(crate) encoder: Encoder<T>,
+    /// Where a typed item is encoded.
+    pub(crate) scratch: Vec<u8>,
+    pub(crate) next_attachment: Option<SharedBuf>,
     slice: TimeSlice,
     /// Keeps an async client's connection open.
     _client: Option<Arc<dyn Any + Send + Sync>>,
-}
-
-#[cold]
-pub(crate) fn full() -> Error {
-    Error::new(ErrorKind::Full, "the stream has no credit until the peer takes more items")
 }
 
 impl<T: ?Sized> StreamSender<T> {
@@ -45,11 +41,10 @@ impl<T: ?Sized> StreamSender<T> {
         encoder: Encoder<T>,
         client: Option<Arc<dyn Any + Send + Sync>>,
     ) -> Self {
-        let message = Header::new(Kind::Items, channel.id).encode().into();
         Self {
             channel,
             encoder,
-            message,
+            scratch: Vec::new(),
             next_attachment: None,
             slice: TimeSlice::default(),
             _client: client,
@@ -61,19 +56,42 @@ impl<T: ?Sized> StreamSender<T> {
     /// # Errors
     /// [`TooLarge`](ErrorKind::TooLarge) or [`Codec`](ErrorKind::Codec) for this item alone. Otherwise the
     /// call has ended: with this error, or if it is [`Cancelled`](ErrorKind::Cancelled), perhaps in success.
-    pub async fn send(&mut self, item: &T) -> Result<()> {
-        let attachment = self.encode(item)?;
-        self.send_encoded(attachment).await
+    #[inline]
+    pub fn send(&mut self, item: &T) -> impl Future<Output = Result<()>> {
+        let mut attachment = self.next_attachment.take();
+        let mut is_sent = false;
+        poll_fn(
+            #[inline(always)]
+            move |cx| {
+                if !is_sent {
+                    ready!(self.poll_send(cx, item, &mut attachment))?;
+                    is_sent = true;
+                    if self.slice.is_over_after_step() {
+                        return yield_now(cx);
+                    }
+                }
+                Poll::Ready(Ok(()))
+            },
+        )
     }
 
-    /// Sends the item that was last [encoded](Self::encode).
-    #[inline]
-    pub(crate) async fn send_encoded(&mut self, mut attachment: Option<SharedBuf>) -> Result<()> {
-        poll_fn(|cx| self.poll_send(cx, &mut attachment)).await?;
-        if self.slice.is_over_after_step() {
-            yield_now().await;
-        }
-        Ok(())
+    /// Sends each of `items`, which costs much less for small ones than a [`send`](Self::send) each. If it is
+    /// cancelled or fails, the items up to some point have been sent.
+    ///
+    /// # Errors
+    /// As for `send`.
+    pub async fn send_all(&mut self, items: impl IntoIterator<Item: Borrow<T>>) -> Result<()> {
+        let mut gatherer = Gatherer::new(items.into_iter());
+        poll_fn(|cx| {
+            let mut slice = TimeSlice::default();
+            while ready!(gatherer.poll_step(cx, self))? {
+                if slice.is_over_after_step() {
+                    return yield_now(cx);
+                }
+            }
+            Poll::Ready(Ok(()))
+        })
+        .await
     }
 
     /// Like [`send`](Self::send), for a thread of your own. It would stop a server's or a runtime's thread for good.
@@ -81,8 +99,8 @@ impl<T: ?Sized> StreamSender<T> {
     /// # Errors
     /// As for `send`.
     pub fn blocking_send(&mut self, item: &T) -> Result<()> {
-        let mut attachment = self.encode(item)?;
-        block_on(|cx| self.poll_send(cx, &mut attachment))
+        let mut attachment = self.next_attachment.take();
+        block_on(|cx| self.poll_send(cx, item, &mut attachment))
     }
 
     /// Like [`send`](Self::send), but never waits.
@@ -90,10 +108,10 @@ impl<T: ?Sized> StreamSender<T> {
     /// # Errors
     /// As for `send`, and [`Full`](ErrorKind::Full).
     pub fn try_send(&mut self, item: &T) -> Result<()> {
-        let mut attachment = self.encode(item)?;
-        match poll_now(|cx| self.poll_send(cx, &mut attachment)) {
+        let mut attachment = self.next_attachment.take();
+        match poll_now(|cx| self.poll_send(cx, item, &mut attachment)) {
             Poll::Ready(sent) => sent,
-            Poll::Pending => Err(full()),
+            Poll::Pending => Err(Error::full()),
         }
     }
 
@@ -115,32 +133,16 @@ impl<T: ?Sized> StreamSender<T> {
         self.channel.end_sender(Err(error));
     }
 
-    /// Writes `item` to `self.message`, and returns its attachment.
-    #[inline]
-    pub(crate) fn encode(&mut self, item: &T) -> Result<Option<SharedBuf>> {
-        const ITEM_START: usize = HEADER_LEN + FIELD_PREFIX_LEN;
-        let attachment = self.next_attachment.take();
-        self.message.resize(ITEM_START, 0);
-        self.encoder.encode(item, &mut self.message)?;
-        // An item whose length does not fit is refused as too large.
-        let len = (self.message.len() - ITEM_START) as u32;
-        self.message[HEADER_LEN..ITEM_START].copy_from_slice(&len.to_le_bytes());
-        Ok(attachment)
-    }
-
-    /// The message for the item that was last encoded.
-    #[inline]
-    pub(crate) fn message(&self) -> &[u8] {
-        &self.message
-    }
-
-    #[inline]
-    fn poll_send(
+    /// Queues `item` with `attachment`, if there is credit.
+    #[inline(always)]
+    pub(crate) fn poll_send(
         &mut self,
         cx: &Context<'_>,
+        item: &T,
         attachment: &mut Option<SharedBuf>,
     ) -> Poll<Result<()>> {
-        let sent = self.channel.poll_send(cx, &self.message[HEADER_LEN..], attachment);
+        let item = self.encoder.encode(item, &mut self.scratch)?;
+        let sent = self.channel.poll_push(cx, |outbound| outbound.push(item, attachment));
         if sent.is_pending() {
             self.slice = TimeSlice::default();
         }

@@ -1,13 +1,12 @@
 //! Waiting on a stream with no runtime.
 
-use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
 /// Polls once, for a caller that will not wait to be woken.
 #[inline]
-pub(super) fn poll_now<T>(poll: impl FnOnce(&Context<'_>) -> Poll<T>) -> Poll<T> {
+pub(crate) fn poll_now<T>(poll: impl FnOnce(&Context<'_>) -> Poll<T>) -> Poll<T> {
     poll(&Context::from_waker(Waker::noop()))
 }
 
@@ -32,17 +31,4 @@ pub(super) fn block_on<T>(mut poll: impl FnMut(&Context<'_>) -> Poll<T>) -> T {
             Poll::Pending => thread::park(),
         }
     }
-}
-
-/// Lets the thread's other tasks run, the connection's among them.
-pub(super) async fn yield_now() {
-    let mut has_yielded = false;
-    poll_fn(|cx| {
-        if std::mem::replace(&mut has_yielded, true) {
-            return Poll::Ready(());
-        }
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
 }

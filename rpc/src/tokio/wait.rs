@@ -6,6 +6,8 @@ use std::time::Instant;
 
 use tokio::time::Sleep;
 
+pub(super) use crate::time_slice::yield_now;
+
 /// The time on the current runtime's clock.
 pub(super) fn now() -> Instant {
     tokio::time::Instant::now().into_std()
@@ -28,12 +30,6 @@ impl WakeTimer {
         self.0 = None;
         Poll::Ready(())
     }
-}
-
-/// Returns `Pending`, and has the task polled again after the other tasks have run.
-pub(super) fn yield_now<T>(cx: &Context<'_>) -> Poll<T> {
-    cx.waker().wake_by_ref();
-    Poll::Pending
 }
 
 /// Like [`yield_now`], but the runtime also checks its timers and its I/O first. Otherwise it does that

@@ -2,12 +2,13 @@
 //!
 //! Invariant: whoever gives the pump something to send also schedules the channel, under the same lock.
 
+mod handles;
+
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::task::{Context, Poll, Waker};
+use std::task::Waker;
 
-use ringway::{ForkGuard, Message, MessageRef, SharedBuf};
+use ringway::{ForkGuard, Message, MessageRef};
 
-use super::Chunk;
 use super::inbound::Inbound;
 use super::outbound::Outbound;
 use super::pump::{Output, ReadyList};
@@ -25,9 +26,9 @@ pub(crate) enum Role {
 
 pub(crate) struct Channel {
     pub(crate) id: u64,
-    pub(super) role: Role,
+    pub(in crate::stream) role: Role,
     state: Mutex<State>,
-    pub(super) ready: Weak<ReadyList>,
+    pub(in crate::stream) ready: Weak<ReadyList>,
     fork_guard: ForkGuard,
 }
 
@@ -54,6 +55,7 @@ struct State {
     call_waker: Option<Waker>,
 }
 
+#[inline]
 fn wake(waker: &mut Option<Waker>) {
     if let Some(waker) = waker.take() {
         waker.wake();
@@ -65,7 +67,12 @@ fn call_has_ended() -> Error {
 }
 
 impl Channel {
-    pub(super) fn new(id: u64, role: Role, window: usize, ready: Weak<ReadyList>) -> Arc<Self> {
+    pub(in crate::stream) fn new(
+        id: u64,
+        role: Role,
+        window: usize,
+        ready: Weak<ReadyList>,
+    ) -> Arc<Self> {
         let state = Mutex::new(State {
             outbound: Outbound::new(Limits::UNKNOWN),
             inbound: Inbound::new(window),
@@ -94,17 +101,23 @@ impl Channel {
 
     /// Fails only in a forked child, which may have inherited the lock while it was held. None of the
     /// application's code runs under the lock, apart from its wakers.
-    #[inline]
+    #[inline(always)]
     fn lock(&self) -> Result<MutexGuard<'_, State>> {
         self.fork_guard.check()?;
         Ok(self.state.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    #[inline]
+    #[inline(always)]
     fn schedule(self: &Arc<Self>, state: &mut State) {
-        if !std::mem::replace(&mut state.is_scheduled, true)
-            && let Some(ready) = self.ready.upgrade()
-        {
+        if !state.is_scheduled {
+            state.is_scheduled = true;
+            self.tell_pump();
+        }
+    }
+
+    #[inline(never)]
+    fn tell_pump(self: &Arc<Self>) {
+        if let Some(ready) = self.ready.upgrade() {
             ready.push(self.clone());
         }
     }
@@ -212,7 +225,7 @@ impl Channel {
     }
 
     /// What the pump does next for this channel. After `None` it is no longer scheduled.
-    pub(super) fn take_output(&self) -> Option<Output> {
+    pub(in crate::stream) fn take_output(&self) -> Option<Output> {
         let mut state = self.lock().ok()?;
         let is_open = state.call_end.is_none();
         if is_open && self.role == Role::Client && state.is_receiver_gone {
@@ -234,123 +247,6 @@ impl Channel {
         }
         state.is_scheduled = false;
         None
-    }
-}
-
-/// The calls of the application's handles.
-impl Channel {
-    /// Queues `item`, which starts with its length, and takes `attachment`, once there is credit.
-    #[inline]
-    pub(super) fn poll_send(
-        self: &Arc<Self>,
-        cx: &Context<'_>,
-        item: &[u8],
-        attachment: &mut Option<SharedBuf>,
-    ) -> Poll<Result<()>> {
-        let mut state = self.lock()?;
-        if !state.can_send()? {
-            state.sender_waker = Some(cx.waker().clone());
-            return Poll::Pending;
-        }
-        state.outbound.spend(item, attachment.as_ref())?;
-        state.outbound.push(item, attachment.take());
-        self.schedule(&mut state);
-        Poll::Ready(Ok(()))
-    }
-
-    /// Takes the credit for `item`, if there is any, for a caller that sends the item itself or else
-    /// [queues](Self::queue) it.
-    #[inline]
-    pub(crate) fn try_spend(&self, item: &[u8], attachment: Option<&SharedBuf>) -> Result<bool> {
-        let mut state = self.lock()?;
-        if !state.can_send()? {
-            return Ok(false);
-        }
-        state.outbound.spend(item, attachment).map(|()| true)
-    }
-
-    /// Queues an item after [`try_spend`](Self::try_spend).
-    pub(crate) fn queue(self: &Arc<Self>, item: &[u8], attachment: Option<SharedBuf>) {
-        let Ok(mut state) = self.lock() else { return };
-        state.outbound.push(item, attachment);
-        self.schedule(&mut state);
-    }
-
-    pub(crate) fn has_credit(&self) -> bool {
-        self.lock().is_ok_and(|state| state.outbound.has_credit())
-    }
-
-    /// Fails if the call has ended.
-    pub(crate) fn check_open(&self) -> Result<()> {
-        self.lock()?.call_end.clone().map_or(Ok(()), Err)
-    }
-
-    /// Records how the sender has ended. Only the first time counts.
-    pub(crate) fn end_sender(self: &Arc<Self>, end: Result<()>) {
-        let Ok(mut state) = self.lock() else { return };
-        if state.sender_end.is_some() {
-            return;
-        }
-        if self.role == Role::Client && state.call_end.is_none() {
-            let header = Header { code: end.is_err().into(), ..Header::new(Kind::End, self.id) };
-            state.last_message = Some(QueuedMessage::header_only(header));
-            self.schedule(&mut state);
-        }
-        state.sender_end = Some(end);
-        wake(&mut state.call_waker);
-    }
-
-    /// Waits until a server's sender or its call has ended.
-    pub(crate) fn poll_sender_end(&self, cx: &Context<'_>) -> Poll<Result<()>> {
-        let mut state = self.lock()?;
-        let Some(end) = state.sender_end.clone().or(state.call_end.clone().map(Err)) else {
-            state.call_waker = Some(cx.waker().clone());
-            return Poll::Pending;
-        };
-        Poll::Ready(end)
-    }
-
-    /// The next items, or `None` at the orderly end.
-    pub(super) fn poll_chunk(
-        self: &Arc<Self>,
-        cx: &Context<'_>,
-    ) -> Poll<Result<Option<Chunk<Message>>>> {
-        let mut state = self.lock()?;
-        if let Some(chunk) = state.inbound.take_chunk() {
-            if state.inbound.is_credit_due() && state.input_end.is_none() {
-                self.schedule(&mut state);
-            }
-            return Poll::Ready(Ok(Some(chunk)));
-        }
-        let Some(end) = &state.input_end else {
-            state.receiver_waker = Some(cx.waker().clone());
-            return Poll::Pending;
-        };
-        Poll::Ready(end.clone().map(|()| None))
-    }
-
-    pub(super) fn reply_metadata(&self) -> Metadata {
-        self.lock().map(|state| state.reply_metadata.clone()).unwrap_or_default()
-    }
-
-    pub(super) fn drop_receiver(self: &Arc<Self>) {
-        let Ok(mut state) = self.lock() else { return };
-        state.is_receiver_gone = true;
-        self.discard_input(&mut state);
-        if self.role == Role::Client && state.call_end.is_none() {
-            self.schedule(&mut state);
-        }
-    }
-}
-
-impl State {
-    #[inline]
-    fn can_send(&self) -> Result<bool> {
-        match (&self.call_end, &self.sender_end) {
-            (None, None) => Ok(self.outbound.has_credit()),
-            (Some(error), _) => Err(error.clone()),
-            (None, Some(_)) => Err(Error::new(ErrorKind::InvalidInput, "the stream was finished")),
-        }
     }
 }
 
