@@ -15,7 +15,9 @@ pub(crate) const TIME_SLICE: Duration = Duration::from_micros(100);
 #[derive(Default)]
 pub(crate) struct TimeSlice {
     steps: usize,
+    /// The step at which the clock is next read.
     next_reading: usize,
+    is_ended: bool,
     /// When the first step ended.
     start: Option<Instant>,
 }
@@ -40,7 +42,13 @@ impl TimeSlice {
     #[inline(never)]
     fn has_time(&mut self, now: impl FnOnce() -> Instant) -> bool {
         let now = now();
-        now - *self.start.get_or_insert(now) < TIME_SLICE
+        !self.is_ended && now - *self.start.get_or_insert(now) < TIME_SLICE
+    }
+
+    /// Makes the next step the last.
+    pub(crate) fn end(&mut self) {
+        self.is_ended = true;
+        self.next_reading = 0;
     }
 
     /// Counts a step on the system's clock. Returns whether that ended the slice, and then starts the next.

@@ -86,7 +86,10 @@ impl<I: ?Sized, O> ClientStream<I, O> {
         let client = client.as_mut();
         self.check_client(client)?;
         let mut gatherer = Gatherer::new(items.into_iter());
-        while self.queue(Mode::Blocking, client, |cx, sender| gatherer.poll_step(cx, sender))? {
+        while self
+            .queue(Mode::Blocking, client, |cx, sender| gatherer.poll_step(cx, sender))?
+            .is_some()
+        {
             if self.slice.is_over_after_step() {
                 client.read_arrived();
             }
@@ -198,7 +201,7 @@ impl<I: ?Sized, O> ClientStream<I, O> {
             return Ok(());
         }
         let mut attachment = self.sender.next_attachment.take();
-        self.queue(mode, client, |cx, sender| sender.poll_send(cx, item, &mut attachment))
+        self.queue(mode, client, |cx, sender| sender.poll_send(cx, item, &mut attachment)).map(drop)
     }
 
     /// Writes `item` straight to the connection, if that is possible now.

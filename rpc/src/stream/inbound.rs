@@ -45,7 +45,7 @@ impl<A: Deref<Target = [u8]>> Inbound<A> {
     }
 
     /// Copies `items`, and checks the copy, since a peer on shared memory can still change them.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn handle_items(&mut self, items: &[u8]) -> Result<(), Malformed> {
         self.check_credit()?;
         let attachment = self.next_attachment.take();
@@ -57,6 +57,10 @@ impl<A: Deref<Target = [u8]>> Inbound<A> {
         }
         let bytes = &mut self.chunks.back_mut().expect("one has room").bytes;
         let start = bytes.len();
+        if start > 0 {
+            // Messages come faster than they are taken, so more are likely to follow.
+            bytes.reserve(CHUNK_LEN - start);
+        }
         bytes.extend_from_slice(items);
         let mut rest = &bytes[start..];
         while take_field(&mut rest).is_some() {}

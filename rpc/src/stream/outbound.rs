@@ -11,6 +11,9 @@ use crate::error::Result;
 use crate::send::{Limits, QueuedMessage, too_large};
 use crate::wire::{FIELD_PREFIX_LEN, HEADER_LEN, Header, Kind, Malformed, push_field};
 
+/// A quarter of the default window, as for credit.
+const CHUNKS_PER_BATCH: usize = 4;
+
 pub(crate) struct Outbound {
     /// Each starts with space for a header.
     chunks: VecDeque<Chunk<SharedBuf>>,
@@ -37,6 +40,11 @@ impl Outbound {
     #[inline]
     pub(super) fn has_credit(&self) -> bool {
         self.credit > 0
+    }
+
+    /// Whether so much is queued that a sender should let the connection's task run. Both ends then work at once.
+    pub(super) fn has_batch(&self) -> bool {
+        self.chunks.len() >= CHUNKS_PER_BATCH
     }
 
     pub(super) fn chunk_len(&self) -> usize {
@@ -66,9 +74,9 @@ impl Outbound {
         self.in_flight -= credit as i64;
     }
 
-    /// Queues `item`, unless it is too large.
+    /// Queues `item`, unless it is too large. Returns whether that completes a [batch](Self::has_batch).
     #[inline(always)]
-    pub(super) fn push(&mut self, item: &[u8], attachment: &mut Option<SharedBuf>) -> Result<()> {
+    pub(super) fn push(&mut self, item: &[u8], attachment: &mut Option<SharedBuf>) -> Result<bool> {
         let len = FIELD_PREFIX_LEN + item.len();
         if attachment.is_none()
             && let Some(last) = self.chunks.back_mut()
@@ -76,9 +84,9 @@ impl Outbound {
         {
             push_field(&mut last.bytes, item);
             self.credit -= cost(len, None);
-            return Ok(());
+            return Ok(false);
         }
-        self.push_to_new_chunk(item, attachment.take())
+        self.push_to_new_chunk(item, attachment.take()).map(|()| self.has_batch())
     }
 
     #[inline(never)]

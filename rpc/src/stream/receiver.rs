@@ -169,7 +169,11 @@ impl<T> StreamReceiver<T> {
                 self.slice = TimeSlice::default();
                 return Poll::Pending;
             };
-            let Some(chunk) = chunk else { return Poll::Ready(Ok(false)) };
+            let Some((chunk, is_credit_due)) = chunk else { return Poll::Ready(Ok(false)) };
+            if is_credit_due {
+                // The connection's task should send it now, so that both ends work at once.
+                self.slice.end();
+            }
             if !chunk.bytes.is_empty() {
                 self.chunk = chunk.bytes;
                 self.attachment = chunk.attachment;

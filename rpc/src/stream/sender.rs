@@ -64,9 +64,9 @@ impl<T: ?Sized> StreamSender<T> {
             #[inline(always)]
             move |cx| {
                 if !is_sent {
-                    ready!(self.poll_send(cx, item, &mut attachment))?;
+                    let has_batch = ready!(self.poll_send(cx, item, &mut attachment))?;
                     is_sent = true;
-                    if self.slice.is_over_after_step() {
+                    if has_batch || self.slice.is_over_after_step() {
                         return yield_now(cx);
                     }
                 }
@@ -84,8 +84,8 @@ impl<T: ?Sized> StreamSender<T> {
         let mut gatherer = Gatherer::new(items.into_iter());
         poll_fn(|cx| {
             let mut slice = TimeSlice::default();
-            while ready!(gatherer.poll_step(cx, self))? {
-                if slice.is_over_after_step() {
+            while let Some(has_batch) = ready!(gatherer.poll_step(cx, self))? {
+                if has_batch || slice.is_over_after_step() {
                     return yield_now(cx);
                 }
             }
@@ -100,7 +100,7 @@ impl<T: ?Sized> StreamSender<T> {
     /// As for `send`.
     pub fn blocking_send(&mut self, item: &T) -> Result<()> {
         let mut attachment = self.next_attachment.take();
-        block_on(|cx| self.poll_send(cx, item, &mut attachment))
+        block_on(|cx| self.poll_send(cx, item, &mut attachment)).map(drop)
     }
 
     /// Like [`send`](Self::send), but never waits.
@@ -110,7 +110,7 @@ impl<T: ?Sized> StreamSender<T> {
     pub fn try_send(&mut self, item: &T) -> Result<()> {
         let mut attachment = self.next_attachment.take();
         match poll_now(|cx| self.poll_send(cx, item, &mut attachment)) {
-            Poll::Ready(sent) => sent,
+            Poll::Ready(sent) => sent.map(drop),
             Poll::Pending => Err(Error::full()),
         }
     }
@@ -133,14 +133,14 @@ impl<T: ?Sized> StreamSender<T> {
         self.channel.end_sender(Err(error));
     }
 
-    /// Queues `item` with `attachment`, if there is credit.
+    /// Queues `item` with `attachment`, if there is credit. Returns whether that completes a batch.
     #[inline(always)]
     pub(crate) fn poll_send(
         &mut self,
         cx: &Context<'_>,
         item: &T,
         attachment: &mut Option<SharedBuf>,
-    ) -> Poll<Result<()>> {
+    ) -> Poll<Result<bool>> {
         let item = self.encoder.encode(item, &mut self.scratch)?;
         let sent = self.channel.poll_push(cx, |outbound| outbound.push(item, attachment));
         if sent.is_pending() {

@@ -137,7 +137,7 @@ impl Channel {
     }
 
     /// Handles a message of the kind `Items`, `ItemAttachment`, `Credit` or `End`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn handle_message(
         self: &Arc<Self>,
         header: Header,
