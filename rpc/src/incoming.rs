@@ -3,6 +3,7 @@
 
 use std::fmt;
 use std::ops::Deref;
+use std::sync::Arc;
 
 use ringway::{Message, MessageRef};
 
@@ -14,10 +15,11 @@ use crate::wire::{HEADER_LEN, Header, Kind, Malformed};
 /// body, which is aligned to 16 bytes.
 pub struct Payload {
     message: Message,
-    early: Option<Box<EarlyParts>>,
+    early: Option<Arc<EarlyParts>>,
 }
 
-/// What came before the body of call `call_id`, in messages of its own.
+/// What came before the body of call `call_id`, in messages of its own. It has one owner, and is in an `Arc`
+/// only since the drop of that, unlike a box's, is small enough to be inlined.
 struct EarlyParts {
     call_id: u64,
     attachment: Option<Message>,
@@ -30,7 +32,7 @@ struct EarlyParts {
 /// is aligned to 16 bytes.
 pub struct PayloadRef<'a> {
     message: MessageCow<'a>,
-    early: Option<Box<EarlyParts>>,
+    early: Option<Arc<EarlyParts>>,
 }
 
 enum MessageCow<'a> {
@@ -64,7 +66,7 @@ impl Deref for MessageCow<'_> {
 impl Payload {
     /// The attachment alone, with no copy.
     pub fn into_attachment(self) -> Option<Message> {
-        if let Some(attachment) = self.early.and_then(|early| early.attachment) {
+        if let Some(attachment) = self.early.and_then(|early| Arc::into_inner(early)?.attachment) {
             return Some(attachment);
         }
         let is_attachment = !self.message.header().is_empty();
@@ -73,6 +75,14 @@ impl Payload {
 
     pub(crate) fn into_ref<'a>(self) -> PayloadRef<'a> {
         PayloadRef { message: MessageCow::Owned(Box::new(self.message)), early: self.early }
+    }
+}
+
+impl<'a> PayloadRef<'a> {
+    /// The payload of a message whose header has been parsed, and which has no early parts.
+    #[inline(always)]
+    pub(crate) fn of_one(message: MessageRef<'a>) -> Self {
+        Self { message: MessageCow::Borrowed(message), early: None }
     }
 }
 
@@ -86,11 +96,6 @@ impl PayloadRef<'_> {
             MessageCow::Owned(message) => *message,
         };
         Payload { message, early: self.early }
-    }
-
-    /// The bytes of its body, attachment and metadata.
-    pub(crate) fn total_len(&self) -> usize {
-        self.len() + self.attachment().map_or(0, <[u8]>::len) + self.metadata().as_bytes().len()
     }
 
     pub(crate) fn check_metadata(&self) -> Result<(), Error> {
@@ -156,7 +161,7 @@ impl_payload!("Payload": Payload, "PayloadRef": PayloadRef<'_>);
 /// Turns one connection's messages into payloads, joining [`EarlyParts`] to their body.
 #[derive(Default)]
 pub(crate) struct Reassembler {
-    early: Option<Box<EarlyParts>>,
+    early: Option<Arc<EarlyParts>>,
 }
 
 impl Reassembler {
@@ -170,6 +175,12 @@ impl Reassembler {
     #[inline]
     pub(crate) fn has_oversized_metadata(&self) -> bool {
         self.early.as_ref().is_some_and(|early| early.is_metadata_too_large)
+    }
+
+    /// The bytes of the stored attachment and metadata.
+    pub(crate) fn early_len(&self) -> usize {
+        let Some(early) = &self.early else { return 0 };
+        early.attachment.as_deref().map_or(0, <[u8]>::len) + early.metadata.as_bytes().len()
     }
 
     #[inline(always)]
@@ -198,13 +209,14 @@ impl Reassembler {
     ) -> Result<(), Malformed> {
         self.early.take_if(|early| early.call_id != header.id);
         let early = self.early.get_or_insert_with(|| {
-            Box::new(EarlyParts {
+            Arc::new(EarlyParts {
                 call_id: header.id,
                 attachment: None,
                 metadata: Metadata::default(),
                 is_metadata_too_large: false,
             })
         });
+        let early = Arc::get_mut(early).expect("it has one owner");
         if header.kind == Kind::Attachment {
             early.attachment = Some(attachment_only(message)?);
             return Ok(());
@@ -219,13 +231,19 @@ impl Reassembler {
     /// Takes the stored parts if they belong to `call_id`. Only cancellations and the traffic of streams may
     /// come between them and their body. After any other message the body will not come, and they are dropped.
     #[cold]
-    fn take_parts(&mut self, kind: Kind, call_id: u64) -> Option<Box<EarlyParts>> {
+    fn take_parts(&mut self, kind: Kind, call_id: u64) -> Option<Arc<EarlyParts>> {
         let is_same_call = self.early.as_ref()?.call_id == call_id;
         if kind == Kind::Cancel && !is_same_call {
             return None;
         }
         self.early.take().filter(|_| is_same_call)
     }
+}
+
+/// The bytes of the body and the attachment in `message`.
+#[inline(always)]
+pub(crate) fn payload_len(message: &MessageRef<'_>) -> usize {
+    (message.header().len() + message.len()).saturating_sub(HEADER_LEN)
 }
 
 /// The attachment of a message whose kind has nothing else.

@@ -1,8 +1,8 @@
 //! What a whole server holds for its clients, and each connection's share of that.
 //!
 //! A connection may hold as much as is still free, as a switch shares its buffer, so something is always left for
-//! a newcomer. The counts publish no other data, so every access is `Relaxed`. Threads that check them together
-//! can each go over a limit by one call.
+//! a newcomer. The counts publish no other data, so every access is `Relaxed`. Connections check them only now
+//! and then, so each can go over a limit by one call.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;

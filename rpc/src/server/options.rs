@@ -72,7 +72,7 @@ impl ServerOptions {
     ///
     /// One connection may hold as many as are still free, so at most half. One-way calls are taken only while
     /// half are free. Over the limit, a call with a deadline fails as [`Overloaded`](ErrorKind::Overloaded).
-    /// Any other waits, and its connection is not read meanwhile.
+    /// Any other waits, and its connection is not read meanwhile. Each connection can go over the limit by one call.
     pub fn max_total_calls(self, calls: usize) -> Self {
         Self { max_total_calls: calls, ..self }
     }

@@ -15,10 +15,10 @@ use super::local_tasks::LocalTasks;
 use super::reactor::Shutdown;
 use super::router::Router;
 use super::scheduler::Scheduler;
-use super::session::{HandlerOutcome, NextStep, RecvStatus, ServerSession};
-use super::slow_methods::Sampler;
+use super::session::{Dispatch, NextStep, RecvStatus, ServerSession};
 use super::state::ServerState;
 use crate::clock::{Clock, earliest};
+use crate::sink::MessageSink;
 
 /// What the connections of one reactor thread share.
 pub(super) struct Core {
@@ -38,15 +38,9 @@ pub(super) struct ConnSlot {
 
 struct ReactorConn {
     session: ServerSession<CancelFlag>,
-    runner: Runner,
+    deferred: Deferred,
     /// Bounded by the calls that are pending.
     finished_rx: mpsc::Receiver<FinishedCall>,
-}
-
-/// What a connection needs to run a handler.
-struct Runner {
-    deferred: Deferred,
-    sampler: Sampler,
 }
 
 /// Has a connection's handler called with `Event::Notified`.
@@ -67,11 +61,18 @@ impl Core {
                 return self.handle_other_event(ctx, slot, event);
             };
             let Some(conn) = &mut slot.conn else { return };
-            let can_read_on = conn.session.handle_message(
-                message,
-                #[inline(always)]
-                |call, caller, outcome| conn.runner.run(&self, ctx, call, caller, outcome),
-            );
+            let ReactorConn { session, deferred, .. } = conn;
+            let can_read_on = match session.usual_call(&message) {
+                Some(usual) => session.handle_usual_call(
+                    usual,
+                    message,
+                    #[inline(always)]
+                    |call, caller, outcome| {
+                        self.router.dispatch::<true>(call, caller, ctx, deferred, outcome)
+                    },
+                ),
+                None => session.handle_message(message, self.dispatcher(ctx, deferred)),
+            };
             if !can_read_on {
                 let status = RecvStatus { is_drained: false, is_arriving: ctx.is_arriving() };
                 conn.advance(ctx, &self.shutdown, status);
@@ -98,9 +99,7 @@ impl Core {
                     tracing::debug!(%error, "a connection failed");
                 }
                 let Some(mut conn) = slot.conn.take() else { return };
-                conn.session.run_last_calls(|call, caller, outcome| {
-                    conn.runner.run(self, ctx, call, caller, outcome);
-                });
+                conn.session.run_last_calls(self.dispatcher(ctx, &mut conn.deferred));
             }
             Event::Stopping | Event::Notified | Event::Writable | Event::Timer => {
                 let Some(conn) = &mut slot.conn else { return };
@@ -110,12 +109,12 @@ impl Core {
                             .start_shutdown(self.shutdown.grace_end.get().copied().flatten());
                     }
                     // Only here, since the core reads all its connections between two of these events.
-                    Event::Notified => conn.session.run_waiting_calls(|call, caller, outcome| {
-                        conn.runner.run(self, ctx, call, caller, outcome);
-                    }),
+                    Event::Notified => {
+                        conn.session.run_waiting_calls(self.dispatcher(ctx, &mut conn.deferred))
+                    }
                     _ => {}
                 }
-                conn.runner.deferred.tasks.poll();
+                conn.deferred.tasks.poll();
                 // The reactor delivers the messages that have arrived before it fires a timer.
                 let is_drained = matches!(event, Event::Timer);
                 conn.advance(
@@ -128,6 +127,17 @@ impl Core {
         }
     }
 
+    /// Runs a connection's handlers, off the fast path.
+    fn dispatcher(
+        &self,
+        sink: &mut impl MessageSink,
+        deferred: &mut Deferred,
+    ) -> impl Dispatch<CancelFlag> {
+        |call: CallRef<'_>, caller: &Caller, outcome: &mut _| {
+            self.router.dispatch::<false>(call, caller, sink, deferred, outcome);
+        }
+    }
+
     fn admit(&self, admission: &mut Admission) -> Option<Admitted> {
         let peer = Peer::new(
             admission.peer_addr(),
@@ -137,25 +147,6 @@ impl Core {
         );
         // The reason always fits, and the client is rejected in any case.
         Admitted::new(&self.server, peer).inspect_err(|reason| drop(admission.reject(reason))).ok()
-    }
-}
-
-impl Runner {
-    #[inline(always)]
-    fn run(
-        &mut self,
-        core: &Core,
-        ctx: &mut Context<'_, ConnSlot>,
-        call: CallRef<'_>,
-        caller: &Caller,
-        outcome: &mut Option<HandlerOutcome<CancelFlag>>,
-    ) {
-        core.server.slow_methods.run(
-            &mut self.sampler,
-            call.method,
-            #[inline(always)]
-            || core.router.dispatch(call, caller, ctx, &mut self.deferred, outcome),
-        );
     }
 }
 
@@ -180,11 +171,7 @@ impl ReactorConn {
         });
         let account = session.account().clone();
         let deferred = Deferred { finished_tx, account, tasks: LocalTasks::new(waker) };
-        Some(Self {
-            session,
-            runner: Runner { deferred, sampler: Sampler::default() },
-            finished_rx,
-        })
+        Some(Self { session, deferred, finished_rx })
     }
 
     /// Gives the session the deferred calls that have finished, advances it, and does what it asks.
@@ -206,7 +193,7 @@ impl ReactorConn {
                 } else {
                     ctx.pause_reading();
                 }
-                ctx.set_timer(earliest(until, self.runner.deferred.tasks.next_deadline()));
+                ctx.set_timer(earliest(until, self.deferred.tasks.next_deadline()));
             }
             NextStep::Close => ctx.close(),
             NextStep::Abort => ctx.abort(),

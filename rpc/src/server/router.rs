@@ -141,8 +141,10 @@ impl Router {
 
     /// Runs the handler of `call`. `outcome` is always set afterwards, also if the handler fails,
     /// panics or gives no answer.
+    ///
+    /// `IS_FAST_PATH` gives that path its own copy of `catch_unwind`, which is inlined only if it has one caller.
     #[inline(always)]
-    pub(super) fn dispatch(
+    pub(super) fn dispatch<const IS_FAST_PATH: bool>(
         &self,
         call: CallRef<'_>,
         caller: &Caller,

@@ -1,7 +1,7 @@
 //! Learns which methods keep their thread for long. Their calls wait for a turn, and the others run as they are read.
 
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// From this time on, waiting for a turn adds less than a tenth to a call. Below it, a default window of calls
 /// takes 13 ms at most.
@@ -14,17 +14,13 @@ const MAX_SCORE: u8 = 4 * SLOW_POINTS;
 
 /// A connection times one in this many calls of methods with no score. It is prime, so that methods which are
 /// called in rotation are all timed.
-const CALLS_PER_SAMPLE: u8 = 31;
+pub(super) const CALLS_PER_SAMPLE: u32 = 61;
 
 /// Methods whose numbers differ by a multiple of this share a score.
 const RECORDS: usize = 256;
 
 /// The scores are only hints, so accesses are relaxed and an update may be lost.
 pub(crate) struct SlowMethods([AtomicU8; RECORDS]);
-
-/// How many calls one connection has made since it last took a sample.
-#[derive(Default)]
-pub(crate) struct Sampler(u8);
 
 impl SlowMethods {
     /// Each starts with a score, so that its first call is timed.
@@ -42,18 +38,10 @@ impl SlowMethods {
         self.score(method).load(Relaxed) > SLOW_POINTS
     }
 
-    /// Runs a call of `method`, and times it if that is due.
-    #[inline(always)]
-    pub(crate) fn run<T>(&self, sampler: &mut Sampler, method: u16, call: impl FnOnce() -> T) -> T {
-        sampler.0 += 1;
-        let is_timed = sampler.0 == CALLS_PER_SAMPLE || self.score(method).load(Relaxed) > 0;
-        let start = is_timed.then(Instant::now);
-        let returned = call();
-        if let Some(start) = start {
-            sampler.0 %= CALLS_PER_SAMPLE;
-            self.record(method, start.elapsed());
-        }
-        returned
+    /// Whether no recent call of `method` was slow, so that its calls need only be sampled.
+    #[inline]
+    pub(crate) fn is_unscored(&self, method: u16) -> bool {
+        self.score(method).load(Relaxed) == 0
     }
 
     /// Records how long a call of `method` has kept its thread.

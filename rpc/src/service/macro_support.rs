@@ -15,6 +15,8 @@ use crate::server::async_handler::{BoxedResponse, run_stream};
 use crate::server::routes::Shape;
 use crate::stream::{StreamReceiver, StreamSender};
 
+type StreamHandler<S, A, I, O, F> = fn(Arc<S>, Context, A, StreamReceiver<I>, StreamSender<O>) -> F;
+
 /// One method of a service with the codec `C`.
 pub struct Declared<C> {
     number: u16,
@@ -111,7 +113,7 @@ impl<C: 'static> Declared<C> {
         self,
         service: &mut Service,
         state: &Arc<S>,
-        handler: fn(Arc<S>, Context, A, StreamReceiver<I>, StreamSender<O>) -> F,
+        handler: StreamHandler<S, A, I, O, F>,
     ) where
         C: Codec<A> + Codec<I> + Codec<O>,
         S: Send + Sync + 'static,

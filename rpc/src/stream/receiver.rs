@@ -9,7 +9,7 @@ use std::task::{Context, Poll, ready};
 
 use ringway::{Message, TryRecv};
 
-use super::channel::Channel;
+use super::channel::{Channel, TakenChunk};
 use super::wait::{block_on, poll_now};
 use crate::codec::Decoder;
 use crate::error::{Error, ErrorKind, Result};
@@ -169,7 +169,9 @@ impl<T> StreamReceiver<T> {
                 self.slice = TimeSlice::default();
                 return Poll::Pending;
             };
-            let Some((chunk, is_credit_due)) = chunk else { return Poll::Ready(Ok(false)) };
+            let Some(TakenChunk { chunk, is_credit_due }) = chunk else {
+                return Poll::Ready(Ok(false));
+            };
             if is_credit_due {
                 // The connection's task should send it now, so that both ends work at once.
                 self.slice.end();

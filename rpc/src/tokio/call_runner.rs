@@ -23,7 +23,6 @@ use crate::server::caller::Caller;
 use crate::server::reply::send_reply;
 use crate::server::scheduler::{Scheduler, Turn};
 use crate::server::session::HandlerOutcome;
-use crate::server::slow_methods::Sampler;
 use crate::server::{Call, CallRef};
 use crate::sink::MessageSink;
 use crate::trace;
@@ -37,7 +36,6 @@ pub(super) struct CallRunner<S: CallService> {
     /// `None` on a runtime with one thread.
     pub(super) parallel: Option<Parallel>,
     spare_box: Option<FutureBox<S::Future>>,
-    sampler: Sampler,
     scheduler: Arc<Scheduler>,
 }
 
@@ -58,16 +56,7 @@ impl<S: CallService> CallRunner<S> {
     ) -> Self {
         let parallel = watchdog
             .map(|watchdog| Parallel { quick_methods: Arc::new(QuickMethods::new()), watchdog });
-        let sampler = Sampler::default();
-        Self {
-            service,
-            tasks: JoinSet::new(),
-            reporter,
-            parallel,
-            spare_box: None,
-            sampler,
-            scheduler,
-        }
+        Self { service, tasks: JoinSet::new(), reporter, parallel, spare_box: None, scheduler }
     }
 
     /// Starts a call, and sets `outcome`. A reply that is ready at once may go to `sink`. A call that is
@@ -90,10 +79,9 @@ impl<S: CallService> CallRunner<S> {
             }
             return;
         };
-        let server = &self.reporter.account.server;
-        let is_slow = server.slow_methods.contains(call.method());
         if let Some(watched) = watched
             && quick_methods.contains(call.method())
+            && self.reporter.account.server.slow_methods.is_unscored(call.method())
             && !trace::is_enabled()
             && watchdog.start()
         {
@@ -101,6 +89,8 @@ impl<S: CallService> CallRunner<S> {
             *outcome = Some(Outcome::Sent);
             return;
         }
+        let server = &self.reporter.account.server;
+        let is_slow = server.slow_methods.contains(call.method());
         let guard = FinishGuard::new(*caller, call.deadline(), &self.reporter);
         *outcome = Some(if is_slow || quick_methods.should_time(call.method()) {
             // With `max_running`, `guard` holds a turn for the whole call.
@@ -122,10 +112,7 @@ impl<S: CallService> CallRunner<S> {
         outcome: &mut Option<Outcome>,
     ) {
         let deadline = call.deadline();
-        let slow_methods = &self.reporter.account.server.slow_methods;
-        let method = call.method();
-        let poll = || poll_once(service, call.into_owned(), &mut self.spare_box);
-        match slow_methods.run(&mut self.sampler, method, poll) {
+        match poll_once(service, call.into_owned(), &mut self.spare_box) {
             // The caller is told of any error, and the handler has ended.
             FirstPoll::Ready(Ok(response)) => drop(send_reply(caller, response, sink, outcome)),
             FirstPoll::Ready(Err(error)) => *outcome = Some(Outcome::Finished(caller.fail(&error))),

@@ -65,7 +65,7 @@ impl<S: CallService> ConnDriver<S> {
     ) -> Self {
         let (events_tx, events) = mpsc::unbounded_channel();
         let waker = waker_for(events_tx.clone());
-        let session = ServerSession::new(
+        let mut session = ServerSession::new(
             admitted,
             conn.info(),
             conn.pool(),
@@ -73,6 +73,9 @@ impl<S: CallService> ConnDriver<S> {
             &waker,
             Clock::current(),
         );
+        if watchdog.is_some() {
+            session.stop_timing();
+        }
         let reporter = Reporter { events: events_tx, account: session.account().clone() };
         Self {
             session,
@@ -150,9 +153,22 @@ impl<S: CallService> ConnDriver<S> {
             let may_wait = slice.steps() == 0 && !session.has_turn();
             let can_read_on = match poll_message(cx, &mut rx, may_wait, slice.steps(), *has_time) {
                 Poll::Ready(Ok(TryRecv::Message(message))) => {
-                    let can_read_on = session.handle_message(message, |call, caller, outcome| {
-                        runner.start(call, caller, &mut batch, outcome, Some(&mut *watched));
-                    });
+                    let can_read_on = match session.usual_call(&message) {
+                        Some(usual) => {
+                            session.handle_usual_call(usual, message, |call, caller, outcome| {
+                                runner.start(
+                                    call,
+                                    caller,
+                                    &mut batch,
+                                    outcome,
+                                    Some(&mut *watched),
+                                );
+                            })
+                        }
+                        None => session.handle_message(message, |call, caller, outcome| {
+                            runner.start(call, caller, &mut batch, outcome, Some(&mut *watched));
+                        }),
+                    };
                     *has_time = slice.add_step(now);
                     can_read_on
                 }

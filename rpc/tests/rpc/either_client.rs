@@ -130,6 +130,17 @@ impl EitherStream {
         }
     }
 
+    pub(crate) fn send_all(
+        &mut self,
+        client: &mut EitherClient,
+        items: impl Iterator<Item = Vec<u8>>,
+    ) -> Result<()> {
+        match self {
+            Self::Blocking(stream) => stream.send_all(client.blocking(), items),
+            Self::Tokio(_, sender) => client.block_on(sender.as_mut().unwrap().send_all(items)),
+        }
+    }
+
     pub(crate) fn try_send(&mut self, client: &mut EitherClient, item: &[u8]) -> Result<()> {
         match self {
             Self::Blocking(stream) => stream.try_send(client.blocking(), item),

@@ -8,6 +8,20 @@ use crate::service::assert_rpc_fails;
 
 #[test]
 fn bad_settings_and_addresses_are_refused_at_once() {
+    let server = ServerOptions::default;
+    for options in [
+        server().max_running(0),
+        server().max_total_calls(0),
+        server().max_total_bytes(0),
+        server().max_total_streams(0),
+        server().stream_window(0),
+        server().stream_window(usize::MAX),
+    ] {
+        assert_rpc_fails(
+            ringway_rpc::Server::bind_with("shm://", Router::new(), &options),
+            ErrorKind::InvalidInput,
+        );
+    }
     let second = std::time::Duration::from_secs(1);
     let backoffs = [Backoff::default().attempts(0), Backoff::default().pauses(2 * second, second)];
     let bad = backoffs.map(|backoff| ClientOptions::default().reconnect(backoff));

@@ -9,9 +9,10 @@ use ringway::MessageRef;
 
 use super::{Cancel, Dispatch, HandlerOutcome, ServerSession};
 use crate::error::{Error, ErrorKind};
-use crate::incoming::Reassembler;
+use crate::incoming::{PayloadRef, Reassembler, payload_len};
 use crate::server::call::CallRef;
 use crate::server::caller::Caller;
+use crate::server::slow_methods::CALLS_PER_SAMPLE;
 use crate::server::wait_queue::WaitingCall;
 use crate::stream::Role;
 use crate::time_slice::TIME_SLICE;
@@ -22,41 +23,71 @@ const CANNOT_BE_IN_TIME: &str = "too many calls are ahead of this one for its de
 const OVER_LIMIT: &str = "it holds as many calls or bytes as its limits allow";
 const TOO_MANY_STREAMS: &str = "it has as many streams open as its limit allows";
 
+/// A call that [`ServerSession::handle_usual_call`] can take.
+pub(crate) struct UsualCall {
+    header: Header,
+    len: usize,
+}
+
 impl<C: Cancel> ServerSession<C> {
-    /// Handles a message from the client. A new call that can start goes to `dispatch`, which must set the
-    /// outcome. Returns whether the driver may read the next message without calling [`advance`](Self::advance).
+    /// Recognizes a call without streams or early parts that can run at once, with nothing else to do.
     #[inline(always)]
+    pub(crate) fn usual_call(&self, message: &MessageRef<'_>) -> Option<UsualCall> {
+        let len = payload_len(message);
+        let header = Reassembler::parse_header(message).ok()?;
+        let is_usual = matches!(header.kind, Kind::Call | Kind::OneWay)
+            && self.fast_calls > 0
+            && self.server().slow_methods.is_unscored(header.code)
+            // `is_empty` saves hashing the id.
+            && (self.awaited.is_empty() || !self.awaited.contains_key(&header.id))
+            && !trace::is_enabled();
+        is_usual.then_some(UsualCall { header, len })
+    }
+
+    /// The fast path of [`handle_message`](Self::handle_message).
+    #[inline(always)]
+    pub(crate) fn handle_usual_call(
+        &mut self,
+        UsualCall { header, len }: UsualCall,
+        message: MessageRef<'_>,
+        dispatch: impl FnOnce(CallRef<'_>, &Caller, &mut Option<HandlerOutcome<C>>),
+    ) -> bool {
+        self.call_count.add_call();
+        self.fast_calls -= 1;
+        let caller = self.caller_of(header, len);
+        let call = CallRef {
+            method: header.code,
+            deadline: deadline_of(header),
+            payload: PayloadRef::of_one(message),
+            origin: &self.origin,
+            channel: None,
+        };
+        let mut outcome = None;
+        dispatch(call, &caller, &mut outcome);
+        if matches!(outcome, Some(HandlerOutcome::Sent)) && self.shutdown.is_none() {
+            return true;
+        }
+        self.record_outcome(caller, outcome.expect("the handler gives one"));
+        self.end_message()
+    }
+
+    /// Handles any message from the client. A new call that can start goes to `dispatch`, which must set the
+    /// outcome. Returns whether the driver may read the next message without calling [`advance`](Self::advance).
+    #[inline(never)]
     pub(crate) fn handle_message(
         &mut self,
         message: MessageRef<'_>,
         mut dispatch: impl FnMut(CallRef<'_>, &Caller, &mut Option<HandlerOutcome<C>>),
     ) -> bool {
-        match Reassembler::parse_header(&message) {
-            Ok(header) if self.is_usual_call(header) => {
-                self.call_count.add_call();
-                let payload = self.reassembler.assemble(header, message);
-                let caller = self.caller_of(header, payload.total_len());
-                let deadline = deadline_of(header);
-                let call = CallRef {
-                    method: header.code,
-                    deadline,
-                    payload,
-                    origin: &self.origin,
-                    channel: None,
-                };
-                let mut outcome = None;
-                dispatch(call, &caller, &mut outcome);
-                if matches!(outcome, Some(HandlerOutcome::Sent)) && self.shutdown.is_none() {
-                    return true;
-                }
-                self.record_outcome(caller, outcome.expect("the handler gives one"));
-            }
-            _ => {
-                if let Err(malformed) = self.handle_other_message(message, &mut dispatch) {
-                    self.abort_for(malformed);
-                }
-            }
+        if let Err(malformed) = self.handle_by_kind(message, &mut dispatch) {
+            self.abort_for(malformed);
         }
+        self.end_message()
+    }
+
+    /// Returns whether the driver may read on.
+    #[inline]
+    fn end_message(&mut self) -> bool {
         if let Some(shutdown) = &mut self.shutdown {
             shutdown.quiet_end = None;
             return false;
@@ -67,29 +98,14 @@ impl<C: Cancel> ServerSession<C> {
             && !self.must_abort
     }
 
-    /// Whether `header` starts a call without streams that can run at once, with nothing else to do.
-    #[inline(always)]
-    fn is_usual_call(&self, header: Header) -> bool {
-        matches!(header.kind, Kind::Call | Kind::OneWay)
-            && self.needs_no_wait(header)
-            && self.server().running.is_none()
-            && !self.reassembler.has_oversized_metadata()
-            && !self.is_open(header.id)
-            && !trace::is_enabled()
-    }
-
-    #[inline(always)]
     fn needs_no_wait(&self, header: Header) -> bool {
         self.waiting.is_empty()
             && !self.server().slow_methods.contains(header.code)
             && self.account().has_room(header.kind)
     }
 
-    #[inline(always)]
     fn is_open(&self, id: u64) -> bool {
-        // `is_empty` saves hashing the id.
-        (!self.awaited.is_empty() && self.awaited.contains_key(&id))
-            || (!self.streams.is_empty() && self.streams.contains_key(&id))
+        self.awaited.contains_key(&id) || self.streams.contains_key(&id)
     }
 
     #[inline(always)]
@@ -103,8 +119,8 @@ impl<C: Cancel> ServerSession<C> {
         self.must_abort = true;
     }
 
-    #[inline(never)]
-    fn handle_other_message(
+    #[inline(always)]
+    fn handle_by_kind(
         &mut self,
         message: MessageRef<'_>,
         dispatch: &mut impl Dispatch<C>,
@@ -123,9 +139,16 @@ impl<C: Cancel> ServerSession<C> {
             }
             Kind::Call | Kind::OneWay | Kind::Open if !self.is_open(header.id) => {
                 self.handle_call(header, message, dispatch);
+                let is_calm = self.waiting.is_empty()
+                    && self.server().running.is_none()
+                    && self.has_room_for_any_call();
+                self.fast_calls = if is_calm { CALLS_PER_SAMPLE - 1 } else { 0 };
                 Ok(())
             }
-            Kind::Attachment | Kind::Metadata => self.reassembler.store(header, message),
+            Kind::Attachment | Kind::Metadata => {
+                self.fast_calls = 0;
+                self.reassembler.store(header, message)
+            }
             Kind::Cancel => {
                 // This drops the call's early parts, if those came and its body did not.
                 drop(self.reassembler.assemble(header, message));
@@ -146,8 +169,8 @@ impl<C: Cancel> ServerSession<C> {
         dispatch: &mut impl Dispatch<C>,
     ) {
         self.call_count.add_call();
+        let caller = self.caller_of(header, self.reassembler.early_len() + payload_len(&message));
         let payload = self.reassembler.assemble(header, message);
-        let caller = self.caller_of(header, payload.total_len());
         if let Err(error) = payload.check_metadata() {
             return self.fail_unstarted(header, caller, &error);
         }
@@ -209,7 +232,11 @@ impl<C: Cancel> ServerSession<C> {
     ) {
         let _span = trace::is_enabled().then(|| trace::server_span(header, &self.origin).entered());
         let mut outcome = None;
+        let start = self.runs_handlers.then(Instant::now);
         dispatch(call, &caller, &mut outcome);
+        if let Some(start) = start {
+            self.server().slow_methods.record(header.code, start.elapsed());
+        }
         self.record_outcome(caller, outcome.expect("the handler gives one"));
     }
 

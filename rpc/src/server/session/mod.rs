@@ -109,6 +109,11 @@ pub(crate) struct ServerSession<C: Cancel> {
     pump: Pump,
     origin: Arc<Origin>,
     call_count: Arc<CallCount>,
+    /// Whether handlers run inside `dispatch`, so that its time is theirs.
+    runs_handlers: bool,
+    /// How many more calls may take the fast path, before one is timed and checked against the server's limits.
+    /// It is zero while anything else needs a check, such as a call that waits.
+    fast_calls: u32,
     limits: Limits,
     /// False once a send has shown that the client takes no more messages.
     can_reply: bool,
@@ -160,6 +165,8 @@ impl<C: Cancel> ServerSession<C> {
             recent_stream: None,
             pump: Pump::new(server.options.stream_window, waker.clone()),
             call_count: server.counters.add_connection(origin.id),
+            runs_handlers: true,
+            fast_calls: 0,
             origin,
             limits: Limits::of(info),
             can_reply: true,
@@ -170,6 +177,12 @@ impl<C: Cancel> ServerSession<C> {
         }
     }
 
+    /// For a driver that gives its handlers tasks, and times them there.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn stop_timing(&mut self) {
+        self.runs_handlers = false;
+    }
+
     #[inline]
     fn server(&self) -> &ServerState {
         &self.admitted.server
@@ -178,6 +191,11 @@ impl<C: Cancel> ServerSession<C> {
     #[inline]
     pub(crate) fn account(&self) -> &Arc<Account> {
         &self.origin.account
+    }
+
+    fn has_room_for_any_call(&self) -> bool {
+        // These have the least.
+        self.account().has_room(Kind::OneWay)
     }
 
     /// Whether the connection's calls leave room to read another.
@@ -196,6 +214,9 @@ impl<C: Cancel> ServerSession<C> {
             HandlerOutcome::Finished(finished) => self.queue_answer(finished),
             HandlerOutcome::Pending(call) => {
                 self.pending += usize::from(!caller.is_stream());
+                if !self.has_room_for_any_call() {
+                    self.fast_calls = 0;
+                }
                 if caller.is_one_way() {
                     self.pending_one_way += 1;
                 } else if self.can_reply {

@@ -9,6 +9,7 @@ use std::task::Waker;
 
 use ringway::{ForkGuard, Message, MessageRef};
 
+pub(super) use self::handles::TakenChunk;
 use super::inbound::Inbound;
 use super::outbound::Outbound;
 use super::pump::{Output, ReadyList};

@@ -78,3 +78,19 @@ fn a_client_hangs_up_on_a_malformed_stream_message(t: &Target) {
         }
     }
 }
+
+#[scenario(on(shm), because = "it tests the RPC layer alone")]
+fn a_client_that_gives_credit_without_reading_cannot_fill_the_server(t: &Target) {
+    const WINDOW: u32 = 256 << 10;
+    for flavor in FLAVORS {
+        let (service, handlers) = serve(t, flavor, server_options(t));
+        let mut conn = raw::connect(t, &service.address);
+        conn.send(&message(1, OPEN, NUMBERS, 7, &u64::MAX.to_le_bytes())).unwrap();
+        eventually("the window is used up", || {
+            handlers.sent.load(SeqCst) >= u64::from(WINDOW) / 68
+        });
+        // The ring holds only half of it.
+        conn.send(&with_detail(message(1, CREDIT, 0, 7, b""), WINDOW)).unwrap();
+        eventually("the server has hung up", || service.stats.connections() == 0);
+    }
+}

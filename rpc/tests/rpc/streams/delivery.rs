@@ -141,3 +141,32 @@ fn streams_are_no_calls_to_drain_and_belong_to_one_client(t: &Target) {
     assert_eq!(stream.reply(&mut client).unwrap(), item(0));
     assert_rpc_fails(client.open(numbered(NUMBERS, 2)).reply(&mut client), ErrorKind::Codec);
 }
+
+#[scenario(on(shm, tcp), because = "it tests the RPC layer alone")]
+fn send_all_keeps_the_order_and_stops_at_an_item_that_is_too_large(t: &Target) {
+    let config = t.config().max_message_size(30_000);
+    let (service, handlers) =
+        serve(t, Flavor::Reactor, server_options(t).config(&config).stream_window(50_000));
+    let lengths =
+        || (0..3000).map(|index: usize| if index % 500 == 7 { 29_980 } else { index % 200 });
+    let items = || lengths().chain([29_981, 1]).map(|len| pattern(len as u64, len));
+    for flavor in FLAVORS {
+        let mut client = EitherClient::connect(flavor, &service.address, &options(t));
+        let mut stream = client.open(Request::new(HAND_OVER, b""));
+        let (mut input, output) = handlers.take_handed_over();
+        let reader = thread::spawn(move || {
+            for (index, len) in lengths().enumerate() {
+                assert_pattern(&input.blocking_recv().unwrap().unwrap(), len as u64, len);
+                assert_eq!(input.take_attachment().is_some(), index == 0);
+            }
+            assert_eq!(input.blocking_recv().unwrap(), None);
+            drop(output);
+        });
+        stream.attach(buffer(&client.pool(), 1, 10));
+        assert_rpc_fails(stream.send_all(&mut client, items()), ErrorKind::TooLarge);
+        stream.send_all(&mut client, std::iter::empty()).unwrap();
+        stream.finish(&mut client);
+        assert_eq!(stream.recv(&mut client).unwrap(), None);
+        reader.join().unwrap();
+    }
+}
