@@ -16,5 +16,7 @@ pages! {
     Guide: "../docs/guide.md",
     OneSided: "../docs/one-sided.md",
     Rpc: "../docs/rpc.md",
+    RpcLoad: "../docs/rpc-load.md",
+    RpcProtocol: "../docs/rpc-protocol.md",
     Tuning: "../docs/tuning.md",
 }

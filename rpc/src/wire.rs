@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 /// Equal to the transport's message alignment, so that a body is aligned as its message is.
 pub(crate) const HEADER_LEN: usize = 16;
 
-/// The first byte of every header; see "Wire format" in docs/rpc.md.
+/// The first byte of every header; see "Wire format" in docs/rpc-protocol.md.
 const VERSION: u8 = 1;
 
 /// A header as it lies on the wire, not yet validated. Integers are little-endian. It has no spare

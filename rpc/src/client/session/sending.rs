@@ -262,9 +262,9 @@ impl ClientSession {
                 .map(drop)
                 .ok_or_else(|| feature::missing("streams"));
         }
-        let Some(&mut QueuedCall { deadline: Some(deadline), queued_at: Some(queued_at), .. }) =
-            self.table.first_queued()
-        else {
+        // It is checked once. If it then waits for room or memory, it is not behind other calls.
+        let call = self.table.first_queued().expect("it is queued");
+        let (Some(deadline), Some(queued_at)) = (call.deadline, call.queued_at.take()) else {
             return Ok(());
         };
         // A wait for a connection tells nothing of the server's load.
