@@ -170,6 +170,15 @@ impl Error {
         Self(Arc::new(ErrorInner { transport: Some(error), ..Arc::unwrap_or_clone(refusal.0) }))
     }
 
+    /// Converts the error of some middleware. `make` tells whether that is around a client or around this server.
+    #[cold]
+    pub(crate) fn from_boxed(error: BoxError, make: fn(ErrorKind, BoxError) -> Self) -> Self {
+        match error.downcast() {
+            Ok(ours) => *ours,
+            Err(other) => make(kind_of_middleware_error(&*other), other),
+        }
+    }
+
     /// Whether the handler may have run. If not, the call can safely be made again, whatever it does.
     pub fn may_have_run(&self) -> bool {
         use ErrorKind::{Incompatible, Overloaded, ShuttingDown, UnknownMethod};
@@ -222,6 +231,17 @@ impl Error {
     }
 }
 
+#[cfg_attr(not(feature = "tokio"), expect(unused_variables))]
+fn kind_of_middleware_error(error: &(dyn std::error::Error + 'static)) -> ErrorKind {
+    #[cfg(feature = "tokio")]
+    if error.is::<tower::timeout::error::Elapsed>() {
+        return ErrorKind::DeadlineExceeded;
+    } else if error.is::<tower::load_shed::error::Overloaded>() {
+        return ErrorKind::Overloaded;
+    }
+    ErrorKind::Application
+}
+
 impl ErrorInner {
     fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         Self {
@@ -254,22 +274,12 @@ impl<T> From<ringway::Returned<T>> for Error {
     }
 }
 
-/// Unboxes an `Error` that middleware has boxed. With the `tokio` feature, the errors of tower's timeout and
+/// Unboxes an `Error` that middleware around a client has boxed. With the `tokio` feature, the errors of tower's timeout and
 /// load-shed layers become `DeadlineExceeded` and `Overloaded`. Any other is an application's, with code 0.
 impl From<BoxError> for Error {
     #[cold]
     fn from(error: BoxError) -> Self {
-        let error = match error.downcast() {
-            Ok(ours) => return *ours,
-            Err(other) => other,
-        };
-        #[cfg(feature = "tokio")]
-        if error.is::<tower::timeout::error::Elapsed>() {
-            return Self::new(ErrorKind::DeadlineExceeded, error);
-        } else if error.is::<tower::load_shed::error::Overloaded>() {
-            return Self::overloaded(error);
-        }
-        Self::application(0, error)
+        Self::from_boxed(error, Self::from_outgoing_call)
     }
 }
 
@@ -322,6 +332,8 @@ mod tests {
         let relay = |error: Error| Error::from_wire(error.to_header(0), b"");
         assert_eq!(relay(relay(Error::unknown_method(1))).kind(), ErrorKind::Internal);
         assert_eq!(relay(Error::new(ErrorKind::ShuttingDown, "")).kind(), ErrorKind::Internal);
+        let shed = Error::from(BoxError::from(tower::load_shed::error::Overloaded::new()));
+        assert_eq!((shed.kind(), relay(shed).kind()), (ErrorKind::Overloaded, ErrorKind::Internal));
         assert_eq!(relay(relay(Error::application(7, "no"))).code(), Some(7));
     }
 }

@@ -69,12 +69,12 @@ impl BlockingDriver {
         };
         let mut stall = None;
         if session.has_output() {
-            let before =
-                (session.table.pending(), session.pump.has_output(), session.table.streaming);
+            let progress = |session: &ClientSession| {
+                (session.table.pending(), session.table.streaming, session.pump.drained_count())
+            };
+            let before = progress(session);
             stall = try_send_backlog(conn, session);
-            if (session.table.pending(), session.pump.has_output(), session.table.streaming)
-                != before
-            {
+            if progress(session) != before {
                 // A call has just ended or been opened, or items have gone, and the caller may wait for that.
                 mode = Mode::NonBlocking;
             }

@@ -255,7 +255,7 @@ impl<I: ?Sized, O> ClientStream<I, O> {
             }
         };
         client.send_backlog();
-        while mode == Mode::Blocking && client.session.pump.has_output() {
+        while mode == Mode::Blocking && client.session.pump.has_output_of(&self.sender.channel) {
             self.sender.channel.check_open()?;
             client.step(mode);
         }

@@ -135,7 +135,7 @@ pub struct Responder {
     /// The flag of its [`CancelFlag`].
     is_cancelled: Arc<AtomicBool>,
     /// `None` once the call is answered.
-    unanswered: Option<(FinishedSender, Charge)>,
+    unanswered: Option<(FinishedSender, Option<Charge>)>,
     pub(super) span: Span,
     fork_guard: ForkGuard,
 }

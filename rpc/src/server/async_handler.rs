@@ -25,8 +25,8 @@ pub(crate) fn raw_stream<F: Future<Output = Result<()>> + Send + 'static>(
     })
 }
 
-/// Gives `handler` the streams of `call`. The call ends when the handler fails, or when it has returned and its
-/// sender has ended, wherever that is by then.
+/// Gives `handler` the streams of `call`. The call ends when the handler fails, or when it has returned and the
+/// streams have ended, wherever they are by then.
 pub(crate) fn run_stream<I, O: ?Sized, F: Future<Output = Result<Response>> + Send + 'static>(
     call: Call,
     decoder: Decoder<I>,

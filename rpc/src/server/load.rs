@@ -1,8 +1,8 @@
 //! What a whole server holds for its clients, and each connection's share of that.
 //!
 //! A connection may hold as much as is still free, as a switch shares its buffer, so something is always left for
-//! a newcomer. The counts publish no other data, so every access is `Relaxed`. Connections check them only now
-//! and then, so each can go over a limit by one call.
+//! a newcomer. The counts publish no other data, so every access is `Relaxed`. Threads that check them together can
+//! each go over a limit by one call, and so can a connection with nothing pending, which checks only now and then.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::caller::Caller;
 use super::options::ServerOptions;
-use super::scheduler::Turn;
+use super::scheduler::{Scheduler, Turn};
 use super::state::ServerState;
 use crate::wire::Kind;
 
@@ -23,6 +23,8 @@ pub(super) struct Usage {
     pub(super) calls: AtomicUsize,
     pub(super) bytes: AtomicUsize,
     pub(super) streams: AtomicUsize,
+    /// Apart from `bytes`, since a call that waited for streams to end would stop them from being read.
+    pub(super) stream_bytes: AtomicUsize,
 }
 
 pub(crate) struct Load {
@@ -44,6 +46,11 @@ impl Load {
             one_way_calls: AtomicUsize::new(0),
             stalled_connections: AtomicUsize::new(0),
         }
+    }
+
+    /// What `len` bytes of one call count as. A huge one must not shut the others out.
+    fn counted(&self, len: usize) -> usize {
+        len.min(self.max_bytes.div_ceil(8))
     }
 
     pub(super) fn takes_connections(&self) -> bool {
@@ -68,9 +75,12 @@ impl Account {
         Arc::new(Self { server, own: Usage::default() })
     }
 
-    /// Whether a call of `kind` may start.
+    /// Whether a call of `kind` may start. One with streams was counted when it arrived.
     #[inline]
     pub(super) fn has_room(&self, kind: Kind) -> bool {
+        if kind == Kind::Open {
+            return true;
+        }
         let Load { total, max_calls, max_bytes, .. } = &self.server.load;
         // Those who send one-way calls may be gone, so all is counted as the sender's own.
         let own = if kind == Kind::OneWay { total } else { &self.own };
@@ -78,10 +88,13 @@ impl Account {
             && own.bytes.load(Relaxed) + total.bytes.load(Relaxed) < *max_bytes
     }
 
-    /// Counts the call of `caller` as pending, until the result is dropped.
-    pub(crate) fn charge(self: &Arc<Self>, caller: &Caller) -> Charge {
+    /// Counts the call of `caller` as pending, until the result is dropped. One with streams has a [`StreamCharge`].
+    pub(crate) fn charge(self: &Arc<Self>, caller: &Caller) -> Option<Charge> {
+        if caller.is_stream() {
+            return None;
+        }
         let load = &self.server.load;
-        let bytes = caller.len.min(load.max_bytes.div_ceil(8));
+        let bytes = load.counted(caller.len);
         for usage in [&self.own, &load.total] {
             usage.calls.fetch_add(1, Relaxed);
             usage.bytes.fetch_add(bytes, Relaxed);
@@ -89,25 +102,20 @@ impl Account {
         if caller.is_one_way() {
             load.one_way_calls.fetch_add(1, Relaxed);
         }
-        let running = self.server.running.as_ref().filter(|_| !caller.is_stream());
-        let _turn = running.map(|scheduler| scheduler.extra_turn());
-        Charge { account: self.clone(), bytes, is_one_way: caller.is_one_way(), _turn }
+        let _turn = self.server.running.as_ref().map(Scheduler::extra_turn);
+        Some(Charge { account: self.clone(), bytes, is_one_way: caller.is_one_way(), _turn })
     }
 
-    /// Counts one more stream, if there is room for it.
-    pub(super) fn try_add_stream(&self) -> bool {
+    /// Counts a call with streams that came with `len` bytes, if there is room for it.
+    pub(super) fn charge_stream(self: &Arc<Self>, len: usize) -> Option<StreamCharge> {
         let Load { total, max_streams, .. } = &self.server.load;
-        let has_room = self.own.streams.load(Relaxed) + total.streams.load(Relaxed) < *max_streams;
-        if has_room {
-            self.own.streams.fetch_add(1, Relaxed);
-            total.streams.fetch_add(1, Relaxed);
+        if self.own.streams.load(Relaxed) + total.streams.load(Relaxed) >= *max_streams {
+            return None;
         }
-        has_room
-    }
-
-    pub(super) fn remove_stream(&self) {
-        self.own.streams.fetch_sub(1, Relaxed);
-        self.server.load.total.streams.fetch_sub(1, Relaxed);
+        self.own.streams.fetch_add(1, Relaxed);
+        total.streams.fetch_add(1, Relaxed);
+        let mut charge = StreamCharge { account: self.clone(), bytes: 0, largest_message: 0 };
+        charge.try_add(len).then_some(charge)
     }
 
     /// Records a change of whether the connection is stalled: not read because the server is at a limit, or not
@@ -140,6 +148,46 @@ impl Drop for Charge {
         }
         if self.is_one_way {
             load.one_way_calls.fetch_sub(1, Ordering::Release);
+        }
+    }
+}
+
+/// What a call with streams holds besides its windows: the bytes that it came with, and its largest message.
+pub(super) struct StreamCharge {
+    account: Arc<Account>,
+    bytes: usize,
+    largest_message: usize,
+}
+
+impl StreamCharge {
+    /// Counts a message that is larger than the stream's window. Returns whether there is room for it.
+    pub(super) fn try_add_message(&mut self, len: usize) -> bool {
+        let growth = len.saturating_sub(self.largest_message);
+        self.largest_message += growth;
+        growth == 0 || self.try_add(growth)
+    }
+
+    fn try_add(&mut self, len: usize) -> bool {
+        let Account { server, own } = &*self.account;
+        let total = &server.load.total;
+        if own.stream_bytes.load(Relaxed) + total.stream_bytes.load(Relaxed)
+            >= server.load.max_bytes
+        {
+            return false;
+        }
+        let added = server.load.counted(self.bytes + len) - self.bytes;
+        self.bytes += added;
+        own.stream_bytes.fetch_add(added, Relaxed);
+        total.stream_bytes.fetch_add(added, Relaxed);
+        true
+    }
+}
+
+impl Drop for StreamCharge {
+    fn drop(&mut self) {
+        for usage in [&self.account.own, &self.account.server.load.total] {
+            usage.streams.fetch_sub(1, Relaxed);
+            usage.stream_bytes.fetch_sub(self.bytes, Relaxed);
         }
     }
 }

@@ -63,7 +63,7 @@ impl ServerOptions {
     /// How many calls the whole server runs at once. Set it to the capacity of what the handlers wait for, such
     /// as a pool of workers or of database connections. Further calls then wait in the server, where clients
     /// take turns, and where a call that cannot be in time fails as [`Overloaded`](ErrorKind::Overloaded).
-    /// Open streams do not count. By default there is no limit.
+    /// Open streams do not count, and up to 16 one-way calls of a client that leaves start out of turn. By default there is no limit.
     pub fn max_running(self, calls: usize) -> Self {
         Self { max_running: Some(calls), ..self }
     }
@@ -72,13 +72,18 @@ impl ServerOptions {
     ///
     /// One connection may hold as many as are still free, so at most half. One-way calls are taken only while
     /// half are free. Over the limit, a call with a deadline fails as [`Overloaded`](ErrorKind::Overloaded).
-    /// Any other waits, and its connection is not read meanwhile. Each connection can go over the limit by one call.
+    /// Any other waits, and its connection is not read meanwhile. A connection that has nothing pending may go over
+    /// the limit by one call. Calls with streams do not count.
     pub fn max_total_calls(self, calls: usize) -> Self {
         Self { max_total_calls: calls, ..self }
     }
 
     /// Like [`max_total_calls`](Self::max_total_calls), for the bytes that those calls came with: 512 MiB by
     /// default. One call counts as an eighth of it at most, so that a huge one does not shut the others out.
+    ///
+    /// Streams have a second total of this size, for the bytes that each was opened with, and for its largest
+    /// message if that is over its [window](Self::stream_window). Such a message fails its call with
+    /// [`Unavailable`](ErrorKind::Unavailable) while the total is used up.
     pub fn max_total_bytes(self, bytes: usize) -> Self {
         Self { max_total_bytes: bytes, ..self }
     }

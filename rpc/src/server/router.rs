@@ -90,7 +90,7 @@ impl Router {
     ///
     /// The handler's future runs on the thread of its connection, with no runtime. It may await the streams, and
     /// whatever else needs no runtime, such as a channel. It is dropped when the client cancels or leaves, or at
-    /// the deadline. The call ends when it fails, or when it has returned and the sender is gone, so it may
+    /// the deadline. The call ends when it fails, or when it has returned and both handles are gone, so it may
     /// leave the streams to a thread or a list of subscribers.
     ///
     /// # Panics

@@ -87,14 +87,15 @@ impl ServerStats {
         self.0.counters.waiting_calls.load(Relaxed)
     }
 
-    /// Calls that are in tasks or responders.
+    /// Calls without streams that are in tasks or responders.
     pub fn pending_calls(&self) -> u64 {
         self.0.load.total.calls.load(Relaxed) as u64
     }
 
-    /// What those calls count towards [`max_total_bytes`](crate::ServerOptions::max_total_bytes).
+    /// What those calls and the streams count towards [`max_total_bytes`](crate::ServerOptions::max_total_bytes).
     pub fn pending_bytes(&self) -> u64 {
-        self.0.load.total.bytes.load(Relaxed) as u64
+        let total = &self.0.load.total;
+        (total.bytes.load(Relaxed) + total.stream_bytes.load(Relaxed)) as u64
     }
 
     /// Calls with streams that are open.

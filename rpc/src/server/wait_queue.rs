@@ -73,9 +73,7 @@ impl WaitQueue {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        // With `max_running`, the end of the connection must stay unread, since no call may run out of turn.
-        let max_one_way = if self.server.running.is_some() { 1 } else { MAX_ONE_WAY_CALLS };
-        self.bytes >= MAX_BYTES || self.one_way_calls >= max_one_way
+        self.bytes >= MAX_BYTES || self.one_way_calls >= MAX_ONE_WAY_CALLS
     }
 
     pub(super) fn front(&self) -> Option<&WaitingCall> {

@@ -51,7 +51,7 @@ impl<T: ?Sized> StreamSender<T> {
         }
     }
 
-    /// Sends an item. If cancelled, it is sent whole or not at all.
+    /// Sends an item. If cancelled, it sends nothing.
     ///
     /// # Errors
     /// [`TooLarge`](ErrorKind::TooLarge) or [`Codec`](ErrorKind::Codec) for this item alone. Otherwise the
@@ -59,16 +59,15 @@ impl<T: ?Sized> StreamSender<T> {
     #[inline]
     pub fn send(&mut self, item: &T) -> impl Future<Output = Result<()>> {
         let mut attachment = self.next_attachment.take();
-        let mut is_sent = false;
         poll_fn(
             #[inline(always)]
             move |cx| {
-                if !is_sent {
-                    let has_batch = ready!(self.poll_send(cx, item, &mut attachment))?;
-                    is_sent = true;
-                    if has_batch || self.slice.is_over_after_step() {
-                        return yield_now(cx);
-                    }
+                if self.slice.is_over_after_step() {
+                    return yield_now(cx);
+                }
+                let has_batch = ready!(self.poll_send(cx, item, &mut attachment))?;
+                if has_batch {
+                    self.slice.end();
                 }
                 Poll::Ready(Ok(()))
             },
@@ -122,7 +121,8 @@ impl<T: ?Sized> StreamSender<T> {
         self
     }
 
-    /// Ends the stream in order, after the items that were sent.
+    /// Ends the stream in order, after the items that were sent. A handler's call then ends as soon as the handler has
+    /// returned, even if its receiver is still in use.
     pub fn finish(self) {
         self.channel.end_sender(Ok(()));
     }
@@ -152,9 +152,11 @@ impl<T: ?Sized> StreamSender<T> {
 
 impl<T: ?Sized> Drop for StreamSender<T> {
     fn drop(&mut self) {
-        let is_whole = self.channel.role == Role::Server && !std::thread::panicking();
-        let broken_off = || Error::new(ErrorKind::Internal, "the stream's sender panicked");
-        self.channel.end_sender(if is_whole { Ok(()) } else { Err(broken_off()) });
+        if self.channel.role == Role::Server && !std::thread::panicking() {
+            return self.channel.drop_servers_sender();
+        }
+        self.channel
+            .end_sender(Err(Error::new(ErrorKind::Internal, "the stream's sender broke off")));
     }
 }
 

@@ -79,9 +79,12 @@ impl<S: CallService> CallRunner<S> {
             }
             return;
         };
+        let server = &self.reporter.account.server;
         if let Some(watched) = watched
+            // A watched call starts after its turn is over.
+            && server.options.max_running.is_none()
             && quick_methods.contains(call.method())
-            && self.reporter.account.server.slow_methods.is_unscored(call.method())
+            && server.slow_methods.is_unscored(call.method())
             && !trace::is_enabled()
             && watchdog.start()
         {
@@ -89,7 +92,6 @@ impl<S: CallService> CallRunner<S> {
             *outcome = Some(Outcome::Sent);
             return;
         }
-        let server = &self.reporter.account.server;
         let is_slow = server.slow_methods.contains(call.method());
         let guard = FinishGuard::new(*caller, call.deadline(), &self.reporter);
         *outcome = Some(if is_slow || quick_methods.should_time(call.method()) {

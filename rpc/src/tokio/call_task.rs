@@ -86,14 +86,14 @@ pub(super) struct FinishGuard {
     deadline: Option<Instant>,
     answer: Option<FinishedCall>,
     events: mpsc::UnboundedSender<ConnEvent>,
-    /// `None` once the call has ended.
+    /// `None` once the call has ended, or if it has streams.
     charge: Option<Charge>,
     span: Span,
 }
 
 impl FinishGuard {
     pub(super) fn new(caller: Caller, deadline: Option<Instant>, reporter: &Reporter) -> Self {
-        let charge = Some(reporter.account.charge(&caller));
+        let charge = reporter.account.charge(&caller);
         let events = reporter.events.clone();
         Self { caller, deadline, answer: None, events, charge, span: trace::current_span() }
     }
@@ -143,5 +143,5 @@ pub(super) fn respond<S: CallService>(
 }
 
 pub(super) fn to_rpc_error(error: impl Into<BoxError>) -> Error {
-    Error::from(error.into())
+    Error::from_boxed(error.into(), Error::new)
 }

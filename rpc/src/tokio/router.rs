@@ -104,7 +104,7 @@ impl Router {
     }
 
     /// Adds a method with a stream of raw bytes in each direction, for [`Client::open`](super::Client::open). The
-    /// call ends when the handler fails, or when it has returned and the sender is gone, so it may leave the
+    /// call ends when the handler fails, or when it has returned and both handles are gone, so it may leave the
     /// streams to another task or a list of subscribers. Middleware sees all of that as one call.
     ///
     /// # Panics

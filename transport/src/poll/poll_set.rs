@@ -288,6 +288,10 @@ impl<S: Source> PollSet<S> {
             }
         };
         self.waiter.adapt_budget(&spin);
+        if is_woken {
+            // The caller's work for a wake may take any time, so the next wait reads the clock.
+            self.polls_since_clock_read = self.polls_per_clock_read;
+        }
         is_woken
     }
 

@@ -201,7 +201,6 @@ impl ClientSession {
         let keeps_queued_calls = self.reconnects() && (was_idle || self.is_server_closing);
         self.table.fail_all(CallState::Sent, &error);
         self.table.fail_all(CallState::Streaming, &error);
-        self.pump.discard_unsent();
         if let Some(call) = self.table.first_queued()
             && call.message.is_partly_sent
         {

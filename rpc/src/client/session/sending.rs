@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::{ClientSession, ConnState};
 use crate::client::table::{CallId, QueuedCall};
 use crate::clock::Clock;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::feature;
 use crate::outgoing::{Body, Deadline, Request, Response};
 use crate::send::{QueuedMessage, message_len, send_in_place, to_vec};
@@ -89,6 +89,7 @@ impl ClientSession {
         let deadline = self.deadline_of(&request);
         let Request { method, body, attachment, metadata, .. } = request;
         let body = to_vec(0, body, self.limits.max_message);
+        self.read_notices();
         let channel = self.pump.new_channel(self.table.next_id().0, Role::Client);
         self.table.set_next_channel(channel.clone());
         match body {
@@ -175,15 +176,17 @@ impl ClientSession {
     /// Returns the stall if it stops early for lack of room or memory.
     pub(crate) fn send_backlog(&mut self, sink: &mut impl MessageSink) -> Option<Stall> {
         loop {
+            self.read_notices();
             // Cancellations go first, since their places in the window have been given to other calls.
             let stall = self.send_cancels(sink).or_else(|| self.send_calls(sink));
             if stall.is_some() || !self.pump.has_output() {
                 return stall;
             }
             match self.pump.send(sink, self.limits) {
+                // Sending the calls may have left notices.
+                PumpEvent::Idle if self.pump.has_output() => {}
                 PumpEvent::Idle => return None,
                 PumpEvent::Stalled(stall) => return Some(stall),
-                PumpEvent::Cancel(id) => _ = self.table.cancel(CallId(id)),
                 PumpEvent::Rejected(id, error) if self.table.is_pending(CallId(id)) => {
                     self.table.abandon(CallId(id), error);
                 }
@@ -191,6 +194,19 @@ impl ClientSession {
                 // A receive reports the end, after the server's last messages.
                 PumpEvent::Disconnected(error) => self.conn_state = ConnState::Draining(error),
                 PumpEvent::Answer(_) => unreachable!("only a server's channel has one"),
+            }
+        }
+    }
+
+    /// Ends the calls whose receivers have been dropped, and has the pump forget those that have ended.
+    fn read_notices(&mut self) {
+        loop {
+            let cancelled = self.pump.read_notices();
+            if cancelled.is_empty() {
+                return;
+            }
+            for id in cancelled {
+                self.table.cancel(CallId(id));
             }
         }
     }
@@ -249,13 +265,7 @@ impl ClientSession {
 
     /// Checks that the first queued call, `id`, is still worth sending.
     fn check_first_queued(&mut self, id: CallId) -> Result<()> {
-        if let Some(channel) = self.table.channel(id) {
-            if channel.is_cancelled() {
-                return Err(Error::from_outgoing_call(
-                    ErrorKind::Cancelled,
-                    "the call was cancelled",
-                ));
-            }
+        if self.table.channel(id).is_some() {
             return self
                 .limits
                 .peer_stream_window

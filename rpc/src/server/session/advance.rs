@@ -95,6 +95,7 @@ impl<C: Cancel> ServerSession<C> {
             if stall.is_some() || self.must_abort || !self.pump.has_output() {
                 return stall;
             }
+            self.pump.read_notices();
             match self.pump.send(sink, self.limits) {
                 PumpEvent::Idle => return None,
                 PumpEvent::Stalled(stall) => return Some(stall),
@@ -103,15 +104,7 @@ impl<C: Cancel> ServerSession<C> {
                     self.remove_stream(answer.header.id);
                     self.outbox.push_back(answer);
                 }
-                PumpEvent::Rejected(id, error) => {
-                    self.outbox.push_back(QueuedMessage::failure(
-                        id,
-                        &error,
-                        self.limits.max_message,
-                    ));
-                    self.cancel(id, || error);
-                }
-                PumpEvent::Cancel(_) => unreachable!("only a client's channel asks for that"),
+                PumpEvent::Rejected(id, error) => self.fail_stream(id, error),
             }
         }
     }

@@ -21,7 +21,8 @@ use crate::wire::{Header, Kind, Malformed};
 
 const CANNOT_BE_IN_TIME: &str = "too many calls are ahead of this one for its deadline";
 const OVER_LIMIT: &str = "it holds as many calls or bytes as its limits allow";
-const TOO_MANY_STREAMS: &str = "it has as many streams open as its limit allows";
+const TOO_MANY_STREAMS: &str =
+    "its streams are as many, or hold as many bytes, as its limits allow";
 
 /// A call that [`ServerSession::handle_usual_call`] can take.
 pub(crate) struct UsualCall {
@@ -38,6 +39,7 @@ impl<C: Cancel> ServerSession<C> {
         let is_usual = matches!(header.kind, Kind::Call | Kind::OneWay)
             && self.fast_calls > 0
             && self.server().slow_methods.is_unscored(header.code)
+            && (self.pending == 0 || self.account().has_room(header.kind))
             // `is_empty` saves hashing the id.
             && (self.awaited.is_empty() || !self.awaited.contains_key(&header.id))
             && !trace::is_enabled();
@@ -105,7 +107,9 @@ impl<C: Cancel> ServerSession<C> {
     }
 
     fn is_open(&self, id: u64) -> bool {
-        self.awaited.contains_key(&id) || self.streams.contains_key(&id)
+        self.awaited.contains_key(&id)
+            || self.streams.contains_key(&id)
+            || self.cancelled_streams.contains(&id)
     }
 
     #[inline(always)]
@@ -130,7 +134,12 @@ impl<C: Cancel> ServerSession<C> {
         match header.kind {
             Kind::Items | Kind::ItemAttachment | Kind::Credit | Kind::End => {
                 if self.recent_stream.as_ref().is_none_or(|recent| recent.id != header.id) {
-                    self.recent_stream = self.streams.get(&header.id).cloned();
+                    self.recent_stream =
+                        self.streams.get(&header.id).map(|(channel, _)| channel.clone());
+                }
+                let len = payload_len(&message);
+                if len > self.server().options.stream_window {
+                    self.charge_large_message(header.id, len);
                 }
                 // The call may have ended while the message was on its way.
                 self.recent_stream
@@ -141,7 +150,7 @@ impl<C: Cancel> ServerSession<C> {
                 self.handle_call(header, message, dispatch);
                 let is_calm = self.waiting.is_empty()
                     && self.server().running.is_none()
-                    && self.has_room_for_any_call();
+                    && self.account().has_room(Kind::OneWay);
                 self.fast_calls = if is_calm { CALLS_PER_SAMPLE - 1 } else { 0 };
                 Ok(())
             }
@@ -178,12 +187,14 @@ impl<C: Cancel> ServerSession<C> {
         if caller.is_stream() {
             if !self.can_reply {
                 return;
-            } else if !self.account().try_add_stream() {
-                return self.refuse(header, caller, TOO_MANY_STREAMS);
             }
+            let Some(charge) = self.account().charge_stream(caller.len) else {
+                return self.refuse(header, caller, TOO_MANY_STREAMS);
+            };
+            self.pump.read_notices();
             let opened = self.pump.new_channel(header.id, Role::Server);
             opened.start(self.limits);
-            self.streams.insert(header.id, opened.clone());
+            self.streams.insert(header.id, (opened.clone(), charge));
             channel = Some(opened);
         }
         let origin = self.origin.clone();
@@ -211,6 +222,17 @@ impl<C: Cancel> ServerSession<C> {
             header,
             arrival: self.clock.now(),
         });
+    }
+
+    /// A window does not bound its last message, so the server's limit does. Over that the stream `id` fails.
+    #[cold]
+    fn charge_large_message(&mut self, id: u64, len: usize) {
+        if self.streams.get_mut(&id).is_some_and(|(_, charge)| !charge.try_add_message(len)) {
+            self.fail_stream(
+                id,
+                Error::unavailable("the server's streams hold as many bytes as its limit allows"),
+            );
+        }
     }
 
     fn enqueue(&mut self, call: WaitingCall) {

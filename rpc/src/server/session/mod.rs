@@ -7,7 +7,7 @@
 mod advance;
 mod dispatch;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
@@ -17,7 +17,7 @@ use ringway::{Info, Pool};
 use super::admission::Admitted;
 use super::call::{CallRef, Origin};
 use super::caller::{Caller, FinishedCall};
-use super::load::Account;
+use super::load::{Account, StreamCharge};
 use super::scheduler::Scheduler;
 use super::state::ServerState;
 use super::stats::CallCount;
@@ -103,7 +103,9 @@ pub(crate) struct ServerSession<C: Cancel> {
     /// The number of pending calls without streams: awaited, one-way, and cancelled but not yet finished.
     pending: usize,
     /// The calls with streams, by id, from their arrival until their answers are in the outbox.
-    streams: HashMap<u64, Arc<Channel>>,
+    streams: HashMap<u64, (Arc<Channel>, StreamCharge)>,
+    /// The cancelled calls with streams whose handlers have not ended yet. No other call may take their ids.
+    cancelled_streams: HashSet<u64>,
     /// The one of `streams` that last had a message, which saves hashing the id of the next.
     recent_stream: Option<Arc<Channel>>,
     pump: Pump,
@@ -162,6 +164,7 @@ impl<C: Cancel> ServerSession<C> {
             pending_one_way: 0,
             pending: 0,
             streams: HashMap::new(),
+            cancelled_streams: HashSet::new(),
             recent_stream: None,
             pump: Pump::new(server.options.stream_window, waker.clone()),
             call_count: server.counters.add_connection(origin.id),
@@ -193,11 +196,6 @@ impl<C: Cancel> ServerSession<C> {
         &self.origin.account
     }
 
-    fn has_room_for_any_call(&self) -> bool {
-        // These have the least.
-        self.account().has_room(Kind::OneWay)
-    }
-
     /// Whether the connection's calls leave room to read another.
     fn has_room_to_read(&self) -> bool {
         self.pending + self.waiting.len() < self.server().options.max_pending
@@ -214,9 +212,6 @@ impl<C: Cancel> ServerSession<C> {
             HandlerOutcome::Finished(finished) => self.queue_answer(finished),
             HandlerOutcome::Pending(call) => {
                 self.pending += usize::from(!caller.is_stream());
-                if !self.has_room_for_any_call() {
-                    self.fast_calls = 0;
-                }
                 if caller.is_one_way() {
                     self.pending_one_way += 1;
                 } else if self.can_reply {
@@ -236,6 +231,9 @@ impl<C: Cancel> ServerSession<C> {
         self.pending -= usize::from(!caller.is_stream());
         if caller.is_one_way() {
             self.pending_one_way -= 1;
+        } else if caller.is_stream() != self.streams.contains_key(&caller.id) {
+            // It was cancelled, and its id may have been used again.
+            self.cancelled_streams.remove(&caller.id);
         } else if self.awaited.remove(&caller.id).is_some() {
             self.queue_answer(finished);
         }
@@ -243,7 +241,7 @@ impl<C: Cancel> ServerSession<C> {
 
     fn queue_answer(&mut self, FinishedCall { caller, message }: FinishedCall) {
         let Some(mut message) = message else { return };
-        let Some(channel) = self.streams.get(&caller.id).filter(|_| caller.is_stream()) else {
+        let Some((channel, _)) = self.streams.get(&caller.id).filter(|_| caller.is_stream()) else {
             return self.outbox.push_back(message);
         };
         if message.header.kind == Kind::Reply && !channel.has_sender_ended() {
@@ -259,16 +257,25 @@ impl<C: Cancel> ServerSession<C> {
         self.waiting.remove(id);
         if let Some(channel) = self.remove_stream(id) {
             channel.end(Err(error()));
+            if self.awaited.contains_key(&id) {
+                self.cancelled_streams.insert(id);
+            }
         }
         if let Some(call) = self.awaited.remove(&id) {
             call.cancel();
         }
     }
 
+    /// Fails a call with streams now, whatever its handler does.
+    #[cold]
+    fn fail_stream(&mut self, id: u64, error: Error) {
+        self.outbox.push_back(QueuedMessage::failure(id, &error, self.limits.max_message));
+        self.cancel(id, || error);
+    }
+
     fn remove_stream(&mut self, id: u64) -> Option<Arc<Channel>> {
-        let channel = self.streams.remove(&id)?;
+        let (channel, _) = self.streams.remove(&id)?;
         self.recent_stream = None;
-        self.account().remove_stream();
         Some(channel)
     }
 

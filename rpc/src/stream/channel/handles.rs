@@ -11,6 +11,7 @@ use crate::metadata::Metadata;
 use crate::send::QueuedMessage;
 use crate::stream::Chunk;
 use crate::stream::outbound::Outbound;
+use crate::stream::pump::Notice;
 use crate::wire::{Header, Kind};
 
 pub(in crate::stream) struct TakenChunk {
@@ -71,10 +72,23 @@ impl Channel {
         wake(&mut state.call_waker);
     }
 
-    /// Waits until a server's sender or its call has ended.
+    /// Records that a server's sender was dropped, unless it has ended otherwise.
+    pub(in crate::stream) fn drop_servers_sender(&self) {
+        let Ok(mut state) = self.lock() else { return };
+        if state.sender_end.is_none() {
+            state.sender_end = Some(Ok(()));
+            state.waits_for_receiver = true;
+            wake(&mut state.call_waker);
+        }
+    }
+
+    /// Waits until a server's sender has been finished or failed, both handles are gone, or the call has ended.
     pub(crate) fn poll_sender_end(&self, cx: &Context<'_>) -> Poll<Result<()>> {
         let mut state = self.lock()?;
-        let Some(end) = state.sender_end.clone().or(state.call_end.clone().map(Err)) else {
+        let is_receiving = state.waits_for_receiver && !state.is_receiver_gone;
+        let Some(end) =
+            state.sender_end.clone().filter(|_| !is_receiving).or(state.call_end.clone().map(Err))
+        else {
             state.call_waker = Some(cx.waker().clone());
             return Poll::Pending;
         };
@@ -108,10 +122,12 @@ impl Channel {
     pub(in crate::stream) fn drop_receiver(self: &Arc<Self>) {
         let Ok(mut state) = self.lock() else { return };
         state.is_receiver_gone = true;
-        self.discard_input(&mut state);
-        if self.role == Role::Client && state.call_end.is_none() {
-            self.schedule(&mut state);
+        match self.role {
+            _ if state.call_end.is_some() => state.inbound.discard(),
+            Role::Client => self.tell_pump(Notice::Cancelled(self.id)),
+            Role::Server => self.discard_input(&mut state),
         }
+        wake(&mut state.call_waker);
     }
 }
 

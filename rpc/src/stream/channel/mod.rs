@@ -12,7 +12,7 @@ use ringway::{ForkGuard, Message, MessageRef};
 pub(super) use self::handles::TakenChunk;
 use super::inbound::Inbound;
 use super::outbound::Outbound;
-use super::pump::{Output, ReadyList};
+use super::pump::{Inbox, Notice, Output};
 use crate::error::{Error, ErrorKind, Result};
 use crate::incoming::{attachment_only, body_only};
 use crate::metadata::Metadata;
@@ -29,7 +29,7 @@ pub(crate) struct Channel {
     pub(crate) id: u64,
     pub(in crate::stream) role: Role,
     state: Mutex<State>,
-    pub(in crate::stream) ready: Weak<ReadyList>,
+    pub(in crate::stream) inbox: Weak<Inbox>,
     fork_guard: ForkGuard,
 }
 
@@ -38,10 +38,12 @@ struct State {
     inbound: Inbound<Message>,
     /// The call has been sent or received.
     is_started: bool,
-    /// The pump has this channel, or will find it in the [`ReadyList`].
+    /// The pump has this channel, or will find it in its [`Inbox`].
     is_scheduled: bool,
     /// How our sender has ended.
     sender_end: Option<Result<()>>,
+    /// A server's sender was only dropped, so its call lasts for as long as the receiver does.
+    waits_for_receiver: bool,
     is_receiver_gone: bool,
     /// What the receiver gets after the last item.
     input_end: Option<Result<()>>,
@@ -72,7 +74,7 @@ impl Channel {
         id: u64,
         role: Role,
         window: usize,
-        ready: Weak<ReadyList>,
+        inbox: Weak<Inbox>,
     ) -> Arc<Self> {
         let state = Mutex::new(State {
             outbound: Outbound::new(Limits::UNKNOWN),
@@ -80,6 +82,7 @@ impl Channel {
             is_started: false,
             is_scheduled: false,
             sender_end: None,
+            waits_for_receiver: false,
             is_receiver_gone: false,
             input_end: None,
             call_end: None,
@@ -89,7 +92,7 @@ impl Channel {
             receiver_waker: None,
             call_waker: None,
         });
-        Arc::new(Self { id, role, state, ready, fork_guard: ForkGuard::new() })
+        Arc::new(Self { id, role, state, inbox, fork_guard: ForkGuard::new() })
     }
 
     /// A client's channel whose call could not be made.
@@ -112,14 +115,14 @@ impl Channel {
     fn schedule(self: &Arc<Self>, state: &mut State) {
         if !state.is_scheduled {
             state.is_scheduled = true;
-            self.tell_pump();
+            self.tell_pump(Notice::Ready(self.clone()));
         }
     }
 
     #[inline(never)]
-    fn tell_pump(self: &Arc<Self>) {
-        if let Some(ready) = self.ready.upgrade() {
-            ready.push(self.clone());
+    fn tell_pump(&self, notice: Notice) {
+        if let Some(inbox) = self.inbox.upgrade() {
+            inbox.push(notice);
         }
     }
 }
@@ -189,6 +192,10 @@ impl Channel {
         let Ok(mut state) = self.lock() else { return };
         state.outbound.discard();
         state.last_message = None;
+        // It then counts as scheduled for good, so that it never reaches the pump again.
+        if std::mem::replace(&mut state.is_scheduled, true) {
+            self.tell_pump(Notice::Ended(self.id));
+        }
         let outcome = outcome.map(|metadata| state.reply_metadata = metadata);
         self.close_handles(&mut state, outcome);
     }
@@ -207,17 +214,13 @@ impl Channel {
         }
         state.call_end = Some(outcome.clone().err().unwrap_or_else(call_has_ended));
         if self.role == Role::Server {
-            state.inbound.discard();
+            // This frees its items, and an attachment that waits for its item.
+            state.inbound = Inbound::new(1);
         }
         state.input_end = Some(outcome);
         wake(&mut state.sender_waker);
         wake(&mut state.receiver_waker);
         wake(&mut state.call_waker);
-    }
-
-    /// Whether a client has dropped its receiver, which cancels the call.
-    pub(crate) fn is_cancelled(&self) -> bool {
-        self.lock().is_ok_and(|state| state.is_receiver_gone)
     }
 
     /// Whether a server's handler has been given the streams, and is done with its sender.
@@ -229,9 +232,6 @@ impl Channel {
     pub(in crate::stream) fn take_output(&self) -> Option<Output> {
         let mut state = self.lock().ok()?;
         let is_open = state.call_end.is_none();
-        if is_open && self.role == Role::Client && state.is_receiver_gone {
-            return Some(Output::Cancel);
-        }
         if state.is_started {
             if is_open && let Some(credit) = state.inbound.take_credit() {
                 let header = Header { detail: credit, ..Header::new(Kind::Credit, self.id) };

@@ -94,3 +94,24 @@ fn a_client_that_gives_credit_without_reading_cannot_fill_the_server(t: &Target)
         eventually("the server has hung up", || service.stats.connections() == 0);
     }
 }
+
+#[scenario(on(shm), because = "it tests the RPC layer alone")]
+fn a_client_that_opens_and_cancels_without_reading_cannot_fill_the_server(t: &Target) {
+    t.alone(|t| {
+        let (service, handlers) = serve(t, Flavor::Reactor, server_options(t));
+        let mut conn = raw::connect(t, &service.address);
+        conn.send(&message(1, OPEN, NUMBERS, 0, &u64::MAX.to_le_bytes())).unwrap();
+        eventually("the ring is full", || handlers.sent.load(SeqCst) >= (256 << 10) / 68);
+        let mut open_and_cancel = |ids: std::ops::RangeInclusive<u64>| {
+            for id in ids.clone() {
+                conn.send(&message(1, OPEN, 999, id, b"")).unwrap();
+                conn.send(&message(1, 3, 0, id, b"")).unwrap();
+            }
+            eventually("they are read", || service.stats.calls() == ids.end() + 1);
+            let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
+            statm.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
+        };
+        let [before, after] = [1..=5000, 5001..=55_000].map(&mut open_and_cancel);
+        assert!(after < before + (4 << 20), "from {before} to {after} bytes");
+    });
+}

@@ -185,3 +185,43 @@ fn one_client_cannot_take_all_the_streams(t: &Target) {
         drop(open(&mut greedy).unwrap());
     }
 }
+
+#[scenario(on(shm), because = "it tests the RPC layer alone")]
+fn streams_have_a_limit_in_bytes_and_take_none_of_the_other_calls(t: &Target) {
+    for flavor in FLAVORS {
+        let limited = server_options(t).max_total_calls(1).max_total_bytes(8000).stream_window(100);
+        let (service, handlers) = serve(t, flavor, limited);
+        let mut client = service.client(t);
+        let mut streams = [(); 5].map(|()| client.open(Request::new(STUCK, b"")));
+        for stream in &mut streams {
+            assert_eq!(stream.recv(&mut client).unwrap().unwrap(), b"first");
+            stream.send(&mut client, &[0; 5000]).unwrap();
+        }
+        assert_rpc_fails(streams[4].recv(&mut client), ErrorKind::Unavailable);
+        assert_rpc_fails(
+            client.open(Request::new(STUCK, b"")).recv(&mut client),
+            ErrorKind::Overloaded,
+        );
+        assert_eq!((service.stats.streams(), service.stats.pending_bytes()), (4, 4000));
+        drop(streams);
+        client.call(numbered(ECHO, 1)).unwrap();
+        handlers.assert_all_freed(&service);
+    }
+}
+
+#[scenario(on(shm), because = "it tests the RPC layer alone")]
+fn a_call_lasts_while_a_thread_has_only_its_receiver(t: &Target) {
+    for flavor in FLAVORS {
+        let (service, handlers) = serve(t, flavor, server_options(t));
+        let mut client = service.client(t);
+        let mut stream = client.open(Request::new(HAND_OVER, b""));
+        let (mut input, _) = handlers.take_handed_over();
+        for _ in 0..3 {
+            client.call(numbered(ECHO, 1)).unwrap();
+        }
+        stream.send(&mut client, b"upload").unwrap();
+        assert_eq!(input.blocking_recv().unwrap().unwrap(), b"upload");
+        drop(input);
+        assert_eq!(stream.recv(&mut client).unwrap(), None);
+    }
+}
