@@ -29,6 +29,8 @@ pub(super) struct Usage {
 
 pub(crate) struct Load {
     pub(super) total: Usage,
+    /// The one-way calls that have been read, and wait for a turn.
+    waiting_one_way: Usage,
     max_calls: usize,
     max_bytes: usize,
     max_streams: usize,
@@ -40,6 +42,7 @@ impl Load {
     pub(super) fn new(options: &ServerOptions) -> Self {
         Self {
             total: Usage::default(),
+            waiting_one_way: Usage::default(),
             max_calls: options.max_total_calls,
             max_bytes: options.max_total_bytes,
             max_streams: options.max_total_streams,
@@ -51,6 +54,23 @@ impl Load {
     /// What `len` bytes of one call count as. A huge one must not shut the others out.
     fn counted(&self, len: usize) -> usize {
         len.min(self.max_bytes.div_ceil(8))
+    }
+
+    pub(super) fn add_waiting_one_way(&self, len: usize) {
+        self.waiting_one_way.calls.fetch_add(1, Relaxed);
+        self.waiting_one_way.bytes.fetch_add(self.counted(len), Relaxed);
+    }
+
+    pub(super) fn remove_waiting_one_way(&self, len: usize) {
+        self.waiting_one_way.calls.fetch_sub(1, Relaxed);
+        self.waiting_one_way.bytes.fetch_sub(self.counted(len), Relaxed);
+    }
+
+    /// Whether all one-way calls that wait could start now, as they do when their clients leave.
+    pub(super) fn has_room_for_waiting_one_way(&self) -> bool {
+        let Self { total, waiting_one_way: waiting, .. } = self;
+        total.calls.load(Relaxed) + waiting.calls.load(Relaxed) <= self.max_calls / 2
+            && total.bytes.load(Relaxed) + waiting.bytes.load(Relaxed) <= self.max_bytes / 2
     }
 
     pub(super) fn takes_connections(&self) -> bool {

@@ -73,7 +73,10 @@ impl WaitQueue {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.bytes >= MAX_BYTES || self.one_way_calls >= MAX_ONE_WAY_CALLS
+        self.bytes >= MAX_BYTES
+            || self.one_way_calls >= MAX_ONE_WAY_CALLS
+            // The end of the connection must stay unread, since it would start them regardless.
+            || (self.one_way_calls > 0 && !self.server.load.has_room_for_waiting_one_way())
     }
 
     pub(super) fn front(&self) -> Option<&WaitingCall> {
@@ -87,7 +90,10 @@ impl WaitQueue {
         }
         self.server.counters.waiting_calls.fetch_add(1, Relaxed);
         self.bytes += call.caller.len;
-        self.one_way_calls += usize::from(call.caller.is_one_way());
+        if call.caller.is_one_way() {
+            self.one_way_calls += 1;
+            self.server.load.add_waiting_one_way(call.caller.len);
+        }
         self.calls.push_back(call);
         true
     }
@@ -107,7 +113,10 @@ impl WaitQueue {
         self.scheduler.remove_calls(1);
         self.server.counters.waiting_calls.fetch_sub(1, Relaxed);
         self.bytes -= call.caller.len;
-        self.one_way_calls -= usize::from(call.caller.is_one_way());
+        if call.caller.is_one_way() {
+            self.one_way_calls -= 1;
+            self.server.load.remove_waiting_one_way(call.caller.len);
+        }
         Some(call)
     }
 

@@ -281,12 +281,10 @@ impl<C: Cancel> ServerSession<C> {
     pub(super) fn check_waiting_calls(&mut self) -> Option<Instant> {
         self.is_over_limit = false;
         loop {
-            self.has_been_over_limit &= !self.waiting.is_empty();
             let call @ &WaitingCall { header, caller, arrival, .. } = self.waiting.front()?;
             let has_room = self.account().has_room(header.kind);
             let Some(limit) = call.limit() else {
                 self.is_over_limit = !has_room;
-                self.has_been_over_limit |= !has_room;
                 return None;
             };
             if has_room

@@ -89,9 +89,6 @@ pub(crate) struct ServerSession<C: Cancel> {
     waiting: WaitQueue,
     /// The next waiting call cannot start, since the server is at one of its limits.
     is_over_limit: bool,
-    /// `is_over_limit` has held since `waiting` was last empty. Nothing is read meanwhile, since the end of the
-    /// connection would start its one-way calls regardless.
-    has_been_over_limit: bool,
     /// What [`Account::set_stalled`] was last told.
     is_stalled: bool,
     /// Answers that are yet to be sent.
@@ -157,7 +154,6 @@ impl<C: Cancel> ServerSession<C> {
             reassembler: Reassembler::default(),
             waiting: WaitQueue::new(server.clone(), scheduler, waker.clone()),
             is_over_limit: false,
-            has_been_over_limit: false,
             is_stalled: false,
             outbox: VecDeque::new(),
             awaited: HashMap::new(),
@@ -199,7 +195,7 @@ impl<C: Cancel> ServerSession<C> {
     /// Whether the connection's calls leave room to read another.
     fn has_room_to_read(&self) -> bool {
         self.pending + self.waiting.len() < self.server().options.max_pending
-            && !self.has_been_over_limit
+            && !self.is_over_limit
             && !self.waiting.is_full()
     }
 

@@ -24,7 +24,7 @@ fn items_of_mixed_sizes_and_attachments_arrive_in_order_both_ways(t: &Target) {
             let mut lengths =
                 Vec::from_iter((0..12).map(|_| random.usize(..1 << 14) >> random.usize(..15)));
             lengths.push(random.usize(..300_000));
-            let attached = |index: usize, len: usize| (index % 3 == 0).then_some(len / 2);
+            let attached = |index: usize, len: usize| index.is_multiple_of(3).then_some(len / 2);
             for (index, &len) in lengths.iter().enumerate() {
                 if let Some(len) = attached(index, len) {
                     stream.attach(buffer(&pools[index % 2], 7, len));
