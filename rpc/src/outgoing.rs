@@ -186,12 +186,6 @@ macro_rules! impl_accessors {
             pub fn metadata(&self) -> &Metadata {
                 &self.metadata
             }
-
-            /// Whether it is only a body, which can be built in the connection.
-            #[inline]
-            pub(crate) fn is_plain(&self) -> bool {
-                self.attachment.is_none() && self.metadata.is_empty()
-            }
         }
 
         impl<B: fmt::Debug> fmt::Debug for $message<B> {

@@ -53,6 +53,26 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
+    /// Any kind but `Call` and `Reply`, if the header's other fields fit it.
+    #[inline(never)]
+    fn parse_rare(kind: u8, code: u16, detail: u32, id: u64, has_body: bool) -> Option<Self> {
+        let has_fields = code != 0 || detail != 0;
+        Some(match kind {
+            2 => Self::OneWay,
+            3 if !has_fields && !has_body => Self::Cancel,
+            5 => Self::Failure,
+            6 if !has_fields && !has_body && id == 0 => Self::Closing,
+            7 if !has_fields && !has_body => Self::Attachment,
+            8 if !has_fields && has_body => Self::Metadata,
+            9 => Self::Open,
+            10 if !has_fields && has_body => Self::Items,
+            11 if !has_fields && !has_body => Self::ItemAttachment,
+            12 if code == 0 && detail != 0 && !has_body => Self::Credit,
+            13 if code <= 1 && detail == 0 && !has_body => Self::End,
+            _ => return None,
+        })
+    }
+
     /// Whether it may be sent only if both ends have [`FEATURE`](crate::feature::FEATURE).
     pub(crate) fn needs_feature(self) -> bool {
         self as u8 >= Self::Metadata as u8
@@ -105,23 +125,12 @@ impl Header {
         let code = u16::from_le(wire.code);
         let detail = u32::from_le(wire.detail);
         let id = u64::from_le(wire.id);
-        let has_fields = code != 0 || detail != 0;
-        let has_body = message.len() != HEADER_LEN;
+        // The usual kinds are tested first, since the full match takes an indirect jump.
         let kind = match wire.kind {
             1 => Kind::Call,
-            2 => Kind::OneWay,
-            3 if !has_fields && !has_body => Kind::Cancel,
-            4 if !has_fields => Kind::Reply,
-            5 => Kind::Failure,
-            6 if !has_fields && !has_body && id == 0 => Kind::Closing,
-            7 if !has_fields && !has_body => Kind::Attachment,
-            8 if !has_fields && has_body => Kind::Metadata,
-            9 => Kind::Open,
-            10 if !has_fields && has_body => Kind::Items,
-            11 if !has_fields && !has_body => Kind::ItemAttachment,
-            12 if code == 0 && detail != 0 && !has_body => Kind::Credit,
-            13 if code <= 1 && detail == 0 && !has_body => Kind::End,
-            _ => return Err(Malformed("a header of an unknown kind, or with stray fields")),
+            4 if code == 0 && detail == 0 => Kind::Reply,
+            other => Kind::parse_rare(other, code, detail, id, message.len() != HEADER_LEN)
+                .ok_or(Malformed("a header of an unknown kind, or with stray fields"))?,
         };
         Ok(Self { kind, code, detail, id })
     }

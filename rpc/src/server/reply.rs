@@ -17,7 +17,8 @@ pub(crate) fn send_reply<C>(
     sink: &mut (impl MessageSink + ?Sized),
     outcome: &mut Option<HandlerOutcome<C>>,
 ) -> Result<()> {
-    if response.is_plain()
+    if response.attachment.is_none()
+        && response.metadata.is_empty()
         && caller.kind == Kind::Call
         && let Ok(slot) = sink.try_reserve(message_len(&response.body))
     {

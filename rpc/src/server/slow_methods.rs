@@ -14,7 +14,7 @@ const MAX_SCORE: u8 = 4 * SLOW_POINTS;
 
 /// A connection times one in this many calls of methods with no score. It is prime, so that methods which are
 /// called in rotation are all timed.
-pub(super) const CALLS_PER_SAMPLE: u32 = 61;
+pub(super) const CALLS_PER_SAMPLE: u32 = 127;
 
 /// Methods whose numbers differ by a multiple of this share a score.
 const RECORDS: usize = 256;

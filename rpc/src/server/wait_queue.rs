@@ -72,6 +72,13 @@ impl WaitQueue {
         self.calls.is_empty()
     }
 
+    /// Whether it has no call, and no place in line.
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.is_empty() && !self.is_in_line
+    }
+
+    #[inline]
     pub(super) fn is_full(&self) -> bool {
         self.bytes >= MAX_BYTES
             || self.one_way_calls >= MAX_ONE_WAY_CALLS

@@ -5,11 +5,14 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use ringway::SharedBuf;
+
 use super::{ClientSession, ConnState};
 use crate::client::table::{CallId, QueuedCall};
 use crate::clock::Clock;
 use crate::error::{Error, Result};
 use crate::feature;
+use crate::metadata::Metadata;
 use crate::outgoing::{Body, Deadline, Request, Response};
 use crate::send::{QueuedMessage, message_len, send_in_place, to_vec};
 use crate::shedding::refused_by_client;
@@ -57,18 +60,23 @@ impl ClientSession {
         if trace::is_enabled() {
             self.table.set_next_span(trace::client_span(header));
         }
-        let Some(sink) = sink else { return self.enqueue(header, request, deadline) };
+        // Taken apart, so that the fast path can keep its parts in registers.
+        let Request { body, attachment, metadata, .. } = request;
+        let Some(sink) = sink else {
+            return self.enqueue(header, body, attachment, metadata, deadline);
+        };
         // The fast path builds the message in the connection.
-        let sent = if request.is_plain()
+        let sent = if attachment.is_none()
+            && metadata.is_empty()
             && kind != Kind::Open
             && !self.has_backlog()
             && self.may_send(kind)
             && let Some(header) = with_time_left(header, deadline, &self.clock)
-            && let Ok(slot) = sink.try_reserve(message_len(&request.body))
+            && let Ok(slot) = sink.try_reserve(message_len(&body))
         {
-            send_in_place(slot, header, request.body)
+            send_in_place(slot, header, body)
         } else {
-            let id = self.enqueue(header, request, deadline);
+            let id = self.enqueue(header, body, attachment, metadata, deadline);
             self.send_backlog(sink);
             return id;
         };
@@ -126,10 +134,11 @@ impl ClientSession {
     fn enqueue(
         &mut self,
         header: Header,
-        request: Request<impl Body>,
+        body: impl Body,
+        attachment: Option<SharedBuf>,
+        metadata: Metadata,
         deadline: Option<Instant>,
     ) -> CallId {
-        let Request { body, attachment, metadata, .. } = request;
         let message = match &self.conn_state {
             ConnState::Down(error) | ConnState::Draining(error) if !self.reconnects() => {
                 Err(error.clone())

@@ -23,6 +23,15 @@ impl<C: Cancel> ServerSession<C> {
     /// Sends what is ready, and decides what the driver does next.
     #[inline(never)]
     pub(crate) fn advance(&mut self, sink: &mut impl MessageSink, status: RecvStatus) -> NextStep {
+        let is_idle = self.outbox.is_empty() && self.waiting.is_idle() && !self.pump.has_output();
+        if is_idle
+            && self.has_room_to_read()
+            && !self.must_abort
+            && !self.is_stalled
+            && self.shutdown.is_none()
+        {
+            return NextStep::Wait { reads: true, stall: None, until: None };
+        }
         let mut until = self.check_waiting_calls();
         let stall = self.send_all(sink);
         let has_room = self.has_room_to_read();

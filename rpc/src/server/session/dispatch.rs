@@ -67,6 +67,8 @@ impl<C: Cancel> ServerSession<C> {
         let mut outcome = None;
         dispatch(call, &caller, &mut outcome);
         if matches!(outcome, Some(HandlerOutcome::Sent)) && self.shutdown.is_none() {
+            // It owns nothing, and its drop would be a call.
+            std::mem::forget(outcome);
             return true;
         }
         self.record_outcome(caller, outcome.expect("the handler gives one"));

@@ -193,6 +193,7 @@ impl<C: Cancel> ServerSession<C> {
     }
 
     /// Whether the connection's calls leave room to read another.
+    #[inline]
     fn has_room_to_read(&self) -> bool {
         self.pending + self.waiting.len() < self.server().options.max_pending
             && !self.is_over_limit

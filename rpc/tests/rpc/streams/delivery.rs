@@ -173,26 +173,24 @@ fn send_all_keeps_the_order_and_stops_at_an_item_that_is_too_large(t: &Target) {
 
 #[scenario(on(shm), because = "it tests the RPC layer alone")]
 fn an_item_that_waits_for_memory_holds_up_no_other_stream_and_no_cancellation(t: &Target) {
-    const LEN: usize = 1 << 20;
+    const LEN: usize = 100_000;
     for flavor in FLAVORS {
         let (service, handlers) = serve(t, Flavor::Reactor, server_options(t));
-        let pool = Pool::with_limit(LEN + LEN / 2);
-        let mut client = EitherClient::connect(
-            flavor,
-            &service.address,
-            &options(t).config(&t.config().pool(&pool)),
-        );
-        let [mut unread, mut large, mut small] =
-            [STUCK, MIRROR, MIRROR].map(|method| client.open(Request::new(method, b"")));
-        assert_eq!(unread.recv(&mut client).unwrap().unwrap(), b"first");
-        unread.attach(pool.alloc(LEN).unwrap()).send(&mut client, b"").unwrap();
-        client.call(numbered(ECHO, 1)).unwrap();
-        large.try_send(&mut client, &pattern(1, LEN - 100)).unwrap();
+        let pool = Pool::with_limit(1 << 20);
+        let config = t.config().pool(&pool);
+        let mut client =
+            EitherClient::connect(flavor, &service.address, &options(t).config(&config));
+        let (mut other_sender, mut other_reader) = t.pair_of(&config, &t.config());
+        other_sender.send_buf(pool.alloc(pool.limit()).unwrap()).unwrap();
+
+        let [mut large, cancelled, mut small] =
+            [(); 3].map(|()| client.open(Request::new(MIRROR, b"")));
+        large.try_send(&mut client, &pattern(1, LEN)).unwrap();
+        drop(cancelled);
         small.send(&mut client, b"passes").unwrap();
         assert_eq!(small.recv(&mut client).unwrap().unwrap(), b"passes");
-        drop(unread);
-        assert_pattern(&large.recv(&mut client).unwrap().unwrap(), 1, LEN - 100);
-        drop((large, small, client));
-        handlers.assert_all_freed(&service);
+        eventually("one is cancelled", || handlers.alive.load(SeqCst) == 2);
+        drop(other_reader.recv().unwrap());
+        assert_pattern(&large.recv(&mut client).unwrap().unwrap(), 1, LEN);
     }
 }
