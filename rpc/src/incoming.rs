@@ -171,12 +171,6 @@ impl Reassembler {
         self.early.is_some()
     }
 
-    /// Whether the next payload may fail [`PayloadRef::check_metadata`].
-    #[inline]
-    pub(crate) fn has_oversized_metadata(&self) -> bool {
-        self.early.as_ref().is_some_and(|early| early.is_metadata_too_large)
-    }
-
     /// The bytes of the stored attachment and metadata.
     pub(crate) fn early_len(&self) -> usize {
         let Some(early) = &self.early else { return 0 };

@@ -1,6 +1,7 @@
 //! Named values beside a call or a reply. Invariant: the bytes of a [`Metadata`] are whole entries.
 
 use std::fmt;
+use std::sync::Arc;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::wire::{Malformed, push_field, take_field};
@@ -14,8 +15,9 @@ pub(crate) static NO_METADATA: Metadata = Metadata(None);
 /// Named values that go beside a call or a reply, such as a token or a trace context. Names are compared
 /// exactly. All entries together may take 16 KiB, where each counts its name, its value and 8 bytes; more
 /// fails the call with [`TooLarge`](ErrorKind::TooLarge). `Debug` shows only the names.
+// One pointer, with a drop that is inlined, since every request and response has this.
 #[derive(Clone, Default)]
-pub struct Metadata(Option<Box<[u8]>>);
+pub struct Metadata(Option<Arc<Vec<u8>>>);
 
 impl Metadata {
     /// The value of `name`.
@@ -43,22 +45,22 @@ impl Metadata {
             push_field(&mut bytes, name.as_bytes());
             push_field(&mut bytes, value);
         }
-        self.0 = Some(bytes.into());
+        self.0 = Some(Arc::new(bytes));
     }
 
     pub(crate) fn as_bytes(&self) -> &[u8] {
-        self.0.as_deref().unwrap_or_default()
+        self.0.as_ref().map_or(&[], |bytes| bytes)
     }
 
     /// Parses a copy of `bytes`, since a peer on shared memory can still change them.
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
-        let bytes = Box::<[u8]>::from(bytes);
+        let bytes = bytes.to_vec();
         let mut rest = &*bytes;
         while !rest.is_empty() {
             take_entry(&mut rest)
                 .ok_or(Malformed("metadata that is cut short, or not named in UTF-8"))?;
         }
-        Ok(Self((!bytes.is_empty()).then_some(bytes)))
+        Ok(Self((!bytes.is_empty()).then(|| Arc::new(bytes))))
     }
 }
 

@@ -120,7 +120,8 @@ impl Client {
         self.wait(id)
     }
 
-    /// Like [`call`](Self::call), but `read` borrows the reply from the connection, with no copy.
+    /// Like [`call`](Self::call), but `read` borrows the reply from the connection, with no copy. Only a
+    /// body that has metadata beside it is copied, or one of over 240 bytes that has an attachment.
     ///
     /// # Errors
     /// As for `call`.

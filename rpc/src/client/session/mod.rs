@@ -118,10 +118,10 @@ impl ClientSession {
         if header.kind == Kind::Reply
             && self.table.state(id) == CallState::Sent
             && is_wanted(id)
-            && !self.reassembler.has_oversized_metadata()
+            && !self.reassembler.awaits_body()
         {
             self.table.remove(id);
-            deliver(id, self.reassembler.assemble(header, message));
+            deliver(id, PayloadRef::of_one(message));
             return Ok(());
         }
         self.handle_message(message)
