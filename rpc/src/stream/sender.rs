@@ -75,7 +75,8 @@ impl<T: ?Sized> StreamSender<T> {
     }
 
     /// Sends each of `items`, which costs much less for small ones than a [`send`](Self::send) each. If it is
-    /// cancelled or fails, the items up to some point have been sent.
+    /// cancelled or fails, the items up to some point have been sent. An item may wait for the next ones, so the
+    /// iterator should not block.
     ///
     /// # Errors
     /// As for `send`.
