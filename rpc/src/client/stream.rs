@@ -84,7 +84,7 @@ impl<I: ?Sized, O> ClientStream<I, O> {
         items: impl IntoIterator<Item: Borrow<I>>,
     ) -> Result<()> {
         let client = client.as_mut();
-        self.check_client(client)?;
+        self.check_client_of_send(client)?;
         let mut gatherer = Gatherer::new(items.into_iter());
         while self
             .queue(Mode::Blocking, client, |cx, sender| gatherer.poll_step(cx, sender))?
@@ -191,9 +191,15 @@ impl<I: ?Sized, O> ClientStream<I, O> {
         Err(Error::new(ErrorKind::InvalidInput, "the stream belongs to another client"))
     }
 
+    /// Like any failure of a send, this one drops the send's attachment.
+    #[inline]
+    fn check_client_of_send(&mut self, client: &Client) -> Result<()> {
+        self.check_client(client).inspect_err(|_| self.sender.next_attachment = None)
+    }
+
     #[inline]
     fn send_in(&mut self, mode: Mode, client: &mut Client, item: &I) -> Result<()> {
-        self.check_client(client)?;
+        self.check_client_of_send(client)?;
         if self.slice.is_over_after_step() {
             client.read_arrived();
         }

@@ -4,6 +4,8 @@ use std::borrow::Borrow;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
+use ringway::SharedBuf;
+
 use super::outbound::new_chunk;
 use super::{Chunk, StreamSender};
 use crate::error::Result;
@@ -15,6 +17,8 @@ pub(crate) struct Gatherer<I: Iterator> {
     items: Option<I>,
     /// The item that follows `chunk`. It has been taken from `items`, and was not gathered.
     next: Option<I::Item>,
+    /// The attachment of `next`. It is dropped with the gatherer if that item is never sent.
+    attachment: Option<SharedBuf>,
     /// Items that wait for credit.
     chunk: Option<Vec<u8>>,
     /// The most bytes of a chunk. It is zero until the first item has gone alone, with any attachment.
@@ -23,7 +27,7 @@ pub(crate) struct Gatherer<I: Iterator> {
 
 impl<I: Iterator> Gatherer<I> {
     pub(crate) fn new(items: I) -> Self {
-        Self { items: Some(items), next: None, chunk: None, chunk_len: 0 }
+        Self { items: Some(items), next: None, attachment: None, chunk: None, chunk_len: 0 }
     }
 
     /// Queues one chunk or one item. Returns whether that completes a batch, or `None` if nothing was left.
@@ -46,8 +50,11 @@ impl<I: Iterator> Gatherer<I> {
             });
         }
         let Some(item) = &self.next else { return Poll::Ready(Ok(None)) };
+        let attachment = &mut self.attachment;
+        if attachment.is_none() {
+            *attachment = sender.next_attachment.take();
+        }
         let item = sender.encoder.encode(item.borrow(), &mut sender.scratch)?;
-        let attachment = &mut sender.next_attachment;
         let has_batch;
         (has_batch, self.chunk_len) = ready!(sender.channel.poll_push(cx, |outbound| {
             outbound.push(item, attachment).map(|has_batch| (has_batch, outbound.chunk_len()))

@@ -116,7 +116,8 @@ impl<T: ?Sized> StreamSender<T> {
     }
 
     /// Puts a pool buffer beside the item of the next send, as in `sender.attach(buf).send(&item)`. If that
-    /// send fails, it is dropped. One from the connection's pool goes with no copy, and any other with one.
+    /// send fails or is cancelled, it is dropped. In a `send_all` it goes with the first item. One from the
+    /// connection's pool goes with no copy, and any other with one.
     pub fn attach(&mut self, attachment: impl Into<SharedBuf>) -> &mut Self {
         self.next_attachment = Some(attachment.into());
         self

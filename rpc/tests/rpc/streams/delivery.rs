@@ -1,6 +1,8 @@
 //! What streams deliver, and their flow control.
 
+use std::pin::pin;
 use std::sync::atomic::Ordering::SeqCst;
+use std::task::{Context, Waker};
 use std::thread;
 
 use ringway::Pool;
@@ -9,7 +11,7 @@ use ringway_tests::{Target, assert_pattern, eventually, pattern, scenario, seed}
 
 use super::*;
 use crate::calls::{buffer, numbered};
-use crate::either_client::{EitherClient, pairings};
+use crate::either_client::{EitherClient, EitherStream, pairings};
 
 #[scenario(fewer_cards)]
 fn items_of_mixed_sizes_and_attachments_arrive_in_order_both_ways(t: &Target) {
@@ -169,6 +171,62 @@ fn send_all_keeps_the_order_and_stops_at_an_item_that_is_too_large(t: &Target) {
         assert_eq!(stream.recv(&mut client).unwrap(), None);
         reader.join().unwrap();
     }
+}
+
+#[scenario(on(shm), because = "it tests the RPC layer alone")]
+fn the_attachment_of_a_failed_send_never_goes_with_a_later_item(t: &Target) {
+    let config = t.config().max_message_size(1000);
+    let (service, _) = serve(t, Flavor::Reactor, server_options(t).config(&config));
+    let too_large = || std::iter::once(vec![0; 1000]);
+    let next_has_attachment = |stream: &mut EitherStream, client: &mut EitherClient| {
+        stream.send(client, b"next").unwrap();
+        assert_eq!(stream.recv(client).unwrap().unwrap(), b"next");
+        stream.take_attachment().is_some()
+    };
+    for flavor in FLAVORS {
+        let mut client = EitherClient::connect(flavor, &service.address, &options(t));
+        let mut stream = client.open(Request::new(MIRROR, b""));
+        let pool = client.pool();
+        let attachment = || buffer(&pool, 1, 10);
+
+        let sent = stream.attach(attachment()).send(&mut client, &[0; 1000]);
+        assert_rpc_fails(sent, ErrorKind::TooLarge);
+        assert!(!next_has_attachment(&mut stream, &mut client));
+        let sent = stream.attach(attachment()).send_all(&mut client, too_large());
+        assert_rpc_fails(sent, ErrorKind::TooLarge);
+        assert!(!next_has_attachment(&mut stream, &mut client));
+        stream.attach(attachment()).send_all(&mut client, std::iter::empty()).unwrap();
+        assert!(next_has_attachment(&mut stream, &mut client));
+
+        if flavor == Flavor::Reactor {
+            let mut other = EitherClient::connect(flavor, &service.address, &options(t));
+            let sent = stream.attach(attachment()).send(&mut other, b"");
+            assert_rpc_fails(sent, ErrorKind::InvalidInput);
+            assert!(!next_has_attachment(&mut stream, &mut client));
+            let sent = stream.attach(attachment()).send_all(&mut other, too_large());
+            assert_rpc_fails(sent, ErrorKind::InvalidInput);
+            assert!(!next_has_attachment(&mut stream, &mut client));
+        }
+    }
+}
+
+#[scenario(on(shm), because = "it tests the RPC layer alone")]
+fn the_attachment_of_a_cancelled_send_never_goes_with_a_later_item(t: &Target) {
+    let (service, handlers) = serve(t, Flavor::Reactor, server_options(t));
+    let mut client = ringway_rpc::Client::connect_with(&service.address, &options(t).stream_window(1))
+        .unwrap();
+    let mut stream = client.open(Request::new(HAND_OVER, b""));
+    let (_input, mut output) = handlers.take_handed_over();
+    let attachment = || buffer(client.pool(), 1, 10);
+    let mut cx = Context::from_waker(Waker::noop());
+    output.try_send(b"uses up the window").unwrap();
+    assert!(pin!(output.attach(attachment()).send(b"")).poll(&mut cx).is_pending());
+    assert!(pin!(output.attach(attachment()).send_all([&b""[..]])).poll(&mut cx).is_pending());
+
+    assert_eq!(stream.recv(&mut client).unwrap().unwrap(), b"uses up the window");
+    output.blocking_send(b"next").unwrap();
+    assert_eq!(stream.recv(&mut client).unwrap().unwrap(), b"next");
+    assert!(stream.take_attachment().is_none());
 }
 
 #[scenario(on(shm), because = "it tests the RPC layer alone")]
