@@ -108,7 +108,7 @@ impl Error {
         Self(Arc::new(ErrorInner { code, ..ErrorInner::new(ErrorKind::Application, message) }))
     }
 
-    /// What a handler returns for a method that it does not have.
+    /// What a handler returns for a method that it does not have, before the call has had any effect.
     pub fn unknown_method(method: u16) -> Self {
         Self::new(ErrorKind::UnknownMethod, format_args!("the server has no method {method}"))
     }
@@ -179,7 +179,8 @@ impl Error {
         }
     }
 
-    /// Whether the handler may have run. If not, the call can safely be made again, whatever it does.
+    /// Whether the handler may have run. If not, the call can safely be made again, whatever it does. A handler that
+    /// itself returns [`overloaded`](Self::overloaded) or [`unknown_method`](Self::unknown_method) says that it did not.
     pub fn may_have_run(&self) -> bool {
         use ErrorKind::{Incompatible, Overloaded, ShuttingDown, UnknownMethod};
         !self.0.is_unsent

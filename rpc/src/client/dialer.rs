@@ -19,10 +19,8 @@ pub(crate) struct Dialer {
 
 /// What follows a failure to connect.
 pub(crate) enum Failed {
-    /// The next address is tried at once.
-    Address,
-    /// All have failed with this error, and another attempt follows after a pause.
-    Attempt(Error),
+    /// The next address is tried at once, or after the last one another attempt follows a pause.
+    ForNow(Error),
     /// The calls that wait must fail with this error.
     Finally(Error),
 }
@@ -113,13 +111,13 @@ impl Dialer {
 
     /// Like [`try_next_address`](Self::try_next_address), and schedules the next attempt.
     pub(crate) fn record_failure(&mut self, error: Error, now: Instant) -> Failed {
-        let Err(error) = self.try_next_address(error) else { return Failed::Address };
+        let Err(error) = self.try_next_address(error.clone()) else { return Failed::ForNow(error) };
         let has_attempts =
             self.schedule.as_mut().is_some_and(|schedule| schedule.record_failure(now));
         // Trying again does not change these answers of the server's hook.
         let is_refused =
             matches!(error.kind(), ErrorKind::Unauthenticated | ErrorKind::PermissionDenied);
-        if has_attempts && !is_refused { Failed::Attempt(error) } else { Failed::Finally(error) }
+        if has_attempts && !is_refused { Failed::ForNow(error) } else { Failed::Finally(error) }
     }
 }
 

@@ -70,7 +70,11 @@ impl BlockingDriver {
         let mut stall = None;
         if session.has_output() {
             let progress = |session: &ClientSession| {
-                (session.table.pending(), session.table.streaming, session.pump.drained_count())
+                (
+                    session.table.pending(),
+                    session.table.streaming,
+                    session.multiplexer.drained_count(),
+                )
             };
             let before = progress(session);
             stall = try_send_backlog(conn, session);

@@ -185,7 +185,7 @@ impl<I: ?Sized, O> ClientStream<I, O> {
 
     #[inline]
     fn check_client(&self, client: &Client) -> Result<()> {
-        if client.session.pump.owns(&self.sender.channel) {
+        if client.session.multiplexer.owns(&self.sender.channel) {
             return Ok(());
         }
         Err(Error::new(ErrorKind::InvalidInput, "the stream belongs to another client"))
@@ -261,7 +261,9 @@ impl<I: ?Sized, O> ClientStream<I, O> {
             }
         };
         client.send_backlog();
-        while mode == Mode::Blocking && client.session.pump.has_output_of(&self.sender.channel) {
+        while mode == Mode::Blocking
+            && client.session.multiplexer.has_output_of(&self.sender.channel)
+        {
             self.sender.channel.check_open()?;
             client.step(mode);
         }

@@ -28,18 +28,18 @@ pub struct Server {
     reactor: Option<Reactor<ConnSlot>>,
     address: Address,
     state: Arc<ServerState>,
-    shutdown: Arc<Shutdown>,
+    grace_period: Arc<GracePeriod>,
     fork_guard: ForkGuard,
 }
 
 /// What a [`Server`] and its reactor threads tell each other of a shutdown.
 #[derive(Default)]
-pub(super) struct Shutdown {
+pub(super) struct GracePeriod {
     /// Set when the shutdown starts. It holds `None` if the grace time overflows an `Instant`.
-    pub(super) grace_end: OnceLock<Option<Instant>>,
+    pub(super) end: OnceLock<Option<Instant>>,
     /// A reactor thread has aborted a connection at the end of the grace time. `Server::stop` reads
     /// this only after joining those threads, so `Relaxed` is enough.
-    pub(super) has_grace_expired: AtomicBool,
+    pub(super) has_expired: AtomicBool,
 }
 
 impl Server {
@@ -62,19 +62,25 @@ impl Server {
         options: &ServerOptions,
     ) -> Result<Self> {
         let state = ServerState::new(options)?;
-        let shutdown = Arc::new(Shutdown::default());
+        let grace_period = Arc::new(GracePeriod::default());
         let reactor = options.reactor.clone().start_per_core(|_| {
             let core = Core {
                 router: router.clone(),
                 server: state.clone(),
                 scheduler: Scheduler::new(1),
-                shutdown: shutdown.clone(),
+                grace_period: grace_period.clone(),
             };
             core.into_handler()
         })?;
         let address =
             listen(&reactor, address.as_ref(), &options.listener_config(&options.config))?;
-        Ok(Self { reactor: Some(reactor), address, state, shutdown, fork_guard: ForkGuard::new() })
+        Ok(Self {
+            reactor: Some(reactor),
+            address,
+            state,
+            grace_period,
+            fork_guard: ForkGuard::new(),
+        })
     }
 
     /// Serves at one more address, with the same threads and limits, and returns it with the port or the name
@@ -120,10 +126,10 @@ impl Server {
         let Some(reactor) = self.reactor.take() else { return Ok(()) };
         // Set first, so that the sessions' grace time ends before the reactor's. The reactor would close
         // the connections in order, which tells a client that its unanswered calls never ran.
-        let grace_end = *self.shutdown.grace_end.get_or_init(|| Instant::now().checked_add(grace));
+        let grace_end = *self.grace_period.end.get_or_init(|| Instant::now().checked_add(grace));
         let closed = reactor.shutdown(grace);
         self.fork_guard.check()?;
-        if self.shutdown.has_grace_expired.load(Relaxed) {
+        if self.grace_period.has_expired.load(Relaxed) {
             return Err(self.state.options.grace_expired_error());
         }
         while self.state.load.has_one_way_calls() {

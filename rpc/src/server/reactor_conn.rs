@@ -12,7 +12,7 @@ use super::answer::{CancelFlag, Deferred};
 use super::call::CallRef;
 use super::caller::{Caller, FinishedCall};
 use super::local_tasks::LocalTasks;
-use super::reactor::Shutdown;
+use super::reactor::GracePeriod;
 use super::router::Router;
 use super::scheduler::Scheduler;
 use super::session::{Dispatch, NextStep, RecvStatus, ServerSession};
@@ -25,7 +25,7 @@ pub(super) struct Core {
     pub(super) router: Router,
     pub(super) server: Arc<ServerState>,
     pub(super) scheduler: Arc<Scheduler>,
-    pub(super) shutdown: Arc<Shutdown>,
+    pub(super) grace_period: Arc<GracePeriod>,
 }
 
 /// The reactor's state for one connection.
@@ -75,7 +75,7 @@ impl Core {
             };
             if !can_read_on {
                 let status = RecvStatus { is_drained: false, is_arriving: ctx.is_arriving() };
-                conn.advance(ctx, &self.shutdown, status);
+                conn.advance(ctx, &self.grace_period, status);
             }
         }
     }
@@ -105,8 +105,7 @@ impl Core {
                 let Some(conn) = &mut slot.conn else { return };
                 match event {
                     Event::Stopping => {
-                        conn.session
-                            .start_shutdown(self.shutdown.grace_end.get().copied().flatten());
+                        conn.session.start_shutdown(self.grace_period.end.get().copied().flatten());
                     }
                     // Only here, since the core reads all its connections between two of these events.
                     Event::Notified => {
@@ -119,7 +118,7 @@ impl Core {
                 let is_drained = matches!(event, Event::Timer);
                 conn.advance(
                     ctx,
-                    &self.shutdown,
+                    &self.grace_period,
                     RecvStatus { is_drained, is_arriving: ctx.is_arriving() },
                 );
             }
@@ -179,7 +178,7 @@ impl ReactorConn {
     fn advance(
         &mut self,
         ctx: &mut Context<'_, ConnSlot>,
-        shutdown: &Shutdown,
+        grace_period: &GracePeriod,
         status: RecvStatus,
     ) {
         for call in self.finished_rx.try_iter() {
@@ -198,7 +197,7 @@ impl ReactorConn {
             NextStep::Close => ctx.close(),
             NextStep::Abort => ctx.abort(),
             NextStep::GraceExpired => {
-                shutdown.has_grace_expired.store(true, Relaxed);
+                grace_period.has_expired.store(true, Relaxed);
                 ctx.abort();
             }
         }

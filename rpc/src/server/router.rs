@@ -60,9 +60,7 @@ impl Router {
         method: Method<A, R>,
         handler: impl Fn(A) -> Result<R> + Send + Sync + 'static,
     ) -> Self {
-        self.raw(method.number(), move |call, answer| {
-            answer.send(method.response(&handler(method.argument(call.body())?)?)?)
-        })
+        self.typed_with(method, (), move |(), _, argument| handler(argument))
     }
 
     /// Like [`typed`](Self::typed), and the handler also gets `state`, and the call, which tells who is calling.

@@ -26,7 +26,7 @@ pub(crate) struct Scheduler {
 struct State {
     /// The turns that are held, or granted and yet to be taken.
     taken: usize,
-    line: VecDeque<Arc<Place>>,
+    line: VecDeque<Arc<Waiter>>,
     /// The waiting calls of all connections.
     calls: usize,
     /// The usual time from one waiting call's start to the next one's. It is zero while none waits.
@@ -36,14 +36,14 @@ struct State {
     shedder: Shedder,
 }
 
-/// One connection's place in line.
-pub(super) struct Place {
+/// A connection that can wait in line for a turn.
+pub(super) struct Waiter {
     waker: Waker,
     /// It is set under the scheduler's lock, and `waker` orders that before the connection reads it.
     is_granted: AtomicBool,
 }
 
-impl Place {
+impl Waiter {
     pub(super) fn new(waker: Waker) -> Arc<Self> {
         Arc::new(Self { waker, is_granted: AtomicBool::new(false) })
     }
@@ -79,29 +79,29 @@ impl Scheduler {
 
     fn grant(&self, state: &mut State) {
         while state.taken < self.turns
-            && let Some(place) = state.line.pop_front()
+            && let Some(waiter) = state.line.pop_front()
         {
             state.taken += 1;
-            place.is_granted.store(true, Relaxed);
-            place.waker.wake_by_ref();
+            waiter.is_granted.store(true, Relaxed);
+            waiter.waker.wake_by_ref();
         }
     }
 
-    /// Puts `place` in line. It is woken when it has been granted a turn.
-    pub(super) fn join_line(&self, place: &Arc<Place>) {
+    /// Puts `waiter` in line. It is woken when it has been granted a turn.
+    pub(super) fn join_line(&self, waiter: &Arc<Waiter>) {
         let mut state = lock(&self.state);
-        state.line.push_back(place.clone());
+        state.line.push_back(waiter.clone());
         self.grant(&mut state);
     }
 
-    /// Takes `place` out of the line, and passes on a turn that it was granted.
-    pub(super) fn leave_line(self: &Arc<Self>, place: &Arc<Place>) {
-        lock(&self.state).line.retain(|other| !Arc::ptr_eq(other, place));
-        drop(self.take_turn(place));
+    /// Takes `waiter` out of the line, and passes on a turn that it was granted.
+    pub(super) fn leave_line(self: &Arc<Self>, waiter: &Arc<Waiter>) {
+        lock(&self.state).line.retain(|other| !Arc::ptr_eq(other, waiter));
+        drop(self.take_turn(waiter));
     }
 
-    pub(super) fn take_turn(self: &Arc<Self>, place: &Place) -> Option<Turn> {
-        place.is_granted.swap(false, Relaxed).then(|| Turn(self.clone()))
+    pub(super) fn take_turn(self: &Arc<Self>, waiter: &Waiter) -> Option<Turn> {
+        waiter.is_granted.swap(false, Relaxed).then(|| Turn(self.clone()))
     }
 
     /// A turn at once, if one is free.
@@ -135,8 +135,8 @@ impl Scheduler {
         true
     }
 
-    pub(super) fn remove_calls(&self, count: usize) {
-        lock(&self.state).calls -= count;
+    pub(super) fn remove_call(&self) {
+        lock(&self.state).calls -= 1;
     }
 
     /// Records that a waiting call starts. `has_more` tells whether its connection has others.

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use super::call::Call;
 use super::caller::Caller;
-use super::scheduler::{Place, Scheduler, Turn};
+use super::scheduler::{Scheduler, Turn, Waiter};
 use super::state::ServerState;
 use crate::wire::Header;
 
@@ -42,7 +42,7 @@ pub(super) struct WaitQueue {
     bytes: usize,
     one_way_calls: usize,
     pub(super) scheduler: Arc<Scheduler>,
-    place: Arc<Place>,
+    waiter: Arc<Waiter>,
     /// It is in the scheduler's line, or has been granted a turn.
     is_in_line: bool,
     server: Arc<ServerState>,
@@ -56,7 +56,7 @@ impl WaitQueue {
             bytes: 0,
             one_way_calls: 0,
             scheduler: server.running.as_ref().unwrap_or(scheduler).clone(),
-            place: Place::new(waker),
+            waiter: Waiter::new(waker),
             is_in_line: false,
             server,
         }
@@ -117,7 +117,7 @@ impl WaitQueue {
 
     fn remove_at(&mut self, index: usize) -> Option<WaitingCall> {
         let call = self.calls.remove(index)?;
-        self.scheduler.remove_calls(1);
+        self.scheduler.remove_call();
         self.server.counters.waiting_calls.fetch_sub(1, Relaxed);
         self.bytes -= call.caller.len;
         if call.caller.is_one_way() {
@@ -140,19 +140,19 @@ impl WaitQueue {
     #[inline]
     pub(super) fn set_in_line(&mut self, is_in_line: bool) {
         match (std::mem::replace(&mut self.is_in_line, is_in_line), is_in_line) {
-            (false, true) => self.scheduler.join_line(&self.place),
-            (true, false) => self.scheduler.leave_line(&self.place),
+            (false, true) => self.scheduler.join_line(&self.waiter),
+            (true, false) => self.scheduler.leave_line(&self.waiter),
             _ => {}
         }
     }
 
     #[inline]
     pub(super) fn has_turn(&self) -> bool {
-        self.is_in_line && self.place.is_granted()
+        self.is_in_line && self.waiter.is_granted()
     }
 
     pub(super) fn take_turn(&mut self) -> Option<Turn> {
-        let turn = self.scheduler.take_turn(&self.place)?;
+        let turn = self.scheduler.take_turn(&self.waiter)?;
         self.is_in_line = false;
         Some(turn)
     }

@@ -6,8 +6,8 @@
 mod channel;
 mod gather;
 mod inbound;
+mod multiplexer;
 mod outbound;
-mod pump;
 mod receiver;
 mod sender;
 mod wait;
@@ -16,7 +16,7 @@ pub(crate) use channel::{Channel, Role};
 pub(crate) use gather::Gatherer;
 #[cfg(fuzzing)]
 pub(crate) use inbound::Inbound;
-pub(crate) use pump::{Pump, PumpEvent};
+pub(crate) use multiplexer::{Multiplexer, MultiplexerEvent};
 pub use receiver::StreamReceiver;
 pub use sender::StreamSender;
 pub(crate) use wait::poll_now;

@@ -6,7 +6,7 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
@@ -63,7 +63,7 @@ impl SharedState {
     /// was held. Poisoning is ignored, since a panic in `Body::write_to` leaves the state unchanged.
     pub(super) fn lock(&self) -> Result<MutexGuard<'_, ClientState>> {
         self.fork_guard.check()?;
-        Ok(self.state.lock().unwrap_or_else(PoisonError::into_inner))
+        Ok(crate::lock(&self.state))
     }
 }
 
@@ -160,7 +160,7 @@ pub(super) fn spawn(
     tokio::spawn(async {
         let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
         if let Ok(state) = driver.shared.lock() {
-            state.session.pump.set_waker(&waker);
+            state.session.multiplexer.set_waker(&waker);
         }
         driver.await;
     });

@@ -16,10 +16,10 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::incoming::{PayloadRef, Reassembler};
 use crate::send::Limits;
 use crate::shedding::Shedder;
-use crate::stream::Pump;
+use crate::stream::Multiplexer;
 use crate::wire::{Header, Kind, Malformed};
 
-enum ConnState {
+enum ConnStatus {
     Open,
     /// The server takes no more calls, for this reason, though replies may still come.
     Draining(Error),
@@ -41,11 +41,11 @@ pub(crate) struct ClientSession {
     /// The clock of every `Instant` in the session and its table.
     pub(crate) clock: Clock,
     reassembler: Reassembler,
-    conn_state: ConnState,
+    conn_status: ConnStatus,
     window: usize,
     default_timeout: Option<Duration>,
     limits: Limits,
-    pub(crate) pump: Pump,
+    pub(crate) multiplexer: Multiplexer,
     shedder: Shedder,
     pub(crate) dialer: Dialer,
     connected_at: Instant,
@@ -72,15 +72,15 @@ impl ClientSession {
         clock: Clock,
     ) -> Self {
         let unconnected =
-            || ConnState::Down(Error::new(ErrorKind::Transport, "it is still being made"));
+            || ConnStatus::Down(Error::new(ErrorKind::Transport, "it is still being made"));
         Self {
             table: CallTable::default(),
             reassembler: Reassembler::default(),
-            conn_state: limits.map_or_else(unconnected, |_| ConnState::Open),
+            conn_status: limits.map_or_else(unconnected, |_| ConnStatus::Open),
             window: options.window,
             default_timeout: options.timeout,
             limits: limits.unwrap_or(Limits::UNKNOWN),
-            pump: Pump::new(options.stream_window, Waker::noop().clone()),
+            multiplexer: Multiplexer::new(options.stream_window, Waker::noop().clone()),
             shedder: Shedder::default(),
             dialer,
             connected_at: clock.now(),
@@ -96,9 +96,9 @@ impl ClientSession {
 
     /// Fails the pending calls whose deadlines have passed.
     pub(crate) fn expire(&mut self, now: Instant) {
-        let no_connection = match &self.conn_state {
-            ConnState::Down(error) => Some(error),
-            ConnState::Open | ConnState::Draining(_) => None,
+        let no_connection = match &self.conn_status {
+            ConnStatus::Down(error) => Some(error),
+            ConnStatus::Open | ConnStatus::Draining(_) => None,
         };
         self.table.expire(now, no_connection);
     }
@@ -168,7 +168,7 @@ impl ClientSession {
 
     #[cold]
     fn handle_closing(&mut self) {
-        self.conn_state = ConnState::Draining(shutting_down());
+        self.conn_status = ConnStatus::Draining(shutting_down());
         self.is_server_closing = true;
         if !self.reconnects() {
             self.table.fail_all(CallState::Queued, &shutting_down());
@@ -179,18 +179,18 @@ impl ClientSession {
     /// The driver should read any last messages, drop it, and call [`handle_end`](Self::handle_end).
     #[inline]
     pub(crate) fn is_drained(&self) -> bool {
-        matches!(self.conn_state, ConnState::Draining(_))
+        matches!(self.conn_status, ConnStatus::Draining(_))
             && self.table.sent + self.table.streaming == 0
     }
 
     /// Fails the calls that depend on the connection, which the driver has closed or aborted.
     #[cold]
     pub(crate) fn handle_end(&mut self, end: ConnEnd) {
-        let error = match (end, &self.conn_state) {
+        let error = match (end, &self.conn_status) {
             (ConnEnd::Failed(error), _) => error,
             // A server that shuts down in order has answered every call that it read.
             (ConnEnd::Closed, _) if self.is_server_closing => shutting_down(),
-            (ConnEnd::Closed, ConnState::Draining(error)) => error.clone(),
+            (ConnEnd::Closed, ConnStatus::Draining(error)) => error.clone(),
             (ConnEnd::Closed, _) => {
                 Error::new(ErrorKind::Transport, "the server closed the connection")
             }
@@ -218,13 +218,13 @@ impl ClientSession {
         if !keeps_queued_calls {
             self.table.fail_all(CallState::Queued, &error);
         }
-        self.conn_state = ConnState::Down(error);
+        self.conn_status = ConnStatus::Down(error);
     }
 
     /// Fails every pending call with `error`, and lets no more start.
     pub(crate) fn stop(&mut self, error: Error) {
         self.dialer.stop_reconnecting();
-        if !matches!(self.conn_state, ConnState::Down(_)) || self.table.queued > 0 {
+        if !matches!(self.conn_status, ConnStatus::Down(_)) || self.table.queued > 0 {
             self.handle_end(ConnEnd::Failed(error));
         }
     }
@@ -236,20 +236,19 @@ impl ClientSession {
 
     /// Records a failed attempt to reconnect. After the last attempt the queued calls fail.
     pub(crate) fn handle_connect_failure(&mut self, error: Error) {
-        let error = match self.dialer.record_failure(error.clone(), self.clock.now()) {
-            Failed::Address => error,
-            Failed::Attempt(error) => error,
+        let error = match self.dialer.record_failure(error, self.clock.now()) {
+            Failed::ForNow(error) => error,
             Failed::Finally(error) => {
                 self.table.fail_all(CallState::Queued, &error);
                 error
             }
         };
-        self.conn_state = ConnState::Down(error);
+        self.conn_status = ConnStatus::Down(error);
         self.is_conn_unproven = false;
     }
 
     pub(crate) fn handle_reconnected(&mut self, limits: Limits) {
-        self.conn_state = ConnState::Open;
+        self.conn_status = ConnStatus::Open;
         self.limits = limits;
         self.connected_at = self.clock.now();
         self.is_conn_unproven = self.table.queued > 0;

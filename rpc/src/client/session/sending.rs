@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use ringway::SharedBuf;
 
-use super::{ClientSession, ConnState};
+use super::{ClientSession, ConnStatus};
 use crate::client::table::{CallId, QueuedCall};
 use crate::clock::Clock;
 use crate::error::{Error, Result};
@@ -17,7 +17,7 @@ use crate::outgoing::{Body, Deadline, Request, Response};
 use crate::send::{QueuedMessage, message_len, send_in_place, to_vec};
 use crate::shedding::refused_by_client;
 use crate::sink::{MessageSink, SendError, Stall};
-use crate::stream::{Channel, PumpEvent, Role};
+use crate::stream::{Channel, MultiplexerEvent, Role};
 use crate::trace;
 use crate::wire::{HEADER_LEN, Header, Kind};
 
@@ -98,7 +98,7 @@ impl ClientSession {
         let Request { method, body, attachment, metadata, .. } = request;
         let body = to_vec(0, body, self.limits.max_message);
         self.read_notices();
-        let channel = self.pump.new_channel(self.table.next_id().0, Role::Client);
+        let channel = self.multiplexer.new_channel(self.table.next_id().0, Role::Client);
         self.table.set_next_channel(channel.clone());
         match body {
             Ok(body) => {
@@ -123,7 +123,7 @@ impl ClientSession {
         };
         // The call stays queued until the server's last messages have been read, since a `Closing`
         // among them changes its error. `is_partly_sent` makes `handle_end` fail it.
-        self.conn_state = ConnState::Draining(cause);
+        self.conn_status = ConnStatus::Draining(cause);
         let mut message = QueuedMessage::header_only(header);
         message.is_partly_sent = true;
         self.table.add_queued(QueuedCall { message, deadline, queued_at: None })
@@ -139,8 +139,8 @@ impl ClientSession {
         metadata: Metadata,
         deadline: Option<Instant>,
     ) -> CallId {
-        let message = match &self.conn_state {
-            ConnState::Down(error) | ConnState::Draining(error) if !self.reconnects() => {
+        let message = match &self.conn_status {
+            ConnStatus::Down(error) | ConnStatus::Draining(error) if !self.reconnects() => {
                 Err(error.clone())
             }
             _ => QueuedMessage::new(
@@ -159,7 +159,7 @@ impl ClientSession {
     /// Whether the connection's state and the window allow a call of `kind` to be sent now.
     #[inline]
     fn may_send(&self, kind: Kind) -> bool {
-        matches!(self.conn_state, ConnState::Open)
+        matches!(self.conn_status, ConnStatus::Open)
             && (self.table.sent < self.window || kind != Kind::Call)
     }
 
@@ -178,7 +178,7 @@ impl ClientSession {
     /// Whether [`send_backlog`](Self::send_backlog) has anything to do.
     #[inline]
     pub(crate) fn has_output(&self) -> bool {
-        self.has_backlog() || self.pump.has_output()
+        self.has_backlog() || self.multiplexer.has_output()
     }
 
     /// Sends queued cancellations and calls, as far as the window allows, and then what the streams have.
@@ -188,29 +188,31 @@ impl ClientSession {
             self.read_notices();
             // Cancellations go first, since their places in the window have been given to other calls.
             let stall = self.send_cancels(sink).or_else(|| self.send_calls(sink));
-            if stall.is_some() || !self.pump.has_output() {
+            if stall.is_some() || !self.multiplexer.has_output() {
                 return stall;
             }
-            match self.pump.send(sink, self.limits) {
+            match self.multiplexer.send(sink, self.limits) {
                 // Sending the calls may have left notices.
-                PumpEvent::Idle if self.pump.has_output() => {}
-                PumpEvent::Idle => return None,
-                PumpEvent::Stalled(stall) => return Some(stall),
-                PumpEvent::Rejected(id, error) if self.table.is_pending(CallId(id)) => {
+                MultiplexerEvent::Idle if self.multiplexer.has_output() => {}
+                MultiplexerEvent::Idle => return None,
+                MultiplexerEvent::Stalled(stall) => return Some(stall),
+                MultiplexerEvent::Rejected(id, error) if self.table.is_pending(CallId(id)) => {
                     self.table.abandon(CallId(id), error);
                 }
-                PumpEvent::Rejected(..) => {}
+                MultiplexerEvent::Rejected(..) => {}
                 // A receive reports the end, after the server's last messages.
-                PumpEvent::Disconnected(error) => self.conn_state = ConnState::Draining(error),
-                PumpEvent::Answer(_) => unreachable!("only a server's channel has one"),
+                MultiplexerEvent::Disconnected(error) => {
+                    self.conn_status = ConnStatus::Draining(error)
+                }
+                MultiplexerEvent::Answer(_) => unreachable!("only a server's channel has one"),
             }
         }
     }
 
-    /// Ends the calls whose receivers have been dropped, and has the pump forget those that have ended.
+    /// Ends the calls whose receivers have been dropped, and has the multiplexer forget those that have ended.
     fn read_notices(&mut self) {
         loop {
-            let cancelled = self.pump.read_notices();
+            let cancelled = self.multiplexer.read_notices();
             if cancelled.is_empty() {
                 return;
             }
@@ -263,7 +265,7 @@ impl ClientSession {
                 Err(SendError::NoMemory) => return Some(Stall::Memory),
                 Err(SendError::Rejected(error)) => self.table.abandon(id, error),
                 Err(SendError::Disconnected(error)) => {
-                    self.conn_state = ConnState::Draining(error);
+                    self.conn_status = ConnStatus::Draining(error);
                     break;
                 }
             }

@@ -8,7 +8,7 @@ use crate::clock::earliest;
 use crate::send::QueuedMessage;
 use crate::shortage::RETRY_INTERVAL;
 use crate::sink::{MessageSink, SendError, Stall};
-use crate::stream::PumpEvent;
+use crate::stream::MultiplexerEvent;
 use crate::wire::Kind;
 
 /// How long a connection must be idle before a shutdown closes it. Calls that the client sent before
@@ -23,7 +23,8 @@ impl<C: Cancel> ServerSession<C> {
     /// Sends what is ready, and decides what the driver does next.
     #[inline(never)]
     pub(crate) fn advance(&mut self, sink: &mut impl MessageSink, status: RecvStatus) -> NextStep {
-        let is_idle = self.outbox.is_empty() && self.waiting.is_idle() && !self.pump.has_output();
+        let is_idle =
+            self.outbox.is_empty() && self.waiting.is_idle() && !self.multiplexer.has_output();
         if is_idle
             && self.has_room_to_read()
             && !self.must_abort
@@ -57,9 +58,6 @@ impl<C: Cancel> ServerSession<C> {
         self.waiting.set_in_line(can_start);
         // Items that wait for room do not stop the reading, since the client may never take them.
         let reads = has_room && self.outbox.is_empty();
-        if self.shutdown.is_none() {
-            return NextStep::Wait { reads, stall, until };
-        }
         match self.advance_shutdown(reads, status) {
             Ok(shutdown_time) => {
                 NextStep::Wait { reads, stall, until: earliest(until, shutdown_time) }
@@ -101,19 +99,19 @@ impl<C: Cancel> ServerSession<C> {
     fn send_all(&mut self, sink: &mut impl MessageSink) -> Option<Stall> {
         loop {
             let stall = self.send_outbox(sink);
-            if stall.is_some() || self.must_abort || !self.pump.has_output() {
+            if stall.is_some() || self.must_abort || !self.multiplexer.has_output() {
                 return stall;
             }
-            self.pump.read_notices();
-            match self.pump.send(sink, self.limits) {
-                PumpEvent::Idle => return None,
-                PumpEvent::Stalled(stall) => return Some(stall),
-                PumpEvent::Disconnected(_) => self.stop_replying(),
-                PumpEvent::Answer(answer) => {
+            self.multiplexer.read_notices();
+            match self.multiplexer.send(sink, self.limits) {
+                MultiplexerEvent::Idle => return None,
+                MultiplexerEvent::Stalled(stall) => return Some(stall),
+                MultiplexerEvent::Disconnected(_) => self.stop_replying(),
+                MultiplexerEvent::Answer(answer) => {
                     self.remove_stream(answer.header.id);
                     self.outbox.push_back(answer);
                 }
-                PumpEvent::Rejected(id, error) => self.fail_stream(id, error),
+                MultiplexerEvent::Rejected(id, error) => self.fail_stream(id, error),
             }
         }
     }

@@ -193,8 +193,8 @@ impl<C: Cancel> ServerSession<C> {
             let Some(charge) = self.account().charge_stream(caller.len) else {
                 return self.refuse(header, caller, TOO_MANY_STREAMS);
             };
-            self.pump.read_notices();
-            let opened = self.pump.new_channel(header.id, Role::Server);
+            self.multiplexer.read_notices();
+            let opened = self.multiplexer.new_channel(header.id, Role::Server);
             opened.start(self.limits);
             self.streams.insert(header.id, (opened.clone(), charge));
             channel = Some(opened);

@@ -27,7 +27,7 @@ use crate::error::{Error, ErrorKind};
 use crate::incoming::Reassembler;
 use crate::send::{Limits, QueuedMessage};
 use crate::sink::Stall;
-use crate::stream::{Channel, Pump};
+use crate::stream::{Channel, Multiplexer};
 use crate::wire::{Header, Kind};
 
 /// Tells a pending call's handler that nobody waits for its answer.
@@ -105,7 +105,7 @@ pub(crate) struct ServerSession<C: Cancel> {
     cancelled_streams: HashSet<u64>,
     /// The one of `streams` that last had a message, which saves hashing the id of the next.
     recent_stream: Option<Arc<Channel>>,
-    pump: Pump,
+    multiplexer: Multiplexer,
     origin: Arc<Origin>,
     call_count: Arc<CallCount>,
     /// Whether handlers run inside `dispatch`, so that its time is theirs.
@@ -162,7 +162,7 @@ impl<C: Cancel> ServerSession<C> {
             streams: HashMap::new(),
             cancelled_streams: HashSet::new(),
             recent_stream: None,
-            pump: Pump::new(server.options.stream_window, waker.clone()),
+            multiplexer: Multiplexer::new(server.options.stream_window, waker.clone()),
             call_count: server.counters.add_connection(origin.id),
             runs_handlers: true,
             fast_calls: 0,

@@ -10,13 +10,13 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::metadata::Metadata;
 use crate::send::QueuedMessage;
 use crate::stream::Chunk;
+use crate::stream::multiplexer::Notice;
 use crate::stream::outbound::Outbound;
-use crate::stream::pump::Notice;
 use crate::wire::{Header, Kind};
 
 pub(in crate::stream) struct TakenChunk {
     pub(in crate::stream) chunk: Chunk<Message>,
-    /// Taking it has given the pump credit to send.
+    /// Taking it has given the multiplexer credit to send.
     pub(in crate::stream) is_credit_due: bool,
 }
 
@@ -124,7 +124,7 @@ impl Channel {
         state.is_receiver_gone = true;
         match self.role {
             _ if state.call_end.is_some() => state.inbound.discard(),
-            Role::Client => self.tell_pump(Notice::Cancelled(self.id)),
+            Role::Client => self.tell_multiplexer(Notice::Cancelled(self.id)),
             Role::Server => self.discard_input(&mut state),
         }
         wake(&mut state.call_waker);

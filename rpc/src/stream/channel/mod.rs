@@ -1,18 +1,18 @@
 //! The state that a call's two streams share between the application's handles and the session.
 //!
-//! Invariant: whoever gives the pump something to send also schedules the channel, under the same lock.
+//! Invariant: whoever gives the multiplexer something to send also schedules the channel, under the same lock.
 
 mod handles;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::task::Waker;
 
 use ringway::{ForkGuard, Message, MessageRef};
 
 pub(super) use self::handles::TakenChunk;
 use super::inbound::Inbound;
+use super::multiplexer::{Inbox, Notice, Output};
 use super::outbound::Outbound;
-use super::pump::{Inbox, Notice, Output};
 use crate::error::{Error, ErrorKind, Result};
 use crate::incoming::{attachment_only, body_only};
 use crate::metadata::Metadata;
@@ -38,7 +38,7 @@ struct State {
     inbound: Inbound<Message>,
     /// The call has been sent or received.
     is_started: bool,
-    /// The pump has this channel, or will find it in its [`Inbox`].
+    /// The multiplexer has this channel, or will find it in its [`Inbox`].
     is_scheduled: bool,
     /// How our sender has ended.
     sender_end: Option<Result<()>>,
@@ -108,19 +108,19 @@ impl Channel {
     #[inline(always)]
     fn lock(&self) -> Result<MutexGuard<'_, State>> {
         self.fork_guard.check()?;
-        Ok(self.state.lock().unwrap_or_else(PoisonError::into_inner))
+        Ok(crate::lock(&self.state))
     }
 
     #[inline(always)]
     fn schedule(self: &Arc<Self>, state: &mut State) {
         if !state.is_scheduled {
             state.is_scheduled = true;
-            self.tell_pump(Notice::Ready(self.clone()));
+            self.tell_multiplexer(Notice::Ready(self.clone()));
         }
     }
 
     #[inline(never)]
-    fn tell_pump(&self, notice: Notice) {
+    fn tell_multiplexer(&self, notice: Notice) {
         if let Some(inbox) = self.inbox.upgrade() {
             inbox.push(notice);
         }
@@ -192,9 +192,9 @@ impl Channel {
         let Ok(mut state) = self.lock() else { return };
         state.outbound.discard();
         state.last_message = None;
-        // It then counts as scheduled for good, so that it never reaches the pump again.
+        // It then counts as scheduled for good, so that it never reaches the multiplexer again.
         if std::mem::replace(&mut state.is_scheduled, true) {
-            self.tell_pump(Notice::Ended(self.id));
+            self.tell_multiplexer(Notice::Ended(self.id));
         }
         let outcome = outcome.map(|metadata| state.reply_metadata = metadata);
         self.close_handles(&mut state, outcome);
@@ -228,7 +228,7 @@ impl Channel {
         self.lock().is_ok_and(|state| state.sender_end.is_some())
     }
 
-    /// What the pump does next for this channel. After `None` it is no longer scheduled.
+    /// What the multiplexer does next for this channel. After `None` it is no longer scheduled.
     pub(in crate::stream) fn take_output(&self) -> Option<Output> {
         let mut state = self.lock().ok()?;
         let is_open = state.call_end.is_none();

@@ -213,8 +213,8 @@ fn the_attachment_of_a_failed_send_never_goes_with_a_later_item(t: &Target) {
 #[scenario(on(shm), because = "it tests the RPC layer alone")]
 fn the_attachment_of_a_cancelled_send_never_goes_with_a_later_item(t: &Target) {
     let (service, handlers) = serve(t, Flavor::Reactor, server_options(t));
-    let mut client = ringway_rpc::Client::connect_with(&service.address, &options(t).stream_window(1))
-        .unwrap();
+    let mut client =
+        ringway_rpc::Client::connect_with(&service.address, &options(t).stream_window(1)).unwrap();
     let mut stream = client.open(Request::new(HAND_OVER, b""));
     let (_input, mut output) = handlers.take_handed_over();
     let attachment = || buffer(client.pool(), 1, 10);

@@ -1,7 +1,7 @@
 //! Sends what the streams of one connection have queued, one message of each in turn.
 //!
-//! Invariant: the pump lets go of a channel whose call has been ended before it takes on a new one, so it holds no
-//! more than were open, however long the connection is full.
+//! Invariant: the multiplexer lets go of a channel whose call has been ended before it takes on a new one, so it
+//! holds no more than were open, however long the connection is full.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -14,14 +14,14 @@ use crate::lock;
 use crate::send::{Limits, QueuedMessage};
 use crate::sink::{MessageSink, SendError, Stall};
 
-/// What a channel has for the pump.
+/// What a channel has for the multiplexer.
 pub(super) enum Output {
     Message(QueuedMessage),
     Answer(QueuedMessage),
 }
 
-/// Why [`Pump::send`] has stopped. After the last three, call it again.
-pub(crate) enum PumpEvent {
+/// Why [`Multiplexer::send`] has stopped. After the last three, call it again.
+pub(crate) enum MultiplexerEvent {
     Idle,
     Stalled(Stall),
     Disconnected(Error),
@@ -31,7 +31,7 @@ pub(crate) enum PumpEvent {
     Rejected(u64, Error),
 }
 
-/// What channels have told the pump since it last looked.
+/// What channels have told the multiplexer since it last looked.
 pub(super) struct Inbox {
     notices: Mutex<Vec<Notice>>,
     /// Whether `notices` has any. The lock and the waker order the accesses, so they are `Relaxed`.
@@ -66,7 +66,7 @@ struct Active {
     unsent: Option<QueuedMessage>,
 }
 
-pub(crate) struct Pump {
+pub(crate) struct Multiplexer {
     inbox: Arc<Inbox>,
     active: VecDeque<Active>,
     drained_count: u64,
@@ -74,7 +74,7 @@ pub(crate) struct Pump {
     window: usize,
 }
 
-impl Pump {
+impl Multiplexer {
     pub(crate) fn new(window: usize, waker: Waker) -> Self {
         let inbox = Inbox {
             notices: Mutex::default(),
@@ -135,7 +135,7 @@ impl Pump {
     }
 
     /// Sends until something happens. Credit bounds how long that can take.
-    pub(crate) fn send(&mut self, sink: &mut impl MessageSink, limits: Limits) -> PumpEvent {
+    pub(crate) fn send(&mut self, sink: &mut impl MessageSink, limits: Limits) -> MultiplexerEvent {
         // The channels at the back that have stalled since anything was last sent.
         let mut stalled = 0;
         while let Some(Active { channel, unsent }) = self.active.front_mut() {
@@ -143,7 +143,7 @@ impl Pump {
                 Some(message) => message,
                 None => match channel.take_output() {
                     Some(Output::Message(message)) => unsent.insert(message),
-                    Some(Output::Answer(answer)) => return PumpEvent::Answer(answer),
+                    Some(Output::Answer(answer)) => return MultiplexerEvent::Answer(answer),
                     None => {
                         self.active.pop_front();
                         self.drained_count += 1;
@@ -157,11 +157,11 @@ impl Pump {
                 Err(SendError::NoMemory) => Some(Stall::Memory),
                 Err(SendError::Rejected(error)) => {
                     *unsent = None;
-                    return PumpEvent::Rejected(channel.id, error);
+                    return MultiplexerEvent::Rejected(channel.id, error);
                 }
                 Err(SendError::Disconnected(error)) => {
                     *unsent = None;
-                    return PumpEvent::Disconnected(error);
+                    return MultiplexerEvent::Disconnected(error);
                 }
             };
             match stall {
@@ -175,12 +175,12 @@ impl Pump {
                         matches!(stall, Stall::Room(len) if len <= limits.max_ring_message);
                     stalled += 1;
                     if is_ring_full || stalled >= self.active.len() {
-                        return PumpEvent::Stalled(stall);
+                        return MultiplexerEvent::Stalled(stall);
                     }
                 }
             }
             self.active.rotate_left(1);
         }
-        PumpEvent::Idle
+        MultiplexerEvent::Idle
     }
 }
