@@ -3,17 +3,16 @@
 use tracing::{Level, Span};
 
 use crate::server::call::Origin;
-use crate::wire::Header;
+use crate::wire::{Header, Kind};
 
 #[inline(always)]
 pub(crate) fn is_enabled() -> bool {
     tracing::enabled!(kind: tracing::metadata::Kind::SPAN, Level::DEBUG)
 }
 
-/// The span of a call that this process makes.
+/// The span of a call that this process makes. A `Header` argument would keep the caller's out of registers.
 #[cold]
-pub(crate) fn client_span(header: Header) -> Span {
-    let Header { code: method, id, kind, .. } = header;
+pub(crate) fn client_span(kind: Kind, method: u16, id: u64) -> Span {
     tracing::debug_span!("rpc.client", method, id, ?kind, error = tracing::field::Empty)
 }
 

@@ -137,8 +137,11 @@ impl Header {
 
     /// Stores the time that a call has left, rounded up to a microsecond. Over 71 minutes do not fit
     /// and are stored as no limit; the client then cancels the call at its deadline.
+    #[inline(always)]
     pub(crate) fn set_timeout(&mut self, left: Duration) {
-        self.detail = u32::try_from(left.as_nanos().div_ceil(1000).max(1)).unwrap_or(0);
+        let micros = left.as_secs().saturating_mul(1_000_000);
+        let micros = micros.saturating_add(left.subsec_nanos().div_ceil(1000).into());
+        self.detail = u32::try_from(micros.max(1)).unwrap_or(0);
     }
 
     #[inline]

@@ -26,7 +26,8 @@ pub(crate) fn send_reply<C>(
         if let Err(error) = send_in_place(slot, header, response.body) {
             return fail_unsent(caller, outcome, error);
         }
-        *outcome = Some(HandlerOutcome::Sent);
+        // It is `None`. An assignment would call the drop code of the old value all the same.
+        outcome.get_or_insert(HandlerOutcome::Sent);
         return Ok(());
     }
     let (finished, result) = caller.reply(response);

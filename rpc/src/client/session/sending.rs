@@ -58,7 +58,7 @@ impl ClientSession {
     ) -> CallId {
         let header = Header { kind, code: request.method, detail: 0, id: self.table.next_id().0 };
         if trace::is_enabled() {
-            self.table.set_next_span(trace::client_span(header));
+            self.table.set_next_span(trace::client_span(kind, header.code, header.id));
         }
         // Taken apart, so that the fast path can keep its parts in registers.
         let Request { body, attachment, metadata, .. } = request;
