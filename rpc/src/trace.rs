@@ -10,7 +10,9 @@ pub(crate) fn is_enabled() -> bool {
     tracing::enabled!(kind: tracing::metadata::Kind::SPAN, Level::DEBUG)
 }
 
-/// The span of a call that this process makes. A `Header` argument would keep the caller's out of registers.
+/// The span of a call that this process makes.
+///
+/// It takes the header's fields singly, so that the fast path can keep the header in registers.
 #[cold]
 pub(crate) fn client_span(kind: Kind, method: u16, id: u64) -> Span {
     tracing::debug_span!("rpc.client", method, id, ?kind, error = tracing::field::Empty)

@@ -139,6 +139,7 @@ impl Header {
     /// and are stored as no limit; the client then cancels the call at its deadline.
     #[inline(always)]
     pub(crate) fn set_timeout(&mut self, left: Duration) {
+        // `as_nanos` would put a 128-bit division on the fast path.
         let micros = left.as_secs().saturating_mul(1_000_000);
         let micros = micros.saturating_add(left.subsec_nanos().div_ceil(1000).into());
         self.detail = u32::try_from(micros.max(1)).unwrap_or(0);

@@ -8,8 +8,8 @@ use crate::send::{message_len, send_in_place};
 use crate::sink::{MessageSink, SendError};
 use crate::wire::{Header, Kind};
 
-/// Builds the reply in the connection, or else on the heap, and sets `outcome`. Its errors are those of
-/// [`Answer::send`](super::Answer::send).
+/// Builds the reply in the connection, or else on the heap, and sets `outcome`, which must be `None`.
+/// Its errors are those of [`Answer::send`](super::Answer::send).
 #[inline(always)]
 pub(crate) fn send_reply<C>(
     caller: &Caller,
@@ -26,7 +26,7 @@ pub(crate) fn send_reply<C>(
         if let Err(error) = send_in_place(slot, header, response.body) {
             return fail_unsent(caller, outcome, error);
         }
-        // It is `None`. An assignment would call the drop code of the old value all the same.
+        // Unlike an assignment, this calls no drop code for the old value.
         outcome.get_or_insert(HandlerOutcome::Sent);
         return Ok(());
     }
