@@ -66,6 +66,8 @@ pub enum ErrorKind {
     /// connection goes on working. As an [`io::Error`] its kind is `Other`, since `read_exact`, `write_all` and
     /// their like would repeat a call that gives [`io::ErrorKind::Interrupted`].
     Interrupted = 24,
+    /// A publisher of `ringway-pubsub` has ended this subscription. The text says why.
+    Evicted = 25,
 }
 
 /// Any failure of Ringway. Match on [`kind`](Self::kind), and show the text to people.
@@ -94,8 +96,9 @@ impl Error {
     pub(crate) const INTERRUPTED: Self = Self { kind: ErrorKind::Interrupted, detail: None };
     pub(crate) const TIMED_OUT: Self = Self { kind: ErrorKind::TimedOut, detail: None };
 
+    /// An error of a layer that is built on Ringway, whose callers then handle one error type.
     #[cold]
-    pub(crate) fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
+    pub fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
         Self::with_detail(kind, ErrorDetail { text: text.to_string(), ..ErrorDetail::default() })
     }
 
@@ -244,7 +247,7 @@ impl From<Error> for io::Error {
                 Io::OutOfMemory
             }
             ErrorKind::Closed => Io::BrokenPipe,
-            ErrorKind::PeerLost => Io::ConnectionReset,
+            ErrorKind::PeerLost | ErrorKind::Evicted => Io::ConnectionReset,
             ErrorKind::Aborted => Io::ConnectionAborted,
             ErrorKind::DeviceRemoved => Io::NetworkDown,
             ErrorKind::Forked | ErrorKind::Other | ErrorKind::Interrupted => Io::Other,
