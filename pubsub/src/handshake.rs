@@ -88,7 +88,7 @@ impl<'a> SubscribeRequest<'a> {
 }
 
 fn take<'a>(bytes: &mut &'a [u8], len: usize) -> Result<&'a [u8], Malformed> {
-    bytes.split_off(..len).ok_or(Malformed("a truncated subscription"))
+    bytes.split_off(..len).ok_or(Malformed("no whole subscription"))
 }
 
 fn take_text<'a>(bytes: &mut &'a [u8], len: u8) -> Result<&'a str, Malformed> {

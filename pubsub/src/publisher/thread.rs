@@ -13,6 +13,7 @@ use super::shared::Shared;
 use super::table::{Phase, Table};
 use crate::deadline::{earlier, time_until};
 use crate::handshake::{SubscribeRequest, encode_reply};
+use crate::record::Malformed;
 
 /// How often the subscribers that keep up are checked for reports and for having left.
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
@@ -166,7 +167,12 @@ impl PublisherThread {
 
     /// Adds the subscription that `request` asks for. Returns its id, and the publisher's.
     fn subscribe(&mut self, request: &Request) -> Result<(u64, u64)> {
-        let wanted = SubscribeRequest::parse(request.user_data())?;
+        let wanted = SubscribeRequest::parse(request.user_data()).map_err(|Malformed(what)| {
+            let text = format!(
+                "this is a publisher, which takes only subscribers, and the client sent {what}"
+            );
+            Error::new(ErrorKind::Rejected, text)
+        })?;
         let shared = self.shared.clone();
         let is_full = |table: &Table| table.subscriptions.len() >= table.options.max_subscribers;
         if is_full(&shared.lock()) {

@@ -53,8 +53,11 @@ impl Restrictions {
     fn apply(self) {
         let limits = [(Resource::Memlock, self.memlock), (Resource::Nofile, self.nofile)];
         for (resource, limit) in limits {
-            if limit.is_some() {
-                process::setrlimit(resource, Rlimit { current: limit, maximum: limit }).unwrap();
+            if let Some(needed) = limit {
+                let hard = process::getrlimit(resource).maximum;
+                process::setrlimit(resource, Rlimit { current: limit, maximum: limit }).unwrap_or_else(|error| {
+                    panic!("this test needs a {resource:?} limit of {needed}, and the hard limit is {hard:?}: {error}")
+                });
             }
         }
         if self.is_unprivileged && process::geteuid().is_root() {
