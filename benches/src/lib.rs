@@ -89,3 +89,19 @@ pub fn size_name(bytes: usize) -> String {
         units.into_iter().find(|(shift, _)| bytes.trailing_zeros() >= *shift).unwrap_or((0, "B"));
     format!("{} {unit}", bytes >> shift)
 }
+
+/// ZeroMQ allocates each message, and frees it on another thread. By default glibc then keeps
+/// returning memory to the kernel, which halves ZeroMQ's rate for long messages.
+#[cfg(with_zeromq)]
+pub fn keep_freed_memory() {
+    // 32 MiB is the largest threshold that glibc accepts, and 64 MiB is the size of a thread's heap.
+    let settings = [
+        (libc::M_MMAP_THRESHOLD, 32 << 20),
+        (libc::M_TOP_PAD, 64 << 20),
+        (libc::M_TRIM_THRESHOLD, i32::MAX),
+    ];
+    for (parameter, value) in settings {
+        // SAFETY: `mallopt` takes no pointers, and these parameters only choose where memory comes from.
+        unsafe { libc::mallopt(parameter, value) };
+    }
+}

@@ -1,7 +1,7 @@
 //! ZeroMQ's PAIR sockets, with one I/O thread in each process. Like Ringway's plain path, the sender
 //! fills a buffer of its own, and the receiver gets a message that it could keep.
 
-use ringway_benches::{Result, check, fill};
+use ringway_benches::{Result, check, fill, keep_freed_memory};
 
 use crate::workload::{BoxedEndpoint, Channel};
 
@@ -10,21 +10,6 @@ use crate::workload::{BoxedEndpoint, Channel};
 const QUEUE_BYTES: usize = 1 << 20;
 const SHORTEST_QUEUE: usize = 4;
 const LONGEST_QUEUE: usize = 4000;
-
-/// ZeroMQ allocates each message, and frees it on another thread. By default glibc then keeps
-/// returning memory to the kernel, which halves ZeroMQ's rate for long messages.
-fn keep_freed_memory() {
-    // 32 MiB is the largest threshold that glibc accepts, and 64 MiB is the size of a thread's heap.
-    let settings = [
-        (libc::M_MMAP_THRESHOLD, 32 << 20),
-        (libc::M_TOP_PAD, 64 << 20),
-        (libc::M_TRIM_THRESHOLD, i32::MAX),
-    ];
-    for (parameter, value) in settings {
-        // SAFETY: `mallopt` takes no pointers, and these parameters only choose where memory comes from.
-        unsafe { libc::mallopt(parameter, value) };
-    }
-}
 
 struct ZeroMqEnd {
     socket: zmq::Socket,
