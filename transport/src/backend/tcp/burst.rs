@@ -1,5 +1,6 @@
 //! Telling a burst of sends, which should share writes, from messages that somebody is waiting for.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
@@ -8,38 +9,67 @@ use crate::sys::linux::speed::scaled;
 /// The sends at the start of a burst that are written at once: enough for a message in a few parts.
 const IMMEDIATE_SENDS: u32 = 4;
 
-/// A longer time between two sends ends a burst. It is that of two or three writes, so a slower sender would
+/// A longer time between two sends of a thread ends a burst. It is that of two or three writes, so a slower sender would
 /// gain little from sharing them.
 const PAUSE: Duration = Duration::from_micros(10);
+
+/// A connection's burst goes on across this many sends of its thread to other connections. A connection that gets a
+/// smaller share of a busy thread's sends would gain little from sharing writes.
+const MAX_SENDS_BETWEEN: u64 = 4096;
+
+/// The sends of one thread, on all connections. A thread that feeds several of them spends the time between one's sends on
+/// the others, and that is no pause.
+struct ThreadSends {
+    count: Cell<u64>,
+    /// `count` as it was after the first send since the last pause.
+    first_of_burst: Cell<u64>,
+    /// When the last send or write ended.
+    last_active: Cell<Option<Instant>>,
+}
+
+thread_local! {
+    static THREAD_SENDS: ThreadSends = const {
+        ThreadSends { count: Cell::new(0), first_of_burst: Cell::new(0), last_active: Cell::new(None) }
+    };
+}
 
 /// The sending half's count of its current burst.
 pub(super) struct Burst {
     sends: u32,
     pause: Duration,
-    /// When the last send or write ended.
-    last_active: Instant,
+    /// `ThreadSends::count` as it was after this half's last send.
+    last_send: u64,
 }
 
 impl Burst {
-    pub(super) fn new(now: Instant) -> Self {
-        Self { sends: 0, pause: scaled(PAUSE), last_active: now }
+    pub(super) fn new() -> Self {
+        Self { sends: 0, pause: scaled(PAUSE), last_send: 0 }
     }
 
-    /// Counts a send, and returns whether it comes late enough in a burst to be deferred.
+    /// Counts a send, and returns whether it comes late enough in a burst to be deferred. `is_first` is the result of
+    /// `SendingThread::record_send`.
     #[inline]
-    pub(super) fn count_send(&mut self, now: Instant, has_received: bool) -> bool {
-        if has_received || now > self.last_active + self.pause {
-            self.sends = 0;
-        }
-        self.last_active = now;
+    pub(super) fn count_send(&mut self, now: Instant, is_first: bool) -> bool {
+        THREAD_SENDS.with(|thread| {
+            let count = thread.count.get() + 1;
+            thread.count.set(count);
+            if thread.last_active.replace(Some(now)).is_none_or(|last| now > last + self.pause) {
+                thread.first_of_burst.set(count);
+            }
+            let has_paused = self.last_send < thread.first_of_burst.get();
+            if is_first || has_paused || count.wrapping_sub(self.last_send) > MAX_SENDS_BETWEEN {
+                self.sends = 0;
+            }
+            self.last_send = count;
+        });
         self.sends = self.sends.saturating_add(1);
         self.sends > IMMEDIATE_SENDS
     }
 
     /// The time until `now` went into a write or another system call, and was no pause.
     #[inline]
-    pub(super) fn record_write(&mut self, now: Instant) {
-        self.last_active = now;
+    pub(super) fn record_write(&self, now: Instant) {
+        THREAD_SENDS.with(|thread| thread.last_active.set(Some(now)));
     }
 }
 
@@ -103,7 +133,7 @@ mod tests {
     #[test]
     fn only_the_later_sends_of_a_burst_are_deferred() {
         let mut now = Instant::now();
-        let mut burst = Burst::new(now);
+        let mut burst = Burst::new();
         let pause = burst.pause;
         assert_eq!(deferred(&mut burst, &mut now, pause / 2), 96);
 
@@ -114,6 +144,25 @@ mod tests {
         assert!(!burst.count_send(now, true));
         assert_eq!(deferred(&mut burst, &mut now, pause / 2), 97);
         assert_eq!(deferred(&mut burst, &mut now, 2 * pause), 0);
+    }
+
+    #[test]
+    fn sends_to_other_connections_are_no_pause_unless_there_are_very_many() {
+        let mut now = Instant::now();
+        let mut bursts = [(); 16].map(|()| Burst::new());
+        let gap = bursts[0].pause / 2;
+        let mut deferred_in_round = |bursts: &mut [Burst]| {
+            let mut send = |burst: &mut Burst| {
+                now += gap;
+                usize::from(burst.count_send(now, false))
+            };
+            bursts.iter_mut().map(&mut send).sum::<usize>()
+        };
+        assert_eq!([(); 6].map(|()| deferred_in_round(&mut bursts)), [0, 0, 0, 0, 16, 16]);
+        for _ in 0..MAX_SENDS_BETWEEN {
+            deferred_in_round(&mut bursts[..1]);
+        }
+        assert_eq!(deferred_in_round(&mut bursts), 1);
     }
 
     #[test]

@@ -36,7 +36,7 @@ pub(crate) struct TcpSend {
 impl TcpSend {
     pub(super) fn new(tcp: Arc<Tcp>) -> Self {
         let space = Space::carried(tcp.socket.common.params.ring_size);
-        let burst = Burst::new(Instant::now());
+        let burst = Burst::new();
         Self { tcp, space, burst, next_payload: None, waits_to_write: false, eventfd: None }
     }
 
