@@ -1,27 +1,96 @@
 //! A received sample.
 
+use std::cell::Cell;
 use std::fmt;
 use std::ops::Deref;
 
-use ringway::Message;
+use ringway::{Message, MessageRef};
 
 use crate::queue::HasTopic;
+
+/// The longest record that is copied straight from the ring.
+const SHORT_LEN: usize = 128;
 
 /// A received sample, to keep for any time and on any thread. It dereferences to the payload, which is aligned to 16
 /// bytes.
 ///
 /// On shared memory a big sample lies in the publisher's own pages, and the publisher reuses them once it is dropped.
 pub struct Sample {
-    pub(crate) message: Message,
+    /// `None` only while it is being dropped.
+    inner: Option<Box<Inner>>,
+}
+
+thread_local! {
+    /// The memory of the last sample that this thread has dropped, so that a stream of them allocates nothing.
+    static SPARE: Cell<Option<Box<Inner>>> = const { Cell::new(None) };
+}
+
+/// This is boxed because moving it through the layers of a receive would double the time of that receive.
+struct Inner {
+    record: RecordBytes,
+    /// The payload starts the record. The topic follows it, or else starts the header of a message that has one.
+    payload_len: usize,
+    topic_len: usize,
+    origin: Origin,
+}
+
+impl Inner {
+    fn new() -> Box<Self> {
+        let record = RecordBytes::Short(Default::default());
+        Box::new(Self { record, payload_len: 0, topic_len: 0, origin: Origin::default() })
+    }
+}
+
+enum RecordBytes {
+    /// `u128` gives it the alignment of a message.
+    Short([u128; SHORT_LEN / size_of::<u128>()]),
+    Long(Message),
+}
+
+/// Where a sample stands in its subscriber's feed.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Origin {
     pub(crate) missed: u64,
-    /// The payload is the start of `message`. The topic follows it, unless `message` has a header, which it starts.
-    pub(crate) payload_len: u32,
-    pub(crate) publisher: u32,
-    pub(crate) topic_len: u8,
+    pub(crate) publisher: usize,
     pub(crate) follows_reconnect: bool,
 }
 
 impl Sample {
+    /// Takes a message that has been parsed as a sample.
+    #[inline(always)]
+    pub(crate) fn new(message: MessageRef<'_>, payload_len: usize, topic_len: usize) -> Self {
+        let is_short = message.len() <= SHORT_LEN && message.header().is_empty();
+        let mut inner = SPARE.try_with(Cell::take).ok().flatten().unwrap_or_else(Inner::new);
+        inner.payload_len = payload_len;
+        inner.topic_len = topic_len;
+        match &mut inner.record {
+            RecordBytes::Short(words) if is_short => {
+                bytemuck::bytes_of_mut(words)[..message.len()].copy_from_slice(&message)
+            }
+            record => *record = RecordBytes::Long(message.into_owned()),
+        }
+        Self { inner: Some(inner) }
+    }
+
+    #[inline(always)]
+    fn inner(&self) -> &Inner {
+        self.inner.as_ref().expect("present until drop")
+    }
+
+    #[inline(always)]
+    pub(crate) fn with_origin(mut self, origin: Origin) -> Self {
+        self.inner.as_mut().expect("present until drop").origin = origin;
+        self
+    }
+
+    #[inline(always)]
+    fn body(&self) -> &[u8] {
+        match &self.inner().record {
+            RecordBytes::Short(words) => bytemuck::bytes_of(words),
+            RecordBytes::Long(message) => message,
+        }
+    }
+
     /// The whole topic, with the prefix.
     #[inline]
     pub fn topic(&self) -> &str {
@@ -34,31 +103,45 @@ impl Sample {
     /// With [`Lossless`](crate::Delivery::Lossless) it is 0.
     #[inline]
     pub fn missed(&self) -> u64 {
-        self.missed
+        self.inner().origin.missed
     }
 
     /// Which of the subscriber's publishers sent it: 0 for that of `connect`, and else what
     /// [`add`](crate::Subscriber::add) returned.
     #[inline]
     pub fn publisher(&self) -> usize {
-        self.publisher as usize
+        self.inner().origin.publisher
     }
 
     /// Whether this is its publisher's first sample since the subscriber [connected again](crate::SubscriberOptions::reconnect).
     /// Samples may have been lost before it, and [`missed`](Self::missed) does not count those.
     #[inline]
     pub fn follows_reconnect(&self) -> bool {
-        self.follows_reconnect
+        self.inner().origin.follows_reconnect
+    }
+}
+
+impl Drop for Sample {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(mut inner) = self.inner.take() {
+            if matches!(inner.record, RecordBytes::Long(_)) {
+                inner.record = RecordBytes::Short(Default::default());
+            }
+            // This fails only while the thread is ending, and then frees the memory.
+            let _ = SPARE.try_with(|spare| spare.set(Some(inner)));
+        }
     }
 }
 
 impl HasTopic for Sample {
     #[inline]
     fn topic_bytes(&self) -> &[u8] {
-        let header = self.message.header();
-        let trailer =
-            if header.is_empty() { &self.message[self.payload_len as usize..] } else { header };
-        &trailer[..self.topic_len.into()]
+        let trailer = match &self.inner().record {
+            RecordBytes::Long(message) if !message.header().is_empty() => message.header(),
+            _ => &self.body()[self.inner().payload_len..],
+        };
+        &trailer[..self.inner().topic_len]
     }
 }
 
@@ -67,7 +150,7 @@ impl Deref for Sample {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &self.message[..self.payload_len as usize]
+        &self.body()[..self.inner().payload_len]
     }
 }
 
@@ -83,7 +166,7 @@ impl fmt::Debug for Sample {
         f.debug_struct("Sample")
             .field("topic", &self.topic())
             .field("len", &self.len())
-            .field("missed", &self.missed)
+            .field("missed", &self.missed())
             .finish_non_exhaustive()
     }
 }

@@ -10,8 +10,21 @@ pub const MAX_TOPIC: usize = 200;
 /// Whether `bytes` are UTF-8 with no control character, and no more than `MAX_TOPIC`.
 #[inline]
 pub(crate) fn is_plain_text(bytes: &[u8]) -> bool {
-    let is_printable_ascii = |byte: &u8| (b' '..=b'~').contains(byte);
-    bytes.len() <= MAX_TOPIC && (bytes.iter().all(is_printable_ascii) || is_plain_unicode(bytes))
+    bytes.len() <= MAX_TOPIC && (is_printable_ascii(bytes) || is_plain_unicode(bytes))
+}
+
+/// Both ends check the topic of every sample, so this takes four bytes at a time.
+#[inline(always)]
+fn is_printable_ascii(bytes: &[u8]) -> bool {
+    let Some(last) = bytes.last_chunk() else {
+        return bytes.iter().all(|byte| (b' '..=b'~').contains(byte));
+    };
+    let is_printable = |chunk: &[u8; 4]| {
+        let word = u32::from_ne_bytes(*chunk);
+        // A byte's high bit ends up set if the byte is over `~`, or under a space.
+        (word | word.wrapping_add(0x0101_0101) | word.wrapping_sub(0x2020_2020)) & 0x8080_8080 == 0
+    };
+    bytes.as_chunks().0.iter().all(is_printable) && is_printable(last)
 }
 
 fn is_plain_unicode(bytes: &[u8]) -> bool {
@@ -72,4 +85,26 @@ pub(crate) fn escape(bytes: &[u8]) -> String {
         }
     }
     escaped
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_byte_is_judged_alike_in_every_place() {
+        for len in 1..10 {
+            for place in 0..len {
+                for (byte, filler) in (0..=u8::MAX).flat_map(|byte| [(byte, b' '), (byte, b'~')]) {
+                    let mut bytes = vec![filler; len];
+                    bytes[place] = byte;
+                    assert_eq!(
+                        is_printable_ascii(&bytes),
+                        (b' '..=b'~').contains(&byte),
+                        "{bytes:?}"
+                    );
+                }
+            }
+        }
+    }
 }

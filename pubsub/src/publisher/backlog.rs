@@ -37,7 +37,10 @@ pub(super) fn take_turn(
     if subscription.eviction.is_some() {
         return tell_eviction(subscription, conn);
     }
-    let (interest, retry_at) = match send_queued(subscription, conn) {
+    let next = send_queued(subscription, conn);
+    // The subscriber is waiting for these. The next call meets any error again.
+    let _ = conn.flush();
+    let (interest, retry_at) = match next {
         Next::Wait(interest, retry_at) => (interest, retry_at),
         Next::End(error) if is_unsendable(&error) => {
             subscription.evict(format!("a sample cannot be sent to it: {error}"));

@@ -102,7 +102,6 @@ impl Publisher {
     /// # Errors
     /// [`InvalidInput`](ErrorKind::InvalidInput) unless the topic has 1 to [`MAX_TOPIC`](crate::MAX_TOPIC) bytes and no
     /// control character; [`TooLarge`](ErrorKind::TooLarge); as for [`Pool::alloc`]. No subscriber causes an error.
-    #[inline]
     pub fn publish(&mut self, topic: &str, payload: &[u8]) -> Result<()> {
         self.publish_copy(topic, payload, Deadline::Never)
     }
@@ -111,7 +110,6 @@ impl Publisher {
     ///
     /// # Errors
     /// As for `publish`, and [`Full`](ErrorKind::Full), whose text names the subscriber.
-    #[inline]
     pub fn try_publish(&mut self, topic: &str, payload: &[u8]) -> Result<()> {
         self.publish_copy(topic, payload, Deadline::Now)
     }
@@ -182,6 +180,17 @@ impl Publisher {
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<()> {
         self.build(topic, len, fill, Deadline::Never)
+    }
+
+    /// Transmits at once the end of a burst, which on TCP and RDMA may be waiting to
+    /// [share a write](ringway::Config::coalesce_sends). It never waits for a subscriber, and the samples arrive without it too.
+    ///
+    /// # Errors
+    /// [`Forked`](ErrorKind::Forked).
+    pub fn flush(&mut self) -> Result<()> {
+        self.table.shared.fork_guard.check()?;
+        self.table.shared.lock_to_publish().flush();
+        Ok(())
     }
 
     /// Its subscribers, in the order of joining, each with its lag and losses.
@@ -283,6 +292,7 @@ impl Publisher {
         self.distribute(topic, Payload::Pooled(buf), deadline)
     }
 
+    #[inline(always)]
     fn distribute(&mut self, topic: &str, payload: Payload<'_>, deadline: Deadline) -> Result<()> {
         let mut table = self.table.lock_with_room(topic, deadline)?;
         table.distribute(topic.as_bytes(), payload, deadline != Deadline::Now);

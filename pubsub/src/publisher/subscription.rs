@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use ringway::{Connection, Error, ErrorKind, Request};
 
-use super::flow::Flow;
-use super::outgoing::Stored;
+use super::flow::{Backlog, Flow};
+use super::outgoing::{Outgoing, Stored};
 use super::status::SubscriberStatus;
 use crate::delivery::Delivery;
 use crate::handshake::SubscribeRequest;
@@ -83,16 +83,21 @@ impl Subscription {
     #[inline(always)]
     pub(super) fn wants(&self, topic: &[u8]) -> bool {
         let prefix = self.identity.prefix.as_bytes();
-        // Prefixes are short, so this loop is quicker than a call of `memcmp`.
-        prefix.len() <= topic.len()
-            && prefix.iter().zip(topic).all(|(ours, theirs)| ours == theirs)
-            && self.eviction.is_none()
+        (prefix.is_empty() || topic.starts_with(prefix)) && self.eviction.is_none()
     }
 
     /// Whether samples wait here that must not be dropped.
     #[inline(always)]
     pub(super) fn has_lossless_backlog(&self) -> bool {
         !self.queue.is_empty() && self.delivery().is_lossless()
+    }
+
+    /// Sends a sample if that can be done at once, and returns whether it was. The thread meets any error again.
+    #[inline(always)]
+    pub(super) fn try_send(&mut self, sample: Outgoing<'_>) -> bool {
+        let Some(conn) = &mut self.conn else { return false };
+        self.flow.may_send(conn).unwrap_or(false)
+            && self.flow.send(conn, sample, Backlog::default(), None).is_ok()
     }
 
     pub(super) fn enqueue(&mut self, sample: &Stored) {

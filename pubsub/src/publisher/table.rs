@@ -102,8 +102,12 @@ impl Table {
     /// A subscriber for which a sample of `topic` must wait.
     #[inline(always)]
     pub(super) fn blocker(&self, topic: &[u8]) -> Option<&Subscription> {
-        let blocks = |each: &&Subscription| each.has_lossless_backlog() && each.wants(topic);
-        self.subscriptions.iter().find(blocks).filter(|_| self.options.evict_at_bytes.is_none())
+        for subscription in &self.subscriptions {
+            if subscription.has_lossless_backlog() && subscription.wants(topic) {
+                return self.options.evict_at_bytes.is_none().then_some(subscription);
+            }
+        }
+        None
     }
 
     /// Whether a sample of `topic` would go anywhere.
@@ -123,13 +127,7 @@ impl Table {
                 continue;
             }
             subscription.matched += 1;
-            let Subscription { conn, flow, .. } = subscription;
-            // The thread meets any error again, and deals with it.
-            let is_sent = conn.as_mut().is_some_and(|conn| {
-                flow.may_send(conn).unwrap_or(false)
-                    && flow.send(conn, sample, Backlog::default(), None).is_ok()
-            });
-            if !is_sent {
+            if !subscription.try_send(sample) {
                 subscription.is_unsent = true;
                 must_store = true;
             }
@@ -208,6 +206,14 @@ impl Table {
             self.thread_waker.wake();
         }
         self.hand_over(index);
+    }
+
+    /// Transmits the samples that wait to share a write. The thread does that after each of its turns.
+    pub(super) fn flush(&mut self) {
+        for conn in self.subscriptions.iter_mut().filter_map(|each| each.conn.as_mut()) {
+            // The next send meets any error again.
+            let _ = conn.flush();
+        }
     }
 
     /// Gives a subscription's connection to the thread, unless the thread has it.

@@ -24,8 +24,8 @@ enum Link {
 pub(super) struct Feed {
     link: Link,
     target: Target,
-    /// As in `Sample`.
-    index: u32,
+    /// Its `Sample::publisher`.
+    index: usize,
     /// Where the last connection ended.
     position: Position,
     /// Whether the last connection ended in order. Then it is no error if no later one can be made.
@@ -35,7 +35,7 @@ pub(super) struct Feed {
 impl Feed {
     pub(super) fn new(
         target: Target,
-        index: u32,
+        index: usize,
         conn: Connection,
         sources: &mut Sources,
     ) -> Result<Self> {

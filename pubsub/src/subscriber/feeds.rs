@@ -47,7 +47,7 @@ impl Feeds {
 
     pub(super) fn add(&mut self, target: Target, conn: Connection) -> Result<usize> {
         let index = self.feeds.len();
-        self.feeds.push(Feed::new(target, index as u32, conn, &mut self.sources)?);
+        self.feeds.push(Feed::new(target, index, conn, &mut self.sources)?);
         self.final_error = None;
         Ok(index)
     }

@@ -72,7 +72,7 @@ impl LossyReader {
     #[inline(always)]
     pub(super) fn pop(&mut self, reader: &mut Reader) -> Option<Sample> {
         let (sample, missed) = self.queue.pop()?;
-        Some(Sample { missed, follows_reconnect: reader.count_received(), ..sample })
+        Some(reader.give_out(sample, missed))
     }
 
     /// Reads what has arrived, and waits for `timeout` if nothing has. Returns whether a sample or the outcome can be given out.
@@ -140,7 +140,7 @@ impl LossyReader {
             let topic_len = trailer.topic.len();
             let size = queued_size(trailer.topic, payload_len);
             let vacancy = self.queue.make_room(trailer.topic, size, trailer.missed);
-            vacancy.fill(reader.own(message, payload_len, topic_len));
+            vacancy.fill(Sample::new(message, payload_len, topic_len));
             if is_checkpoint {
                 reader.reporter.current.checkpoints += 1;
                 reader.reporter.current.dropped = self.queue.dropped();

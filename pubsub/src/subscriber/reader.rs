@@ -5,46 +5,29 @@ use std::time::Duration;
 use ringway::{Connection, Error, ErrorKind, MessageRef, Result, TryRecv};
 
 use super::reporter::Reporter;
-use crate::sample::Sample;
+use crate::sample::{Origin, Sample};
 use crate::text::escape;
 
 pub(super) struct Reader {
     pub(super) reporter: Reporter,
-    /// As in `Sample`.
-    publisher: u32,
+    /// As in `Origin`.
+    publisher: usize,
     follows_reconnect: bool,
     /// The `Trailer::sequence` of the last sample that has arrived.
     pub(super) last_sequence: u64,
 }
 
 impl Reader {
-    pub(super) fn new(publisher: u32, follows_reconnect: bool, last_sequence: u64) -> Self {
+    pub(super) fn new(publisher: usize, follows_reconnect: bool, last_sequence: u64) -> Self {
         Self { reporter: Reporter::new(), publisher, follows_reconnect, last_sequence }
     }
 
-    /// Makes a sample of a message that has been parsed.
+    /// Counts a sample as received, and gives it what the application sees of its place in the feed.
     #[inline(always)]
-    pub(super) fn own(
-        &self,
-        message: MessageRef<'_>,
-        payload_len: usize,
-        topic_len: usize,
-    ) -> Sample {
-        Sample {
-            message: message.into_owned(),
-            missed: 0,
-            payload_len: payload_len as u32,
-            publisher: self.publisher,
-            topic_len: topic_len as u8,
-            follows_reconnect: false,
-        }
-    }
-
-    /// Counts a sample that is given to the application. Returns its `follows_reconnect`.
-    #[inline(always)]
-    pub(super) fn count_received(&mut self) -> bool {
+    pub(super) fn give_out(&mut self, sample: Sample, missed: u64) -> Sample {
         self.reporter.current.received += 1;
-        std::mem::take(&mut self.follows_reconnect)
+        let follows_reconnect = std::mem::take(&mut self.follows_reconnect);
+        sample.with_origin(Origin { missed, publisher: self.publisher, follows_reconnect })
     }
 }
 

@@ -87,9 +87,5 @@ fn poll_lossless(
     };
     reader.last_sequence = trailer.sequence;
     let topic_len = trailer.topic.len();
-    let follows_reconnect = reader.count_received();
-    Ok(TryRecv::Message(Sample {
-        follows_reconnect,
-        ..reader.own(message, payload_len, topic_len)
-    }))
+    Ok(TryRecv::Message(reader.give_out(Sample::new(message, payload_len, topic_len), 0)))
 }

@@ -112,6 +112,14 @@ impl Publisher {
         self.repeat(topic, |inner| inner.build(topic, len, &mut fill_once, Deadline::Now)).await
     }
 
+    /// Transmits the end of a burst at once. It never waits.
+    ///
+    /// # Errors
+    /// As for the blocking [`flush`](crate::Publisher::flush).
+    pub fn flush(&mut self) -> Result<()> {
+        self.inner_mut().flush()
+    }
+
     /// Its subscribers, in the order of joining, each with its lag and losses.
     pub fn subscribers(&self) -> Vec<SubscriberStatus> {
         self.inner().subscribers()

@@ -73,6 +73,7 @@ macro_rules! receiving_calls {
         ///
         /// # Errors
         /// As for [`recv_timeout`](Self::recv_timeout).
+        #[inline]
         pub fn recv_ref_timeout(
             &mut self,
             timeout: Duration,

@@ -2,15 +2,15 @@
 //! or post. Each back end decides when that pays. This file has what keeps deferring safe.
 //!
 //! Invariants: deferred frames can be transmitted at any time, by any thread, with no help from the peer.
-//! While any are deferred, the connection's background task is due within `MAX_DELAY`, and holds the exit.
+//! While any are deferred, the connection's background task is due within `FlushTimer::delay`, and holds the exit.
 
 use std::time::{Duration, Instant};
 
 use super::common::CommonState;
 use crate::sys::linux::speed::scaled;
 
-/// The longest time from the last send until the background thread is woken for what is deferred.
-const MAX_DELAY: Duration = Duration::from_micros(100);
+/// The usual time from the last send until the background thread is woken for what is deferred.
+const USUAL_DELAY: Duration = Duration::from_micros(100);
 
 /// How soon the frames of a flush must leave.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,14 +35,34 @@ pub(crate) struct ExitProgress {
 /// One sending half's timer for its deferred frames. The lock that guards those frames guards it too.
 pub(super) struct FlushTimer {
     is_enabled: bool,
+    /// `USUAL_DELAY` on this machine, times `delay_factor`.
     delay: Duration,
+    delay_factor: u32,
     /// When the background task will run. It is `None` if the task has run since the timer was last set.
     deadline: Option<Instant>,
 }
 
 impl FlushTimer {
     pub(super) fn new(common: &CommonState) -> Self {
-        Self { is_enabled: common.coalesces_sends, delay: scaled(MAX_DELAY), deadline: None }
+        Self {
+            is_enabled: common.coalesces_sends,
+            delay: scaled(USUAL_DELAY),
+            delay_factor: 1,
+            deadline: None,
+        }
+    }
+
+    /// Has the timer be set for `factor` times the usual delay from now on.
+    #[inline]
+    pub(super) fn set_delay_factor(&mut self, factor: u32) {
+        if factor != self.delay_factor {
+            if factor < self.delay_factor {
+                // `start` then brings the task forward.
+                self.deadline = None;
+            }
+            self.delay_factor = factor;
+            self.delay = scaled(USUAL_DELAY) * factor;
+        }
     }
 
     /// Call this before deferring frames. Returns false if they must be transmitted at once.

@@ -17,6 +17,9 @@ const PAUSE: Duration = Duration::from_micros(10);
 /// smaller share of a busy thread's sends would gain little from sharing writes.
 const MAX_SENDS_BETWEEN: u64 = 4096;
 
+/// The greatest `Burst::delay_factor`, which keeps the end of a burst under 2 ms.
+const MAX_DELAY_FACTOR: u64 = 16;
+
 /// The sends of one thread, on all connections. A thread that feeds several of them spends the time between one's sends on
 /// the others, and that is no pause.
 struct ThreadSends {
@@ -39,11 +42,13 @@ pub(super) struct Burst {
     pause: Duration,
     /// `ThreadSends::count` as it was after this half's last send.
     last_send: u64,
+    /// How far `last_send` moved at that send: about the number of connections that the thread feeds in turn.
+    stride: u64,
 }
 
 impl Burst {
     pub(super) fn new() -> Self {
-        Self { sends: 0, pause: scaled(PAUSE), last_send: 0 }
+        Self { sends: 0, pause: scaled(PAUSE), last_send: 0, stride: 1 }
     }
 
     /// Counts a send, and returns whether it comes late enough in a burst to be deferred. `is_first` is the result of
@@ -57,13 +62,22 @@ impl Burst {
                 thread.first_of_burst.set(count);
             }
             let has_paused = self.last_send < thread.first_of_burst.get();
-            if is_first || has_paused || count.wrapping_sub(self.last_send) > MAX_SENDS_BETWEEN {
+            self.stride = count.wrapping_sub(self.last_send);
+            if is_first || has_paused || self.stride > MAX_SENDS_BETWEEN {
                 self.sends = 0;
             }
             self.last_send = count;
         });
         self.sends = self.sends.saturating_add(1);
         self.sends > IMMEDIATE_SENDS
+    }
+
+    /// By what factor the last send may be deferred for longer than usual. A write to each of the thread's other connections
+    /// can take all of the usual time, and then no write would be shared. The factor grows with the burst, so that the end of a
+    /// short one stays prompt.
+    #[inline]
+    pub(super) fn delay_factor(&self) -> u32 {
+        self.stride.min((self.sends / IMMEDIATE_SENDS).into()).clamp(1, MAX_DELAY_FACTOR) as u32
     }
 
     /// The time until `now` went into a write or another system call, and was no pause.
@@ -159,9 +173,15 @@ mod tests {
             bursts.iter_mut().map(&mut send).sum::<usize>()
         };
         assert_eq!([(); 6].map(|()| deferred_in_round(&mut bursts)), [0, 0, 0, 0, 16, 16]);
+        assert_eq!(bursts[0].delay_factor(), 1);
+        for _ in 0..100 {
+            deferred_in_round(&mut bursts);
+        }
+        assert_eq!(bursts[0].delay_factor(), 16);
         for _ in 0..MAX_SENDS_BETWEEN {
             deferred_in_round(&mut bursts[..1]);
         }
+        assert_eq!(bursts[0].delay_factor(), 1);
         assert_eq!(deferred_in_round(&mut bursts), 1);
     }
 

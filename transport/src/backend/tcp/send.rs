@@ -56,9 +56,11 @@ impl TcpSend {
         let Tcp { socket, write_queue, sending_thread, .. } = &*self.tcp;
         let now = Instant::now();
         let is_in_burst = self.burst.count_send(now, sending_thread.record_send());
+        let delay_factor = self.burst.delay_factor();
         let mut write_queue = lock(write_queue);
         let deadline = write_queue.flush_timer.deadline();
-        if is_in_burst && write_queue.try_defer(socket, frames.clone(), position, now) {
+        if is_in_burst && write_queue.try_defer(socket, frames.clone(), position, now, delay_factor)
+        {
             // On a virtual machine, setting the timer can take longer than the pause that ends a burst.
             if write_queue.flush_timer.deadline() != deadline {
                 self.burst.record_write(Instant::now());

@@ -176,10 +176,12 @@ impl WriteQueue {
         frames: Range<usize>,
         position: u64,
         now: Instant,
+        delay_factor: u32,
     ) -> bool {
+        self.flush_timer.set_delay_factor(delay_factor);
         let Deferred { since, bytes } = self.deferred.unwrap_or(Deferred { since: now, bytes: 0 });
         let bytes = bytes + frames.len();
-        let is_due = bytes >= MAX_DEFERRED_BYTES || now > since + MAX_DEFERRED_AGE;
+        let is_due = bytes >= MAX_DEFERRED_BYTES || now > since + MAX_DEFERRED_AGE * delay_factor;
         if is_due || self.is_socket_full() || !self.flush_timer.start(&socket.common) {
             return false;
         }
