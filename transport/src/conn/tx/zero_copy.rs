@@ -192,10 +192,13 @@ impl Tx {
                 smaller.copy_from_slice(bytes);
                 return self.send_copied_buf(header, smaller, mr, Urgency::Normal);
             }
-            // A buffer that this connection has in flight already takes no more of the pool.
-            let is_in_flight_here =
-                offered.is_in_flight() && self.common.in_flight().holds_buffer_of(offered);
-            let weight = if is_in_flight_here { 0 } else { weight(offered) };
+            // A buffer that this connection has in flight already takes no more of the pool. Finding that
+            // out takes a lock, and matters only under pressure.
+            let weight = weight(offered);
+            let is_in_flight_here = offered.is_in_flight()
+                && self.common.pool.is_under_pressure(weight)
+                && self.common.in_flight().holds_buffer_of(offered);
+            let weight = if is_in_flight_here { 0 } else { weight };
             need = Need::weighted_descriptor(header.len(), len, weight);
         }
         let mr = self.acquire_memory(need, len, &mut timeout, |tx, _| {
