@@ -66,7 +66,8 @@ impl From<ringway::Error> for Failure {
             Unavailable | InUse | PermissionDenied => Status::Unavailable,
             LockedMemory | ResourceLimit | PoolExhausted => Status::Unavailable,
             Unreachable | Refused | Rejected | Incompatible | TimedOut => Status::NoConnection,
-            Closed | PeerLost | Aborted | Protocol | DeviceRemoved | Undelivered => Status::Lost,
+            Closed | PeerLost | Aborted | Evicted => Status::Lost,
+            Protocol | DeviceRemoved | Undelivered => Status::Lost,
             _ => Status::Failed,
         };
         Self::new(status, error)

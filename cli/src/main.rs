@@ -13,8 +13,10 @@ mod logging;
 mod memlock;
 mod ping;
 mod pipe;
+mod publish;
 mod service;
 mod stat;
+mod subscribe;
 mod text;
 
 use std::process::ExitCode;
@@ -41,6 +43,10 @@ enum Command {
     Ping(ping::Args),
     /// Carry standard input to a listener's standard output
     Pipe(pipe::Args),
+    /// Publish each line of standard input
+    Pub(publish::Args),
+    /// Print a publisher's samples as lines
+    Sub(subscribe::Args),
     /// List Ringway processes, or one's listeners, connections and pools
     Stat(stat::Args),
     /// List the RDMA devices, with their ports and addresses
@@ -64,6 +70,8 @@ fn run(cli: Cli) -> exit::Result {
         Command::Bench(args) => bench::run(&args),
         Command::Ping(args) => ping::run(&args),
         Command::Pipe(args) => pipe::run(&args),
+        Command::Pub(args) => publish::run(&args),
+        Command::Sub(args) => subscribe::run(&args),
         Command::Stat(args) => stat::run(&args),
         Command::Devices(args) => devices::run(&args),
         Command::Doctor(args) => doctor::run(&args),

@@ -50,7 +50,7 @@ pub use publisher::{Monitor, Publisher, PublisherOptions, SubscriberStatus};
 pub use ringway::{self, Error, ErrorKind, Result, TryRecv};
 pub use sample::Sample;
 pub use subscriber::{Subscriber, SubscriberOptions};
-pub use text::MAX_TOPIC;
+pub use text::{MAX_TOPIC, check_topic};
 
 /// The longest sample, which is the default of `Config::max_message_size`.
 const MAX_SAMPLE: usize = 1 << 30;

@@ -36,8 +36,12 @@ pub(crate) fn is_topic(bytes: &[u8]) -> bool {
     !bytes.is_empty() && is_plain_text(bytes)
 }
 
+/// Checks a topic as `publish` does, so that one from a user or a file can be refused early.
+///
+/// # Errors
+/// [`InvalidInput`](ringway::ErrorKind::InvalidInput) unless it has 1 to [`MAX_TOPIC`] bytes and no control character.
 #[inline]
-pub(crate) fn check_topic(topic: &str) -> Result<()> {
+pub fn check_topic(topic: &str) -> Result<()> {
     if is_topic(topic.as_bytes()) { Ok(()) } else { Err(text_error("a topic", topic)) }
 }
 

@@ -1,4 +1,4 @@
-//! The options of `bench`, `ping` and `pipe` that say whom they talk to and over what: the secret, TLS and the floor.
+//! The options that say whom a command talks to and over what: the secret, TLS and the floor.
 //!
 //! Invariant: a secret is never an argument, where other users could read it.
 
