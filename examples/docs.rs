@@ -15,6 +15,7 @@ pages! {
     EventLoops: "../docs/event-loops.md",
     Guide: "../docs/guide.md",
     OneSided: "../docs/one-sided.md",
+    Pubsub: "../docs/pubsub.md",
     Rpc: "../docs/rpc.md",
     RpcLoad: "../docs/rpc-load.md",
     RpcProtocol: "../docs/rpc-protocol.md",

@@ -1,8 +1,8 @@
 //! The harness that runs each scenario on every back end, and helpers for writing scenarios.
 //!
 //! A scenario is a function with the [`scenario`] attribute, which tests Ringway through its public
-//! API. Those of `ringway` are in `tests/tests/scenarios/`, and those of `ringway-rpc` in
-//! `rpc/tests/rpc/`. "Adding a scenario" in CONTRIBUTING.md has an example.
+//! API. Those of `ringway` are in `tests/tests/scenarios/`, and those of the crates above it in
+//! `rpc/tests/rpc/` and `pubsub/tests/pubsub/`. "Adding a scenario" in CONTRIBUTING.md has an example.
 
 pub mod abandon;
 pub mod certificates;
