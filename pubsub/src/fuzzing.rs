@@ -2,7 +2,7 @@
 
 use crate::delivery::Delivery;
 use crate::handshake::SubscribeRequest;
-use crate::queue::{HasTopic, Queue};
+use crate::queue::{Queue, Queued};
 use crate::record::{Record, Report, evicted_record};
 use crate::text::escape;
 
@@ -26,7 +26,7 @@ pub fn check_record(header: &[u8], body: &[u8]) {
                 str::from_utf8(reason).ok().is_none_or(|reason| evicted_record(reason) == body)
             );
         }
-        Ok(Record::Behind) => assert_eq!(body.len(), 1),
+        Ok(Record::Subscribed | Record::Behind) => assert_eq!(body.len(), 1),
         Err(_) => {}
     }
 }
@@ -46,7 +46,7 @@ pub fn check_from_subscriber(bytes: &[u8]) {
 
 struct OneByteTopic([u8; 1]);
 
-impl HasTopic for OneByteTopic {
+impl Queued for OneByteTopic {
     fn topic_bytes(&self) -> &[u8] {
         &self.0
     }

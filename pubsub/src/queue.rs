@@ -33,8 +33,14 @@ pub(crate) fn max_in_flight_for(max_queue_bytes: usize) -> usize {
     (2 * max_queue_bytes.clamp(2 << 10, 512 << 20)).next_power_of_two()
 }
 
-pub(crate) trait HasTopic {
+/// A sample, as either end keeps it.
+pub(crate) trait Queued {
     fn topic_bytes(&self) -> &[u8];
+
+    /// Whether it holds a buffer of the publisher's pool. Only the publisher asks.
+    fn is_pooled(&self) -> bool {
+        false
+    }
 }
 
 struct Entry<T> {
@@ -54,6 +60,7 @@ pub(crate) struct Queue<T> {
     /// For `Latest`, the position of each topic but the first entry's. So a feed of one topic needs no hashing.
     positions: HashMap<Box<[u8]>, u64>,
     bytes: usize,
+    pooled_len: usize,
     /// What has been dropped from the front since the last `pop`.
     missed_before_front: u64,
     dropped: u64,
@@ -66,7 +73,7 @@ pub(crate) struct Vacancy<'a, T> {
     index: usize,
 }
 
-impl<T: HasTopic> Queue<T> {
+impl<T: Queued> Queue<T> {
     pub(crate) fn new(delivery: Delivery, max_bytes: usize) -> Self {
         Self {
             delivery,
@@ -75,6 +82,7 @@ impl<T: HasTopic> Queue<T> {
             head: 0,
             positions: HashMap::new(),
             bytes: 0,
+            pooled_len: 0,
             missed_before_front: 0,
             dropped: 0,
         }
@@ -95,6 +103,11 @@ impl<T: HasTopic> Queue<T> {
         self.bytes
     }
 
+    /// How many of the samples are pooled.
+    pub(crate) fn pooled_len(&self) -> usize {
+        self.pooled_len
+    }
+
     /// How many samples this queue has ever dropped.
     #[inline]
     pub(crate) fn dropped(&self) -> u64 {
@@ -113,7 +126,8 @@ impl<T: HasTopic> Queue<T> {
                     let entry = &mut self.entries[index];
                     self.bytes -= entry.size;
                     self.dropped += 1;
-                    entry.item = None;
+                    self.pooled_len -=
+                        usize::from(entry.item.take().is_some_and(|item| item.is_pooled()));
                     entry.size = size;
                     entry.missed = entry.missed.saturating_add(missed).saturating_add(1);
                     return Vacancy { queue: self, index };
@@ -154,13 +168,31 @@ impl<T: HasTopic> Queue<T> {
             self.positions.remove(next.topic_bytes());
         }
         let missed = entry.missed.saturating_add(std::mem::take(&mut self.missed_before_front));
-        Some((entry.item?, missed))
+        let item = entry.item?;
+        self.pooled_len -= usize::from(item.is_pooled());
+        Some((item, missed))
     }
 
     pub(crate) fn drop_oldest(&mut self) {
         if let Some((_, missed)) = self.pop() {
             self.missed_before_front = missed.saturating_add(1);
             self.dropped += 1;
+        }
+    }
+
+    /// Drops the oldest samples until the queue is within its bytes. The entry at `position` is the newest, wherever it stands.
+    #[cold]
+    fn trim(&mut self, position: u64) {
+        while self.bytes > self.max_bytes && self.len() > 1 {
+            if self.head != position {
+                self.drop_oldest();
+                continue;
+            }
+            let size = self.entries[0].size;
+            if let Some((item, missed)) = self.pop() {
+                // It now stands last, so this goes no deeper.
+                self.make_room(item.topic_bytes(), size, missed).fill(item);
+            }
         }
     }
 
@@ -171,13 +203,14 @@ impl<T: HasTopic> Queue<T> {
     }
 }
 
-impl<T: HasTopic> Vacancy<'_, T> {
+impl<T: Queued> Vacancy<'_, T> {
     #[inline]
     pub(crate) fn fill(self, item: T) {
         let queue = self.queue;
+        queue.pooled_len += usize::from(item.is_pooled());
         queue.entries[self.index].item = Some(item);
-        while queue.bytes > queue.max_bytes && queue.len() > 1 && !queue.delivery.is_lossless() {
-            queue.drop_oldest();
+        if queue.bytes > queue.max_bytes && !queue.delivery.is_lossless() {
+            queue.trim(queue.head + self.index as u64);
         }
     }
 }
@@ -187,7 +220,7 @@ mod tests {
     use super::*;
 
     /// A topic and a number.
-    impl HasTopic for (&str, u32) {
+    impl Queued for (&str, u32) {
         fn topic_bytes(&self) -> &[u8] {
             self.0.as_bytes()
         }
@@ -217,6 +250,18 @@ mod tests {
     fn latest_keeps_each_topic_in_its_place() {
         let left = pass(Delivery::Latest, 100, &["a", "b", "c", "b", "a", "a"]);
         assert_eq!(left, [(("a", 5), 2), (("b", 3), 1), (("c", 2), 0)]);
+    }
+
+    #[test]
+    fn the_newest_sample_stays_though_it_has_taken_the_first_place() {
+        let mut queue = Queue::new(Delivery::Latest, 10);
+        for (number, topic, size) in [(0, "a", 1), (1, "b", 6), (2, "c", 2), (3, "a", 6)] {
+            queue.make_room(topic.as_bytes(), size, 0).fill((topic, number));
+        }
+        assert_eq!(
+            [queue.pop(), queue.pop(), queue.pop()],
+            [Some((("c", 2), 1)), Some((("a", 3), 1)), None]
+        );
     }
 
     #[test]

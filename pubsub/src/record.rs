@@ -13,10 +13,14 @@ const KIND_MASK: u8 = 0x0f;
 const SAMPLE: u8 = 1;
 const BEHIND: u8 = 2;
 const EVICTED: u8 = 3;
+const SUBSCRIBED: u8 = 4;
 const HAS_SEQUENCE: u8 = 0x10;
 const HAS_MISSED: u8 = 0x20;
 const IS_CHECKPOINT: u8 = 0x40;
 const HAS_MORE: u8 = 0x80;
+
+/// A publisher's first record. From then on it sends each sample as it is published.
+pub(crate) const SUBSCRIBED_RECORD: &[u8] = &[SUBSCRIBED];
 
 /// The record that tells a lossy subscriber that newer samples wait at the publisher.
 pub(crate) const BEHIND_RECORD: &[u8] = &[BEHIND];
@@ -94,6 +98,7 @@ pub(crate) enum Record<'a> {
         trailer: Trailer<'a>,
         payload_len: usize,
     },
+    Subscribed,
     Behind,
     Evicted {
         reason: &'a [u8],
@@ -125,6 +130,7 @@ impl<'a> Record<'a> {
     #[cold]
     fn parse_other(tag: u8, rest: &'a [u8], header: &[u8]) -> Result<Self, Malformed> {
         match tag {
+            SUBSCRIBED if header.is_empty() && rest.is_empty() => Ok(Self::Subscribed),
             BEHIND if header.is_empty() && rest.is_empty() => Ok(Self::Behind),
             EVICTED if header.is_empty() && rest.len() <= MAX_REASON => {
                 Ok(Self::Evicted { reason: rest })
@@ -217,6 +223,7 @@ mod tests {
     #[test]
     fn the_other_records_have_these_bytes() {
         assert_eq!(Record::parse(&[], b"\x02"), Ok(Record::Behind));
+        assert_eq!(Record::parse(&[], b"\x04"), Ok(Record::Subscribed));
         assert_eq!(evicted_record("why"), b"why\x03");
         assert_eq!(Record::parse(&[], b"why\x03"), Ok(Record::Evicted { reason: b"why" }));
         let report = Report { checkpoints: 1, received: 2, dropped: 3 };

@@ -6,7 +6,7 @@ use std::ops::Deref;
 
 use ringway::{Message, MessageRef};
 
-use crate::queue::HasTopic;
+use crate::queue::Queued;
 
 /// The longest record that is copied straight from the ring.
 const SHORT_LEN: usize = 128;
@@ -51,7 +51,7 @@ enum RecordBytes {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Origin {
     pub(crate) missed: u64,
-    pub(crate) publisher: usize,
+    pub(crate) subscription: usize,
     pub(crate) follows_reconnect: bool,
 }
 
@@ -100,17 +100,17 @@ impl Sample {
 
     /// How many samples were dropped in favour of this one. With [`Newest`](crate::Delivery::Newest) they are those
     /// since the previous sample, and with [`Latest`](crate::Delivery::Latest) those since the previous one of this topic.
-    /// With [`Lossless`](crate::Delivery::Lossless) it is 0.
+    /// With [`Lossless`](crate::Delivery::Lossless) it is 0. What `Latest` drops at `max_queue_bytes` is counted on the next sample, whatever its topic.
     #[inline]
     pub fn missed(&self) -> u64 {
         self.inner().origin.missed
     }
 
-    /// Which of the subscriber's publishers sent it: 0 for that of `connect`, and else what
+    /// Which of the subscriber's subscriptions it came by: 0 for that of `connect`, and else what
     /// [`add`](crate::Subscriber::add) returned.
     #[inline]
-    pub fn publisher(&self) -> usize {
-        self.inner().origin.publisher
+    pub fn subscription(&self) -> usize {
+        self.inner().origin.subscription
     }
 
     /// Whether this is its publisher's first sample since the subscriber [connected again](crate::SubscriberOptions::reconnect).
@@ -134,7 +134,7 @@ impl Drop for Sample {
     }
 }
 
-impl HasTopic for Sample {
+impl Queued for Sample {
     #[inline]
     fn topic_bytes(&self) -> &[u8] {
         let trailer = match &self.inner().record {

@@ -49,7 +49,8 @@ pub(super) fn take_turn(
         next => return next,
     };
     subscription.flow.announce_backlog(conn);
-    let limit = options.evict_after.filter(|_| subscription.has_lossless_backlog());
+    subscription.shrink_allowance();
+    let limit = options.evict_after;
     let evict_at = limit.and_then(|limit| subscription.behind_since?.checked_add(limit));
     if let (Some(limit), Some(evict_at)) = (limit, evict_at)
         && evict_at <= Instant::now()
@@ -71,27 +72,28 @@ fn send_queued(subscription: &mut Subscription, conn: &mut Connection) -> Next {
             return wait_for_room();
         }
         let backlog = Backlog { missed, has_more: queue.len() > 1 };
-        let mut send = |timeout| flow.send(conn, stored.as_outgoing(), backlog, timeout);
-        let outcome = match send(None) {
-            Err(error) if error.kind() == ErrorKind::Full => return wait_for_room(),
-            // A send with a timeout tells a shortage that will pass, as `TimedOut`, from one that will not.
-            Err(_) => send(Some(Duration::ZERO)),
-            Ok(()) => Ok(()),
-        };
-        match outcome {
-            Ok(()) => {}
-            Err(error)
-                if matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::ResourceLimit) =>
-            {
-                return Next::Wait(Interest::READABLE, Some(Instant::now() + SHORTAGE_RETRY));
-            }
-            Err(error) => return Next::End(error),
+        let sample = stored.as_outgoing();
+        let mut outcome = flow.send(conn, sample, backlog, None);
+        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::LockedMemory) {
+            flow.has_lacked_locked_memory = true;
+            // A send with a timeout tells a shortage that may pass, as `TimedOut`, from one that cannot. The transport also
+            // gives up on a shortage once in each linger time, so one more failure is needed to be sure.
+            outcome = flow.send(conn, sample, backlog, Some(Duration::ZERO));
+            outcome = outcome.or_else(|_| flow.send(conn, sample, backlog, Some(Duration::ZERO)));
+        }
+        if let Err(error) = outcome {
+            return match error.kind() {
+                ErrorKind::Full => wait_for_room(),
+                ErrorKind::TimedOut | ErrorKind::PoolExhausted | ErrorKind::ResourceLimit => {
+                    Next::Wait(Interest::READABLE, Some(Instant::now() + SHORTAGE_RETRY))
+                }
+                _ => Next::End(error),
+            };
         }
         queue.pop();
         sent += 1;
     }
-    subscription.behind_since = None;
-    subscription.history_bytes = 0;
+    subscription.handle_caught_up();
     Next::CaughtUp
 }
 
@@ -101,7 +103,7 @@ fn wait_for_room() -> Next {
 
 /// Whether the connection works, but will never take this sample.
 fn is_unsendable(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::TooLarge | ErrorKind::LockedMemory | ErrorKind::PoolExhausted)
+    matches!(error.kind(), ErrorKind::TooLarge | ErrorKind::LockedMemory)
 }
 
 /// On TCP the reason of an abort is lost behind messages that the subscriber is not reading. So there it goes in a record,

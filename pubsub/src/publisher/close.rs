@@ -13,7 +13,7 @@ use crate::deadline::time_until;
 const LOSSLESS_LINGER: Duration = Duration::from_secs(10);
 
 /// How long a close waits for lossy subscribers in all. Most need no wait, since their backlog fits in the connection.
-const LOSSY_LINGER: Duration = Duration::from_secs(1);
+pub(super) const LOSSY_LINGER: Duration = Duration::from_secs(1);
 
 pub(super) fn close(shared: &Shared) -> Result<()> {
     shared.fork_guard.check()?;

@@ -28,6 +28,10 @@ pub(super) struct Flow {
     pub(super) report: Report,
     /// Whether the last record told the subscriber that newer samples wait here.
     has_announced_backlog: bool,
+    /// The pool buffers that were sent since the last sweep.
+    pub(super) recent_buffers: u64,
+    /// Whether a send has lacked locked memory since the last sweep.
+    pub(super) has_lacked_locked_memory: bool,
 }
 
 impl Flow {
@@ -64,7 +68,8 @@ impl Flow {
         timeout: Option<Duration>,
     ) -> Result<()> {
         let Outgoing { topic, sequence, payload } = sample;
-        let cost = self.cost(topic, payload.len(), matches!(payload, Payload::Pooled(_)));
+        let is_pooled = matches!(payload, Payload::Pooled(_));
+        let cost = self.cost(topic, payload.len(), is_pooled);
         let Backlog { missed, has_more } = backlog;
         let is_checkpoint = self.is_checkpoint(cost);
         payload.send(
@@ -73,6 +78,7 @@ impl Flow {
             timeout,
         )?;
         self.record_send(cost, has_more);
+        self.recent_buffers += u64::from(is_pooled);
         Ok(())
     }
 
@@ -141,6 +147,9 @@ impl Flow {
             if self.window.as_ref().is_some_and(|window| report.checkpoints > window.checkpoints())
             {
                 return Err(Malformed("a report of checkpoints that were never sent").into());
+            }
+            if report.received < self.report.received {
+                return Err(Malformed("a report of fewer samples than before").into());
             }
             self.report = report;
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use super::outgoing::Stored;
-use crate::queue::HasTopic;
+use crate::queue::Queued;
 
 pub(super) struct History {
     samples_per_topic: usize,

@@ -5,7 +5,7 @@
 //! | `table.rs`, `shared.rs` | The path of a sample to every subscription; the lock around it |
 //! | `subscription.rs`, `flow.rs`, `window.rs` | One subscriber's queue; its records and reports; how much may be on its way |
 //! | `outgoing.rs`, `history.rs` | A sample, borrowed or stored; those that are kept for later subscribers |
-//! | `thread.rs`, `backlog.rs` | Admitting subscribers; serving one that is behind |
+//! | `thread/`, `backlog.rs` | Admitting subscribers and checking on them; serving one that is behind |
 //! | `room.rs`, `close.rs`, `wakers.rs` | Waiting for that thread |
 //!
 //! Invariant: a call waits before it publishes, and nothing can fail after that. So a sample goes to all subscribers or
@@ -109,7 +109,8 @@ impl Publisher {
     /// Like [`publish`](Self::publish), but never waits for a subscriber.
     ///
     /// # Errors
-    /// As for `publish`, and [`Full`](ErrorKind::Full), whose text names the subscriber.
+    /// As for `publish`, and [`Full`](ErrorKind::Full), whose text names the subscriber. After
+    /// [`PoolExhausted`](ErrorKind::PoolExhausted), pause before trying again: the descriptor does not tell when the pool has room.
     pub fn try_publish(&mut self, topic: &str, payload: &[u8]) -> Result<()> {
         self.publish_copy(topic, payload, Deadline::Now)
     }

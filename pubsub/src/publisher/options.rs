@@ -46,7 +46,8 @@ impl Default for PublisherOptions {
 
 impl PublisherOptions {
     /// The settings of the listener and its connections, such as a secret. The publisher sets their pool, `max_in_flight`
-    /// and `max_message_size` itself.
+    /// and `max_message_size` itself, and the linger time for lossy subscribers. So a pool's settings go
+    /// on the pool that is given to [`pool`](Self::pool).
     pub fn config(self, config: &Config) -> Self {
         Self { config: config.clone(), ..self }
     }
@@ -68,19 +69,24 @@ impl PublisherOptions {
     }
 
     /// The most bytes that wait here for one lossy subscriber, whatever it has asked for: 256 MiB by default. Beyond
-    /// that its oldest samples are dropped, but never its last. A sample counts as 192 bytes more than its topic and payload.
+    /// that its oldest samples are dropped, but never its last. A sample counts as 192 bytes more than its topic and payload, where
+    /// a pool buffer counts with its whole capacity.
     pub fn max_queue_bytes(self, bytes: usize) -> Self {
         Self { max_queue_bytes: bytes, ..self }
     }
 
     /// Evicts a lossless subscriber for which samples have been waiting here for this long without a break. That bounds
     /// how long one `publish` can block. By default the publisher waits for ever.
+    ///
+    /// A connection frees its room in steps: an eighth of the ring, and on TCP up to a megabyte. So choose a time in which a
+    /// subscriber that is only slow reads that much.
     pub fn evict_after(self, time: Duration) -> Self {
         Self { evict_after: Some(time), ..self }
     }
 
     /// Has the publisher never wait for a lossless subscriber. What such a subscriber's connection cannot take is queued,
-    /// and the subscriber is evicted when that is over `bytes`. Its history does not count.
+    /// and the subscriber is evicted when that is over `bytes`, or with big samples over a quarter of the pool's limit. A single
+    /// sample never evicts it, and its history does not count.
     pub fn evict_at_bytes(self, bytes: usize) -> Self {
         Self { evict_at_bytes: Some(bytes), ..self }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ringway::{Connection, Result, SharedBuf, Slot};
 
-use crate::queue::{HasTopic, queued_size};
+use crate::queue::{Queued, queued_size};
 use crate::record::{MAX_TRAILER, Trailer};
 
 #[derive(Clone, Copy)]
@@ -113,12 +113,19 @@ impl Stored {
 
     pub(super) fn size(&self) -> usize {
         let Outgoing { topic, payload, .. } = self.as_outgoing();
-        queued_size(topic, payload.len())
+        match payload {
+            Payload::Bytes(bytes) => queued_size(topic, bytes.len()),
+            Payload::Pooled(buf) => queued_size(topic, buf.capacity()),
+        }
     }
 }
 
-impl HasTopic for Stored {
+impl Queued for Stored {
     fn topic_bytes(&self) -> &[u8] {
         &self.0.bytes[..self.0.topic_len]
+    }
+
+    fn is_pooled(&self) -> bool {
+        self.0.pooled.is_some()
     }
 }

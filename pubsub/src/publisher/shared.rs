@@ -23,7 +23,7 @@ pub(super) struct Shared {
     pub(super) fork_guard: ForkGuard,
 }
 
-/// The only code of the application's that runs under these locks is a `fill`, before anything is changed for it.
+/// A panic under these locks can only come from the application's `fill`, waker or logger, and leaves the table whole.
 #[inline(always)]
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

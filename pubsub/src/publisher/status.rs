@@ -59,7 +59,8 @@ impl Monitor {
         Self(Arc::downgrade(shared))
     }
 
-    /// As [`Publisher::subscribers`](crate::Publisher::subscribers). It is empty once the publisher is gone.
+    /// As [`Publisher::subscribers`](crate::Publisher::subscribers). It is empty once the publisher has closed and its
+    /// last subscriber has been served.
     pub fn subscribers(&self) -> Vec<SubscriberStatus> {
         self.0.upgrade().map_or_else(Vec::new, |shared| shared.subscribers())
     }

@@ -5,14 +5,18 @@
 
 use std::time::Instant;
 
-use ringway::{Connection, Error, ErrorKind, Request};
+use ringway::{Backend, Connection, Error, ErrorKind, Request};
 
 use super::flow::{Backlog, Flow};
 use super::outgoing::{Outgoing, Stored};
 use super::status::SubscriberStatus;
 use crate::delivery::Delivery;
 use crate::handshake::SubscribeRequest;
-use crate::queue::{HasTopic, Queue};
+use crate::queue::{Queue, Queued};
+
+/// What may be published while a connection is being accepted, or its history sent, before the subscriber counts as behind.
+/// It is about what a TCP socket's buffers hold.
+const JOINING_BYTES: usize = 4 << 20;
 
 pub(super) struct Subscription {
     pub(super) conn: Option<Box<Connection>>,
@@ -22,10 +26,13 @@ pub(super) struct Subscription {
     pub(super) matched: u64,
     /// Set only within `Table::distribute`, if the sample could not be sent at once.
     pub(super) is_unsent: bool,
-    /// Since when `queue` has not been empty.
+    /// Since when `is_behind` has held.
     pub(super) behind_since: Option<Instant>,
-    /// The bytes of the history, until `queue` has first been empty.
-    pub(super) history_bytes: usize,
+    /// The bytes of `queue` that do not count as being behind. It starts as the history and `JOINING_BYTES`, shrinks with the queue,
+    /// and is 0 once `queue` has been empty.
+    allowance: usize,
+    /// Since which sweep it has kept old pool buffers.
+    pub(super) pinning_since: Option<Instant>,
     /// Why the subscription has been ended. The thread tells the subscriber.
     pub(super) eviction: Option<String>,
     /// Its counts are not kept up to date.
@@ -59,7 +66,8 @@ impl Subscription {
             matched: 0,
             is_unsent: false,
             behind_since: None,
-            history_bytes: 0,
+            allowance: usize::MAX,
+            pinning_since: None,
             eviction: None,
             identity,
         }
@@ -80,6 +88,10 @@ impl Subscription {
         self.identity.delivery
     }
 
+    pub(super) fn backend(&self) -> Backend {
+        self.identity.backend
+    }
+
     #[inline(always)]
     pub(super) fn wants(&self, topic: &[u8]) -> bool {
         let prefix = self.identity.prefix.as_bytes();
@@ -92,17 +104,56 @@ impl Subscription {
         !self.queue.is_empty() && self.delivery().is_lossless()
     }
 
+    /// How far a lossless subscriber is behind, in bytes. It is 0 for a lossy one.
+    #[inline(always)]
+    pub(super) fn bytes_behind(&self) -> usize {
+        if self.has_lossless_backlog() {
+            self.queue.bytes().saturating_sub(self.allowance)
+        } else {
+            0
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_behind(&self) -> bool {
+        self.bytes_behind() > 0
+    }
+
+    /// Call this once the history is in `queue`, and whenever samples have left it.
+    pub(super) fn shrink_allowance(&mut self) {
+        self.allowance = self.allowance.min(self.queue.bytes() + JOINING_BYTES);
+        if !self.is_behind() {
+            self.behind_since = None;
+        }
+    }
+
+    pub(super) fn handle_caught_up(&mut self) {
+        self.allowance = 0;
+        self.behind_since = None;
+    }
+
     /// Sends a sample if that can be done at once, and returns whether it was. The thread meets any error again.
     #[inline(always)]
     pub(super) fn try_send(&mut self, sample: Outgoing<'_>) -> bool {
         let Some(conn) = &mut self.conn else { return false };
-        self.flow.may_send(conn).unwrap_or(false)
-            && self.flow.send(conn, sample, Backlog::default(), None).is_ok()
+        let outcome = match self.flow.may_send(conn) {
+            Ok(true) => self.flow.send(conn, sample, Backlog::default(), None),
+            Ok(false) => return false,
+            Err(error) => Err(error),
+        };
+        let Err(error) = outcome else { return true };
+        if matches!(error.kind(), ErrorKind::Closed | ErrorKind::PeerLost) {
+            // It has gone, so it must hold up no sample until the thread has removed it.
+            self.allowance = usize::MAX;
+        }
+        false
     }
 
     pub(super) fn enqueue(&mut self, sample: &Stored) {
-        self.behind_since.get_or_insert_with(Instant::now);
         self.queue.make_room(sample.topic_bytes(), sample.size(), 0).fill(sample.clone());
+        if self.is_behind() {
+            self.behind_since.get_or_insert_with(Instant::now);
+        }
     }
 
     pub(super) fn evict(&mut self, reason: String) {

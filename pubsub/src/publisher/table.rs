@@ -16,7 +16,9 @@ use super::options::PublisherOptions;
 use super::outgoing::{Outgoing, Payload, Stored};
 use super::subscription::Subscription;
 use crate::deadline::time_until;
+use crate::delivery::Delivery;
 use crate::handshake::SubscribeRequest;
+use crate::queue::Queued;
 
 /// How long a blocking `publish` waits, under the lock, for lossless subscribers whose connections are full. That is
 /// enough for one that is running to make room, and saves two switches between threads each time.
@@ -36,13 +38,15 @@ pub(super) struct Table {
     pub(super) subscriptions: Vec<Subscription>,
     history: Option<History>,
     pub(super) options: PublisherOptions,
-    pool: Pool,
+    pub(super) pool: Pool,
+    /// The capacity of the last pool buffer that was published.
+    pub(super) last_capacity: usize,
     pub(super) publisher_id: u64,
     last_subscription_id: u64,
     /// Connections for the thread to take, with the ids of their subscriptions.
     pub(super) handed_over: Vec<(u64, Box<Connection>)>,
-    /// Whether a subscription whose connection the thread has was evicted since the thread last checked.
-    pub(super) has_new_eviction: bool,
+    /// Whether a connection that the thread already has needs a turn, though it has no event.
+    pub(super) needs_turns: bool,
     thread_waker: ringway::Waker,
     /// Woken when a lossless backlog is gone, and while closing after every turn of the thread.
     pub(super) waiter: Option<Waker>,
@@ -65,10 +69,11 @@ impl Table {
             history: (options.history > 0).then(|| History::new(options.history, history_bytes)),
             options: options.clone(),
             pool: pool.clone(),
+            last_capacity: 0,
             publisher_id: new_publisher_id(),
             last_subscription_id: 0,
             handed_over: Vec::new(),
-            has_new_eviction: false,
+            needs_turns: false,
             thread_waker,
             waiter: None,
             phase: Phase::Open,
@@ -94,7 +99,7 @@ impl Table {
                 subscription.enqueue(sample);
             }
         }
-        subscription.history_bytes = subscription.queue.bytes();
+        subscription.shrink_allowance();
         self.subscriptions.push(subscription);
         id
     }
@@ -103,7 +108,7 @@ impl Table {
     #[inline(always)]
     pub(super) fn blocker(&self, topic: &[u8]) -> Option<&Subscription> {
         for subscription in &self.subscriptions {
-            if subscription.has_lossless_backlog() && subscription.wants(topic) {
+            if subscription.is_behind() && subscription.wants(topic) {
                 return self.options.evict_at_bytes.is_none().then_some(subscription);
             }
         }
@@ -121,6 +126,9 @@ impl Table {
     pub(super) fn distribute(&mut self, topic: &[u8], payload: Payload<'_>, may_wait: bool) {
         let sequence = self.history.as_ref().map_or(0, History::next_sequence);
         let sample = Outgoing { topic, sequence, payload };
+        if let Payload::Pooled(buf) = payload {
+            self.last_capacity = buf.capacity();
+        }
         let mut must_store = self.history.is_some();
         for subscription in &mut self.subscriptions {
             if !subscription.wants(topic) {
@@ -193,16 +201,25 @@ impl Table {
 
     fn enqueue(&mut self, index: usize, sample: &Stored) {
         let subscription = &mut self.subscriptions[index];
+        let was_behind = subscription.is_behind();
         subscription.enqueue(sample);
         if let Some(conn) = &mut subscription.conn {
             subscription.flow.announce_backlog(conn);
         }
-        if let Some(limit) = self.options.evict_at_bytes
-            && subscription.has_lossless_backlog()
-            && subscription.queue.bytes() > limit.saturating_add(subscription.history_bytes)
-        {
-            subscription.evict(format!("it fell more than {limit} bytes behind"));
-            self.has_new_eviction = true;
+        // The thread starts the timer of `evict_after` in a turn.
+        let mut needs_turn =
+            !was_behind && subscription.is_behind() && self.options.evict_after.is_some();
+        if let Some(mut limit) = self.options.evict_at_bytes {
+            if sample.is_pooled() {
+                limit = limit.min(self.pool.limit() / 4);
+            }
+            if subscription.bytes_behind() > limit && subscription.queue.len() > 1 {
+                subscription.evict(format!("it fell more than {limit} bytes behind"));
+                needs_turn = true;
+            }
+        }
+        if needs_turn && subscription.conn.is_none() {
+            self.needs_turns = true;
             self.thread_waker.wake();
         }
         self.hand_over(index);
@@ -225,17 +242,22 @@ impl Table {
         }
     }
 
-    /// Shortens the largest lossy queues while over half of the pool is in use. Otherwise they could take the buffers that the
-    /// application needs for its next samples.
+    /// Shortens the `Newest` queues with the most pool buffers while over half of the pool is in use. Otherwise they could take
+    /// the buffers that the application needs for its next samples.
     fn keep_half_of_pool_free(&mut self) {
         loop {
-            let lossy = self.subscriptions.iter_mut().filter(|each| !each.delivery().is_lossless());
-            let queues = lossy.map(|each| &mut each.queue).filter(|queue| queue.len() > 1);
-            match queues.max_by_key(|queue| queue.bytes()) {
-                Some(queue) if self.pool.stats().used_bytes as usize > self.pool.limit() / 2 => {
-                    queue.drop_oldest();
-                }
-                _ => return,
+            let newest = self
+                .subscriptions
+                .iter_mut()
+                .filter(|each| matches!(each.delivery(), Delivery::Newest(_)));
+            let queues = newest.map(|each| &mut each.queue).filter(|queue| queue.pooled_len() > 1);
+            let Some(queue) = queues.max_by_key(|queue| queue.pooled_len()) else { return };
+            if self.pool.stats().used_bytes as usize <= self.pool.limit() / 2 {
+                return;
+            }
+            let pooled_len = queue.pooled_len();
+            while queue.pooled_len() == pooled_len {
+                queue.drop_oldest();
             }
         }
     }

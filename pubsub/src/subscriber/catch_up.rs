@@ -13,6 +13,9 @@ use crate::record::{MAX_CHECKPOINTS, Trailer};
 /// The longest catch-up, for a publisher that is stopped or far away. It is a round trip across a continent.
 const MAX_CATCH_UP: Duration = Duration::from_millis(100);
 
+/// A longer time between two readings means that the application has left a catch-up, as by cancelling a receive.
+const ABANDONED_AFTER: Duration = Duration::from_millis(5);
+
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     Idle,
@@ -48,6 +51,8 @@ pub(super) struct CatchUp {
     /// How many checkpoints came before the last sample behind which none waited.
     checkpoints_when_current: u64,
     state: State,
+    /// Whether the catch-up has begun again since the last sample was given out. It does so only once.
+    has_restarted: bool,
     last_read: Instant,
     /// Until then, samples that have been read are given out and no more are read.
     pause_until: Instant,
@@ -60,6 +65,7 @@ impl CatchUp {
             has_fallen_behind: false,
             checkpoints_when_current: 0,
             state: State::Idle,
+            has_restarted: false,
             last_read: now,
             pause_until: now,
         }
@@ -114,6 +120,14 @@ impl CatchUp {
         // samples for no gain, so then the wait only makes up for the application's absence.
         let absence = read.called_at.saturating_duration_since(self.last_read);
         let limit = if self.has_fallen_behind { MAX_CATCH_UP } else { absence.min(MAX_CATCH_UP) };
+        if self.state != State::Idle
+            && self.has_fallen_behind
+            && absence > ABANDONED_AFTER
+            && !self.has_restarted
+        {
+            self.has_restarted = true;
+            self.state = State::Idle;
+        }
         self.has_fallen_behind = false;
         self.last_read = now;
         if self.state == State::Idle {
@@ -127,12 +141,14 @@ impl CatchUp {
             self.pause_until = now + (now.min(deadline) - start);
         }
         self.state = if is_stale && !read.has_sample { State::Expired } else { State::Idle };
+        self.has_restarted &= !read.has_sample;
         read.has_sample
     }
 
     /// Ends any catch-up, since the call that waits for it has no more time. Returns whether one was under way.
     pub(super) fn give_up(&mut self) -> bool {
         self.is_behind = false;
+        self.has_restarted = false;
         matches!(std::mem::replace(&mut self.state, State::Idle), State::Active { .. })
     }
 }
@@ -191,6 +207,17 @@ mod tests {
         handle_sample(&mut catch_up, false, 2);
         catch_up.handle_behind();
         assert!(!holds_back(&mut catch_up, start + MS));
+    }
+
+    #[test]
+    fn a_catch_up_that_was_abandoned_begins_again_once() {
+        let start = Instant::now();
+        let mut catch_up = CatchUp::new(start);
+        let held_back = [0, 500, 1000].map(|time| {
+            catch_up.handle_behind();
+            holds_back(&mut catch_up, start + time * MS)
+        });
+        assert_eq!(held_back, [true, true, false]);
     }
 
     #[test]

@@ -24,7 +24,7 @@ enum Link {
 pub(super) struct Feed {
     link: Link,
     target: Target,
-    /// Its `Sample::publisher`.
+    /// Its `Sample::subscription`.
     index: usize,
     /// Where the last connection ended.
     position: Position,
@@ -119,12 +119,19 @@ impl Feed {
         if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::ResourceLimit) {
             return outcome;
         }
+        let mut has_received = false;
         if let Link::Connected(key, session) = std::mem::replace(&mut self.link, Link::Ended) {
             self.position.sequence = session.reader.last_sequence;
+            has_received = session.reader.reporter.current.received > 0;
             sources.remove::<Connection>(key);
         }
         self.has_publisher_closed = outcome.is_ok();
         let mut retry = self.target.retry();
+        if !has_received && outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Evicted)
+        {
+            // It may be evicted for the same sample of the history each time.
+            retry.skip_to_longest_delay();
+        }
         let delay = match &outcome {
             Ok(()) => retry.next_delay(),
             Err(error) => retry.delay_after(error),
@@ -175,10 +182,14 @@ impl Feed {
             return Ok(());
         }
         self.link = Link::Ended;
-        if self.has_publisher_closed && may_pass(&error) {
-            Ok(())
-        } else {
-            Err(self.target.explain(error))
+        match (may_pass(&error), self.has_publisher_closed) {
+            (true, true) => Ok(()),
+            // The error's own kind may be one after which a caller would try again, such as `TimedOut`.
+            (true, false) => Err(Error::new(
+                ErrorKind::PeerLost,
+                format_args!("the publisher is lost, and connecting again has failed: {error}"),
+            )),
+            (false, _) => Err(self.target.explain(error)),
         }
     }
 }

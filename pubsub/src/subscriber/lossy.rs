@@ -132,6 +132,7 @@ impl LossyReader {
                     self.catch_up.handle_behind();
                     continue;
                 }
+                Record::Subscribed => continue,
                 Record::Evicted { reason } => return Err(evicted(reason)),
             };
             self.catch_up.handle_sample(&trailer, reader.reporter.current.checkpoints);

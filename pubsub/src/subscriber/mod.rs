@@ -72,7 +72,7 @@ impl Subscriber {
     }
 
     /// Follows one more publisher, or one more prefix of the same, with the same delivery and settings. Returns the number that
-    /// its samples have as [`Sample::publisher`]. Each subscription keeps its own order and its own newest samples, and they
+    /// its samples have as [`Sample::subscription`]. Each subscription keeps its own order and its own newest samples, and they
     /// take turns.
     ///
     /// # Errors
@@ -97,7 +97,8 @@ impl Subscriber {
         Ok(self.receive(Deadline::Never)?.message())
     }
 
-    /// Like [`recv`](Self::recv), but blocks for at most `timeout`.
+    /// Like [`recv`](Self::recv), but blocks for at most `timeout`. If that is too short to fetch the newest samples from
+    /// the publisher, a lossy subscriber gets what has arrived, so to poll use [`try_recv`](Self::try_recv).
     ///
     /// # Errors
     /// As for `recv`, and [`TimedOut`](ErrorKind::TimedOut), which consumes nothing.

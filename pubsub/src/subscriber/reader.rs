@@ -11,15 +11,15 @@ use crate::text::escape;
 pub(super) struct Reader {
     pub(super) reporter: Reporter,
     /// As in `Origin`.
-    publisher: usize,
+    subscription: usize,
     follows_reconnect: bool,
     /// The `Trailer::sequence` of the last sample that has arrived.
     pub(super) last_sequence: u64,
 }
 
 impl Reader {
-    pub(super) fn new(publisher: usize, follows_reconnect: bool, last_sequence: u64) -> Self {
-        Self { reporter: Reporter::new(), publisher, follows_reconnect, last_sequence }
+    pub(super) fn new(subscription: usize, follows_reconnect: bool, last_sequence: u64) -> Self {
+        Self { reporter: Reporter::new(), subscription, follows_reconnect, last_sequence }
     }
 
     /// Counts a sample as received, and gives it what the application sees of its place in the feed.
@@ -27,7 +27,7 @@ impl Reader {
     pub(super) fn give_out(&mut self, sample: Sample, missed: u64) -> Sample {
         self.reporter.current.received += 1;
         let follows_reconnect = std::mem::take(&mut self.follows_reconnect);
-        sample.with_origin(Origin { missed, publisher: self.publisher, follows_reconnect })
+        sample.with_origin(Origin { missed, subscription: self.subscription, follows_reconnect })
     }
 }
 

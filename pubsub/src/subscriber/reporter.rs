@@ -3,38 +3,29 @@
 use std::time::{Duration, Instant};
 
 use ringway::{Connection, ErrorKind};
+use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use crate::record::Report;
 
 /// The time between reports that acknowledge nothing.
 pub(super) const REPORT_PERIOD: Duration = Duration::from_millis(20);
 
-/// While samples come quickly, the clock is read once for this many. That takes under a nanosecond for each.
-const MAX_SAMPLES_PER_CLOCK_READ: u32 = 64;
-
-/// Samples come quickly if the clock is read again within this time.
-const QUICK: Duration = Duration::from_millis(1);
-
 pub(super) struct Reporter {
     pub(super) current: Report,
     sent: Report,
     /// When `current` is next sent, if it has changed.
     due_at: Instant,
-    last_clock_read: Instant,
-    samples_per_clock_read: u32,
-    calls_until_clock_read: u32,
+    /// The coarse clock at the last `tick`. It changes every few milliseconds, and is far quicker to read than the precise one.
+    last_tick: Timespec,
 }
 
 impl Reporter {
     pub(super) fn new() -> Self {
-        let now = Instant::now();
         Self {
             current: Report::default(),
             sent: Report::default(),
-            due_at: now,
-            last_clock_read: now,
-            samples_per_clock_read: 1,
-            calls_until_clock_read: 1,
+            due_at: Instant::now(),
+            last_tick: Timespec::default(),
         }
     }
 
@@ -47,24 +38,11 @@ impl Reporter {
     /// `report_if_due` for a caller that has not read the clock, and calls this for each sample.
     #[inline(always)]
     pub(super) fn tick(&mut self, conn: &mut Connection) {
-        self.calls_until_clock_read -= 1;
-        if self.calls_until_clock_read == 0 {
-            self.read_clock(conn);
+        let tick = clock_gettime(ClockId::MonotonicCoarse);
+        if tick != self.last_tick {
+            self.last_tick = tick;
+            self.report_if_due(conn, Instant::now());
         }
-    }
-
-    #[inline(never)]
-    fn read_clock(&mut self, conn: &mut Connection) {
-        let now = Instant::now();
-        let is_quick = now - self.last_clock_read < QUICK;
-        self.last_clock_read = now;
-        self.samples_per_clock_read = if is_quick {
-            MAX_SAMPLES_PER_CLOCK_READ.min(2 * self.samples_per_clock_read)
-        } else {
-            1
-        };
-        self.calls_until_clock_read = self.samples_per_clock_read;
-        self.report_if_due(conn, now);
     }
 
     #[inline]

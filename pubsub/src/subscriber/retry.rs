@@ -20,6 +20,10 @@ impl Retry {
         Self { give_up_at: Instant::now().checked_add(time), delay: FIRST_DELAY }
     }
 
+    pub(super) fn skip_to_longest_delay(&mut self) {
+        self.delay = MAX_DELAY;
+    }
+
     /// How long to wait before the next attempt, or `None` if it is too late for one.
     pub(super) fn next_delay(&mut self) -> Option<Duration> {
         let time_left = self.give_up_at.map_or(Duration::MAX, crate::deadline::time_until);

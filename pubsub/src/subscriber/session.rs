@@ -82,6 +82,7 @@ fn poll_lossless(
     };
     let (trailer, payload_len) = match Record::parse(message.header(), &message)? {
         Record::Sample { trailer, payload_len } if trailer.missed == 0 => (trailer, payload_len),
+        Record::Subscribed => return Ok(TryRecv::Empty),
         Record::Evicted { reason } => return Err(evicted(reason)),
         _ => return Err(Malformed("a record of lost samples to a lossless subscriber").into()),
     };

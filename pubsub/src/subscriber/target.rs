@@ -8,7 +8,11 @@ use super::options::SubscriberOptions;
 use super::retry::Retry;
 use crate::delivery::Delivery;
 use crate::handshake::{FEATURE, Position, SubscribeRequest};
+use crate::record::{Malformed, SUBSCRIBED_RECORD};
 use crate::text::check_prefix;
+
+/// The default of `Config::connect_timeout`.
+const SUBSCRIBED_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub(crate) struct Target {
@@ -47,10 +51,16 @@ impl Target {
         Retry::new(self.options.reconnect.unwrap_or(Duration::ZERO))
     }
 
-    /// One blocking attempt.
+    /// One blocking attempt. It also waits until the publisher's thread has put the connection in place, so that the next samples do not
+    /// take a detour through that thread.
     pub(crate) fn connect_once(&self) -> Result<Connection> {
-        Connection::connect_with(&self.address, &self.config(Position::default()))
-            .map_err(|error| self.explain(error))
+        let config = self.config(Position::default());
+        let mut conn = Connection::connect_with(&self.address, &config)
+            .map_err(|error| self.explain(error))?;
+        match conn.recv_timeout(SUBSCRIBED_TIMEOUT)? {
+            Some(first) if first[..] == *SUBSCRIBED_RECORD => Ok(conn),
+            _ => Err(self.name_publisher(Malformed("no confirmation of the subscription").into())),
+        }
     }
 
     /// As many attempts as the options allow.

@@ -51,6 +51,7 @@ impl Publisher {
     }
 
     /// Publishes a copy of `payload`. It waits only while a lossless subscriber of `topic` is behind, or the pool is full.
+    /// The copy is made on this thread, so fill very big samples elsewhere and use [`publish_buf`](Self::publish_buf).
     ///
     /// # Errors
     /// As for the blocking [`publish`](crate::Publisher::publish).

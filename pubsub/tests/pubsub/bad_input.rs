@@ -110,6 +110,7 @@ fn a_subscriber_that_breaks_the_protocol_is_cut_off_and_harms_nobody(t: &Target)
         [(&b"short"[..], "truncated"), (&[0xff; 24], "never sent"), (&[0; 100_000], "overlong")];
     let rogues = reports.map(|(report, word)| {
         let mut rogue = connect(&LATEST).unwrap();
+        assert_eq!(&rogue.recv().unwrap().unwrap()[..], b"\x04");
         rogue.send(report).unwrap();
         (rogue, word)
     });
@@ -128,7 +129,11 @@ fn subscribe_to_rogue(
     delivery: Delivery,
 ) -> (Subscriber, Connection) {
     thread::scope(|scope| {
-        let rogue = scope.spawn(|| listener.request().unwrap().accept_with(&[1; 8]).unwrap());
+        let rogue = scope.spawn(|| {
+            let mut rogue = listener.request().unwrap().accept_with(&[1; 8]).unwrap();
+            rogue.send(b"\x04").unwrap();
+            rogue
+        });
         (subscribe_at(t, listener.local_addr().as_str(), "", delivery), rogue.join().unwrap())
     })
 }

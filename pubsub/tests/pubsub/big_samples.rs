@@ -2,7 +2,7 @@
 
 use ringway::{ErrorKind, monitor};
 use ringway_pubsub::{Delivery, Subscriber};
-use ringway_tests::{Target, assert_fails, eventually, scenario};
+use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, eventually, scenario};
 
 use crate::support::*;
 
@@ -78,4 +78,69 @@ fn a_subscriber_that_cannot_take_a_sample_is_told_so_and_harms_nobody(t: &Target
     let mut tally = Tally::default();
     tally.receive_until(&mut small_ring, 3);
     assert_eq!(tally.received, 3);
+}
+
+#[scenario(on(rdma), because = "only RDMA locks memory", fewer_cards, one_device_mode)]
+fn under_the_usual_limit_on_locked_memory_stuck_lossy_subscribers_harm_nobody(t: &Target) {
+    const LIMIT: usize = 8 << 20;
+    let publishing = |t: &Target| {
+        let mut publisher = bind(t);
+        t.send_line(publisher.local_addr());
+        for number in 0..20 {
+            t.recv_line();
+            publisher.publish_timeout(TOPIC, &payload(number, 1 << 20), HANG_TIMEOUT).unwrap();
+        }
+        t.recv_line();
+        publisher.publish(TOPIC, &payload(20, 2 * LIMIT)).unwrap();
+        t.recv_line();
+    };
+    let peer = if t.is_model() {
+        t.fabric().card(0).limit_locked_memory(LIMIT);
+        t.peer().spawn(publishing)
+    } else {
+        t.peer().memlock(LIMIT as u64).spawn(publishing)
+    };
+    let address = peer.recv_line();
+    let mut lossless = subscribe_at(t, &address, "", Delivery::Lossless);
+    let mut tally = Tally::default();
+    let mut stuck = Vec::new();
+    for number in 0..20 {
+        // They get stuck on different samples.
+        if number % 3 == 0 {
+            stuck.push(subscribe_at(t, &address, "", Delivery::Latest));
+        }
+        peer.send_line("next");
+        tally.receive_until(&mut lossless, number + 1);
+    }
+    peer.send_line("one that can never be locked");
+    assert_fails(lossless.recv(), ErrorKind::Evicted, &["ulimit -l"]);
+    drop(stuck);
+    peer.send_line("done");
+    peer.join();
+}
+
+#[scenario(on(shm), because = "the history is the same on every back end")]
+fn a_history_of_truncated_buffers_leaves_the_pool_room(t: &Target) {
+    let pool = ringway::Pool::with_limit(16 << 20);
+    let mut publisher = bind_with(t, &publisher_options(t).pool(&pool).history(100));
+    for _ in 0..100 {
+        let mut buf = pool.try_alloc(1 << 20).unwrap();
+        buf.truncate(100);
+        publisher.publish_buf(TOPIC, buf).unwrap();
+    }
+    assert!(pool.stats().used_bytes <= 4 << 20);
+}
+
+#[scenario(on(sockets), because = "the queues are the same on every back end")]
+fn a_passing_shortage_of_the_pool_evicts_nobody(t: &Target) {
+    let pool = ringway::Pool::with_limit(1 << 20);
+    let mut publisher = bind_with(t, &publisher_options(t).pool(&pool));
+    let options = subscriber_options(t).config(&t.config().ring_size(4096));
+    let mut subscriber =
+        Subscriber::connect_with(publisher.local_addr(), "", Delivery::Lossless, &options).unwrap();
+    let all_of_it = pool.alloc(1 << 20).unwrap();
+    publisher.publish(TOPIC, &payload(0, 4000)).unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(50));
+    drop(all_of_it);
+    assert_eq!(number(&next(&mut subscriber)), 0);
 }

@@ -95,8 +95,7 @@ fn samples_built_in_place_are_aligned_at_both_ends(t: &Target) {
     }
 }
 
-/// A catch-up has a time limit, which an emulated device or a loaded machine can miss. So these scenarios check the count of each
-/// gap and the last samples, which always hold, and `a_subscriber_that_was_away_...` checks what comes first.
+/// A catch-up has a time limit, which an emulated device can miss. So this checks only what holds even then.
 #[scenario]
 fn a_lossy_subscriber_gets_the_last_samples_with_no_further_call_by_the_publisher(t: &Target) {
     let mut publisher = bind(t);

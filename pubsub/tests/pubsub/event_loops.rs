@@ -55,7 +55,7 @@ fn an_event_loop_that_takes_one_sample_a_turn_gets_every_last_one(t: &Target) {
         while tallies.iter().any(|tally| tally.next < count) {
             assert!(event_loop.is_readable_within(HANG_TIMEOUT), "a wake-up was lost");
             if let TryRecv::Message(sample) = subscriber.try_recv().unwrap() {
-                tallies[sample.publisher()].add(&sample);
+                tallies[sample.subscription()].add(&sample);
             }
         }
         let publishers = Vec::from_iter(threads.into_iter().map(|thread| thread.join().unwrap()));

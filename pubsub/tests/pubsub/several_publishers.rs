@@ -24,7 +24,7 @@ fn each_publisher_keeps_its_order_and_the_feed_ends_with_the_last(t: &Target) {
                 scope.spawn(move || publish_range(&mut publisher, TOPIC, 0..count));
             }
             while let Some(sample) = subscriber.recv().unwrap() {
-                tallies[sample.publisher()].add(&sample);
+                tallies[sample.subscription()].add(&sample);
             }
         });
         assert_eq!(tallies.map(|tally| tally.next), counts);
@@ -38,7 +38,7 @@ fn publishers_take_turns(t: &Target) {
     subscriber.add(second.local_addr(), "").unwrap();
     publish_range(&mut first, TOPIC, 0..500);
     publish_range(&mut second, TOPIC, 0..3);
-    let order = [(); 7].map(|()| next(&mut subscriber).publisher());
+    let order = [(); 7].map(|()| next(&mut subscriber).subscription());
     assert_eq!(order, [0, 1, 0, 1, 0, 1, 0]);
 }
 
@@ -53,7 +53,7 @@ fn a_publisher_that_is_lost_is_reported_once_and_the_others_go_on(t: &Target) {
     assert!(matches!(subscriber.try_recv(), Ok(TryRecv::Empty)));
     publish_range(&mut other, TOPIC, 0..1);
     drop(other);
-    assert_eq!(next(&mut subscriber).publisher(), 1);
+    assert_eq!(next(&mut subscriber).subscription(), 1);
     assert!(subscriber.recv().unwrap().is_none());
 }
 
@@ -103,7 +103,7 @@ fn a_subscriber_that_gives_up_reconnecting_reports_how_its_publisher_ended(t: &T
     drop(closed);
     crash(lost);
     assert!(of_closed.recv().unwrap().is_none());
-    assert_fails(of_lost.recv(), ErrorKind::Refused, &[address.as_str()]);
+    assert_fails(of_lost.recv(), ErrorKind::PeerLost, &[address.as_str(), "nobody listens"]);
     assert_fails(connect(address.as_str()), ErrorKind::Refused, &[]);
 }
 

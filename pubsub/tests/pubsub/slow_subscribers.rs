@@ -174,3 +174,68 @@ fn stuck_lossy_subscribers_leave_the_publisher_room_in_a_small_pool(t: &Target) 
         Tally::default().receive_until(&mut subscriber, 200);
     }
 }
+
+#[scenario(on(sockets), because = "on RDMA locked memory runs short first")]
+fn stuck_subscribers_that_would_fill_the_pool_are_evicted(t: &Target) {
+    // More than a TCP socket's buffers take.
+    const FRAME: usize = 8 << 20;
+    let pool = Pool::with_limit(6 * FRAME);
+    let mut publisher = bind_with(t, &publisher_options(t).pool(&pool));
+    let mut healthy = subscribe(t, &publisher, Delivery::Latest);
+    let mut tally = Tally::default();
+    let mut stuck = Vec::new();
+    for number in 0..7 {
+        stuck.push(subscribe(t, &publisher, Delivery::Latest));
+        let frame = payload(number, FRAME);
+        // An allocation fails if all that is missing has been kept for a second.
+        eventually("the pool has room", || publisher.try_publish(TOPIC, &frame).is_ok());
+        tally.receive_until(&mut healthy, number + 1);
+    }
+    let error = Tally::default().receive_rest(&mut stuck[0]).unwrap_err();
+    assert!(t.is_tcp() || error.to_string().contains("short of its pool"), "{error}");
+}
+
+#[scenario(on(shm), because = "the queues are the same on every back end")]
+fn a_short_pool_costs_no_sample_that_is_not_in_it(t: &Target) {
+    let pool = Pool::with_limit(4 << 20);
+    let mut publisher = bind_with(t, &publisher_options(t).pool(&pool));
+    let _most_of_it = pool.alloc(5 << 19).unwrap();
+    let address = publisher.local_addr();
+    let mut ticks = subscribe_at(t, address.as_str(), TOPIC, Delivery::Newest(100_000));
+    let mut latest = subscribe(t, &publisher, Delivery::Latest);
+    publish_range(&mut publisher, TOPIC, 0..OVER_A_WINDOW);
+    for number in 0..20 {
+        publisher.publish("frame", &payload(number, 64 << 10)).unwrap();
+    }
+    let mut tally = Tally::default();
+    tally.receive_until(&mut ticks, OVER_A_WINDOW);
+    assert_eq!(tally.received, OVER_A_WINDOW);
+    Tally::default().receive_until(&mut latest, OVER_A_WINDOW);
+}
+
+#[scenario(on(sockets), because = "the limits are the same on every back end")]
+fn a_subscriber_that_has_just_joined_is_not_behind(t: &Target) {
+    let mut waiting = bind(t);
+    let mut evicting = bind_with(t, &publisher_options(t).evict_at_bytes(1000));
+    for _ in 0..50 {
+        let mut subscriber = subscribe(t, &waiting, Delivery::Lossless);
+        (0..10).for_each(|number| waiting.try_publish(TOPIC, &payload(number, 8)).unwrap());
+        Tally::default().receive_until(&mut subscriber, 10);
+        let mut subscriber = subscribe(t, &evicting, Delivery::Lossless);
+        publish_range(&mut evicting, TOPIC, 0..10);
+        Tally::default().receive_until(&mut subscriber, 10);
+        drop(subscriber);
+        eventually("it has left", || evicting.subscribers().is_empty());
+    }
+}
+
+#[scenario(on(shm), because = "the limits are the same on every back end")]
+fn the_time_for_reading_the_history_evicts_nobody(t: &Target) {
+    let options = publisher_options(t).history(2000).evict_after(Duration::from_millis(20));
+    let mut publisher = bind_with(t, &options);
+    (0..2000).for_each(|number| publisher.publish(TOPIC, &payload(number, 1000)).unwrap());
+    let mut subscriber = subscribe(t, &publisher, Delivery::Lossless);
+    publish_range(&mut publisher, TOPIC, 2000..2010);
+    std::thread::sleep(Duration::from_millis(100));
+    Tally::default().receive_until(&mut subscriber, 2010);
+}

@@ -125,6 +125,11 @@ impl SharedBuf {
         self.reclaim_within(Timeout::After(timeout))
     }
 
+    /// The [capacity](Buf::capacity) of the whole buffer, all of which this view keeps out of the pool.
+    pub fn capacity(&self) -> usize {
+        self.whole_buf().capacity()
+    }
+
     /// The pool that the buffer belongs to.
     pub fn pool(&self) -> &Pool {
         self.whole_buf().pool()

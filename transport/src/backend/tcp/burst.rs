@@ -13,9 +13,9 @@ const IMMEDIATE_SENDS: u32 = 4;
 /// gain little from sharing them.
 const PAUSE: Duration = Duration::from_micros(10);
 
-/// A connection's burst goes on across this many sends of its thread to other connections. A connection that gets a
-/// smaller share of a busy thread's sends would gain little from sharing writes.
-const MAX_SENDS_BETWEEN: u64 = 4096;
+/// A connection's burst goes on while it has a send in one of this many rounds. With a smaller share of a busy thread's sends it
+/// would gain little from sharing writes.
+const MAX_ROUNDS_BETWEEN: u64 = 64;
 
 /// The greatest `Burst::delay_factor`, which keeps the end of a burst under 2 ms.
 const MAX_DELAY_FACTOR: u64 = 16;
@@ -23,16 +23,26 @@ const MAX_DELAY_FACTOR: u64 = 16;
 /// The sends of one thread, on all connections. A thread that feeds several of them spends the time between one's sends on
 /// the others, and that is no pause.
 struct ThreadSends {
-    count: Cell<u64>,
-    /// `count` as it was after the first send since the last pause.
-    first_of_burst: Cell<u64>,
+    /// A round ends when a connection sends for the second time in it. A pause skips `MAX_ROUNDS_BETWEEN` rounds.
+    round: Cell<u64>,
+    /// How many connections have sent in this round, and how many did in the last.
+    round_len: Cell<u64>,
+    last_round_len: Cell<u64>,
     /// When the last send or write ended.
     last_active: Cell<Option<Instant>>,
 }
 
+impl ThreadSends {
+    #[inline]
+    fn start_round(&self, step: u64) {
+        self.round.set(self.round.get() + step);
+        self.last_round_len.set(self.round_len.take());
+    }
+}
+
 thread_local! {
     static THREAD_SENDS: ThreadSends = const {
-        ThreadSends { count: Cell::new(0), first_of_burst: Cell::new(0), last_active: Cell::new(None) }
+        ThreadSends { round: Cell::new(0), round_len: Cell::new(0), last_round_len: Cell::new(0), last_active: Cell::new(None) }
     };
 }
 
@@ -40,15 +50,13 @@ thread_local! {
 pub(super) struct Burst {
     sends: u32,
     pause: Duration,
-    /// `ThreadSends::count` as it was after this half's last send.
-    last_send: u64,
-    /// How far `last_send` moved at that send: about the number of connections that the thread feeds in turn.
-    stride: u64,
+    /// The `ThreadSends::round` of this half's last send.
+    round: u64,
 }
 
 impl Burst {
     pub(super) fn new() -> Self {
-        Self { sends: 0, pause: scaled(PAUSE), last_send: 0, stride: 1 }
+        Self { sends: 0, pause: scaled(PAUSE), round: 0 }
     }
 
     /// Counts a send, and returns whether it comes late enough in a burst to be deferred. `is_first` is the result of
@@ -56,17 +64,16 @@ impl Burst {
     #[inline]
     pub(super) fn count_send(&mut self, now: Instant, is_first: bool) -> bool {
         THREAD_SENDS.with(|thread| {
-            let count = thread.count.get() + 1;
-            thread.count.set(count);
             if thread.last_active.replace(Some(now)).is_none_or(|last| now > last + self.pause) {
-                thread.first_of_burst.set(count);
+                thread.start_round(MAX_ROUNDS_BETWEEN + 1);
+            } else if self.round == thread.round.get() {
+                thread.start_round(1);
             }
-            let has_paused = self.last_send < thread.first_of_burst.get();
-            self.stride = count.wrapping_sub(self.last_send);
-            if is_first || has_paused || self.stride > MAX_SENDS_BETWEEN {
+            thread.round_len.set(thread.round_len.get() + 1);
+            if is_first || thread.round.get().wrapping_sub(self.round) > MAX_ROUNDS_BETWEEN {
                 self.sends = 0;
             }
-            self.last_send = count;
+            self.round = thread.round.get();
         });
         self.sends = self.sends.saturating_add(1);
         self.sends > IMMEDIATE_SENDS
@@ -77,7 +84,8 @@ impl Burst {
     /// short one stays prompt.
     #[inline]
     pub(super) fn delay_factor(&self) -> u32 {
-        self.stride.min((self.sends / IMMEDIATE_SENDS).into()).clamp(1, MAX_DELAY_FACTOR) as u32
+        let connections = THREAD_SENDS.with(|thread| thread.last_round_len.get());
+        connections.min((self.sends / IMMEDIATE_SENDS).into()).clamp(1, MAX_DELAY_FACTOR) as u32
     }
 
     /// The time until `now` went into a write or another system call, and was no pause.
@@ -161,7 +169,7 @@ mod tests {
     }
 
     #[test]
-    fn sends_to_other_connections_are_no_pause_unless_there_are_very_many() {
+    fn sends_to_other_connections_are_no_pause_unless_one_gets_few_of_them() {
         let mut now = Instant::now();
         let mut bursts = [(); 16].map(|()| Burst::new());
         let gap = bursts[0].pause / 2;
@@ -178,7 +186,7 @@ mod tests {
             deferred_in_round(&mut bursts);
         }
         assert_eq!(bursts[0].delay_factor(), 16);
-        for _ in 0..MAX_SENDS_BETWEEN {
+        for _ in 0..=MAX_ROUNDS_BETWEEN {
             deferred_in_round(&mut bursts[..1]);
         }
         assert_eq!(bursts[0].delay_factor(), 1);

@@ -1,22 +1,20 @@
 //! The publisher's own thread. It admits subscribers, and serves those that are behind, so that neither needs a call by
 //! the application. It sleeps while every subscriber keeps up, except for a sweep each second.
 
+mod admission;
+mod sweep;
+
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use nix::sys::signal::{SigSet, SigmaskHow};
-use ringway::{Connection, Error, ErrorKind, Interest, Key, Listener, Poller, Request, Result};
+use ringway::{Connection, Error, ErrorKind, Interest, Key, Listener, Poller, Result};
 
 use super::backlog::{Next, take_turn};
 use super::shared::Shared;
 use super::table::{Phase, Table};
 use crate::deadline::{earlier, time_until};
-use crate::handshake::{SubscribeRequest, encode_reply};
-use crate::record::Malformed;
-
-/// How often the subscribers that keep up are checked for reports and for having left.
-const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 
 /// A connection in the poller.
 struct Held {
@@ -88,7 +86,7 @@ impl PublisherThread {
             self.close_listener();
             (0..table.subscriptions.len()).for_each(|index| table.hand_over(index));
         }
-        let serves_all = std::mem::take(&mut table.has_new_eviction) || is_closing;
+        let serves_all = std::mem::take(&mut table.needs_turns) || is_closing;
         let handed_over = std::mem::take(&mut table.handed_over);
         drop(table);
 
@@ -126,85 +124,15 @@ impl PublisherThread {
         }
     }
 
-    fn accept(&mut self, listener: Key) {
-        match self.poller.get::<Listener>(listener).map_or(Ok(None), Listener::try_request) {
-            Ok(Some(request)) => self.admit(request),
-            Ok(None) => {}
-            Err(error) if error.kind() == ErrorKind::DeviceRemoved => {
-                self.close_listener();
-                self.update(|_, table| table.failure = Some(error));
-            }
-            Err(error) => tracing::warn!(%error, "a subscriber cannot join"),
-        }
-    }
-
-    /// The subscription is added before the answer is sent, so it has every sample that is published after the
-    /// subscriber's `connect` returns. Accepting takes long, and is done outside the lock.
-    fn admit(&mut self, request: Request) {
-        let (id, publisher_id) = match self.subscribe(&request) {
-            Ok(ids) => ids,
-            Err(reason) => {
-                tracing::debug!(peer = %request.peer_addr(), %reason, "a subscriber is rejected");
-                // The client may have gone.
-                let _ = request.reject(reason.to_string().as_bytes());
-                return;
-            }
-        };
-        let accepted = request.accept_with(&encode_reply(publisher_id));
-        self.update(|thread, table| {
-            let Some(index) = table.index_of(id) else { return };
-            match accepted {
-                Ok(conn) => {
-                    table.subscriptions[index].handle_accepted(&conn);
-                    let key = thread.hold(id, conn);
-                    thread.serve_in(table, key);
-                }
-                Err(error) => table.subscriptions.remove(index).end(&error),
-            }
-        });
-        self.next_sweep_at.get_or_insert_with(|| Instant::now() + SWEEP_PERIOD);
-    }
-
-    /// Adds the subscription that `request` asks for. Returns its id, and the publisher's.
-    fn subscribe(&mut self, request: &Request) -> Result<(u64, u64)> {
-        let wanted = SubscribeRequest::parse(request.user_data()).map_err(|Malformed(what)| {
-            let text = format!(
-                "this is a publisher, which takes only subscribers, and the client sent {what}"
-            );
-            Error::new(ErrorKind::Rejected, text)
-        })?;
-        let shared = self.shared.clone();
-        let is_full = |table: &Table| table.subscriptions.len() >= table.options.max_subscribers;
-        if is_full(&shared.lock()) {
-            shared.collect_reports();
-        }
-        let mut table = shared.lock();
-        if is_full(&table) && !self.remove_one_evicted(&mut table) {
-            let limit = table.options.max_subscribers;
-            return Err(Error::new(
-                ErrorKind::Rejected,
-                format_args!("the publisher has its limit of {limit} subscribers"),
-            ));
-        }
-        Ok((table.subscribe(request, &wanted), table.publisher_id))
-    }
-
-    /// Gives up telling one subscriber that it was evicted. Returns whether there was one.
-    fn remove_one_evicted(&mut self, table: &mut Table) -> bool {
-        let evicted = self.held.iter().find_map(|(&key, held)| {
-            let index = table.index_of(held.subscription_id)?;
-            Some((key, index, table.subscriptions[index].eviction.clone()?))
-        });
-        let Some((key, index, reason)) = evicted else { return false };
-        self.give_back(table, key, index);
-        table.subscriptions.remove(index).end(&Error::new(ErrorKind::Evicted, reason));
-        true
-    }
-
     /// Puts the connection back in its subscription.
     fn give_back(&mut self, table: &mut Table, key: Key, index: usize) {
         self.held.remove(&key);
         table.subscriptions[index].conn = self.poller.remove::<Connection>(key).map(Box::new);
+    }
+
+    fn end(&mut self, table: &mut Table, key: Key, index: usize, error: &Error) {
+        self.give_back(table, key, index);
+        table.subscriptions.remove(index).end(error);
     }
 
     fn serve(&mut self, key: Key) {
@@ -238,10 +166,7 @@ impl PublisherThread {
                     table.subscriptions.remove(index);
                 }
             }
-            Next::End(error) => {
-                self.give_back(table, key, index);
-                table.subscriptions.remove(index).end(&error);
-            }
+            Next::End(error) => self.end(table, key, index, &error),
         }
     }
 
@@ -256,23 +181,6 @@ impl PublisherThread {
         }
         if is_due(self.next_sweep_at) {
             self.sweep(now);
-        }
-    }
-
-    fn sweep(&mut self, now: Instant) {
-        self.shared.collect_reports();
-        let table = self.shared.lock();
-        self.next_sweep_at = (!table.subscriptions.is_empty()).then(|| now + SWEEP_PERIOD);
-        // Each backlog is this old at one sweep at most, so it is logged once.
-        let ages = SWEEP_PERIOD..2 * SWEEP_PERIOD;
-        let stuck = table.subscriptions.iter().filter(|each| {
-            each.has_lossless_backlog()
-                && each.behind_since.is_some_and(|since| ages.contains(&(now - since)))
-        });
-        let stuck: Vec<_> = stuck.map(|each| each.status()).collect();
-        drop(table);
-        for subscriber in stuck {
-            tracing::warn!(%subscriber, lag = subscriber.lag, "a lossless subscriber has been behind for a second");
         }
     }
 }
