@@ -57,10 +57,15 @@ impl Target {
         let config = self.config(Position::default());
         let mut conn = Connection::connect_with(&self.address, &config)
             .map_err(|error| self.explain(error))?;
-        match conn.recv_timeout(SUBSCRIBED_TIMEOUT)? {
-            Some(first) if first[..] == *SUBSCRIBED_RECORD => Ok(conn),
-            _ => Err(self.name_publisher(Malformed("no confirmation of the subscription").into())),
+        let is_confirmed = conn
+            .recv_ref_timeout(SUBSCRIBED_TIMEOUT)?
+            .is_some_and(|first| first[..] == *SUBSCRIBED_RECORD);
+        if !is_confirmed {
+            return Err(
+                self.name_publisher(Malformed("no confirmation of the subscription").into())
+            );
         }
+        Ok(conn)
     }
 
     /// As many attempts as the options allow.

@@ -11,13 +11,22 @@ const SUBSCRIBER_COUNTS: [usize; 3] = [1, 4, 16];
 /// About how long a turn of a stream or of round trips takes.
 const TURN_NS: f64 = 100e6;
 
-/// The nanoseconds for each sample in each round, for each library that can take part.
-fn measure(work: Work, scheme: &str, shape: Shape, libraries: &[&str]) -> Result<Vec<Vec<f64>>> {
+/// The nanoseconds for each sample in each round, for each of `columns` that can take part. A column is a library and a length.
+fn measure(
+    work: Work,
+    scheme: &str,
+    subscribers: usize,
+    columns: &[(&str, usize)],
+) -> Result<Vec<Vec<f64>>> {
     let mut entries = Vec::new();
-    for library in libraries {
-        let is_absent = (*library == "iceoryx2" && scheme != "shm")
-            || (*library == "connection" && shape.subscribers > 1);
-        let mut entry = if is_absent { None } else { Entry::start(work, library, scheme, shape)? };
+    for &(library, len) in columns {
+        let is_absent = (library == "iceoryx2" && scheme != "shm")
+            || (library == "connection" && subscribers > 1);
+        let mut entry = if is_absent {
+            None
+        } else {
+            Entry::start(work, library, scheme, Shape { len, subscribers })?
+        };
         let count = match (work, &mut entry) {
             (Work::Stream | Work::RoundTrip, Some(entry)) => {
                 entry.take_turn(2000)?;
@@ -55,6 +64,10 @@ pub(crate) fn print_header(titles: &[&str]) {
     println!("\n| {} |\n|{}", titles.join(" | "), "---|".repeat(titles.len()));
 }
 
+fn small(library: &str) -> (&str, usize) {
+    (library, SMALL)
+}
+
 fn as_rate(nanoseconds: f64) -> String {
     format!("{:.2} M/s", 1e3 / nanoseconds)
 }
@@ -79,8 +92,7 @@ pub(crate) fn rate() -> Result {
     for scheme in ["shm", "tcp"] {
         for subscribers in SUBSCRIBER_COUNTS {
             let libraries = ["lossless", "newest", "connection", "iceoryx2", "zeromq"];
-            let figures =
-                measure(Work::Stream, scheme, Shape { len: SMALL, subscribers }, &libraries)?;
+            let figures = measure(Work::Stream, scheme, subscribers, &libraries.map(small))?;
             print_row(&format!("{scheme}, {subscribers}"), &figures, as_rate);
         }
     }
@@ -98,27 +110,37 @@ pub(crate) fn latency() -> Result {
     ]);
     for scheme in ["shm", "tcp"] {
         let libraries = ["connection", "lossless", "latest", "iceoryx2", "zeromq"];
-        print_row(
-            scheme,
-            &measure(Work::RoundTrip, scheme, Shape { len: SMALL, subscribers: 1 }, &libraries)?,
-            as_time,
-        );
+        print_row(scheme, &measure(Work::RoundTrip, scheme, 1, &libraries.map(small))?, as_time);
     }
     Ok(())
 }
 
 pub(crate) fn cost() -> Result {
-    print_header(&["Publisher's time, polling subscribers", "`Lossless`", "`Newest`", "iceoryx2"]);
-    for subscribers in SUBSCRIBER_COUNTS {
-        for len in [SMALL, 64 << 10, 4 << 20] {
-            let figures = measure(
-                Work::Polled,
-                "shm",
-                Shape { len, subscribers },
-                &["lossless", "newest", "iceoryx2"],
-            )?;
-            print_row(&format!("{} to {subscribers}", size_name(len)), &figures, as_time);
+    let lens = [SMALL, 64 << 10, 4 << 20, 64 << 20];
+    let columns = Vec::from_iter(
+        lens.iter()
+            .map(|&len| ("lossless", len))
+            .chain([("iceoryx2", SMALL), ("iceoryx2", 4 << 20)]),
+    );
+    let title = |&(library, len): &(&str, usize)| {
+        if library == "lossless" {
+            size_name(len)
+        } else {
+            format!("{library}, {}", size_name(len))
         }
+    };
+    let titles = Vec::from_iter(columns.iter().map(title));
+    print_header(&Vec::from_iter(
+        ["Publisher's time, polling subscribers"]
+            .into_iter()
+            .chain(titles.iter().map(String::as_str)),
+    ));
+    for subscribers in SUBSCRIBER_COUNTS {
+        print_row(
+            &subscribers.to_string(),
+            &measure(Work::Polled, "shm", subscribers, &columns)?,
+            as_time,
+        );
     }
     Ok(())
 }
@@ -126,12 +148,8 @@ pub(crate) fn cost() -> Result {
 pub(crate) fn waking() -> Result {
     print_header(&["Publisher's time, sleeping subscribers", "`Lossless`", "iceoryx2 with events"]);
     for subscribers in SUBSCRIBER_COUNTS {
-        let figures = measure(
-            Work::Waking,
-            "shm",
-            Shape { len: SMALL, subscribers },
-            &["lossless", "iceoryx2-event"],
-        )?;
+        let figures =
+            measure(Work::Waking, "shm", subscribers, &["lossless", "iceoryx2-event"].map(small))?;
         print_row(&format!("64 B to {subscribers}"), &figures, as_time);
     }
     Ok(())
