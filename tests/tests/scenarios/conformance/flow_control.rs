@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use ringway::{ErrorKind, Pool};
+use ringway::{Connection, ErrorKind, Interest, Poller, Pool};
 
 use ringway_tests::{Target, assert_pattern, pattern, scenario, seed};
 
@@ -76,4 +76,24 @@ fn a_payload_on_its_way_is_told_apart_from_an_idle_connection(t: &Target) {
     };
     assert_pattern(&message, 1, LEN);
     assert!(!b.is_arriving());
+}
+
+#[scenario]
+fn a_payload_that_a_wait_for_readiness_has_completed_is_arriving_until_it_is_received(t: &Target) {
+    const LEN: usize = 2 << 20;
+    let (mut a, mut b) = t.pair();
+    a.send(&pattern(1, LEN)).unwrap();
+    assert_eq!(b.peek().unwrap().unwrap().len, LEN);
+    let mut poller = Poller::new().unwrap();
+    let key = poller.insert(b, Interest::READABLE);
+    let message = loop {
+        let b = poller.get_mut::<Connection>(key).unwrap();
+        if let Some(message) = b.try_recv().unwrap().message() {
+            assert!(!b.is_arriving());
+            break message;
+        }
+        poller.wait(&mut Vec::new(), Some(LONG)).unwrap();
+        assert!(poller.get::<Connection>(key).unwrap().is_arriving());
+    };
+    assert_pattern(&message, 1, LEN);
 }

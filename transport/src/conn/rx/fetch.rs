@@ -34,12 +34,8 @@ impl Rx {
     /// Starts or continues the fetch of the first large message. Returns whether its payload is here.
     pub(super) fn fetch(&mut self) -> Result<bool> {
         let first = &self.large_messages[0];
-        if !first.is_fetch_started {
-            let is_deferred = self.defer_once(first.descriptor.len);
-            if is_deferred {
-                self.end.set_arriving(true);
-                return Ok(false);
-            }
+        if !first.is_fetch_started && self.defer_once(first.descriptor.len) {
+            return Ok(false);
         }
         let mut is_fetched = self.fetch_first()?;
         if self.wants_prefetch() {
@@ -47,7 +43,6 @@ impl Rx {
             // Prefetching may have consumed the first payload's completion, which then wakes nobody.
             is_fetched = self.fetch_first()?;
         }
-        self.end.set_arriving(!is_fetched);
         Ok(is_fetched)
     }
 

@@ -98,6 +98,7 @@ impl Rx {
             NextMessage::Ring(header) => self.copy_frame(header),
             NextMessage::Large => {
                 let is_fetched = self.fetch()?;
+                self.end.set_arriving(!is_fetched);
                 if !is_fetched {
                     return Ok(TryRecv::Empty);
                 }
