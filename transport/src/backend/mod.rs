@@ -29,7 +29,7 @@ pub(crate) use parts::ConnParts;
 pub(crate) use properties::Properties;
 pub(crate) use rdma::RdmaPort;
 pub(crate) use shm::{PeerBuf, ShmPort};
-pub(crate) use tcp::TcpPort;
+pub(crate) use tcp::{TcpPort, end_bursts};
 pub(crate) use traits::{
     Driver, Fetched, Parking, RecvBackend, Refill, Registrar, SendBackend, Sleeper,
 };

@@ -7,12 +7,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ringway_ring::WakeOn;
+use ringway_ring::{Half, WakeOn};
 
 use super::End;
 use super::readiness::Armable;
 use super::sleep::SleepMethod;
-use crate::backend::Sleeper;
+use crate::backend::{Sleeper, end_bursts};
 use crate::config::Wait;
 use crate::error::Result;
 use crate::sys::linux::speed::{scaled, syscall_time};
@@ -217,6 +217,9 @@ pub(super) trait Blocking: Armable + Sized {
     ) -> Result<Option<T>> {
         if matches!(*timeout, Timeout::Zero | Timeout::After(Duration::ZERO)) {
             return Ok(None);
+        }
+        if Self::HALF == Half::Receive {
+            end_bursts();
         }
         let mut spin = Spin::default();
         let found = loop {

@@ -15,7 +15,7 @@ use super::epoll_registry::EpollRegistry;
 use super::key::{Key, Ready};
 use super::waker::Waker;
 use super::woken_sources::WokenSources;
-use crate::backend::{Parking, Properties};
+use crate::backend::{Parking, Properties, end_bursts};
 use crate::completions::CompletionGroup;
 use crate::config::Wait;
 use crate::conn::{Interest, Source, Spin, Waiter};
@@ -268,6 +268,9 @@ impl<S: Source> PollSet<S> {
             let is_woken = self.waker.state().take();
             if is_woken || !found.is_empty() || has_timed_out {
                 break is_woken;
+            }
+            if timeout != Timeout::Zero {
+                end_bursts();
             }
             spin.extra_sources = self.active.len().saturating_sub(1) as u32;
             let keeps_spinning =

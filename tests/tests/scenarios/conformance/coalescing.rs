@@ -4,7 +4,7 @@ use std::io::Write;
 use std::thread::{self, sleep};
 use std::time::Duration;
 
-use ringway::{ByteStream, Config, Connection, ErrorKind, RdmaMode};
+use ringway::{ByteStream, Config, Connection, ErrorKind, Interest, Poller, RdmaMode};
 use ringway_tests::*;
 
 use super::support::*;
@@ -63,6 +63,25 @@ fn a_burst_shares_doorbells_unless_that_is_turned_off(t: &Target) {
     let single = doorbells_per_message(t, &t.config().coalesce_sends(false));
     // A full socket makes messages share a write in any case, but these do not fill it.
     assert!(single >= 1.0, "{single} doorbells for a message");
+}
+
+#[scenario(on(tcp, tls), because = "only there does time tell a burst")]
+fn sends_with_a_wait_for_another_connection_between_them_are_no_burst(t: &Target) {
+    const COUNT: u64 = 200;
+    const MOMENT: Duration = Duration::from_nanos(1);
+    let doorbells = |wait: &mut dyn FnMut()| {
+        let (mut a, _b) = t.pair();
+        for _ in 0..COUNT {
+            a.send(&[0; LEN]).unwrap();
+            wait();
+        }
+        a.stats().doorbells
+    };
+    let (mut replies, _peer) = t.pair();
+    assert!(doorbells(&mut || assert!(replies.recv_timeout(MOMENT).is_err())) >= COUNT);
+    let mut poller = Poller::new().unwrap();
+    poller.insert(replies, Interest::READABLE);
+    assert!(doorbells(&mut || _ = poller.wait(&mut Vec::new(), Some(MOMENT)).unwrap()) >= COUNT);
 }
 
 #[scenario(on(rdma), because = "it counts work requests")]

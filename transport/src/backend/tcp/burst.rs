@@ -46,6 +46,13 @@ thread_local! {
     };
 }
 
+/// Ends this thread's bursts, since it waits for input. That may be the reply to its last send, on another connection, and
+/// come in less than `PAUSE`.
+#[inline]
+pub(crate) fn end_bursts() {
+    THREAD_SENDS.with(|thread| thread.last_active.set(None));
+}
+
 /// The sending half's count of its current burst.
 pub(super) struct Burst {
     sends: u32,

@@ -23,6 +23,7 @@ mod tls;
 mod write_queue;
 
 pub(crate) use assemble::{assemble, local_addr};
+pub(crate) use burst::end_bursts;
 pub(crate) use port::TcpPort;
 pub(crate) use send::TcpSend;
 pub(crate) use stream::TcpStream;
