@@ -1,8 +1,10 @@
-//! A stereo camera's frames go to two other processes. A recorder gets every frame. A detector needs 100 ms for a frame, and
-//! gets the latest one of the left camera each time. It joins late, and has the calibration from the history.
+//! A stereo camera's frames go to two other processes. A recorder gets every frame. A detector needs 100 ms
+//! for a frame, and gets the latest one of the left camera each time. It joins late, and has the calibration
+//! from the history.
 //!
 //! `cargo run --release --example camera_feed [ADDRESS]`, such as `tcp://127.0.0.1:0` or `rdma://192.0.2.1:0`,
-//! starts all three. `camera_feed ADDRESS recorder` and `camera_feed ADDRESS detector` start one more subscriber.
+//! starts all three. `camera_feed ADDRESS recorder` and `camera_feed ADDRESS detector` start one more
+//! subscriber.
 
 use std::process::{Child, Command};
 use std::thread::sleep;

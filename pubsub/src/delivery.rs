@@ -9,11 +9,11 @@ pub enum Delivery {
     /// Every sample, in order. The publisher waits for this subscriber, unless it has set a limit at which to
     /// [evict](crate::PublisherOptions::evict_after) it.
     Lossless,
-    /// The newest samples, in order: at most this many wait to be received, and the oldest is dropped for a new one.
-    /// The number is at least 1.
+    /// The newest samples, in order: at most this many wait to be received, and the oldest is dropped for a
+    /// new one. The number is at least 1.
     Newest(usize),
-    /// The latest sample of each topic. A new sample takes the place of the one of its topic that waits, so topics take
-    /// turns, and a busy one cannot hide a quiet one.
+    /// The latest sample of each topic. A new sample takes the place of the one of its topic that waits, so
+    /// topics take turns, and a busy one cannot hide a quiet one.
     Latest,
 }
 

@@ -52,8 +52,8 @@ impl Queued for OneByteTopic {
     }
 }
 
-/// Takes `script` as a delivery, a limit and a series of samples and receives. Panics unless every sample is received or
-/// counted as missed, and a lossy queue stays within its limits.
+/// Takes `script` as a delivery, a limit and a series of samples and receives. Panics unless every sample is
+/// received or counted as missed, and a lossy queue stays within its limits.
 pub fn check_queue(script: &[u8]) {
     let [kind, limit, steps @ ..] = script else { return };
     let delivery = match kind % 8 {

@@ -7,8 +7,8 @@ use crate::delivery::Delivery;
 use crate::record::Malformed;
 use crate::text::is_plain_text;
 
-/// Both ends require this feature, so that neither connects to any other kind of peer. Its value is the highest version
-/// that the end speaks, and both speak the lower of the two.
+/// Both ends require this feature, so that neither connects to any other kind of peer. Its value is the
+/// highest version that the end speaks, and both speak the lower of the two.
 pub(crate) const FEATURE: &str = "ringway-pubsub";
 const VERSION: u8 = 1;
 

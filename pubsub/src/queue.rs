@@ -1,8 +1,8 @@
-//! The samples that wait for one subscriber, under its `Delivery`. A publisher has such a queue for what it cannot send
-//! yet, and a lossy subscriber for what has arrived.
+//! The samples that wait for one subscriber, under its `Delivery`. A publisher has such a queue for what it
+//! cannot send yet, and a lossy subscriber for what has arrived.
 //!
-//! Invariant: each sample that is dropped, and the `missed` count that it came with, is added to the `missed` count of
-//! a sample that stays.
+//! Invariant: each sample that is dropped, and the `missed` count that it came with, is added to the `missed`
+//! count of a sample that stays.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -27,8 +27,8 @@ pub(crate) fn check_max_bytes(bytes: usize) -> Result<()> {
     if bytes == 0 { Err(invalid_input("max_queue_bytes must not be zero")) } else { Ok(()) }
 }
 
-/// The `Config::max_in_flight` under which a shared-memory subscriber can hold a full queue, with no copy by the
-/// transport.
+/// The `Config::max_in_flight` under which a shared-memory subscriber can hold a full queue, with no copy by
+/// the transport.
 pub(crate) fn max_in_flight_for(max_queue_bytes: usize) -> usize {
     (2 * max_queue_bytes.clamp(2 << 10, 512 << 20)).next_power_of_two()
 }
@@ -114,8 +114,8 @@ impl<T: Queued> Queue<T> {
         self.dropped
     }
 
-    /// Makes a place for a sample, and drops the sample that it supersedes. That comes first because the transport
-    /// copies a received pool buffer if too many others are held.
+    /// Makes a place for a sample, and drops the sample that it supersedes. That comes first because the
+    /// transport copies a received pool buffer if too many others are held.
     #[inline]
     pub(crate) fn make_room(&mut self, topic: &[u8], size: usize, missed: u64) -> Vacancy<'_, T> {
         self.bytes += size;
@@ -180,7 +180,8 @@ impl<T: Queued> Queue<T> {
         }
     }
 
-    /// Drops the oldest samples until the queue is within its bytes. The entry at `position` is the newest, wherever it stands.
+    /// Drops the oldest samples until the queue is within its bytes. The entry at `position` is the newest,
+    /// wherever it stands.
     #[cold]
     fn trim(&mut self, position: u64) {
         while self.bytes > self.max_bytes && self.len() > 1 {

@@ -1,7 +1,7 @@
 //! The messages on a subscription's connection. docs/pubsub-protocol.md specifies them.
 //!
-//! A sample's own fields follow its payload, so that the payload keeps the alignment of a message. If the payload
-//! travels in a shared pool buffer, they are that message's header.
+//! A sample's own fields follow its payload, so that the payload keeps the alignment of a message. If the
+//! payload travels in a shared pool buffer, they are that message's header.
 
 use bytemuck::{Pod, Zeroable};
 use ringway::{Error, ErrorKind, MAX_HEADER};
@@ -165,8 +165,8 @@ pub(crate) fn evicted_record(reason: &str) -> Vec<u8> {
     [reason, &[EVICTED]].concat()
 }
 
-/// The only message from a subscriber. Each count is a total since the connection was made. Ringway runs only on
-/// little-endian machines, so this is also the layout on the wire.
+/// The only message from a subscriber. Each count is a total since the connection was made. Ringway runs only
+/// on little-endian machines, so this is also the layout on the wire.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Report {

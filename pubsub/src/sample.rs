@@ -11,10 +11,11 @@ use crate::queue::Queued;
 /// The longest record that is copied straight from the ring.
 const SHORT_LEN: usize = 128;
 
-/// A received sample, to keep for any time and on any thread. It dereferences to the payload, which is aligned to 16
-/// bytes.
+/// A received sample, to keep for any time and on any thread. It dereferences to the payload, which is
+/// aligned to 16 bytes.
 ///
-/// On shared memory a big sample lies in the publisher's own pages, and the publisher reuses them once it is dropped.
+/// On shared memory a big sample lies in the publisher's own pages, and the publisher reuses them once it is
+/// dropped.
 pub struct Sample {
     /// `None` only while it is being dropped.
     inner: Option<Box<Inner>>,
@@ -28,7 +29,8 @@ thread_local! {
 /// This is boxed because moving it through the layers of a receive would double the time of that receive.
 struct Inner {
     record: RecordBytes,
-    /// The payload starts the record. The topic follows it, or else starts the header of a message that has one.
+    /// The payload starts the record. The topic follows it, or else starts the header of a message that has
+    /// one.
     payload_len: usize,
     topic_len: usize,
     origin: Origin,
@@ -94,13 +96,15 @@ impl Sample {
     /// The whole topic, with the prefix.
     #[inline]
     pub fn topic(&self) -> &str {
-        // It was checked on arrival, so only a peer that changed it in a shared ring meanwhile gets the default.
+        // It was checked on arrival, so only a peer that changed it in a shared ring meanwhile gets the
+        // default.
         str::from_utf8(self.topic_bytes()).unwrap_or_default()
     }
 
-    /// How many samples were dropped in favour of this one. With [`Newest`](crate::Delivery::Newest) they are those
-    /// since the previous sample, and with [`Latest`](crate::Delivery::Latest) those since the previous one of this topic.
-    /// With [`Lossless`](crate::Delivery::Lossless) it is 0. What `Latest` drops at `max_queue_bytes` is counted on the next sample, whatever its topic.
+    /// How many samples were dropped in favour of this one. With [`Newest`](crate::Delivery::Newest) they are
+    /// those since the previous sample, and with [`Latest`](crate::Delivery::Latest) those since the previous
+    /// one of this topic. With [`Lossless`](crate::Delivery::Lossless) it is 0. What `Latest` drops at
+    /// `max_queue_bytes` is counted on the next sample, whatever its topic.
     #[inline]
     pub fn missed(&self) -> u64 {
         self.inner().origin.missed
@@ -113,8 +117,9 @@ impl Sample {
         self.inner().origin.subscription
     }
 
-    /// Whether this is its publisher's first sample since the subscriber [connected again](crate::SubscriberOptions::reconnect).
-    /// Samples may have been lost before it, and [`missed`](Self::missed) does not count those.
+    /// Whether this is its publisher's first sample since the subscriber [connected
+    /// again](crate::SubscriberOptions::reconnect). Samples may have been lost before it, and
+    /// [`missed`](Self::missed) does not count those.
     #[inline]
     pub fn follows_reconnect(&self) -> bool {
         self.inner().origin.follows_reconnect

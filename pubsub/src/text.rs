@@ -1,4 +1,5 @@
-//! The rules for topics, prefixes and subscribers' names. All three are shown to people, and a peer chooses them.
+//! The rules for topics, prefixes and subscribers' names. All three are shown to people, and a peer chooses
+//! them.
 
 use ringway::{Error, Result};
 
@@ -39,7 +40,8 @@ pub(crate) fn is_topic(bytes: &[u8]) -> bool {
 /// Checks a topic as `publish` does, so that one from a user or a file can be refused early.
 ///
 /// # Errors
-/// [`InvalidInput`](ringway::ErrorKind::InvalidInput) unless it has 1 to [`MAX_TOPIC`] bytes and no control character.
+/// [`InvalidInput`](ringway::ErrorKind::InvalidInput) unless it has 1 to [`MAX_TOPIC`] bytes and no control
+/// character.
 #[inline]
 pub fn check_topic(topic: &str) -> Result<()> {
     if is_topic(topic.as_bytes()) { Ok(()) } else { Err(text_error("a topic", topic)) }

@@ -195,10 +195,10 @@ impl Config {
 
     /// Whether the sends of a burst may share a TCP write, or on RDMA a post while the peer is behind.
     /// It is on by default. Unless you [`flush`](crate::Sender::flush), the last messages of a burst may
-    /// then be left to a background thread, which sends them after about 100 µs if a core is free, or after up to
-    /// 16 times that if the thread has been sending a long burst to many TCP connections in turn. A process
-    /// that is killed before then loses them. Turned off, each send is a write or a post of its own, which
-    /// makes a stream of small messages many times slower.
+    /// then be left to a background thread, which sends them after about 100 µs if a core is free, or after
+    /// up to 16 times that if the thread has been sending a long burst to many TCP connections in turn. A
+    /// process that is killed before then loses them. Turned off, each send is a write or a post of its own,
+    /// which makes a stream of small messages many times slower.
     pub fn coalesce_sends(self, coalesce: bool) -> Self {
         Self { coalesce_sends: coalesce, ..self }
     }

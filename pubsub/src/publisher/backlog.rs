@@ -10,7 +10,8 @@ use super::subscription::Subscription;
 use crate::deadline::earlier;
 use crate::record::evicted_record;
 
-/// The most samples in one turn, which holds the lock. It is about a lossy subscriber's window of small samples.
+/// The most samples in one turn, which holds the lock. It is about a lossy subscriber's window of small
+/// samples.
 const SAMPLES_PER_TURN: usize = 1024;
 
 /// How soon a send is tried again that lacked memory which other connections hold, or a file descriptor.
@@ -76,8 +77,9 @@ fn send_queued(subscription: &mut Subscription, conn: &mut Connection) -> Next {
         let mut outcome = flow.send(conn, sample, backlog, None);
         if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::LockedMemory) {
             flow.has_lacked_locked_memory = true;
-            // A send with a timeout tells a shortage that may pass, as `TimedOut`, from one that cannot. The transport also
-            // gives up on a shortage once in each linger time, so one more failure is needed to be sure.
+            // A send with a timeout tells a shortage that may pass, as `TimedOut`, from one that cannot. The
+            // transport also gives up on a shortage once in each linger time, so one more failure is needed
+            // to be sure.
             outcome = flow.send(conn, sample, backlog, Some(Duration::ZERO));
             outcome = outcome.or_else(|_| flow.send(conn, sample, backlog, Some(Duration::ZERO)));
         }
@@ -106,8 +108,9 @@ fn is_unsendable(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::TooLarge | ErrorKind::LockedMemory)
 }
 
-/// On TCP the reason of an abort is lost behind messages that the subscriber is not reading. So there it goes in a record,
-/// and the connection stays until the subscriber has left. Elsewhere an abort frees the subscriber's buffers at once.
+/// On TCP the reason of an abort is lost behind messages that the subscriber is not reading. So there it goes
+/// in a record, and the connection stays until the subscriber has left. Elsewhere an abort frees the
+/// subscriber's buffers at once.
 fn tell_eviction(subscription: &mut Subscription, conn: &mut Connection) -> Next {
     let reason = subscription.eviction.as_deref().unwrap_or_default();
     if conn.info().backend == Backend::Tcp {

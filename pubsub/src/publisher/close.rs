@@ -12,7 +12,8 @@ use crate::deadline::time_until;
 /// How long a close waits for lossless subscribers that make no progress: the default of `Config::linger`.
 const LOSSLESS_LINGER: Duration = Duration::from_secs(10);
 
-/// How long a close waits for lossy subscribers in all. Most need no wait, since their backlog fits in the connection.
+/// How long a close waits for lossy subscribers in all. Most need no wait, since their backlog fits in the
+/// connection.
 pub(super) const LOSSY_LINGER: Duration = Duration::from_secs(1);
 
 pub(super) fn close(shared: &Shared) -> Result<()> {

@@ -9,8 +9,8 @@ use super::window::Window;
 use crate::delivery::Delivery;
 use crate::record::{BEHIND_RECORD, Malformed, Report, Trailer};
 
-/// The most reports that one call reads, so that a subscriber cannot hold a thread with them. An honest one sends about
-/// 50 between two of the thread's sweeps.
+/// The most reports that one call reads, so that a subscriber cannot hold a thread with them. An honest one
+/// sends about 50 between two of the thread's sweeps.
 const MAX_REPORTS_PER_CALL: usize = 256;
 
 /// What the queue that a sample comes from knows about it.
@@ -82,7 +82,8 @@ impl Flow {
         Ok(())
     }
 
-    /// Has `fill` write a sample of `len` bytes in the connection's ring, and sends it. Gives `fill` back if there is no room.
+    /// Has `fill` write a sample of `len` bytes in the connection's ring, and sends it. Gives `fill` back if
+    /// there is no room.
     #[inline(always)]
     pub(super) fn send_in_place<F: FnOnce(&mut [u8])>(
         &mut self,
@@ -120,8 +121,8 @@ impl Flow {
         }
     }
 
-    /// Tells a lossy subscriber that newer samples wait here, unless it knows. If the connection has no room even for
-    /// that, a later call tries again.
+    /// Tells a lossy subscriber that newer samples wait here, unless it knows. If the connection has no room
+    /// even for that, a later call tries again.
     pub(super) fn announce_backlog(&mut self, conn: &mut Connection) {
         if self.window.is_some() && !self.has_announced_backlog {
             let sent = conn.try_send(BEHIND_RECORD).and_then(|()| conn.flush());

@@ -8,8 +8,8 @@
 //! | `thread/`, `backlog.rs` | Admitting subscribers and checking on them; serving one that is behind |
 //! | `room.rs`, `close.rs`, `wakers.rs` | Waiting for that thread |
 //!
-//! Invariant: a call waits before it publishes, and nothing can fail after that. So a sample goes to all subscribers or
-//! to none.
+//! Invariant: a call waits before it publishes, and nothing can fail after that. So a sample goes to all
+//! subscribers or to none.
 
 mod backlog;
 mod close;
@@ -44,19 +44,21 @@ use crate::MAX_SAMPLE;
 use crate::deadline::Deadline;
 use crate::text::check_topic;
 
-/// A longer sample is written once into a pool buffer, and not into each subscriber's ring. It is half of what the
-/// default ring takes in one message.
+/// A longer sample is written once into a pool buffer, and not into each subscriber's ring. It is half of
+/// what the default ring takes in one message.
 pub(crate) const MAX_SMALL_SAMPLE: usize = 16 << 10;
 
-/// Publishes samples to the subscribers that connect to its address. It has one thread of its own, which admits them and
-/// serves those that are behind.
+/// Publishes samples to the subscribers that connect to its address. It has one thread of its own, which
+/// admits them and serves those that are behind.
 ///
-/// Dropping it [closes](Self::close) it. During a panic its subscribers get [`PeerLost`](ErrorKind::PeerLost) instead.
+/// Dropping it [closes](Self::close) it. During a panic its subscribers get [`PeerLost`](ErrorKind::PeerLost)
+/// instead.
 pub struct Publisher {
     table: TableAccess,
     address: Address,
     pool: Pool,
-    /// Where `publish_in_place` builds a small sample that cannot be built in a ring. `u128` gives it a slot's alignment.
+    /// Where `publish_in_place` builds a small sample that cannot be built in a ring. `u128` gives it a
+    /// slot's alignment.
     scratch: Vec<u128>,
 }
 
@@ -95,13 +97,14 @@ impl Publisher {
         &self.pool
     }
 
-    /// Publishes a copy of `payload`, of up to 1 GiB, to the subscribers whose prefix starts `topic`. It blocks only while a
-    /// lossless one of them is behind, or a big sample needs a buffer of a full pool. After `Ok` they get the sample with no
-    /// further call; after an error none does.
+    /// Publishes a copy of `payload`, of up to 1 GiB, to the subscribers whose prefix starts `topic`. It
+    /// blocks only while a lossless one of them is behind, or a big sample needs a buffer of a full pool.
+    /// After `Ok` they get the sample with no further call; after an error none does.
     ///
     /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) unless the topic has 1 to [`MAX_TOPIC`](crate::MAX_TOPIC) bytes and no
-    /// control character; [`TooLarge`](ErrorKind::TooLarge); as for [`Pool::alloc`]. No subscriber causes an error.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) unless the topic has 1 to [`MAX_TOPIC`](crate::MAX_TOPIC)
+    /// bytes and no control character; [`TooLarge`](ErrorKind::TooLarge); as for [`Pool::alloc`]. No
+    /// subscriber causes an error.
     pub fn publish(&mut self, topic: &str, payload: &[u8]) -> Result<()> {
         self.publish_copy(topic, payload, Deadline::Never)
     }
@@ -110,7 +113,8 @@ impl Publisher {
     ///
     /// # Errors
     /// As for `publish`, and [`Full`](ErrorKind::Full), whose text names the subscriber. After
-    /// [`PoolExhausted`](ErrorKind::PoolExhausted), pause before trying again: the descriptor does not tell when the pool has room.
+    /// [`PoolExhausted`](ErrorKind::PoolExhausted), pause before trying again: the descriptor does not tell
+    /// when the pool has room.
     pub fn try_publish(&mut self, topic: &str, payload: &[u8]) -> Result<()> {
         self.publish_copy(topic, payload, Deadline::Now)
     }
@@ -128,9 +132,10 @@ impl Publisher {
         self.publish_copy(topic, payload, Deadline::after(timeout))
     }
 
-    /// Like [`publish`](Self::publish), for a [`Buf`](ringway::Buf) or a [`SharedBuf`] of the [`pool`](Self::pool). It reaches all
-    /// subscribers on shared memory and RDMA with no copy, and goes back to the pool when the last has dropped it. To keep
-    /// the bytes after an error, freeze the buffer and pass a clone.
+    /// Like [`publish`](Self::publish), for a [`Buf`](ringway::Buf) or a [`SharedBuf`] of the
+    /// [`pool`](Self::pool). It reaches all subscribers on shared memory and RDMA with no copy, and goes back
+    /// to the pool when the last has dropped it. To keep the bytes after an error, freeze the buffer and pass
+    /// a clone.
     ///
     /// # Errors
     /// As for `publish`, and [`ForeignBuffer`](ErrorKind::ForeignBuffer).
@@ -159,11 +164,11 @@ impl Publisher {
         self.publish_pooled(topic, &buf.into(), Deadline::after(timeout))
     }
 
-    /// Like [`publish`](Self::publish), for a sample of `len` bytes that `fill` builds in place. For one subscriber that is
-    /// its ring. For more, a small sample is built once and copied to each.
+    /// Like [`publish`](Self::publish), for a sample of `len` bytes that `fill` builds in place. For one
+    /// subscriber that is its ring. For more, a small sample is built once and copied to each.
     ///
-    /// The bytes are aligned to 16, and may hold earlier samples, so `fill` must write all of them. It should be quick,
-    /// and must not use a [`Monitor`], since it may run under the publisher's lock.
+    /// The bytes are aligned to 16, and may hold earlier samples, so `fill` must write all of them. It should
+    /// be quick, and must not use a [`Monitor`], since it may run under the publisher's lock.
     ///
     /// ```
     /// # let mut publisher = ringway_pubsub::Publisher::bind("shm://")?;
@@ -184,7 +189,8 @@ impl Publisher {
     }
 
     /// Transmits at once the end of a burst, which on TCP and RDMA may be waiting to
-    /// [share a write](ringway::Config::coalesce_sends). It never waits for a subscriber, and the samples arrive without it too.
+    /// [share a write](ringway::Config::coalesce_sends). It never waits for a subscriber, and the samples
+    /// arrive without it too.
     ///
     /// # Errors
     /// [`Forked`](ErrorKind::Forked).
@@ -204,20 +210,22 @@ impl Publisher {
         Monitor::new(&self.table.shared)
     }
 
-    /// A file descriptor for an event loop to watch for input. It is readable except after a `try_` call has failed with
-    /// [`Full`](ErrorKind::Full), and becomes readable again when that call is worth repeating. Never read it.
+    /// A file descriptor for an event loop to watch for input. It is readable except after a `try_` call has
+    /// failed with [`Full`](ErrorKind::Full), and becomes readable again when that call is worth repeating.
+    /// Never read it.
     ///
     /// # Errors
-    /// [`ResourceLimit`](ErrorKind::ResourceLimit) if the process is out of file descriptors, or [`Forked`](ErrorKind::Forked).
+    /// [`ResourceLimit`](ErrorKind::ResourceLimit) if the process is out of file descriptors, or
+    /// [`Forked`](ErrorKind::Forked).
     pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
         self.table.descriptor()
     }
 
-    /// Frees the address, and has each subscriber get what waits for it and then the end. It blocks until the rest of
-    /// that is [left to the transport](ringway::Sender::finish), for which a normal exit waits.
+    /// Frees the address, and has each subscriber get what waits for it and then the end. It blocks until the
+    /// rest of that is [left to the transport](ringway::Sender::finish), for which a normal exit waits.
     ///
-    /// It gives up after 1 s on a lossy subscriber, and after 10 s without progress on a lossless one. They still get
-    /// their samples if they receive while this process lives.
+    /// It gives up after 1 s on a lossy subscriber, and after 10 s without progress on a lossless one. They
+    /// still get their samples if they receive while this process lives.
     ///
     /// # Errors
     /// [`Undelivered`](ErrorKind::Undelivered), with its name, if it has given up on a lossless subscriber.

@@ -45,14 +45,15 @@ impl Default for PublisherOptions {
 }
 
 impl PublisherOptions {
-    /// The settings of the listener and its connections, such as a secret. The publisher sets their pool, `max_in_flight`
-    /// and `max_message_size` itself, and the linger time for lossy subscribers. So a pool's settings go
-    /// on the pool that is given to [`pool`](Self::pool).
+    /// The settings of the listener and its connections, such as a secret. The publisher sets their pool,
+    /// `max_in_flight` and `max_message_size` itself, and the linger time for lossy subscribers. So a pool's
+    /// settings go on the pool that is given to [`pool`](Self::pool).
     pub fn config(self, config: &Config) -> Self {
         Self { config: config.clone(), ..self }
     }
 
-    /// The pool for big samples, in place of a new one. Subscribers on shared memory and RDMA can read all of it.
+    /// The pool for big samples, in place of a new one. Subscribers on shared memory and RDMA can read all of
+    /// it.
     pub fn pool(self, pool: &Pool) -> Self {
         Self { pool: Some(pool.clone()), ..self }
     }
@@ -63,30 +64,31 @@ impl PublisherOptions {
         Self { history: samples, ..self }
     }
 
-    /// The most subscribers at once: 4,096 by default. A further one gets [`Rejected`](ringway::ErrorKind::Rejected).
+    /// The most subscribers at once: 4,096 by default. A further one gets
+    /// [`Rejected`](ringway::ErrorKind::Rejected).
     pub fn max_subscribers(self, count: usize) -> Self {
         Self { max_subscribers: count, ..self }
     }
 
-    /// The most bytes that wait here for one lossy subscriber, whatever it has asked for: 256 MiB by default. Beyond
-    /// that its oldest samples are dropped, but never its last. A sample counts as 192 bytes more than its topic and payload, where
-    /// a pool buffer counts with its whole capacity.
+    /// The most bytes that wait here for one lossy subscriber, whatever it has asked for: 256 MiB by default.
+    /// Beyond that its oldest samples are dropped, but never its last. A sample counts as 192 bytes more than
+    /// its topic and payload, where a pool buffer counts with its whole capacity.
     pub fn max_queue_bytes(self, bytes: usize) -> Self {
         Self { max_queue_bytes: bytes, ..self }
     }
 
-    /// Evicts a lossless subscriber for which samples have been waiting here for this long without a break. That bounds
-    /// how long one `publish` can block. By default the publisher waits for ever.
+    /// Evicts a lossless subscriber for which samples have been waiting here for this long without a break.
+    /// That bounds how long one `publish` can block. By default the publisher waits for ever.
     ///
-    /// A connection frees its room in steps: an eighth of the ring, and on TCP up to a megabyte. So choose a time in which a
-    /// subscriber that is only slow reads that much.
+    /// A connection frees its room in steps: an eighth of the ring, and on TCP up to a megabyte. So choose a
+    /// time in which a subscriber that is only slow reads that much.
     pub fn evict_after(self, time: Duration) -> Self {
         Self { evict_after: Some(time), ..self }
     }
 
-    /// Has the publisher never wait for a lossless subscriber. What such a subscriber's connection cannot take is queued,
-    /// and the subscriber is evicted when that is over `bytes`, or with big samples over a quarter of the pool's limit. A single
-    /// sample never evicts it, and its history does not count.
+    /// Has the publisher never wait for a lossless subscriber. What such a subscriber's connection cannot
+    /// take is queued, and the subscriber is evicted when that is over `bytes`, or with big samples over a
+    /// quarter of the pool's limit. A single sample never evicts it, and its history does not count.
     pub fn evict_at_bytes(self, bytes: usize) -> Self {
         Self { evict_at_bytes: Some(bytes), ..self }
     }

@@ -1,5 +1,5 @@
-//! A sample on the publisher's side: borrowed while it is being published, and stored while it waits in a queue or
-//! in the history.
+//! A sample on the publisher's side: borrowed while it is being published, and stored while it waits in a
+//! queue or in the history.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,6 +1,7 @@
 //! Waiting until no lossless subscriber of a topic is behind, in a blocking call, an event loop or a task.
 //!
-//! Invariant: a waiter leaves its waker in the table under the same hold of the lock that found the subscriber behind.
+//! Invariant: a waiter leaves its waker in the table under the same hold of the lock that found the
+//! subscriber behind.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, MutexGuard};

@@ -1,7 +1,8 @@
 //! The lock around a publisher's `Table`.
 //!
-//! An application that publishes without a pause takes the lock again nanoseconds after releasing it, and a plain mutex
-//! would let that starve the other threads. So they pass through `turnstile`, and the application waits for them there.
+//! An application that publishes without a pause takes the lock again nanoseconds after releasing it, and a
+//! plain mutex would let that starve the other threads. So they pass through `turnstile`, and the application
+//! waits for them there.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -23,7 +24,8 @@ pub(super) struct Shared {
     pub(super) fork_guard: ForkGuard,
 }
 
-/// A panic under these locks can only come from the application's `fill`, waker or logger, and leaves the table whole.
+/// A panic under these locks can only come from the application's `fill`, waker or logger, and leaves the
+/// table whole.
 #[inline(always)]
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -55,7 +57,8 @@ impl Shared {
         table
     }
 
-    /// Reads the reports of the subscribers that keep up, which nothing else need do. It removes those that have left.
+    /// Reads the reports of the subscribers that keep up, which nothing else need do. It removes those that
+    /// have left.
     pub(super) fn collect_reports(&self) {
         let mut next_id = 0;
         loop {

@@ -10,14 +10,15 @@ use crate::delivery::Delivery;
 
 /// One subscriber, as its publisher sees it. As text it is the subscriber's name, if it has one, and who it is.
 ///
-/// A subscriber reports its counts from inside its receive calls, about every 20 ms. So they are those of its last
-/// report, and it could lie about them.
+/// A subscriber reports its counts from inside its receive calls, about every 20 ms. So they are those of its
+/// last report, and it could lie about them.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SubscriberStatus {
     /// Counts up from 1, in the order of joining.
     pub id: u64,
-    /// What it gave to [`SubscriberOptions::name`](crate::SubscriberOptions::name). It has no control character.
+    /// What it gave to [`SubscriberOptions::name`](crate::SubscriberOptions::name). It has no control
+    /// character.
     pub name: String,
     /// Its address; see [`Info::peer_addr`](ringway::Info::peer_addr).
     pub peer_addr: Address,
@@ -59,8 +60,8 @@ impl Monitor {
         Self(Arc::downgrade(shared))
     }
 
-    /// As [`Publisher::subscribers`](crate::Publisher::subscribers). It is empty once the publisher has closed and its
-    /// last subscriber has been served.
+    /// As [`Publisher::subscribers`](crate::Publisher::subscribers). It is empty once the publisher has
+    /// closed and its last subscriber has been served.
     pub fn subscribers(&self) -> Vec<SubscriberStatus> {
         self.0.upgrade().map_or_else(Vec::new, |shared| shared.subscribers())
     }

@@ -1,7 +1,8 @@
 //! What a publisher keeps for one subscriber.
 //!
 //! Invariant: while `conn` is here, `queue` is empty, and samples are sent as they are published. Otherwise the
-//! publisher's thread has the connection, or will get it from `Table::handed_over`, and samples go through `queue`.
+//! publisher's thread has the connection, or will get it from `Table::handed_over`, and samples go through
+//! `queue`.
 
 use std::time::Instant;
 
@@ -14,8 +15,8 @@ use crate::delivery::Delivery;
 use crate::handshake::SubscribeRequest;
 use crate::queue::{Queue, Queued};
 
-/// What may be published while a connection is being accepted, or its history sent, before the subscriber counts as behind.
-/// It is about what a TCP socket's buffers hold.
+/// What may be published while a connection is being accepted, or its history sent, before the subscriber
+/// counts as behind. It is about what a TCP socket's buffers hold.
 const JOINING_BYTES: usize = 4 << 20;
 
 pub(super) struct Subscription {
@@ -28,8 +29,8 @@ pub(super) struct Subscription {
     pub(super) is_unsent: bool,
     /// Since when `is_behind` has held.
     pub(super) behind_since: Option<Instant>,
-    /// The bytes of `queue` that do not count as being behind. It starts as the history and `JOINING_BYTES`, shrinks with the queue,
-    /// and is 0 once `queue` has been empty.
+    /// The bytes of `queue` that do not count as being behind. It starts as the history and `JOINING_BYTES`,
+    /// shrinks with the queue, and is 0 once `queue` has been empty.
     allowance: usize,
     /// Since which sweep it has kept old pool buffers.
     pub(super) pinning_since: Option<Instant>,
@@ -132,7 +133,8 @@ impl Subscription {
         self.behind_since = None;
     }
 
-    /// Sends a sample if that can be done at once, and returns whether it was. The thread meets any error again.
+    /// Sends a sample if that can be done at once, and returns whether it was. The thread meets any error
+    /// again.
     #[inline(always)]
     pub(super) fn try_send(&mut self, sample: Outgoing<'_>) -> bool {
         let Some(conn) = &mut self.conn else { return false };

@@ -1,8 +1,8 @@
 //! A publisher's subscriptions and history, and the path of a sample to them. The application's thread and the
 //! publisher's own thread share this under one lock.
 //!
-//! Invariant: a sample goes to the history and to every subscription in one call, and a subscription gets the history in
-//! the call that adds it. So a subscriber that joins has no gap, and gets nothing twice.
+//! Invariant: a sample goes to the history and to every subscription in one call, and a subscription gets the
+//! history in the call that adds it. So a subscriber that joins has no gap, and gets nothing twice.
 
 use std::hash::{BuildHasher, RandomState};
 use std::task::Waker;
@@ -20,8 +20,8 @@ use crate::delivery::Delivery;
 use crate::handshake::SubscribeRequest;
 use crate::queue::Queued;
 
-/// How long a blocking `publish` waits, under the lock, for lossless subscribers whose connections are full. That is
-/// enough for one that is running to make room, and saves two switches between threads each time.
+/// How long a blocking `publish` waits, under the lock, for lossless subscribers whose connections are full.
+/// That is enough for one that is running to make room, and saves two switches between threads each time.
 const BRIEF_WAIT: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -120,8 +120,8 @@ impl Table {
         self.history.is_some() || self.subscriptions.iter().any(|each| each.wants(topic))
     }
 
-    /// Sends a sample to each subscriber that wants it, or queues it. It blocks for `BRIEF_WAIT` at most, and only if
-    /// `may_wait` is set.
+    /// Sends a sample to each subscriber that wants it, or queues it. It blocks for `BRIEF_WAIT` at most, and
+    /// only if `may_wait` is set.
     #[inline(always)]
     pub(super) fn distribute(&mut self, topic: &[u8], payload: Payload<'_>, may_wait: bool) {
         let sequence = self.history.as_ref().map_or(0, History::next_sequence);
@@ -145,8 +145,8 @@ impl Table {
         }
     }
 
-    /// Has `fill` write a sample in the ring of its only subscriber. Gives `fill` back if the sample must go to more places
-    /// or to none, or cannot be sent now.
+    /// Has `fill` write a sample in the ring of its only subscriber. Gives `fill` back if the sample must go
+    /// to more places or to none, or cannot be sent now.
     #[inline(always)]
     pub(super) fn send_in_place<F: FnOnce(&mut [u8])>(
         &mut self,
@@ -168,7 +168,8 @@ impl Table {
         Ok(())
     }
 
-    /// The rest of `distribute`: the history, and the subscribers to which the sample could not be sent at once.
+    /// The rest of `distribute`: the history, and the subscribers to which the sample could not be sent at
+    /// once.
     #[inline(never)]
     fn store(&mut self, sample: Outgoing<'_>, may_wait: bool) {
         let may_wait = may_wait && self.options.evict_at_bytes.is_none();
@@ -242,8 +243,8 @@ impl Table {
         }
     }
 
-    /// Shortens the `Newest` queues with the most pool buffers while over half of the pool is in use. Otherwise they could take
-    /// the buffers that the application needs for its next samples.
+    /// Shortens the `Newest` queues with the most pool buffers while over half of the pool is in use.
+    /// Otherwise they could take the buffers that the application needs for its next samples.
     fn keep_half_of_pool_free(&mut self) {
         loop {
             let newest = self

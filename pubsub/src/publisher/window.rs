@@ -1,5 +1,5 @@
-//! How much may be on its way to a lossy subscriber. What is on its way can no longer be replaced by newer samples, so
-//! this is far less than the connection could hold.
+//! How much may be on its way to a lossy subscriber. What is on its way can no longer be replaced by newer
+//! samples, so this is far less than the connection could hold.
 //!
 //! The publisher marks a sample as a *checkpoint* after each `step` of bytes, and the subscriber acknowledges
 //! checkpoints. Nothing is sent while `MAX_CHECKPOINTS` are unacknowledged.

@@ -1,10 +1,11 @@
 //! When a lossy subscriber holds its samples back, because the publisher has newer ones for it.
 //!
-//! While the application is away, the publisher fills the window and then keeps the newest samples itself. So what has
-//! arrived is stale. The next receive acknowledges it, and waits for the publisher's backlog: that is a *catch-up*.
+//! While the application is away, the publisher fills the window and then keeps the newest samples itself. So
+//! what has arrived is stale. The next receive acknowledges it, and waits for the publisher's backlog: that
+//! is a *catch-up*.
 //!
-//! Invariant: a catch-up ends, however fast the publisher is and whatever it sends, and then the application gets at
-//! least as much time as it took.
+//! Invariant: a catch-up ends, however fast the publisher is and whatever it sends, and then the application
+//! gets at least as much time as it took.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,8 @@ use crate::record::{MAX_CHECKPOINTS, Trailer};
 /// The longest catch-up, for a publisher that is stopped or far away. It is a round trip across a continent.
 const MAX_CATCH_UP: Duration = Duration::from_millis(100);
 
-/// A longer time between two readings means that the application has left a catch-up, as by cancelling a receive.
+/// A longer time between two readings means that the application has left a catch-up, as by cancelling a
+/// receive.
 const ABANDONED_AFTER: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -85,8 +87,8 @@ impl CatchUp {
         }
     }
 
-    /// Whether the publisher has had no backlog at some time since `checkpoints` had arrived. What follows a whole window
-    /// can only have been sent after a later acknowledgement.
+    /// Whether the publisher has had no backlog at some time since `checkpoints` had arrived. What follows a
+    /// whole window can only have been sent after a later acknowledgement.
     #[inline]
     pub(super) fn was_current_since(&self, checkpoints: u64) -> bool {
         self.checkpoints_when_current >= checkpoints + MAX_CHECKPOINTS
@@ -116,8 +118,8 @@ impl CatchUp {
 
     fn decide_when_delayed(&mut self, read: Read, is_stale: bool, now: Instant) -> bool {
         let start = if read.has_waited { now } else { read.called_at };
-        // Unless the publisher has just said that it had to stop, the link may be what is slow. Waiting for it would drop
-        // samples for no gain, so then the wait only makes up for the application's absence.
+        // Unless the publisher has just said that it had to stop, the link may be what is slow. Waiting for
+        // it would drop samples for no gain, so then the wait only makes up for the application's absence.
         let absence = read.called_at.saturating_duration_since(self.last_read);
         let limit = if self.has_fallen_behind { MAX_CATCH_UP } else { absence.min(MAX_CATCH_UP) };
         if self.state != State::Idle

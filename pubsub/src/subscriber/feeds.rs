@@ -1,7 +1,7 @@
 //! All the publishers that a subscriber follows, and waiting for the next sample of any of them.
 //!
-//! Feeds take turns in rounds, with one sample each, so that a busy one cannot starve the others. A lone feed waits in its own
-//! connection, which is quicker than in the poller.
+//! Feeds take turns in rounds, with one sample each, so that a busy one cannot starve the others. A lone feed
+//! waits in its own connection, which is quicker than in the poller.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};

@@ -1,5 +1,5 @@
-//! A lossy subscriber's receive. It moves all that has arrived to a queue, which drops what is superseded, and then gives
-//! out the queue's first sample, unless `catch_up.rs` says that newer ones are on their way.
+//! A lossy subscriber's receive. It moves all that has arrived to a queue, which drops what is superseded,
+//! and then gives out the queue's first sample, unless `catch_up.rs` says that newer ones are on their way.
 
 use std::time::{Duration, Instant};
 
@@ -13,8 +13,8 @@ use crate::queue::{Queue, queued_size};
 use crate::record::Record;
 use crate::sample::Sample;
 
-/// The most records that are read with no check of the time, so that a publisher cannot hold the thread with them. It is
-/// more than a default window has.
+/// The most records that are read with no check of the time, so that a publisher cannot hold the thread with
+/// them. It is more than a default window has.
 const MAX_RECORDS_PER_READ: usize = 4096;
 
 /// Why reading has stopped.
@@ -75,7 +75,8 @@ impl LossyReader {
         Some(reader.give_out(sample, missed))
     }
 
-    /// Reads what has arrived, and waits for `timeout` if nothing has. Returns whether a sample or the outcome can be given out.
+    /// Reads what has arrived, and waits for `timeout` if nothing has. Returns whether a sample or the
+    /// outcome can be given out.
     #[inline(always)]
     fn read(
         &mut self,

@@ -32,8 +32,8 @@ use crate::deadline::Deadline;
 use crate::delivery::Delivery;
 use crate::sample::Sample;
 
-/// How long `try_recv` waits for a catch-up. On one host or a local network that takes well under a millisecond, and a few for
-/// frames of megabytes on TCP.
+/// How long `try_recv` waits for a catch-up. On one host or a local network that takes well under a
+/// millisecond, and a few for frames of megabytes on TCP.
 const TRY_CATCH_UP: Duration = Duration::from_millis(5);
 
 /// Receives the samples of one or more publishers. Dropping it ends its subscriptions.
@@ -45,13 +45,14 @@ pub struct Subscriber {
 }
 
 impl Subscriber {
-    /// Subscribes to the topics that start with `prefix`, which is empty for all. Once this has returned, the subscriber
-    /// gets the publisher's history, and then everything that is published afterwards.
+    /// Subscribes to the topics that start with `prefix`, which is empty for all. Once this has returned, the
+    /// subscriber gets the publisher's history, and then everything that is published afterwards.
     ///
     /// # Errors
-    /// As for [`Connection::connect`]. Also [`Incompatible`](ErrorKind::Incompatible) if what listens there is not a
-    /// publisher, [`Rejected`](ErrorKind::Rejected) if it has its limit of subscribers, and
-    /// [`InvalidInput`](ErrorKind::InvalidInput) for a prefix that no topic could have or that has a wildcard.
+    /// As for [`Connection::connect`]. Also [`Incompatible`](ErrorKind::Incompatible) if what listens there
+    /// is not a publisher, [`Rejected`](ErrorKind::Rejected) if it has its limit of subscribers, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for a prefix that no topic could have or that has a
+    /// wildcard.
     pub fn connect(address: impl AsRef<str>, prefix: &str, delivery: Delivery) -> Result<Self> {
         Self::connect_with(address, prefix, delivery, &SubscriberOptions::default())
     }
@@ -71,9 +72,9 @@ impl Subscriber {
         Ok(subscriber)
     }
 
-    /// Follows one more publisher, or one more prefix of the same, with the same delivery and settings. Returns the number that
-    /// its samples have as [`Sample::subscription`]. Each subscription keeps its own order and its own newest samples, and they
-    /// take turns.
+    /// Follows one more publisher, or one more prefix of the same, with the same delivery and settings.
+    /// Returns the number that its samples have as [`Sample::subscription`]. Each subscription keeps its own
+    /// order and its own newest samples, and they take turns.
     ///
     /// # Errors
     /// As for [`connect`](Self::connect). The other subscriptions go on.
@@ -83,13 +84,15 @@ impl Subscriber {
         self.add_connected(target, conn)
     }
 
-    /// Blocks for the next sample. `None` means that every publisher has closed, and everything has been received.
+    /// Blocks for the next sample. `None` means that every publisher has closed, and everything has been
+    /// received.
     ///
     /// # Errors
-    /// [`Evicted`](ErrorKind::Evicted) with the publisher's reason, [`PeerLost`](ErrorKind::PeerLost), or whatever else has
-    /// ended a subscription, after the samples that came before it. Later calls go on with the other publishers, and repeat
-    /// the error if there is none. With [`reconnect`](SubscriberOptions::reconnect), a lost publisher is an error only
-    /// once the subscriber gives up, and an eviction ends nothing.
+    /// [`Evicted`](ErrorKind::Evicted) with the publisher's reason, [`PeerLost`](ErrorKind::PeerLost), or
+    /// whatever else has ended a subscription, after the samples that came before it. Later calls go on with
+    /// the other publishers, and repeat the error if there is none. With
+    /// [`reconnect`](SubscriberOptions::reconnect), a lost publisher is an error only once the subscriber
+    /// gives up, and an eviction ends nothing.
     ///
     /// [`ResourceLimit`](ErrorKind::ResourceLimit) consumes nothing, as for [`Connection::recv`].
     #[inline]
@@ -97,8 +100,9 @@ impl Subscriber {
         Ok(self.receive(Deadline::Never)?.message())
     }
 
-    /// Like [`recv`](Self::recv), but blocks for at most `timeout`. If that is too short to fetch the newest samples from
-    /// the publisher, a lossy subscriber gets what has arrived, so to poll use [`try_recv`](Self::try_recv).
+    /// Like [`recv`](Self::recv), but blocks for at most `timeout`. If that is too short to fetch the newest
+    /// samples from the publisher, a lossy subscriber gets what has arrived, so to poll use
+    /// [`try_recv`](Self::try_recv).
     ///
     /// # Errors
     /// As for `recv`, and [`TimedOut`](ErrorKind::TimedOut), which consumes nothing.
@@ -111,9 +115,9 @@ impl Subscriber {
 
     /// Like [`recv`](Self::recv), but never waits for a sample to be published.
     ///
-    /// A lossy subscriber that has been away for long may find that its publisher holds newer samples than have arrived. It
-    /// then waits up to 5 ms to fetch them. Once [`descriptor`](Self::descriptor) has been called it never waits: it gives
-    /// `Empty`, and the descriptor becomes readable when they are here.
+    /// A lossy subscriber that has been away for long may find that its publisher holds newer samples than
+    /// have arrived. It then waits up to 5 ms to fetch them. Once [`descriptor`](Self::descriptor) has been
+    /// called it never waits: it gives `Empty`, and the descriptor becomes readable when they are here.
     ///
     /// # Errors
     /// As for `recv`.
@@ -125,13 +129,15 @@ impl Subscriber {
         }
     }
 
-    /// A file descriptor for an event loop to watch for input, level- or edge-triggered. When it is readable, call
-    /// [`try_recv`](Self::try_recv) until that gives `Empty`. It stays readable until then. Never read it.
+    /// A file descriptor for an event loop to watch for input, level- or edge-triggered. When it is readable,
+    /// call [`try_recv`](Self::try_recv) until that gives `Empty`. It stays readable until then. Never read
+    /// it.
     ///
     /// For a [`Poller`](ringway::Poller), put a duplicate in a [`WatchedFd`](ringway::WatchedFd).
     ///
     /// # Errors
-    /// [`ResourceLimit`](ErrorKind::ResourceLimit) if the process is out of file descriptors, or [`Forked`](ErrorKind::Forked).
+    /// [`ResourceLimit`](ErrorKind::ResourceLimit) if the process is out of file descriptors, or
+    /// [`Forked`](ErrorKind::Forked).
     pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
         self.fork_guard.check()?;
         self.feeds.sources.descriptor()

@@ -35,14 +35,14 @@ impl Default for SubscriberOptions {
 }
 
 impl SubscriberOptions {
-    /// The settings of its connections, such as a secret. The subscriber sets their user data itself, and if it is lossy
-    /// their `max_in_flight`.
+    /// The settings of its connections, such as a secret. The subscriber sets their user data itself, and if
+    /// it is lossy their `max_in_flight`.
     pub fn config(self, config: &Config) -> Self {
         Self { config: config.clone(), ..self }
     }
 
-    /// What its publishers call it in their [lists](crate::Publisher::subscribers), errors and logs. It has at most
-    /// [`MAX_TOPIC`](crate::MAX_TOPIC) bytes, and no control character.
+    /// What its publishers call it in their [lists](crate::Publisher::subscribers), errors and logs. It has
+    /// at most [`MAX_TOPIC`](crate::MAX_TOPIC) bytes, and no control character.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
     }
@@ -50,15 +50,16 @@ impl SubscriberOptions {
     /// Keeps trying to connect for this long, at first and each time that a publisher has closed or is lost.
     /// [`Duration::MAX`] is for ever. By default it tries once, and never again.
     ///
-    /// The attempts come 10 ms apart at first, and later 1 s. After the first connection they are made inside the
-    /// receive calls, and [`Sample::follows_reconnect`](crate::Sample::follows_reconnect) marks the place. A publisher
-    /// that is still the same leaves out the history that the subscriber has had, unless its delivery is `Latest`.
+    /// The attempts come 10 ms apart at first, and later 1 s. After the first connection they are made inside
+    /// the receive calls, and [`Sample::follows_reconnect`](crate::Sample::follows_reconnect) marks the
+    /// place. A publisher that is still the same leaves out the history that the subscriber has had, unless
+    /// its delivery is `Latest`.
     pub fn reconnect(self, time: Duration) -> Self {
         Self { reconnect: Some(time), ..self }
     }
 
-    /// The most bytes of one publisher that wait in a lossy subscriber to be received: 256 MiB by default. It counts as the
-    /// [publisher's limit](crate::PublisherOptions::max_queue_bytes) does.
+    /// The most bytes of one publisher that wait in a lossy subscriber to be received: 256 MiB by default. It
+    /// counts as the [publisher's limit](crate::PublisherOptions::max_queue_bytes) does.
     pub fn max_queue_bytes(self, bytes: usize) -> Self {
         Self { max_queue_bytes: bytes, ..self }
     }

@@ -15,7 +15,8 @@ pub(super) struct Reporter {
     sent: Report,
     /// When `current` is next sent, if it has changed.
     due_at: Instant,
-    /// The coarse clock at the last `tick`. It changes every few milliseconds, and is far quicker to read than the precise one.
+    /// The coarse clock at the last `tick`. It changes every few milliseconds, and is far quicker to read
+    /// than the precise one.
     last_tick: Timespec,
 }
 

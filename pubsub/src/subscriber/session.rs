@@ -1,5 +1,5 @@
-//! The subscriber's side of the protocol on one connection. A lossless subscriber takes each sample straight from the
-//! connection, and `lossy.rs` has the rest.
+//! The subscriber's side of the protocol on one connection. A lossless subscriber takes each sample straight
+//! from the connection, and `lossy.rs` has the rest.
 
 use std::time::{Duration, Instant};
 
@@ -25,8 +25,8 @@ impl Session {
         Self { reader, lossy }
     }
 
-    /// The next sample. It waits for `timeout` at most, where `None` is for ever, and may give `Empty` sooner. Any error but
-    /// `ResourceLimit` ends the session.
+    /// The next sample. It waits for `timeout` at most, where `None` is for ever, and may give `Empty`
+    /// sooner. Any error but `ResourceLimit` ends the session.
     #[inline(always)]
     pub(super) fn poll(
         &mut self,

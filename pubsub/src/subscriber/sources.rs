@@ -1,5 +1,5 @@
-//! The connections and connects of one subscriber. A poller owns them, and waits on all of them for a blocking call. For an
-//! event loop they are also in an epoll instance, with a timer.
+//! The connections and connects of one subscriber. A poller owns them, and waits on all of them for a
+//! blocking call. For an event loop they are also in an epoll instance, with a timer.
 //!
 //! Invariant: the epoll instance is readable, except from `arm` until there is something to do.
 

@@ -51,8 +51,8 @@ impl Target {
         Retry::new(self.options.reconnect.unwrap_or(Duration::ZERO))
     }
 
-    /// One blocking attempt. It also waits until the publisher's thread has put the connection in place, so that the next samples do not
-    /// take a detour through that thread.
+    /// One blocking attempt. It also waits until the publisher's thread has put the connection in place, so
+    /// that the next samples do not take a detour through that thread.
     pub(crate) fn connect_once(&self) -> Result<Connection> {
         let config = self.config(Position::default());
         let mut conn = Connection::connect_with(&self.address, &config)

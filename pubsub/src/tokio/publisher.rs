@@ -11,8 +11,8 @@ use crate::publisher::{MAX_SMALL_SAMPLE, check_len};
 use crate::text::check_topic;
 use crate::{Monitor, PublisherOptions, SubscriberStatus};
 
-/// The async form of [`Publisher`](crate::Publisher). Each call that publishes is cancel safe: if it is cancelled, no
-/// subscriber gets the sample.
+/// The async form of [`Publisher`](crate::Publisher). Each call that publishes is cancel safe: if it is
+/// cancelled, no subscriber gets the sample.
 ///
 /// Dropping it closes it on one of the runtime's blocking threads, for which the runtime's shutdown waits.
 #[derive(Debug)]
@@ -45,13 +45,15 @@ impl Publisher {
         self.inner().local_addr()
     }
 
-    /// The pool whose buffers [`publish_buf`](Self::publish_buf) takes. Get them with [`ringway::tokio::alloc`].
+    /// The pool whose buffers [`publish_buf`](Self::publish_buf) takes. Get them with
+    /// [`ringway::tokio::alloc`].
     pub fn pool(&self) -> &Pool {
         self.inner().pool()
     }
 
-    /// Publishes a copy of `payload`. It waits only while a lossless subscriber of `topic` is behind, or the pool is full.
-    /// The copy is made on this thread, so fill very big samples elsewhere and use [`publish_buf`](Self::publish_buf).
+    /// Publishes a copy of `payload`. It waits only while a lossless subscriber of `topic` is behind, or the
+    /// pool is full. The copy is made on this thread, so fill very big samples elsewhere and use
+    /// [`publish_buf`](Self::publish_buf).
     ///
     /// # Errors
     /// As for the blocking [`publish`](crate::Publisher::publish).
@@ -175,7 +177,8 @@ impl From<crate::Publisher> for Publisher {
 
 impl Drop for Publisher {
     fn drop(&mut self) {
-        // During a panic the blocking publisher must be dropped on this thread, so that it aborts. That takes no time.
+        // During a panic the blocking publisher must be dropped on this thread, so that it aborts. That takes
+        // no time.
         if !std::thread::panicking()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
             && let Some(inner) = self.inner.take()

@@ -24,7 +24,8 @@ pub struct Subscriber {
 }
 
 impl Subscriber {
-    /// Subscribes to the topics that start with `prefix`, as the blocking [`connect`](crate::Subscriber::connect) does.
+    /// Subscribes to the topics that start with `prefix`, as the blocking
+    /// [`connect`](crate::Subscriber::connect) does.
     ///
     /// # Errors
     /// As for the blocking `connect`.
@@ -52,7 +53,8 @@ impl Subscriber {
         Ok(subscriber)
     }
 
-    /// Follows one more publisher, as the blocking [`add`](crate::Subscriber::add) does. If this is cancelled, it is not followed.
+    /// Follows one more publisher, as the blocking [`add`](crate::Subscriber::add) does. If this is
+    /// cancelled, it is not followed.
     ///
     /// # Errors
     /// As for [`connect`](Self::connect).
@@ -70,8 +72,8 @@ impl Subscriber {
         self.inner.add_connected(target, conn)
     }
 
-    /// Waits for the next sample. `None` means that every publisher has closed. Cancel safe: a receive that is cancelled has
-    /// consumed nothing.
+    /// Waits for the next sample. `None` means that every publisher has closed. Cancel safe: a receive that
+    /// is cancelled has consumed nothing.
     ///
     /// # Errors
     /// As for the blocking [`recv`](crate::Subscriber::recv).

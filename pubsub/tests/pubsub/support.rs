@@ -61,7 +61,8 @@ pub(crate) fn publish_range(publisher: &mut Publisher, topic: &str, numbers: Ran
     }
 }
 
-/// Publishes from 0 up until a lossless subscriber that does not receive has no more room, and returns the count.
+/// Publishes from 0 up until a lossless subscriber that does not receive has no more room, and returns the
+/// count.
 pub(crate) fn fill_up(publisher: &mut Publisher, len: usize) -> u64 {
     let mut count = 0;
     loop {

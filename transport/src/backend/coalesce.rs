@@ -2,7 +2,8 @@
 //! or post. Each back end decides when that pays. This file has what keeps deferring safe.
 //!
 //! Invariants: deferred frames can be transmitted at any time, by any thread, with no help from the peer.
-//! While any are deferred, the connection's background task is due within `FlushTimer::delay`, and holds the exit.
+//! While any are deferred, the connection's background task is due within `FlushTimer::delay`, and holds the
+//! exit.
 
 use std::time::{Duration, Instant};
 

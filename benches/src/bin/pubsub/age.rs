@@ -1,4 +1,5 @@
-//! How old the samples are that a slow `Latest` subscriber gets, from the call of `publish_in_place` to the return of the receive.
+//! How old the samples are that a slow `Latest` subscriber gets, from the call of `publish_in_place` to the
+//! return of the receive.
 
 use std::time::{Duration, Instant};
 

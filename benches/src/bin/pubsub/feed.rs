@@ -1,5 +1,5 @@
-//! The two ends of a feed, in each library. A sample of `SMALL` bytes is written and read whole. Of a longer one, only
-//! the first `SMALL` bytes are.
+//! The two ends of a feed, in each library. A sample of `SMALL` bytes is written and read whole. Of a longer
+//! one, only the first `SMALL` bytes are.
 
 use ringway_benches::Result;
 use ringway_pubsub::Delivery;
@@ -38,8 +38,8 @@ pub(crate) struct Shape {
     pub(crate) subscribers: usize,
 }
 
-/// `library` is `lossless`, `newest`, `latest`, `connection`, `iceoryx2`, `iceoryx2-event` or `zeromq`, and `scheme` is `shm` or
-/// `tcp`. Gives `None` if the library is not built in.
+/// `library` is `lossless`, `newest`, `latest`, `connection`, `iceoryx2`, `iceoryx2-event` or `zeromq`, and
+/// `scheme` is `shm` or `tcp`. Gives `None` if the library is not built in.
 pub(crate) fn bind(library: &str, scheme: &str, shape: Shape) -> Result<Option<Box<dyn Publish>>> {
     let address = if scheme == "shm" { "shm://" } else { "tcp://127.0.0.1:0" };
     Ok(Some(match library {

@@ -1,5 +1,6 @@
-//! iceoryx2's publish-subscribe. Samples are written and read in place, and a full buffer holds the publisher back, so that
-//! it loses nothing. Subscribers poll, unless the feed has an event service with which the publisher wakes them.
+//! iceoryx2's publish-subscribe. Samples are written and read in place, and a full buffer holds the publisher
+//! back, so that it loses nothing. Subscribers poll, unless the feed has an event service with which the
+//! publisher wakes them.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 

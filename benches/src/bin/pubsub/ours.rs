@@ -1,4 +1,5 @@
-//! `ringway-pubsub` with default settings, and a bare connection. Both copy a small sample, and give an owned one.
+//! `ringway-pubsub` with default settings, and a bare connection. Both copy a small sample, and give an owned
+//! one.
 
 use std::thread::JoinHandle;
 

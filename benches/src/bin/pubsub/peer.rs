@@ -1,4 +1,5 @@
-//! Another process of this program, which is given lines on its standard input and answers on its standard output.
+//! Another process of this program, which is given lines on its standard input and answers on its standard
+//! output.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};

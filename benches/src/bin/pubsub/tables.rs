@@ -1,4 +1,5 @@
-//! The tables that compare libraries. The entries of a row take turns, and each cell is the median of its rounds.
+//! The tables that compare libraries. The entries of a row take turns, and each cell is the median of its
+//! rounds.
 
 use ringway_benches::{Result, quantile, size_name};
 
@@ -11,7 +12,8 @@ const SUBSCRIBER_COUNTS: [usize; 3] = [1, 4, 16];
 /// About how long a turn of a stream or of round trips takes.
 const TURN_NS: f64 = 100e6;
 
-/// The nanoseconds for each sample in each round, for each of `columns` that can take part. A column is a library and a length.
+/// The nanoseconds for each sample in each round, for each of `columns` that can take part. A column is a
+/// library and a length.
 fn measure(
     work: Work,
     scheme: &str,
@@ -46,7 +48,8 @@ fn measure(
     Ok(figures)
 }
 
-/// Prints a row. Each cell but the first also has the median ratio of its time to the first's in the same round.
+/// Prints a row. Each cell but the first also has the median ratio of its time to the first's in the same
+/// round.
 fn print_row(title: &str, figures: &[Vec<f64>], format: fn(f64) -> String) {
     let cell = |(index, times): (usize, &Vec<f64>)| {
         let ratios: Vec<_> =

@@ -12,13 +12,15 @@ pub(crate) const BURST: u64 = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Work {
-    /// Publishes without a pause, to a process for each subscriber. The figure is the time until all have received.
+    /// Publishes without a pause, to a process for each subscriber. The figure is the time until all have
+    /// received.
     Stream,
     /// The one subscriber answers each sample on a feed of its own. The figure is the round trip.
     RoundTrip,
     /// Publishes bursts, to subscribers that one thread polls. The figure is the time in the publisher's calls.
     Polled,
-    /// Publishes seldom, to a sleeping process for each subscriber. The figure is the publisher's processor time.
+    /// Publishes seldom, to a sleeping process for each subscriber. The figure is the publisher's processor
+    /// time.
     Waking,
 }
 

@@ -1,5 +1,5 @@
-//! ZeroMQ's XPUB and SUB sockets, with one I/O thread in each process. The topic starts the one frame of a message, which is
-//! quicker than a frame of its own. There is no high-water mark, so nothing is lost.
+//! ZeroMQ's XPUB and SUB sockets, with one I/O thread in each process. The topic starts the one frame of a
+//! message, which is quicker than a frame of its own. There is no high-water mark, so nothing is lost.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 

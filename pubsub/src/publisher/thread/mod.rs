@@ -1,5 +1,5 @@
-//! The publisher's own thread. It admits subscribers, and serves those that are behind, so that neither needs a call by
-//! the application. It sleeps while every subscriber keeps up, except for a sweep each second.
+//! The publisher's own thread. It admits subscribers, and serves those that are behind, so that neither needs
+//! a call by the application. It sleeps while every subscriber keeps up, except for a sweep each second.
 
 mod admission;
 mod sweep;

@@ -1,8 +1,8 @@
 //! What the thread does each second while there are subscribers.
 //!
-//! A buffer that has been sent cannot be taken back, so a stuck subscriber keeps a few. Enough such subscribers would take all of
-//! the pool, or on RDMA all lockable memory, and so block the publisher. When that is near, a sweep evicts those that have kept
-//! theirs for longest.
+//! A buffer that has been sent cannot be taken back, so a stuck subscriber keeps a few. Enough such
+//! subscribers would take all of the pool, or on RDMA all lockable memory, and so block the publisher. When
+//! that is near, a sweep evicts those that have kept theirs for longest.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};

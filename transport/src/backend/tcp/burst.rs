@@ -9,21 +9,22 @@ use crate::sys::linux::speed::scaled;
 /// The sends at the start of a burst that are written at once: enough for a message in a few parts.
 const IMMEDIATE_SENDS: u32 = 4;
 
-/// A longer time between two sends of a thread ends a burst. It is that of two or three writes, so a slower sender would
-/// gain little from sharing them.
+/// A longer time between two sends of a thread ends a burst. It is that of two or three writes, so a slower
+/// sender would gain little from sharing them.
 const PAUSE: Duration = Duration::from_micros(10);
 
-/// A connection's burst goes on while it has a send in one of this many rounds. With a smaller share of a busy thread's sends it
-/// would gain little from sharing writes.
+/// A connection's burst goes on while it has a send in one of this many rounds. With a smaller share of a
+/// busy thread's sends it would gain little from sharing writes.
 const MAX_ROUNDS_BETWEEN: u64 = 64;
 
 /// The greatest `Burst::delay_factor`, which keeps the end of a burst under 2 ms.
 const MAX_DELAY_FACTOR: u64 = 16;
 
-/// The sends of one thread, on all connections. A thread that feeds several of them spends the time between one's sends on
-/// the others, and that is no pause.
+/// The sends of one thread, on all connections. A thread that feeds several of them spends the time between
+/// one's sends on the others, and that is no pause.
 struct ThreadSends {
-    /// A round ends when a connection sends for the second time in it. A pause skips `MAX_ROUNDS_BETWEEN` rounds.
+    /// A round ends when a connection sends for the second time in it. A pause skips `MAX_ROUNDS_BETWEEN`
+    /// rounds.
     round: Cell<u64>,
     /// How many connections have sent in this round, and how many did in the last.
     round_len: Cell<u64>,
@@ -46,8 +47,8 @@ thread_local! {
     };
 }
 
-/// Ends this thread's bursts, since it waits for input. That may be the reply to its last send, on another connection, and
-/// come in less than `PAUSE`.
+/// Ends this thread's bursts, since it waits for input. That may be the reply to its last send, on another
+/// connection, and come in less than `PAUSE`.
 #[inline]
 pub(crate) fn end_bursts() {
     THREAD_SENDS.with(|thread| thread.last_active.set(None));
@@ -66,8 +67,8 @@ impl Burst {
         Self { sends: 0, pause: scaled(PAUSE), round: 0 }
     }
 
-    /// Counts a send, and returns whether it comes late enough in a burst to be deferred. `is_first` is the result of
-    /// `SendingThread::record_send`.
+    /// Counts a send, and returns whether it comes late enough in a burst to be deferred. `is_first` is the
+    /// result of `SendingThread::record_send`.
     #[inline]
     pub(super) fn count_send(&mut self, now: Instant, is_first: bool) -> bool {
         THREAD_SENDS.with(|thread| {
@@ -86,9 +87,9 @@ impl Burst {
         self.sends > IMMEDIATE_SENDS
     }
 
-    /// By what factor the last send may be deferred for longer than usual. A write to each of the thread's other connections
-    /// can take all of the usual time, and then no write would be shared. The factor grows with the burst, so that the end of a
-    /// short one stays prompt.
+    /// By what factor the last send may be deferred for longer than usual. A write to each of the thread's
+    /// other connections can take all of the usual time, and then no write would be shared. The factor grows
+    /// with the burst, so that the end of a short one stays prompt.
     #[inline]
     pub(super) fn delay_factor(&self) -> u32 {
         let connections = THREAD_SENDS.with(|thread| thread.last_round_len.get());
