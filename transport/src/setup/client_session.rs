@@ -267,8 +267,13 @@ impl<'a, L: Link> ClientSession<'a, L> {
         if details != Records::default() {
             match self.ask(details).await? {
                 Some(answer) => features = answer.features,
-                None if is_long => return Err(too_long_for_old_listener(config.user_data.len())),
-                None => check_answer(&config.features, &features)?,
+                None => {
+                    // A missing feature is reported first, since shorter user data would not help.
+                    check_answer(&config.features, &features)?;
+                    if is_long {
+                        return Err(too_long_for_old_listener(config.user_data.len()));
+                    }
+                }
             }
         }
         self.greeter.listener_features = features;

@@ -157,6 +157,11 @@ fn a_listener_that_knows_no_records_gets_a_plain_request_or_none(t: &Target) {
             "lacks the feature streams",
         ),
         (t.config().user_data([0; 25]), ErrorKind::TooLarge, "0.1.0"),
+        (
+            t.config().require_feature("streams", "").user_data([0; 25]),
+            ErrorKind::Incompatible,
+            "lacks the feature streams",
+        ),
         (t.config().secret([0; 16]), ErrorKind::PermissionDenied, "0.1.0"),
     ] {
         assert_fails(connect_to("tcp", &[refusal], &config).0, kind, &[words]);
