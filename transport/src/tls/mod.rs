@@ -11,6 +11,7 @@
 //! | [`Config::tls_client`] | A client: whom it trusts, and its own certificate |
 //! | [`Config::tls_server_name`] | A client, if the listener's certificate does not name the address's host |
 //!
+//! [`PemFiles`] makes the first two from files.
 //! [`Info::peer_certificates`](crate::Info::peer_certificates) says who is at the other end.
 //!
 //! # Example
@@ -71,8 +72,11 @@
 //!
 //! A listener logs the clients that fail the TLS handshake, and `accept` does not see them.
 
+mod pem_files;
+
 use std::sync::Arc;
 
+pub use pem_files::PemFiles;
 pub use rustls;
 
 use crate::config::Config;
