@@ -1,0 +1,34 @@
+/* Forks. GCC 12's AddressSanitizer does not guard its allocator at a fork, so a child of a process
+ * with threads can hang in malloc. This file is therefore built without it. */
+#include "../tests.h"
+
+#include <unistd.h>
+
+TEST(a_child_is_refused_its_parents_handles_and_may_free_them) {
+    pair ends = new_pair(NULL);
+    ringway_interrupter *interrupter;
+    ringway_message *message;
+    OK(ringway_connection_interrupter(ends.b, &interrupter));
+    OK(ringway_interrupter_make_signal_safe(interrupter));
+    send_text(ends.a, "before");
+    pid_t child = fork();
+    CHECK(child >= 0);
+    if (child == 0) {
+        GIVES(ringway_connection_send(ends.a, "x", 1, LONG), RINGWAY_FORKED);
+        GIVES(ringway_connection_recv(ends.b, LONG, &message), RINGWAY_FORKED);
+        OK(ringway_interrupter_interrupt(interrupter));
+        ringway_interrupter_free(interrupter);
+        free_pair(ends);
+        ends = new_pair(NULL);
+        send_text(ends.a, "its own");
+        expect_text(ends.b, "its own");
+        _exit(0);
+    }
+    check_exits_well(child);
+    expect_text(ends.b, "before");
+    GIVES(ringway_connection_recv(ends.b, SHORT, &message), RINGWAY_TIMED_OUT);
+    send_text(ends.a, "after");
+    expect_text(ends.b, "after");
+    ringway_interrupter_free(interrupter);
+    free_pair(ends);
+}
