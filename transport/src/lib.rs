@@ -97,6 +97,7 @@ pub use api::{
 };
 pub use api::{ByteReader, ByteStream, ByteWriter, ForkGuard};
 pub use backend::{Credentials, Info, RdmaInfo};
+pub use background::prepare_exit;
 pub use config::{Config, Wait};
 pub use conn::{Interest, Ticket, TryRecv};
 pub use error::{Error, ErrorKind, Result, Returned};

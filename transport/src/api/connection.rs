@@ -1,6 +1,7 @@
 //! A connection: both halves in one. Its constructors are in `connect.rs`.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::interrupter::Interrupter;
@@ -9,7 +10,7 @@ use super::sender::{SendHalf, Sender};
 use crate::backend::ConnParts;
 use crate::config::Config;
 use crate::conn::{self, Armable, Flush, Rx, Scope, Tx, Urgency};
-use crate::error::Result;
+use crate::error::{Error, Result, Returned};
 use crate::stats::Stats;
 use crate::timeout::Timeout;
 
@@ -81,8 +82,41 @@ impl Connection {
 
     /// Splits into two owned halves. Each gets a [file descriptor](crate::Pollable) of its own.
     pub fn into_split(self) -> (Sender, Receiver) {
-        self.tx.end.split_interrupts();
+        self.tx.end.set_split(true);
         self.into_halves()
+    }
+
+    /// Joins the two halves of [`into_split`](Self::into_split) again, for example to make an
+    /// [`Endpoint`](crate::rma::Endpoint). Their [file descriptors](crate::Pollable) are closed.
+    ///
+    /// ```
+    /// use ringway::Connection;
+    ///
+    /// let (a, b) = Connection::pair("shm://")?;
+    /// let ((a_tx, a_rx), (b_tx, b_rx)) = (a.into_split(), b.into_split());
+    /// let (a_tx, b_rx) = Connection::from_split(a_tx, b_rx).unwrap_err().into_inner();
+    ///
+    /// Connection::from_split(a_tx, a_rx)?.send(b"whole again")?;
+    /// assert_eq!(&Connection::from_split(b_tx, b_rx)?.recv()?.unwrap()[..], b"whole again");
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if they are of different connections. They come back in
+    /// the error.
+    #[expect(clippy::result_large_err, reason = "the halves come back")]
+    pub fn from_split(
+        sender: Sender,
+        receiver: Receiver,
+    ) -> Result<Self, Returned<(Sender, Receiver)>> {
+        if !Arc::ptr_eq(&sender.tx.end, &receiver.rx.end) {
+            let error = Error::invalid("these halves are of different connections");
+            return Err(Returned::new(error, (sender, receiver)));
+        }
+        let mut connection = Self { tx: sender.tx, rx: receiver.rx };
+        connection.tx.end.set_split(false);
+        connection.reset_readiness();
+        Ok(connection)
     }
 
     /// Like `into_split`, for halves that keep one owner.

@@ -259,7 +259,7 @@ impl ByteStream {
 
     /// Splits into two owned halves, in the order of [`Connection::into_split`].
     pub fn into_split(self) -> (ByteWriter, ByteReader) {
-        self.writer.half.tx.end.split_interrupts();
+        self.writer.half.tx.end.set_split(true);
         (self.writer, self.reader)
     }
 

@@ -55,6 +55,15 @@ pub(crate) fn is_exiting() -> bool {
     lock(HOLDS.get()).is_exiting
 }
 
+/// Does what a normal exit does for Ringway: it blocks until the end of every burst has left, and all that
+/// finished, closed and dropped connections have sent is delivered. It gives up on a peer that makes no progress.
+///
+/// Call it just before `_exit` or `exec`, which skip that. Afterwards the process counts as exiting, so make
+/// no further use of Ringway.
+pub fn prepare_exit() {
+    wait_for_holds();
+}
+
 /// The `atexit` hook.
 extern "C" fn wait_for_holds() {
     let mut holds = lock(HOLDS.get());

@@ -11,6 +11,7 @@ mod task;
 mod timers;
 
 pub(crate) use executor::{TaskHandle, wake};
+pub use exit::prepare_exit;
 pub(crate) use exit::{ExitHold, is_exiting};
 pub(crate) use task::{Task, TaskStatus};
 pub(crate) use timers::next_tick;

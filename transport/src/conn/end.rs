@@ -143,11 +143,11 @@ impl End {
         self.close_state.wake_caller();
     }
 
-    /// Records that the application has given the halves an owner each.
-    pub(crate) fn split_interrupts(&self) {
+    /// Records whether the application has given the halves an owner each.
+    pub(crate) fn set_split(&self, is_split: bool) {
         // In a forked child the lock may be held for good.
         if self.common.fork_generation.is_current() {
-            self.interrupts.split();
+            self.interrupts.set_split(is_split);
         }
     }
 

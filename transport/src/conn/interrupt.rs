@@ -17,7 +17,7 @@ use crate::sys::lock;
 #[derive(Clone, Copy)]
 pub(crate) enum Scope {
     Half(Half),
-    /// One call of either half, or after `Interrupts::split` one call of each.
+    /// One call of either half, or while it is split one call of each.
     Connection,
 }
 
@@ -86,11 +86,11 @@ impl Interrupts {
         }
     }
 
-    /// The halves now have an owner each, so an interrupt of the connection, even a pending one, is one for each.
-    pub(super) fn split(&self) {
+    /// While the halves have an owner each, an interrupt of the connection, even a pending one, is one for each.
+    pub(super) fn set_split(&self, is_split: bool) {
         let mut state = lock(&self.state);
-        state.is_split = true;
-        if self.pending.load(Ordering::Relaxed) & CONNECTION != 0 {
+        state.is_split = is_split;
+        if is_split && self.pending.load(Ordering::Relaxed) & CONNECTION != 0 {
             self.pending.store(SEND | RECEIVE, Ordering::Relaxed);
         }
     }

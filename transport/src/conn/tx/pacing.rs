@@ -5,7 +5,7 @@
 //! for the reader much sooner, but only briefly. This is no limit: a reader that is slow or elsewhere still
 //! gets all that `max_in_flight` allows.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ringway_ring::WakeOn;
 
@@ -36,9 +36,15 @@ pub(super) struct Pacing {
 }
 
 impl Tx {
-    /// Call this before filling a buffer of `len` bytes. Waits briefly if the peer is too far behind.
-    pub(super) fn pace(&mut self, len: usize) -> Result<()> {
-        if !self.end.properties().maps_peer_pool || !self.is_far_ahead(len) {
+    /// Call this before filling a buffer of `len` bytes. Waits briefly if the peer is too far behind, unless that
+    /// could use up the send's `timeout`.
+    pub(super) fn pace(&mut self, len: usize, timeout: &mut Timeout) -> Result<()> {
+        let may_wait = !matches!(*timeout, Timeout::Zero | Timeout::After(Duration::ZERO));
+        if !may_wait || !self.end.properties().maps_peer_pool || !self.is_far_ahead(len) {
+            return Ok(());
+        }
+        let longest_wait = Duration::from_nanos(len as u64 * SLOWEST_READ_NANOS_PER_BYTE);
+        if timeout.deadline().is_some_and(|deadline| deadline <= Instant::now() + longest_wait) {
             return Ok(());
         }
         if self.pacing.sends_to_skip > 0 {
@@ -46,8 +52,7 @@ impl Tx {
             return Ok(());
         }
         self.flush()?;
-        let mut timeout =
-            Timeout::After(Duration::from_nanos(len as u64 * SLOWEST_READ_NANOS_PER_BYTE));
+        let mut timeout = Timeout::After(longest_wait);
         let poll = |tx: &mut Self| {
             tx.end.release_completed();
             Ok((!tx.is_far_ahead(len)).then_some(()))

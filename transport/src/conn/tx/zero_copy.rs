@@ -71,9 +71,7 @@ impl Tx {
     /// Waits for room for a large message, and returns a registered buffer for it.
     fn stage(&mut self, header_len: usize, len: usize, timeout: &mut Timeout) -> Result<StagedBuf> {
         self.check_len(len)?;
-        if *timeout == Timeout::Never {
-            self.pace(len)?;
-        }
+        self.pace(len, timeout)?;
         self.acquire_memory(Need::descriptor(header_len, len), len, timeout, |tx, limit| {
             let pool = &tx.common.pool;
             let pending = pool.is_shared().then(|| PendingSend::staged(pool));
