@@ -16,13 +16,14 @@ const LOSSLESS_LINGER: Duration = Duration::from_secs(10);
 /// connection.
 pub(super) const LOSSY_LINGER: Duration = Duration::from_secs(1);
 
-pub(super) fn close(shared: &Shared) -> Result<()> {
+/// `phase` is `Closing` or `Aborting`.
+pub(super) fn close(shared: &Shared, phase: Phase) -> Result<()> {
     shared.fork_guard.check()?;
     let mut table = shared.lock();
     if table.phase != Phase::Open {
         return Ok(());
     }
-    table.begin_close(if std::thread::panicking() { Phase::Aborting } else { Phase::Closing });
+    table.begin_close(if std::thread::panicking() { Phase::Aborting } else { phase });
     let start = Instant::now();
     let mut last_progress = (progress(&table), start);
     loop {

@@ -38,7 +38,7 @@ use self::outgoing::Payload;
 use self::room::TableAccess;
 use self::shared::Shared;
 pub use self::status::{Monitor, SubscriberStatus};
-use self::table::Table;
+use self::table::{Phase, Table};
 use self::thread::PublisherThread;
 use crate::MAX_SAMPLE;
 use crate::deadline::Deadline;
@@ -51,8 +51,7 @@ pub(crate) const MAX_SMALL_SAMPLE: usize = 16 << 10;
 /// Publishes samples to the subscribers that connect to its address. It has one thread of its own, which
 /// admits them and serves those that are behind.
 ///
-/// Dropping it [closes](Self::close) it. During a panic its subscribers get [`PeerLost`](ErrorKind::PeerLost)
-/// instead.
+/// Dropping it [closes](Self::close) it. During a panic that [aborts](Self::abort) it instead.
 pub struct Publisher {
     table: TableAccess,
     address: Address,
@@ -230,7 +229,14 @@ impl Publisher {
     /// # Errors
     /// [`Undelivered`](ErrorKind::Undelivered), with its name, if it has given up on a lossless subscriber.
     pub fn close(self) -> Result<()> {
-        close::close(&self.table.shared)
+        close::close(&self.table.shared, Phase::Closing)
+    }
+
+    /// Frees the address, and waits for no subscriber. Each gets a prefix of its samples, and then
+    /// [`PeerLost`](ErrorKind::PeerLost).
+    pub fn abort(self) {
+        // It fails only in a forked child, where the publisher is the parent's.
+        let _ = close::close(&self.table.shared, Phase::Aborting);
     }
 
     #[inline(always)]
@@ -327,7 +333,7 @@ pub(crate) fn check_len(len: usize) -> Result<()> {
 impl Drop for Publisher {
     fn drop(&mut self) {
         // A drop cannot report an error.
-        let _ = close::close(&self.table.shared);
+        let _ = close::close(&self.table.shared, Phase::Closing);
     }
 }
 

@@ -29,7 +29,7 @@ pub(super) enum Phase {
     Open,
     /// Nobody can join, and each subscriber gets what waits for it and then the end.
     Closing,
-    /// The publisher was dropped during a panic, so its subscribers must not see an orderly end.
+    /// The publisher was aborted, or dropped during a panic, so its subscribers must not see an orderly end.
     Aborting,
 }
 

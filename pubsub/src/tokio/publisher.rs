@@ -142,6 +142,11 @@ impl Publisher {
         unblock(|| inner.close()).await
     }
 
+    /// Aborts as the blocking [`abort`](crate::Publisher::abort) does.
+    pub fn abort(mut self) {
+        self.inner.take().expect("present until now").abort();
+    }
+
     /// Repeats `attempt` while it fails with `Full`.
     async fn repeat(
         &mut self,

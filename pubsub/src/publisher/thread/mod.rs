@@ -149,7 +149,7 @@ impl PublisherThread {
             subscription.flow.remove_window();
         }
         let next = match table.phase {
-            Phase::Aborting => Next::End(Error::new(ErrorKind::Aborted, "the publisher panicked")),
+            Phase::Aborting => Next::End(Error::new(ErrorKind::Aborted, "the publisher aborted")),
             Phase::Open | Phase::Closing => take_turn(subscription, conn, &table.options),
         };
         match next {
