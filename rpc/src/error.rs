@@ -50,7 +50,7 @@ pub enum ErrorKind {
     Cancelled = 17,
     /// The server has no streams or metadata, being of release 0.1.0. The call did not run.
     Incompatible = 18,
-    /// A stream's `try_send` would have had to wait. The item was not sent.
+    /// A stream's `try_send` or a client's `try_notify` would have had to wait. Nothing was sent.
     Full = 19,
 }
 

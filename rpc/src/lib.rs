@@ -52,7 +52,7 @@ pub mod tokio;
 mod trace;
 mod wire;
 
-pub use client::{Backoff, CallBatch, CallId, Client, ClientOptions, ClientStream};
+pub use client::{Backoff, CallBatch, CallId, Client, ClientOptions, ClientStream, Wakeup};
 #[cfg(feature = "prost")]
 pub use codec::Protobuf;
 pub use codec::{Codec, Postcard};

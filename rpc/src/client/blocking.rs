@@ -15,7 +15,7 @@ use super::stream::ClientStream;
 use super::table::{CallId, CallState};
 use crate::clock::Clock;
 use crate::codec::{Decoder, Encoder};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::incoming::{Payload, PayloadRef};
 use crate::method::Method;
 use crate::outgoing::{Body, Request};
@@ -160,6 +160,23 @@ impl Client {
         while self.session.table.state(id) == CallState::Queued {
             // No reply is wanted here, so those that come are stored in the table.
             self.driver.turn(&mut self.session, Mode::Blocking, |_| false, |_, _| ());
+        }
+        self.session.table.take(id).map(drop)
+    }
+
+    /// Like [`notify`](Self::notify), but never blocks.
+    ///
+    /// # Errors
+    /// As for `notify`, and [`Full`](crate::ErrorKind::Full) if it would have had to wait. Nothing was sent then.
+    pub fn try_notify(&mut self, request: Request<impl Body>) -> Result<()> {
+        let id = self.start_call(Kind::OneWay, request);
+        while self.session.table.state(id) == CallState::Queued {
+            let has_received =
+                self.driver.turn(&mut self.session, Mode::NonBlocking, |_| false, |_, _| ());
+            if !has_received && self.session.table.state(id) == CallState::Queued {
+                self.cancel(id);
+                return Err(Error::new(ErrorKind::Full, "the call cannot be sent yet"));
+            }
         }
         self.session.table.take(id).map(drop)
     }

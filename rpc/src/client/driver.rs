@@ -36,7 +36,7 @@ pub(super) struct BlockingDriver {
     /// The pool of the most recent connection.
     pub(super) pool: Pool,
     /// A reconnect in progress.
-    connecting: Option<Connecting>,
+    pub(super) connecting: Option<Connecting>,
     /// Messages received, modulo `MESSAGES_PER_DEADLINE_CHECK`.
     received: u32,
     pub(super) fork_guard: ForkGuard,
@@ -210,7 +210,10 @@ fn retry_delay(deadline: Option<Instant>) -> Duration {
 }
 
 /// Sends the backlog without waiting, and fails the calls whose memory will never be available.
-fn try_send_backlog(conn: &mut Connection, session: &mut ClientSession) -> Option<Stall> {
+pub(super) fn try_send_backlog(
+    conn: &mut Connection,
+    session: &mut ClientSession,
+) -> Option<Stall> {
     let stall = session.send_backlog(&mut conn.batch());
     if stall != Some(Stall::Memory) {
         return stall;

@@ -8,8 +8,10 @@ pub(crate) mod session;
 mod stream;
 pub(crate) mod table;
 mod timed_sink;
+mod wakeup;
 
 pub use blocking::{CallBatch, Client};
 pub use options::{Backoff, ClientOptions};
 pub use stream::ClientStream;
 pub use table::CallId;
+pub use wakeup::Wakeup;
