@@ -1,0 +1,364 @@
+//! A connection, as a Python object. Its halves have a lock each, so one thread can send while another receives.
+
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use ringway::{Backend, ErrorKind, Info, Pollable, Receiver, Result, Returned, Sender};
+
+use crate::error::{OrRaise, Raise, timed_out};
+use crate::exit::{self, End, Ending};
+use crate::handle::Handle;
+use crate::job::Job;
+use crate::message::Message;
+use crate::outgoing::{ByteString, Bytes, Outgoing};
+use crate::pool::Pool;
+use crate::records;
+use crate::settings::Config;
+use crate::spin::Backoff;
+use crate::wait::{
+    MAX_QUICK_COPY, Seconds, Timeout, copy, is_zero, try_then_wait, wait, wait_to_copy,
+};
+
+const NAME: &str = "connection";
+
+/// The longest that a blocking receive on shared memory polls with the GIL held. That is a few round trips.
+const BLOCKING_SPIN_TIME: Duration = Duration::from_micros(2);
+
+/// A new connection, on its way into one of the package's classes.
+#[pyclass(frozen, module = "ringway._native")]
+pub(crate) struct Established {
+    connection: Handle<ringway::Connection>,
+    spin_time: Duration,
+}
+
+impl Established {
+    pub(crate) fn new(connection: ringway::Connection, config: &Config) -> Self {
+        Self { connection: Handle::new(NAME, connection), spin_time: config.spin_time() }
+    }
+}
+
+struct ReceiveHalf {
+    receiver: Receiver,
+    backoff: Backoff,
+}
+
+struct Halves {
+    sending: Handle<Sender>,
+    receiving: Handle<ReceiveHalf>,
+    /// So that `alloc` waits for neither half.
+    pool: Handle<ringway::Pool>,
+}
+
+impl Halves {
+    fn mark_closed(&self) {
+        self.sending.mark_closed();
+        self.receiving.mark_closed();
+        self.pool.mark_closed();
+    }
+
+    fn take(&self) -> (Option<Sender>, Option<ReceiveHalf>) {
+        self.mark_closed();
+        self.pool.take();
+        (self.sending.take(), self.receiving.take())
+    }
+
+    fn abort(&self, reason: &[u8]) {
+        if let (Some(mut sender), _receiver) = self.take() {
+            // The end of a burst would have arrived if it had been sent a moment earlier.
+            let _ = sender.flush();
+            sender.abort_with(reason);
+        }
+    }
+}
+
+impl End for Halves {
+    fn end(&self, ending: Ending) {
+        match ending {
+            Ending::InOrder => drop(self.take()),
+            Ending::Abort => self.abort(&[]),
+        }
+    }
+}
+
+/// What an attempt to receive with the GIL held has found.
+enum Quick {
+    Received(Option<ringway::Message>),
+    /// A message that may take long to receive.
+    Large,
+    Empty,
+}
+
+/// The calls that `ringway.Connection` and `ringway.aio.Connection` are built on.
+#[pyclass(frozen, subclass, weakref, module = "ringway._native")]
+pub(crate) struct Connection {
+    halves: Arc<Halves>,
+    info: Info,
+    spin_time: Duration,
+}
+
+impl Connection {
+    /// Gives the whole connection to `convert`. If that fails, this goes on working.
+    pub(crate) fn convert<T: Send>(
+        &self,
+        py: Python<'_>,
+        convert: impl FnOnce(ringway::Connection) -> Result<T, Returned<ringway::Connection>> + Send,
+    ) -> PyResult<T> {
+        let Halves { sending, receiving, pool } = &*self.halves;
+        sending.check_open().or_raise(py)?;
+        let converted = py.detach(|| {
+            let (Some(sender), Some(ReceiveHalf { receiver, backoff })) = self.halves.take() else {
+                return Err(crate::error::closed(NAME));
+            };
+            convert(ringway::Connection::from_split(sender, receiver)?).map_err(|returned| {
+                let (error, connection) = returned.into_parts();
+                pool.put_back(connection.pool().clone());
+                let (sender, receiver) = connection.into_split();
+                sending.put_back(sender);
+                receiving.put_back(ReceiveHalf { receiver, backoff });
+                error
+            })
+        });
+        converted.or_raise(py)
+    }
+
+    #[inline(always)]
+    fn send_copy(&self, py: Python<'_>, bytes: &Bytes<'_>, timeout: Timeout) -> PyResult<()> {
+        wait_to_copy(py, bytes.len(), timeout, |time| {
+            self.halves.sending.with(time, |sender, time| match bytes.as_slice() {
+                Some(bytes) => sender.send_timeout(bytes, time),
+                None => send_parts(sender, bytes, time),
+            })
+        })
+    }
+
+    /// Receives a short message if one comes within `spin_time`.
+    #[inline(always)]
+    fn receive_quickly(&self, spin_time: Duration) -> Result<Quick> {
+        let found = self.halves.receiving.with(Duration::ZERO, |half, _| {
+            let spins = !spin_time.is_zero() && half.backoff.should_spin();
+            let time = if spins { spin_time } else { Duration::ZERO };
+            let found = match self.info.backend {
+                // A receive may read a whole message from the socket, so look first.
+                Backend::Tcp => match half.receiver.peek_timeout(time) {
+                    Ok(Some(next)) if next.len > MAX_QUICK_COPY => Ok(Quick::Large),
+                    Ok(_) => half.receiver.recv_timeout(Duration::ZERO).map(Quick::Received),
+                    Err(error) => Err(error),
+                },
+                _ => half.receiver.recv_timeout(time).map(Quick::Received),
+            };
+            if spins {
+                half.backoff.record(found.is_ok());
+            }
+            found
+        });
+        match found {
+            Err(error) if error.kind() == ErrorKind::TimedOut => Ok(Quick::Empty),
+            found => found,
+        }
+    }
+
+    #[inline(always)]
+    fn receive(
+        &self,
+        py: Python<'_>,
+        spin_time: Duration,
+        timeout: Timeout,
+        writable: bool,
+    ) -> PyResult<Option<Message>> {
+        let message = match self.receive_quickly(spin_time).or_raise(py)? {
+            Quick::Received(message) => message,
+            Quick::Empty if is_zero(timeout) => return Err(timed_out().raise(py)),
+            Quick::Empty | Quick::Large => self.wait_for_message(py, timeout)?,
+        };
+        Ok(match message {
+            Some(message) if writable => {
+                Some(copy(py, message.len(), || Message::writable(message)))
+            }
+            message => message.map(Message::from),
+        })
+    }
+
+    #[inline(never)]
+    fn wait_for_message(
+        &self,
+        py: Python<'_>,
+        timeout: Timeout,
+    ) -> PyResult<Option<ringway::Message>> {
+        wait(py, timeout, |time| {
+            self.halves.receiving.with(time, |half, time| half.receiver.recv_timeout(time))
+        })
+    }
+
+    fn with_sender<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl Fn(&mut Sender) -> Result<T> + Sync,
+    ) -> PyResult<T> {
+        try_then_wait(py, None, |time| self.halves.sending.with(time, |sender, _| call(sender)))
+    }
+
+    fn with_receiver<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl Fn(&mut Receiver) -> Result<T> + Sync,
+    ) -> PyResult<T> {
+        try_then_wait(py, None, |time| {
+            self.halves.receiving.with(time, |half, _| call(&mut half.receiver))
+        })
+    }
+}
+
+fn send_parts(sender: &mut Sender, bytes: &Bytes<'_>, time: Duration) -> Result<()> {
+    if let Some(parts) = bytes.as_slices() {
+        return sender.send_vectored_timeout(&parts, time);
+    }
+    let mut slot = sender.reserve_timeout(bytes.len(), time)?;
+    bytes.copy_to(&mut slot);
+    slot.send()
+}
+
+#[pymethods]
+impl Connection {
+    #[new]
+    fn new(py: Python<'_>, established: &Established) -> PyResult<Self> {
+        let connection =
+            established.connection.take().ok_or_else(|| crate::error::closed(NAME)).or_raise(py)?;
+        let (info, pool) = (connection.info().clone(), connection.pool().clone());
+        let (sender, receiver) = connection.into_split();
+        let halves = Arc::new(Halves {
+            sending: Handle::new(NAME, sender),
+            receiving: Handle::new(NAME, ReceiveHalf { receiver, backoff: Backoff::default() }),
+            pool: Handle::new(NAME, pool),
+        });
+        exit::register(py, &halves);
+        Ok(Self { halves, info, spin_time: established.spin_time })
+    }
+
+    /// Sends one message. It waits while the peer has no room, and after an exception nothing has been sent.
+    ///
+    /// `data` is anything with the buffer protocol or DLPack, whose bytes are copied once, in C order. A list or
+    /// a tuple of those is joined into one message. A `Buffer` from `alloc` is consumed, and not copied.
+    #[pyo3(signature = (data, timeout=None))]
+    fn send(&self, py: Python<'_>, data: &Bound<'_, PyAny>, timeout: Timeout) -> PyResult<()> {
+        let outgoing = Outgoing::new(data)?;
+        match &outgoing {
+            Outgoing::Copied(bytes) => self.send_copy(py, bytes, timeout)?,
+            Outgoing::Pooled(claim) => {
+                let shared = &claim.shared;
+                // The kernel copies it on TCP, and RDMA may have to register it.
+                let work = if self.info.backend == Backend::Shm { 0 } else { shared.len() };
+                wait_to_copy(py, work, timeout, |time| {
+                    self.halves
+                        .sending
+                        .with(time, |sender, time| sender.send_shared_timeout(&[], shared, time))
+                })?;
+            }
+        }
+        outgoing.mark_sent();
+        Ok(())
+    }
+
+    /// Waits for the next message. `None` means that the peer has finished, and everything has been received.
+    ///
+    /// After `timeout` seconds it raises `TimeoutError`, and has consumed nothing. With `writable=True` the
+    /// message is in memory of your own, which may cost a copy.
+    #[pyo3(signature = (timeout=None, *, writable=false))]
+    fn recv(&self, py: Python<'_>, timeout: Timeout, writable: bool) -> PyResult<Option<Message>> {
+        let spin_time = match (self.info.backend, timeout) {
+            (Backend::Shm, None) => self.spin_time.min(BLOCKING_SPIN_TIME),
+            (Backend::Shm, Some(Seconds(time))) => self.spin_time.min(BLOCKING_SPIN_TIME).min(time),
+            _ => Duration::ZERO,
+        };
+        self.receive(py, spin_time, timeout, writable)
+    }
+
+    /// `recv` with a timeout of zero, for a task that would otherwise wait in its event loop.
+    fn _recv_soon(&self, py: Python<'_>, writable: bool) -> PyResult<Option<Message>> {
+        self.receive(py, self.spin_time, Some(Seconds(Duration::ZERO)), writable)
+    }
+
+    fn __iter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    fn __next__(&self, py: Python<'_>) -> PyResult<Option<Message>> {
+        self.recv(py, None, false)
+    }
+
+    /// Ends this direction: the peer receives all that was sent, and then `None`. Receiving goes on.
+    fn finish(&self, py: Python<'_>) -> PyResult<()> {
+        self.with_sender(py, Sender::finish)
+    }
+
+    /// Transmits the end of a burst at once. It arrives without this too, unless `os._exit`, `exec` or a
+    /// signal ends the process within about 100 microseconds.
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        self.with_sender(py, Sender::flush)
+    }
+
+    /// Ends both directions at once. The peer receives a prefix of what was sent, and then gets
+    /// `PeerLostError`, with the first 256 bytes of `reason`.
+    #[pyo3(signature = (reason=None))]
+    fn abort(&self, py: Python<'_>, reason: Option<ByteString>) {
+        py.detach(|| self.halves.abort(&reason.unwrap_or_default().0));
+    }
+
+    #[pyo3(signature = (timeout=None))]
+    fn _close(&self, py: Python<'_>, timeout: Timeout) -> PyResult<Job> {
+        self.halves.mark_closed();
+        let halves = self.halves.clone();
+        Job::spawn(py, move || {
+            let (sender, receiver) = halves.take();
+            drop(receiver);
+            match (sender, timeout) {
+                (Some(sender), Some(Seconds(time))) => sender.close_timeout(time),
+                (Some(sender), None) => sender.close(),
+                (None, _) => Ok(()),
+            }
+        })
+    }
+
+    /// Whether it has been closed or aborted at this end.
+    #[getter]
+    fn closed(&self) -> bool {
+        self.halves.sending.is_closed()
+    }
+
+    /// The pool whose buffers it sends with no copy.
+    #[getter]
+    fn pool(&self, py: Python<'_>) -> PyResult<Pool> {
+        try_then_wait(py, None, |time| {
+            self.halves.pool.with(time, |pool, _| Ok(Pool(pool.clone())))
+        })
+    }
+
+    /// What the two ends agreed on, and the path that they use.
+    #[getter]
+    fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        records::info(py, &self.info)
+    }
+
+    /// The peer's value for a feature that both ends have offered, or else `None`.
+    fn peer_feature(&self, name: &str) -> Option<&[u8]> {
+        self.info.peer_feature(name)
+    }
+
+    /// Its counters.
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let sent = self.with_sender(py, |sender| Ok(sender.stats()))?;
+        records::stats(py, &sent, &self.with_receiver(py, |receiver| Ok(receiver.stats()))?)
+    }
+
+    /// A file descriptor for `select` and its like. When it is readable, call `recv(timeout=0)` until that
+    /// raises `TimeoutError`. It may be readable with no message. Never read it.
+    fn fileno(&self, py: Python<'_>) -> PyResult<RawFd> {
+        self.with_receiver(py, |receiver| Ok(receiver.descriptor()?.as_raw_fd()))
+    }
+
+    /// It is readable when a send that has timed out is worth repeating.
+    fn _send_fileno(&self, py: Python<'_>) -> PyResult<RawFd> {
+        self.with_sender(py, |sender| Ok(sender.descriptor()?.as_raw_fd()))
+    }
+}

@@ -1,0 +1,324 @@
+//! Publishers, subscribers and their samples.
+
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use ringway::{ErrorKind, Result, SharedBuf, TryRecv};
+use ringway_pubsub::{Delivery, Monitor, PublisherOptions, SubscriberOptions};
+
+use crate::error::{OrRaise, invalid, timed_out};
+use crate::exit::{self, End, Ending};
+use crate::handle::Handle;
+use crate::job::Job;
+use crate::message::Message;
+use crate::outgoing::{Bytes, Outgoing};
+use crate::pool::Pool;
+use crate::records;
+use crate::settings::{Config, Size, choose};
+use crate::wait::{Seconds, Timeout, is_zero, try_then_wait, wait, wait_to_copy};
+
+/// Parts of a sample up to this size are joined on the heap, and of a longer one in a pool buffer. It is what
+/// the publisher itself copies into rings.
+const MAX_SMALL_SAMPLE: usize = 16 << 10;
+
+impl End for Handle<ringway_pubsub::Publisher> {
+    fn end(&self, ending: Ending) {
+        match (self.take(), ending) {
+            (Some(publisher), Ending::Abort) => publisher.abort(),
+            (publisher, _) => drop(publisher),
+        }
+    }
+}
+
+#[pyclass(frozen, module = "ringway._native")]
+pub(crate) struct Publisher {
+    publisher: Arc<Handle<ringway_pubsub::Publisher>>,
+    #[pyo3(get)]
+    address: String,
+    pool: ringway::Pool,
+    monitor: Monitor,
+}
+
+/// A publisher that a job has made. It is registered for the exit once a thread with the GIL has it.
+struct NewPublisher(ringway_pubsub::Publisher);
+
+impl<'py> IntoPyObject<'py> for NewPublisher {
+    type Target = Publisher;
+    type Output = Bound<'py, Publisher>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        let (address, pool, monitor) =
+            (self.0.local_addr().to_string(), self.0.pool().clone(), self.0.monitor());
+        let publisher = Arc::new(Handle::new("publisher", self.0));
+        exit::register(py, &publisher);
+        Bound::new(py, Publisher { publisher, address, pool, monitor })
+    }
+}
+
+#[pyfunction]
+pub(crate) fn publish(
+    address: String,
+    config: &Bound<'_, Config>,
+    history: Size,
+    evict_after: Option<Seconds>,
+    evict_at_bytes: Option<Size>,
+    max_queue_bytes: Option<Size>,
+    max_subscribers: Option<Size>,
+) -> PyResult<Job> {
+    let mut options = PublisherOptions::default().config(&config.get().inner).history(history.0);
+    if let Some(pool) = &config.get().pool {
+        options = options.pool(pool);
+    }
+    if let Some(Seconds(time)) = evict_after {
+        options = options.evict_after(time);
+    }
+    if let Some(Size(bytes)) = evict_at_bytes {
+        options = options.evict_at_bytes(bytes);
+    }
+    if let Some(Size(bytes)) = max_queue_bytes {
+        options = options.max_queue_bytes(bytes);
+    }
+    if let Some(Size(count)) = max_subscribers {
+        options = options.max_subscribers(count);
+    }
+    Job::spawn(config.py(), move || {
+        ringway_pubsub::Publisher::bind_with(address, &options).map(NewPublisher)
+    })
+}
+
+impl Publisher {
+    fn publish_bytes(
+        &self,
+        py: Python<'_>,
+        topic: &str,
+        bytes: &[u8],
+        timeout: Timeout,
+    ) -> PyResult<()> {
+        wait_to_copy(py, bytes.len(), timeout, |time| {
+            self.publisher.with(time, |publisher, time| {
+                // Only a `try_` call arms the descriptor, and only a timed one tells whether a full pool is worth
+                // waiting for.
+                match time.is_zero().then(|| publisher.try_publish(topic, bytes)) {
+                    Some(Err(error)) if error.kind() == ErrorKind::PoolExhausted => {}
+                    Some(outcome) => return outcome,
+                    None => {}
+                }
+                publisher.publish_timeout(topic, bytes, time)
+            })
+        })
+    }
+
+    fn publish_shared(
+        &self,
+        py: Python<'_>,
+        topic: &str,
+        shared: &SharedBuf,
+        timeout: Timeout,
+    ) -> PyResult<()> {
+        wait_to_copy(py, shared.len(), timeout, |time| {
+            self.publisher.with(time, |publisher, time| match time {
+                Duration::ZERO => publisher.try_publish_buf(topic, shared.clone()),
+                time => publisher.publish_buf_timeout(topic, shared.clone(), time),
+            })
+        })
+    }
+
+    fn publish_parts(
+        &self,
+        py: Python<'_>,
+        topic: &str,
+        parts: &Bytes<'_>,
+        timeout: Timeout,
+    ) -> PyResult<()> {
+        let len = parts.len();
+        if len <= MAX_SMALL_SAMPLE {
+            let mut bytes = vec![0; len];
+            parts.copy_to(&mut bytes);
+            return self.publish_bytes(py, topic, &bytes, timeout);
+        }
+        self.publisher.check_open().or_raise(py)?;
+        let shared = wait_to_copy(py, len, timeout, |time| {
+            let mut buf = self.pool.alloc_timeout(len, time)?;
+            parts.copy_to(&mut buf);
+            Ok(buf.freeze())
+        })?;
+        self.publish_shared(py, topic, &shared, timeout)
+    }
+}
+
+#[pymethods]
+impl Publisher {
+    fn publish(
+        &self,
+        py: Python<'_>,
+        topic: &str,
+        data: &Bound<'_, PyAny>,
+        timeout: Timeout,
+    ) -> PyResult<()> {
+        let outgoing = Outgoing::new(data)?;
+        match &outgoing {
+            Outgoing::Pooled(claim) => self.publish_shared(py, topic, &claim.shared, timeout),
+            Outgoing::Copied(parts) => match parts.as_slice() {
+                Some(bytes) => self.publish_bytes(py, topic, bytes, timeout),
+                None => self.publish_parts(py, topic, parts, timeout),
+            },
+        }?;
+        outgoing.mark_sent();
+        Ok(())
+    }
+
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        try_then_wait(py, None, |time| self.publisher.with(time, |publisher, _| publisher.flush()))
+    }
+
+    fn subscribers<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        self.publisher.check_open().or_raise(py)?;
+        let subscribers = py.detach(|| self.monitor.subscribers());
+        subscribers.iter().map(|status| records::subscriber_status(py, status)).collect()
+    }
+
+    #[getter]
+    fn pool(&self) -> Pool {
+        Pool(self.pool.clone())
+    }
+
+    fn fileno(&self, py: Python<'_>) -> PyResult<RawFd> {
+        try_then_wait(py, None, |time| {
+            self.publisher.with(time, |publisher, _| Ok(publisher.descriptor()?.as_raw_fd()))
+        })
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<Job> {
+        self.publisher.mark_closed();
+        let publisher = self.publisher.clone();
+        Job::spawn(py, move || publisher.take().map_or(Ok(()), ringway_pubsub::Publisher::close))
+    }
+
+    fn abort(&self, py: Python<'_>) {
+        py.detach(|| self.publisher.end(Ending::Abort));
+    }
+}
+
+impl Drop for Publisher {
+    fn drop(&mut self) {
+        if !self.publisher.is_closed() {
+            exit::end_on_drop(&*self.publisher);
+        }
+    }
+}
+
+/// A published sample. It is a `Message`, whose bytes are the payload.
+#[pyclass(frozen, extends = Message, module = "ringway.pubsub")]
+pub(crate) struct Sample(Arc<ringway_pubsub::Sample>);
+
+#[pymethods]
+impl Sample {
+    /// The topic that it was published under.
+    #[getter]
+    fn topic(&self) -> &str {
+        self.0.topic()
+    }
+
+    /// How many samples were dropped since the previous one, or with `"latest"` the previous one of this topic.
+    #[getter]
+    fn missed(&self) -> u64 {
+        self.0.missed()
+    }
+
+    /// Which subscription it came by. They count from 0, through each address's prefixes in turn.
+    #[getter]
+    fn subscription(&self) -> usize {
+        self.0.subscription()
+    }
+
+    /// Whether its publisher was away just before it, so that samples may be lost.
+    #[getter]
+    fn follows_reconnect(&self) -> bool {
+        self.0.follows_reconnect()
+    }
+}
+
+#[pyclass(frozen, module = "ringway._native")]
+pub(crate) struct Subscriber {
+    subscriber: Handle<ringway_pubsub::Subscriber>,
+    delivery: Delivery,
+}
+
+#[pyfunction]
+pub(crate) fn subscribe(
+    subscriptions: Vec<(String, String)>,
+    config: &Config,
+    delivery: &Bound<'_, PyAny>,
+    name: &str,
+    reconnect: Option<Seconds>,
+    max_queue_bytes: Option<Size>,
+) -> PyResult<Job> {
+    let py = delivery.py();
+    let delivery = match delivery.extract() {
+        Ok(Size(count)) => Delivery::Newest(count),
+        Err(_) => {
+            choose(delivery, &[("lossless", Delivery::Lossless), ("latest", Delivery::Latest)])
+                .map_err(|_| {
+                    invalid(py, "delivery must be \"lossless\", \"latest\" or a number of samples")
+                })?
+        }
+    };
+    let mut options =
+        SubscriberOptions::default().config(&config.inner).name(name).wait(config.wait);
+    if let Some(Seconds(time)) = reconnect {
+        options = options.reconnect(time);
+    }
+    if let Some(Size(bytes)) = max_queue_bytes {
+        options = options.max_queue_bytes(bytes);
+    }
+    let mut subscriptions = subscriptions.into_iter();
+    let (address, prefix) = subscriptions
+        .next()
+        .ok_or_else(|| invalid(py, "a subscriber needs an address and a prefix"))?;
+    Job::spawn(py, move || -> Result<_> {
+        let mut subscriber =
+            ringway_pubsub::Subscriber::connect_with(address, &prefix, delivery, &options)?;
+        for (address, prefix) in subscriptions {
+            subscriber.add(address, &prefix)?;
+        }
+        Ok(Subscriber { subscriber: Handle::new("subscriber", subscriber), delivery })
+    })
+}
+
+#[pymethods]
+impl Subscriber {
+    fn recv(&self, py: Python<'_>, timeout: Timeout) -> PyResult<Option<Py<Sample>>> {
+        let receive = |time| {
+            self.subscriber.with(time, |subscriber, time| match time {
+                Duration::ZERO => match subscriber.try_recv()? {
+                    TryRecv::Empty => Err(timed_out()),
+                    found => Ok(found.message()),
+                },
+                time => subscriber.recv_timeout(time),
+            })
+        };
+        // A lossy subscriber may first have to fetch the newest samples. It needs time for that, or it gives an
+        // older one.
+        let sample = if self.delivery == Delivery::Lossless || is_zero(timeout) {
+            try_then_wait(py, timeout, receive)
+        } else {
+            wait(py, timeout, receive)
+        }?;
+        let Some(sample) = sample.map(Arc::new) else { return Ok(None) };
+        let message = PyClassInitializer::from(Message::part_of(&sample, |sample| sample));
+        Py::new(py, message.add_subclass(Sample(sample))).map(Some)
+    }
+
+    fn fileno(&self, py: Python<'_>) -> PyResult<RawFd> {
+        try_then_wait(py, None, |time| {
+            self.subscriber.with(time, |subscriber, _| Ok(subscriber.descriptor()?.as_raw_fd()))
+        })
+    }
+
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| drop(self.subscriber.take()));
+    }
+}
