@@ -1,7 +1,7 @@
 //! Makes a normal exit wait for messages that the background thread is still delivering.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Condvar, Once, PoisonError};
+use std::sync::{Arc, Condvar, PoisonError};
 use std::time::Duration;
 
 use super::executor::TaskHandle;
@@ -18,6 +18,8 @@ struct ExitHolds {
     tasks: HashMap<u64, TaskHandle>,
     last_id: u64,
     is_exiting: bool,
+    /// Whether `wait_for_holds` is registered, and has not returned yet.
+    is_hooked: bool,
     /// Notified whenever a hold is dropped.
     released: Arc<Condvar>,
 }
@@ -32,9 +34,13 @@ pub(crate) struct ExitHold {
 
 impl ExitHold {
     pub(crate) fn new(task_handle: &TaskHandle) -> Self {
-        static HOOK: Once = Once::new();
-        HOOK.call_once(|| at_exit(wait_for_holds));
         let mut holds = lock(HOLDS.get());
+        // An exit handler that runs after ours may drop a connection, as the destructor of a global in C++
+        // does. Ours is then registered again, and runs when that one has returned.
+        if !holds.is_hooked {
+            holds.is_hooked = true;
+            at_exit(wait_for_holds);
+        }
         holds.last_id += 1;
         let id = holds.last_id;
         holds.tasks.insert(id, task_handle.clone());
@@ -83,4 +89,5 @@ extern "C" fn wait_for_holds() {
         let is_stuck = outcome.timed_out() && task.thread_runs() == runs;
         stuck_seconds = if is_stuck { stuck_seconds + 1 } else { 0 };
     }
+    holds.is_hooked = false;
 }
