@@ -865,8 +865,8 @@ void ringway_interrupter_free(ringway_interrupter *interrupter);
 
 // The descriptor to watch for input (`POLLIN`), whatever you wait for, level- or edge-triggered. It
 // starts readable, and stays the same. Never read or close it, and stop watching it before you free
-// the handle. On a wake-up, make calls with `RINGWAY_NO_WAIT`: one that gives `RINGWAY_WOULD_BLOCK`
-// arms the descriptor by itself. If you stop before that, call `_arm`.
+// the handle. On a wake-up, make calls with `RINGWAY_NO_WAIT`. A send or a receive that gives
+// `RINGWAY_WOULD_BLOCK` arms the descriptor by itself. If you stop before that, call `_arm`.
 ringway_result ringway_connection_descriptor(ringway_connection *connection, int *fd);
 
 // Has the descriptor become readable when something of `interest` is ready, in place of any earlier

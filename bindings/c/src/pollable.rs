@@ -85,8 +85,8 @@ fn give_ready(
 
 /// The descriptor to watch for input (`POLLIN`), whatever you wait for, level- or edge-triggered. It
 /// starts readable, and stays the same. Never read or close it, and stop watching it before you free
-/// the handle. On a wake-up, make calls with `RINGWAY_NO_WAIT`: one that gives `RINGWAY_WOULD_BLOCK`
-/// arms the descriptor by itself. If you stop before that, call `_arm`.
+/// the handle. On a wake-up, make calls with `RINGWAY_NO_WAIT`. A send or a receive that gives
+/// `RINGWAY_WOULD_BLOCK` arms the descriptor by itself. If you stop before that, call `_arm`.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringway_connection_descriptor(
     connection: Option<&mut ringway_connection>,
