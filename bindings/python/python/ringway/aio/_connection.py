@@ -13,7 +13,7 @@ from .._records import Info, Stats
 from .._settings import Settings
 from .._types import ByteString, Data, Seconds, SupportsDLPack
 from ._closing import Closing, opener
-from ._waiting import CallQueue, Readiness, finish, poll
+from ._waiting import CallQueue, DescriptorWaiter, Readiness, finish, poll
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -27,8 +27,8 @@ class Connection(Closing):
 
     def __init__(self, established: _native.Established) -> None:
         self._connection = connection = _native.Connection(established)
-        self._sends = CallQueue(connection._send_fileno, may_lack_memory=True)
-        self._receives = CallQueue(connection.fileno)
+        self._sends = CallQueue(DescriptorWaiter(connection._send_fileno, may_lack_memory=True))
+        self._receives = CallQueue(DescriptorWaiter(connection.fileno))
         self._recv_read_only = partial(connection._recv_soon, False)
 
     async def send(self, data: Data, timeout: Seconds | None = None) -> None:
@@ -102,8 +102,8 @@ class Connection(Closing):
         self._connection.abort(reason)
 
     def _wake(self) -> None:
-        self._sends.wake()
-        self._receives.wake()
+        self._sends.waiter.wake()
+        self._receives.waiter.wake()
 
     @property
     def closed(self) -> bool:

@@ -10,7 +10,7 @@ from .._settings import Settings
 from .._types import ByteString, Seconds
 from ._closing import AlwaysClosing, opener
 from ._connection import Connection
-from ._waiting import CallQueue, finish
+from ._waiting import CallQueue, DescriptorWaiter, finish
 
 
 class Request(BaseRequest):
@@ -30,7 +30,7 @@ class Listener(BaseListener, AlwaysClosing):
 
     def __init__(self, listener: _native.Listener, settings: Settings) -> None:
         super().__init__(listener, settings)
-        self._accepts = CallQueue(listener.fileno)
+        self._accepts = CallQueue(DescriptorWaiter(listener.fileno))
 
     async def accept(self, timeout: Seconds | None = None) -> Connection:
         """Waits for the next client, and accepts it."""
@@ -52,7 +52,11 @@ class Listener(BaseListener, AlwaysClosing):
 
     async def close(self) -> None:
         """Frees the address. Its connections go on, and a waiting `accept` raises `ClosedError`."""
-        self._accepts.wake()
+        self._close_now()
+
+    def _close_now(self) -> None:
+        """`close`, for the Dask listener, whose `stop` is not a coroutine."""
+        self._accepts.waiter.wake()
         self._listener.close()
 
 

@@ -5,13 +5,14 @@ import asyncio
 import math
 from collections.abc import Callable
 from time import monotonic
-from typing import TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from .. import _native
 from .._errors import ResourceLimitError, TimedOutError
 from .._types import Seconds, to_seconds
 
 T = TypeVar("T")
+W = TypeVar("W", bound="Waiter")
 
 # No descriptor tells when other connections give memory back, so such a wait retries this often.
 RETRY_INTERVAL = 0.02
@@ -66,17 +67,39 @@ def _resolve(waiter: asyncio.Future[None]) -> None:
         waiter.set_result(None)
 
 
-class CallQueue:
-    """Runs the calls of one direction in the order in which they were made.
+class Waiter(Protocol):
+    async def wait(self, seconds: float) -> None:
+        """Returns when an attempt that has timed out is worth repeating, or after `seconds`."""
 
-    `fileno` gives a descriptor that an attempt arms when it times out.
-    """
+
+class DescriptorWaiter:
+    """Waits on the descriptor from `fileno`, which an attempt arms when it times out."""
 
     def __init__(self, fileno: Callable[[], int], *, may_lack_memory: bool = False) -> None:
         self._fileno = fileno
         self._descriptor: int | None = None
         self._longest_wait = RETRY_INTERVAL if may_lack_memory else math.inf
         self._readiness = Readiness()
+
+    async def wait(self, seconds: float) -> None:
+        if self._descriptor is None:
+            try:
+                self._descriptor = self._fileno()
+            except ResourceLimitError:
+                seconds = min(seconds, RETRY_INTERVAL)
+        await self._readiness.wait(self._descriptor, min(seconds, self._longest_wait))
+
+    def wake(self) -> None:
+        """Ends the wait. Call it before the descriptor is closed."""
+        self._descriptor = None
+        self._readiness.wake()
+
+
+class CallQueue(Generic[W]):
+    """Runs the calls of one direction in the order in which they were made."""
+
+    def __init__(self, waiter: W) -> None:
+        self.waiter = waiter
         self._turn = asyncio.Lock()
         self._waiting_calls = 0
         self._yield_at = 0.0
@@ -91,6 +114,9 @@ class CallQueue:
             except TimedOutError:
                 if deadline <= monotonic():
                     raise
+        if self._waiting_calls == 0:
+            # A lock belongs to the first event loop that has waited for it.
+            self._turn = asyncio.Lock()
         self._waiting_calls += 1
         try:
             await self._take_turn(deadline)
@@ -100,10 +126,6 @@ class CallQueue:
                 self._turn.release()
         finally:
             self._waiting_calls -= 1
-
-    def wake(self) -> None:
-        """Has the call that waits try again. Call it before the descriptor is closed."""
-        self._readiness.wake()
 
     async def _take_turn(self, deadline: float) -> None:
         if self._waiting_calls == 1 or deadline == math.inf:
@@ -130,13 +152,7 @@ class CallQueue:
             await self._wait(deadline)
 
     async def _wait(self, deadline: float) -> None:
-        seconds = min(deadline - monotonic(), self._longest_wait)
-        if self._descriptor is None:
-            try:
-                self._descriptor = self._fileno()
-            except ResourceLimitError:
-                seconds = min(seconds, RETRY_INTERVAL)
-        await self._readiness.wait(self._descriptor, seconds)
+        await self.waiter.wait(deadline - monotonic())
         self._yield_at = monotonic() + _TIME_SLICE
 
 

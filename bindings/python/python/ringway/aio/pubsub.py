@@ -11,7 +11,7 @@ from .._native import Buffer, Sample
 from .._pubsub import PublisherSettings, SubscriberSettings
 from .._types import Data, Seconds, SupportsDLPack
 from ._closing import AlwaysClosing, Closing, opener
-from ._waiting import CallQueue, finish, poll
+from ._waiting import CallQueue, DescriptorWaiter, finish, poll
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
@@ -24,7 +24,7 @@ class Publisher(_pubsub.BasePublisher, Closing):
 
     def __init__(self, publisher: _native.Publisher) -> None:
         super().__init__(publisher)
-        self._publishes = CallQueue(publisher.fileno, may_lack_memory=True)
+        self._publishes = CallQueue(DescriptorWaiter(publisher.fileno, may_lack_memory=True))
 
     @staticmethod
     @opener
@@ -65,12 +65,12 @@ class Publisher(_pubsub.BasePublisher, Closing):
 
     async def close(self) -> None:
         """Frees the address, and waits until each subscriber can get the rest of its samples."""
-        self._publishes.wake()
+        self._publishes.waiter.wake()
         await finish(self._publisher.close())
 
     def abort(self) -> None:
         """Ends it at once. Subscribers get a prefix of their samples, and then `PeerLostError`."""
-        self._publishes.wake()
+        self._publishes.waiter.wake()
         super().abort()
 
 
@@ -82,7 +82,7 @@ class Subscriber(AlwaysClosing):
 
     def __init__(self, subscriber: _native.Subscriber) -> None:
         self._subscriber = subscriber
-        self._receives = CallQueue(subscriber.fileno)
+        self._receives = CallQueue(DescriptorWaiter(subscriber.fileno))
         # Until it has a descriptor, a lossy subscriber may wait for the newest samples in place.
         subscriber.fileno()
 
@@ -113,5 +113,5 @@ class Subscriber(AlwaysClosing):
 
     async def close(self) -> None:
         """Ends its subscriptions."""
-        self._receives.wake()
+        self._receives.waiter.wake()
         self._subscriber.close()

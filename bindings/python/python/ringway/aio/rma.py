@@ -2,23 +2,21 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from time import monotonic
-from typing import Literal, Self, TypeAlias, TypeVar
+from typing import Literal, Self, TypeAlias
 
 from .. import _native
-from .._errors import ClosedError, TimedOutError, is_failure
+from .._errors import ClosedError, is_failure
 from .._native import Region, Remote
 from .._rma import AnyLayout, BaseEndpoint, BaseTransfer
 from .._types import ByteString, Seconds
 from ._closing import Closing
 from ._connection import Connection
-from ._waiting import RETRY_INTERVAL, Readiness, finish, to_deadline
+from ._waiting import RETRY_INTERVAL, CallQueue, Readiness, Waiter, finish
 
 __all__ = ["Endpoint", "Grant", "Transfer"]
 
-T = TypeVar("T")
 _Event: TypeAlias = Literal["completion", "notice", "room"]
 
 
@@ -31,35 +29,33 @@ class _Events:
         self._awaited: Counter[_Event] = Counter()
         self.readiness = Readiness()
 
-    async def run(self, event: _Event, attempt: Callable[[], T], deadline: float) -> T:
-        """Repeats `attempt` after each `event`, while it times out."""
-        # A loop of calls that never wait must still let other tasks run.
-        await asyncio.sleep(0)
+    def queue(self, event: _Event) -> CallQueue[Waiter]:
+        """A new queue, for calls that wait for `event`."""
+        return CallQueue(_EventWaiter(self, event))
+
+    async def wait(self, event: _Event, seconds: float) -> None:
         self._awaited[event] += 1
         try:
-            while True:
-                try:
-                    return attempt()
-                except TimedOutError:
-                    if deadline <= monotonic():
-                        raise
-                await self._wait(deadline - monotonic())
-        finally:
-            self._awaited[event] -= 1
-
-    async def _wait(self, seconds: float) -> None:
-        try:
-            is_ready = self._endpoint.arm(self._awaited["notice"] > 0, self._awaited["room"] > 0)
+            if self._endpoint.arm(self._awaited["notice"] > 0, self._awaited["room"] > 0):
+                # Each completion is reported once, and may be another task's.
+                self.readiness.wake()
+                await asyncio.sleep(0)
+            else:
+                await self.readiness.wait(self._descriptor, seconds)
         except ClosedError:
             # A transfer or a revocation can outlast its endpoint, and so its descriptor.
             await asyncio.sleep(min(seconds, RETRY_INTERVAL))
-            return
-        if is_ready:
-            # Each completion is reported once, and may be another task's.
-            self.readiness.wake()
-            await asyncio.sleep(0)
-        else:
-            await self.readiness.wait(self._descriptor, seconds)
+        finally:
+            self._awaited[event] -= 1
+
+
+@dataclass
+class _EventWaiter:
+    events: _Events
+    event: _Event
+
+    async def wait(self, seconds: float) -> None:
+        await self.events.wait(self.event, seconds)
 
 
 class Transfer(BaseTransfer):
@@ -71,7 +67,7 @@ class Transfer(BaseTransfer):
 
     async def wait(self, timeout: Seconds | None = None) -> None:
         """Waits until it has completed."""
-        await self._events.run("completion", partial(self._transfer.wait, 0), to_deadline(timeout))
+        await self._events.queue("completion").run(partial(self._transfer.wait, 0), timeout)
 
 
 class Grant:
@@ -83,7 +79,7 @@ class Grant:
 
     async def revoke(self, timeout: Seconds | None = None) -> None:
         """Revokes it, and waits until the peer can no longer reach its bytes."""
-        await self._events.run("completion", partial(self._grant.revoke, 0), to_deadline(timeout))
+        await self._events.queue("completion").run(partial(self._grant.revoke, 0), timeout)
 
     async def __aenter__(self) -> Self:
         return self
@@ -97,15 +93,14 @@ class Grant:
 
 
 class Endpoint(BaseEndpoint, Closing):
-    """One end of one-sided access. It uses up `connection`, and the peer must make one too.
-
-    A notice follows the transfers whose `read` or `write` had returned when `notify` was called.
-    """
+    """One end of one-sided access. It uses up `connection`, and the peer must make one too."""
 
     def __init__(self, connection: Connection) -> None:
         connection._wake()
         super().__init__(connection._connection)
         self._events = _Events(self._endpoint)
+        self._starts = self._events.queue("room")
+        self._notices = self._events.queue("notice")
 
     def grant(
         self, name: str, region: Region, layout: AnyLayout | None = None, *, writable: bool = False
@@ -116,7 +111,7 @@ class Endpoint(BaseEndpoint, Closing):
     async def remote(self, name: str, timeout: Seconds | None = None) -> Remote:
         """Waits until the peer has a grant called `name`."""
         attempt = partial(self._endpoint.remote, name, 0)
-        return await self._events.run("completion", attempt, to_deadline(timeout))
+        return await self._events.queue("completion").run(attempt, timeout)
 
     async def read(
         self,
@@ -128,7 +123,7 @@ class Endpoint(BaseEndpoint, Closing):
     ) -> Transfer:
         """Starts to copy from `there` in the peer's region to `here` in `region`."""
         attempt = partial(self._endpoint.transfer, False, remote, there, region, here, 0)
-        return Transfer(await self._events.run("room", attempt, to_deadline(timeout)), self._events)
+        return Transfer(await self._starts.run(attempt, timeout), self._events)
 
     async def write(
         self,
@@ -140,17 +135,17 @@ class Endpoint(BaseEndpoint, Closing):
     ) -> Transfer:
         """Like `read` in the other direction."""
         attempt = partial(self._endpoint.transfer, True, remote, there, region, here, 0)
-        return Transfer(await self._events.run("room", attempt, to_deadline(timeout)), self._events)
+        return Transfer(await self._starts.run(attempt, timeout), self._events)
 
     async def notify(self, notice: ByteString, timeout: Seconds | None = None) -> None:
         """Sends up to 1 MiB, which arrives after the transfers before it have taken effect."""
         attempt = partial(self._endpoint.notify, notice, 0)
-        await self._events.run("room", attempt, to_deadline(timeout))
+        await self._starts.run(attempt, timeout)
 
     async def recv_notice(self, timeout: Seconds | None = None) -> bytes | None:
         """Waits for the peer's next notice. `None` means that the peer has closed."""
         attempt = partial(self._endpoint.recv_notice, 0)
-        return await self._events.run("notice", attempt, to_deadline(timeout))
+        return await self._notices.run(attempt, timeout)
 
     async def close(self, timeout: Seconds | None = None) -> None:
         """Revokes all grants, and waits until the transfers of both ends have completed."""

@@ -16,7 +16,7 @@ from .._native import Call, Reply
 from .._rpc import ClientSettings, Response, ServerSettings
 from .._types import ByteString, Data, Seconds
 from ._closing import Closing, opener
-from ._waiting import RETRY_INTERVAL, CallQueue, Readiness, finish
+from ._waiting import RETRY_INTERVAL, CallQueue, DescriptorWaiter, Readiness, finish
 
 __all__ = ["Client", "Server"]
 
@@ -134,7 +134,7 @@ class _Dispatcher:
 
     async def run(self) -> None:
         """Returns when the server has stopped."""
-        queue = CallQueue(self._calls.fileno)
+        queue = CallQueue(DescriptorWaiter(self._calls.fileno))
         try:
             while self._start(await queue.run(partial(self._calls.next, 0), None)):
                 pass

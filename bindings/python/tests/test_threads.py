@@ -1,0 +1,166 @@
+"""Threads that share a connection, and signals during a wait."""
+
+import contextlib
+import math
+import signal
+import struct
+import threading
+
+import pytest
+from support import PATIENCE, eventually, fill, in_thread, output_of, pattern, python
+
+import ringway
+from ringway import pubsub, rma, rpc
+
+
+def test_many_threads_send_and_receive_on_one_connection(ends):
+    a, b = ends
+    senders, count = 3, 100
+
+    def body(sender, number):
+        return pattern(sender + number, 300_000 if number % 50 == 7 else number)
+
+    def send(sender):
+        for number in range(count):
+            a.send([struct.pack("HH", sender, number), body(sender, number)])
+
+    def receive():
+        received = []
+        for message in b:
+            received.append(struct.unpack_from("HH", message))
+            assert message[4:] == body(*received[-1])
+        return received
+
+    receiving = [in_thread(receive) for _ in range(3)]
+    for sending in [in_thread(send, sender) for sender in range(senders)]:
+        sending.result(PATIENCE)
+    a.finish()
+    shares = [each.result(PATIENCE) for each in receiving]
+    for share in shares:
+        assert sorted(share, key=lambda each: each[0]) == sorted(share)
+    assert sorted(sum(shares, [])) == [(s, n) for s in range(senders) for n in range(count)]
+
+
+def test_one_thread_sends_while_another_waits_to_receive(ends):
+    a, b = ends
+    receiving = in_thread(a.recv)
+    eventually(lambda: a.stats().sleeps > 0)
+    with pytest.raises(TimeoutError):
+        a.recv(0.03)
+    a.send(b"ping")
+    b.send(b.recv())
+    assert receiving.result(PATIENCE) == b"ping"
+
+
+def test_closing_ends_the_waits_of_other_threads(ends):
+    a, _b = ends
+    fill(a)
+    waits = [in_thread(a.recv), in_thread(a.recv), in_thread(a.send, bytes(1000))]
+    eventually(lambda: a.stats().sleeps > 2)
+    a.abort()
+    assert [type(each.exception(PATIENCE)) for each in waits] == [ringway.ClosedError] * 3
+
+
+@contextlib.contextmanager
+def signal_soon(handler):
+    """Has `handler` run in this thread, in the wait that the block starts."""
+    earlier = signal.signal(signal.SIGUSR1, handler)
+    timer = threading.Timer(0.05, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.join()
+        signal.signal(signal.SIGUSR1, earlier)
+
+
+def interrupt(wait, *args, **kwargs):
+    with signal_soon(signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+        wait(*args, **kwargs)
+
+
+def test_an_interrupted_call_sends_and_consumes_nothing(ends):
+    a, b = ends
+    interrupt(b.recv)
+    interrupt(list, b)
+    count = fill(a)
+    interrupt(a.send, bytes(1000))
+    a.finish()
+    assert sum(1 for _ in b) == count
+
+
+def test_ctrl_c_ends_a_wait_that_spins():
+    _a, b = ringway.pair(wait="spin")
+    interrupt(b.recv)
+
+
+def test_ctrl_c_ends_every_other_wait():
+    long = {"connect_timeout": 3600, "linger": 3600}
+    with ringway.listen("tcp://127.0.0.1:0") as listener:
+        interrupt(listener.accept)
+        interrupt(listener.request)
+        interrupt(ringway.connect, listener.address, **long)
+        interrupt(rpc.Client.connect, listener.address, **long)
+    interrupt(ringway.rendezvous, "shm://here", "shm://nobody-there", connect_timeout=2)
+
+    a, _b = ringway.pair("tcp://127.0.0.1:0", pool_limit=32 << 20, **long)
+    a.send(a.alloc(24 << 20))
+    interrupt(a.alloc, 24 << 20)
+    interrupt(a.close)
+
+    a, b = ringway.pair(**long)
+    endpoint = rma.Endpoint(a)
+    interrupt(endpoint.remote, "nothing")
+    interrupt(endpoint.recv_notice)
+    interrupt(endpoint.grant("pages", rma.Region(4096)).revoke)
+    interrupt(endpoint.close)
+    b.abort()
+
+    publisher = pubsub.Publisher.bind("shm://")
+    subscriber = pubsub.Subscriber.connect(publisher.address)
+    interrupt(subscriber.recv)
+    with pytest.raises(TimeoutError):
+        while True:
+            publisher.publish("topic", bytes(1000), 0.05)
+    interrupt(publisher.publish, "topic", bytes(1000))
+    interrupt(publisher.close)
+    interrupt(pubsub.Subscriber.connect, "shm://nobody-there", reconnect=2)
+
+    release = threading.Event()
+    server = rpc.Server.bind("shm://", {1: lambda _: release.wait() and None}, grace=math.inf)
+    client = rpc.Client.connect(server.address)
+    interrupt(client.call, 1)
+    interrupt(server.serve_forever)
+    release.set()
+
+
+def test_a_signal_handler_may_use_the_connection_that_it_has_interrupted():
+    a, b = ringway.pair()
+    with signal_soon(lambda *_: a.send(b"from the handler")):
+        assert b.recv() == b"from the handler"
+    with signal_soon(lambda *_: b.close()), pytest.raises(ringway.ClosedError):
+        b.recv()
+
+
+@pytest.mark.parametrize("call", ["receive(conn)", "asyncio.run(receive_async())"])
+def test_ctrl_c_ends_a_program(call):
+    program = f"""
+        import asyncio, signal, ringway
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        conn, peer = ringway.pair()
+
+        def receive(conn):
+            print(flush=True)
+            conn.recv()
+
+        async def receive_async():
+            conn, peer = await ringway.aio.pair()
+            print(flush=True)
+            await conn.recv()
+
+        {call}
+    """
+    with python(program) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        output_of(process, status=-signal.SIGINT)
