@@ -67,6 +67,18 @@ fn a_publisher_that_panics_is_lost_and_not_closed(t: &Target) {
     assert_fails(subscriber.recv(), ErrorKind::PeerLost, &[]);
 }
 
+#[scenario(fewer_cards, one_device_mode)]
+fn an_abort_waits_for_no_subscriber_and_frees_the_address(t: &Target) {
+    let mut publisher = bind(t);
+    let address = publisher.local_addr();
+    let mut stuck = subscribe(t, &publisher, Delivery::Lossless);
+    while publisher.try_publish(TOPIC, &[0; 1000]).is_ok() {}
+    publisher.abort();
+    let end = std::iter::repeat_with(|| stuck.recv()).find(|sample| !matches!(sample, Ok(Some(_))));
+    assert_fails(end.unwrap(), ErrorKind::PeerLost, &[]);
+    assert!(ringway::Connection::connect_with(address, &t.config()).is_err());
+}
+
 #[scenario(on(sockets), because = "the model checks for leaks in every scenario")]
 fn nothing_is_left_of_subscribers_and_publishers_that_are_gone(t: &Target) {
     t.alone(|t| {

@@ -175,7 +175,7 @@ impl Client {
                 self.driver.turn(&mut self.session, Mode::NonBlocking, |_| false, |_, _| ());
             if !has_received && self.session.table.state(id) == CallState::Queued {
                 self.cancel(id);
-                return Err(Error::new(ErrorKind::Full, "the call cannot be sent yet"));
+                return Err(Error::new(ErrorKind::Full, "the call cannot be sent yet").unsent());
             }
         }
         self.session.table.take(id).map(drop)
