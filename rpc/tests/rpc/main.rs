@@ -9,6 +9,7 @@ mod costs;
 mod declared;
 mod either_client;
 mod endings;
+mod event_loop;
 mod faults;
 mod metadata;
 mod overload;
