@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use ringway::{Backend, ErrorKind, Info, Pollable, Receiver, Result, Returned, Sender};
+use ringway::{Backend, Info, Pollable, Receiver, Result, Returned, Sender};
 
 use crate::error::{OrRaise, Raise, timed_out};
 use crate::exit::{self, End, Ending};
@@ -14,12 +14,10 @@ use crate::job::Job;
 use crate::message::Message;
 use crate::outgoing::{ByteString, Bytes, Outgoing};
 use crate::pool::Pool;
+use crate::receiving::{Quick, ReceiveHalf};
 use crate::records;
 use crate::settings::Config;
-use crate::spin::Backoff;
-use crate::wait::{
-    MAX_QUICK_COPY, Seconds, Timeout, copy, is_zero, try_then_wait, wait, wait_to_copy,
-};
+use crate::wait::{Seconds, Timeout, copy, is_zero, try_then_wait, wait, wait_to_copy};
 
 const NAME: &str = "connection";
 
@@ -37,11 +35,6 @@ impl Established {
     pub(crate) fn new(connection: ringway::Connection, config: &Config) -> Self {
         Self { connection: Handle::new(NAME, connection), spin_time: config.spin_time() }
     }
-}
-
-struct ReceiveHalf {
-    receiver: Receiver,
-    backoff: Backoff,
 }
 
 struct Halves {
@@ -82,14 +75,6 @@ impl End for Halves {
     }
 }
 
-/// What an attempt to receive with the GIL held has found.
-enum Quick {
-    Received(Option<ringway::Message>),
-    /// A message that may take long to receive.
-    Large,
-    Empty,
-}
-
 /// The calls that `ringway.Connection` and `ringway.aio.Connection` are built on.
 #[pyclass(frozen, subclass, weakref, module = "ringway._native")]
 pub(crate) struct Connection {
@@ -108,7 +93,7 @@ impl Connection {
         let Halves { sending, receiving, pool } = &*self.halves;
         sending.check_open().or_raise(py)?;
         let converted = py.detach(|| {
-            let (Some(sender), Some(ReceiveHalf { receiver, backoff })) = self.halves.take() else {
+            let (Some(sender), Some(ReceiveHalf { receiver, .. })) = self.halves.take() else {
                 return Err(crate::error::closed(NAME));
             };
             convert(ringway::Connection::from_split(sender, receiver)?).map_err(|returned| {
@@ -116,7 +101,7 @@ impl Connection {
                 pool.put_back(connection.pool().clone());
                 let (sender, receiver) = connection.into_split();
                 sending.put_back(sender);
-                receiving.put_back(ReceiveHalf { receiver, backoff });
+                receiving.put_back(ReceiveHalf::new(receiver));
                 error
             })
         });
@@ -133,32 +118,6 @@ impl Connection {
         })
     }
 
-    /// Receives a short message if one comes within `spin_time`.
-    #[inline(always)]
-    fn receive_quickly(&self, spin_time: Duration) -> Result<Quick> {
-        let found = self.halves.receiving.with(Duration::ZERO, |half, _| {
-            let spins = !spin_time.is_zero() && half.backoff.should_spin();
-            let time = if spins { spin_time } else { Duration::ZERO };
-            let found = match self.info.backend {
-                // A receive may read a whole message from the socket, so look first.
-                Backend::Tcp => match half.receiver.peek_timeout(time) {
-                    Ok(Some(next)) if next.len > MAX_QUICK_COPY => Ok(Quick::Large),
-                    Ok(_) => half.receiver.recv_timeout(Duration::ZERO).map(Quick::Received),
-                    Err(error) => Err(error),
-                },
-                _ => half.receiver.recv_timeout(time).map(Quick::Received),
-            };
-            if spins {
-                half.backoff.record(found.is_ok());
-            }
-            found
-        });
-        match found {
-            Err(error) if error.kind() == ErrorKind::TimedOut => Ok(Quick::Empty),
-            found => found,
-        }
-    }
-
     #[inline(always)]
     fn receive(
         &self,
@@ -167,28 +126,24 @@ impl Connection {
         timeout: Timeout,
         writable: bool,
     ) -> PyResult<Option<Message>> {
-        let message = match self.receive_quickly(spin_time).or_raise(py)? {
+        let found =
+            self.halves.receiving.with(Duration::ZERO, |half, _| half.recv_quickly(spin_time));
+        let message = match found.or_else(Quick::unless_timed_out).or_raise(py)? {
             Quick::Received(message) => message,
             Quick::Empty if is_zero(timeout) => return Err(timed_out().raise(py)),
             Quick::Empty | Quick::Large => self.wait_for_message(py, timeout)?,
         };
         Ok(match message {
             Some(message) if writable => {
-                Some(copy(py, message.len(), || Message::writable(message)))
+                Some(copy(py, message.__len__(), || message.into_writable()))
             }
-            message => message.map(Message::from),
+            message => message,
         })
     }
 
     #[inline(never)]
-    fn wait_for_message(
-        &self,
-        py: Python<'_>,
-        timeout: Timeout,
-    ) -> PyResult<Option<ringway::Message>> {
-        wait(py, timeout, |time| {
-            self.halves.receiving.with(time, |half, time| half.receiver.recv_timeout(time))
-        })
+    fn wait_for_message(&self, py: Python<'_>, timeout: Timeout) -> PyResult<Option<Message>> {
+        wait(py, timeout, |time| self.halves.receiving.with(time, |half, time| half.recv(time)))
     }
 
     fn with_sender<T: Send>(
@@ -229,7 +184,7 @@ impl Connection {
         let (sender, receiver) = connection.into_split();
         let halves = Arc::new(Halves {
             sending: Handle::new(NAME, sender),
-            receiving: Handle::new(NAME, ReceiveHalf { receiver, backoff: Backoff::default() }),
+            receiving: Handle::new(NAME, ReceiveHalf::new(receiver)),
             pool: Handle::new(NAME, pool),
         });
         exit::register(py, &halves);

@@ -26,6 +26,7 @@ mod message;
 mod outgoing;
 mod pool;
 mod pubsub;
+mod receiving;
 mod records;
 mod rma;
 mod rpc;

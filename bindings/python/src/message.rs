@@ -6,19 +6,27 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyMemoryView, PySlice};
 use pyo3::{IntoPyObjectExt, ffi};
+use ringway::MessageRef;
 
 use crate::memory::{Export, View};
 
-/// What owns the bytes. They do not move once it is in a Python object.
+/// Up to this length, copying a message to the heap is quicker than making it an owned one.
+const SHORT_LEN: usize = 1 << 10;
+
+/// What owns the bytes. Each is boxed, since a larger enum stalls the processor whenever PyO3 moves it.
 enum Storage {
-    Received(ringway::Message),
+    /// A copy of a short message that has no header.
+    Short(Box<[u8]>),
+    Received(Box<ringway::Message>),
     /// A sample, or a part of a call or a reply.
     Layered(Box<dyn AsRef<[u8]> + Send + Sync>),
-    Writable {
-        export: Export,
-        header: Vec<u8>,
-        _owner: Box<dyn Send + Sync>,
-    },
+    Writable(Box<Writable>),
+}
+
+struct Writable {
+    export: Export,
+    header: Vec<u8>,
+    _owner: Box<dyn Send + Sync>,
 }
 
 /// One of the byte strings of `owner`.
@@ -41,10 +49,13 @@ impl<T> AsRef<[u8]> for Part<T> {
 #[pyclass(frozen, subclass, sequence, module = "ringway")]
 pub(crate) struct Message(Storage);
 
-impl From<ringway::Message> for Message {
+impl From<MessageRef<'_>> for Message {
     #[inline(always)]
-    fn from(message: ringway::Message) -> Self {
-        Self(Storage::Received(message))
+    fn from(message: MessageRef<'_>) -> Self {
+        if message.len() > SHORT_LEN || !message.header().is_empty() {
+            return Self(Storage::Received(Box::new(message.into_owned())));
+        }
+        Self(Storage::Short(message[..].into()))
     }
 }
 
@@ -57,27 +68,32 @@ impl Message {
     }
 
     /// Keeps a message that has landed in our own pool, and copies any other.
-    pub(crate) fn writable(message: ringway::Message) -> Self {
-        let header = message.header().to_vec();
-        let (export, owner): (_, Box<dyn Send + Sync>) = match message.into_buf() {
+    pub(crate) fn into_writable(self) -> Self {
+        let header = self.header().to_vec();
+        let landed = match self.0 {
+            Storage::Received(message) => {
+                message.into_buf().map_err(|message| Self(Storage::Received(Box::new(message))))
+            }
+            other => Err(Self(other)),
+        };
+        let (export, owner): (_, Box<dyn Send + Sync>) = match landed {
             Ok(mut buf) => (Export::writable(&mut buf), Box::new(buf)),
             Err(message) => {
-                // `u128` gives the copy a message's alignment.
-                let mut words = vec![0u128; message.len().div_ceil(size_of::<u128>())];
-                let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..message.len()];
-                bytes.copy_from_slice(&message);
+                let Some(original) = message.read_only_bytes() else { return message };
+                let mut words = vec![0u128; original.len().div_ceil(size_of::<u128>())];
+                let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..original.len()];
+                bytes.copy_from_slice(original);
                 (Export::writable(bytes), Box::new(words))
             }
         };
-        Self(Storage::Writable { export, header, _owner: owner })
+        Self(Storage::Writable(Box::new(Writable { export, header, _owner: owner })))
     }
 
     #[inline]
     fn export(&self) -> Export {
         match &self.0 {
-            Storage::Received(message) => Export::read_only(message),
-            Storage::Layered(owner) => Export::read_only((**owner).as_ref()),
-            Storage::Writable { export, .. } => *export,
+            Storage::Writable(writable) => writable.export,
+            _ => Export::read_only(self.read_only_bytes().unwrap_or_default()),
         }
     }
 
@@ -85,9 +101,10 @@ impl Message {
     #[inline]
     pub(crate) fn read_only_bytes(&self) -> Option<&[u8]> {
         match &self.0 {
+            Storage::Short(bytes) => Some(bytes),
             Storage::Received(message) => Some(message),
             Storage::Layered(owner) => Some((**owner).as_ref()),
-            Storage::Writable { .. } => None,
+            Storage::Writable(_) => None,
         }
     }
 }
@@ -104,7 +121,7 @@ impl Message {
         unsafe { this.get().export().fill(this.as_any(), view, flags) }
     }
 
-    fn __len__(&self) -> usize {
+    pub(crate) fn __len__(&self) -> usize {
         self.export().len()
     }
 
@@ -166,8 +183,8 @@ impl Message {
     fn header(&self) -> &[u8] {
         match &self.0 {
             Storage::Received(message) => message.header(),
-            Storage::Layered(_) => &[],
-            Storage::Writable { header, .. } => header,
+            Storage::Short(_) | Storage::Layered(_) => &[],
+            Storage::Writable(writable) => &writable.header,
         }
     }
 

@@ -234,7 +234,10 @@ fn with_tls(
         Some(authority) => pem_files = pem_files.authority(authority),
         None if role == Role::Listener => {}
         None => {
-            return Err(invalid(py, "a client with TLS needs tls_ca, the authority that it trusts"));
+            return Err(invalid(
+                py,
+                "a client with TLS needs tls_ca, the authority that it trusts",
+            ));
         }
     }
     #[allow(

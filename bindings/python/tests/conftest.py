@@ -10,10 +10,6 @@ from support import HOST_ADDRESSES, cannot_run
 import ringway
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "rdma: needs the device at the address in RINGWAY_TEST_RDMA")
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     """Runs an `async def` test in an event loop of its own."""

@@ -128,9 +128,9 @@ async def test_tasks_publish_and_subscribe_through_back_pressure(address):
 
 
 def test_the_command_subscribes_to_python(address):
-    command = REPOSITORY / "target/debug/ringway"
+    command = REPOSITORY / "target/languages/ringway"
     if not command.exists():
-        cannot_run("needs the command: cargo build -p ringway-cli")
+        cannot_run("needs the command: run tests/languages/build")
     with Publisher.bind(address) as publisher:
         process = subprocess.Popen([command, "sub", publisher.address], stdout=subprocess.PIPE)
         eventually(publisher.subscribers)
