@@ -10,6 +10,7 @@ use ringway::{Backend, Info, Pollable, Receiver, Result, Returned, Sender};
 use crate::error::{OrRaise, Raise, timed_out};
 use crate::exit::{self, End, Ending};
 use crate::handle::Handle;
+use crate::idle::Sleeper;
 use crate::job::Job;
 use crate::message::Message;
 use crate::outgoing::{ByteString, Bytes, Outgoing};
@@ -17,7 +18,7 @@ use crate::pool::Pool;
 use crate::receiving::{Quick, ReceiveHalf};
 use crate::records;
 use crate::settings::Config;
-use crate::wait::{Seconds, Timeout, copy, is_zero, try_then_wait, wait, wait_to_copy};
+use crate::wait::{Seconds, Timeout, copy, is_zero, try_then_wait, wait_idly, wait_to_copy};
 
 const NAME: &str = "connection";
 
@@ -40,6 +41,7 @@ impl Established {
 struct Halves {
     sending: Handle<Sender>,
     receiving: Handle<ReceiveHalf>,
+    receive_sleeper: Sleeper,
     /// So that `alloc` waits for neither half.
     pool: Handle<ringway::Pool>,
 }
@@ -54,7 +56,7 @@ impl Halves {
     fn take(&self) -> (Option<Sender>, Option<ReceiveHalf>) {
         self.mark_closed();
         self.pool.take();
-        (self.sending.take(), self.receiving.take())
+        (self.sending.take(), self.receive_sleeper.keep_awake(|| self.receiving.take()))
     }
 
     fn abort(&self, reason: &[u8]) {
@@ -90,7 +92,7 @@ impl Connection {
         py: Python<'_>,
         convert: impl FnOnce(ringway::Connection) -> Result<T, Returned<ringway::Connection>> + Send,
     ) -> PyResult<T> {
-        let Halves { sending, receiving, pool } = &*self.halves;
+        let Halves { sending, receiving, pool, .. } = &*self.halves;
         sending.check_open().or_raise(py)?;
         let converted = py.detach(|| {
             let (Some(sender), Some(ReceiveHalf { receiver, .. })) = self.halves.take() else {
@@ -143,7 +145,12 @@ impl Connection {
 
     #[inline(never)]
     fn wait_for_message(&self, py: Python<'_>, timeout: Timeout) -> PyResult<Option<Message>> {
-        wait(py, timeout, |time| self.halves.receiving.with(time, |half, time| half.recv(time)))
+        let Halves { receiving, receive_sleeper, .. } = &*self.halves;
+        wait_idly(py, timeout, |time| {
+            receiving.with(time, |half, time| {
+                half.recv(receive_sleeper.allow(time, || half.receiver.interrupter()))
+            })
+        })
     }
 
     fn with_sender<T: Send>(
@@ -159,8 +166,9 @@ impl Connection {
         py: Python<'_>,
         call: impl Fn(&mut Receiver) -> Result<T> + Sync,
     ) -> PyResult<T> {
+        let Halves { receiving, receive_sleeper, .. } = &*self.halves;
         try_then_wait(py, None, |time| {
-            self.halves.receiving.with(time, |half, _| call(&mut half.receiver))
+            receive_sleeper.keep_awake(|| receiving.with(time, |half, _| call(&mut half.receiver)))
         })
     }
 }
@@ -185,6 +193,7 @@ impl Connection {
         let halves = Arc::new(Halves {
             sending: Handle::new(NAME, sender),
             receiving: Handle::new(NAME, ReceiveHalf::new(receiver)),
+            receive_sleeper: Sleeper::default(),
             pool: Handle::new(NAME, pool),
         });
         exit::register(py, &halves);

@@ -1,6 +1,7 @@
 //! A Rust value that Python's threads share, and that any of them may close.
 //!
-//! A call holds the lock for one slice of its wait at most, so a signal's handler and other threads get their turn.
+//! A call holds the lock for one slice of its wait at most, or else as `idle.rs` says. So a signal's handler and
+//! other threads get their turn.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};

@@ -3,7 +3,7 @@
 //!
 //! | File | Its job |
 //! |---|---|
-//! | `wait.rs`, `job.rs` | Waiting with the GIL released, in a way that a signal can end |
+//! | `wait.rs`, `idle.rs`, `job.rs` | Waiting with the GIL released, in a way that a signal can end |
 //! | `handle.rs`, `exit.rs` | Sharing a Rust value between threads, closing it, and ending what is left at the exit |
 //! | `memory/` | The unsafe code: the memory of Python's objects, and ours as Python sees it |
 //! | `outgoing.rs`, `buffer.rs`, `message.rs` | What can be sent, and what is received |
@@ -18,6 +18,7 @@ mod connection;
 mod error;
 mod exit;
 mod handle;
+mod idle;
 mod job;
 mod listener;
 #[allow(unsafe_code)]

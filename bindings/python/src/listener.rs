@@ -9,11 +9,12 @@ use ringway::{Address, Credentials, Pollable};
 use crate::connection::Established;
 use crate::error::{OrRaise, closed, timed_out};
 use crate::handle::Handle;
+use crate::idle::Sleeper;
 use crate::job::Job;
 use crate::outgoing::ByteString;
 use crate::records;
 use crate::settings::Config;
-use crate::wait::{Timeout, sleep_on, try_then_wait, wait};
+use crate::wait::{Timeout, sleep_on, wait, wait_idly};
 
 #[pyclass(frozen, module = "ringway._native")]
 pub(crate) struct Connecting {
@@ -70,6 +71,8 @@ impl Connecting {
 #[pyclass(frozen, module = "ringway._native")]
 pub(crate) struct Listener {
     listener: Handle<ringway::Listener>,
+    sleeper: Sleeper,
+    descriptor: RawFd,
     #[pyo3(get)]
     address: String,
     config: Config,
@@ -82,25 +85,38 @@ pub(crate) fn listen(py: Python<'_>, address: String, config: &Config) -> PyResu
     Job::spawn(py, move || {
         ringway::Listener::bind_with(address, &config.inner).map(|listener| Listener {
             address: listener.local_addr().to_string(),
+            descriptor: listener.as_fd().as_raw_fd(),
             listener: Handle::new("listener", listener),
+            sleeper: Sleeper::default(),
             config,
         })
     })
 }
 
+impl Listener {
+    fn wait<T: Send>(
+        &self,
+        py: Python<'_>,
+        timeout: Timeout,
+        take: fn(&ringway::Listener, Duration) -> ringway::Result<T>,
+    ) -> PyResult<T> {
+        wait_idly(py, timeout, |time| {
+            self.listener.with(time, |listener, time| {
+                take(listener, self.sleeper.allow(time, || listener.interrupter()))
+            })
+        })
+    }
+}
+
 #[pymethods]
 impl Listener {
     fn accept(&self, py: Python<'_>, timeout: Timeout) -> PyResult<Established> {
-        let connection = wait(py, timeout, |time| {
-            self.listener.with(time, |listener, time| listener.accept_timeout(time))
-        })?;
+        let connection = self.wait(py, timeout, ringway::Listener::accept_timeout)?;
         Ok(Established::new(connection, &self.config))
     }
 
     fn request(&self, py: Python<'_>, timeout: Timeout) -> PyResult<Request> {
-        let request = try_then_wait(py, timeout, |time| {
-            self.listener.with(time, |listener, time| listener.request_timeout(time))
-        })?;
+        let request = self.wait(py, timeout, ringway::Listener::request_timeout)?;
         Ok(Request {
             user_data: request.user_data().into(),
             peer_address: request.peer_addr().clone(),
@@ -112,13 +128,11 @@ impl Listener {
     }
 
     fn fileno(&self, py: Python<'_>) -> PyResult<RawFd> {
-        try_then_wait(py, None, |time| {
-            self.listener.with(time, |listener, _| Ok(listener.as_fd().as_raw_fd()))
-        })
+        self.listener.check_open().or_raise(py).map(|()| self.descriptor)
     }
 
     fn close(&self, py: Python<'_>) {
-        py.detach(|| drop(self.listener.take()));
+        py.detach(|| self.sleeper.keep_awake(|| drop(self.listener.take())));
     }
 
     #[getter]

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use ringway::{Backend, Error, ErrorKind, Receiver, Result};
+use ringway::{Backend, Error, Receiver, Result};
 
 use crate::message::Message;
 use crate::spin::Backoff;
-use crate::wait::MAX_QUICK_COPY;
+use crate::wait::{MAX_QUICK_COPY, would_wait};
 
 /// On shared memory a message is copied only while the application holds many, so the GIL is kept for longer ones.
 const MAX_QUICK_SHM: usize = 4 << 20;
@@ -22,7 +22,7 @@ pub(crate) enum Quick {
 impl Quick {
     #[inline]
     pub(crate) fn unless_timed_out(error: Error) -> Result<Self> {
-        if error.kind() == ErrorKind::TimedOut { Ok(Self::Empty) } else { Err(error) }
+        if would_wait(&error) { Ok(Self::Empty) } else { Err(error) }
     }
 }
 

@@ -6,14 +6,18 @@ use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDelta;
 use ringway::{Error, ErrorKind, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::error::{OrRaise, Raise};
+use crate::error::{OrRaise, Raise, timed_out};
 
 /// The longest that a signal, or a `close` from another thread, goes unnoticed.
 pub(crate) const SLICE: Duration = Duration::from_millis(20);
+
+/// The slice of a wait that needs no slices.
+const LONG_SLICE: Duration = Duration::from_secs(3600);
 
 /// Up to this many bytes are copied with the GIL held. That takes microseconds, while getting the GIL back from
 /// a busy thread takes milliseconds.
@@ -51,8 +55,8 @@ pub(crate) fn is_zero(timeout: Timeout) -> bool {
 }
 
 /// Whether `error` says only that the call would have had to wait longer.
-fn would_wait(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Full)
+pub(crate) fn would_wait(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Full | ErrorKind::Interrupted)
 }
 
 /// Repeats `attempt` with the GIL released, for as long as it times out and `timeout` allows. `attempt` gets
@@ -60,13 +64,45 @@ fn would_wait(error: &Error) -> bool {
 pub(crate) fn wait<T: Send>(
     py: Python<'_>,
     timeout: Timeout,
+    attempt: impl FnMut(Duration) -> Result<T> + Send,
+) -> PyResult<T> {
+    wait_in_slices(py, timeout, || Ok(SLICE), attempt)
+}
+
+/// Like `wait`, for what a thread may wait for all day. Only the main thread runs signal handlers, so any other
+/// is given a long time after its first slice. `attempt` must then return by itself when its object is closed.
+pub(crate) fn wait_idly<T: Send>(
+    py: Python<'_>,
+    timeout: Timeout,
+    attempt: impl FnMut(Duration) -> Result<T> + Send,
+) -> PyResult<T> {
+    let later_slice = || Ok(if is_main_thread(py)? { SLICE } else { LONG_SLICE });
+    wait_in_slices(py, timeout, later_slice, attempt)
+}
+
+fn is_main_thread(py: Python<'_>) -> PyResult<bool> {
+    static THREADING: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    let threading =
+        THREADING.get_or_try_init(py, || py.import("threading").map(Bound::unbind))?.bind(py);
+    threading
+        .call_method0("main_thread")?
+        .getattr("ident")?
+        .eq(threading.call_method0("get_ident")?)
+}
+
+/// `later_slice` gives the length of all slices but the first.
+fn wait_in_slices<T: Send>(
+    py: Python<'_>,
+    timeout: Timeout,
+    later_slice: impl FnOnce() -> PyResult<Duration>,
     mut attempt: impl FnMut(Duration) -> Result<T> + Send,
 ) -> PyResult<T> {
+    let (mut longest, mut later_slice) = (SLICE, Some(later_slice));
     let deadline = timeout.and_then(|Seconds(time)| Instant::now().checked_add(time));
     loop {
         py.check_signals()?;
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let slice = left.map_or(SLICE, |left| left.min(SLICE));
+        let slice = left.map_or(longest, |left| left.min(longest));
         let outcome = py.detach(|| match attempt(slice) {
             // A wait for locked memory reports that even if only its time has run out. An attempt with no time
             // tells the two apart.
@@ -76,12 +112,18 @@ pub(crate) fn wait<T: Send>(
         match outcome {
             Err(error) if would_wait(&error) => {
                 if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-                    return Err(error.raise(py));
+                    return Err(raise_timed_out(py, error));
                 }
+                longest = later_slice.take().map_or(Ok(longest), |slice| slice())?;
             }
             outcome => return outcome.or_raise(py),
         }
     }
+}
+
+/// An interrupt is only ever one thread's request for another's lock.
+fn raise_timed_out(py: Python<'_>, error: Error) -> PyErr {
+    if error.kind() == ErrorKind::Interrupted { timed_out() } else { error }.raise(py)
 }
 
 /// Like `wait`, but the first attempt keeps the GIL, and gets no time to wait.

@@ -13,7 +13,9 @@ def programs(page):
     return [pytest.param(block, id=f"{page}-{index}") for index, block in enumerate(blocks)]
 
 
-@pytest.mark.parametrize("program", programs("docs/python.md") + programs("bindings/python/README.md"))
+@pytest.mark.parametrize(
+    "program", programs("docs/python.md") + programs("bindings/python/README.md")
+)
 def test_a_program_prints_what_its_comments_say(program):
     expected = re.findall(r"print\(.*  # (.*)", program)
     with python(program) as process:

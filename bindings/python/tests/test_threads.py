@@ -2,9 +2,13 @@
 
 import contextlib
 import math
+import re
 import signal
 import struct
 import threading
+import time
+from concurrent.futures import as_completed
+from pathlib import Path
 
 import pytest
 from support import PATIENCE, eventually, fill, in_thread, output_of, pattern, python
@@ -56,9 +60,36 @@ def test_closing_ends_the_waits_of_other_threads(ends):
     a, _b = ends
     fill(a)
     waits = [in_thread(a.recv), in_thread(a.recv), in_thread(a.send, bytes(1000))]
-    eventually(lambda: a.stats().sleeps > 2)
+    eventually(lambda: a.stats().sleeps > 1)
     a.abort()
     assert [type(each.exception(PATIENCE)) for each in waits] == [ringway.ClosedError] * 3
+
+
+def test_idle_threads_sleep_until_they_are_needed(host_address):
+    def switches(thread):
+        status = Path(f"/proc/self/task/{thread.native_id}/status").read_text()
+        return re.findall(r"ctxt_switches:\s+(\d+)", status)
+
+    def are_asleep():
+        before = [switches(each) for each in threads if each.is_alive()]
+        time.sleep(0.1)
+        return before == [switches(each) for each in threads if each.is_alive()]
+
+    a, b = ringway.pair(host_address)
+    listener = ringway.listen(host_address)
+    earlier = set(threading.enumerate())
+    server = rpc.Server.bind(host_address, {1: bytes}, threads=2)
+    waits = [in_thread(call) for call in [b.recv, b.recv, listener.accept, listener.accept]]
+    threads = set(threading.enumerate()) - earlier
+    eventually(are_asleep)
+    assert b.stats().messages_received == 0
+    eventually(are_asleep)
+    a.send(b"wake up")
+    assert next(as_completed(waits, PATIENCE)).result() == b"wake up"
+    eventually(lambda: sum(each.is_alive() for each in threads) == 5)
+    eventually(are_asleep)
+    b.close(), listener.close(), server.close()
+    assert sum(isinstance(each.exception(PATIENCE), ringway.ClosedError) for each in waits) == 3
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ use crate::outgoing::{Bytes, Outgoing};
 use crate::pool::Pool;
 use crate::records;
 use crate::settings::{Config, number};
-use crate::wait::{Seconds, Timeout, copy, try_then_wait};
+use crate::wait::{Seconds, Timeout, copy, is_zero, wait_idly, would_wait};
 
 /// A call that a server has received. It is a `Message`, whose bytes are the body.
 #[pyclass(frozen, extends = Message, module = "ringway.rpc")]
@@ -136,7 +136,9 @@ struct Inlet {
 impl Inlet {
     fn push(&self, call: Deferred) {
         // If the queue is gone, the responder is dropped, which fails the call.
-        let _ = self.calls.as_ref().map(|calls| calls.send(call));
+        if let Some(calls) = &self.calls {
+            let _ = calls.send(call);
+        }
         self.ring();
     }
 
@@ -166,7 +168,7 @@ pub(crate) struct CallQueue {
 impl CallQueue {
     /// The next call, or `None` when the server has stopped.
     fn next(&self, py: Python<'_>, timeout: Timeout) -> PyResult<Option<Py<Call>>> {
-        let deferred = try_then_wait(py, timeout, |time| {
+        let take = |time| {
             self.calls.with(time, |calls, time| {
                 let mut received = calls.recv_timeout(time);
                 if let (Err(RecvTimeoutError::Timeout), Some(doorbell)) =
@@ -181,7 +183,11 @@ impl CallQueue {
                     received => Ok(received.ok()),
                 }
             })
-        })?;
+        };
+        let deferred = match take(Duration::ZERO) {
+            Err(error) if would_wait(&error) && !is_zero(timeout) => wait_idly(py, timeout, take)?,
+            taken => taken.or_raise(py)?,
+        };
         let Some((call, responder)) = deferred else { return Ok(None) };
         let call = Arc::new(call);
         let body = PyClassInitializer::from(Message::part_of(&call, ringway_rpc::Call::body));
