@@ -110,7 +110,7 @@ def _attach(socket: zmq.Socket[Any], place: Place, ready: Ready) -> None:
 
 def by_pyzmq(place: Place, ready: Ready) -> Link:
     """Arrays are not copied by pyzmq. A few take turns, each reused once it has been sent."""
-    socket = zmq.Context.instance().socket(zmq.PAIR)
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
     _attach(socket, place, ready)
     arrays = [(np.empty(ARRAY_LENGTH), zmq.MessageTracker()) for _ in range(3)]
 
@@ -118,7 +118,7 @@ def by_pyzmq(place: Place, ready: Ready) -> Link:
         array, tracker = arrays.pop(0)
         tracker.wait()
         array.fill(value)
-        arrays.append((array, socket.send(array, copy=False, track=True)))
+        arrays.append((array, socket.send(array.data, copy=False, track=True)))
 
     return Link(socket.send, socket.recv, send_array, lambda: _as_array(socket.recv(copy=False)))
 

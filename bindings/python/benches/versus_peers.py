@@ -20,6 +20,7 @@ import links
 from links import ARRAY_BYTES, ARRAY_LENGTH, SMALL, AsyncLink, Link, Place, Ready
 
 Work = Literal["round trip", "stream", "arrays"]
+Libraries = dict[str, Callable[[Place, Ready], Any]]
 
 MESSAGE = bytes(SMALL)
 # A measurement that takes longer than this has hung.
@@ -84,7 +85,7 @@ class Row:
     title: str
     work: Work
     count: int
-    libraries: dict[str, Callable[[Place, Ready], Any]]
+    libraries: Libraries
     """Ringway's plain form is the first."""
 
     def describe(self, seconds: float) -> str:
@@ -95,22 +96,22 @@ class Row:
         return f"{ARRAY_BYTES * 1e-9 / seconds:.3g} GB/s"
 
 
-NETWORK = {"Ringway": links.by_ringway, "pyzmq": links.by_pyzmq}
-LOCAL = NETWORK | {"iceoryx2": links.by_iceoryx2}
-COPYING = {"Ringway with a copy": links.by_ringway_with_copy}
-ASYNC = {"Ringway": links.by_ringway_async, "pyzmq": links.by_pyzmq_async}
+NETWORK: Libraries = {"Ringway": links.by_ringway, "pyzmq": links.by_pyzmq}
+LOCAL: Libraries = NETWORK | {"iceoryx2": links.by_iceoryx2}
+COPYING: Libraries = {"Ringway with a copy": links.by_ringway_with_copy}
+ASYNC: Libraries = {"Ringway": links.by_ringway_async, "pyzmq": links.by_pyzmq_async}
 
 ROWS = [
-    Row("shm, 64 B round trip", "round trip", 20_000, dict(LOCAL)),
-    Row("shm, 64 B stream", "stream", 500_000, dict(LOCAL)),
-    Row("shm, 16 MiB arrays", "arrays", 100, dict(LOCAL | COPYING)),
-    Row("TCP, 64 B round trip", "round trip", 10_000, dict(NETWORK)),
-    Row("TCP, 64 B stream", "stream", 500_000, dict(NETWORK)),
-    Row("TCP, 16 MiB arrays", "arrays", 100, dict(NETWORK | COPYING)),
-    Row("asyncio on shm, 64 B round trip", "round trip", 5000, dict(ASYNC)),
-    Row("asyncio on shm, 64 B stream", "stream", 100_000, dict(ASYNC)),
-    Row("asyncio on TCP, 64 B round trip", "round trip", 5000, dict(ASYNC)),
-    Row("asyncio on TCP, 64 B stream", "stream", 100_000, dict(ASYNC)),
+    Row("shm, 64 B round trip", "round trip", 20_000, LOCAL),
+    Row("shm, 64 B stream", "stream", 500_000, LOCAL),
+    Row("shm, 16 MiB arrays", "arrays", 100, LOCAL | COPYING),
+    Row("TCP, 64 B round trip", "round trip", 10_000, NETWORK),
+    Row("TCP, 64 B stream", "stream", 500_000, NETWORK),
+    Row("TCP, 16 MiB arrays", "arrays", 100, NETWORK | COPYING),
+    Row("asyncio on shm, 64 B round trip", "round trip", 5000, ASYNC),
+    Row("asyncio on shm, 64 B stream", "stream", 100_000, ASYNC),
+    Row("asyncio on TCP, 64 B round trip", "round trip", 5000, ASYNC),
+    Row("asyncio on TCP, 64 B stream", "stream", 100_000, ASYNC),
 ]
 
 
