@@ -21,7 +21,8 @@ FEATURE = "dask-1"
 _DEFAULTS = {
     # A quarter of Ringway's default, since a process has many comms and RDMA locks their rings.
     "ring_size": 32 << 10,
-    "max_in_flight": 8 << 20,
+    # Each comm that is sending takes this much. More is hardly faster.
+    "max_in_flight": 16 << 20,
     # Polling takes the processor and the GIL from the threads that run tasks.
     "wait": "sleep",
 }

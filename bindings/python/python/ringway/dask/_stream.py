@@ -22,8 +22,10 @@ from .._errors import (
 )
 from .._records import Info
 from ..aio import Connection
+from ._copying import copy
 
-_CHUNK_SIZE = 1 << 20
+# With several on their way, the sender fills one chunk while the reader empties another.
+_CHUNKS_IN_FLIGHT = 4
 
 # On RDMA at least this many chunks fit into the memory that may be locked.
 _CHUNKS_IN_LOCKED_MEMORY = 32
@@ -35,7 +37,7 @@ _EMPTY = memoryview(b"")
 
 
 def _chunk_size(info: Info) -> int:
-    size = _CHUNK_SIZE
+    size = max(info.max_in_flight // _CHUNKS_IN_FLIGHT, info.max_ring_message_size)
     lockable, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if info.backend == "rdma" and lockable != resource.RLIM_INFINITY:
         size = min(size, max(lockable // _CHUNKS_IN_LOCKED_MEMORY, info.max_ring_message_size))
@@ -134,7 +136,7 @@ class Stream:
             if not self._unread:
                 await self._receive()
             size = min(len(buffer), len(self._unread))
-            buffer[:size] = self._unread[:size]
+            copy(self._unread[:size], buffer[:size])
             buffer = buffer[size:]
             self._unread = self._unread[size:] or _EMPTY
 
