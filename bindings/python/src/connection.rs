@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use ringway::{Backend, Info, Pollable, Receiver, Result, Returned, Sender};
+use ringway::{Backend, Info, Pollable, Receiver, Result, Returned, Sender, SharedBuf};
 
 use crate::error::{OrRaise, Raise, timed_out};
 use crate::exit::{self, End, Ending};
@@ -14,6 +14,7 @@ use crate::idle::Sleeper;
 use crate::job::Job;
 use crate::message::Message;
 use crate::outgoing::{ByteString, Bytes, Outgoing};
+use crate::pacing::Pacing;
 use crate::pool::Pool;
 use crate::receiving::{Quick, ReceiveHalf};
 use crate::records;
@@ -83,6 +84,7 @@ pub(crate) struct Connection {
     halves: Arc<Halves>,
     info: Info,
     spin_time: Duration,
+    pacing: Pacing,
 }
 
 impl Connection {
@@ -118,6 +120,20 @@ impl Connection {
                 None => send_parts(sender, bytes, time),
             })
         })
+    }
+
+    fn send_pooled(&self, py: Python<'_>, shared: &SharedBuf, timeout: Timeout) -> PyResult<()> {
+        let sending = &self.halves.sending;
+        if timeout.is_none() {
+            self.pacing.wait_for_reader(py, sending, shared.len());
+        }
+        // The kernel copies it on TCP, and RDMA may have to register it.
+        let work = if self.info.backend == Backend::Shm { 0 } else { shared.len() };
+        let ticket = wait_to_copy(py, work, timeout, |time| {
+            sending.with(time, |sender, time| sender.send_shared_timeout(&[], shared, time))
+        })?;
+        self.pacing.record_send(py, ticket);
+        Ok(())
     }
 
     #[inline(always)]
@@ -197,7 +213,7 @@ impl Connection {
             pool: Handle::new(NAME, pool),
         });
         exit::register(py, &halves);
-        Ok(Self { halves, info, spin_time: established.spin_time })
+        Ok(Self { halves, info, spin_time: established.spin_time, pacing: Pacing::default() })
     }
 
     /// Sends one message. It waits while the peer has no room, and after an exception nothing has been sent.
@@ -209,16 +225,7 @@ impl Connection {
         let outgoing = Outgoing::new(data)?;
         match &outgoing {
             Outgoing::Copied(bytes) => self.send_copy(py, bytes, timeout)?,
-            Outgoing::Pooled(claim) => {
-                let shared = &claim.shared;
-                // The kernel copies it on TCP, and RDMA may have to register it.
-                let work = if self.info.backend == Backend::Shm { 0 } else { shared.len() };
-                wait_to_copy(py, work, timeout, |time| {
-                    self.halves
-                        .sending
-                        .with(time, |sender, time| sender.send_shared_timeout(&[], shared, time))
-                })?;
-            }
+            Outgoing::Pooled(claim) => self.send_pooled(py, &claim.shared, timeout)?,
         }
         outgoing.mark_sent();
         Ok(())

@@ -13,6 +13,7 @@
 
 #![deny(unsafe_code)]
 
+mod backoff;
 mod buffer;
 mod connection;
 mod error;
@@ -25,6 +26,7 @@ mod listener;
 mod memory;
 mod message;
 mod outgoing;
+mod pacing;
 mod pool;
 mod pubsub;
 mod receiving;
@@ -32,7 +34,6 @@ mod records;
 mod rma;
 mod rpc;
 mod settings;
-mod spin;
 mod wait;
 
 #[pyo3::pymodule(gil_used = true)]

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use ringway::{Backend, Error, Receiver, Result};
 
+use crate::backoff::Backoff;
 use crate::message::Message;
-use crate::spin::Backoff;
 use crate::wait::{MAX_QUICK_COPY, would_wait};
 
 /// On shared memory a message is copied only while the application holds many, so the GIL is kept for longer ones.
@@ -57,7 +57,7 @@ impl ReceiveHalf {
     /// Receives a message that is quick to take, if one comes within `spin_time`.
     #[inline(always)]
     pub(crate) fn recv_quickly(&mut self, spin_time: Duration) -> Result<Quick> {
-        let spins = !spin_time.is_zero() && self.backoff.should_spin();
+        let spins = !spin_time.is_zero() && self.backoff.should_try();
         let time = if spins { spin_time } else { Duration::ZERO };
         let found = if self.peeks {
             self.peek_and_recv(time)

@@ -14,12 +14,14 @@ use ringway::{Backend, RdmaMode, Wait};
 use crate::error::invalid;
 use crate::outgoing::ByteString;
 use crate::pool::Pool;
-use crate::spin::DEFAULT_SPIN_TIME;
 use crate::wait::Seconds;
 
 /// A loop such as `for message in conn` still holds one message while it receives the next. On shared memory
 /// that one is copied if half of this is held, so with Rust's 16 MiB every second large array would be.
 const DEFAULT_MAX_IN_FLIGHT: usize = 256 << 20;
+
+/// The longest that a task polls before it waits in the event loop. That is about what such a wait costs.
+const DEFAULT_SPIN_TIME: Duration = Duration::from_micros(50);
 
 /// A size or a count. Unlike `usize`, a negative one is a `ValueError`.
 #[derive(Clone, Copy)]
