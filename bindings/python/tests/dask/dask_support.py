@@ -49,6 +49,25 @@ async def connect_without_dask(listener):
         connection.abort()
 
 
+async def check_a_comm_works():
+    async with comm_pair() as (client, server):
+        await client.write("hello")
+        assert await server.read() == "hello"
+
+
+def fail_twice(monkeypatch, owner, name):
+    """Has the next two calls of a method lack a file descriptor. Gives the errors still to come."""
+    method, errors = getattr(owner, name), [ringway.ResourceLimitError("no files")] * 2
+
+    async def failing(self):
+        if errors:
+            raise errors.pop()
+        return await method(self)
+
+    monkeypatch.setattr(owner, name, failing)
+    return errors
+
+
 async def until(condition):
     async with asyncio.timeout(PATIENCE):
         while not condition():

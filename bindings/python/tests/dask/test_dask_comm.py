@@ -9,10 +9,12 @@ import threading
 import numpy as np
 import pytest
 from dask_support import (
+    check_a_comm_works,
     comm_pair,
     configured,
     connect_without_dask,
     count_descriptors,
+    fail_twice,
     listening,
     until,
 )
@@ -226,24 +228,17 @@ async def test_a_dropped_comm_is_aborted_with_a_warning(caplog):
 
 
 async def test_a_full_pool_only_slows_a_message(backend):
-    with configured(pool_limit="64 KiB"):
+    with configured(pool_limit="8 MiB"):
         async with comm_pair() as (client, server):
+            pool = client._stream._connection.pool
+            _all_of_it = pool.alloc(pool.limit)
             await client.write(to_serialize(numbers(3 << 20)))
             np.testing.assert_array_equal(await server.read(), numbers(3 << 20))
 
 
 async def test_a_read_waits_for_a_file_descriptor(monkeypatch):
-    recv, shortages = ringway.aio.Connection.recv, [ringway.ResourceLimitError("no files")] * 2
-
-    async def recv_after_shortages(connection):
-        if shortages:
-            raise shortages.pop()
-        return await recv(connection)
-
-    monkeypatch.setattr(ringway.aio.Connection, "recv", recv_after_shortages)
-    async with comm_pair() as (client, server):
-        await client.write("hello")
-        assert await server.read() == "hello"
+    shortages = fail_twice(monkeypatch, ringway.aio.Connection, "recv")
+    await check_a_comm_works()
     assert not shortages
 
 

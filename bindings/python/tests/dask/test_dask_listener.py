@@ -4,7 +4,15 @@ import asyncio
 import errno
 
 import pytest
-from dask_support import LOOPBACK, comm_pair, connect_without_dask, listening
+from dask_support import (
+    LOOPBACK,
+    check_a_comm_works,
+    comm_pair,
+    connect_without_dask,
+    fail_twice,
+    listening,
+)
+from distributed import Scheduler, Worker
 from distributed.comm import CommClosedError, addressing, connect, listen
 from distributed.comm.core import FatalCommClosedError
 from distributed.comm.registry import get_backend
@@ -40,6 +48,15 @@ async def test_a_listener_can_be_reached_at_its_contact_address(given, bound, co
         assert client.peer_address == server.local_address == listener.contact_address
         await client.close()
         await server.close()
+
+
+async def test_a_worker_announces_the_address_that_faces_its_scheduler():
+    async with (
+        Scheduler(host="[::1]", protocol="ringway", port=0, dashboard_address=":0") as scheduler,
+        Worker(scheduler.address) as worker,
+    ):
+        assert worker.address.startswith("ringway://[::1]:")
+        assert await scheduler.broadcast(msg={"op": "ping"}) == {worker.address: b"pong"}
 
 
 async def test_the_ends_agree_on_addresses_and_options(backend):
@@ -78,17 +95,8 @@ async def test_a_bad_address_is_refused(address):
 
 
 async def test_a_listener_survives_a_failed_accept(monkeypatch, caplog):
-    accept, failures = ringway.aio.Listener.accept, [ringway.ResourceLimitError("no files")]
-
-    async def fail_once(listener):
-        if failures:
-            raise failures.pop()
-        return await accept(listener)
-
-    monkeypatch.setattr(ringway.aio.Listener, "accept", fail_once)
-    async with comm_pair() as (client, server):
-        await client.write("hello")
-        assert await server.read() == "hello"
+    fail_twice(monkeypatch, ringway.aio.Listener, "accept")
+    await check_a_comm_works()
     assert "no files" in caplog.text
 
 

@@ -5,12 +5,13 @@ import inspect
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from distributed.comm.addressing import parse_host_port
+from distributed.comm.addressing import get_address_host, parse_host_port
 from distributed.comm.core import BaseListener, Comm, CommClosedError
 from distributed.comm.utils import ensure_concrete_host
+from distributed.utils import get_ip
+from distributed.worker import Worker
 
 from .. import aio
-from .._errors import Error
 from ._comm import PREFIX, RingwayComm, dask_address, logger, ringway_address
 from ._config import load_settings
 
@@ -18,6 +19,17 @@ Handler = Callable[[Comm], object]
 
 # The seconds between a failed accept and the next, so that a lasting shortage takes little CPU.
 _PAUSE_AFTER_FAILURE = 0.1
+
+
+def _host_facing_scheduler(handler: Handler) -> str | None:
+    """What a worker passes as `default_host`, though only for tcp:// and tls://.
+
+    Without it, a worker on a wildcard address would announce that of its default route.
+    """
+    server = getattr(handler, "__self__", None)
+    if not isinstance(server, Worker):
+        return None
+    return str(get_ip(get_address_host(server.scheduler.address)))
 
 
 class RingwayListener(BaseListener):
@@ -39,7 +51,10 @@ class RingwayListener(BaseListener):
         super().__init__()
         self._settings = load_settings(require_encryption)
         host, port = parse_host_port(address, default_port)
-        self._requested = ringway_address(host or "0.0.0.0", port)
+        if host in ("", "0.0.0.0", "::"):
+            default_host = default_host or _host_facing_scheduler(handler)
+        wildcard = "::" if default_host and ":" in default_host else "0.0.0.0"
+        self._requested = ringway_address(host or wildcard, port)
         self._handler = handler
         self._deserialize = deserialize
         self._allow_offload = allow_offload
@@ -81,7 +96,7 @@ class RingwayListener(BaseListener):
             while not listener.closed:
                 try:
                     self._spawn(self._serve(listener, self._to_comm(await listener.accept())))
-                except Error as error:
+                except Exception as error:
                     if not listener.closed:
                         logger.warning("An accept at %s failed: %s", self.listen_address, error)
                         await asyncio.sleep(_PAUSE_AFTER_FAILURE)
