@@ -17,8 +17,8 @@
  *            is still yours. A returned pointer is borrowed, and lasts as long as its handle.
  * Timeouts   They are in nanoseconds. RINGWAY_FOREVER has no limit. RINGWAY_NO_WAIT gives
  *            RINGWAY_WOULD_BLOCK in place of waiting, and a positive one gives RINGWAY_TIMED_OUT.
- *            After either, nothing was sent or consumed. A signal does not end a wait: see
- *            ringway_interrupter.
+ *            After either, nothing was sent or consumed, but _send_batch and _close have rules of
+ *            their own. A signal does not end a wait: see ringway_interrupter.
  * Threads    Any thread may use any handle. Calls that take a handle as const may overlap with
  *            each other. Any other call must be the only one on that handle. Do not leave a call
  *            by pthread_cancel or longjmp.
@@ -329,8 +329,8 @@ const char *ringway_version(void);
 const char *ringway_result_text(uint32_t result);
 
 // What went wrong in the last call of this thread that failed, with the peer, the limit and the
-// remedy. It is never NULL. Like the other details, it lasts until this thread's next failure, and
-// is not kept once the thread has begun to exit.
+// remedy. It is never NULL. Like the other details, it lasts until this thread's next failure or
+// its end. Exit handlers and destructors can read it too.
 const char *ringway_last_error_text(void);
 
 // After `RINGWAY_REJECTED`, the reason that the listener gave. Otherwise no bytes.
@@ -566,8 +566,11 @@ ringway_result ringway_connection_split(ringway_connection *connection,
 
 // Finishes sending, discards input, and waits until the peer can read everything without this end.
 // It gives `RINGWAY_UNDELIVERED` after the timeout, or if the peer makes no progress for the linger
-// time. It uses up the connection, even if that has failed. A receiving half is only freed.
-ringway_result ringway_connection_close(ringway_connection **connection, ringway_duration timeout);
+// time, and the rest is then lost. That holds for `RINGWAY_NO_WAIT` too: to end without waiting, call
+// `ringway_connection_free`. It uses up the connection, even if delivery has failed. A receiving half
+// is only freed.
+ringway_result ringway_connection_close(ringway_connection **connection,
+                                        ringway_duration timeout);
 
 // Ends both directions at once, and uses up the connection. The peer reads a prefix of what was
 // sent, and then gets `RINGWAY_PEER_LOST`, with the first 256 bytes of `reason` unless they are lost.
@@ -654,7 +657,8 @@ ringway_result ringway_connection_recv_ref(ringway_connection *connection,
                                            ringway_bytes *header);
 
 // Gives a borrowed message's memory back to the sender, and never waits. The next receiving call
-// does that too, so this matters only for a large message with a pause after it.
+// does that too, so this matters only before a pause. A pool buffer that is short enough for the ring
+// and has no header may otherwise stay borrowed until a receive finds no message waiting.
 ringway_result ringway_connection_release(ringway_connection *connection);
 
 // Waits for the next message, and gives it as a handle that outlives the connection. A message from
@@ -951,7 +955,8 @@ ringway_result ringway_region_write_at(const ringway_region *region,
 // Frees this handle. The memory lasts until its last guard, transfer and grant have gone too.
 void ringway_region_free(ringway_region *region);
 
-// The first of the held bytes. Those of `ringway_region_lock_shared` must not be written.
+// The first of the held bytes. Those of `ringway_region_lock_shared` must not be written. In a
+// forked child it gives NULL.
 void *ringway_guard_data(ringway_guard *guard);
 
 // Lets go of the bytes.
@@ -1004,7 +1009,8 @@ ringway_result ringway_endpoint_recv_notice(const ringway_endpoint *endpoint,
 
 // Revokes all grants, and waits until the transfers of both ends have completed and the peer has all
 // notices. It gives `RINGWAY_UNDELIVERED` after the timeout, or if the peer makes no progress for the
-// linger time. It uses up the endpoint, even if that has failed.
+// linger time, and that aborts the connection. To end without waiting, call `ringway_endpoint_free`.
+// It uses up the endpoint, even if delivery has failed.
 ringway_result ringway_endpoint_close(ringway_endpoint **endpoint,
                                       ringway_duration timeout);
 

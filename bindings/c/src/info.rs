@@ -19,7 +19,7 @@ use crate::result::ringway_result;
 /// so any thread may read it while that handle lives.
 #[derive(Debug)]
 pub struct ringway_info {
-    info: Info,
+    pub(crate) info: Info,
     local_addr: CString,
     peer_addr: CString,
     rdma_device: Option<CString>,

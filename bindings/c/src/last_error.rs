@@ -2,7 +2,9 @@
 //! with `RINGWAY_WOULD_BLOCK` all the time.
 
 use std::cell::{OnceCell, RefCell};
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use ringway::Error;
 
@@ -16,20 +18,56 @@ struct LastError {
 }
 
 thread_local! {
-    static LAST: RefCell<Option<LastError>> = const { RefCell::new(None) };
+    /// A variable with a destructor would be gone in exit handlers and in the destructors of C++
+    /// globals. So the destructor of a pthread key empties this one, and `exit` runs none of those.
+    static LAST: ManuallyDrop<RefCell<Option<LastError>>> =
+        const { ManuallyDrop::new(RefCell::new(None)) };
 }
 
 /// Makes `failure` this thread's last, and returns its result.
 #[cold]
 pub(crate) fn record(failure: Failure) -> ringway_result {
     let result = failure.result();
-    // While the thread ends, its variables may be gone already. The result alone must then do.
-    let _ = LAST.try_with(|last| last.replace(Some(LastError { failure, text: OnceCell::new() })));
+    let earlier =
+        LAST.with(|last| last.replace(Some(LastError { failure, text: OnceCell::new() })));
+    if earlier.is_none()
+        && let Some(key) = clearing_key()
+    {
+        // SAFETY: the key is never deleted. The value only has to be other than null.
+        unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) };
+    }
     result
 }
 
+/// The key whose destructor empties `LAST`. If the process has no key left, the error is leaked.
+fn clearing_key() -> Option<libc::pthread_key_t> {
+    extern "C" fn clear(_: *mut c_void) {
+        LAST.with(|last| last.take());
+    }
+    const NO_KEY: libc::pthread_key_t = libc::pthread_key_t::MAX;
+    // Not a `OnceLock`, which a fork could leave locked.
+    static KEY: AtomicU32 = AtomicU32::new(NO_KEY);
+
+    // Pairs with the exchange below, which publishes the key's creation.
+    let mut key = KEY.load(Ordering::Acquire);
+    if key != NO_KEY {
+        return Some(key);
+    }
+    // SAFETY: the output is valid, and the library is never unloaded.
+    if unsafe { libc::pthread_key_create(&raw mut key, Some(clear)) } != 0 {
+        return None;
+    }
+    let Err(winner) = KEY.compare_exchange(NO_KEY, key, Ordering::Release, Ordering::Acquire)
+    else {
+        return Some(key);
+    };
+    // SAFETY: no other thread has seen this key.
+    unsafe { libc::pthread_key_delete(key) };
+    Some(winner)
+}
+
 fn read<T>(read: impl FnOnce(&LastError) -> Option<T>) -> Option<T> {
-    LAST.try_with(|last| read(last.borrow().as_ref()?)).ok()?
+    LAST.with(|last| read(last.borrow().as_ref()?))
 }
 
 fn read_error<T>(read_error: impl FnOnce(&Error) -> Option<T>) -> Option<T> {
@@ -40,8 +78,8 @@ fn read_error<T>(read_error: impl FnOnce(&Error) -> Option<T>) -> Option<T> {
 }
 
 /// What went wrong in the last call of this thread that failed, with the peer, the limit and the
-/// remedy. It is never NULL. Like the other details, it lasts until this thread's next failure, and
-/// is not kept once the thread has begun to exit.
+/// remedy. It is never NULL. Like the other details, it lasts until this thread's next failure or
+/// its end. Exit handlers and destructors can read it too.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringway_last_error_text() -> *const c_char {
     let text = read(|last| {

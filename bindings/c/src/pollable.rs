@@ -105,10 +105,7 @@ pub extern "C" fn ringway_connection_arm(
     interest: ringway_interest,
     ready: Option<&mut MaybeUninit<ringway_interest>>,
 ) -> ringway_result {
-    give_ready(interest, ready, |interest| {
-        Ok(with_halves!(halves_mut(connection)?, [Both, Sender, Receiver], |half| half
-            .arm(interest))?)
-    })
+    give_ready(interest, ready, |interest| required(connection, "connection")?.arm(interest))
 }
 
 /// As `ringway_connection_descriptor`.

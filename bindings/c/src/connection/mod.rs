@@ -1,5 +1,6 @@
 //! A connection's handle: splitting it, and ending it. Its other calls are in the files beside this one.
 
+mod loan;
 mod state;
 
 // The header has the calls in this order.
@@ -11,7 +12,8 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use ringway::Connection;
+use loan::Loan;
+use ringway::{Connection, Interest, Pollable};
 use state::State;
 pub(crate) use state::{Halves, with_halves};
 
@@ -27,13 +29,32 @@ use crate::timeout::{Timeout, ringway_duration};
 #[derive(Debug)]
 pub struct ringway_connection {
     state: State,
+    loan: Loan,
     info: Arc<ringway_info>,
 }
 
 impl ringway_connection {
     pub(crate) fn new_handle(connection: Connection) -> *mut Self {
         let info = ringway_info::new(connection.info());
-        new_handle(Self { state: State::new(Halves::Both(connection)), info })
+        new_handle(Self { state: State::new(Halves::Both(connection)), loan: Loan::None, info })
+    }
+
+    /// Runs a receiving call, which ends the loan of the last message.
+    #[inline(always)]
+    fn receive<'a, T>(&'a mut self, call: impl FnOnce(&'a mut Halves) -> Result<T>) -> Result<T> {
+        let halves = self.state.halves_mut()?;
+        self.loan.before_receive(halves, &self.info.info)?;
+        // One that fails has searched for a message, and may have armed the descriptor.
+        call(halves).inspect_err(|_| self.loan = Loan::None)
+    }
+
+    pub(crate) fn arm(&mut self, interest: Interest) -> Result<Interest> {
+        let halves = self.state.halves_mut()?;
+        if interest.contains(Interest::READABLE) || interest.contains(Interest::URGENT) {
+            self.loan.before_receive(halves, &self.info.info)?;
+            self.loan = Loan::None;
+        }
+        Ok(with_halves!(halves, [Both, Sender, Receiver], |half| half.arm(interest))?)
     }
 }
 
@@ -91,19 +112,23 @@ pub extern "C" fn ringway_connection_split(
 ) -> ringway_result {
     call(|| {
         let handle = output(receiver, "receiver")?;
-        let halves = halves_mut(connection)?;
+        let connection = required(connection, "connection")?;
+        let halves = connection.state.halves_mut()?;
         let (sender, receiver) = take_both(halves)?.into_split();
         *halves = Halves::Sender(sender);
         let info = ringway_info::new(receiver.info());
-        *handle =
-            new_handle(ringway_connection { state: State::new(Halves::Receiver(receiver)), info });
+        let state = State::new(Halves::Receiver(receiver));
+        let loan = std::mem::take(&mut connection.loan);
+        *handle = new_handle(ringway_connection { state, loan, info });
         Ok(())
     })
 }
 
 /// Finishes sending, discards input, and waits until the peer can read everything without this end.
 /// It gives `RINGWAY_UNDELIVERED` after the timeout, or if the peer makes no progress for the linger
-/// time. It uses up the connection, even if that has failed. A receiving half is only freed.
+/// time, and the rest is then lost. That holds for `RINGWAY_NO_WAIT` too: to end without waiting, call
+/// `ringway_connection_free`. It uses up the connection, even if delivery has failed. A receiving half
+/// is only freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringway_connection_close(
     connection: Option<&mut Option<Box<ringway_connection>>>,

@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use super::{halves_mut, ringway_connection, with_halves};
-use crate::arguments::{self, new_handle, optional_output, output};
+use super::{Loan, halves_mut, ringway_connection, with_halves};
+use crate::arguments::{self, new_handle, optional_output, output, required};
 use crate::boundary::{call, received, received_at_once};
 use crate::buf::{give_buf, ringway_buf};
 use crate::bytes::ringway_bytes;
@@ -29,32 +29,34 @@ pub extern "C" fn ringway_connection_recv_ref(
         let header = optional_output(header);
         let payload = output(payload, "payload")?;
         let timeout = Timeout::new(timeout)?;
-        let message =
-            with_halves!(halves_mut(connection)?, [Both, Receiver], |rx| match timeout {
+        let connection = required(connection, "connection")?;
+        let ring_limit = connection.info.info.max_ring_message_size;
+        let message = connection.receive(|halves| {
+            with_halves!(halves, [Both, Receiver], |rx| match timeout {
                 Timeout::Zero => received_at_once(rx.try_recv_ref()),
                 Timeout::After(time) => received(rx.recv_ref_timeout(time)),
                 Timeout::Never => received(rx.recv_ref()),
-            })?;
+            })
+        })?;
         *payload = message[..].into();
         if let Some(header) = header {
             *header = message.header().into();
         }
-        // A forgotten message keeps its room until the receiver next checks for one.
-        std::mem::forget(message);
+        connection.loan = Loan::new(message, ring_limit);
         Ok(())
     })
 }
 
 /// Gives a borrowed message's memory back to the sender, and never waits. The next receiving call
-/// does that too, so this matters only for a large message with a pause after it.
+/// does that too, so this matters only before a pause. A pool buffer that is short enough for the ring
+/// and has no header may otherwise stay borrowed until a receive finds no message waiting.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringway_connection_release(
     connection: Option<&mut ringway_connection>,
 ) -> ringway_result {
     call(|| {
-        // This checks for a message and consumes nothing. Any error repeats in the next receive.
-        let _ = with_halves!(halves_mut(connection)?, [Both, Receiver], |rx| rx.try_peek());
-        Ok(())
+        let connection = required(connection, "connection")?;
+        connection.loan.give_back(connection.state.halves_mut()?)
     })
 }
 
@@ -69,12 +71,13 @@ pub extern "C" fn ringway_connection_recv(
     call(|| {
         let handle = output(message, "message")?;
         let timeout = Timeout::new(timeout)?;
-        let message =
-            with_halves!(halves_mut(connection)?, [Both, Receiver], |rx| match timeout {
+        let message = required(connection, "connection")?.receive(|halves| {
+            with_halves!(halves, [Both, Receiver], |rx| match timeout {
                 Timeout::Zero => received_at_once(rx.try_recv()),
                 Timeout::After(time) => received(rx.recv_timeout(time)),
                 Timeout::Never => received(rx.recv()),
-            })?;
+            })
+        })?;
         *handle = new_handle(ringway_message::Message(message));
         Ok(())
     })
@@ -95,10 +98,12 @@ pub unsafe extern "C" fn ringway_connection_recv_into(
         // SAFETY: the header's rule for pointers.
         let buffer = unsafe { arguments::array_mut(buffer.cast(), capacity, "buffer") }?;
         let timeout = Timeout::new(timeout)?;
-        *len = with_halves!(halves_mut(connection)?, [Both, Receiver], |rx| match timeout {
-            Timeout::Zero => received_at_once(rx.try_recv_into(buffer)),
-            Timeout::After(time) => received(rx.recv_into_timeout(buffer, time)),
-            Timeout::Never => received(rx.recv_into(buffer)),
+        *len = required(connection, "connection")?.receive(|halves| {
+            with_halves!(halves, [Both, Receiver], |rx| match timeout {
+                Timeout::Zero => received_at_once(rx.try_recv_into(buffer)),
+                Timeout::After(time) => received(rx.recv_into_timeout(buffer, time)),
+                Timeout::Never => received(rx.recv_into(buffer)),
+            })
         })?;
         Ok(())
     })
@@ -117,12 +122,13 @@ pub extern "C" fn ringway_connection_peek(
         let header = optional_output(header);
         let len = output(len, "len")?;
         let timeout = Timeout::new(timeout)?;
-        let preview =
-            with_halves!(halves_mut(connection)?, [Both, Receiver], |rx| match timeout {
+        let preview = required(connection, "connection")?.receive(|halves| {
+            with_halves!(halves, [Both, Receiver], |rx| match timeout {
                 Timeout::Zero => received_at_once(rx.try_peek()),
                 Timeout::After(time) => received(rx.peek_timeout(time)),
                 Timeout::Never => received(rx.peek()),
-            })?;
+            })
+        })?;
         *len = preview.len;
         if let Some(header) = header {
             *header = preview.header.into();

@@ -104,7 +104,8 @@ pub extern "C" fn ringway_endpoint_recv_notice(
 
 /// Revokes all grants, and waits until the transfers of both ends have completed and the peer has all
 /// notices. It gives `RINGWAY_UNDELIVERED` after the timeout, or if the peer makes no progress for the
-/// linger time. It uses up the endpoint, even if that has failed.
+/// linger time, and that aborts the connection. To end without waiting, call `ringway_endpoint_free`.
+/// It uses up the endpoint, even if delivery has failed.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringway_endpoint_close(
     endpoint: Option<&mut Option<Box<ringway_endpoint>>>,

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
+use ringway::ForkGuard;
 use ringway::rma::{Guard, Region, SharedGuard};
 
 use super::layout::ringway_range;
@@ -18,10 +19,21 @@ pub struct ringway_region(pub(crate) Region);
 
 /// Holds some bytes of a region until it is freed.
 #[derive(Debug)]
-#[allow(missing_docs, reason = "C sees only a handle")]
-pub enum ringway_guard {
+pub struct ringway_guard {
+    hold: Hold,
+    fork_guard: ForkGuard,
+}
+
+#[derive(Debug)]
+enum Hold {
     Exclusive(Guard),
     Shared(SharedGuard),
+}
+
+impl ringway_guard {
+    fn new_handle(hold: Hold) -> *mut Self {
+        new_handle(Self { hold, fork_guard: ForkGuard::new() })
+    }
 }
 
 /// Allocates `len` bytes of zeros, aligned to a page.
@@ -102,7 +114,7 @@ pub extern "C" fn ringway_region_lock(
         let guard = output(guard, "guard")?;
         let locked =
             required(region, "region")?.0.lock(ringway_range { offset, len }.checked()?)?;
-        *guard = new_handle(ringway_guard::Exclusive(locked));
+        *guard = ringway_guard::new_handle(Hold::Exclusive(locked));
         Ok(())
     })
 }
@@ -119,7 +131,7 @@ pub extern "C" fn ringway_region_lock_shared(
         let guard = output(guard, "guard")?;
         let locked =
             required(region, "region")?.0.lock_shared(ringway_range { offset, len }.checked()?)?;
-        *guard = new_handle(ringway_guard::Shared(locked));
+        *guard = ringway_guard::new_handle(Hold::Shared(locked));
         Ok(())
     })
 }
@@ -160,12 +172,17 @@ pub extern "C" fn ringway_region_free(region: Option<Box<ringway_region>>) {
     boundary::free(region);
 }
 
-/// The first of the held bytes. Those of `ringway_region_lock_shared` must not be written.
+/// The first of the held bytes. Those of `ringway_region_lock_shared` must not be written. In a
+/// forked child it gives NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn ringway_guard_data(guard: Option<&mut ringway_guard>) -> *mut c_void {
-    get(|| match required(guard, "guard")? {
-        ringway_guard::Exclusive(guard) => Ok(guard.as_mut_ptr().cast()),
-        ringway_guard::Shared(guard) => Ok(guard.as_ptr().cast_mut().cast()),
+    get(|| {
+        let guard = required(guard, "guard")?;
+        guard.fork_guard.check()?;
+        match &mut guard.hold {
+            Hold::Exclusive(guard) => Ok(guard.as_mut_ptr().cast()),
+            Hold::Shared(guard) => Ok(guard.as_ptr().cast_mut().cast()),
+        }
     })
 }
 

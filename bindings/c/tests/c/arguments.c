@@ -113,3 +113,23 @@ TEST(the_last_error_is_the_threads_own_and_outlasts_successes) {
     CHECK(ringway_last_error_rejection().len == 0 && ringway_last_error_abort_reason().len == 0);
     ringway_listener_free(first);
 }
+
+static void fail_in_a_destructor(void *unused) {
+    (void)unused;
+    FAILS(ringway_pool_trim(NULL), RINGWAY_INVALID_INPUT, "`pool`");
+}
+
+static void *end_with_a_destructor(void *key) {
+    CHECK(pthread_setspecific(*(pthread_key_t *)key, key) == 0);
+    return fail_in_a_thread(NULL);
+}
+
+/* LeakSanitizer checks that the error is freed all the same. */
+TEST(a_threads_destructor_has_a_last_error) {
+    pthread_key_t key;
+    pthread_t thread;
+    fail_otherwise();
+    CHECK(pthread_key_create(&key, fail_in_a_destructor) == 0);
+    CHECK(pthread_create(&thread, NULL, end_with_a_destructor, &key) == 0);
+    CHECK(pthread_join(thread, NULL) == 0 && pthread_key_delete(key) == 0);
+}

@@ -79,3 +79,26 @@ TEST(one_thread_connects_and_accepts_by_descriptors) {
     ringway_listener_free(listener);
     free_pair(ends);
 }
+
+TEST(a_release_loses_no_wake_up) {
+    for (int arms = 0; arms < 2; arms++) {
+        pair ends = new_pair(NULL);
+        ringway_bytes payload;
+        int fd;
+        OK(ringway_connection_descriptor(ends.b, &fd));
+        send_text(ends.a, "first");
+        expect_text(ends.b, "first");
+        if (arms) {
+            OK(ringway_connection_arm(ends.b, RINGWAY_INTEREST_READABLE, NULL));
+        } else {
+            GIVES(ringway_connection_recv_ref(ends.b, RINGWAY_NO_WAIT, &payload, NULL),
+                  RINGWAY_WOULD_BLOCK);
+        }
+        send_text(ends.a, "second");
+        wait_readable(fd);
+        OK(ringway_connection_release(ends.b));
+        CHECK(is_readable(fd, 0));
+        expect_text(ends.b, "second");
+        free_pair(ends);
+    }
+}

@@ -171,3 +171,17 @@ TEST(an_abort_tells_the_peer_why) {
     GIVES(ringway_connection_send(ends.b, "x", 1, LONG), RINGWAY_PEER_LOST);
     free_pair(ends);
 }
+
+TEST(a_close_that_may_not_wait_uses_up_the_connection_and_reports_any_loss) {
+    pair ends = new_pair(NULL);
+    ringway_bytes payload;
+    void *room;
+    /* More than the kernel takes of a TCP connection. */
+    OK(ringway_connection_reserve(ends.a, 15 * LARGE, LONG, &room));
+    OK(ringway_connection_commit(ends.a, 15 * LARGE));
+    ringway_result closed = ringway_connection_close(&ends.a, RINGWAY_NO_WAIT);
+    CHECK(ends.a == NULL && (closed == RINGWAY_OK || closed == RINGWAY_UNDELIVERED));
+    GIVES(ringway_connection_recv_ref(ends.b, LONG, &payload, NULL),
+          closed == RINGWAY_OK ? RINGWAY_OK : RINGWAY_PEER_LOST);
+    free_pair(ends);
+}

@@ -107,6 +107,29 @@ TEST(releasing_a_message_consumes_no_other) {
     free_pair(ends);
 }
 
+TEST(the_next_receive_gives_a_borrowed_buffer_back) {
+    pair ends = new_pair(NULL);
+    for (int call = 0; call < 3; call++) {
+        ringway_buf *buf = alloc_pattern(ends.a, 0);
+        ringway_shared_buf *shared;
+        ringway_message *message = NULL;
+        ringway_bytes payload;
+        char buffer[8];
+        size_t len;
+        OK(ringway_buf_freeze(&buf, &shared));
+        OK(ringway_connection_send_shared(ends.a, NULL, 0, shared, LONG));
+        OK(ringway_connection_recv_ref(ends.b, LONG, &payload, NULL));
+        send_text(ends.a, "small");
+        OK(call == 0   ? ringway_connection_recv_ref(ends.b, LONG, &payload, NULL)
+           : call == 1 ? ringway_connection_recv(ends.b, LONG, &message)
+                       : ringway_connection_recv_into(ends.b, buffer, sizeof buffer, LONG, &len));
+        OK(ringway_shared_buf_reclaim(&shared, is_shm() ? RINGWAY_NO_WAIT : LONG, &buf));
+        ringway_message_free(message);
+        ringway_buf_free(buf);
+    }
+    free_pair(ends);
+}
+
 static void expect_landed(ringway_connection *connection, const void *where, size_t seed) {
     ringway_message *message;
     ringway_buf *buf;

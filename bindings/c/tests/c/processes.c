@@ -12,9 +12,9 @@ static ringway_connection *of_child;
 
 static void free_of_child(void) {
     ringway_connection_free(of_child);
-    /* In an exit handler, the thread's last error has been destroyed. */
-    GIVES(ringway_connection_flush(NULL), RINGWAY_INVALID_INPUT);
-    CHECK(ringway_last_error_text() != NULL);
+    /* The thread-local variables that have destructors are gone by now. */
+    CHECK(strstr(ringway_last_error_text(), "no message is reserved"));
+    FAILS(ringway_connection_flush(NULL), RINGWAY_INVALID_INPUT, "is NULL");
 }
 
 int run_sender(const char *ending, const char *to) {
@@ -27,7 +27,7 @@ int run_sender(const char *ending, const char *to) {
     address = "shm://";
     free_pair(new_pair(NULL));
     OK(ringway_connection_connect(to, NULL, &of_child));
-    /* So that the thread has a last error to destroy. */
+    /* So that the thread has a last error when it exits. */
     GIVES(ringway_connection_cancel(of_child), RINGWAY_INVALID_INPUT);
     OK(ringway_connection_reserve(of_child, UNDELIVERED, LONG, &room));
     fill_pattern(room, 6, UNDELIVERED);

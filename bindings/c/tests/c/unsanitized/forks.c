@@ -32,3 +32,23 @@ TEST(a_child_is_refused_its_parents_handles_and_may_free_them) {
     ringway_interrupter_free(interrupter);
     free_pair(ends);
 }
+
+TEST(a_child_is_refused_the_bytes_of_its_parents_guard) {
+    ringway_region *region;
+    ringway_guard *guard;
+    OK(ringway_region_new(64, &region));
+    OK(ringway_region_lock(region, 0, 64, &guard));
+    pid_t child = fork();
+    CHECK(child >= 0);
+    if (child == 0) {
+        CHECK(ringway_guard_data(guard) == NULL);
+        CHECK(strstr(ringway_last_error_text(), "fork") && !strstr(ringway_last_error_text(), "bug"));
+        ringway_guard_free(guard);
+        ringway_region_free(region);
+        _exit(0);
+    }
+    check_exits_well(child);
+    CHECK(ringway_guard_data(guard) == ringway_region_data(region));
+    ringway_guard_free(guard);
+    ringway_region_free(region);
+}
