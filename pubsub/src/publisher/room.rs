@@ -79,6 +79,8 @@ impl TableAccess {
             drop(table);
             std::thread::park_timeout(deadline.remaining().unwrap_or(std::time::Duration::MAX));
             table = self.shared.lock_to_publish();
+            // If it stayed, the next wait would take it for an event loop's, wake itself, and never sleep.
+            table.waiter = None;
         }
     }
 

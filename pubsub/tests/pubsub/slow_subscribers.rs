@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ringway::{ErrorKind, Pool};
 use ringway_pubsub::{Delivery, Subscriber};
-use ringway_tests::{Target, assert_fails, eventually, scenario, status_bytes};
+use ringway_tests::{Target, assert_fails, cpu_time, eventually, scenario, status_bytes};
 
 use crate::support::*;
 
@@ -238,4 +238,18 @@ fn the_time_for_reading_the_history_evicts_nobody(t: &Target) {
     publish_range(&mut publisher, TOPIC, 2000..2010);
     std::thread::sleep(Duration::from_millis(100));
     Tally::default().receive_until(&mut subscriber, 2010);
+}
+
+#[scenario(on(sockets), because = "the model's own threads use processor time")]
+fn a_publish_sleeps_even_if_the_one_before_it_has_timed_out(t: &Target) {
+    t.alone(|t| {
+        let mut publisher = bind(t);
+        let _stuck = subscribe(t, &publisher, Delivery::Lossless);
+        while publisher.publish_timeout(TOPIC, &[0; 4000], Duration::from_millis(20)).is_ok() {}
+        let (wait, before) = (Duration::from_millis(300), cpu_time());
+        while publisher.publish_timeout(TOPIC, &[0; 4000], wait).is_ok() {}
+        let used = cpu_time() - before;
+        assert!(used < wait / 5, "it has used {used:?}");
+        publisher.abort();
+    });
 }
