@@ -1,8 +1,8 @@
 //! A pool buffer, as a Python object that is filled through views and then sent with no copy.
 
 use std::ffi::c_int;
+use std::sync::Mutex;
 
-use parking_lot::Mutex;
 use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -10,6 +10,7 @@ use pyo3::types::{PyDict, PyMemoryView};
 use ringway::{Buf, ForkGuard, SharedBuf};
 
 use crate::error::{OrRaise, invalid};
+use crate::handle::lock;
 use crate::memory::{Exports, Frozen};
 use crate::message::{CPU_DEVICE, export_tensor};
 
@@ -53,7 +54,7 @@ impl Buffer {
     fn is_writable(&self, py: Python<'_>) -> PyResult<bool> {
         // In a forked child the memory may be shared with the parent, or not be mapped.
         self.fork_guard.check().or_raise(py)?;
-        match self.inner.lock().state {
+        match lock(&self.inner).state {
             State::Writable => Ok(true),
             State::ReadOnly => Ok(false),
             State::Claimed => Err(PyBufferError::new_err("this buffer is being sent")),
@@ -67,9 +68,9 @@ impl Buffer {
     pub(crate) fn claim(&self, py: Python<'_>) -> PyResult<Claim<'_>> {
         if self.is_writable(py)? {
             self.views.check_none("send this buffer")?;
-            self.inner.lock().state = State::Claimed;
+            lock(&self.inner).state = State::Claimed;
         }
-        Ok(Claim { buffer: self, shared: self.inner.lock().memory.shared.clone() })
+        Ok(Claim { buffer: self, shared: lock(&self.inner).memory.shared.clone() })
     }
 }
 
@@ -85,7 +86,7 @@ impl Claim<'_> {
     }
 
     fn release(&self, next: State) {
-        let state = &mut self.buffer.inner.lock().state;
+        let state = &mut lock(&self.buffer.inner).state;
         if *state == State::Claimed {
             *state = next;
         }
@@ -108,7 +109,7 @@ impl Buffer {
     ) -> PyResult<()> {
         let buffer = this.get();
         let is_writable = buffer.is_writable(this.py())?;
-        let export = buffer.inner.lock().memory.export(is_writable);
+        let export = lock(&buffer.inner).memory.export(is_writable);
         // SAFETY: `view` is Python's, and the object keeps the pool buffer in every state.
         unsafe { export.fill(this.as_any(), view, flags) }?;
         buffer.views.add();
@@ -121,7 +122,7 @@ impl Buffer {
     }
 
     fn __len__(&self) -> usize {
-        self.inner.lock().memory.shared.len()
+        lock(&self.inner).memory.shared.len()
     }
 
     /// An index gives a number, and a slice a `memoryview`.
@@ -141,7 +142,7 @@ impl Buffer {
     }
 
     fn __repr__(&self) -> String {
-        let state = match self.inner.lock().state {
+        let state = match lock(&self.inner).state {
             State::Writable => "writable",
             State::ReadOnly => "frozen",
             State::Claimed | State::Sent => "sent",
@@ -156,7 +157,7 @@ impl Buffer {
         if size > len {
             return Err(invalid(py, format_args!("a buffer of {len} bytes cannot grow to {size}")));
         }
-        let shared = &mut self.inner.lock().memory.shared;
+        let shared = &mut lock(&self.inner).memory.shared;
         *shared = shared.slice(..size);
         Ok(())
     }
@@ -167,7 +168,7 @@ impl Buffer {
         let buffer = this.get();
         if buffer.is_writable(this.py())? {
             buffer.views.check_none("freeze this buffer")?;
-            buffer.inner.lock().state = State::ReadOnly;
+            lock(&buffer.inner).state = State::ReadOnly;
         }
         Ok(this)
     }

@@ -12,6 +12,7 @@ use crate::exit::{self, End, Ending};
 use crate::handle::Handle;
 use crate::idle::Sleeper;
 use crate::job::Job;
+use crate::kept::Kept;
 use crate::message::Message;
 use crate::outgoing::{ByteString, Bytes, Outgoing};
 use crate::pacing::Pacing;
@@ -85,6 +86,7 @@ pub(crate) struct Connection {
     info: Info,
     spin_time: Duration,
     pacing: Pacing,
+    kept: Kept<Option<Message>>,
 }
 
 impl Connection {
@@ -144,22 +146,39 @@ impl Connection {
         timeout: Timeout,
         writable: bool,
     ) -> PyResult<Option<Message>> {
-        let found =
-            self.halves.receiving.with(Duration::ZERO, |half, _| half.recv_quickly(spin_time));
-        let message = match found.or_else(Quick::unless_timed_out).or_raise(py)? {
-            Quick::Received(message) => message,
-            Quick::Empty if is_zero(timeout) => return Err(timed_out().raise(py)),
-            Quick::Empty | Quick::Large => self.wait_for_message(py, timeout)?,
+        let found = if self.kept.has_any() {
+            self.halves.receiving.check_open().map(|()| Quick::Large)
+        } else {
+            self.halves.receiving.with(Duration::ZERO, |half, _| half.recv_quickly(spin_time))
         };
-        Ok(match message {
-            Some(message) if writable => {
-                Some(copy(py, message.__len__(), || message.into_writable()))
-            }
-            message => message,
-        })
+        match found.or_else(Quick::unless_timed_out).or_raise(py)? {
+            Quick::Received(message) if !writable => Ok(message),
+            Quick::Empty if is_zero(timeout) => Err(timed_out().raise(py)),
+            found => self.receive_slowly(py, found, timeout, writable),
+        }
     }
 
     #[inline(never)]
+    fn receive_slowly(
+        &self,
+        py: Python<'_>,
+        found: Quick,
+        timeout: Timeout,
+        writable: bool,
+    ) -> PyResult<Option<Message>> {
+        let convert = |message: Message| {
+            if writable { copy(py, message.__len__(), || message.into_writable()) } else { message }
+        };
+        let message = self.kept.or_receive(py, || match found {
+            Quick::Received(message) => Ok(message.map(convert)),
+            Quick::Empty | Quick::Large => Ok(self.wait_for_message(py, timeout)?.map(convert)),
+        })?;
+        // One that was kept may be from a call that did not ask for that.
+        Ok(message.map(|message| {
+            if message.read_only_bytes().is_some() { convert(message) } else { message }
+        }))
+    }
+
     fn wait_for_message(&self, py: Python<'_>, timeout: Timeout) -> PyResult<Option<Message>> {
         let Halves { receiving, receive_sleeper, .. } = &*self.halves;
         wait_idly(py, timeout, |time| {
@@ -213,10 +232,16 @@ impl Connection {
             pool: Handle::new(NAME, pool),
         });
         exit::register(py, &halves);
-        Ok(Self { halves, info, spin_time: established.spin_time, pacing: Pacing::default() })
+        Ok(Self {
+            halves,
+            info,
+            spin_time: established.spin_time,
+            pacing: Pacing::default(),
+            kept: Kept::default(),
+        })
     }
 
-    /// Sends one message. It waits while the peer has no room, and after an exception nothing has been sent.
+    /// Sends one message. It waits while the peer has no room. After any error of Ringway's nothing has been sent.
     ///
     /// `data` is anything with the buffer protocol or DLPack, whose bytes are copied once, in C order. A list or
     /// a tuple of those is joined into one message. A `Buffer` from `alloc` is consumed, and not copied.

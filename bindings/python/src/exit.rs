@@ -1,9 +1,11 @@
 //! Ending what is still open when the process exits. Python does not promise to destroy its objects then, and a
 //! peer would take a connection that was never closed for one whose process has crashed.
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use pyo3::prelude::*;
+
+use crate::handle::lock;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Ending {
@@ -22,7 +24,7 @@ static OPEN: Mutex<Vec<Weak<dyn End>>> = Mutex::new(Vec::new());
 
 /// Has `value` ended at the exit, if it still lives then.
 pub(crate) fn register(_: Python<'_>, value: &Arc<impl End + 'static>) {
-    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut open = lock(&OPEN);
     if open.len() == open.capacity() {
         open.retain(|each| each.strong_count() > 0);
         let len = open.len();
@@ -32,7 +34,7 @@ pub(crate) fn register(_: Python<'_>, value: &Arc<impl End + 'static>) {
 }
 
 fn take_open() -> Vec<Arc<dyn End>> {
-    let open = std::mem::take(&mut *OPEN.lock().unwrap_or_else(PoisonError::into_inner));
+    let open = std::mem::take(&mut *lock(&OPEN));
     open.iter().filter_map(Weak::upgrade).collect()
 }
 

@@ -3,11 +3,12 @@
 //! Invariant: a thread starts a long sleep only after it has stored its interrupter and found no request, under
 //! the lock that a request takes. So each request is either seen by that thread, or interrupts it.
 
+use std::sync::Mutex;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use ringway::{ForkGuard, Interrupter};
 
+use crate::handle::lock;
 use crate::wait::SLICE;
 
 #[derive(Default)]
@@ -35,7 +36,7 @@ impl Sleeper {
         if time <= SLICE {
             return time;
         }
-        let mut state = self.state.lock();
+        let mut state = lock(&self.state);
         state.interrupter.get_or_insert_with(interrupter);
         if state.requests > 0 { SLICE } else { time }
     }
@@ -45,12 +46,12 @@ impl Sleeper {
         if self.fork_guard.check().is_err() {
             return call();
         }
-        let mut state = self.state.lock();
+        let mut state = lock(&self.state);
         state.requests += 1;
         state.interrupter.iter().for_each(Interrupter::interrupt);
         drop(state);
         let outcome = call();
-        self.state.lock().requests -= 1;
+        lock(&self.state).requests -= 1;
         outcome
     }
 }

@@ -3,8 +3,8 @@
 //!
 //! | File | Its job |
 //! |---|---|
-//! | `wait.rs`, `idle.rs`, `job.rs` | Waiting with the GIL released, in a way that a signal can end |
-//! | `handle.rs`, `exit.rs` | Sharing a Rust value between threads, closing it, and ending what is left at the exit |
+//! | `wait.rs`, `idle.rs`, `job.rs`, `kept.rs` | Waiting with the GIL released, in a way that a signal can end |
+//! | `handle.rs`, `lender.rs`, `exit.rs` | Sharing a Rust value between threads, closing it, and ending what is left at the exit |
 //! | `memory/` | The unsafe code: the memory of Python's objects, and ours as Python sees it |
 //! | `outgoing.rs`, `buffer.rs`, `message.rs` | What can be sent, and what is received |
 //!
@@ -21,6 +21,8 @@ mod exit;
 mod handle;
 mod idle;
 mod job;
+mod kept;
+mod lender;
 mod listener;
 #[allow(unsafe_code)]
 mod memory;

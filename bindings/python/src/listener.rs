@@ -11,6 +11,7 @@ use crate::error::{OrRaise, closed, timed_out};
 use crate::handle::Handle;
 use crate::idle::Sleeper;
 use crate::job::Job;
+use crate::kept::Kept;
 use crate::outgoing::ByteString;
 use crate::records;
 use crate::settings::Config;
@@ -73,6 +74,8 @@ pub(crate) struct Listener {
     listener: Handle<ringway::Listener>,
     sleeper: Sleeper,
     descriptor: RawFd,
+    kept_connections: Kept<ringway::Connection>,
+    kept_requests: Kept<ringway::Request>,
     #[pyo3(get)]
     address: String,
     config: Config,
@@ -88,6 +91,8 @@ pub(crate) fn listen(py: Python<'_>, address: String, config: &Config) -> PyResu
             descriptor: listener.as_fd().as_raw_fd(),
             listener: Handle::new("listener", listener),
             sleeper: Sleeper::default(),
+            kept_connections: Kept::default(),
+            kept_requests: Kept::default(),
             config,
         })
     })
@@ -98,25 +103,29 @@ impl Listener {
         &self,
         py: Python<'_>,
         timeout: Timeout,
+        kept: &Kept<T>,
         take: fn(&ringway::Listener, Duration) -> ringway::Result<T>,
     ) -> PyResult<T> {
-        wait_idly(py, timeout, |time| {
+        let attempt = |time| {
             self.listener.with(time, |listener, time| {
                 take(listener, self.sleeper.allow(time, || listener.interrupter()))
             })
-        })
+        };
+        kept.or_receive(py, || wait_idly(py, timeout, attempt))
     }
 }
 
 #[pymethods]
 impl Listener {
     fn accept(&self, py: Python<'_>, timeout: Timeout) -> PyResult<Established> {
-        let connection = self.wait(py, timeout, ringway::Listener::accept_timeout)?;
+        let connection =
+            self.wait(py, timeout, &self.kept_connections, ringway::Listener::accept_timeout)?;
         Ok(Established::new(connection, &self.config))
     }
 
     fn request(&self, py: Python<'_>, timeout: Timeout) -> PyResult<Request> {
-        let request = self.wait(py, timeout, ringway::Listener::request_timeout)?;
+        let request =
+            self.wait(py, timeout, &self.kept_requests, ringway::Listener::request_timeout)?;
         Ok(Request {
             user_data: request.user_data().into(),
             peer_address: request.peer_addr().clone(),

@@ -125,7 +125,7 @@ impl FromPyObject<'_, '_> for ByteString {
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         match object.extract::<&str>() {
             Ok(text) => Ok(Self(text.into())),
-            Err(_) => Ok(Self(View::new(&object)?.to_vec())),
+            Err(_) => Ok(Self(View::new(&object)?.to_vec()?)),
         }
     }
 }

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use ringway::{ErrorKind, Result, SharedBuf, TryRecv};
+use ringway::{Buf, Result, SharedBuf, TryRecv};
 use ringway_pubsub::{Delivery, Monitor, PublisherOptions, SubscriberOptions};
 
+use crate::buffer::Buffer;
 use crate::error::{OrRaise, invalid, timed_out};
 use crate::exit::{self, End, Ending};
 use crate::handle::Handle;
 use crate::job::Job;
+use crate::kept::Kept;
 use crate::message::Message;
 use crate::outgoing::{Bytes, Outgoing};
 use crate::pool::Pool;
@@ -19,8 +21,7 @@ use crate::records;
 use crate::settings::{Config, Size, choose};
 use crate::wait::{Seconds, Timeout, is_zero, try_then_wait, wait, wait_to_copy};
 
-/// Parts of a sample up to this size are joined on the heap, and of a longer one in a pool buffer. It is what
-/// the publisher itself copies into rings.
+/// A longer sample goes in a pool buffer. It is the most that the publisher copies into rings.
 const MAX_SMALL_SAMPLE: usize = 16 << 10;
 
 impl End for Handle<ringway_pubsub::Publisher> {
@@ -90,23 +91,24 @@ pub(crate) fn publish(
 }
 
 impl Publisher {
-    fn publish_bytes(
+    fn publish_small(
         &self,
         py: Python<'_>,
         topic: &str,
-        bytes: &[u8],
+        parts: &Bytes<'_>,
         timeout: Timeout,
     ) -> PyResult<()> {
-        wait_to_copy(py, bytes.len(), timeout, |time| {
-            self.publisher.with(time, |publisher, time| {
-                // Only a `try_` call arms the descriptor, and only a timed one tells whether a full pool is worth
-                // waiting for.
-                match time.is_zero().then(|| publisher.try_publish(topic, bytes)) {
-                    Some(Err(error)) if error.kind() == ErrorKind::PoolExhausted => {}
-                    Some(outcome) => return outcome,
-                    None => {}
-                }
-                publisher.publish_timeout(topic, bytes, time)
+        let mut joined = Vec::new();
+        let bytes = parts.as_slice().unwrap_or_else(|| {
+            joined.resize(parts.len(), 0);
+            parts.copy_to(&mut joined);
+            &joined
+        });
+        try_then_wait(py, timeout, |time| {
+            // Only a `try_` call arms the descriptor.
+            self.publisher.with(time, |publisher, time| match time {
+                Duration::ZERO => publisher.try_publish(topic, bytes),
+                time => publisher.publish_timeout(topic, bytes, time),
             })
         })
     }
@@ -126,26 +128,14 @@ impl Publisher {
         })
     }
 
-    fn publish_parts(
-        &self,
-        py: Python<'_>,
-        topic: &str,
-        parts: &Bytes<'_>,
-        timeout: Timeout,
-    ) -> PyResult<()> {
-        let len = parts.len();
-        if len <= MAX_SMALL_SAMPLE {
-            let mut bytes = vec![0; len];
-            parts.copy_to(&mut bytes);
-            return self.publish_bytes(py, topic, &bytes, timeout);
-        }
+    /// A large sample is copied before it waits for subscribers, so that each slice of that wait does not copy it.
+    fn copy_to_pool(&self, py: Python<'_>, parts: &Bytes<'_>, timeout: Timeout) -> PyResult<Buf> {
         self.publisher.check_open().or_raise(py)?;
-        let shared = wait_to_copy(py, len, timeout, |time| {
-            let mut buf = self.pool.alloc_timeout(len, time)?;
+        wait_to_copy(py, parts.len(), timeout, |time| {
+            let mut buf = self.pool.alloc_timeout(parts.len(), time)?;
             parts.copy_to(&mut buf);
-            Ok(buf.freeze())
-        })?;
-        self.publish_shared(py, topic, &shared, timeout)
+            Ok(buf)
+        })
     }
 }
 
@@ -161,13 +151,29 @@ impl Publisher {
         let outgoing = Outgoing::new(data)?;
         match &outgoing {
             Outgoing::Pooled(claim) => self.publish_shared(py, topic, &claim.shared, timeout),
-            Outgoing::Copied(parts) => match parts.as_slice() {
-                Some(bytes) => self.publish_bytes(py, topic, bytes, timeout),
-                None => self.publish_parts(py, topic, parts, timeout),
-            },
+            Outgoing::Copied(parts) if parts.len() <= MAX_SMALL_SAMPLE => {
+                self.publish_small(py, topic, parts, timeout)
+            }
+            Outgoing::Copied(parts) => self.publish_shared(
+                py,
+                topic,
+                &self.copy_to_pool(py, parts, timeout)?.freeze(),
+                timeout,
+            ),
         }?;
         outgoing.mark_sent();
         Ok(())
+    }
+
+    /// For a task that will try `publish` several times: a pool buffer with a copy of `data` if that is large.
+    fn stage<'py>(&self, data: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        match Outgoing::new(data)? {
+            Outgoing::Copied(parts) if parts.len() > MAX_SMALL_SAMPLE => {
+                let buf = self.copy_to_pool(data.py(), &parts, Some(Seconds(Duration::ZERO)))?;
+                Bound::new(data.py(), Buffer::from(buf)).map(Bound::into_any)
+            }
+            _ => Ok(data.clone()),
+        }
     }
 
     fn flush(&self, py: Python<'_>) -> PyResult<()> {
@@ -245,6 +251,7 @@ impl Sample {
 pub(crate) struct Subscriber {
     subscriber: Handle<ringway_pubsub::Subscriber>,
     delivery: Delivery,
+    kept: Kept<Option<ringway_pubsub::Sample>>,
 }
 
 #[pyfunction]
@@ -284,7 +291,11 @@ pub(crate) fn subscribe(
         for (address, prefix) in subscriptions {
             subscriber.add(address, &prefix)?;
         }
-        Ok(Subscriber { subscriber: Handle::new("subscriber", subscriber), delivery })
+        Ok(Subscriber {
+            subscriber: Handle::new("subscriber", subscriber),
+            delivery,
+            kept: Kept::default(),
+        })
     })
 }
 
@@ -302,11 +313,13 @@ impl Subscriber {
         };
         // A lossy subscriber may first have to fetch the newest samples. It needs time for that, or it gives an
         // older one.
-        let sample = if self.delivery == Delivery::Lossless || is_zero(timeout) {
-            try_then_wait(py, timeout, receive)
-        } else {
-            wait(py, timeout, receive)
-        }?;
+        let sample = self.kept.or_receive(py, || {
+            if self.delivery == Delivery::Lossless || is_zero(timeout) {
+                try_then_wait(py, timeout, receive)
+            } else {
+                wait(py, timeout, receive)
+            }
+        })?;
         let Some(sample) = sample.map(Arc::new) else { return Ok(None) };
         let message = PyClassInitializer::from(Message::part_of(&sample, |sample| sample));
         Py::new(py, message.add_subclass(Sample(sample))).map(Some)

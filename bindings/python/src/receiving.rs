@@ -14,7 +14,7 @@ const MAX_QUICK_SHM: usize = 4 << 20;
 /// What an attempt to receive with the GIL held has found.
 pub(crate) enum Quick {
     Received(Option<Message>),
-    /// A message that may take long to receive.
+    /// A message that cannot be taken here, since it may take long.
     Large,
     Empty,
 }

@@ -64,8 +64,9 @@ def fill(conn, message=bytes(1000)):
 
 @contextlib.contextmanager
 def python(program, *args):
-    """Runs `program` in another interpreter, which is killed if it outlives the block."""
-    command = [sys.executable, "-c", textwrap.dedent(program), *args]
+    """Runs a file or a text in another interpreter, which is killed if it outlives the block."""
+    source = [program] if isinstance(program, Path) else ["-c", textwrap.dedent(program)]
+    command = [sys.executable, *source, *args]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as process:
         try:

@@ -224,3 +224,25 @@ def test_a_pickle_that_is_cut_short_is_a_value_error():
     for length in range(len(message)):
         with pytest.raises(ValueError):
             ringway.unpickle(message[:length])
+
+
+def test_renaming_the_fields_of_one_array_changes_no_other():
+    a, b = ringway.pair()
+    for _ in range(2):
+        a.send_array(np.zeros(1, [("x", "i4"), ("y", "i4")]))
+        dtype = b.recv_array().dtype
+        assert dtype.names == ("x", "y")
+        dtype.names = ("y", "x")
+
+
+def test_an_array_that_is_larger_than_memory_is_an_error():
+    a, _b = ringway.pair()
+    huge = np.broadcast_to(np.uint8(0), 1 << 60)
+    for call in [a.send, a.abort, lambda data: ringway.rma.Region(1).write_at(0, data)]:
+        with pytest.raises((ValueError, MemoryError)):
+            call(huge)
+
+
+def test_a_tensor_that_could_be_resized_is_no_region():
+    with pytest.raises(TypeError, match="numpy"):
+        ringway.rma.Region.register(Tensor(np.zeros(8)))

@@ -16,7 +16,9 @@ def programs(page):
 @pytest.mark.parametrize(
     "program", programs("docs/python.md") + programs("bindings/python/README.md")
 )
-def test_a_program_prints_what_its_comments_say(program):
+def test_a_program_prints_what_its_comments_say(program, tmp_path):
     expected = re.findall(r"print\(.*  # (.*)", program)
-    with python(program) as process:
+    # From a file, since multiprocessing may import it again.
+    (tmp_path / "program.py").write_text(program)
+    with python(tmp_path / "program.py") as process:
         assert output_of(process).splitlines() == expected

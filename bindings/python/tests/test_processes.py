@@ -127,8 +127,8 @@ def child_whose_thread_sends_late(address):
 
 
 def child_that_fails(address):
-    conn = ringway.connect(address)
-    raise ZeroDivisionError(conn)
+    with ringway.connect(address):
+        raise ZeroDivisionError
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
@@ -203,6 +203,31 @@ def test_a_forked_child_cannot_disturb_its_parent(host_address):
         assert (client.call(1, b"call"), reader.recv_notice()) == (b"call", b"notice")
     """
     with python(program, host_address) as process:
+        output_of(process)
+
+
+def test_a_forked_childs_threads_can_share_a_connection_whatever_its_parents_were_doing():
+    program = """
+        import os, threading, time, warnings, ringway
+        warnings.simplefilter("ignore", DeprecationWarning)
+
+        server = ringway.rpc.Server.bind("shm://", {1: bytes}, threads=4)
+        time.sleep(0.2)
+        for _ in range(5):
+            if os.fork() == 0:
+                pairs = [ringway.pair() for _ in range(4)]
+                threads = [threading.Thread(target=b.recv) for _, b in pairs * 3]
+                for thread in threads:
+                    thread.start()
+                time.sleep(0.03)
+                for a, _ in pairs:
+                    a.finish()
+                for thread in threads:
+                    thread.join()
+                os._exit(0)
+            assert os.wait()[1] == 0
+    """
+    with python(program) as process:
         output_of(process)
 
 

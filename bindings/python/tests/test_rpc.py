@@ -118,16 +118,16 @@ def test_one_way_calls_wait_for_room_and_all_run(host_address):
     with rpc.Server.bind(host_address, {NOTE: note}, max_pending=4) as server:
         with rpc.Client.connect(server.address) as client:
             count = 0
-            with pytest.raises(rpc.DeadlineExceededError) as caught:
+            with pytest.raises(TimeoutError) as caught:
                 while True:
-                    client.notify(NOTE, count.to_bytes(20_000), timeout=0.2)
+                    client.notify(NOTE, count.to_bytes(20_000), timeout=0.2 if count else 0)
                     count += 1
             assert not caught.value.may_have_run
             sending = in_thread(client.notify, NOTE, (10**6).to_bytes(20_000))
             release.set()
             sending.result(PATIENCE)
         eventually(lambda: notes[-1:] == [10**6])
-    assert notes == sorted(set(notes)) and count not in notes
+    assert notes == [*range(count), 10**6]
 
 
 def test_a_lost_server_is_a_connection_error_and_a_client_can_reconnect():
@@ -189,3 +189,21 @@ async def test_a_cancelled_or_late_call_cancels_its_handler(address):
         await client.close()
         with pytest.raises(ringway.ClosedError):
             await calling
+
+
+async def test_one_way_calls_keep_their_order_and_outlast_their_client(host_address):
+    notes = []
+
+    async def note(call):
+        await asyncio.sleep(0.01 if int.from_bytes(call) == 99 else 0)
+        notes.append(int.from_bytes(call))
+
+    async with (
+        aio.rpc.Server.bind(host_address, {NOTE: note}, max_pending=4) as server,
+        aio.rpc.Client.connect(server.address) as client,
+    ):
+        bodies = [number.to_bytes(1 if number % 2 else 20_000) for number in range(100)]
+        await asyncio.gather(*(client.notify(NOTE, body) for body in bodies))
+        while server.stats().calls < 100:
+            await asyncio.sleep(0)
+    assert notes == list(range(100))

@@ -1,6 +1,5 @@
 """Threads that share a connection, and signals during a wait."""
 
-import contextlib
 import math
 import re
 import signal
@@ -92,22 +91,26 @@ def test_idle_threads_sleep_until_they_are_needed(host_address):
     assert sum(isinstance(each.exception(PATIENCE), ringway.ClosedError) for each in waits) == 3
 
 
-@contextlib.contextmanager
-def signal_soon(handler):
-    """Has `handler` run in this thread, in the wait that the block starts."""
-    earlier = signal.signal(signal.SIGUSR1, handler)
-    timer = threading.Timer(0.05, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.join()
-        signal.signal(signal.SIGUSR1, earlier)
+def with_signal(handler, wait, then=lambda: None):
+    """Calls `wait`, and has `handler` run during that. Another thread calls `then` just after."""
+    is_due = threading.Event()
+
+    def send_signal():
+        is_due.wait()
+        time.sleep(0.025)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        time.sleep(0.002)
+        return then()
+
+    signal.signal(signal.SIGUSR1, handler)
+    in_thread(send_signal)
+    is_due.set()
+    return wait()
 
 
-def interrupt(wait, *args, **kwargs):
-    with signal_soon(signal.default_int_handler), pytest.raises(KeyboardInterrupt):
-        wait(*args, **kwargs)
+def interrupt(wait, *args, then=lambda: None, **kwargs):
+    with pytest.raises(KeyboardInterrupt):
+        with_signal(signal.default_int_handler, lambda: wait(*args, **kwargs), then)
 
 
 def test_an_interrupted_call_sends_and_consumes_nothing(ends):
@@ -118,6 +121,21 @@ def test_an_interrupted_call_sends_and_consumes_nothing(ends):
     interrupt(a.send, bytes(1000))
     a.finish()
     assert sum(1 for _ in b) == count
+
+
+def test_what_arrives_just_after_ctrl_c_is_not_lost(host_address):
+    def receive_again(receive, send):
+        interrupt(receive, then=send)
+        return receive(PATIENCE)
+
+    a, b = ringway.pair(host_address)
+    owner, peer = map(rma.Endpoint, ringway.pair(host_address))
+    listener, publisher = ringway.listen(host_address), pubsub.Publisher.bind(host_address)
+    subscriber = pubsub.Subscriber.connect(publisher.address)
+    assert receive_again(b.recv, lambda: a.send(b"message")) == b"message"
+    assert receive_again(peer.recv_notice, lambda: owner.notify(b"notice")) == b"notice"
+    assert receive_again(subscriber.recv, lambda: publisher.publish("a", b"sample")) == b"sample"
+    assert not receive_again(listener.accept, lambda: ringway.connect(listener.address)).closed
 
 
 def test_ctrl_c_ends_a_wait_that_spins():
@@ -132,7 +150,7 @@ def test_ctrl_c_ends_every_other_wait():
         interrupt(listener.request)
         interrupt(ringway.connect, listener.address, **long)
         interrupt(rpc.Client.connect, listener.address, **long)
-    interrupt(ringway.rendezvous, "shm://here", "shm://nobody-there", connect_timeout=2)
+    interrupt(ringway.rendezvous, "shm://here", "shm://nobody-there", connect_timeout=20)
 
     a, _b = ringway.pair("tcp://127.0.0.1:0", pool_limit=32 << 20, **long)
     a.send(a.alloc(24 << 20))
@@ -155,7 +173,7 @@ def test_ctrl_c_ends_every_other_wait():
             publisher.publish("topic", bytes(1000), 0.05)
     interrupt(publisher.publish, "topic", bytes(1000))
     interrupt(publisher.close)
-    interrupt(pubsub.Subscriber.connect, "shm://nobody-there", reconnect=2)
+    interrupt(pubsub.Subscriber.connect, "shm://nobody-there", reconnect=20)
 
     release = threading.Event()
     server = rpc.Server.bind("shm://", {1: lambda _: release.wait() and None}, grace=math.inf)
@@ -167,10 +185,9 @@ def test_ctrl_c_ends_every_other_wait():
 
 def test_a_signal_handler_may_use_the_connection_that_it_has_interrupted():
     a, b = ringway.pair()
-    with signal_soon(lambda *_: a.send(b"from the handler")):
-        assert b.recv() == b"from the handler"
-    with signal_soon(lambda *_: b.close()), pytest.raises(ringway.ClosedError):
-        b.recv()
+    assert with_signal(lambda *_: a.send(b"from the handler"), b.recv) == b"from the handler"
+    with pytest.raises(ringway.ClosedError):
+        with_signal(lambda *_: b.close(), b.recv)
 
 
 @pytest.mark.parametrize("call", ["receive(conn)", "asyncio.run(receive_async())"])

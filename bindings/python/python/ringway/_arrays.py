@@ -6,6 +6,7 @@ NumPy is imported only when it is first needed.
 from __future__ import annotations
 
 import ast
+import copy
 import functools
 import math
 import operator
@@ -39,9 +40,13 @@ def _encode(dtype: np.dtype[Any], shape: tuple[int, ...], is_fortran: bool) -> b
     """The bytes before the array's own. They are padded, so that those are aligned."""
     from numpy.lib import format as npy
 
-    description = None if dtype.hasobject else npy.dtype_to_descr(dtype)
+    try:
+        description = None if dtype.hasobject else npy.dtype_to_descr(dtype)
+    except ValueError:
+        # Its fields overlap, or are out of order.
+        description = None
     if description is None or npy.descr_to_dtype(description) != dtype:
-        raise TypeError(f"an array of {dtype} is not plain bytes; send it with send_pickle")
+        raise TypeError(f"an array of {dtype} has no .npy form; send it with send_pickle")
     fields = {"descr": description, "fortran_order": is_fortran, "shape": shape}
     text = repr(fields).encode()
     text += b" " * (-(len(_MAGIC) + 6 + len(text) + 1) % _ALIGNMENT) + b"\n"
@@ -127,6 +132,9 @@ def as_array(message: SupportsBuffer) -> NDArray[Any]:
         dtype, shape, is_fortran = _decode(view[start:offset].tobytes(), version)
     if math.prod(shape) * dtype.itemsize != size - offset:
         raise InvalidInputError("this message's length is not that of its array")
+    if dtype.names is not None:
+        # The names of fields can be changed, and this dtype is cached.
+        dtype = copy.deepcopy(dtype)
     # Unlike `frombuffer`, `ndarray` takes any dtype, but holds no view of its own.
     held = np.frombuffer(message, np.uint8)  # type: ignore[call-overload]
     return np.ndarray(shape, dtype, held, offset, order="F" if is_fortran else "C")

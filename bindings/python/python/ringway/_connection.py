@@ -51,7 +51,8 @@ class Connection(_native.Connection, Closing):
     def recv_pickle(self, timeout: Seconds | None = None, *, writable: bool = False) -> Any:
         """Like `recv`, followed by `unpickle`, which runs the peer's code.
 
-        At the end it raises `EOFError`. Arrays are read-only, unless `writable` is set.
+        At the end it raises `EOFError`. Arrays are read-only, unless `writable` is set and they
+        were writable at the sender.
         """
         return _pickles.unpickle_received(self.recv(timeout, writable=writable))
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-import math
-import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from . import _native, _rpc_errors
+from ._errors import TimedOutError
 from ._native import Call, Pool
 from ._pubsub import to_list
 from ._records import ServerStats
 from ._settings import Settings
-from ._types import ByteString, Data, Seconds, to_seconds
+from ._types import ByteString, Data, Seconds
 
 _log = logging.getLogger("ringway.rpc")
 
@@ -102,31 +102,20 @@ def reply(call: Call, result: Response | Data | None) -> None:
 
 
 def fail(call: Call, error: BaseException) -> None:
-    """Answers `call` with what its handler has raised."""
-    if isinstance(error, _rpc_errors.ApplicationError):
-        call._fail(error._kind, _encodable(error.message), error.code)
-    # The status of a call that the handler has made itself says nothing of this call.
-    elif isinstance(error, _STATUSES) and "may_have_run" not in vars(error):
-        call._fail(error._kind, _encodable(error), 0)
-    else:
-        call._fail("Internal", "", 0)
-        _log.error("the handler of method %d has failed", call.method, exc_info=error)
+    """Answers `call` with what its handler has raised. It raises nothing itself."""
+    # A subclass of a status may lack its fields, or fail to print.
+    with contextlib.suppress(Exception):
+        if isinstance(error, _rpc_errors.ApplicationError):
+            return call._fail(error._kind, _encodable(error.message), error.code)
+        # The status of a call that the handler has made itself says nothing of this call.
+        if isinstance(error, _STATUSES) and "may_have_run" not in vars(error):
+            return call._fail(error._kind, _encodable(error), 0)
+    call._fail("Internal", "", 0)
+    _log.error("the handler of method %d has failed", call.method, exc_info=error)
 
 
 def _encodable(text: object) -> str:
     return str(text).encode(errors="replace").decode()
-
-
-def notify_attempts(timeout: Seconds | None) -> Iterator[tuple[float | None, float]]:
-    """For each attempt at a one-way call: its time left, and the pause if it finds no room."""
-    deadline = time.monotonic() + (math.inf if timeout is None else to_seconds(timeout))
-    pause = 0.0001
-    while (left := deadline - time.monotonic()) > 0:
-        yield None if timeout is None else left, min(pause, left)
-        pause = min(2 * pause, 0.02)
-    error = _rpc_errors.DeadlineExceededError("the time ran out before the call could be sent")
-    error.may_have_run = False
-    raise error
 
 
 class BaseClient:
@@ -137,6 +126,19 @@ class BaseClient:
     def pool(self) -> Pool:
         """The pool whose buffers it attaches with no copy. A reconnect brings a new one."""
         return self._client.pool
+
+    def _try_notify(
+        self,
+        method: int,
+        body: Data,
+        attachment: Data | None,
+        metadata: Mapping[str, ByteString] | None,
+    ) -> None:
+        try:
+            self._client.try_notify((method, body, attachment, metadata, None))
+        except TimedOutError as error:
+            error.may_have_run = False
+            raise
 
     def abort(self) -> None:
         """Cancels the calls that are open, and does not wait."""

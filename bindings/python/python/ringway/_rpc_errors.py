@@ -1,5 +1,7 @@
 """The exceptions of calls. `ringway.rpc` exports them."""
 
+import operator
+
 from . import _errors
 
 _BY_KIND: dict[str, type[_errors.Error]] = {
@@ -29,6 +31,7 @@ class ApplicationError(Error):
     """A failure with a `code` of your own, from 0 to 2**32 - 1. A handler may raise it."""
 
     def __init__(self, code: int, message: str) -> None:
+        code = operator.index(code)
         if not 0 <= code < 2**32:
             raise ValueError(f"an error's code must be from 0 to 2**32 - 1, and not {code}")
         super().__init__(code, message)

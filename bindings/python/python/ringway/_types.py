@@ -27,11 +27,3 @@ SupportsBuffer: TypeAlias = _Buffer
 Bytes: TypeAlias = SupportsBuffer | _SupportsArray | SupportsDLPack
 Data: TypeAlias = Bytes | list[Any] | tuple[Bytes, ...]
 ByteString: TypeAlias = SupportsBuffer | str
-
-
-def to_seconds(time: Seconds) -> float:
-    """Converts and checks `time` as the native module does."""
-    seconds = time.total_seconds() if isinstance(time, timedelta) else time
-    if not seconds >= 0:
-        raise ValueError(f"a time must be zero or more seconds, and not {seconds}")
-    return seconds

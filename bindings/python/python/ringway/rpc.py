@@ -25,6 +25,7 @@ from ._rpc_errors import (
     UnavailableError,
     UnknownMethodError,
 )
+from ._times import pauses
 from ._types import ByteString, Data, Seconds
 
 __all__ = [
@@ -85,12 +86,13 @@ class Client(_rpc.BaseClient, Closing):
         attachment: Data | None = None,
         metadata: Mapping[str, ByteString] | None = None,
     ) -> None:
-        """Makes a call that gets no answer. It waits until the connection has taken it."""
-        for left, pause in _rpc.notify_attempts(timeout):
+        """Makes a call that gets no answer. It waits `timeout` for the connection to take it."""
+        for pause in pauses(timeout):
             try:
-                return self._client.try_notify((method, body, attachment, metadata, left))
+                return self._try_notify(method, body, attachment, metadata)
             except TimedOutError:
-                pass
+                if pause is None:
+                    raise
             time.sleep(pause)
 
     def close(self) -> None:

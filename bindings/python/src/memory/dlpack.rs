@@ -70,7 +70,7 @@ pub(super) fn import(object: &Bound<'_, PyAny>) -> PyResult<View> {
         len,
         strides,
         is_writable: flags & FLAG_READ_ONLY == 0,
-        _owner: Owner::Tensor(capsule.into_any().unbind()),
+        owner: Owner::Tensor(capsule.into_any().unbind()),
     })
 }
 

@@ -50,7 +50,7 @@ impl Export {
     ) -> PyResult<()> {
         if flags & ffi::PyBUF_WRITABLE != 0 && !self.is_writable {
             return Err(PyBufferError::new_err(
-                "this memory is read-only; copy it, or receive with writable=True",
+                "this memory is read-only; copy it, or on a connection use recv(writable=True)",
             ));
         }
         let (start, len) = (self.bytes.as_ptr().cast(), self.bytes.len() as isize);

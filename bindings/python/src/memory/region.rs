@@ -2,10 +2,11 @@
 
 use std::ptr::NonNull;
 
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use ringway::rma::Region;
 
-use super::view::View;
+use super::view::{Owner, View};
 use crate::error::invalid;
 
 /// Ringway may drop a region's owner on a thread of its own, which must not wait for the GIL. A reference to
@@ -16,6 +17,12 @@ struct RegionOwner(#[expect(dead_code, reason = "it is there to be dropped")] Vi
 pub(crate) fn register_region(object: &Bound<'_, PyAny>) -> PyResult<Region> {
     let py = object.py();
     let view = View::new(object)?;
+    // A tensor can be resized while it is exported, which frees its memory.
+    if matches!(view.owner, Owner::Tensor(_)) {
+        return Err(PyTypeError::new_err(
+            "a region needs the buffer protocol; for a tensor, pass its `.numpy()`",
+        ));
+    }
     if view.len == 0 || !view.strides.is_contiguous() {
         return Err(invalid(
             py,

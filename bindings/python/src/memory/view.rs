@@ -5,7 +5,7 @@
 
 use std::ffi::{CStr, c_int};
 
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyMemoryError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use pyo3::{ffi, intern};
@@ -20,7 +20,7 @@ pub(crate) struct View {
     pub(super) strides: Strides,
     pub(super) is_writable: bool,
     /// What keeps the bytes.
-    pub(super) _owner: Owner,
+    pub(super) owner: Owner,
 }
 
 // SAFETY: the bytes may be read from any thread, and the owner takes the GIL to release them.
@@ -126,7 +126,7 @@ impl View {
             len: buffer.0.len as usize,
             strides: buffer.strides(),
             is_writable: buffer.0.readonly == 0,
-            _owner: Owner::Buffer(buffer),
+            owner: Owner::Buffer(buffer),
         })
     }
 
@@ -154,9 +154,11 @@ impl View {
         }
     }
 
-    pub(crate) fn to_vec(&self) -> Vec<u8> {
-        let mut bytes = vec![0; self.len];
+    /// It can fail, since a broadcast array may be larger than memory.
+    pub(crate) fn to_vec(&self) -> PyResult<Vec<u8>> {
+        let mut bytes =
+            bytemuck::try_zeroed_vec(self.len).map_err(|()| PyMemoryError::new_err(()))?;
         self.copy_to(&mut bytes);
-        bytes
+        Ok(bytes)
     }
 }

@@ -15,9 +15,10 @@ use crate::error::{OrRaise, timed_out};
 use crate::exit::{self, End, Ending};
 use crate::handle::SharedHandle;
 use crate::job::Job;
+use crate::kept::Kept;
 use crate::outgoing::ByteString;
 use crate::records;
-use crate::wait::{Seconds, Timeout, try_then_wait, wait, wait_to_copy};
+use crate::wait::{Seconds, Timeout, try_then_wait, wait_to_copy};
 
 impl End for SharedHandle<rma::Endpoint> {
     fn end(&self, ending: Ending) {
@@ -32,6 +33,7 @@ impl End for SharedHandle<rma::Endpoint> {
 pub(crate) struct Endpoint {
     endpoint: Arc<SharedHandle<rma::Endpoint>>,
     info: Info,
+    kept: Kept<Option<Vec<u8>>>,
 }
 
 #[pymethods]
@@ -42,7 +44,7 @@ impl Endpoint {
         let info = endpoint.info().clone();
         let endpoint = Arc::new(SharedHandle::new("endpoint", endpoint));
         exit::register(py, &endpoint);
-        Ok(Self { endpoint, info })
+        Ok(Self { endpoint, info, kept: Kept::default() })
     }
 
     fn grant(
@@ -55,10 +57,10 @@ impl Endpoint {
     ) -> PyResult<Grant> {
         let access = if writable { Access::ReadWrite } else { Access::Read };
         // On RDMA this may register the region, which takes long.
-        wait(py, None, |time| {
-            self.endpoint.with(time, |endpoint| endpoint.grant(name, &region.0, &layout.0, access))
-        })
-        .map(Grant)
+        let grant = py.detach(|| {
+            self.endpoint.with(|endpoint| endpoint.grant(name, &region.0, &layout.0, access))
+        });
+        grant.map(Grant).or_raise(py)
     }
 
     fn remote(&self, py: Python<'_>, name: &str, timeout: Timeout) -> PyResult<Remote> {
@@ -66,7 +68,7 @@ impl Endpoint {
             Duration::ZERO => endpoint.try_remote(name)?.ok_or_else(timed_out),
             time => endpoint.remote_timeout(name, time),
         };
-        try_then_wait(py, timeout, |time| self.endpoint.with(time, |endpoint| find(endpoint, time)))
+        try_then_wait(py, timeout, |time| self.endpoint.with(|endpoint| find(endpoint, time)))
             .map(Remote)
     }
 
@@ -88,14 +90,14 @@ impl Endpoint {
             (true, time) => endpoint.write_timeout(remote, there, region, here, time),
         };
         wait_to_copy(py, here.len(), timeout, |time| {
-            self.endpoint.with(time, |endpoint| start(endpoint, time))
+            self.endpoint.with(|endpoint| start(endpoint, time))
         })
         .map(Transfer)
     }
 
     fn notify(&self, py: Python<'_>, notice: ByteString, timeout: Timeout) -> PyResult<()> {
         try_then_wait(py, timeout, |time| {
-            self.endpoint.with(time, |endpoint| match time {
+            self.endpoint.with(|endpoint| match time {
                 Duration::ZERO => endpoint.try_notify(&notice.0),
                 time => endpoint.notify_timeout(&notice.0, time),
             })
@@ -103,15 +105,16 @@ impl Endpoint {
     }
 
     fn recv_notice(&self, py: Python<'_>, timeout: Timeout) -> PyResult<Option<Vec<u8>>> {
-        try_then_wait(py, timeout, |time| {
-            self.endpoint.with(time, |endpoint| match time {
+        let receive = |time| {
+            self.endpoint.with(|endpoint| match time {
                 Duration::ZERO => match endpoint.try_recv_notice()? {
                     TryRecv::Empty => Err(timed_out()),
                     found => Ok(found.message()),
                 },
                 time => endpoint.recv_notice_timeout(time),
             })
-        })
+        };
+        self.kept.or_receive(py, || try_then_wait(py, timeout, receive))
     }
 
     #[getter]
@@ -120,9 +123,7 @@ impl Endpoint {
     }
 
     fn fileno(&self, py: Python<'_>) -> PyResult<RawFd> {
-        try_then_wait(py, None, |time| {
-            self.endpoint.with_mut(time, |endpoint| Ok(endpoint.descriptor()?.as_raw_fd()))
-        })
+        self.endpoint.with_mut(|endpoint| Ok(endpoint.descriptor()?.as_raw_fd())).or_raise(py)
     }
 
     /// Arms the descriptor for completions, and for what is asked. Returns whether any of that is ready.
@@ -134,9 +135,7 @@ impl Endpoint {
         if room {
             interest |= Interest::WRITABLE;
         }
-        try_then_wait(py, None, |time| {
-            self.endpoint.with_mut(time, |endpoint| Ok(!endpoint.arm(interest)?.is_empty()))
-        })
+        self.endpoint.with_mut(|endpoint| Ok(!endpoint.arm(interest)?.is_empty())).or_raise(py)
     }
 
     fn close(&self, py: Python<'_>, timeout: Timeout) -> PyResult<Job> {

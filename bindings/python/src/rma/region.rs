@@ -2,8 +2,8 @@
 
 use std::ffi::c_int;
 use std::ops::Range;
+use std::sync::Mutex;
 
-use parking_lot::Mutex;
 use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -11,6 +11,7 @@ use pyo3::types::{PyBytes, PyDict, PyMemoryView, PyTuple};
 use ringway::{ForkGuard, rma};
 
 use crate::error::{OrRaise, invalid};
+use crate::handle::lock;
 use crate::memory::{Exports, Locked, View, register_region};
 use crate::message::{CPU_DEVICE, export_tensor};
 use crate::settings::Size;
@@ -26,6 +27,14 @@ pub(crate) struct Region(pub(super) rma::Region);
 impl Region {
     fn range(&self, start: Size, stop: Option<Size>) -> Range<usize> {
         start.0..stop.map_or(self.0.len(), |Size(stop)| stop)
+    }
+
+    /// Fails before memory is taken for a copy that cannot fit.
+    fn check_size(&self, py: Python<'_>, size: usize) -> PyResult<()> {
+        if size <= self.0.len() {
+            return Ok(());
+        }
+        Err(invalid(py, format_args!("the region has {} bytes, and not {size}", self.0.len())))
     }
 
     fn guard(&self, locked: impl Into<Locked>) -> Guard {
@@ -81,12 +90,7 @@ impl Region {
         offset: Size,
         size: Size,
     ) -> PyResult<Bound<'py, PyBytes>> {
-        if size.0 > self.0.len() {
-            return Err(invalid(
-                py,
-                format_args!("the region has {} bytes, and not {}", self.0.len(), size.0),
-            ));
-        }
+        self.check_size(py, size.0)?;
         PyBytes::new_with(py, size.0, |to| {
             copy(py, size.0, || self.0.read_at(offset.0, to)).or_raise(py)
         })
@@ -101,11 +105,12 @@ impl Region {
             let start = bytes.as_ptr().addr();
             start >= region.end || start + bytes.len() <= region.start
         };
-        let written = copy(py, view.len(), || match view.as_slice().filter(is_apart) {
-            Some(bytes) => self.0.write_at(offset.0, bytes),
-            None => self.0.write_at(offset.0, &view.to_vec()),
-        });
-        written.or_raise(py)
+        self.check_size(py, view.len())?;
+        copy(py, view.len(), || match view.as_slice().filter(is_apart) {
+            Some(bytes) => Ok(self.0.write_at(offset.0, bytes)),
+            None => view.to_vec().map(|bytes| self.0.write_at(offset.0, &bytes)),
+        })?
+        .or_raise(py)
     }
 }
 
@@ -131,7 +136,7 @@ impl Guard {
     ) -> PyResult<()> {
         let guard = this.get();
         guard.fork_guard.check().or_raise(this.py())?;
-        let export = guard.locked.lock().as_ref().map(|locked| locked.export);
+        let export = lock(&guard.locked).as_ref().map(|locked| locked.export);
         let export =
             export.ok_or_else(|| PyBufferError::new_err("this guard has been released"))?;
         // SAFETY: `view` is Python's, and the object keeps the region.
@@ -146,7 +151,7 @@ impl Guard {
     }
 
     fn __len__(&self) -> usize {
-        self.locked.lock().as_ref().map_or(0, |locked| locked.export.len())
+        lock(&self.locked).as_ref().map_or(0, |locked| locked.export.len())
     }
 
     /// An index gives a number, and a slice a `memoryview`.
@@ -168,7 +173,7 @@ impl Guard {
     /// Ends the hold. It raises `BufferError` while a view lives.
     fn release(&self) -> PyResult<()> {
         self.views.check_none("release this guard")?;
-        let locked = self.locked.lock().take();
+        let locked = lock(&self.locked).take();
         drop(locked);
         Ok(())
     }

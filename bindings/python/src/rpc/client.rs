@@ -7,10 +7,9 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, IntoRawFd, OwnedFd, RawFd};
-use std::sync::Arc;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping};
 use ringway_rpc::{Backoff, Body, ClientOptions, ErrorKind, Payload, Request};
@@ -18,7 +17,7 @@ use ringway_rpc::{Backoff, Body, ClientOptions, ErrorKind, Payload, Request};
 use super::{metadata_dict, metadata_entries};
 use crate::error::{OrRaise, timed_out};
 use crate::exit::{self, End, Ending};
-use crate::handle::Handle;
+use crate::handle::{Handle, lock};
 use crate::job::Job;
 use crate::message::Message;
 use crate::outgoing::{Bytes, Outgoing};
@@ -187,7 +186,7 @@ impl Client {
     fn collect(&self, client: &mut ringway_rpc::Client) -> bool {
         let count = client.try_drain(|id, outcome| {
             let outcome = outcome.map(ringway_rpc::PayloadRef::into_owned);
-            self.mailbox.lock().ended.insert(id, outcome);
+            lock(&self.mailbox).ended.insert(id, outcome);
         });
         count > 0
     }
@@ -215,18 +214,22 @@ impl Client {
         // In a forked child the mailbox may be locked for good.
         self.client.check_open()?;
         let deadline = Instant::now() + time;
-        let mut mailbox = self.mailbox.lock();
+        let mut mailbox = lock(&self.mailbox);
         loop {
             if let Some(outcome) = mailbox.ended.remove(&id) {
                 return Ok(outcome);
             } else if Instant::now() >= deadline {
                 return Err(timed_out());
             } else if mailbox.has_leader {
-                self.mailbox_changed.wait_until(&mut mailbox, deadline);
+                let time = deadline.saturating_duration_since(Instant::now());
+                let waited = self.mailbox_changed.wait_timeout(mailbox, time);
+                (mailbox, _) = waited.unwrap_or_else(PoisonError::into_inner);
                 continue;
             }
             mailbox.has_leader = true;
-            let led = MutexGuard::unlocked(&mut mailbox, || self.lead(deadline));
+            drop(mailbox);
+            let led = self.lead(deadline);
+            mailbox = lock(&self.mailbox);
             mailbox.has_leader = false;
             self.mailbox_changed.notify_all();
             led?;
@@ -276,7 +279,7 @@ impl Client {
         let _ = py.detach(|| {
             self.client.with(Duration::from_secs(1), |client, _| {
                 client.cancel(id.0);
-                self.mailbox.lock().ended.remove(&id.0);
+                lock(&self.mailbox).ended.remove(&id.0);
                 Ok(())
             })
         });
@@ -287,7 +290,7 @@ impl Client {
         try_then_wait(py, None, |time| {
             self.client.with(time, |client, _| Ok(self.collect(client)))
         })?;
-        let ended = std::mem::take(&mut self.mailbox.lock().ended);
+        let ended = std::mem::take(&mut lock(&self.mailbox).ended);
         let to_object = |outcome| {
             Reply::new(py, outcome)
                 .map_or_else(|error| error.into_value(py).into_any(), Py::into_any)

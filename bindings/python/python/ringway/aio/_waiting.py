@@ -9,20 +9,16 @@ from typing import Generic, Protocol, TypeVar
 
 from .. import _native
 from .._errors import ResourceLimitError, TimedOutError
-from .._types import Seconds, to_seconds
+from .._times import RETRY_INTERVAL, pauses, to_deadline
+from .._types import Seconds
 
 T = TypeVar("T")
 W = TypeVar("W", bound="Waiter")
 
-# No descriptor tells when other connections give memory back, so such a wait retries this often.
-RETRY_INTERVAL = 0.02
+_POLL_INTERVAL = 0.002
 
 # Calls that never have to wait let the event loop run after this time.
 _TIME_SLICE = 0.001
-
-
-def to_deadline(timeout: Seconds | None) -> float:
-    return math.inf if timeout is None else monotonic() + to_seconds(timeout)
 
 
 class Readiness:
@@ -95,6 +91,13 @@ class DescriptorWaiter:
         self._readiness.wake()
 
 
+class PollingWaiter:
+    """For calls that no descriptor can wake."""
+
+    async def wait(self, seconds: float) -> None:
+        await asyncio.sleep(min(seconds, _POLL_INTERVAL))
+
+
 class CallQueue(Generic[W]):
     """Runs the calls of one direction in the order in which they were made."""
 
@@ -158,16 +161,15 @@ class CallQueue(Generic[W]):
 
 async def poll(attempt: Callable[[], T], timeout: Seconds | None = None) -> T:
     """Repeats `attempt` while it times out, after pauses that grow. It is for rare calls."""
-    deadline = to_deadline(timeout)
-    pause = 0.0005
+    each_pause = pauses(timeout)
     while True:
+        pause = next(each_pause)
         try:
             return attempt()
         except TimedOutError:
-            if deadline <= monotonic():
+            if pause is None:
                 raise
-        await asyncio.sleep(min(pause, deadline - monotonic()))
-        pause = min(2 * pause, RETRY_INTERVAL)
+        await asyncio.sleep(pause)
 
 
 async def finish(job: "_native.Job[T]") -> T:

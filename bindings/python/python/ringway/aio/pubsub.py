@@ -34,7 +34,13 @@ class Publisher(_pubsub.BasePublisher, Closing):
 
     async def publish(self, topic: str, data: Data, timeout: Seconds | None = None) -> None:
         """Publishes to the subscribers whose prefix starts `topic`."""
-        await self._publishes.run(partial(self._publisher.publish, topic, data, 0), timeout)
+
+        def attempt() -> None:
+            nonlocal data
+            data = self._publisher.stage(data)
+            self._publisher.publish(topic, data, 0)
+
+        await self._publishes.run(attempt, timeout)
 
     async def publish_array(
         self, topic: str, array: ArrayLike | SupportsDLPack, timeout: Seconds | None = None

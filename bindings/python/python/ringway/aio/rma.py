@@ -10,10 +10,11 @@ from .. import _native
 from .._errors import ClosedError, is_failure
 from .._native import Region, Remote
 from .._rma import AnyLayout, BaseEndpoint, BaseTransfer
+from .._times import RETRY_INTERVAL
 from .._types import ByteString, Seconds
 from ._closing import Closing
 from ._connection import Connection
-from ._waiting import RETRY_INTERVAL, CallQueue, Readiness, Waiter, finish
+from ._waiting import CallQueue, Readiness, Waiter, finish
 
 __all__ = ["Endpoint", "Grant", "Transfer"]
 

@@ -11,12 +11,14 @@ from functools import partial
 from typing import TypeAlias, Unpack
 
 from .. import _native, _rpc
-from .._errors import Error, TimedOutError
+from .._errors import Error
 from .._native import Call, Reply
 from .._rpc import ClientSettings, Response, ServerSettings
+from .._rpc_errors import DeadlineExceededError
+from .._times import RETRY_INTERVAL
 from .._types import ByteString, Data, Seconds
 from ._closing import Closing, opener
-from ._waiting import RETRY_INTERVAL, CallQueue, DescriptorWaiter, Readiness, finish
+from ._waiting import CallQueue, DescriptorWaiter, PollingWaiter, Readiness, finish
 
 __all__ = ["Client", "Server"]
 
@@ -30,6 +32,7 @@ class Client(_rpc.BaseClient, Closing):
     def __init__(self, client: _native.Client) -> None:
         super().__init__(client)
         self._open_calls: dict[_native.CallId, asyncio.Future[Reply]] = {}
+        self._notifies = CallQueue(PollingWaiter())
         self._readiness = Readiness()
         self._receiver: asyncio.Task[None] | None = None
 
@@ -51,12 +54,13 @@ class Client(_rpc.BaseClient, Closing):
         """Makes a call, and waits for its reply. Cancelling this cancels the call."""
         loop = asyncio.get_running_loop()
         call_id = self._client.start((method, body, attachment, metadata, timeout))
-        self._open_calls[call_id] = loop.create_future()
+        reply: asyncio.Future[Reply] = loop.create_future()
+        self._open_calls[call_id] = reply
         if self._receiver is None or self._receiver.done():
             self._receiver = loop.create_task(self._receive_replies())
         self._readiness.wake()
         try:
-            return await self._open_calls[call_id]
+            return await reply
         finally:
             if self._open_calls.pop(call_id, None) is not None:
                 self._client.cancel(call_id)
@@ -71,17 +75,14 @@ class Client(_rpc.BaseClient, Closing):
         attachment: Data | None = None,
         metadata: Mapping[str, ByteString] | None = None,
     ) -> None:
-        """Makes a call that gets no answer. It waits until the connection has taken it."""
-        await asyncio.sleep(0)
-        for left, pause in _rpc.notify_attempts(timeout):
-            try:
-                return self._client.try_notify((method, body, attachment, metadata, left))
-            except TimedOutError:
-                pass
-            finally:
-                # That may have received the replies of other calls.
-                self._readiness.wake()
-            await asyncio.sleep(pause)
+        """Makes a call that gets no answer. It waits `timeout` for the connection to take it."""
+
+        def attempt() -> None:
+            # It may receive the replies of other calls.
+            self._readiness.wake()
+            self._try_notify(method, body, attachment, metadata)
+
+        await self._notifies.run(attempt, timeout)
 
     async def close(self) -> None:
         """Cancels the calls that are open, and waits until the server can read the one-way ones."""
@@ -133,11 +134,14 @@ class _Dispatcher:
         self._sweep_timer: asyncio.TimerHandle | None = None
 
     async def run(self) -> None:
-        """Returns when the server has stopped."""
+        """Returns when the server has stopped, and its handlers have ended."""
         queue = CallQueue(DescriptorWaiter(self._calls.fileno))
         try:
             while self._start(await queue.run(partial(self._calls.next, 0), None)):
                 pass
+            # One-way calls go on after their connections have ended.
+            while self._running:
+                await asyncio.wait(list(self._running))
         finally:
             for task in self._running:
                 task.cancel()
@@ -199,9 +203,14 @@ class Server(_rpc.BaseServer, Closing):
 
     async def close(self) -> None:
         """Stops listening, and waits for the calls in flight. So a handler must not await it."""
-        await finish(self._server.close())
+        try:
+            await finish(self._server.close())
+        except DeadlineExceededError:
+            self._dispatching.cancel()
+            raise
         await self.serve_forever()
 
     def abort(self) -> None:
         """Stops at once, which fails the calls in flight."""
         self._server.abort()
+        self._dispatching.cancel()

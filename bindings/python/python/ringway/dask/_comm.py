@@ -12,7 +12,7 @@ from distributed.comm.utils import from_frames, to_frames
 from .._errors import ClosedError, Error, PeerLostError, ProtocolError
 from .._records import Info
 from .._settings import Settings
-from .._types import to_seconds
+from .._times import to_seconds
 from ..aio import Connection
 from . import _frames
 from ._stream import Stream
