@@ -1,14 +1,13 @@
 """Times `(x + x.T).sum()` on two Dask workers, with each block's mirror on the other worker.
 
 Each round runs the same sum over tcp://, over ringway://, and with each block beside its mirror,
-which moves nothing. Dask listens on every interface, so this enters a network namespace that has
-loopback alone. Ringway's settings come from the environment, as in docs/dask.md.
+which moves nothing. Dask listens on every interface, so this runs only in a network namespace that
+has loopback alone. Ringway's settings come from the environment; see docs/dask.md.
 """
 
 import argparse
 import logging
 import math
-import os
 import socket
 import statistics
 import sys
@@ -26,16 +25,6 @@ from distributed import Client, LocalCluster, Worker, wait
 from numpy.typing import NDArray
 
 MIB = 1 << 20
-
-
-def enter_network_namespace() -> None:
-    """Starts this program again in a new namespace, unless it has already done so."""
-    if "RINGWAY_ISOLATED" not in os.environ:
-        script = 'PATH=$PATH:/usr/sbin ip link set lo up && RINGWAY_ISOLATED=1 exec "$@"'
-        unshare = ["unshare", "--map-root-user", "--net", "sh", "-c", script, "sh"]
-        os.execvp("unshare", [*unshare, sys.executable, *sys.argv])
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        sys.exit("RINGWAY_ISOLATED is set, but there is a network interface besides loopback")
 
 
 @dataclass(frozen=True)
@@ -180,7 +169,8 @@ def main() -> None:
     parser.add_argument("--mib", type=positive, default=1024, help="the size of x")
     parser.add_argument("--blocks", type=positive, default=8, help="along each side of x")
     arguments = parser.parse_args()
-    enter_network_namespace()
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        sys.exit("Dask listens on every interface; run this by `scripts/compare dask`")
     matrix = Matrix(arguments.blocks, math.isqrt(arguments.mib * MIB // 8) // arguments.blocks)
     # A stolen task would move blocks in the case that has nothing to move.
     dask.config.set({"distributed.scheduler.work-stealing": False})

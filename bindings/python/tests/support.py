@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -81,3 +82,10 @@ def output_of(process, status=0):
     assert process.returncode == status, errors
     assert status != 0 or errors == ""
     return output
+
+
+def manual_programs(page):
+    text = (REPOSITORY / page).read_text()
+    programs = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    assert programs
+    return programs

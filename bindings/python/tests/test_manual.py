@@ -1,15 +1,13 @@
-"""The programs in the manual."""
+"""The programs in the manual. That of docs/dask.md is run with the other tests of Dask."""
 
 import re
 
 import pytest
-from support import REPOSITORY, output_of, python
+from support import manual_programs, output_of, python
 
 
 def programs(page):
-    text = (REPOSITORY / page).read_text()
-    blocks = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-    assert blocks
+    blocks = manual_programs(page)
     return [pytest.param(block, id=f"{page}-{index}") for index, block in enumerate(blocks)]
 
 

@@ -7,8 +7,6 @@ import socket
 import pytest
 from support import cannot_run
 
-ISOLATE = """unshare --map-root-user --net sh -c 'ip link set lo up && exec "$@"' sh"""
-
 
 @pytest.fixture(autouse=True, scope="session")
 def isolated():
@@ -16,7 +14,7 @@ def isolated():
         cannot_run("needs Dask: install ringway[dask]")
     has_only_loopback = [name for _, name in socket.if_nameindex()] == ["lo"]
     if not has_only_loopback and "RINGWAY_TEST_GUEST" not in os.environ:
-        cannot_run(f"needs a network namespace with loopback alone: run {ISOLATE} pytest ...")
+        cannot_run("needs a network namespace: run scripts/loopback-only pytest ...")
 
 
 @pytest.fixture(params=["shm", "tcp"])
