@@ -10,7 +10,7 @@ use ringway::{Backend, Info, Pollable, Receiver, Result, Returned, Sender, Share
 use crate::error::{OrRaise, Raise, timed_out};
 use crate::exit::{self, End, Ending};
 use crate::handle::Handle;
-use crate::idle::Sleeper;
+use crate::idle::IdleWait;
 use crate::job::Job;
 use crate::kept::Kept;
 use crate::message::Message;
@@ -43,7 +43,7 @@ impl Established {
 struct Halves {
     sending: Handle<Sender>,
     receiving: Handle<ReceiveHalf>,
-    receive_sleeper: Sleeper,
+    idle_receive: IdleWait,
     /// So that `alloc` waits for neither half.
     pool: Handle<ringway::Pool>,
 }
@@ -58,7 +58,7 @@ impl Halves {
     fn take(&self) -> (Option<Sender>, Option<ReceiveHalf>) {
         self.mark_closed();
         self.pool.take();
-        (self.sending.take(), self.receive_sleeper.keep_awake(|| self.receiving.take()))
+        (self.sending.take(), self.idle_receive.keep_awake(|| self.receiving.take()))
     }
 
     fn abort(&self, reason: &[u8]) {
@@ -167,33 +167,27 @@ impl Connection {
         writable: bool,
     ) -> PyResult<Option<Message>> {
         let convert = |message: Message| {
-            if writable { copy(py, message.__len__(), || message.into_writable()) } else { message }
+            if writable && message.read_only_bytes().is_some() {
+                copy(py, message.__len__(), || message.into_writable())
+            } else {
+                message
+            }
         };
         let message = self.kept.or_receive(py, || match found {
             Quick::Received(message) => Ok(message.map(convert)),
             Quick::Empty | Quick::Large => Ok(self.wait_for_message(py, timeout)?.map(convert)),
         })?;
         // One that was kept may be from a call that did not ask for that.
-        Ok(message.map(|message| {
-            if message.read_only_bytes().is_some() { convert(message) } else { message }
-        }))
+        Ok(message.map(convert))
     }
 
     fn wait_for_message(&self, py: Python<'_>, timeout: Timeout) -> PyResult<Option<Message>> {
-        let Halves { receiving, receive_sleeper, .. } = &*self.halves;
+        let Halves { receiving, idle_receive, .. } = &*self.halves;
         wait_idly(py, timeout, |time| {
             receiving.with(time, |half, time| {
-                half.recv(receive_sleeper.allow(time, || half.receiver.interrupter()))
+                half.recv(idle_receive.allow(time, || half.receiver.interrupter()))
             })
         })
-    }
-
-    fn with_sender<T: Send>(
-        &self,
-        py: Python<'_>,
-        call: impl Fn(&mut Sender) -> Result<T> + Sync,
-    ) -> PyResult<T> {
-        try_then_wait(py, None, |time| self.halves.sending.with(time, |sender, _| call(sender)))
     }
 
     fn with_receiver<T: Send>(
@@ -201,9 +195,9 @@ impl Connection {
         py: Python<'_>,
         call: impl Fn(&mut Receiver) -> Result<T> + Sync,
     ) -> PyResult<T> {
-        let Halves { receiving, receive_sleeper, .. } = &*self.halves;
+        let Halves { receiving, idle_receive, .. } = &*self.halves;
         try_then_wait(py, None, |time| {
-            receive_sleeper.keep_awake(|| receiving.with(time, |half, _| call(&mut half.receiver)))
+            idle_receive.keep_awake(|| receiving.with(time, |half, _| call(&mut half.receiver)))
         })
     }
 }
@@ -225,13 +219,15 @@ impl Connection {
             established.connection.take().ok_or_else(|| crate::error::closed(NAME)).or_raise(py)?;
         let (info, pool) = (connection.info().clone(), connection.pool().clone());
         let (sender, receiver) = connection.into_split();
-        let halves = Arc::new(Halves {
-            sending: Handle::new(NAME, sender),
-            receiving: Handle::new(NAME, ReceiveHalf::new(receiver)),
-            receive_sleeper: Sleeper::default(),
-            pool: Handle::new(NAME, pool),
-        });
-        exit::register(py, &halves);
+        let halves = exit::register(
+            py,
+            Halves {
+                sending: Handle::new(NAME, sender),
+                receiving: Handle::new(NAME, ReceiveHalf::new(receiver)),
+                idle_receive: IdleWait::default(),
+                pool: Handle::new(NAME, pool),
+            },
+        );
         Ok(Self {
             halves,
             info,
@@ -285,13 +281,13 @@ impl Connection {
 
     /// Ends this direction: the peer receives all that was sent, and then `None`. Receiving goes on.
     fn finish(&self, py: Python<'_>) -> PyResult<()> {
-        self.with_sender(py, Sender::finish)
+        self.halves.sending.call(py, Sender::finish)
     }
 
     /// Transmits the end of a burst at once. It arrives without this too, unless `os._exit`, `exec` or a
     /// signal ends the process within about 100 microseconds.
     fn flush(&self, py: Python<'_>) -> PyResult<()> {
-        self.with_sender(py, Sender::flush)
+        self.halves.sending.call(py, Sender::flush)
     }
 
     /// Ends both directions at once. The peer receives a prefix of what was sent, and then gets
@@ -325,9 +321,7 @@ impl Connection {
     /// The pool whose buffers it sends with no copy.
     #[getter]
     fn pool(&self, py: Python<'_>) -> PyResult<Pool> {
-        try_then_wait(py, None, |time| {
-            self.halves.pool.with(time, |pool, _| Ok(Pool(pool.clone())))
-        })
+        self.halves.pool.call(py, |pool| Ok(Pool(pool.clone())))
     }
 
     /// What the two ends agreed on, and the path that they use.
@@ -343,7 +337,7 @@ impl Connection {
 
     /// Its counters.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let sent = self.with_sender(py, |sender| Ok(sender.stats()))?;
+        let sent = self.halves.sending.call(py, |sender| Ok(sender.stats()))?;
         records::stats(py, &sent, &self.with_receiver(py, |receiver| Ok(receiver.stats()))?)
     }
 
@@ -355,6 +349,6 @@ impl Connection {
 
     /// It is readable when a send that has timed out is worth repeating.
     fn _send_fileno(&self, py: Python<'_>) -> PyResult<RawFd> {
-        self.with_sender(py, |sender| Ok(sender.descriptor()?.as_raw_fd()))
+        self.halves.sending.call(py, |sender| Ok(sender.descriptor()?.as_raw_fd()))
     }
 }

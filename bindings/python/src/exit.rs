@@ -23,14 +23,16 @@ pub(crate) trait End: Send + Sync {
 static OPEN: Mutex<Vec<Weak<dyn End>>> = Mutex::new(Vec::new());
 
 /// Has `value` ended at the exit, if it still lives then.
-pub(crate) fn register(_: Python<'_>, value: &Arc<impl End + 'static>) {
+pub(crate) fn register<T: End + 'static>(_: Python<'_>, value: T) -> Arc<T> {
+    let value = Arc::new(value);
     let mut open = lock(&OPEN);
     if open.len() == open.capacity() {
         open.retain(|each| each.strong_count() > 0);
         let len = open.len();
         open.reserve(len);
     }
-    open.push(Arc::downgrade(value) as Weak<dyn End>);
+    open.push(Arc::downgrade(&value) as Weak<dyn End>);
+    value
 }
 
 fn take_open() -> Vec<Arc<dyn End>> {

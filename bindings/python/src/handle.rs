@@ -7,10 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError, RwLock};
 use std::time::Duration;
 
+use pyo3::prelude::*;
 use ringway::{ForkGuard, Result};
 
 use crate::error::{closed, timed_out};
-use crate::lender::Lender;
+use crate::timed_mutex::TimedMutex;
+use crate::wait::try_then_wait;
 
 /// A panic leaves this crate's state whole, so poisoning is ignored.
 #[inline(always)]
@@ -19,7 +21,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// For a value that one thread uses at a time.
-pub(crate) type Handle<T> = Closable<Lender<T>>;
+pub(crate) type Handle<T> = Closable<TimedMutex<T>>;
 
 /// For a value that threads use at once.
 pub(crate) type SharedHandle<T> = Closable<RwLock<Option<T>>>;
@@ -92,8 +94,20 @@ impl<T> Handle<T> {
         call: impl FnOnce(&mut T, Duration) -> Result<R>,
     ) -> Result<R> {
         self.check_open()?;
-        let (mut loan, time) = self.holder.borrow(time).ok_or_else(timed_out)?;
-        call(loan.value.as_mut().ok_or_else(|| closed(self.name))?, time)
+        let (mut guard, time) = self.holder.lock_within(time).ok_or_else(timed_out)?;
+        call(guard.value.as_mut().ok_or_else(|| closed(self.name))?, time)
+    }
+
+    /// Runs `call`, which must not wait, once other threads are done with the value.
+    pub(crate) fn call<R: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl Fn(&mut T) -> Result<R> + Sync,
+    ) -> PyResult<R>
+    where
+        T: Send,
+    {
+        try_then_wait(py, None, |time| self.with(time, |value, _| call(value)))
     }
 }
 

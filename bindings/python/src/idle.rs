@@ -19,13 +19,13 @@ struct State {
 }
 
 #[derive(Default)]
-pub(crate) struct Sleeper {
+pub(crate) struct IdleWait {
     state: Mutex<State>,
     /// In a forked child the lock may be held for good.
     fork_guard: ForkGuard,
 }
 
-impl Sleeper {
+impl IdleWait {
     /// How much of `time` the holder of the handle's lock may sleep.
     #[inline]
     pub(crate) fn allow(

@@ -45,11 +45,25 @@ impl Job {
         T: for<'py> IntoPyObject<'py> + Send + 'static,
         E: Raise + Send + 'static,
     {
+        Self::spawn_then(py, call, |_, value| value)
+    }
+
+    /// Like `spawn`, for a result that needs the GIL to become an object. The thread that takes it runs `finish`.
+    pub(crate) fn spawn_then<T, U, E>(
+        py: Python<'_>,
+        call: impl FnOnce() -> Result<T, E> + Send + 'static,
+        finish: impl FnOnce(Python<'_>, T) -> U + Send + 'static,
+    ) -> PyResult<Self>
+    where
+        T: Send + 'static,
+        U: for<'py> IntoPyObject<'py>,
+        E: Raise + Send + 'static,
+    {
         let (sender, receiver) = mpsc::channel::<Outcome>();
         let body = move || {
             let result = call();
             // If nobody waits any more, the result is dropped.
-            let _ = sender.send(Box::new(|py| result.or_raise(py)?.into_py_any(py)));
+            let _ = sender.send(Box::new(|py| finish(py, result.or_raise(py)?).into_py_any(py)));
         };
         let spawned = std::thread::Builder::new().name("ringway-call".into()).spawn(body);
         spawned.map_err(Error::from).or_raise(py)?;

@@ -4,7 +4,7 @@
 //! | File | Its job |
 //! |---|---|
 //! | `wait.rs`, `idle.rs`, `job.rs`, `kept.rs` | Waiting with the GIL released, in a way that a signal can end |
-//! | `handle.rs`, `lender.rs`, `exit.rs` | Sharing a Rust value between threads, closing it, and ending what is left at the exit |
+//! | `handle.rs`, `timed_mutex.rs`, `exit.rs` | Sharing a Rust value between threads, closing it, and ending what is left at the exit |
 //! | `memory/` | The unsafe code: the memory of Python's objects, and ours as Python sees it |
 //! | `outgoing.rs`, `buffer.rs`, `message.rs` | What can be sent, and what is received |
 //!
@@ -22,7 +22,6 @@ mod handle;
 mod idle;
 mod job;
 mod kept;
-mod lender;
 mod listener;
 #[allow(unsafe_code)]
 mod memory;
@@ -36,6 +35,7 @@ mod records;
 mod rma;
 mod rpc;
 mod settings;
+mod timed_mutex;
 mod wait;
 
 #[pyo3::pymodule(gil_used = true)]
@@ -53,7 +53,7 @@ mod _native {
         pool::Pool,
         pubsub::{Publisher, Sample, Subscriber, publish, subscribe},
         rma::{Endpoint, Grant, Guard, Layout, Region, Remote, Transfer},
-        rpc::{Call, CallId, CallQueue, Client, Reply, Server, connect_client, serve},
+        rpc::{Call, CallId, CallReceiver, Client, Reply, Server, connect_client, serve},
         settings::Config,
     };
 

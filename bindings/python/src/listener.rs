@@ -9,7 +9,7 @@ use ringway::{Address, Credentials, Pollable};
 use crate::connection::Established;
 use crate::error::{OrRaise, closed, timed_out};
 use crate::handle::Handle;
-use crate::idle::Sleeper;
+use crate::idle::IdleWait;
 use crate::job::Job;
 use crate::kept::Kept;
 use crate::outgoing::ByteString;
@@ -72,7 +72,7 @@ impl Connecting {
 #[pyclass(frozen, module = "ringway._native")]
 pub(crate) struct Listener {
     listener: Handle<ringway::Listener>,
-    sleeper: Sleeper,
+    idle_wait: IdleWait,
     descriptor: RawFd,
     kept_connections: Kept<ringway::Connection>,
     kept_requests: Kept<ringway::Request>,
@@ -90,7 +90,7 @@ pub(crate) fn listen(py: Python<'_>, address: String, config: &Config) -> PyResu
             address: listener.local_addr().to_string(),
             descriptor: listener.as_fd().as_raw_fd(),
             listener: Handle::new("listener", listener),
-            sleeper: Sleeper::default(),
+            idle_wait: IdleWait::default(),
             kept_connections: Kept::default(),
             kept_requests: Kept::default(),
             config,
@@ -108,7 +108,7 @@ impl Listener {
     ) -> PyResult<T> {
         let attempt = |time| {
             self.listener.with(time, |listener, time| {
-                take(listener, self.sleeper.allow(time, || listener.interrupter()))
+                take(listener, self.idle_wait.allow(time, || listener.interrupter()))
             })
         };
         kept.or_receive(py, || wait_idly(py, timeout, attempt))
@@ -141,7 +141,7 @@ impl Listener {
     }
 
     fn close(&self, py: Python<'_>) {
-        py.detach(|| self.sleeper.keep_awake(|| drop(self.listener.take())));
+        py.detach(|| self.idle_wait.keep_awake(|| drop(self.listener.take())));
     }
 
     #[getter]

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use ringway::{Buf, Result, SharedBuf, TryRecv};
+use ringway::{Buf, Result, SharedBuf};
 use ringway_pubsub::{Delivery, Monitor, PublisherOptions, SubscriberOptions};
 
 use crate::buffer::Buffer;
-use crate::error::{OrRaise, invalid, timed_out};
+use crate::error::{OrRaise, invalid};
 use crate::exit::{self, End, Ending};
 use crate::handle::Handle;
 use crate::job::Job;
@@ -19,7 +19,7 @@ use crate::outgoing::{Bytes, Outgoing};
 use crate::pool::Pool;
 use crate::records;
 use crate::settings::{Config, Size, choose};
-use crate::wait::{Seconds, Timeout, is_zero, try_then_wait, wait, wait_to_copy};
+use crate::wait::{Seconds, Timeout, is_zero, received, try_then_wait, wait, wait_to_copy};
 
 /// A longer sample goes in a pool buffer. It is the most that the publisher copies into rings.
 const MAX_SMALL_SAMPLE: usize = 16 << 10;
@@ -40,23 +40,6 @@ pub(crate) struct Publisher {
     address: String,
     pool: ringway::Pool,
     monitor: Monitor,
-}
-
-/// A publisher that a job has made. It is registered for the exit once a thread with the GIL has it.
-struct NewPublisher(ringway_pubsub::Publisher);
-
-impl<'py> IntoPyObject<'py> for NewPublisher {
-    type Target = Publisher;
-    type Output = Bound<'py, Publisher>;
-    type Error = PyErr;
-
-    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        let (address, pool, monitor) =
-            (self.0.local_addr().to_string(), self.0.pool().clone(), self.0.monitor());
-        let publisher = Arc::new(Handle::new("publisher", self.0));
-        exit::register(py, &publisher);
-        Bound::new(py, Publisher { publisher, address, pool, monitor })
-    }
 }
 
 #[pyfunction]
@@ -85,8 +68,12 @@ pub(crate) fn publish(
     if let Some(Size(count)) = max_subscribers {
         options = options.max_subscribers(count);
     }
-    Job::spawn(config.py(), move || {
-        ringway_pubsub::Publisher::bind_with(address, &options).map(NewPublisher)
+    let bind = move || ringway_pubsub::Publisher::bind_with(address, &options);
+    Job::spawn_then(config.py(), bind, |py, publisher| Publisher {
+        address: publisher.local_addr().to_string(),
+        pool: publisher.pool().clone(),
+        monitor: publisher.monitor(),
+        publisher: exit::register(py, Handle::new("publisher", publisher)),
     })
 }
 
@@ -105,7 +92,7 @@ impl Publisher {
             &joined
         });
         try_then_wait(py, timeout, |time| {
-            // Only a `try_` call arms the descriptor.
+            // Even with no time, a timed call may wait briefly for a subscriber.
             self.publisher.with(time, |publisher, time| match time {
                 Duration::ZERO => publisher.try_publish(topic, bytes),
                 time => publisher.publish_timeout(topic, bytes, time),
@@ -177,7 +164,7 @@ impl Publisher {
     }
 
     fn flush(&self, py: Python<'_>) -> PyResult<()> {
-        try_then_wait(py, None, |time| self.publisher.with(time, |publisher, _| publisher.flush()))
+        self.publisher.call(py, ringway_pubsub::Publisher::flush)
     }
 
     fn subscribers<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
@@ -192,9 +179,7 @@ impl Publisher {
     }
 
     fn fileno(&self, py: Python<'_>) -> PyResult<RawFd> {
-        try_then_wait(py, None, |time| {
-            self.publisher.with(time, |publisher, _| Ok(publisher.descriptor()?.as_raw_fd()))
-        })
+        self.publisher.call(py, |publisher| Ok(publisher.descriptor()?.as_raw_fd()))
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<Job> {
@@ -304,10 +289,7 @@ impl Subscriber {
     fn recv(&self, py: Python<'_>, timeout: Timeout) -> PyResult<Option<Py<Sample>>> {
         let receive = |time| {
             self.subscriber.with(time, |subscriber, time| match time {
-                Duration::ZERO => match subscriber.try_recv()? {
-                    TryRecv::Empty => Err(timed_out()),
-                    found => Ok(found.message()),
-                },
+                Duration::ZERO => received(subscriber.try_recv()?),
                 time => subscriber.recv_timeout(time),
             })
         };
@@ -326,9 +308,7 @@ impl Subscriber {
     }
 
     fn fileno(&self, py: Python<'_>) -> PyResult<RawFd> {
-        try_then_wait(py, None, |time| {
-            self.subscriber.with(time, |subscriber, _| Ok(subscriber.descriptor()?.as_raw_fd()))
-        })
+        self.subscriber.call(py, |subscriber| Ok(subscriber.descriptor()?.as_raw_fd()))
     }
 
     fn close(&self, py: Python<'_>) {

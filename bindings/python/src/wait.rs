@@ -8,7 +8,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDelta;
-use ringway::{Error, ErrorKind, Result};
+use ringway::{Error, ErrorKind, Result, TryRecv};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::error::{OrRaise, Raise, timed_out};
@@ -57,6 +57,14 @@ pub(crate) fn is_zero(timeout: Timeout) -> bool {
 /// Whether `error` says only that the call would have had to wait longer.
 pub(crate) fn would_wait(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Full | ErrorKind::Interrupted)
+}
+
+/// What a `try_` receive has found, as a timed receive would give it.
+pub(crate) fn received<T>(found: TryRecv<T>) -> Result<Option<T>> {
+    match found {
+        TryRecv::Empty => Err(timed_out()),
+        found => Ok(found.message()),
+    }
 }
 
 /// Repeats `attempt` with the GIL released, for as long as it times out and `timeout` allows. `attempt` gets

@@ -13,6 +13,7 @@ WRITTEN_PAGES = [5, 40, 17]
 
 
 def pattern(seed, size):
+    """The bytes of which number i is (seed + i) mod 251."""
     start = seed % 251
     return (bytes(range(251)) * (size // 251 + 2))[start : start + size]
 

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
+from peer import pattern as pattern
 
 HOST_ADDRESSES = {"shm": "shm://", "tcp": "tcp://127.0.0.1:0"}
 REPOSITORY = Path(__file__).parents[3]
@@ -24,12 +25,6 @@ def cannot_run(reason):
     if os.environ.get("CI") == "true":
         pytest.fail(reason)
     pytest.skip(reason)
-
-
-def pattern(seed, size):
-    """The bytes of which number i is (seed + i) mod 251."""
-    start = seed % 251
-    return (bytes(range(251)) * (size // 251 + 2))[start : start + size]
 
 
 def in_thread(function, *args, **kwargs):

@@ -1,6 +1,6 @@
 //! A connection's handle: splitting it, and ending it. Its other calls are in the files beside this one.
 
-mod loan;
+mod borrowed;
 mod state;
 
 // The header has the calls in this order.
@@ -12,7 +12,7 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use loan::Loan;
+use borrowed::Borrowed;
 use ringway::{Connection, Interest, Pollable};
 use state::State;
 pub(crate) use state::{Halves, with_halves};
@@ -29,30 +29,34 @@ use crate::timeout::{Timeout, ringway_duration};
 #[derive(Debug)]
 pub struct ringway_connection {
     state: State,
-    loan: Loan,
+    borrowed: Borrowed,
     info: Arc<ringway_info>,
 }
 
 impl ringway_connection {
     pub(crate) fn new_handle(connection: Connection) -> *mut Self {
         let info = ringway_info::new(connection.info());
-        new_handle(Self { state: State::new(Halves::Both(connection)), loan: Loan::None, info })
+        new_handle(Self {
+            state: State::new(Halves::Both(connection)),
+            borrowed: Borrowed::None,
+            info,
+        })
     }
 
-    /// Runs a receiving call, which ends the loan of the last message.
+    /// Runs a receiving call, which gives back the message that was borrowed.
     #[inline(always)]
     fn receive<'a, T>(&'a mut self, call: impl FnOnce(&'a mut Halves) -> Result<T>) -> Result<T> {
         let halves = self.state.halves_mut()?;
-        self.loan.before_receive(halves, &self.info.info)?;
+        self.borrowed.before_receive(halves, &self.info.info)?;
         // One that fails has searched for a message, and may have armed the descriptor.
-        call(halves).inspect_err(|_| self.loan = Loan::None)
+        call(halves).inspect_err(|_| self.borrowed = Borrowed::None)
     }
 
     pub(crate) fn arm(&mut self, interest: Interest) -> Result<Interest> {
         let halves = self.state.halves_mut()?;
         if interest.contains(Interest::READABLE) || interest.contains(Interest::URGENT) {
-            self.loan.before_receive(halves, &self.info.info)?;
-            self.loan = Loan::None;
+            self.borrowed.before_receive(halves, &self.info.info)?;
+            self.borrowed = Borrowed::None;
         }
         Ok(with_halves!(halves, [Both, Sender, Receiver], |half| half.arm(interest))?)
     }
@@ -118,8 +122,8 @@ pub extern "C" fn ringway_connection_split(
         *halves = Halves::Sender(sender);
         let info = ringway_info::new(receiver.info());
         let state = State::new(Halves::Receiver(receiver));
-        let loan = std::mem::take(&mut connection.loan);
-        *handle = new_handle(ringway_connection { state, loan, info });
+        let borrowed = std::mem::take(&mut connection.borrowed);
+        *handle = new_handle(ringway_connection { state, borrowed, info });
         Ok(())
     })
 }

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use super::{Loan, halves_mut, ringway_connection, with_halves};
+use super::{Borrowed, halves_mut, ringway_connection, with_halves};
 use crate::arguments::{self, new_handle, optional_output, output, required};
 use crate::boundary::{call, received, received_at_once};
 use crate::buf::{give_buf, ringway_buf};
@@ -42,7 +42,7 @@ pub extern "C" fn ringway_connection_recv_ref(
         if let Some(header) = header {
             *header = message.header().into();
         }
-        connection.loan = Loan::new(message, ring_limit);
+        connection.borrowed = Borrowed::new(message, ring_limit);
         Ok(())
     })
 }
@@ -56,7 +56,7 @@ pub extern "C" fn ringway_connection_release(
 ) -> ringway_result {
     call(|| {
         let connection = required(connection, "connection")?;
-        connection.loan.give_back(connection.state.halves_mut()?)
+        connection.borrowed.give_back(connection.state.halves_mut()?)
     })
 }
 

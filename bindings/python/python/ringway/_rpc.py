@@ -81,7 +81,7 @@ def start_client(
 
 def start_server(
     address: str, handlers: Mapping[int, object], settings: ServerSettings, is_async: bool
-) -> _native.Job[tuple[_native.Server, _native.CallQueue]]:
+) -> _native.Job[tuple[_native.Server, _native.CallReceiver]]:
     for method, handler in handlers.items():
         if not callable(handler):
             raise TypeError(f"the handler of method {method} is not callable")
@@ -142,7 +142,7 @@ class BaseClient:
 
     def abort(self) -> None:
         """Cancels the calls that are open, and does not wait."""
-        self._client.abandon()
+        self._client.abort()
 
 
 class BaseServer:

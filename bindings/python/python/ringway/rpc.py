@@ -148,13 +148,13 @@ class Server(_rpc.BaseServer, Closing):
         self._has_stopped.set()
 
 
-def _run_handlers(calls: _native.CallQueue, handlers: Mapping[int, _Handler]) -> None:
+def _run_handlers(calls: _native.CallReceiver, handlers: Mapping[int, _Handler]) -> None:
     # The calls are not bound to a name, which would keep the last one's memory while this waits.
     while _run_next_handler(calls, handlers):
         pass
 
 
-def _run_next_handler(calls: _native.CallQueue, handlers: Mapping[int, _Handler]) -> bool:
+def _run_next_handler(calls: _native.CallReceiver, handlers: Mapping[int, _Handler]) -> bool:
     """Returns false when the server has stopped."""
     try:
         call = calls.next(None)

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use ringway::rma::{self, Access};
-use ringway::{Info, Interest, Pollable, Result, TryRecv};
+use ringway::{Info, Interest, Pollable, Result};
 
 use super::layout::{AnyLayout, Layout};
 use super::region::Region;
@@ -18,7 +18,7 @@ use crate::job::Job;
 use crate::kept::Kept;
 use crate::outgoing::ByteString;
 use crate::records;
-use crate::wait::{Seconds, Timeout, try_then_wait, wait_to_copy};
+use crate::wait::{Seconds, Timeout, received, try_then_wait, wait_to_copy};
 
 impl End for SharedHandle<rma::Endpoint> {
     fn end(&self, ending: Ending) {
@@ -42,8 +42,7 @@ impl Endpoint {
     fn new(py: Python<'_>, connection: &Connection) -> PyResult<Self> {
         let endpoint = connection.convert(py, rma::Endpoint::new)?;
         let info = endpoint.info().clone();
-        let endpoint = Arc::new(SharedHandle::new("endpoint", endpoint));
-        exit::register(py, &endpoint);
+        let endpoint = exit::register(py, SharedHandle::new("endpoint", endpoint));
         Ok(Self { endpoint, info, kept: Kept::default() })
     }
 
@@ -107,10 +106,7 @@ impl Endpoint {
     fn recv_notice(&self, py: Python<'_>, timeout: Timeout) -> PyResult<Option<Vec<u8>>> {
         let receive = |time| {
             self.endpoint.with(|endpoint| match time {
-                Duration::ZERO => match endpoint.try_recv_notice()? {
-                    TryRecv::Empty => Err(timed_out()),
-                    found => Ok(found.message()),
-                },
+                Duration::ZERO => received(endpoint.try_recv_notice()?),
                 time => endpoint.recv_notice_timeout(time),
             })
         };

@@ -23,7 +23,7 @@ use crate::message::Message;
 use crate::outgoing::{Bytes, Outgoing};
 use crate::pool::Pool;
 use crate::settings::{Config, Size, number};
-use crate::wait::{SLICE, Seconds, Timeout, sleep_on, try_then_wait, wait, wait_to_copy};
+use crate::wait::{SLICE, Seconds, Timeout, sleep_on, wait, wait_to_copy};
 
 type Outcome = ringway_rpc::Result<Payload>;
 
@@ -79,29 +79,6 @@ pub(crate) struct Client {
     spin_time: Duration,
 }
 
-/// A client that a job has made. It is registered for the exit once a thread with the GIL has it.
-struct NewClient(ringway_rpc::Client, Duration);
-
-impl<'py> IntoPyObject<'py> for NewClient {
-    type Target = Client;
-    type Output = Bound<'py, Client>;
-    type Error = PyErr;
-
-    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        let client = Arc::new(Handle::new("client", self.0));
-        exit::register(py, &client);
-        Bound::new(
-            py,
-            Client {
-                client,
-                mailbox: Mutex::default(),
-                mailbox_changed: Condvar::new(),
-                spin_time: self.1,
-            },
-        )
-    }
-}
-
 #[pyfunction]
 pub(crate) fn connect_client(
     py: Python<'_>,
@@ -122,9 +99,12 @@ pub(crate) fn connect_client(
         options = options.reconnect(Backoff::default());
     }
     let spin_time = config.spin_time();
-    Job::spawn(py, move || {
-        ringway_rpc::Client::connect_any(addresses, &options)
-            .map(|client| NewClient(client, spin_time))
+    let connect = move || ringway_rpc::Client::connect_any(addresses, &options);
+    Job::spawn_then(py, connect, move |py, client| Client {
+        client: exit::register(py, Handle::new("client", client)),
+        mailbox: Mutex::default(),
+        mailbox_changed: Condvar::new(),
+        spin_time,
     })
 }
 
@@ -287,9 +267,7 @@ impl Client {
 
     /// For an event loop: each call that has ended, with its reply or its exception.
     fn drain(&self, py: Python<'_>) -> PyResult<Vec<(CallId, Py<PyAny>)>> {
-        try_then_wait(py, None, |time| {
-            self.client.with(time, |client, _| Ok(self.collect(client)))
-        })?;
+        self.client.call(py, |client| Ok(self.collect(client)))?;
         let ended = std::mem::take(&mut lock(&self.mailbox).ended);
         let to_object = |outcome| {
             Reply::new(py, outcome)
@@ -300,16 +278,13 @@ impl Client {
 
     /// For an event loop: a descriptor that the caller must close, and the seconds until the next `drain`.
     fn arm(&self, py: Python<'_>) -> PyResult<(Option<RawFd>, Option<f64>)> {
-        let (descriptor, time) =
-            try_then_wait(py, None, |time| self.client.with(time, |client, _| Ok(arm(client))))?;
+        let (descriptor, time) = self.client.call(py, |client| Ok(arm(client)))?;
         Ok((descriptor.map(IntoRawFd::into_raw_fd), time.as_ref().map(Duration::as_secs_f64)))
     }
 
     #[getter]
     fn pool(&self, py: Python<'_>) -> PyResult<Pool> {
-        try_then_wait(py, None, |time| {
-            self.client.with(time, |client, _| Ok(Pool(client.pool().clone())))
-        })
+        self.client.call(py, |client| Ok(Pool(client.pool().clone())))
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<Job> {
@@ -319,7 +294,7 @@ impl Client {
     }
 
     /// Ends it without waiting for the delivery of one-way calls.
-    fn abandon(&self, py: Python<'_>) {
+    fn abort(&self, py: Python<'_>) {
         py.detach(|| self.client.end(Ending::Abort));
     }
 }

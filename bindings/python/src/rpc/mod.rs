@@ -7,7 +7,7 @@ pub(crate) use client::{CallId, Client, Reply, connect_client};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping};
 use ringway_rpc::Metadata;
-pub(crate) use server::{Call, CallQueue, Server, serve};
+pub(crate) use server::{Call, CallReceiver, Server, serve};
 
 use crate::outgoing::ByteString;
 

@@ -127,55 +127,57 @@ impl Call {
 type Deferred = (ringway_rpc::Call, Responder);
 
 /// The reactor's end of the queue. It is dropped when the server has stopped.
-struct Inlet {
+struct CallSender {
     /// It is `None` only during the drop.
     calls: Option<Sender<Deferred>>,
-    doorbell: Option<Arc<OwnedFd>>,
+    readiness_fd: Option<Arc<OwnedFd>>,
 }
 
-impl Inlet {
+impl CallSender {
     fn push(&self, call: Deferred) {
         // If the queue is gone, the responder is dropped, which fails the call.
         if let Some(calls) = &self.calls {
             let _ = calls.send(call);
         }
-        self.ring();
+        self.wake();
     }
 
-    fn ring(&self) {
+    fn wake(&self) {
         // It fails only if it is raised already.
-        let _ =
-            self.doorbell.as_ref().map(|doorbell| rustix::io::write(doorbell, &1u64.to_ne_bytes()));
+        let _ = self
+            .readiness_fd
+            .as_ref()
+            .map(|readiness_fd| rustix::io::write(readiness_fd, &1u64.to_ne_bytes()));
     }
 }
 
-impl Drop for Inlet {
+impl Drop for CallSender {
     fn drop(&mut self) {
         self.calls = None;
-        self.ring();
+        self.wake();
     }
 }
 
 /// What handlers take their calls from. It does not keep the server running.
 #[pyclass(frozen, module = "ringway._native")]
-pub(crate) struct CallQueue {
+pub(crate) struct CallReceiver {
     calls: Handle<Receiver<Deferred>>,
     /// For an event loop. It is raised after each call is queued, and at the end.
-    doorbell: Option<Arc<OwnedFd>>,
+    readiness_fd: Option<Arc<OwnedFd>>,
 }
 
 #[pymethods]
-impl CallQueue {
+impl CallReceiver {
     /// The next call, or `None` when the server has stopped.
     fn next(&self, py: Python<'_>, timeout: Timeout) -> PyResult<Option<Py<Call>>> {
         let take = |time| {
             self.calls.with(time, |calls, time| {
                 let mut received = calls.recv_timeout(time);
-                if let (Err(RecvTimeoutError::Timeout), Some(doorbell)) =
-                    (&received, &self.doorbell)
+                if let (Err(RecvTimeoutError::Timeout), Some(readiness_fd)) =
+                    (&received, &self.readiness_fd)
                 {
                     // It fails if it was not raised.
-                    let _ = rustix::io::read(doorbell, &mut [0; 8]);
+                    let _ = rustix::io::read(readiness_fd, &mut [0; 8]);
                     received = calls.recv_timeout(Duration::ZERO);
                 }
                 match received {
@@ -196,7 +198,7 @@ impl CallQueue {
     }
 
     fn fileno(&self) -> Option<RawFd> {
-        self.doorbell.as_ref().map(AsRawFd::as_raw_fd)
+        self.readiness_fd.as_ref().map(AsRawFd::as_raw_fd)
     }
 }
 
@@ -212,22 +214,6 @@ pub(crate) struct Server {
     stats: ServerStats,
     #[pyo3(get)]
     address: String,
-}
-
-/// A server that a job has made. It is registered for the exit once a thread with the GIL has it.
-struct NewServer(ringway_rpc::Server);
-
-impl<'py> IntoPyObject<'py> for NewServer {
-    type Target = Server;
-    type Output = Bound<'py, Server>;
-    type Error = PyErr;
-
-    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        let (stats, address) = (self.0.stats(), self.0.local_addr().to_string());
-        let server = Arc::new(Handle::new("server", self.0));
-        exit::register(py, &server);
-        Bound::new(py, Server { server, stats, address })
-    }
 }
 
 /// One thread receives far more calls than Python can answer. The processes of one machine take different cores.
@@ -268,22 +254,26 @@ pub(crate) fn serve(
         return Err(invalid(limits.py(), "a server needs at least one handler"));
     }
     let options = server_options(config, limits)?;
-    let doorbell = is_async.then(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
-    let doorbell = doorbell.transpose().map_err(std::io::Error::from)?.map(Arc::new);
-    let (queue, calls) = mpsc::channel();
-    let inlet = Arc::new(Inlet { calls: Some(queue), doorbell: doorbell.clone() });
+    let readiness_fd = is_async.then(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
+    let readiness_fd = readiness_fd.transpose().map_err(std::io::Error::from)?.map(Arc::new);
+    let (sender, calls) = mpsc::channel();
+    let sender = Arc::new(CallSender { calls: Some(sender), readiness_fd: readiness_fd.clone() });
     let mut router = Router::new();
     for method in &methods {
-        let inlet = inlet.clone();
+        let sender = sender.clone();
         router = router.raw(number(method)?, move |call, answer| {
-            inlet.push((call.into_owned(), answer.defer()));
+            sender.push((call.into_owned(), answer.defer()));
             Ok(())
         });
     }
-    Job::spawn(limits.py(), move || {
-        ringway_rpc::Server::bind_with(address, router, &options).map(|server| {
-            (NewServer(server), CallQueue { calls: Handle::new("server", calls), doorbell })
-        })
+    let bind = move || ringway_rpc::Server::bind_with(address, router, &options);
+    Job::spawn_then(limits.py(), bind, |py, server| {
+        let server = Server {
+            stats: server.stats(),
+            address: server.local_addr().to_string(),
+            server: exit::register(py, Handle::new("server", server)),
+        };
+        (server, CallReceiver { calls: Handle::new("server", calls), readiness_fd })
     })
 }
 

@@ -127,7 +127,7 @@ class Client(_rpc.BaseClient, Closing):
 class _Dispatcher:
     """Runs a task for each call. It does not refer to its `Server`, so that can be dropped."""
 
-    def __init__(self, calls: _native.CallQueue, handlers: Mapping[int, _Handler]) -> None:
+    def __init__(self, calls: _native.CallReceiver, handlers: Mapping[int, _Handler]) -> None:
         self._calls = calls
         self._handlers = handlers
         self._running: dict[asyncio.Task[None], Call] = {}

@@ -11,7 +11,7 @@ use super::{Halves, with_halves};
 use crate::boundary::Result;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) enum Loan {
+pub(super) enum Borrowed {
     /// There is none, or the descriptor has been armed since. A search might then take the socket's
     /// bytes, and with them the event loop's wake-up.
     #[default]
@@ -22,7 +22,7 @@ pub(super) enum Loan {
     Large,
 }
 
-impl Loan {
+impl Borrowed {
     #[inline(always)]
     pub(super) fn new(message: MessageRef<'_>, ring_limit: usize) -> Self {
         let is_large = message.len() > ring_limit || !message.header().is_empty();
