@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use ringway::{Buf, Result, SharedBuf};
+use ringway::{Buf, ErrorKind, Result, SharedBuf};
 use ringway_pubsub::{Delivery, Monitor, PublisherOptions, SubscriberOptions};
 
 use crate::buffer::Buffer;
@@ -23,6 +23,11 @@ use crate::wait::{Seconds, Timeout, is_zero, received, try_then_wait, wait, wait
 
 /// A longer sample goes in a pool buffer. It is the most that the publisher copies into rings.
 const MAX_SMALL_SAMPLE: usize = 16 << 10;
+
+/// The publisher takes only consecutive bytes, which it copies once its subscribers have room.
+fn is_joined_in_pool(parts: &Bytes<'_>) -> bool {
+    parts.len() > MAX_SMALL_SAMPLE && parts.as_slice().is_none()
+}
 
 impl End for Handle<ringway_pubsub::Publisher> {
     fn end(&self, ending: Ending) {
@@ -78,26 +83,45 @@ pub(crate) fn publish(
 }
 
 impl Publisher {
-    fn publish_small(
+    fn publish_bytes(
+        &self,
+        py: Python<'_>,
+        topic: &str,
+        bytes: &[u8],
+        timeout: Timeout,
+    ) -> PyResult<()> {
+        wait_to_copy(py, bytes.len(), timeout, |time| {
+            self.publisher.with(time, |publisher, time| {
+                // Even with no time, a timed call may wait briefly for a subscriber. But only a timed call tells
+                // whether a full pool is worth waiting for.
+                if time.is_zero() {
+                    match publisher.try_publish(topic, bytes) {
+                        Err(error) if error.kind() == ErrorKind::PoolExhausted => {}
+                        outcome => return outcome,
+                    }
+                }
+                publisher.publish_timeout(topic, bytes, time)
+            })
+        })
+    }
+
+    fn publish_parts(
         &self,
         py: Python<'_>,
         topic: &str,
         parts: &Bytes<'_>,
         timeout: Timeout,
     ) -> PyResult<()> {
-        let mut joined = Vec::new();
-        let bytes = parts.as_slice().unwrap_or_else(|| {
-            joined.resize(parts.len(), 0);
-            parts.copy_to(&mut joined);
-            &joined
-        });
-        try_then_wait(py, timeout, |time| {
-            // Even with no time, a timed call may wait briefly for a subscriber.
-            self.publisher.with(time, |publisher, time| match time {
-                Duration::ZERO => publisher.try_publish(topic, bytes),
-                time => publisher.publish_timeout(topic, bytes, time),
-            })
-        })
+        if is_joined_in_pool(parts) {
+            let shared = self.join_in_pool(py, parts, timeout)?.freeze();
+            return self.publish_shared(py, topic, &shared, timeout);
+        }
+        if let Some(bytes) = parts.as_slice() {
+            return self.publish_bytes(py, topic, bytes, timeout);
+        }
+        let mut joined = vec![0; parts.len()];
+        parts.copy_to(&mut joined);
+        self.publish_bytes(py, topic, &joined, timeout)
     }
 
     fn publish_shared(
@@ -115,8 +139,7 @@ impl Publisher {
         })
     }
 
-    /// A large sample is copied before it waits for subscribers, so that each slice of that wait does not copy it.
-    fn copy_to_pool(&self, py: Python<'_>, parts: &Bytes<'_>, timeout: Timeout) -> PyResult<Buf> {
+    fn join_in_pool(&self, py: Python<'_>, parts: &Bytes<'_>, timeout: Timeout) -> PyResult<Buf> {
         self.publisher.check_open().or_raise(py)?;
         wait_to_copy(py, parts.len(), timeout, |time| {
             let mut buf = self.pool.alloc_timeout(parts.len(), time)?;
@@ -138,25 +161,17 @@ impl Publisher {
         let outgoing = Outgoing::new(data)?;
         match &outgoing {
             Outgoing::Pooled(claim) => self.publish_shared(py, topic, &claim.shared, timeout),
-            Outgoing::Copied(parts) if parts.len() <= MAX_SMALL_SAMPLE => {
-                self.publish_small(py, topic, parts, timeout)
-            }
-            Outgoing::Copied(parts) => self.publish_shared(
-                py,
-                topic,
-                &self.copy_to_pool(py, parts, timeout)?.freeze(),
-                timeout,
-            ),
+            Outgoing::Copied(parts) => self.publish_parts(py, topic, parts, timeout),
         }?;
         outgoing.mark_sent();
         Ok(())
     }
 
-    /// For a task that will try `publish` several times: a pool buffer with a copy of `data` if that is large.
+    /// For a task that will try `publish` several times: `data`, joined once if that takes a pool buffer.
     fn stage<'py>(&self, data: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         match Outgoing::new(data)? {
-            Outgoing::Copied(parts) if parts.len() > MAX_SMALL_SAMPLE => {
-                let buf = self.copy_to_pool(data.py(), &parts, Some(Seconds(Duration::ZERO)))?;
+            Outgoing::Copied(parts) if is_joined_in_pool(&parts) => {
+                let buf = self.join_in_pool(data.py(), &parts, Some(Seconds(Duration::ZERO)))?;
                 Bound::new(data.py(), Buffer::from(buf)).map(Bound::into_any)
             }
             _ => Ok(data.clone()),
