@@ -1,4 +1,5 @@
-//! Makes `cargo test` compile and run the code in the manual.
+//! Makes `cargo test` compile and run the code in the manual. `tests/getting_started.rs` checks the
+//! one page that is not listed here and has Rust code.
 
 macro_rules! pages {
     ($($name:ident: $path:literal),* $(,)?) => {$(
@@ -10,14 +11,18 @@ macro_rules! pages {
 
 pages! {
     Readme: "../README.md",
+    Closing: "../docs/closing.md",
     Completions: "../docs/completions.md",
     Deploying: "../docs/deploying.md",
     EventLoops: "../docs/event-loops.md",
     Guide: "../docs/guide.md",
     OneSided: "../docs/one-sided.md",
     Pubsub: "../docs/pubsub.md",
+    Reconnecting: "../docs/reconnecting.md",
     Rpc: "../docs/rpc.md",
+    RpcLayer: "../docs/rpc-layer.md",
     RpcLoad: "../docs/rpc-load.md",
-    RpcProtocol: "../docs/rpc-protocol.md",
+    Sizing: "../docs/sizing.md",
+    Structs: "../docs/structs.md",
     Tuning: "../docs/tuning.md",
 }
