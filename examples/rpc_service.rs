@@ -94,7 +94,7 @@ async fn serve(address: &str, secret: &str) -> Result<()> {
         .on_disconnect(|peer| eprintln!("server: connection {} has ended", peer.connection_id()));
     let server = Server::bind_with(address, &options).await?;
     println!("{}", server.local_addr());
-    let stats = server.stats();
+    let monitor = server.monitor();
 
     let service = ServiceBuilder::new()
         .timeout(Duration::from_secs(30))
@@ -107,10 +107,10 @@ async fn serve(address: &str, secret: &str) -> Result<()> {
     let end_of_input =
         tokio::task::spawn_blocking(|| std::io::stdin().read_to_end(&mut Vec::new()));
     server.serve_with_shutdown(service, async { drop(end_of_input.await) }).await?;
+    let stats = monitor.stats();
     eprintln!(
         "server: shut down after {} calls, of which {} failed",
-        stats.calls(),
-        stats.failed_calls()
+        stats.calls, stats.failed_calls
     );
     Ok(())
 }

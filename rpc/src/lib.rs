@@ -63,7 +63,7 @@ pub use method::Method;
 pub use outgoing::{Body, InPlace, Request, Response};
 pub use ringway;
 pub use server::{
-    Answer, Call, CallRef, Peer, Responder, Router, Server, ServerOptions, ServerStats,
+    Answer, Call, CallRef, Monitor, Peer, Responder, Router, Server, ServerOptions, ServerStats,
 };
 #[doc(hidden)]
 pub use service::macro_support as __macro_support;

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use ringway::{Address, Backend};
+use ringway::{Address, Backend, Credentials};
 
 use super::shared::Shared;
 use crate::delivery::Delivery;
@@ -22,8 +22,8 @@ pub struct SubscriberStatus {
     pub name: String,
     /// Its address; see [`Info::peer_addr`](ringway::Info::peer_addr).
     pub peer_addr: Address,
-    /// Its process, on shared memory.
-    pub pid: Option<u32>,
+    /// Its user and process, on shared memory.
+    pub peer_credentials: Option<Credentials>,
     /// What carries its samples.
     pub backend: Backend,
     /// The start of the topics that it gets.
@@ -44,7 +44,7 @@ impl fmt::Display for SubscriberStatus {
         if !self.name.is_empty() {
             write!(f, " {:?}", self.name)?;
         }
-        match self.pid {
+        match self.peer_credentials.and_then(|credentials| credentials.pid) {
             Some(pid) => write!(f, " (process {pid})"),
             None => write!(f, " ({})", self.peer_addr),
         }

@@ -52,7 +52,7 @@ impl Subscription {
             id,
             name: wanted.name.into(),
             peer_addr: request.peer_addr().clone(),
-            pid: request.peer_credentials().and_then(|credentials| credentials.pid),
+            peer_credentials: request.peer_credentials(),
             backend: request.peer_addr().backend(),
             prefix: wanted.prefix.into(),
             delivery: wanted.delivery,

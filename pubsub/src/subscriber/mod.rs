@@ -50,9 +50,9 @@ impl Subscriber {
     ///
     /// # Errors
     /// As for [`Connection::connect`]. Also [`Incompatible`](ErrorKind::Incompatible) if what listens there
-    /// is not a publisher, [`Rejected`](ErrorKind::Rejected) if it has its limit of subscribers, and
-    /// [`InvalidInput`](ErrorKind::InvalidInput) for a prefix that no topic could have or that has a
-    /// wildcard.
+    /// is not a publisher, [`Rejected`](ErrorKind::Rejected) if it declines, as a publisher does at its limit
+    /// of subscribers, and [`InvalidInput`](ErrorKind::InvalidInput) for a prefix that no topic could have or
+    /// that has a wildcard.
     pub fn connect(address: impl AsRef<str>, prefix: &str, delivery: Delivery) -> Result<Self> {
         Self::connect_with(address, prefix, delivery, &SubscriberOptions::default())
     }

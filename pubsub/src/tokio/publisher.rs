@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::task::Poll;
+use std::time::Duration;
 
 use ringway::{Address, ErrorKind, Pool, Result, SharedBuf};
 
@@ -74,6 +75,23 @@ impl Publisher {
         self.inner_mut().try_publish(topic, payload)
     }
 
+    /// Like [`publish`](Self::publish), but waits for at most `timeout`.
+    ///
+    /// # Errors
+    /// As for the blocking [`publish_timeout`](crate::Publisher::publish_timeout).
+    pub async fn publish_timeout(
+        &mut self,
+        topic: &str,
+        payload: &[u8],
+        timeout: Duration,
+    ) -> Result<()> {
+        match tokio::time::timeout(timeout, self.publish(topic, payload)).await {
+            Ok(published) => published,
+            // This gives the error that names the subscriber.
+            Err(_) => self.inner_mut().publish_timeout(topic, payload, Duration::ZERO),
+        }
+    }
+
     /// Like [`publish`](Self::publish), for a buffer of the [`pool`](Self::pool), with no copy.
     ///
     /// # Errors
@@ -89,6 +107,23 @@ impl Publisher {
     /// As for the blocking [`try_publish_buf`](crate::Publisher::try_publish_buf).
     pub fn try_publish_buf(&mut self, topic: &str, buf: impl Into<SharedBuf>) -> Result<()> {
         self.inner_mut().try_publish_buf(topic, buf)
+    }
+
+    /// Like [`publish_buf`](Self::publish_buf), but waits for at most `timeout`.
+    ///
+    /// # Errors
+    /// As for the blocking [`publish_buf_timeout`](crate::Publisher::publish_buf_timeout).
+    pub async fn publish_buf_timeout(
+        &mut self,
+        topic: &str,
+        buf: impl Into<SharedBuf>,
+        timeout: Duration,
+    ) -> Result<()> {
+        let buf = buf.into();
+        match tokio::time::timeout(timeout, self.publish_buf(topic, buf.clone())).await {
+            Ok(published) => published,
+            Err(_) => self.inner_mut().publish_buf_timeout(topic, buf, Duration::ZERO),
+        }
     }
 
     /// Like [`publish`](Self::publish), for a sample that `fill` builds, as for the blocking

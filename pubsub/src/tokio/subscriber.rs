@@ -81,6 +81,14 @@ impl Subscriber {
         poll_fn(|context| self.poll_recv(context)).await
     }
 
+    /// Like [`recv`](Self::recv), but never waits.
+    ///
+    /// # Errors
+    /// As for `recv`.
+    pub fn try_recv(&mut self) -> Result<TryRecv<Sample>> {
+        self.inner.try_recv()
+    }
+
     /// Like [`recv`](Self::recv), but waits for at most `timeout`. Cancel safe.
     ///
     /// # Errors

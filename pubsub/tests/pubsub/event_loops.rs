@@ -192,6 +192,30 @@ fn a_stream_has_the_samples_and_the_failure_and_then_ends(t: &Target) {
 }
 
 #[scenario(on(sockets), because = "it is the same on every back end")]
+fn an_async_publish_that_times_out_names_the_subscriber_and_publishes_nothing(t: &Target) {
+    let mut publisher = bind(t);
+    let subscriber = subscribe(t, &publisher, Delivery::Lossless);
+    let count = fill_up(&mut publisher, 4000);
+    runtime().block_on(async {
+        let mut publisher = asynchronous::Publisher::from(publisher);
+        let brief = Duration::from_millis(10);
+        let copied = publisher.publish_timeout(TOPIC, b"late", brief).await;
+        assert_fails(copied, ErrorKind::TimedOut, &["subscriber 1"]);
+        let buf = publisher.pool().alloc(100).unwrap();
+        let pooled = publisher.publish_buf_timeout(TOPIC, buf, brief).await;
+        assert_fails(pooled, ErrorKind::TimedOut, &["subscriber 1"]);
+
+        let mut subscriber = asynchronous::Subscriber::try_from(subscriber).unwrap();
+        for expected in 0..count {
+            assert_eq!(number(&subscriber.recv().await.unwrap().unwrap()), expected);
+        }
+        assert!(matches!(subscriber.try_recv(), Ok(TryRecv::Empty)));
+        publisher.publish_timeout(TOPIC, &payload(count, 64), HANG_TIMEOUT).await.unwrap();
+        assert_eq!(number(&subscriber.recv().await.unwrap().unwrap()), count);
+    });
+}
+
+#[scenario(on(sockets), because = "it is the same on every back end")]
 fn an_async_publisher_that_is_dropped_blocks_no_task_and_delivers(t: &Target) {
     let mut publisher = bind(t);
     let subscriber = subscribe(t, &publisher, Delivery::Lossless);

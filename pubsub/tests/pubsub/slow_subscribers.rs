@@ -72,7 +72,10 @@ fn the_list_of_subscribers_has_their_lag_and_losses(t: &Target) {
         (status.id, status.prefix.as_str(), status.delivery),
         (2, TOPIC, Delivery::Lossless)
     );
-    assert_eq!(status.pid, t.is_shm().then(std::process::id));
+    assert_eq!(
+        status.peer_credentials.and_then(|peer| peer.pid),
+        t.is_shm().then(std::process::id)
+    );
     drop(lossy);
     eventually("the one that has left is gone", || publisher.subscribers().len() == 1);
     drop(publisher);

@@ -26,4 +26,4 @@ pub use call::{Call, CallRef};
 pub use options::ServerOptions;
 pub use reactor::Server;
 pub use router::Router;
-pub use stats::ServerStats;
+pub use stats::{Monitor, ServerStats};

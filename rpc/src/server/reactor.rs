@@ -13,7 +13,7 @@ use super::reactor_conn::{ConnSlot, Core};
 use super::router::Router;
 use super::scheduler::Scheduler;
 use super::state::ServerState;
-use super::stats::ServerStats;
+use super::stats::{Monitor, ServerStats};
 use crate::error::Result;
 
 /// How often a shutdown checks whether the one-way calls of clients that have left are finished.
@@ -106,9 +106,14 @@ impl Server {
         self.address.clone()
     }
 
-    /// A handle to its counters.
+    /// Its counters now.
     pub fn stats(&self) -> ServerStats {
-        ServerStats(self.state.clone())
+        self.monitor().stats()
+    }
+
+    /// A handle with which another thread can read its counters.
+    pub fn monitor(&self) -> Monitor {
+        Monitor(self.state.clone())
     }
 
     /// Stops listening, tells the clients, and blocks until the calls in flight are finished, deferred

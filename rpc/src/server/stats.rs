@@ -49,73 +49,58 @@ impl Counters {
     }
 }
 
-/// A handle to a server's counters, from `Server::stats`. Each method reads the present value. It is cheap to
-/// clone, and does not keep the server running.
-#[derive(Clone)]
-pub struct ServerStats(pub(crate) Arc<ServerState>);
-
-impl ServerStats {
+/// A server's counters at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ServerStats {
     /// Connections that are open.
-    pub fn connections(&self) -> u64 {
-        lock(&self.0.counters.connections).open.len() as u64
-    }
-
+    pub connections: u64,
     /// Clients that were refused, by the hook or for overload.
-    pub fn refused_connections(&self) -> u64 {
-        self.0.counters.refused_connections.load(Relaxed)
-    }
-
+    pub refused_connections: u64,
     /// Calls that have arrived, of every kind.
-    pub fn calls(&self) -> u64 {
-        let connections = lock(&self.0.counters.connections);
-        let of_open: u64 = connections.open.values().map(|count| count.0.load(Relaxed)).sum();
-        connections.calls_of_closed + of_open
-    }
-
+    pub calls: u64,
     /// Calls that were answered with an error, the overloaded ones included.
-    pub fn failed_calls(&self) -> u64 {
-        self.0.counters.failed_calls.load(Relaxed)
-    }
-
+    pub failed_calls: u64,
     /// Calls that the server itself refused as [`Overloaded`](crate::ErrorKind::Overloaded).
-    pub fn overloaded_calls(&self) -> u64 {
-        self.0.counters.overloaded_calls.load(Relaxed)
-    }
-
+    pub overloaded_calls: u64,
     /// Calls that have been read, and wait for their turn.
-    pub fn waiting_calls(&self) -> u64 {
-        self.0.counters.waiting_calls.load(Relaxed)
-    }
-
+    pub waiting_calls: u64,
     /// Calls without streams that are in tasks or responders.
-    pub fn pending_calls(&self) -> u64 {
-        self.0.load.total.calls.load(Relaxed) as u64
-    }
-
+    pub pending_calls: u64,
     /// What those calls and the streams count towards [`max_total_bytes`](crate::ServerOptions::max_total_bytes).
-    pub fn pending_bytes(&self) -> u64 {
-        let total = &self.0.load.total;
-        (total.bytes.load(Relaxed) + total.stream_bytes.load(Relaxed)) as u64
-    }
-
+    pub pending_bytes: u64,
     /// Calls with streams that are open.
-    pub fn streams(&self) -> u64 {
-        self.0.load.total.streams.load(Relaxed) as u64
+    pub streams: u64,
+}
+
+/// Reads a server's counters from any thread or task. It is cheap to clone, and does not keep the server
+/// running.
+#[derive(Clone)]
+pub struct Monitor(pub(crate) Arc<ServerState>);
+
+impl Monitor {
+    /// The counters now.
+    pub fn stats(&self) -> ServerStats {
+        let counters = &self.0.counters;
+        let total = &self.0.load.total;
+        let connections = lock(&counters.connections);
+        let calls_of_open: u64 = connections.open.values().map(|count| count.0.load(Relaxed)).sum();
+        ServerStats {
+            connections: connections.open.len() as u64,
+            refused_connections: counters.refused_connections.load(Relaxed),
+            calls: connections.calls_of_closed + calls_of_open,
+            failed_calls: counters.failed_calls.load(Relaxed),
+            overloaded_calls: counters.overloaded_calls.load(Relaxed),
+            waiting_calls: counters.waiting_calls.load(Relaxed),
+            pending_calls: total.calls.load(Relaxed) as u64,
+            pending_bytes: (total.bytes.load(Relaxed) + total.stream_bytes.load(Relaxed)) as u64,
+            streams: total.streams.load(Relaxed) as u64,
+        }
     }
 }
 
-impl fmt::Debug for ServerStats {
+impl fmt::Debug for Monitor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ServerStats")
-            .field("connections", &self.connections())
-            .field("refused_connections", &self.refused_connections())
-            .field("calls", &self.calls())
-            .field("failed_calls", &self.failed_calls())
-            .field("overloaded_calls", &self.overloaded_calls())
-            .field("waiting_calls", &self.waiting_calls())
-            .field("pending_calls", &self.pending_calls())
-            .field("pending_bytes", &self.pending_bytes())
-            .field("streams", &self.streams())
-            .finish()
+        f.debug_struct("Monitor").finish_non_exhaustive()
     }
 }

@@ -23,7 +23,7 @@ use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::outgoing::{Body, Response};
 use crate::server::scheduler::Scheduler;
 use crate::server::state::ServerState;
-use crate::server::{Call, ServerOptions, ServerStats};
+use crate::server::{Call, Monitor, ServerOptions};
 
 /// Serves a [`Service`], such as a [`Router`](super::Router), with a task for each call that needs one.
 ///
@@ -90,9 +90,9 @@ impl Server {
         self.listeners[0].local_addr()
     }
 
-    /// A handle to its counters, which goes on working while it serves.
-    pub fn stats(&self) -> ServerStats {
-        ServerStats(self.state.clone())
+    /// A handle with which another task can read its counters while it serves.
+    pub fn monitor(&self) -> Monitor {
+        Monitor(self.state.clone())
     }
 
     /// Serves for ever. Cancelling it aborts every connection and every call.

@@ -69,15 +69,22 @@ fn hooks_admit_or_refuse_and_see_the_end_of_each_connection(t: &Target) {
         let [ada, bob, ada_again] = [0, 1, 0].map(&mut greet);
         assert_eq!((&*ada.0, ada.1, &*bob.0, bob.1), ("Hello, Ada", 0, "Hello, Bob", 0));
         assert_eq!((ada_again.1, ada_again.2), (1, ada.2));
-        let stats = service.stats.clone();
-        assert_eq!((stats.connections(), stats.refused_connections(), stats.calls()), (2, 2, 3));
+        let monitor = service.monitor.clone();
+        assert_eq!(
+            (
+                monitor.stats().connections,
+                monitor.stats().refused_connections,
+                monitor.stats().calls
+            ),
+            (2, 2, 3)
+        );
 
         let [first, _second] = clients;
         drop(first);
         assert_eq!(ended.recv_timeout(HANG_TIMEOUT), Ok((ada.2, 2)));
         service.shutdown().unwrap();
         assert_eq!(Vec::from_iter(ended.try_iter()), [(bob.2, 1)]);
-        assert_eq!((stats.connections(), stats.calls()), (0, 3));
+        assert_eq!((monitor.stats().connections, monitor.stats().calls), (0, 3));
     }
 }
 
@@ -110,7 +117,7 @@ fn each_status_reaches_the_caller_as_its_kind(t: &Target) {
                 ("why", kind != ErrorKind::Overloaded)
             );
         }
-        eventually("they are counted", || service.stats.failed_calls() == 6);
+        eventually("they are counted", || service.monitor.stats().failed_calls == 6);
     }
 }
 

@@ -31,7 +31,7 @@ fn one_server_serves_several_addresses(t: &Target) {
     let server = Server::bind("shm://", router).unwrap();
     check([server.local_addr(), server.listen_with(&t.address, &t.config()).unwrap()]);
     assert_rpc_fails(server.listen(server.local_addr()), ErrorKind::Transport);
-    assert_eq!(server.stats().calls(), 2);
+    assert_eq!(server.stats().calls, 2);
 
     let runtime = runtime();
     let mut server = runtime.block_on(asynchronous::Server::bind("shm://")).unwrap();
@@ -64,10 +64,10 @@ fn a_client_takes_the_first_address_that_works_and_fails_over(t: &Target) {
         let mut client = EitherClient::connect_any(flavor, &addresses, &options).unwrap();
         client.call(numbered(ECHO, 1)).unwrap();
         assert_rpc_fails(client.call(Request::new(HANG_UP, b"")), ErrorKind::Transport);
-        assert_eq!((first.stats.calls(), second.stats.calls()), (2, 0));
+        assert_eq!((first.monitor.stats().calls, second.monitor.stats().calls), (2, 0));
         first.shutdown().unwrap();
         assert_rpc_fails(client.call(Request::new(HANG_UP, b"")), ErrorKind::Transport);
-        assert_eq!(second.stats.calls(), 1);
+        assert_eq!(second.monitor.stats().calls, 1);
         second.shutdown().unwrap();
 
         let errors = [

@@ -77,7 +77,7 @@ fn shutdown_waits_for_the_one_way_calls_of_a_client_that_has_left(t: &Target) {
             client.notify(numbered(HOLD, 1)).unwrap();
             let held = service.state.take_held(1).remove(0);
             client.close().unwrap();
-            eventually("the connection has ended", || service.stats.connections() == 0);
+            eventually("the connection has ended", || service.monitor.stats().connections == 0);
             let address = service.address.clone();
             let stopping = thread::spawn(|| service.shutdown());
             if finishes {

@@ -106,6 +106,6 @@ fn without_the_feature_plain_calls_work_and_the_rest_is_incompatible(t: &Target)
         );
         assert_rpc_fails(client.open(numbered(ECHO, 1)).recv(&mut client), ErrorKind::Incompatible);
         assert!(client.call(Request::new(REFLECT, b"")).unwrap().metadata().is_empty());
-        assert_eq!(service.stats.calls(), 1);
+        assert_eq!(service.monitor.stats().calls, 1);
     }
 }

@@ -75,10 +75,12 @@ fn calls_that_cannot_be_in_time_are_refused_and_do_not_run(t: &Target) {
         let is_refusal =
             |&&(kind, code, _): &&_| (kind, code) == (raw::FAILURE, raw::STATUS_OVERLOADED);
         let refused = Vec::from_iter(answers.iter().filter(is_refusal).map(|(.., id)| id));
-        assert!(!refused.is_empty() && service.stats.overloaded_calls() == refused.len() as u64);
+        assert!(
+            !refused.is_empty() && service.monitor.stats().overloaded_calls == refused.len() as u64
+        );
         assert!(slow.started().iter().all(|id| !refused.contains(&id)));
         // Once the load is gone, nothing of it is left.
-        assert_eq!(service.stats.waiting_calls(), 0);
+        assert_eq!(service.monitor.stats().waiting_calls, 0);
         service.client(t).call(numbered(SLOW, 0).timeout(HANG_TIMEOUT)).unwrap();
     }
 }
@@ -137,12 +139,12 @@ fn max_running_makes_calls_wait_in_turn_and_refuses_those_that_wait_too_long(t: 
         for number in 0..4 {
             greedy.start(numbered(HOLD, number));
         }
-        eventually("the others wait", || service.stats.waiting_calls() == 3);
+        eventually("the others wait", || service.monitor.stats().waiting_calls == 3);
         let mut conn = raw::connect(t, &service.address);
         conn.send(&with_detail(message(1, raw::CALL, HOLD, 5, b""), 20_000)).unwrap();
         assert_eq!(raw::next_header(&mut conn), (raw::FAILURE, raw::STATUS_OVERLOADED, 5));
         polite.start(numbered(HOLD, 9));
-        eventually("it waits too", || service.stats.waiting_calls() == 4);
+        eventually("it waits too", || service.monitor.stats().waiting_calls == 4);
 
         let order = [(); 5].map(|()| {
             let held = service.state.take_held(1).remove(0);
@@ -170,10 +172,11 @@ fn the_whole_server_is_limited_in_calls_and_in_bytes_and_loses_no_one_way_call(t
                 leaving.close().unwrap();
                 let expected = (4.min(3 * client), client - 1);
                 eventually("it takes no more", || {
-                    (service.stats.pending_calls(), service.stats.waiting_calls()) == expected
+                    (service.monitor.stats().pending_calls, service.monitor.stats().waiting_calls)
+                        == expected
                 });
             }
-            assert_eq!(service.stats.pending_bytes(), 400);
+            assert_eq!(service.monitor.stats().pending_bytes, 400);
             let mut held = service.state.take_held(4);
 
             // Another client still has half of the rest.
@@ -203,8 +206,10 @@ fn no_client_is_admitted_while_many_connections_wait_for_the_limit(t: &Target) {
                 Err(error) => break error,
             }
             sent += 1;
-            let stats = &service.stats;
-            eventually("it is read", || stats.pending_calls() + stats.waiting_calls() == sent);
+            let monitor = &service.monitor;
+            eventually("it is read", || {
+                monitor.stats().pending_calls + monitor.stats().waiting_calls == sent
+            });
             assert!(sent < 100);
         };
         assert!(refusal.kind() == ErrorKind::Overloaded && sent > 64, "{refusal} after {sent}");
@@ -235,6 +240,6 @@ fn a_client_refuses_calls_that_have_waited_too_long_for_its_window(t: &Target) {
         assert_rpc_fails(doomed.await, ErrorKind::Overloaded);
         assert_rpc_fails(late.await, ErrorKind::Overloaded);
         in_time.await.unwrap();
-        assert_eq!(service.stats.calls(), 2);
+        assert_eq!(service.monitor.stats().calls, 2);
     });
 }

@@ -9,8 +9,8 @@ use std::time::Instant;
 use ringway::{Address, Config, Pool};
 use ringway_rpc::tokio as asynchronous;
 use ringway_rpc::{
-    Client, ClientOptions, Error, ErrorKind, InPlace, Method, Responder, Response, Result, Router,
-    Server, ServerOptions, ServerStats,
+    Client, ClientOptions, Error, ErrorKind, InPlace, Method, Monitor, Responder, Response, Result,
+    Router, Server, ServerOptions,
 };
 use ringway_tests::{Target, eventually, fill};
 use tokio::runtime::{Builder, Runtime};
@@ -197,7 +197,7 @@ pub(crate) type Routers = (Router, asynchronous::Router);
 pub(crate) struct Service {
     pub(crate) address: Address,
     pub(crate) state: Arc<ServiceState>,
-    pub(crate) stats: ServerStats,
+    pub(crate) monitor: Monitor,
     stop: Option<Box<dyn FnOnce() -> Result<()> + Send>>,
 }
 
@@ -249,8 +249,8 @@ impl Service {
         if flavor == Flavor::Reactor {
             let server = Server::bind_with(address, routers.0, &options).unwrap();
             let address = server.local_addr();
-            let stats = server.stats();
-            return Self { address, state, stats, stop: Some(Box::new(|| server.shutdown())) };
+            let monitor = server.monitor();
+            return Self { address, state, monitor, stop: Some(Box::new(|| server.shutdown())) };
         }
         let mut runtime = runtime();
         if flavor == Flavor::TokioThreads {
@@ -263,7 +263,7 @@ impl Service {
         let t = t.clone();
         let server = runtime.block_on(asynchronous::Server::bind_with(address, &options)).unwrap();
         let address = server.local_addr();
-        let stats = server.stats();
+        let monitor = server.monitor();
         let (stop, stopped) = oneshot::channel::<()>();
         let thread = thread::spawn(move || {
             t.enter();
@@ -273,7 +273,7 @@ impl Service {
             drop(stop);
             thread.join().unwrap()
         };
-        Self { address, state, stats, stop: Some(Box::new(stop)) }
+        Self { address, state, monitor, stop: Some(Box::new(stop)) }
     }
 
     pub(crate) fn client(&self, t: &Target) -> Client {

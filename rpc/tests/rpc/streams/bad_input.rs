@@ -91,7 +91,7 @@ fn a_client_that_gives_credit_without_reading_cannot_fill_the_server(t: &Target)
         });
         // The ring holds only half of it.
         conn.send(&with_detail(message(1, CREDIT, 0, 7, b""), WINDOW)).unwrap();
-        eventually("the server has hung up", || service.stats.connections() == 0);
+        eventually("the server has hung up", || service.monitor.stats().connections == 0);
     }
 }
 
@@ -107,7 +107,7 @@ fn a_client_that_opens_and_cancels_without_reading_cannot_fill_the_server(t: &Ta
                 conn.send(&message(1, OPEN, 999, id, b"")).unwrap();
                 conn.send(&message(1, 3, 0, id, b"")).unwrap();
             }
-            eventually("they are read", || service.stats.calls() == ids.end() + 1);
+            eventually("they are read", || service.monitor.stats().calls == ids.end() + 1);
             let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
             statm.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
         };

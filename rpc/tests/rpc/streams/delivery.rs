@@ -135,7 +135,7 @@ fn streams_are_no_calls_to_drain_and_belong_to_one_client(t: &Target) {
     let id = client.start(numbered(HOLD, 1));
     assert_eq!(client.open_calls(), 1);
     eventually("the stream has ended at the server", || {
-        service.stats.calls() == 2 && service.stats.streams() == 0
+        service.monitor.stats().calls == 2 && service.monitor.stats().streams == 0
     });
     service.state.take_held(1).remove(0).release();
     assert_eq!(client.drain(|replied, _| assert_eq!(replied, id)), 1);

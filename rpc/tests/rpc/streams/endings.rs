@@ -202,7 +202,10 @@ fn streams_have_a_limit_in_bytes_and_take_none_of_the_other_calls(t: &Target) {
             client.open(Request::new(STUCK, b"")).recv(&mut client),
             ErrorKind::Overloaded,
         );
-        assert_eq!((service.stats.streams(), service.stats.pending_bytes()), (4, 4000));
+        assert_eq!(
+            (service.monitor.stats().streams, service.monitor.stats().pending_bytes),
+            (4, 4000)
+        );
         drop(streams);
         client.call(numbered(ECHO, 1)).unwrap();
         handlers.assert_all_freed(&service);

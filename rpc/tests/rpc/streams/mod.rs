@@ -103,12 +103,12 @@ impl Handlers {
 
     /// Waits until the server holds nothing for any call.
     fn assert_all_freed(&self, service: &Service) {
-        let stats = &service.stats;
+        let monitor = &service.monitor;
         eventually("every call's state is freed", || {
             self.alive.load(SeqCst)
-                + stats.streams()
-                + stats.pending_calls()
-                + stats.pending_bytes()
+                + monitor.stats().streams
+                + monitor.stats().pending_calls
+                + monitor.stats().pending_bytes
                 == 0
         });
     }
