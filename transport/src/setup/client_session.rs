@@ -7,6 +7,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use super::rendezvous::rejection_prefix_len;
 use crate::address::Backend;
 use crate::backend::ConnParts;
 use crate::config::Config;
@@ -14,7 +15,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::sys::linux::process::random;
 use crate::wire::features::Features;
 use crate::wire::handshake::{
-    Handshake, HandshakeKind, MAX_REQUEST_DATA, RdmaMode, is_backend_failure,
+    Handshake, HandshakeKind, MAX_REQUEST_DATA, MAX_USER_DATA, RdmaMode, is_backend_failure,
 };
 use crate::wire::health::Health;
 use crate::wire::named_features::{NamedFeatures, check_answer};
@@ -90,6 +91,9 @@ impl Greeter<'_> {
         {
             transcript.sign_handshake(Role::Client, &mut request.clone());
             transcript.verify_handshake(Role::Listener, &mut answer)?;
+        }
+        if answer.data.len() > MAX_USER_DATA + rejection_prefix_len(&self.config.user_data) {
+            return Err(Error::protocol("too much user data"));
         }
         let answer = answer.into_acceptance(request.params)?;
         if self.has_session && !answer.params.features.contains(Features::RECORDS) {

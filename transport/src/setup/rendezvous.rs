@@ -36,6 +36,11 @@ fn encode_id(id: u64, rest: &[u8]) -> Vec<u8> {
     [&MAGIC[..], &id.to_le_bytes(), rest].concat()
 }
 
+/// How many bytes a rejection may have before the application's user data, in answer to a request with `data`.
+pub(super) fn rejection_prefix_len(data: &[u8]) -> usize {
+    if decode_id(data).is_some() { MAGIC.len() + size_of::<u64>() } else { 0 }
+}
+
 fn decode_id(bytes: &[u8]) -> Option<(u64, &[u8])> {
     let (id, rest) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
     Some((u64::from_le_bytes(*id), rest))

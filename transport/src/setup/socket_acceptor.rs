@@ -45,7 +45,7 @@ struct PendingClient<B: SocketBackend> {
     /// What is registered for this client in the acceptor's epoll instance.
     registered: WaitSet,
     accepted_at: Instant,
-    /// When its socket last had an event.
+    /// When its socket last had an event, leaving out those after its first grace period.
     heard_at: Instant,
 }
 
@@ -226,7 +226,10 @@ impl<B: SocketBackend> SocketAcceptor<B> {
     /// Reads from one client, and either finishes its handshake or goes on watching its socket.
     fn advance_handshake(&mut self, id: u64, on_shortage: OnShortage) {
         let Some(mut client) = self.pending.remove(&id) else { return };
-        client.heard_at = Instant::now();
+        // Otherwise a client could renew its grace period for ever, one byte at a time.
+        if self.grace.is_zero() || client.accepted_at.elapsed() < self.grace {
+            client.heard_at = Instant::now();
+        }
         let mut waits = WaitSet::default();
         let socket = client.handshake.socket.clone();
         match client.handshake.read(&self.backend, &self.policy) {

@@ -3,8 +3,8 @@
 use std::thread;
 
 use ringway::reactor::{Event, Placement, Reactor};
-use ringway::{Connection, ErrorKind, MAX_USER_DATA};
-use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, pattern, scenario};
+use ringway::{Connecting, Connection, ErrorKind, MAX_USER_DATA};
+use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, eventually, pattern, scenario};
 
 use super::support::{SECRET, assert_carries_messages, connect_and_answer};
 
@@ -76,6 +76,32 @@ fn a_long_answer_outlives_its_listener(t: &Target) {
             None => assert_eq!(client.unwrap_err().rejection(), Some(&answer[..])),
         }
     }
+}
+
+#[scenario(
+    on(rdma),
+    fewer_cards,
+    one_device_mode,
+    because = "only RDMA keeps answers to be fetched"
+)]
+fn long_answers_that_were_fetched_leave_room_for_new_clients(t: &Target) {
+    const BACKLOG: usize = 8;
+    const AT_ONCE: usize = 3;
+    let config = t.config().secret(SECRET).ring_size(16 << 10);
+    let listener = t.listen_with(&config.clone().backlog(BACKLOG).connect_timeout(HANG_TIMEOUT));
+    let mut servers = Vec::new();
+    for at_once in [1; BACKLOG].into_iter().chain([AT_ONCE]) {
+        let start = |_| Connecting::start_with(listener.local_addr(), &config).unwrap();
+        let mut clients = Vec::from_iter((0..at_once).map(start));
+        eventually("every client has connected", || {
+            if let Some(request) = listener.try_request().unwrap() {
+                servers.push(request.accept_with(&[7; 200]).unwrap());
+            }
+            clients.retain_mut(|client| client.try_wait().unwrap().is_none());
+            clients.is_empty()
+        });
+    }
+    assert_eq!(servers.len(), BACKLOG + AT_ONCE);
 }
 
 #[scenario(fewer_cards, one_device_mode)]

@@ -2,18 +2,19 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use ringway::{Backend, Config, Connection, ErrorKind, Listener};
+use ringway::{Backend, Config, Connection, ErrorKind, Listener, MAX_USER_DATA};
 use ringway_shm_peer::files::{ring_with, send_files};
 use ringway_tests::{HANG_TIMEOUT, Target, assert_fails, scenario};
 
 use super::handshake::{connect_raw, refusal};
 use super::wire::{
-    ListenerUnderTest, OFFERED, RECORDS, REFUSE, STEP, handshake, read, read_step, step, with_byte,
+    ListenerUnderTest, OFFERED, RECORDS, REFUSE, STEP, block, handshake, read, read_step, step,
+    with_byte,
 };
 
 const FEATURE_V1: &[u8] = b"\x01\x00\x04\x00\x00\x01v1";
@@ -86,6 +87,30 @@ fn a_full_listener_keeps_the_client_that_goes_on_with_its_steps(t: &Target) {
     let _newest = connect_raw(&listener);
     assert!(refusal(silent).contains("Config::backlog"));
     make_step(&oldest);
+}
+
+#[scenario(on(tcp), because = "the peers are raw sockets, and shared memory has the same acceptor")]
+fn clients_that_send_one_byte_at_a_time_keep_nobody_out(t: &Target) {
+    // It has room for 16 unfinished handshakes, and never times one out.
+    let server = t.peer().nofile(128).spawn(|t| {
+        let listener = t.listen_with(&t.config().connect_timeout(Duration::MAX));
+        t.send_line(listener.local_addr());
+        listener.accept_timeout(HANG_TIMEOUT).unwrap().close().unwrap();
+    });
+    let address = server.recv_line();
+    let place = address.strip_prefix("tcp://").unwrap();
+    let slow = Vec::from_iter((0..40).map(|_| TcpStream::connect(place).unwrap()));
+    std::thread::scope(|scope| {
+        let config = t.config().connect_timeout(HANG_TIMEOUT);
+        let honest = scope.spawn(move || Connection::connect_with(&address, &config));
+        for byte in step(&[0; 8000]).into_iter().take_while(|_| !honest.is_finished()) {
+            // The write fails for those that have been evicted.
+            slow.iter().for_each(|mut socket| drop(socket.write(&[byte])));
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        honest.join().unwrap().unwrap();
+    });
+    server.join();
 }
 
 #[scenario(on(shm, tcp), because = "the peer is a raw socket")]
@@ -194,5 +219,15 @@ fn a_listeners_wrong_records_fail_the_connect(t: &Target) {
     }
     for answer in [valid, acceptance] {
         assert_fails(connect_to("tcp", &[&answer], &t.config()).0, ErrorKind::Protocol, &[]);
+    }
+}
+
+#[scenario(on(tcp), because = "the peer is a raw TCP socket")]
+fn a_listener_cannot_answer_with_more_than_the_most_user_data(t: &Target) {
+    for acceptance_or_rejection in [1, 2] {
+        let long_answer = with_byte(handshake(acceptance_or_rejection), 23, 1 << 4);
+        let answer = [long_answer, block(&[7; MAX_USER_DATA + 1])].concat();
+        let (outcome, _) = connect_to("tcp", &[&answer], &t.config());
+        assert_fails(outcome, ErrorKind::Protocol, &["too much user data"]);
     }
 }

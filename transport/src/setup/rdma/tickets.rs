@@ -26,11 +26,17 @@ pub(super) struct TicketEntry {
     pub(super) session: Option<ListenerSession>,
 }
 
+impl TicketEntry {
+    fn is_fetched_answer(&self) -> bool {
+        self.session.is_none() && !self.exchange.is_in_step()
+    }
+}
+
 pub(super) struct Tickets {
     /// Oldest first.
     entries: VecDeque<TicketEntry>,
     policy: Arc<Policy>,
-    /// Beyond this many entries, a new one evicts the oldest.
+    /// Beyond this many entries, a new one evicts another.
     capacity: usize,
     timeout: Duration,
     /// The task that calls `expire`.
@@ -94,9 +100,11 @@ impl Tickets {
     /// Keeps `entry` for `Config::connect_timeout` from now.
     pub(super) fn insert(&mut self, mut entry: TicketEntry) {
         if self.entries.len() == self.capacity {
-            // The application has answered the clients of the other entries already.
-            let oldest_session = self.entries.iter().position(|entry| entry.session.is_some());
-            self.entries.remove(oldest_session.unwrap_or(0));
+            // A fetched answer is kept only in case its client asks again. One that is not fetched yet goes
+            // last, since the application has answered that client.
+            let oldest_fetched = self.entries.iter().position(TicketEntry::is_fetched_answer);
+            let oldest_session = || self.entries.iter().position(|entry| entry.session.is_some());
+            self.entries.remove(oldest_fetched.or_else(oldest_session).unwrap_or(0));
         }
         entry.deadline = Instant::now().checked_add(self.timeout);
         self.entries.push_back(entry);
