@@ -25,8 +25,8 @@ pub(super) struct PeerBufs {
     socket: Weak<UnixSocket>,
     /// A sender without `Features::CHUNK_RELEASE` reuses its buffers once this socket is closed.
     kept_open: Option<Arc<UnixSocket>>,
-    /// The held bytes, shifted left by `COUNT_BITS`, plus the number of held buffers. Accesses are
-    /// relaxed, since the total publishes no data.
+    /// The held bytes, shifted left by `COUNT_BITS`, plus the number of held buffers. A total of zero lets
+    /// the sender reuse every buffer, so it is ordered after the reads of them.
     total: AtomicU64,
     max_in_flight: usize,
     fork_generation: ForkGeneration,
@@ -62,7 +62,8 @@ impl PeerBufs {
     pub(super) fn announce_kept(&self) {
         if self.fork_generation.is_current()
             && self.kept_open.is_none()
-            && self.total.load(Ordering::Relaxed) > 0
+            // Pairs with the release in `PeerBuf::drop`.
+            && self.total.load(Ordering::Acquire) > 0
         {
             // Pairs with the acquire load in `Shm::settle_in_flight`.
             self.words.store(lane::KEEPING, 1, Ordering::Release);
@@ -106,7 +107,8 @@ impl Drop for PeerBuf {
         if !fork_generation.is_current() {
             return;
         }
-        total.fetch_sub(self.share_of_total(), Ordering::Relaxed);
+        // Pairs with the acquire load in `announce_kept`.
+        total.fetch_sub(self.share_of_total(), Ordering::Release);
         if let Some(sleep) = release_slot(words, self.slot)
             && let Some(socket) = socket.upgrade()
         {

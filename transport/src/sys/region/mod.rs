@@ -17,6 +17,10 @@
 //!
 //! A peer that can reach a region directly touches only what it has been granted, and not after it has
 //! acknowledged the revocation. The owner of a grant's [`Hold`] keeps it until then.
+//!
+//! Copies of granted bytes may race, also between threads of this process, since a grant stops no transfer.
+//! Rust has no bytewise atomic copy, so `memcpy` is trusted to give some mix of the old and the new bytes.
+//! ThreadSanitizer reports such a race.
 
 mod cursor;
 mod file;
