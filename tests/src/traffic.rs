@@ -4,12 +4,12 @@
 //! Invariant: message `n` follows from the seed and `n` alone, so the receiver needs nothing from the
 //! sender to tell a torn, doubled, lost or reordered one.
 
-use std::io::Write;
+use std::io::{IoSlice, Write};
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use fastrand::Rng;
-use ringway::{Connection, Error, ErrorKind, Receiver, Result, Sender, TryRecv};
+use ringway::{Buf, Connection, Error, ErrorKind, Pool, Receiver, Result, Sender, TryRecv};
 
 /// Several times the default ring's limit, and small enough for 8 MiB of locked memory.
 const LONGEST: usize = 512 << 10;
@@ -25,6 +25,11 @@ static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     Rng::with_seed(0).fill(&mut noise);
     noise
 });
+
+/// Up to 512 KiB of random bytes that follow from `seed`.
+pub fn noise(seed: u64, len: usize) -> &'static [u8] {
+    &NOISE[seed as usize % STARTS..][..len]
+}
 
 /// How long a stream's messages are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +48,7 @@ pub struct Traffic {
     seed: u64,
     sizes: Sizes,
     pauses: bool,
+    extra_paths: bool,
     rng: Rng,
     /// Messages sent, or received and checked.
     pub done: u64,
@@ -53,13 +59,21 @@ pub struct Traffic {
 impl Traffic {
     /// The stream's start. Both ends give the same arguments.
     pub fn new(seed: u64, sizes: Sizes) -> Self {
-        Self { seed, sizes, pauses: false, rng: Rng::with_seed(seed), done: 0, bytes: 0 }
+        let rng = Rng::with_seed(seed);
+        Self { seed, sizes, pauses: false, extra_paths: false, rng, done: 0, bytes: 0 }
     }
 
     /// Makes this end pause now and then, for long enough that the other falls asleep.
     #[must_use]
     pub fn with_pauses(self) -> Self {
         Self { pauses: true, ..self }
+    }
+
+    /// Makes this end also use long bursts, `flush`, `send_vectored` and `recv_into`. The last allocates a
+    /// buffer for each message, so it does not suit a test that runs out of memory.
+    #[must_use]
+    pub fn with_extra_paths(self) -> Self {
+        Self { extra_paths: true, ..self }
     }
 
     /// The message that comes next.
@@ -70,7 +84,14 @@ impl Traffic {
         let small = self.sizes == Sizes::MostlySmall && bits >> 52 != 0;
         let bound = if small { 128 } else { LONGEST >> ((bits >> 40 & 0xfff) % 20) };
         let bound = if self.sizes == Sizes::Short { bound.min(16 << 10) } else { bound };
-        &NOISE[bits as usize % STARTS..][..(bits >> 16) as usize & (bound - 1)]
+        noise(bits, (bits >> 16) as usize & (bound - 1))
+    }
+
+    /// The message that comes next, which is counted as sent.
+    pub fn take(&mut self) -> &'static [u8] {
+        let message = self.upcoming();
+        self.advance(message.len());
+        message
     }
 
     /// Counts the upcoming message, which has `len` bytes, as sent.
@@ -96,7 +117,8 @@ impl Traffic {
         self.advance(message.len());
     }
 
-    fn pause(&mut self) {
+    /// Sleeps now and then, if this end [has pauses](Self::with_pauses).
+    pub fn pause(&mut self) {
         if self.pauses && self.rng.u32(..1024) == 0 {
             std::thread::sleep(Duration::from_micros(self.rng.u64(..2000)));
         }
@@ -106,7 +128,7 @@ impl Traffic {
     pub fn send_until(&mut self, tx: &mut Sender, total: u64) -> Result<()> {
         while self.done < total {
             self.pause();
-            let path = self.rng.u8(..8);
+            let path = self.rng.u8(..if self.extra_paths { 10 } else { 8 });
             if path == 0 {
                 let mut batch = tx.batch();
                 for _ in 0..self.rng.u64(1..=2048).min(total - self.done) {
@@ -117,13 +139,21 @@ impl Traffic {
                 batch.flush()?;
                 continue;
             }
-            // Paths 6 and 7 use pool buffers, which cost the most. Long runs of them would leave
-            // little time for the others.
-            let run = if path >= 6 { 2 } else { 64 };
+            let run = match path {
+                // These use pool buffers, which cost the most. Long runs of them would leave little time
+                // for the others.
+                6 | 7 => 2,
+                // A burst that is long enough to share writes on every back end that does so.
+                9 => 1024,
+                _ => 64,
+            };
             for _ in 0..self.rng.u64(1..=run).min(total - self.done) {
                 let message = self.upcoming();
                 send_by(path, tx, message)?;
                 self.advance(message.len());
+            }
+            if self.extra_paths && self.rng.bool() {
+                tx.flush()?;
             }
         }
         Ok(())
@@ -135,8 +165,8 @@ impl Traffic {
         while self.done < total {
             self.pause();
             // Mixed with the count, so that the two ends do not choose in step.
-            let path = (self.rng.u64(..) ^ self.done) % 7;
-            let run = if path >= 5 { 2 } else { 128 };
+            let path = (self.rng.u64(..) ^ self.done) % if self.extra_paths { 8 } else { 7 };
+            let run = if matches!(path, 5 | 6) { 2 } else { 128 };
             let stop = total.min(self.done + self.rng.u64(1..=run));
             while self.done < stop {
                 if !self.receive_by(path, rx)? {
@@ -166,6 +196,10 @@ impl Traffic {
                 found => found?.map(|message| self.check(&message)),
             },
             6 => return self.receive_with_buffers_ahead(rx),
+            7 => {
+                let mut buffer = vec![0; self.upcoming().len()];
+                rx.recv_into(&mut buffer)?.map(|len| self.check(&buffer[..len]))
+            }
             // An earlier call has begun to fetch this payload, so it is too late to choose a
             // landing buffer.
             _ if rx.is_arriving() => return self.receive_by(0, rx),
@@ -224,15 +258,17 @@ pub fn is_shortage(error: &Error) -> bool {
     matches!(error.kind(), LockedMemory | PoolExhausted | ResourceLimit)
 }
 
+/// A buffer of `pool` with a copy of `bytes`.
+pub fn pooled(pool: &Pool, bytes: &[u8]) -> Result<Buf> {
+    let mut buf = pool.alloc(bytes.len())?;
+    buf.copy_from_slice(bytes);
+    Ok(buf)
+}
+
 fn send_by(path: u8, tx: &mut Sender, message: &[u8]) -> Result<()> {
-    let filled = |tx: &Sender| {
-        tx.pool().alloc(message.len()).map(|mut buf| {
-            buf.copy_from_slice(message);
-            buf
-        })
-    };
+    let (head, tail) = message.split_at(message.len() / 3);
     let first_try = match path {
-        1 => return tx.send(message),
+        1 | 9 => return tx.send(message),
         2 => {
             let mut slot = tx.reserve(message.len())?;
             slot.copy_from_slice(message);
@@ -240,15 +276,15 @@ fn send_by(path: u8, tx: &mut Sender, message: &[u8]) -> Result<()> {
         }
         3 => {
             let mut writer = tx.writer();
-            let (head, tail) = message.split_at(message.len() / 3);
             writer.write_all(head)?;
             writer.write_all(tail)?;
             return writer.send();
         }
         4 => tx.try_send(message),
         5 => tx.send_timeout(message, TINY_TIMEOUT),
-        6 => return Ok(tx.send_buf(filled(tx)?)?),
-        _ => return tx.send_shared(&[], &filled(tx)?.freeze()).map(drop),
+        6 => return Ok(tx.send_buf(pooled(tx.pool(), message)?)?),
+        7 => return tx.send_shared(&[], &pooled(tx.pool(), message)?.freeze()).map(drop),
+        _ => return tx.send_vectored(&[head, &[], tail].map(IoSlice::new)),
     };
     match first_try {
         Err(error) if matches!(error.kind(), ErrorKind::Full | ErrorKind::TimedOut) => {
