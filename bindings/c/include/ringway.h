@@ -22,7 +22,8 @@
  * Threads    Any thread may use any handle. Calls that take a handle as const may overlap with
  *            each other. Any other call must be the only one on that handle. Do not leave a call
  *            by pthread_cancel or longjmp.
- * Forks      A child gets RINGWAY_FORKED from its parent's handles, and may free them.
+ * Forks      A child gets RINGWAY_FORKED from its parent's handles, and may free them. It must
+ *            not use the bytes of their messages, buffers and regions, which the parent may reuse.
  */
 
 #ifndef RINGWAY_H
@@ -41,7 +42,7 @@
 
 #define RINGWAY_VERSION_MAJOR 0
 #define RINGWAY_VERSION_MINOR 1
-#define RINGWAY_VERSION_PATCH 0
+#define RINGWAY_VERSION_PATCH 1
 
 // The most bytes of user data, of a reply and of a rejection.
 #define RINGWAY_MAX_USER_DATA 4096

@@ -16,7 +16,7 @@ pub(super) enum Borrowed {
     /// bytes, and with them the event loop's wake-up.
     #[default]
     None,
-    /// Mostly a message in the ring.
+    /// Mostly a message in the ring, but it may be a short one in a pool buffer.
     Small,
     /// A message that is certainly in a pool buffer.
     Large,
@@ -39,15 +39,29 @@ impl Borrowed {
         Ok(())
     }
 
+    /// Comes before the descriptor is armed for receiving, after which `give_back` must not search. Arming
+    /// searches by itself, except on shared memory if the next message is in the ring.
+    pub(super) fn before_arm(&mut self, halves: &mut Halves, info: &Info) -> Result {
+        if std::mem::take(self) != Self::None && info.backend == Backend::Shm {
+            drop_pool_buffer(halves)?;
+        }
+        Ok(())
+    }
+
     /// Consumes nothing. Any error of the connection repeats in the next receive.
     #[inline(never)]
     pub(super) fn give_back(&mut self, halves: &mut Halves) -> Result {
         with_halves!(halves, [Both, Receiver], |rx| match std::mem::take(self) {
             Self::None => {}
             Self::Small => drop(rx.try_peek()),
-            // Not a peek, after which RDMA fetches no payload ahead.
-            Self::Large => drop(rx.wait_urgent_timeout(Duration::ZERO)),
+            Self::Large => drop_pool_buffer(halves)?,
         });
         Ok(())
     }
+}
+
+/// It makes no peek, after which RDMA would fetch no payload ahead.
+fn drop_pool_buffer(halves: &mut Halves) -> Result {
+    with_halves!(halves, [Both, Receiver], |rx| drop(rx.wait_urgent_timeout(Duration::ZERO)));
+    Ok(())
 }

@@ -13,7 +13,7 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use borrowed::Borrowed;
-use ringway::{Connection, Interest, Pollable};
+use ringway::{Connection, Interest, Message, Pollable};
 use state::State;
 pub(crate) use state::{Halves, with_halves};
 
@@ -30,6 +30,8 @@ use crate::timeout::{Timeout, ringway_duration};
 pub struct ringway_connection {
     state: State,
     borrowed: Borrowed,
+    /// The last borrowed message whose bytes the receiver had inside itself; see `lend_boxed`.
+    boxed_message: Option<Box<Message>>,
     info: Arc<ringway_info>,
 }
 
@@ -39,6 +41,7 @@ impl ringway_connection {
         new_handle(Self {
             state: State::new(Halves::Both(connection)),
             borrowed: Borrowed::None,
+            boxed_message: None,
             info,
         })
     }
@@ -52,11 +55,24 @@ impl ringway_connection {
         call(halves).inspect_err(|_| self.borrowed = Borrowed::None)
     }
 
+    /// Lends a short copy, such as `Config::untrusted` makes, from a box. It must not stay inside the halves,
+    /// since a send takes those as `&mut` and may be given these bytes.
+    #[inline(never)]
+    fn lend_boxed(&mut self, message: Message) -> &[u8] {
+        self.borrowed = Borrowed::Small;
+        match &mut self.boxed_message {
+            Some(boxed) => {
+                **boxed = message;
+                boxed
+            }
+            none => none.insert(Box::new(message)),
+        }
+    }
+
     pub(crate) fn arm(&mut self, interest: Interest) -> Result<Interest> {
         let halves = self.state.halves_mut()?;
         if interest.contains(Interest::READABLE) || interest.contains(Interest::URGENT) {
-            self.borrowed.before_receive(halves, &self.info.info)?;
-            self.borrowed = Borrowed::None;
+            self.borrowed.before_arm(halves, &self.info.info)?;
         }
         Ok(with_halves!(halves, [Both, Sender, Receiver], |half| half.arm(interest))?)
     }
@@ -123,7 +139,7 @@ pub extern "C" fn ringway_connection_split(
         let info = ringway_info::new(receiver.info());
         let state = State::new(Halves::Receiver(receiver));
         let borrowed = std::mem::take(&mut connection.borrowed);
-        *handle = new_handle(ringway_connection { state, borrowed, info });
+        *handle = new_handle(ringway_connection { state, borrowed, boxed_message: None, info });
         Ok(())
     })
 }

@@ -31,6 +31,7 @@ pub extern "C" fn ringway_connection_recv_ref(
         let timeout = Timeout::new(timeout)?;
         let connection = required(connection, "connection")?;
         let ring_limit = connection.info.info.max_ring_message_size;
+        let inside_halves = connection.state.addresses();
         let message = connection.receive(|halves| {
             with_halves!(halves, [Both, Receiver], |rx| match timeout {
                 Timeout::Zero => received_at_once(rx.try_recv_ref()),
@@ -39,6 +40,12 @@ pub extern "C" fn ringway_connection_recv_ref(
             })
         })?;
         *payload = message[..].into();
+        if inside_halves.contains(&payload.data.addr()) {
+            // It has no header, which only a message in a pool buffer has.
+            let message = message.into_owned();
+            *payload = connection.lend_boxed(message).into();
+            return Ok(());
+        }
         if let Some(header) = header {
             *header = message.header().into();
         }
@@ -197,4 +204,37 @@ pub extern "C" fn ringway_connection_wait_urgent(
             });
         woken.map_err(|error| timeout.failure(error))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use ringway::{Config, Connection};
+
+    use super::*;
+    use crate::timeout::RINGWAY_FOREVER;
+
+    /// A send takes the halves as `&mut`, and C may pass it the borrowed bytes.
+    #[test]
+    fn borrowed_bytes_lie_outside_the_handle() {
+        let (mut peer, connection) =
+            Connection::pair_with("shm://", &Config::default().untrusted(true)).unwrap();
+        // SAFETY: `new_handle` gives a box.
+        let mut handle = unsafe { Box::from_raw(ringway_connection::new_handle(connection)) };
+        for len in [0, 1, 128, 129, 1 << 20] {
+            let sent = vec![len as u8; len];
+            peer.send(&sent).unwrap();
+            let mut payload = MaybeUninit::new(ringway_bytes::default());
+            let result = ringway_connection_recv_ref(
+                Some(&mut handle),
+                RINGWAY_FOREVER,
+                Some(&mut payload),
+                None,
+            );
+            assert_eq!(result, ringway_result::RINGWAY_OK);
+            // SAFETY: it is initialised, and its bytes last until the next receive.
+            let bytes = unsafe { payload.assume_init().as_slice("payload") }.ok().unwrap();
+            assert!(bytes == sent && bytes.as_ptr().addr() % 16 == 0);
+            assert!(!handle.state.addresses().contains(&bytes.as_ptr().addr()), "{len} bytes");
+        }
+    }
 }

@@ -2,6 +2,7 @@
 //!
 //! Invariant: while there is a slot, nothing else refers to the halves.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use ringway::{Connection, Receiver, Sender, Slot};
@@ -58,6 +59,13 @@ unsafe impl Sync for State where Halves: Sync {}
 impl State {
     pub(crate) fn new(halves: Halves) -> Self {
         Self { slot: None, halves: NonNull::from(Box::leak(Box::new(halves))) }
+    }
+
+    /// The memory of the halves themselves.
+    #[inline(always)]
+    pub(crate) fn addresses(&self) -> Range<usize> {
+        let start = self.halves.addr().get();
+        start..start + size_of::<Halves>()
     }
 
     #[inline(always)]

@@ -130,6 +130,38 @@ TEST(the_next_receive_gives_a_borrowed_buffer_back) {
     free_pair(ends);
 }
 
+TEST(releasing_gives_a_pool_buffer_back_whatever_came_between) {
+    enum { NOTHING, ARMING, RECEIVING, STEPS };
+    /* The first is short enough to be taken for a message in the ring. */
+    static const size_t sizes[] = {64, LARGE};
+    for (size_t i = 0; i < COUNT(sizes); i++) {
+        for (int between = NOTHING; between < STEPS; between++) {
+            pair ends = new_pair(NULL);
+            ringway_buf *buf = alloc_pattern(ends.a, 0);
+            ringway_shared_buf *shared;
+            ringway_pool *receivers_pool;
+            ringway_bytes payload;
+            OK(ringway_buf_set_len(buf, sizes[i]));
+            OK(ringway_buf_freeze(&buf, &shared));
+            OK(ringway_connection_send_shared(ends.a, NULL, 0, shared, LONG));
+            OK(ringway_connection_recv_ref(ends.b, LONG, &payload, NULL));
+            send_text(ends.a, "waiting");
+            if (between == ARMING) {
+                OK(ringway_connection_arm(ends.b, RINGWAY_INTEREST_READABLE, NULL));
+            } else if (between == RECEIVING) {
+                expect_text(ends.b, "waiting");
+            }
+            OK(ringway_connection_release(ends.b));
+            OK(ringway_shared_buf_reclaim(&shared, is_shm() ? RINGWAY_NO_WAIT : LONG, &buf));
+            OK(ringway_connection_pool(ends.b, &receivers_pool));
+            CHECK(pool_stat(receivers_pool, RINGWAY_POOL_STAT_USED_BYTES) == 0);
+            ringway_pool_free(receivers_pool);
+            ringway_buf_free(buf);
+            free_pair(ends);
+        }
+    }
+}
+
 static void expect_landed(ringway_connection *connection, const void *where, size_t seed) {
     ringway_message *message;
     ringway_buf *buf;
