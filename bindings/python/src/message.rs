@@ -6,8 +6,9 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyMemoryView, PySlice};
 use pyo3::{IntoPyObjectExt, ffi};
-use ringway::MessageRef;
+use ringway::{ForkGuard, MessageRef};
 
+use crate::error::OrRaise;
 use crate::memory::{Export, View};
 
 /// Up to this length, copying a message to the heap is quicker than making it an owned one.
@@ -47,34 +48,49 @@ impl<T> AsRef<[u8]> for Part<T> {
 /// views are gone. It compares equal to the same bytes. Unlike `bytes` it is true even if it is empty, so
 /// `while message := conn.recv()` ends only at the end.
 #[pyclass(frozen, subclass, sequence, module = "ringway")]
-pub(crate) struct Message(Storage);
+pub(crate) struct Message {
+    storage: Storage,
+    fork_guard: ForkGuard,
+}
 
 impl From<MessageRef<'_>> for Message {
     #[inline(always)]
     fn from(message: MessageRef<'_>) -> Self {
         if message.len() > SHORT_LEN || !message.header().is_empty() {
-            return Self(Storage::Received(Box::new(message.into_owned())));
+            return Self::new(Storage::Received(Box::new(message.into_owned())));
         }
-        Self(Storage::Short(message[..].into()))
+        Self::new(Storage::Short(message[..].into()))
     }
 }
 
 impl Message {
+    #[inline(always)]
+    fn new(storage: Storage) -> Self {
+        Self { storage, fork_guard: ForkGuard::new() }
+    }
+
+    /// Comes before Python is given any of its bytes. In a forked child they may be in memory that the parent
+    /// reuses. A short copy is refused too, so that a program does not work for some lengths alone.
+    #[inline(always)]
+    pub(crate) fn check_not_forked(&self, py: Python<'_>) -> PyResult<()> {
+        self.fork_guard.check().or_raise(py)
+    }
+
     pub(crate) fn part_of<T: Send + Sync + 'static>(
         owner: &Arc<T>,
         select: fn(&T) -> &[u8],
     ) -> Self {
-        Self(Storage::Layered(Box::new(Part { owner: owner.clone(), select })))
+        Self::new(Storage::Layered(Box::new(Part { owner: owner.clone(), select })))
     }
 
     /// Keeps a message that has landed in our own pool, and copies any other.
     pub(crate) fn into_writable(self) -> Self {
         let header = self.header().to_vec();
-        let landed = match self.0 {
-            Storage::Received(message) => {
-                message.into_buf().map_err(|message| Self(Storage::Received(Box::new(message))))
-            }
-            other => Err(Self(other)),
+        let landed = match self.storage {
+            Storage::Received(message) => message
+                .into_buf()
+                .map_err(|message| Self::new(Storage::Received(Box::new(message)))),
+            other => Err(Self::new(other)),
         };
         let (export, owner): (_, Box<dyn Send + Sync>) = match landed {
             Ok(mut buf) => (Export::writable(&mut buf), Box::new(buf)),
@@ -86,12 +102,12 @@ impl Message {
                 (Export::writable(bytes), Box::new(words))
             }
         };
-        Self(Storage::Writable(Box::new(Writable { export, header, _owner: owner })))
+        Self::new(Storage::Writable(Box::new(Writable { export, header, _owner: owner })))
     }
 
     #[inline]
     fn export(&self) -> Export {
-        match &self.0 {
+        match &self.storage {
             Storage::Writable(writable) => writable.export,
             _ => Export::read_only(self.read_only_bytes().unwrap_or_default()),
         }
@@ -100,7 +116,7 @@ impl Message {
     /// The bytes, if nothing can change them.
     #[inline]
     pub(crate) fn read_only_bytes(&self) -> Option<&[u8]> {
-        match &self.0 {
+        match &self.storage {
             Storage::Short(bytes) => Some(bytes),
             Storage::Received(message) => Some(message),
             Storage::Layered(owner) => Some((**owner).as_ref()),
@@ -117,6 +133,7 @@ impl Message {
         view: *mut ffi::Py_buffer,
         flags: c_int,
     ) -> PyResult<()> {
+        this.get().check_not_forked(this.py())?;
         // SAFETY: `view` is Python's, and the storage is frozen inside the object.
         unsafe { this.get().export().fill(this.as_any(), view, flags) }
     }
@@ -153,15 +170,19 @@ impl Message {
 
     fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
         const SHOWN: usize = 32;
-        let len = this.get().__len__();
+        let (name, len) = (this.get_type().name()?, this.get().__len__());
+        if this.get().fork_guard.check().is_err() {
+            return Ok(format!("<{name} of {len} bytes, of the parent process>"));
+        }
         let start = Self::__getitem__(this, &PySlice::new(this.py(), 0, SHOWN as isize, 1))?;
         let start = start.call_method0("tobytes")?.repr()?;
         let rest = if len > SHOWN { "..." } else { "" };
-        Ok(format!("<{} of {len} bytes: {start}{rest}>", this.get_type().name()?))
+        Ok(format!("<{name} of {len} bytes: {start}{rest}>"))
     }
 
     /// A copy of the bytes.
     fn tobytes<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        this.get().check_not_forked(this.py())?;
         match this.get().read_only_bytes() {
             Some(bytes) => Ok(PyBytes::new(this.py(), bytes).into_any()),
             None => PyMemoryView::from(this.as_any())?.call_method0("tobytes"),
@@ -181,7 +202,7 @@ impl Message {
     /// The header that a peer in Rust or C has sent beside a shared payload. Else it is empty.
     #[getter]
     fn header(&self) -> &[u8] {
-        match &self.0 {
+        match &self.storage {
             Storage::Received(message) => message.header(),
             Storage::Short(_) | Storage::Layered(_) => &[],
             Storage::Writable(writable) => &writable.header,

@@ -26,9 +26,10 @@ impl<'a> Bytes<'a> {
     }
 
     fn of_other_type(data: &'a Bound<'_, PyAny>) -> PyResult<Self> {
-        if let Some(bytes) =
-            data.cast::<Message>().ok().and_then(|message| message.get().read_only_bytes())
+        if let Ok(message) = data.cast::<Message>()
+            && let Some(bytes) = message.get().read_only_bytes()
         {
+            message.get().check_not_forked(data.py())?;
             return Ok(Self::Borrowed(bytes));
         }
         if data.is_instance_of::<PyList>() || data.is_instance_of::<PyTuple>() {

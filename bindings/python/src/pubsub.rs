@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
+use pyo3::types::PyString;
 use ringway::{Buf, ErrorKind, Result, SharedBuf};
 use ringway_pubsub::{Delivery, Monitor, PublisherOptions, SubscriberOptions};
 
@@ -224,8 +225,9 @@ pub(crate) struct Sample(Arc<ringway_pubsub::Sample>);
 impl Sample {
     /// The topic that it was published under.
     #[getter]
-    fn topic(&self) -> &str {
-        self.0.topic()
+    fn topic<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyString>> {
+        this.as_super().get().check_not_forked(this.py())?;
+        Ok(PyString::new(this.py(), this.get().0.topic()))
     }
 
     /// How many samples were dropped since the previous one, or with `"latest"` the previous one of this topic.

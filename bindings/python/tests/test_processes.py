@@ -206,6 +206,48 @@ def test_a_forked_child_cannot_disturb_its_parent(host_address):
         output_of(process)
 
 
+@pytest.mark.parametrize("size", [10, 100_000])
+def test_a_forked_child_is_refused_the_messages_whose_memory_its_parent_reuses(size):
+    program = """
+        import os, sys, warnings, ringway
+        from ringway import pubsub, rpc
+        warnings.simplefilter("ignore", DeprecationWarning)
+
+        data = bytes(int(sys.argv[1]))
+        a, b = ringway.pair()
+        a.send(data), a.send(data)
+        publisher = pubsub.Publisher.bind("shm://")
+        subscriber = pubsub.Subscriber.connect(publisher.address)
+        publisher.publish("topic", data)
+        calls = []
+        handler = lambda call: calls.append(call) or rpc.Response(data, data)
+        server = rpc.Server.bind("shm://", {1: handler})
+        reply = rpc.Client.connect(server.address).call(1, data, attachment=data)
+        sample = subscriber.recv()
+        messages = [b.recv(), b.recv(writable=True), sample, reply, reply.attachment, *calls]
+
+        def is_refused(use, *args):
+            try:
+                use(*args)
+            except ringway.ForkedError:
+                return True
+
+        if os.fork() == 0:
+            own, other = ringway.pair()
+            for message in messages:
+                for use in [bytes, memoryview, own.send, ringway.Message.decode]:
+                    assert is_refused(use, message), (use, message)
+                assert f"of {len(data)} bytes" in repr(message)
+            for each, name in [(sample, "topic"), (reply, "attachment"), (*calls, "attachment")]:
+                assert is_refused(getattr, each, name), (each, name)
+            sys.exit()
+        assert os.wait()[1] == 0
+        assert all(message == data for message in messages)
+    """
+    with python(program, str(size)) as process:
+        output_of(process)
+
+
 def test_a_forked_childs_threads_can_share_a_connection_whatever_its_parents_were_doing():
     program = """
         import os, threading, time, warnings, ringway

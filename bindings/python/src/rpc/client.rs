@@ -47,9 +47,12 @@ impl Reply {
 impl Reply {
     /// The attachment, with no copy, or `None`.
     #[getter]
-    fn attachment(&self) -> Option<Message> {
-        self.0.attachment()?;
-        Some(Message::part_of(&self.0, |payload| payload.attachment().unwrap_or_default()))
+    fn attachment(this: &Bound<'_, Self>) -> PyResult<Option<Message>> {
+        this.as_super().get().check_not_forked(this.py())?;
+        let payload = &this.get().0;
+        let part =
+            |_| Message::part_of(payload, |payload| payload.attachment().unwrap_or_default());
+        Ok(payload.attachment().map(part))
     }
 
     /// The named values that came beside it.

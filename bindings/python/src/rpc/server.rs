@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping};
 use ringway::reactor::Reactor;
-use ringway_rpc::{Error, InPlace, Responder, Response, Router, ServerOptions, ServerStats};
+use ringway_rpc::{Error, InPlace, Monitor, Responder, Response, Router, ServerOptions};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -42,9 +42,11 @@ impl Call {
 
     /// The attachment, with no copy, or `None`.
     #[getter]
-    fn attachment(&self) -> Option<Message> {
-        self.call.attachment()?;
-        Some(Message::part_of(&self.call, |call| call.attachment().unwrap_or_default()))
+    fn attachment(this: &Bound<'_, Self>) -> PyResult<Option<Message>> {
+        this.as_super().get().check_not_forked(this.py())?;
+        let call = &this.get().call;
+        let part = |_| Message::part_of(call, |call| call.attachment().unwrap_or_default());
+        Ok(call.attachment().map(part))
     }
 
     /// The named values that came beside it.
@@ -211,7 +213,7 @@ impl End for Handle<ringway_rpc::Server> {
 #[pyclass(frozen, module = "ringway._native")]
 pub(crate) struct Server {
     server: Arc<Handle<ringway_rpc::Server>>,
-    stats: ServerStats,
+    monitor: Monitor,
     #[pyo3(get)]
     address: String,
 }
@@ -269,7 +271,7 @@ pub(crate) fn serve(
     let bind = move || ringway_rpc::Server::bind_with(address, router, &options);
     Job::spawn_then(limits.py(), bind, |py, server| {
         let server = Server {
-            stats: server.stats(),
+            monitor: server.monitor(),
             address: server.local_addr().to_string(),
             server: exit::register(py, Handle::new("server", server)),
         };
@@ -281,7 +283,7 @@ pub(crate) fn serve(
 impl Server {
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         self.server.check_open().or_raise(py)?;
-        records::server_stats(py, &self.stats)
+        records::server_stats(py, &self.monitor.stats())
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<Job> {
