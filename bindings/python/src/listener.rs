@@ -128,7 +128,7 @@ impl Listener {
             self.wait(py, timeout, &self.kept_requests, ringway::Listener::request_timeout)?;
         Ok(Request {
             user_data: request.user_data().into(),
-            peer_address: request.peer_addr().clone(),
+            peer_addr: request.peer_addr().clone(),
             credentials: request.peer_credentials(),
             certificates: request.peer_certificates().into(),
             request: Handle::new(REQUEST, request),
@@ -158,7 +158,7 @@ pub(crate) struct Request {
     config: Config,
     #[pyo3(get)]
     user_data: Vec<u8>,
-    peer_address: Address,
+    peer_addr: Address,
     credentials: Option<Credentials>,
     certificates: Vec<Vec<u8>>,
 }
@@ -188,8 +188,8 @@ impl Request {
     }
 
     #[getter]
-    fn peer_address(&self) -> &str {
-        self.peer_address.as_str()
+    fn peer_addr(&self) -> &str {
+        self.peer_addr.as_str()
     }
 
     #[getter]

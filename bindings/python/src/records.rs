@@ -26,8 +26,8 @@ pub(crate) fn info<'py>(py: Python<'py>, info: &Info) -> Record<'py> {
     record!(py, "Info",
         info { ring_size, max_in_flight, max_message_size, max_ring_message_size, peer_data },
         backend: info.backend.to_string(),
-        local_address: info.local_addr.as_str(),
-        peer_address: info.peer_addr.as_str(),
+        local_addr: info.local_addr.as_str(),
+        peer_addr: info.peer_addr.as_str(),
         passed_over: passed_over,
         peer_certificates: certificates(py, &info.peer_certificates)?,
         peer_credentials: credentials(py, info.peer_credentials)?,
@@ -80,22 +80,27 @@ pub(crate) fn subscriber_status<'py>(py: Python<'py>, status: &SubscriberStatus)
         _ => "lossless".into_pyobject(py)?.into_any(),
     };
     record!(py, "SubscriberStatus",
-        status { id, name, prefix, pid, received, missed, lag },
+        status { id, name, prefix, received, missed, lag },
         backend: status.backend.to_string(),
-        peer_address: status.peer_addr.as_str(),
+        peer_addr: status.peer_addr.as_str(),
+        peer_credentials: credentials(py, status.peer_credentials)?,
         delivery: delivery,
     )
 }
 
 pub(crate) fn server_stats<'py>(py: Python<'py>, stats: &ServerStats) -> Record<'py> {
-    record!(py, "ServerStats", stats {},
-        connections: stats.connections(),
-        refused_connections: stats.refused_connections(),
-        calls: stats.calls(),
-        failed_calls: stats.failed_calls(),
-        overloaded_calls: stats.overloaded_calls(),
-        waiting_calls: stats.waiting_calls(),
-        pending_calls: stats.pending_calls(),
-        pending_bytes: stats.pending_bytes(),
+    record!(
+        py,
+        "ServerStats",
+        stats {
+            connections,
+            refused_connections,
+            calls,
+            failed_calls,
+            overloaded_calls,
+            waiting_calls,
+            pending_calls,
+            pending_bytes
+        },
     )
 }

@@ -42,7 +42,7 @@ def test_bodies_attachments_and_metadata_go_both_ways(address):
 def test_a_handler_sees_who_calls_and_how_long_it_has():
     calls = []
     with rpc.Server.bind("shm://", {7: calls.append}) as server:
-        client = rpc.Client.connect(server.address, user_data=b"guest", timeout=1000)
+        client = rpc.Client.connect(server.address, user_data=b"guest", call_timeout=1000)
         assert client.call(7) == client.call(7, timeout=500) == b""
     first, second = calls
     assert 500 < first.time_left < 1000 and second.time_left < 500

@@ -59,7 +59,7 @@ def test_every_setting_is_taken_and_documented():
         1 << 21,
     )
     assert (info.peer_data, server.pool.limit) == (b"hello", 1 << 24)
-    assert info.peer_address.startswith("tcp://127.0.0.2:")
+    assert info.peer_addr.startswith("tcp://127.0.0.2:")
     assert [client.peer_feature(name) for name in ["compression", "version", "other"]] == [
         b"lz4",
         b"\x02",

@@ -70,7 +70,7 @@ class Connection(_native.Connection, Closing):
 
 def describe(connection: _native.Connection) -> str:
     state = "closed " if connection.closed else ""
-    return f"<{state}Connection to {connection.info.peer_address}>"
+    return f"<{state}Connection to {connection.info.peer_addr}>"
 
 
 def start_connecting(

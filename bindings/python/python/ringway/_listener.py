@@ -23,9 +23,9 @@ class BaseRequest:
         return self._request.user_data
 
     @property
-    def peer_address(self) -> str:
+    def peer_addr(self) -> str:
         """The client's address."""
-        return self._request.peer_address
+        return self._request.peer_addr
 
     @property
     def peer_credentials(self) -> Credentials | None:

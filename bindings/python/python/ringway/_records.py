@@ -36,8 +36,8 @@ class Info:
     backend: Backend
     passed_over: dict[Backend, str]
     """With `auto://`, why each better back end is not used."""
-    local_address: str
-    peer_address: str
+    local_addr: str
+    peer_addr: str
     peer_data: bytes
     """The client's `user_data`, or the listener's reply."""
     peer_credentials: Credentials | None
@@ -89,8 +89,8 @@ class SubscriberStatus:
     prefix: str
     delivery: Literal["lossless", "latest"] | int
     backend: Backend
-    peer_address: str
-    pid: int | None
+    peer_addr: str
+    peer_credentials: Credentials | None
     received: int
     missed: int
     lag: int

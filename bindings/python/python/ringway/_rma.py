@@ -29,7 +29,7 @@ class BaseEndpoint:
         self._endpoint.abort()
 
     def __repr__(self) -> str:
-        return f"<Endpoint to {self.info.peer_address}>"
+        return f"<Endpoint to {self.info.peer_addr}>"
 
 
 class BaseTransfer:

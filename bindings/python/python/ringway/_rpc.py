@@ -41,12 +41,12 @@ class Response:
 class ClientSettings(Settings, total=False):
     """The keyword arguments of `Client.connect`: those of `ringway.Settings`, and these.
 
-    timeout: The seconds that each call may take, unless it has its own. By default no limit.
+    call_timeout: The seconds that a call with no `timeout` may take. By default no limit.
     window: The most calls that are sent and not yet answered; 256 by default.
     reconnect: Whether a call that finds the connection gone connects again. None is sent twice.
     """
 
-    timeout: Seconds | None
+    call_timeout: Seconds | None
     window: int
     reconnect: bool
 
@@ -72,7 +72,7 @@ def start_client(
     address: str | Iterable[str], settings: ClientSettings
 ) -> _native.Job[_native.Client]:
     options = (
-        settings.pop("timeout", None),
+        settings.pop("call_timeout", None),
         settings.pop("window", None),
         settings.pop("reconnect", False),
     )

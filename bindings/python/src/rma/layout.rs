@@ -61,12 +61,12 @@ impl FromPyObject<'_, '_> for AnyLayout {
 
 #[pymethods]
 impl Layout {
-    /// The pages with these `numbers`, where page 0 starts the region and each has `size` bytes.
+    /// The pages with these `indices`, where page 0 starts the region and each has `page_size` bytes.
     #[staticmethod]
-    fn pages(size: Size, numbers: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let numbers: Vec<usize> =
-            numbers.try_iter()?.map(|each| number(&each?)).collect::<PyResult<_>>()?;
-        Ok(Self(rma::Layout::pages(size.0, &numbers)))
+    fn pages(page_size: Size, indices: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let indices: Vec<usize> =
+            indices.try_iter()?.map(|each| number(&each?)).collect::<PyResult<_>>()?;
+        Ok(Self(rma::Layout::pages(page_size.0, &indices)))
     }
 
     /// These ranges of bytes, each a `range`, a `slice` or `(start, stop)`.

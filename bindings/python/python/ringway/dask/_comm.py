@@ -130,8 +130,8 @@ class RingwayComm(Comm):
     def same_host(self) -> bool:
         if self._info.backend == "shm":
             return True
-        local_host, _ = parse_host_port(self._info.local_address)
-        peer_host, _ = parse_host_port(self._info.peer_address)
+        local_host, _ = parse_host_port(self._info.local_addr)
+        peer_host, _ = parse_host_port(self._info.peer_addr)
         return local_host == peer_host
 
     @property

@@ -38,7 +38,7 @@ class RingwayConnector(Connector):
         info = connection.info
         self._report_tcp(info, address)
         # A client on shared memory has no port of its own.
-        local = (host, 0) if info.backend == "shm" else parse_host_port(info.local_address)
+        local = (host, 0) if info.backend == "shm" else parse_host_port(info.local_addr)
         return RingwayComm(
             connection, settings, dask_address(*local), PREFIX + address, deserialize
         )

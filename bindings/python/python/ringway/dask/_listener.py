@@ -108,8 +108,8 @@ class RingwayListener(BaseListener):
             local = parse_host_port(self.contact_address)
             peer = (local[0], 0)
         else:
-            local = parse_host_port(info.local_address)
-            peer = parse_host_port(info.peer_address)
+            local = parse_host_port(info.local_addr)
+            peer = parse_host_port(info.peer_addr)
         comm = RingwayComm(
             connection, self._settings, dask_address(*local), dask_address(*peer), self._deserialize
         )
