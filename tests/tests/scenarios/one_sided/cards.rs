@@ -100,6 +100,25 @@ fn a_transfer_holds_its_pages_until_its_last_completion_or_the_queue_pairs_end(t
     assert!(t.fabric().card(0).queue_pairs().is_empty());
 }
 
+#[scenario(on(model), because = "only the model's time can be stopped")]
+fn a_revocation_is_acknowledged_only_after_the_last_transfer(t: &Target) {
+    const PAGES: usize = 600;
+    let pages = Layout::pages(PAGE, &Vec::from_iter((0..PAGES).rev()));
+    let (client, server) = endpoints(t);
+    let (arena, mine) = (region(1, PAGES * PAGE), Region::new(PAGES * PAGE).unwrap());
+    let (grant, remote) = grant_all(&server, &client, &arena, Access::Read);
+    t.fabric().set_timing(Timing::Manual);
+    // It has more pages than the send queue takes, so the revocation arrives before the last are posted.
+    let read = client.read(&remote, &pages, &mine, &pages).unwrap();
+    ringway_tests::eventually("the grant is revoked", || {
+        t.fabric().step();
+        grant.try_revoke().unwrap()
+    });
+    assert!(read.try_wait().unwrap());
+    assert_pattern(&mine.lock(..).unwrap(), 1, PAGES * PAGE);
+    t.fabric().set_timing(Timing::Seeded);
+}
+
 #[scenario(on(model), because = "only the model lets a message overtake a read")]
 fn a_notice_waits_for_the_completion_of_an_earlier_read(t: &Target) {
     let (client, server) = endpoints(t);
