@@ -97,6 +97,9 @@ impl Core {
             Event::Finished | Event::Closed(_) => {
                 if let Event::Closed(Err(error)) = event {
                     tracing::debug!(%error, "a connection failed");
+                    if let Some(conn) = &mut slot.conn {
+                        conn.session.stop_replying(Some(error.into()));
+                    }
                 }
                 let Some(mut conn) = slot.conn.take() else { return };
                 conn.session.run_last_calls(self.dispatcher(ctx, &mut conn.deferred));

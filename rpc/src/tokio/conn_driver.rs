@@ -238,6 +238,7 @@ impl<S: CallService> ConnDriver<S> {
         if let Some(error) = recv_error {
             if !can_retry_receive(&error, &mut conn.batch()) {
                 tracing::debug!(%error, "a connection failed");
+                session.stop_replying(Some(error));
                 return Poll::Ready(NextStep::Abort);
             }
             retry_at = Some(now() + RETRY_INTERVAL);

@@ -38,10 +38,10 @@ impl<C: Cancel> ServerSession<C> {
         let has_room = self.has_room_to_read();
         if !has_room && stall.is_none() && self.can_reply {
             // The driver is not reading, so only a send can find that the client has died.
-            if let Err(SendError::Disconnected(_)) =
+            if let Err(SendError::Disconnected(error)) =
                 sink.try_reserve(0).map(drop).map_err(SendError::from)
             {
-                self.stop_replying();
+                self.stop_replying(Some(error));
                 return self.advance(sink, status);
             }
             until = earliest(until, Some(self.clock.now() + PROBE_INTERVAL));
@@ -106,7 +106,7 @@ impl<C: Cancel> ServerSession<C> {
             match self.multiplexer.send(sink, self.limits) {
                 MultiplexerEvent::Idle => return None,
                 MultiplexerEvent::Stalled(stall) => return Some(stall),
-                MultiplexerEvent::Disconnected(_) => self.stop_replying(),
+                MultiplexerEvent::Disconnected(error) => self.stop_replying(Some(error)),
                 MultiplexerEvent::Answer(answer) => {
                     self.remove_stream(answer.header.id);
                     self.outbox.push_back(answer);
@@ -142,7 +142,7 @@ impl<C: Cancel> ServerSession<C> {
                         self.must_abort = true;
                     }
                 }
-                Err(SendError::Disconnected(_)) => self.stop_replying(),
+                Err(SendError::Disconnected(error)) => self.stop_replying(Some(error)),
             }
         }
         None

@@ -335,7 +335,7 @@ impl<C: Cancel> ServerSession<C> {
         &mut self,
         mut dispatch: impl FnMut(CallRef<'_>, &Caller, &mut Option<HandlerOutcome<C>>),
     ) {
-        self.stop_replying();
+        self.stop_replying(None);
         while !self.must_abort
             && let Some(call) = self.waiting.pop_front()
         {

@@ -284,14 +284,14 @@ impl<C: Cancel> ServerSession<C> {
 
     /// Drops the outbox, and cancels the calls that the client was waiting for. One-way calls still
     /// run, also those that are not read yet, since nobody was waiting for them.
-    fn stop_replying(&mut self) {
+    /// The streams end with `cause`, which is the connection's error if it has one.
+    pub(crate) fn stop_replying(&mut self, cause: Option<Error>) {
         self.can_reply = false;
         self.outbox.clear();
         self.waiting.keep_only_one_way();
         for id in Vec::from_iter(self.streams.keys().copied()) {
-            self.cancel(id, || {
-                Error::new(ErrorKind::Transport, "the caller's connection has ended")
-            });
+            let ended = || Error::new(ErrorKind::Transport, "the caller's connection has ended");
+            self.cancel(id, || cause.clone().unwrap_or_else(ended));
         }
         for (_, call) in self.awaited.drain() {
             call.cancel();
@@ -307,7 +307,7 @@ impl<C: Cancel> ServerSession<C> {
 
 impl<C: Cancel> Drop for ServerSession<C> {
     fn drop(&mut self) {
-        self.stop_replying();
+        self.stop_replying(None);
         self.set_stalled(false);
         self.server().counters.remove_connection(self.origin.id);
     }

@@ -43,6 +43,21 @@ fn cancelling_or_a_lost_client_ends_it_at_the_server(t: &Target) {
 }
 
 #[scenario(fewer_cards, one_device_mode)]
+fn the_streams_of_a_client_that_crashed_end_with_the_cause(t: &Target) {
+    for server in [Flavor::Reactor, Flavor::Tokio] {
+        let (service, handlers) = serve(t, server, server_options(t));
+        let mut conn = raw::connect(t, &service.address);
+        conn.send(&raw::message(1, raw::OPEN, HAND_OVER, 9, b"")).unwrap();
+        let (mut input, mut output) = handlers.take_handed_over();
+        conn.abort();
+        for error in [input.blocking_recv().unwrap_err(), output.blocking_send(b"").unwrap_err()] {
+            let cause = error.transport().map(ringway::Error::kind);
+            assert_eq!(cause, Some(ringway::ErrorKind::PeerLost), "{error}");
+        }
+    }
+}
+
+#[scenario(fewer_cards, one_device_mode)]
 fn each_end_ends_it_at_the_deadline_by_itself(t: &Target) {
     for (client, server) in pairings() {
         let (service, handlers) = serve(t, server, server_options(t));

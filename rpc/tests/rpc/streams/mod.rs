@@ -103,13 +103,9 @@ impl Handlers {
 
     /// Waits until the server holds nothing for any call.
     fn assert_all_freed(&self, service: &Service) {
-        let monitor = &service.monitor;
         eventually("every call's state is freed", || {
-            self.alive.load(SeqCst)
-                + monitor.stats().streams
-                + monitor.stats().pending_calls
-                + monitor.stats().pending_bytes
-                == 0
+            let stats = service.monitor.stats();
+            self.alive.load(SeqCst) + stats.streams + stats.pending_calls + stats.pending_bytes == 0
         });
     }
 }
