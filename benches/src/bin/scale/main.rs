@@ -1,12 +1,13 @@
 //! What event loops and many connections cost.
 //!
-//! `cargo run --release -p ringway-benches --bin scale -- [loops|idle|rate|pool|capacity|model] [ADDRESS]`
+//! `cargo run --release -p ringway-benches --bin scale -- [loops|idle|rate|pool|growth|capacity|model] [ADDRESS]`
 //!
 //! This process is the client on one core, and each server is a process on another. The distance
 //! between two cores can change within seconds, so the variants that are compared take short turns,
 //! and each ratio is the median of the ratios within a round.
 
 mod capacity;
+mod growth;
 mod harness;
 mod loops;
 mod many;
@@ -21,11 +22,12 @@ use crate::servers::Setup;
 
 type Part = fn(&Setup) -> Result;
 
-const PARTS: [(&str, Part); 6] = [
+const PARTS: [(&str, Part); 7] = [
     ("loops", loops::run),
     ("idle", many::run_idle),
     ("rate", many::run_busy),
     ("pool", pool::run),
+    ("growth", growth::run),
     ("capacity", capacity::run),
     // Last, since the model replaces the real libraries for the rest of the process.
     ("model", model::run),
