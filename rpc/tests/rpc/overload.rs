@@ -222,6 +222,27 @@ fn no_client_is_admitted_while_many_connections_wait_for_the_limit(t: &Target) {
     }
 }
 
+#[scenario(on(shm), because = "only there can the calls of a lost client still be read")]
+fn the_calls_of_a_lost_client_that_run_have_no_gap(t: &Target) {
+    for flavor in [Flavor::Reactor, Flavor::Tokio] {
+        // Some calls wait in the server when it learns of the loss, and the rest are unread.
+        let (service, slow) = serve_slow(t, flavor, server_options(t).max_pending(4));
+        slow.is_stopped.store(true, SeqCst);
+        let mut conn = raw::connect(t, &service.address);
+        let mut batch = conn.batch();
+        for id in 0..20 {
+            batch.send(&message(1, raw::CALL, SLOW, id, &id.to_le_bytes())).unwrap();
+        }
+        drop(batch);
+        eventually("the first has started", || !slow.started().is_empty());
+        conn.abort();
+        slow.is_stopped.store(false, SeqCst);
+        eventually("the connection has ended", || service.monitor.stats().connections == 0);
+        let started = slow.started();
+        assert_eq!(started, Vec::from_iter(0..started.len() as u64));
+    }
+}
+
 #[scenario(on(shm), because = "it tests the RPC layer alone")]
 fn a_client_refuses_calls_that_have_waited_too_long_for_its_window(t: &Target) {
     let service = Service::start(t, Flavor::Reactor);

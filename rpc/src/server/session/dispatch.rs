@@ -151,6 +151,7 @@ impl<C: Cancel> ServerSession<C> {
             Kind::Call | Kind::OneWay | Kind::Open if !self.is_open(header.id) => {
                 self.handle_call(header, message, dispatch);
                 let is_calm = self.waiting.is_empty()
+                    && !self.has_dropped_calls
                     && self.server().running.is_none()
                     && self.account().has_room(Kind::OneWay);
                 self.fast_calls = if is_calm { CALLS_PER_SAMPLE - 1 } else { 0 };
@@ -182,6 +183,9 @@ impl<C: Cancel> ServerSession<C> {
         self.call_count.add_call();
         let caller = self.caller_of(header, self.reassembler.early_len() + payload_len(&message));
         let payload = self.reassembler.assemble(header, message);
+        if self.has_dropped_calls && !caller.is_one_way() {
+            return;
+        }
         if let Err(error) = payload.check_metadata() {
             return self.fail_unstarted(header, caller, &error);
         }

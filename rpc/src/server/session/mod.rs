@@ -116,6 +116,9 @@ pub(crate) struct ServerSession<C: Cancel> {
     limits: Limits,
     /// False once a send has shown that the client takes no more messages.
     can_reply: bool,
+    /// Whether `stop_replying` has dropped waiting calls. The unread ones are then dropped too, or they would run
+    /// after a gap.
+    has_dropped_calls: bool,
     must_abort: bool,
     /// `Some` once the server is shutting down.
     shutdown: Option<ShutdownTimes>,
@@ -169,6 +172,7 @@ impl<C: Cancel> ServerSession<C> {
             origin,
             limits: Limits::of(info),
             can_reply: true,
+            has_dropped_calls: false,
             must_abort: false,
             shutdown: None,
             clock,
@@ -283,12 +287,14 @@ impl<C: Cancel> ServerSession<C> {
     }
 
     /// Drops the outbox, and cancels the calls that the client was waiting for. One-way calls still
-    /// run, also those that are not read yet, since nobody was waiting for them.
-    /// The streams end with `cause`, which is the connection's error if it has one.
+    /// run, also those that are not read yet, since nobody was waiting for them. The streams end with `cause`,
+    /// which is the connection's error if it has one.
     pub(crate) fn stop_replying(&mut self, cause: Option<Error>) {
         self.can_reply = false;
         self.outbox.clear();
+        let waiting = self.waiting.len();
         self.waiting.keep_only_one_way();
+        self.has_dropped_calls |= self.waiting.len() < waiting;
         for id in Vec::from_iter(self.streams.keys().copied()) {
             let ended = || Error::new(ErrorKind::Transport, "the caller's connection has ended");
             self.cancel(id, || cause.clone().unwrap_or_else(ended));
