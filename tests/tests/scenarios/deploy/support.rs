@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ringway::{Config, Connection, Listener, Request};
 use ringway_tests::{HANG_TIMEOUT, Target, assert_pattern, pattern};
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, OFlags, fcntl_setfl, memfd_create};
 
 pub(super) const SECRET: &[u8] = b"any bytes, at least 16 of them";
 pub(super) const AUTO: &str = "auto://127.0.0.1:0";
@@ -56,6 +56,8 @@ pub(super) struct Log(Arc<File>);
 impl Log {
     pub(super) fn start() -> Self {
         let file = Arc::new(File::from(memfd_create("log", MemfdFlags::CLOEXEC).unwrap()));
+        // A memfd's offset has no lock, so two threads' lines could otherwise overwrite each other.
+        fcntl_setfl(&file, OFlags::APPEND).unwrap();
         let logger = tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE);
         logger.with_writer(file.clone()).init();
         Self(file)
